@@ -1,0 +1,1 @@
+"""Timelines, buffers and the queues that order work by them."""

@@ -1,0 +1,157 @@
+"""Running command buffers: what an executor must do, and an executor in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from .budget import unuse, use
+from .callbacks import LOCK
+from .lanes import ANY_LANE
+from .operation import Operation, Site
+from .storage import Storage
+
+if TYPE_CHECKING:
+    from .device import DeviceCore
+
+
+class Executor(Protocol):
+    """Runs the commands of one submission."""
+
+    @property
+    def progress(self) -> int:
+        """Once retired: the last wave that began before anything went wrong, or -1."""
+
+    def launch(self, operation: Execute) -> None:
+        """Start, and call `operation.retire` once no command can touch its storages any more."""
+
+    def stop(self) -> None:
+        """Start no more workgroups. May be called before `launch`, or after the end."""
+
+
+class Execute(Operation):
+    """A submission of commands, which keeps their storages from reuse while they run."""
+
+    __slots__ = ("executor", "storages", "mask", "_using")
+
+    kind = "execute"
+
+    def __init__(
+        self,
+        device: DeviceCore,
+        site: Site,
+        owner: Operation | None,
+        executor: Executor,
+        storages: Sequence[Storage],
+        mask: int = ANY_LANE,
+    ) -> None:
+        super().__init__(device, site, owner)
+        self.executor: Executor | None = executor
+        self.storages = storages
+        self.mask = mask
+        self._using = False
+
+    def start(self) -> None:
+        assert self.executor is not None
+        use(self.storages)
+        self._using = True
+        self.executor.launch(self)
+
+    def stop(self) -> None:
+        if (executor := self.executor) is not None:
+            executor.stop()
+
+    def release(self) -> None:
+        storages, self.storages, self.executor = self.storages, (), None
+        if self._using:
+            unuse(storages)
+
+
+class Access(NamedTuple):
+    storage: Storage
+    start: int
+    stop: int
+    writes: bool
+
+
+class Step(NamedTuple):
+    """One command, ready to run as `workgroups` independent calls of `run`."""
+
+    name: str
+    workgroups: int
+    run: Callable[[int], object]
+    accesses: Sequence[Access]
+
+
+Waves = Iterator[Sequence[Step]]
+
+
+class PythonExecutor:
+    """Walks waves of steps on the device's Python lanes, one workgroup to a task."""
+
+    def __init__(self, waves: Callable[[], Waves]) -> None:
+        """`waves` is called when the storages have their memory."""
+        self._make_waves = waves
+        self._work: Iterator[tuple[Step, int]] = iter(())
+        self._workers = 0
+        self.progress = -1
+        self._error: BaseException | None = None
+
+    def launch(self, operation: Execute) -> None:
+        self._waves = self._make_waves()
+        self._next_wave(operation)
+
+    def stop(self) -> None:
+        """Nothing to do: each task looks at the operation before it starts a workgroup."""
+
+    def _next_wave(self, operation: Execute) -> None:
+        device = operation.device
+        total = 0
+        while not total and self._error is None and not operation.settled:
+            try:
+                wave = next(self._waves, None)
+                if wave is None:
+                    break
+                device._observe(operation, wave)
+            except Exception as error:
+                self._error = error
+            else:
+                self.progress += 1
+                total = sum(step.workgroups for step in wave)
+        if not total:
+            self._waves = self._work = iter(())
+            operation.retire(self._error)
+            return
+        assert wave is not None
+        self._work = ((step, index) for step in wave for index in range(step.workgroups))
+        self._left = total
+        self._workers = workers = min(total, device._lane_count)
+        for _ in range(workers):
+            self._enlist(operation)
+
+    def _enlist(self, operation: Execute) -> None:
+        def task() -> None:
+            self._run_one(operation)
+
+        operation.device._command_lanes.put(task, operation.priority, operation.mask)
+
+    def _run_one(self, operation: Execute) -> None:
+        with LOCK:
+            stopped = self._error is not None or operation.settled
+            work = None if stopped else next(self._work, None)
+            self._left = 0 if work is None else self._left - 1
+        if work is not None:
+            try:
+                operation.device._perform(operation, work[0].name, work[0].run, work[1])
+            except BaseException as error:
+                self._error = self._error or error
+            del work
+        with LOCK:
+            again = self._left > 0
+            if not again:
+                self._workers -= 1
+            last = self._workers == 0
+        if again:
+            self._enlist(operation)
+        elif last:
+            self._next_wave(operation)

@@ -1,0 +1,71 @@
+"""The handle on a result that is still being computed."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, Self
+
+from ..errors import Cancelled, InputError
+from .fence import Fence, HasFence, block_until_settled, timed_out, until_settled
+from .operation import Operation
+
+
+class Pending(HasFence):
+    """The future result of `module.submit` or `queue.call`.
+
+    It can be awaited any number of times, from any loop. Cancelling such a wait ends only the
+    wait; `cancel` stops the work, and so does leaving a `with` block.
+    """
+
+    __slots__ = ("_operation", "_keys")
+
+    # `p[0]` never raises IndexError before the result exists, so iterating would never end.
+    __iter__ = None
+
+    def __init__(self, operation: Operation, keys: tuple[int | str, ...] = ()) -> None:
+        self._operation = operation
+        self._keys = keys
+
+    @property
+    def fence(self) -> Fence:
+        """Reached when the result is valid."""
+        return self._operation.fence
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self._operation.settled:
+            yield from until_settled((self.fence,), None).__await__()
+        return self._outcome()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Block until there is a result. A timeout ends the wait but not the work."""
+        block_until_settled(self.fence, timeout, "await pending")
+        if not self._operation.settled:
+            raise timed_out(timeout, self.fence)
+        return self._outcome()
+
+    def cancel(self) -> bool:
+        """Stop the work and fail its fence at once. Returns False if it had already ended."""
+        return self._operation.cancel(Cancelled(f"{self._operation.label()} was cancelled"))
+
+    def __getitem__(self, key: int | str) -> Pending:
+        """One part of the result, by position or name."""
+        if not isinstance(key, int | str):
+            raise InputError(f"a Pending is indexed by position or name, but got {key!r}")
+        return Pending(self._operation, (*self._keys, key))
+
+    def _outcome(self) -> Any:
+        result = self._operation.outcome()
+        for key in self._keys:
+            result = result[key]
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __repr__(self) -> str:
+        operation = self._operation
+        state = "done" if operation._value else "failed" if operation.settled else "unfinished"
+        return f"<Pending {operation.label()}: {state}>"

@@ -1,0 +1,80 @@
+"""The memory behind a buffer, from before it is granted until after it is freed."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from .blocks import Block, Bytes
+from .callbacks import from_finalizer
+
+if TYPE_CHECKING:
+    from .budget import Budget
+
+PROMISED, LIVE, FREED = "promised", "live", "freed"
+
+
+class Storage:
+    """A run of bytes. It returns to its budget once it is freed and no running operation uses it.
+
+    `pool` is None for memory that may be handed to the user for good, and so is never reused.
+    """
+
+    __slots__ = (
+        "nbytes",
+        "pool",
+        "state",
+        "budget",
+        "holder",
+        "block",
+        "array",
+        "address",
+        "users",
+        "dealloca",
+        "__weakref__",
+    )
+
+    def __init__(self, nbytes: int, pool: int | None = None) -> None:
+        self.nbytes = nbytes
+        self.pool = pool
+        self.state = PROMISED
+        self.budget: Budget | None = None
+        self.holder: Any = None
+        self.block: Block | None = None
+        self.array: NDArray[Any] | None = None
+        self.address = 0
+        self.users = 0
+        self.dealloca = False
+
+    @staticmethod
+    def borrow(array: NDArray[Any]) -> Storage:
+        """Storage that is a C-contiguous array, outside any budget."""
+        storage = Storage(array.nbytes)
+        storage.adopt(array)
+        return storage
+
+    def adopt(self, array: NDArray[Any]) -> None:
+        self.array = array
+        self.address = array.__array_interface__["data"][0]
+        self.state = LIVE
+
+    def require_live(self) -> None:
+        if self.state is PROMISED:
+            raise InputError("the buffer has no contents yet: wait for the fence of its alloca")
+        if self.state is FREED:
+            raise InputError("the buffer has no contents any more: its dealloca has run")
+
+    def bytes(self) -> Bytes:
+        """The contents, for someone who has seen the storage live or is counted as its user."""
+        assert self.array is not None
+        return self.array.reshape(-1).view(np.uint8)[: self.nbytes]
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        budget = self.budget
+        if budget is not None and not finalizing():
+            remains = (self.holder, self.nbytes, self.pool, self.block)
+            from_finalizer(lambda: budget.reclaim(*remains))

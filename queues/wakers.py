@@ -1,0 +1,347 @@
+"""The only code that knows event loops: one waker per loop, which any thread can post to."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import sys
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator
+from types import coroutine
+from typing import Any
+
+from ..errors import Cancelled, LoopError
+from .callbacks import LOCK, from_finalizer, start_gathering, stop_gathering
+
+Action = Callable[[], object]
+Outcome = Callable[[Any, BaseException | None], object]
+
+
+class Sleeper:
+    """One suspension of one task."""
+
+    __slots__ = ()
+
+    def wake(self, error: BaseException | None = None) -> None:
+        """End the sleep. Safe from any thread, at any time, any number of times."""
+        raise NotImplementedError
+
+    def sleep(self, timeout: float | None) -> Awaitable[object]:
+        """Suspend until woken or until `timeout` has passed."""
+        raise NotImplementedError
+
+
+class Waker:
+    """Runs actions on one loop, waking it once for all that were posted since it last ran."""
+
+    def __init__(self, key: object) -> None:
+        self.key = key
+        self.closed = False
+        self.blocked = False
+        self._actions: deque[Action] = deque()
+        self._portable: deque[Action] = deque()
+        self._rung = False
+
+    def post(self, action: Action) -> None:
+        """Run `action` on the loop. If the loop has ended, it runs elsewhere with `closed` set."""
+        self._actions.append(action)
+        if not self._rung:
+            self._ring()
+
+    def post_portable(self, action: Action) -> bool:
+        """Run `action` on the loop, unless that is held up; then return False and do nothing."""
+        with LOCK:
+            if self.blocked or not self.is_running():
+                return False
+            self._portable.append(action)
+        if not self._rung:
+            self._ring()
+        return True
+
+    def run_portable(self) -> None:
+        """Run, on this thread, the posted actions that do not depend on the loop."""
+        _run_all(self._portable)
+
+    def _ring(self) -> None:
+        self._rung = True
+        bell = _Bell(self)
+        try:
+            self._call_soon(bell)
+        except RuntimeError:
+            bell.abandon()
+
+    def _drain(self) -> None:
+        # Cleared first: an action posted from now on either is seen below or rings again.
+        self._rung = False
+        # Calls that one wake-up resumes should reach the lanes together, to run in lock-step.
+        several = len(self._actions) + len(self._portable) > 1
+        gathering = several and not self.closed and start_gathering()
+        try:
+            _run_all(self._actions)
+            _run_all(self._portable)
+        finally:
+            if gathering:
+                self._after_tasks(_Release())
+
+    def _after_tasks(self, action: Action) -> None:
+        """Run `action` once the tasks that were just resumed have had their turn."""
+        self._call_soon(action)
+
+    def _call_soon(self, action: Action) -> None:
+        raise NotImplementedError
+
+    def is_running(self) -> bool:
+        return not self.closed
+
+    def has_ended(self) -> bool:
+        return self.closed
+
+    def sleeper(self) -> Sleeper:
+        raise NotImplementedError
+
+    def checkpoint(self) -> Awaitable[object]:
+        """Let other tasks have a turn, and raise if this one has been cancelled."""
+        raise NotImplementedError
+
+    def spawn(
+        self, start: Callable[[], Awaitable[Any]], context: contextvars.Context, done: Outcome
+    ) -> Action:
+        """Start a task that reports to `done`, and return what cancels it. Call on the loop."""
+        raise NotImplementedError
+
+
+def _run_all(actions: deque[Action]) -> None:
+    # Only those already there: an action that posts itself again must let the loop turn.
+    for _ in range(len(actions)):
+        try:
+            action = actions.popleft()
+        except IndexError:
+            return
+        action()
+
+
+class _Bell:
+    """The callback handed to a loop. A loop that closes drops it uncalled, which it notices."""
+
+    __slots__ = ("_waker",)
+
+    def __init__(self, waker: Waker) -> None:
+        self._waker: Waker | None = waker
+
+    def __call__(self) -> None:
+        waker, self._waker = self._waker, None
+        if waker is not None:
+            waker._drain()
+
+    def abandon(self) -> None:
+        if self._waker is not None:
+            self._waker.closed = True
+            self()
+
+    def __del__(self) -> None:
+        if self._waker is not None and not sys.is_finalizing():
+            from_finalizer(self.abandon)
+
+
+class _Release:
+    """Ends a gathering when it is called, or when a loop that closes drops it."""
+
+    __slots__ = ()
+
+    def __call__(self) -> None:
+        stop_gathering()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            stop_gathering()
+
+
+class _AsyncioSleeper(Sleeper):
+    __slots__ = ("_waker", "_future")
+
+    def __init__(self, waker: "_AsyncioWaker") -> None:
+        self._waker = waker
+        self._future: asyncio.Future[None] = waker.loop.create_future()
+
+    def wake(self, error: BaseException | None = None) -> None:
+        self._waker.post(self._resume)
+
+    def _resume(self) -> None:
+        if not self._future.done() and not self._waker.closed:
+            self._future.set_result(None)
+
+    def sleep(self, timeout: float | None) -> Awaitable[object]:
+        return self._future if timeout is None else self._sleep_at_most(timeout)
+
+    async def _sleep_at_most(self, timeout: float) -> None:
+        timer = self._waker.loop.call_later(timeout, self._resume)
+        try:
+            await self._future
+        finally:
+            timer.cancel()
+
+
+class _AsyncioWaker(Waker):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self.loop = loop
+
+    def _call_soon(self, action: Action) -> None:
+        if asyncio._get_running_loop() is self.loop:
+            self.loop.call_soon(action)
+        else:
+            self.loop.call_soon_threadsafe(action)
+
+    def is_running(self) -> bool:
+        return self.loop.is_running()
+
+    def has_ended(self) -> bool:
+        return self.loop.is_closed()
+
+    def sleeper(self) -> Sleeper:
+        return _AsyncioSleeper(self)
+
+    @coroutine
+    def checkpoint(self) -> Generator[None, None, None]:
+        yield
+
+    def spawn(
+        self, start: Callable[[], Awaitable[Any]], context: contextvars.Context, done: Outcome
+    ) -> Action:
+        async def run() -> tuple[Any, BaseException | None]:
+            try:
+                return await start(), None
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:
+                return None, error
+
+        def report(task: asyncio.Task[tuple[Any, BaseException | None]]) -> None:
+            if task.cancelled():
+                done(None, Cancelled("the task of an async host call was cancelled"))
+            else:
+                done(*task.result())
+
+        task = self.loop.create_task(run(), context=context)
+        task.add_done_callback(report)
+        return task.cancel
+
+
+class _TrioSleeper(Sleeper):
+    __slots__ = ("_waker", "_task")
+
+    def __init__(self, waker: "_TrioWaker") -> None:
+        self._waker = waker
+        self._task = waker.trio.lowlevel.current_task()
+
+    def wake(self, error: BaseException | None = None) -> None:
+        self._waker.post(self._resume)
+
+    def _resume(self) -> None:
+        task, self._task = self._task, None
+        if task is not None and not self._waker.closed:
+            self._waker.trio.lowlevel.reschedule(task)
+
+    def _abort(self, raise_cancel: object) -> object:
+        self._task = None
+        return self._waker.trio.lowlevel.Abort.SUCCEEDED
+
+    async def sleep(self, timeout: float | None) -> None:
+        trio = self._waker.trio
+        if timeout is None:
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
+        else:
+            with trio.move_on_after(timeout):
+                await trio.lowlevel.wait_task_rescheduled(self._abort)
+
+
+class _TrioWaker(Waker):
+    def __init__(self, trio: Any, token: Any) -> None:
+        super().__init__(token)
+        self.trio = trio
+        self._call_soon = token.run_sync_soon  # type: ignore[method-assign]
+
+    def _after_tasks(self, action: Action) -> None:
+        # Trio runs the tasks of one tick in any order, so only the tick after is surely later.
+        def soon(step: Action) -> None:
+            with contextlib.suppress(RuntimeError):
+                self._call_soon(step)
+
+        soon(lambda: soon(action))
+
+    def sleeper(self) -> Sleeper:
+        return _TrioSleeper(self)
+
+    def checkpoint(self) -> Awaitable[object]:
+        turn: Awaitable[object] = self.trio.lowlevel.checkpoint()
+        return turn
+
+    def spawn(
+        self, start: Callable[[], Awaitable[Any]], context: contextvars.Context, done: Outcome
+    ) -> Action:
+        scope = self.trio.CancelScope(deadline=math.inf)
+
+        async def run() -> None:
+            result = None
+            error: BaseException | None = Cancelled("the task of an async host call was cancelled")
+            try:
+                with scope:
+                    result, error = await start(), None
+            except self.trio.Cancelled:
+                raise
+            except BaseException as raised:
+                error = raised
+            finally:
+                done(result, error)
+
+        try:
+            self.trio.lowlevel.spawn_system_task(run, context=context)
+        except RuntimeError:
+            done(None, Cancelled("the event loop of an async host call has ended"))
+        cancel: Action = scope.cancel
+        return cancel
+
+
+class _PerThread(threading.local):
+    waker: Waker | None = None
+
+
+_thread_state = _PerThread()
+
+
+def running_waker() -> Waker | None:
+    """The waker of the loop that is running on this thread, if there is one."""
+    waker = _thread_state.waker
+    loop = asyncio._get_running_loop()
+    trio = sys.modules.get("trio")
+    # Trio can be the guest of an asyncio loop. Then what counts is whose task is running.
+    if loop is not None and (trio is None or asyncio.current_task(loop) is not None):
+        trio = None
+    if trio is not None and hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_run():
+        token = trio.lowlevel.current_trio_token()
+        if waker is None or waker.key is not token:
+            waker = _thread_state.waker = _TrioWaker(trio, token)
+        return waker
+    if loop is None:
+        return None
+    if waker is None or waker.key is not loop:
+        waker = _thread_state.waker = _AsyncioWaker(loop)
+    return waker
+
+
+def current_waker() -> Waker:
+    waker = running_waker()
+    if waker is None:
+        raise LoopError("awaiting needs a running asyncio, uvloop or trio event loop")
+    return waker
+
+
+def current_actor() -> object:
+    """What identifies the task that is running, or else the thread."""
+    waker = running_waker()
+    if isinstance(waker, _AsyncioWaker):
+        return id(asyncio.current_task(waker.loop))
+    if isinstance(waker, _TrioWaker) and waker.trio.lowlevel.in_trio_task():
+        return id(waker.trio.lowlevel.current_task())
+    return threading.get_ident()
