@@ -1,0 +1,1 @@
+"""One pass to a module. Each changes a program in place."""

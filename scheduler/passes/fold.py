@@ -1,0 +1,209 @@
+"""Folds constants, simplifies chains of views, and merges operations that repeat."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from .. import dims
+from ..indexing import window_index
+from ..ir import CONTROL, Array, Block, Op, Program, TensorType, Value, resolve, symbols_of
+from ..ops import POINTWISE, TENSOR_OPS, VIEWS, OutOfRange, run_reference
+
+MAX_GROWTH = 1024
+"""A fold may make a constant larger than its operands only up to this many elements."""
+
+
+def fold(program: Program) -> None:
+    for function in program.routines():
+        _Folder().block(function.body)
+
+
+def scalar_of(value: Value) -> Array | None:
+    """The element that `value` repeats, if it is known to hold only one."""
+    op = value.made_by("splat", "constant")
+    if op is None or op.attrs["value"].size != 1:
+        return None
+    scalar: Array = op.attrs["value"].reshape(())
+    return scalar
+
+
+def _identity(attr: Any) -> Hashable:
+    if not isinstance(attr, np.ndarray):
+        return (type(attr), attr)
+    return (attr.dtype, attr.shape, attr.tobytes()) if attr.size <= MAX_GROWTH else id(attr)
+
+
+class _Folder:
+    def __init__(self) -> None:
+        self._replacements: dict[Value, Value] = {}
+        self._known: ChainMap[Hashable, Op] = ChainMap()
+        self._ops: list[Op] = []
+        self._location = ""
+
+    def block(self, block: Block) -> None:
+        outer, self._ops = self._ops, []
+        self._known = self._known.new_child()
+        for op in block.ops:
+            op.operands = [resolve(operand, self._replacements) for operand in op.operands]
+            if op.name in TENSOR_OPS:
+                self._location = op.location
+                if (result := self._add(op)) is not op.result:
+                    self._replacements[op.result] = result
+            elif op.name != "require" or self._is_news(op):
+                for region in op.regions if op.name in CONTROL else ():
+                    self.block(region)
+                self._ops.append(op)
+        block.ops, self._ops = self._ops, outer
+        self._known = self._known.parents
+
+    def _is_news(self, op: Op) -> bool:
+        value, relation = op.attrs["value"], op.attrs["relation"]
+        if value == 0 or (relation == ">=" and dims.nonnegative(value)):
+            return False
+        return self._known.setdefault((value, relation), op) is op
+
+    def make(self, name: str, operands: list[Value], type: TensorType, **attrs: Any) -> Value:
+        return self._add(Op(name, operands, [type], attrs, location=self._location))
+
+    def _add(self, op: Op) -> Value:
+        for rule in (_fold_constants, _REWRITES.get(op.name)):
+            if rule is not None and (result := rule(self, op)) is not None:
+                return result
+        attrs = tuple((key, _identity(attr)) for key, attr in op.attrs.items())
+        known = self._known.setdefault((op.name, *op.operands, op.result.type, attrs), op)
+        if known is op:
+            self._ops.append(op)
+        return known.result
+
+
+def _fold_constants(folder: _Folder, op: Op) -> Value | None:
+    type = op.result.tensor
+    if not op.operands or not all(v.made_by("constant", "splat") for v in op.operands):
+        return None
+    scalars = [scalar_of(operand) for operand in op.operands]
+    uniform = [scalar for scalar in scalars if scalar is not None]
+    if len(uniform) == len(scalars):
+        if op.name in VIEWS:
+            return folder.make("splat", [], type, value=uniform[0])
+        if op.name in POINTWISE:
+            element = Op(op.name, (), [TensorType((), type.dtype)])
+            return folder.make("splat", [], type, value=run_reference(element, uniform, {}))
+    if op.name == "broadcast" or symbols_of([op]):
+        return None
+    stored = sum(v.op.attrs["value"].size for v in op.operands if v.op is not None)
+    assert isinstance(type.size, int)
+    if type.size > max(stored, MAX_GROWTH):
+        return None
+    arrays = [run_reference(v.op, [], {}) for v in op.operands if v.op is not None]
+    try:
+        return folder.make("constant", [], type, value=run_reference(op, arrays, {}))
+    except OutOfRange:
+        return None  # It raises if and when it runs.
+
+
+def _unchanged(folder: _Folder, op: Op) -> Value | None:
+    return op.operands[0] if op.operands[0].type == op.result.type else None
+
+
+def _reshape(folder: _Folder, op: Op) -> Value | None:
+    if (inner := op.operands[0].made_by("reshape")) is not None:
+        return folder.make("reshape", inner.operands, op.result.tensor)
+    return _unchanged(folder, op)
+
+
+def _transpose(folder: _Folder, op: Op) -> Value | None:
+    axes = op.attrs["axes"]
+    if (inner := op.operands[0].made_by("transpose")) is not None:
+        combined = tuple(inner.attrs["axes"][axis] for axis in axes)
+        return folder.make("transpose", inner.operands, op.result.tensor, axes=combined)
+    return op.operands[0] if list(axes) == sorted(axes) else None
+
+
+def nested_window(outer: Op, inner: Op) -> dict[str, Any]:
+    """The attributes of one box that names the same elements as `inner` does within `outer`."""
+    kept = [a for a in range(len(outer.attrs["steps"])) if a not in outer.attrs.get("dropped", ())]
+    steps = list(outer.attrs["steps"])
+    for axis, step in zip(kept, inner.attrs["steps"], strict=True):
+        steps[axis] *= step
+    attrs: dict[str, Any] = {"starts": window_index(outer, inner.attrs["starts"])}
+    attrs["steps"] = tuple(steps)
+    dropped = (*outer.attrs.get("dropped", ()), *(kept[a] for a in inner.attrs.get("dropped", ())))
+    return attrs | ({"dropped": tuple(sorted(dropped))} if dropped else {})
+
+
+def _is_whole(op: Op, part: Value) -> bool:
+    plain = set(op.attrs["starts"]) <= {0} and set(op.attrs["steps"]) <= {1}
+    return plain and part.type == op.operands[0].type
+
+
+def _same_window(left: Op, right: Op) -> bool:
+    return all(
+        left.attrs.get(key) == right.attrs.get(key) for key in ("starts", "steps", "dropped")
+    )
+
+
+def _slice(folder: _Folder, op: Op) -> Value | None:
+    source = op.operands[0]
+    if (outer := source.made_by("slice")) is not None:
+        return folder.make("slice", outer.operands, op.result.tensor, **nested_window(outer, op))
+    update = source.made_by("update")
+    if update and _same_window(update, op) and update.operands[1].type == op.result.type:
+        return update.operands[1]
+    return source if _is_whole(op, op.result) else None
+
+
+def _update(folder: _Folder, op: Op) -> Value | None:
+    target, patch = op.operands
+    if _is_whole(op, patch):
+        return patch
+    earlier = target.made_by("update")
+    if earlier is not None and _same_window(earlier, op) and earlier.operands[1].type == patch.type:
+        return folder.make("update", [earlier.operands[0], patch], target.tensor, **op.attrs)
+    # A write through a view: the view is cut out, updated, and put back where it came from.
+    inner = patch.made_by("update")
+    view = inner.operands[0].made_by("slice") if inner is not None else None
+    if (
+        inner is None
+        or view is None
+        or view.operands[0] is not target
+        or not _same_window(view, op)
+    ):
+        return None
+    attrs = nested_window(op, inner)
+    return folder.make("update", [target, inner.operands[1]], target.tensor, **attrs)
+
+
+def _power(folder: _Folder, op: Op) -> Value | None:
+    base, type = op.operands[0], op.result.tensor
+    exponent = scalar_of(op.operands[1])
+    if exponent is None or exponent.item() not in (1, 2, 3, 4):
+        return None
+    result = base
+    for _ in range(int(exponent) - 1):
+        result = folder.make("multiply", [result, base], type)
+    return result
+
+
+def _concat(folder: _Folder, op: Op) -> Value | None:
+    pieces = [piece for piece in op.operands if piece.shape[op.attrs["axis"]] != 0]
+    if len(pieces) <= 1:
+        return (pieces or op.operands)[0]
+    if len(pieces) < len(op.operands):
+        return folder.make("concat", pieces, op.result.tensor, **op.attrs)
+    return None
+
+
+_REWRITES: dict[str, Callable[[_Folder, Op], Value | None]] = {
+    "broadcast": _unchanged,
+    "cast": _unchanged,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "update": _update,
+    "power": _power,
+    "concat": _concat,
+}

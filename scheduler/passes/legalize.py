@@ -1,0 +1,114 @@
+"""Puts tensor operations into the forms that kernels can be made of."""
+
+import math
+
+from .. import dims
+from ..indexing import linearize, merges_axes, through_views, variables
+from ..ir import Block, Op, Program, TensorType, Value, copy_op, host_blocks
+from ..ops import IN_PLACE, SOURCES, VIEWS
+
+MAX_PIECES = 8
+"""A concat reads every piece for every element, so a wider one is built from narrower ones."""
+STAGED_FROM = 64 << 10
+"""A loop copies pieces of its input ahead of time if they may have this many bytes."""
+
+
+def legalize(program: Program) -> None:
+    for function in program.routines():
+        host = set(function.body.arguments) if function.kind == "public" else set()
+        blocks = list(host_blocks(function.body))
+        counters = {op.regions[0]: op.binds[0] for b in blocks for op in b.ops if op.name == "for"}
+        for block in blocks:
+            _localize(block)
+        for block in blocks:
+            ops: list[Op] = []
+            for op in block.ops:
+                _legalize(op, ops)
+                ops.append(op)
+                if block in counters and _streams(op, host, counters[block]):
+                    _stage(op, ops)
+            block.ops = ops
+
+
+def under_views(value: Value) -> Value:
+    while value.op is not None and value.op.name in VIEWS:
+        value = value.op.operands[0]
+    return value
+
+
+def _localize(block: Block) -> None:
+    """Copy the constants and views that `block` uses into it, where they can fuse."""
+    local = {*block.arguments, *(result for op in block.ops for result in op.results)}
+    copies: dict[Value, Value] = {}
+    ops: list[Op] = []
+    for op in block.ops:
+        for operand in op.operands:
+            chain = []
+            while operand not in local and operand not in copies and operand.op is not None:
+                if operand.op.name not in (*VIEWS, *SOURCES, "constant") or merges_axes(operand.op):
+                    break
+                chain.append(operand.op)
+                if not operand.op.operands:
+                    break
+                operand = operand.op.operands[0]
+            ops += [copy_op(link, copies) for link in reversed(chain)]
+        op.operands = [copies.get(operand, operand) for operand in op.operands]
+        ops.append(op)
+    block.ops = ops
+
+
+def _copy(value: Value, user: Op, ops: list[Op]) -> Value:
+    ops.append(Op("clone", [value], [value.type], location=user.location))
+    return ops[-1].result
+
+
+def _has_contiguous_rows(value: Value) -> bool:
+    index = variables("i", value.shape)
+    base, at = through_views(value, index)
+    if base.made_by(*SOURCES) or (base.made_by("constant") and base.tensor.size == 1):
+        return False
+    column = dims.as_symbol(index[-1])
+    return column is None or dims.stride_in(linearize(at, base.shape), column) == 1
+
+
+def _legalize(op: Op, ops: list[Op]) -> None:
+    """Change `op`, after adding what it needs to `ops`."""
+    if op.name == "matmul":
+        if not _has_contiguous_rows(op.operands[0]):
+            op.operands[0] = _copy(op.operands[0], op, ops)
+        weight = op.operands[1]
+        if weight.made_by("constant") and len(weight.shape) == 2 and weight.tensor.size != 1:
+            op.attrs["packed"] = True
+    elif op.name in IN_PLACE:
+        # An element must not be read after another workgroup has overwritten it.
+        target = under_views(op.operands[0])
+        for position, operand in enumerate(op.operands):
+            if position and under_views(operand) is target:
+                op.operands[position] = _copy(operand, op, ops)
+    while op.name == "concat" and len(op.operands) > MAX_PIECES:
+        axis, pieces = op.attrs["axis"], op.operands
+        step = min(MAX_PIECES, math.ceil(len(pieces) / MAX_PIECES))
+        op.operands = []
+        for group in (pieces[start : start + step] for start in range(0, len(pieces), step)):
+            shape = list(group[0].shape)
+            shape[axis] = dims.total(piece.shape[axis] for piece in group)
+            type = TensorType(tuple(shape), group[0].dtype)
+            ops.append(Op("concat", group, [type], op.attrs, location=op.location))
+            op.operands.append(ops[-1].result)
+
+
+def _streams(op: Op, host: set[Value], counter: dims.Symbol) -> bool:
+    """Whether `op` takes the next large piece of the caller's array, which may be on disk."""
+    if op.name != "slice" or op.operands[0] not in host:
+        return False
+    nbytes = op.result.tensor.nbytes
+    moves = any(counter in dims.symbols(start) for start in op.attrs["starts"])
+    if isinstance(nbytes, int):
+        return moves and nbytes >= STAGED_FROM
+    return moves and counter not in nbytes.symbols
+
+
+def _stage(op: Op, ops: list[Op]) -> None:
+    results, op.results = op.results, []
+    piece = op.add_result(results[0].type)
+    ops.append(Op("clone", [piece], attrs={"transfer": True}, location=op.location).adopt(results))
