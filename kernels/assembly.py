@@ -1,0 +1,366 @@
+"""A writer of LLVM assembly with structured control flow.
+
+Each loop or branch is written to a list of its own and spliced in when it closes. So while one is
+open, code can still be added in front of it, which is how kernels hoist what a loop does not change.
+llvmlite's own builder can do neither that nor vector intrinsics.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+
+Operand: TypeAlias = "Register | int | float"
+
+FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+def type_text(kind: str, lanes: int) -> str:
+    return f"<{lanes} x {kind}>" if lanes else kind
+
+
+def bits_of(kind: str) -> int:
+    return FLOAT_BITS.get(kind) or int(kind[1:])
+
+
+class Register:
+    """An LLVM value: a scalar if `lanes` is 0, else a vector. Operators are signed."""
+
+    __slots__ = ("code", "text", "kind", "lanes")
+
+    def __init__(self, code: Code, text: str, kind: str, lanes: int = 0) -> None:
+        self.code, self.text, self.kind, self.lanes = code, text, kind, lanes
+
+    @property
+    def type(self) -> str:
+        return type_text(self.kind, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in FLOAT_BITS
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an intrinsic spells this type."""
+        element = "p0" if self.kind == "ptr" else f"{'if'[self.is_float]}{bits_of(self.kind)}"
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    def binary(self, opcode: str, other: Operand) -> Register:
+        left, right = self.code.match(self, other)
+        kind = "i1" if "cmp" in opcode else left.kind
+        return self.code.emit(kind, left.lanes, f"{opcode} {left}, {right.text}")
+
+    def __add__(self, other: Operand) -> Register:
+        return self.binary("fadd" if self.is_float else "add", other)
+
+    def __sub__(self, other: Operand) -> Register:
+        return self.binary("fsub" if self.is_float else "sub", other)
+
+    def __mul__(self, other: Operand) -> Register:
+        return self.binary("fmul" if self.is_float else "mul", other)
+
+    def __truediv__(self, other: Operand) -> Register:
+        return self.binary("fdiv", other)
+
+    def __floordiv__(self, other: Operand) -> Register:
+        """For operands that are not negative."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: Operand) -> Register:
+        """For operands that are not negative."""
+        return self.binary("urem", other)
+
+    def __and__(self, other: Operand) -> Register:
+        return self.binary("and", other)
+
+    def __or__(self, other: Operand) -> Register:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Operand) -> Register:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: Operand) -> Register:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Register:
+        return self.binary("ashr", other)
+
+    def __invert__(self) -> Register:
+        return self ^ -1
+
+    def __neg__(self) -> Register:
+        return self.code.emit(
+            self.kind,
+            self.lanes,
+            f"{'fneg' if self.is_float else 'sub'} "
+            + (str(self) if self.is_float else f"{self.like(0)}, {self.text}"),
+        )
+
+    def __lt__(self, other: Operand) -> Register:
+        return self.binary("fcmp olt" if self.is_float else "icmp slt", other)
+
+    def __le__(self, other: Operand) -> Register:
+        return self.binary("fcmp ole" if self.is_float else "icmp sle", other)
+
+    def __gt__(self, other: Operand) -> Register:
+        return self.binary("fcmp ogt" if self.is_float else "icmp sgt", other)
+
+    def __ge__(self, other: Operand) -> Register:
+        return self.binary("fcmp oge" if self.is_float else "icmp sge", other)
+
+    def equals(self, other: Operand) -> Register:
+        return self.binary("fcmp oeq" if self.is_float else "icmp eq", other)
+
+    def differs(self, other: Operand) -> Register:
+        return self.binary("fcmp une" if self.is_float else "icmp ne", other)
+
+    def like(self, number: int | float) -> Register:
+        return self.code.constant(number, self.kind, self.lanes)
+
+    def convert(self, opcode: str, kind: str) -> Register:
+        if kind == self.kind:
+            return self
+        return self.code.emit(kind, self.lanes, f"{opcode} {self} to {type_text(kind, self.lanes)}")
+
+    def widen(self, lanes: int) -> Register:
+        """This value in each of `lanes` lanes."""
+        if self.lanes or not lanes:
+            return self
+        vector, code = type_text(self.kind, lanes), self.code
+        first = code.emit(self.kind, lanes, f"insertelement {vector} poison, {self}, i32 0")
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Register, order: Sequence[int]) -> Register:
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        return self.code.emit(self.kind, len(order), f"shufflevector {self}, {other}, {mask}")
+
+    def lane(self, number: int) -> Register:
+        return self.code.emit(self.kind, 0, f"extractelement {self}, i32 {number}")
+
+    def select(self, yes: Operand, no: Operand) -> Register:
+        code = self.code
+        left, right = code.match(yes, no)
+        lanes = self.lanes or left.lanes
+        return code.emit(
+            left.kind, lanes, f"select {self}, {left.widen(lanes)}, {right.widen(lanes)}"
+        )
+
+    def intrinsic(self, name: str, *others: Operand) -> Register:
+        """Call an LLVM intrinsic whose operands and result all have one type."""
+        operands = self.code.match(self, *others)
+        first = operands[0]
+        return self.code.call(
+            f"llvm.{name}.{first.suffix}", first.kind, *operands, lanes=first.lanes
+        )
+
+    def min(self, other: Operand) -> Register:
+        return self.intrinsic("smin", other)
+
+    def max(self, other: Operand) -> Register:
+        return self.intrinsic("smax", other)
+
+    # An address is an i64, or a vector of them.
+
+    def pointer(self) -> Register:
+        return self.convert("inttoptr", "ptr")
+
+    def load(self, kind: str = "i64", lanes: int = 0) -> Register:
+        text = f"load {type_text(kind, lanes)}, {self.pointer()}, align 1"
+        return self.code.emit(kind, lanes, text)
+
+    def store(self, value: Register) -> None:
+        self.code.add(f"store {value}, {self.pointer()}, align 1")
+
+    def word(self, slot: Register | int) -> Register:
+        """The address of the 64-bit word number `slot` after this address."""
+        return self + slot * 8
+
+    def __getitem__(self, slot: Register | int) -> Register:
+        return self.word(slot).load()
+
+    def __setitem__(self, slot: Register | int, value: Operand) -> None:
+        self.word(slot).store(self.code.match(self, value)[1])
+
+    def load_shared(self) -> Register:
+        return self.code.emit("i64", 0, f"load atomic i64, {self.pointer()} seq_cst, align 8")
+
+    def update_shared(self, opcode: str, value: Operand) -> Register:
+        """Atomically "add" to or "xchg" the word here, and return what it was."""
+        operand = self.code.match(self, value)[1]
+        return self.code.emit("i64", 0, f"atomicrmw {opcode} {self.pointer()}, {operand} seq_cst")
+
+    def swap_if(self, old: Operand, new: Operand) -> Register:
+        """Atomically replace `old` here by `new`, and say whether that happened."""
+        _, expected, wanted = self.code.match(self, old, new)
+        pair = self.code.emit(
+            "", 0, f"cmpxchg {self.pointer()}, {expected}, {wanted} seq_cst seq_cst"
+        )
+        return self.code.emit("i1", 0, f"extractvalue {{i64, i1}} {pair.text}, 1")
+
+
+class Variable:
+    """A mutable local. LLVM keeps it in a register."""
+
+    def __init__(self, first: Register) -> None:
+        self._like = first
+        self._slot = first.code.reserve(first.type)
+        self.set(first)
+
+    def get(self) -> Register:
+        like = self._like
+        return like.code.emit(like.kind, like.lanes, f"load {like.type}, {self._slot}")
+
+    def set(self, value: Operand) -> None:
+        code = self._like.code
+        code.add(f"store {code.match(self._like, value)[1]}, {self._slot}")
+
+
+class Code:
+    """One LLVM module under construction."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._entry: list[str] = []
+        self._functions: dict[str, str] = {}
+        self._count = 0
+
+    def text(self) -> str:
+        wide = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        return "\n".join([*self._functions.values(), f"attributes #0 = {{ nounwind {wide} }}"])
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+
+    def emit(self, kind: str, lanes: int, instruction: str) -> Register:
+        result = Register(self, self._fresh("%v"), kind, lanes)
+        self.add(f"{result.text} = {instruction}")
+        return result
+
+    def constant(self, number: int | float, kind: str = "i64", lanes: int = 0) -> Register:
+        if kind in FLOAT_BITS:
+            exact = float(np.dtype(f"f{FLOAT_BITS[kind] // 8}").type(number))
+            text = "0x" + struct.pack(">d", exact).hex()
+        elif kind == "i1":
+            text = "true" if number else "false"
+        else:
+            half = 1 << (bits_of(kind) - 1)
+            text = str((int(number) + half) % (2 * half) - half)
+        return Register(self, f"splat ({kind} {text})" if lanes else text, kind, lanes)
+
+    def iota(self, lanes: int, kind: str = "i64") -> Register:
+        return Register(self, f"<{', '.join(f'{kind} {n}' for n in range(lanes))}>", kind, lanes)
+
+    def match(self, *operands: Operand) -> list[Register]:
+        """`operands` as registers of one type: numbers become constants, and scalars are widened."""
+        registers = [operand for operand in operands if isinstance(operand, Register)]
+        kind = registers[0].kind if registers else "i64"
+        lanes = max((register.lanes for register in registers), default=0)
+        return [
+            each.widen(lanes) if isinstance(each, Register) else self.constant(each, kind, lanes)
+            for each in operands
+        ]
+
+    def variable(self, first: Operand) -> Variable:
+        return Variable(self.match(first)[0])
+
+    def reserve(self, type: str) -> Register:
+        """A pointer to space on the stack."""
+        slot = Register(self, self._fresh("%slot"), "ptr")
+        self._entry.append(f"{slot.text} = alloca {type}")
+        return slot
+
+    def words(self, count: int) -> Register:
+        """The address of `count` words on the stack."""
+        return self.reserve(f"[{count} x i64]").convert("ptrtoint", "i64")
+
+    def call(
+        self, callee: str | Register, kind: str, *operands: Operand, lanes: int = 0
+    ) -> Register:
+        """Call a function by name or by address. `kind` is that of its result, or "void"."""
+        arguments = [self.match(operand)[0] for operand in operands]
+        returns = type_text(kind, lanes)
+        if isinstance(callee, str):
+            declaration = f"declare {returns} @{callee}({', '.join(a.type for a in arguments)})"
+            self._functions.setdefault(callee, declaration)
+        target = f"@{callee}" if isinstance(callee, str) else callee.pointer().text
+        instruction = f"call {returns} {target}({', '.join(map(str, arguments))})"
+        if kind != "void":
+            return self.emit(kind, lanes, instruction)
+        self.add(instruction)
+        return self.constant(0)
+
+    @contextmanager
+    def function(self, name: str, count: int, inline: bool = True) -> Iterator[list[Register]]:
+        """Define a function from `count` i64 values to one, which is 0 unless `give` is used."""
+        parameters = [Register(self, self._fresh("%p"), "i64") for _ in range(count)]
+        outer, self._entry = self._entry, []
+        with self.into([]) as body:
+            yield parameters
+        head = (
+            f"define i64 @{name}({', '.join(map(str, parameters))}) {'noinline' * (not inline)} #0"
+        )
+        self._functions[name] = "\n".join([head + " {", *self._entry, *body, "ret i64 0", "}"])
+        self._entry = outer
+
+    def give(self, value: Operand) -> None:
+        """Return `value` from the function."""
+        self.lines += [f"ret {self.match(value)[0]}", self._fresh("after") + ":"]
+
+    @contextmanager
+    def into(self, lines: list[str]) -> Iterator[list[str]]:
+        outer, self.lines = self.lines, lines
+        try:
+            yield lines
+        finally:
+            self.lines = outer
+
+    @contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        with self.into([]) as body:
+            yield
+        then, end = self._fresh("then"), self._fresh("end")
+        self.lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:", *body]
+        self.lines += [f"br label %{end}", f"{end}:"]
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Register], None]]:
+        """Loop for ever. Gives a function that leaves the loop if its argument is true."""
+        start, end = self._fresh("loop"), self._fresh("end")
+
+        def leave_if(condition: Register) -> None:
+            rest = self._fresh("rest")
+            self.lines += [f"br {condition}, label %{end}, label %{rest}", f"{rest}:"]
+
+        with self.into([]) as body:
+            yield leave_if
+        self.lines += [f"br label %{start}", f"{start}:", *body, f"br label %{start}", f"{end}:"]
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Register]:
+        counter = self.variable(start)
+        with self.repeat() as leave_if:
+            position = counter.get()
+            leave_if(position >= stop)
+            yield position
+            counter.set(position.binary("add nsw", step))
+
+    @contextmanager
+    def follow(self, first: Register, link: int) -> Iterator[Register]:
+        """Loop over a linked list. A node may be unlinked or reused inside the loop."""
+        cursor = self.variable(first)
+        with self.repeat() as leave_if:
+            node = cursor.get()
+            leave_if(node.equals(0))
+            cursor.set(node[link])
+            yield node

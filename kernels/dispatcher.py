@@ -1,0 +1,339 @@
+"""Native code that decides what each lane does next, so that no lane ever needs the GIL.
+
+Ready frames wait in *flows*: one for each recording, priority and size class. A lane serves the flow
+of highest priority that was served longest ago. It resumes a group of that flow, or forms a new one,
+or helps with one that another lane runs, and it looks up again between workgroups.
+"""
+
+import time
+from enum import IntEnum
+
+from .assembly import Code, Register, Variable
+from .frames import Frame, Status
+from .groups import MAX_FRAMES, Group, add_frame, is_healthy, reset, write_groups
+from .target import Target
+
+GROUP_WORK = 6 * 10**9
+"""The most work in one group of several frames: some tens of milliseconds."""
+SLICE_NS = 2_000_000
+"""How long a lane stays with one flow while others wait."""
+MERCY_NS = 16_000_000
+"""This often, a flow that urgent work keeps waiting gets one slice."""
+SPIN_NS = 200_000
+"""How long a lane waits for the others to finish a wave before it goes to sleep."""
+
+EXPORTS = ("open", "submit", "lane", "collect", "stop", "run_here")
+
+
+class Pool(IntEnum):
+    # Room for a pthread mutex or condition on any system.
+    MUTEX = 0
+    WORK_ARRIVED = 16
+    FRAMES_DONE = 32
+    FLOWS = 48
+    DONE = 49
+    CLOSED = 50
+    MERCY_DUE = 51
+    SLEEPERS = 56
+    EPOCH = 57
+    """Changes when work arrives, to make lanes look up."""
+    WORDS = 64
+
+
+class Flow(IntEnum):
+    NEXT = 0
+    RECORDING = 1
+    PRIORITY = 2
+    LONG = 3
+    HEAD = 4
+    TAIL = 5
+    GROUPS = 6
+    SERVED = 7
+    WORDS = 8
+
+
+def write_dispatcher(target: Target) -> str:
+    code = Code()
+    write_groups(code)
+    for name, count, write in (
+        ("open", 1, _Writer.open),
+        ("submit", 2, _Writer.submit),
+        ("lane", 2, _Writer.lane),
+        ("collect", 1, _Writer.collect),
+        ("stop", 1, _Writer.stop),
+    ):
+        with code.function(name, count) as (pool, *others):
+            write(_Writer(code, pool, target), *others)  # type: ignore[operator]
+    return code.text()
+
+
+class _Writer:
+    """Its public methods write the bodies of the exported functions."""
+
+    def __init__(self, code: Code, pool: Register, target: Target) -> None:
+        self.code, self.pool, self._target = code, pool, target
+
+    def _pthread(self, name: str, *slots: Pool | None) -> None:
+        addresses = (0 if slot is None else self.pool.word(slot) for slot in slots)
+        self.code.call(f"pthread_{name}", "i32", *addresses)
+
+    def _lock(self) -> None:
+        self._pthread("mutex_lock", Pool.MUTEX)
+
+    def _unlock(self) -> None:
+        self._pthread("mutex_unlock", Pool.MUTEX)
+
+    def _now(self) -> Register:
+        code = self.code
+        moment = code.words(2)
+        code.call("clock_gettime", "i32", code.constant(time.CLOCK_MONOTONIC, "i32"), moment)
+        return moment[0] * 10**9 + moment[1]
+
+    def _allocate(self, words: int) -> Register:
+        return self.code.call("malloc", "ptr", 8 * words).convert("ptrtoint", "i64")
+
+    def _finish(self, frame: Register) -> None:
+        """Hand `frame` back to Python. Hold the lock."""
+        frame[Frame.NEXT], self.pool[Pool.DONE] = self.pool[Pool.DONE], frame
+        self._pthread("cond_signal", Pool.FRAMES_DONE)
+
+    def _refuse(self, frame: Register) -> None:
+        frame.word(Frame.STATUS).swap_if(Status.HEALTHY, Status.NO_MEMORY)
+        self._finish(frame)
+
+    def _remove(self, head: Register, node: Register, link: int) -> None:
+        """Unlink and free `node`, which is in the list whose first pointer is at `head`."""
+        code = self.code
+        place = code.variable(head)
+        with code.repeat() as leave_if:
+            leave_if(place.get()[0].equals(node))
+            place.set(place.get()[0].word(link))
+        place.get()[0] = node[link]
+        code.call("free", "void", node.pointer())
+
+    def _is_over(self) -> Register:
+        return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.FLOWS].equals(0)
+
+    def _wake_all(self) -> None:
+        self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+        self._pthread("cond_broadcast", Pool.FRAMES_DONE)
+
+    def open(self) -> None:
+        self._pthread("mutex_init", Pool.MUTEX, None)
+        self._pthread("cond_init", Pool.WORK_ARRIVED, None)
+        self._pthread("cond_init", Pool.FRAMES_DONE, None)
+
+    def stop(self) -> None:
+        self._lock()
+        self.pool[Pool.CLOSED] = 1
+        self._wake_all()
+        self._unlock()
+
+    def collect(self) -> None:
+        """Wait for finished frames and give them as a list, latest first; 0 once all is over."""
+        code, pool = self.code, self.pool
+        self._lock()
+        with code.repeat() as leave_if:
+            leave_if(pool[Pool.DONE].differs(0) | self._is_over())
+            self._pthread("cond_wait", Pool.FRAMES_DONE, Pool.MUTEX)
+        done, pool[Pool.DONE] = pool[Pool.DONE], 0
+        self._unlock()
+        code.give(done)
+
+    def submit(self, first: Register) -> None:
+        """Take a list of ready frames."""
+        code, pool = self.code, self.pool
+        self._lock()
+        with code.follow(first, Frame.NEXT) as frame:
+            frame[Frame.NEXT] = 0
+            flow = self._flow_of(frame)
+            with code.when(flow.equals(0)):
+                self._refuse(frame)
+            with code.when(flow.differs(0)):
+                empty = flow[Flow.HEAD].equals(0)
+                empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(Frame.NEXT))[0] = frame
+                flow[Flow.TAIL] = frame
+        pool.word(Pool.EPOCH).update_shared("add", 1)
+        self._unlock()
+        self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+
+    def _flow_of(self, frame: Register) -> Register:
+        code, pool = self.code, self.pool
+        key = {
+            Flow.RECORDING: frame[Frame.RECORDING],
+            Flow.PRIORITY: frame[Frame.PRIORITY],
+            Flow.LONG: (frame[Frame.WORK] > GROUP_WORK // 2).convert("zext", "i64"),
+        }
+        found = code.variable(0)
+        with code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow:
+            a, b, c = (flow[slot].equals(value) for slot, value in key.items())
+            found.set((a & b & c).select(flow, found.get()))
+        with code.when(found.get().equals(0)):
+            found.set(flow := self._allocate(Flow.WORDS))
+            with code.when(flow.differs(0)):
+                for slot, value in key.items():
+                    flow[slot] = value
+                flow[Flow.HEAD] = flow[Flow.GROUPS] = 0
+                flow[Flow.SERVED] = self._now() - 2 * SLICE_NS
+                flow[Flow.NEXT], pool[Pool.FLOWS] = pool[Pool.FLOWS], flow
+        return found.get()
+
+    def lane(self, scratch: Register) -> None:
+        code, pool = self.code, self.pool
+        protected = code.variable(code.constant(0, "i1"))
+        self._lock()
+        with code.repeat() as leave_if:
+            leave_if(self._is_over())
+            # Counted before looking, so that a lane which opens a wave meanwhile sees this one.
+            pool.word(Pool.SLEEPERS).update_shared("add", 1)
+            now = self._now()
+            flow = self._pick_flow(now, protected)
+            with code.when(flow.equals(0)):
+                self._pthread("cond_wait", Pool.WORK_ARRIVED, Pool.MUTEX)
+            pool.word(Pool.SLEEPERS).update_shared("add", -1)
+            with code.when(flow.differs(0)):
+                flow[Flow.SERVED] = now
+                self._serve(flow, now, protected.get(), scratch)
+        self._wake_all()
+        self._unlock()
+
+    def _has_tickets(self, group: Register) -> Register:
+        ticket = group.word(Group.TICKET).load_shared()
+        return (ticket & 0xFFFFFFFF) < (ticket >> 32)
+
+    def _open_group(self, flow: Register) -> Register:
+        """Of the groups that have work to claim, the oldest of those with fewest lanes, or 0."""
+        code = self.code
+        best, fewest = code.variable(0), code.variable(2**62)
+        with code.follow(flow[Flow.GROUPS], Group.NEXT) as group:
+            better = self._has_tickets(group) & (group[Group.LANES] <= fewest.get())
+            best.set(better.select(group, best.get()))
+            fewest.set(better.select(group[Group.LANES], fewest.get()))
+        return best.get()
+
+    def _pick_flow(self, now: Register, protected: Variable) -> Register:
+        code, pool = self.code, self.pool
+        best, oldest = code.variable(0), code.variable(0)
+        with (
+            code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow,
+            code.when(flow[Flow.HEAD].differs(0) | self._open_group(flow).differs(0)),
+        ):
+            rival, eldest = (v.get().equals(0).select(flow, v.get()) for v in (best, oldest))
+            ahead = flow[Flow.PRIORITY] > rival[Flow.PRIORITY]
+            level = flow[Flow.PRIORITY].equals(rival[Flow.PRIORITY])
+            best.set(
+                (ahead | (level & (flow[Flow.SERVED] < rival[Flow.SERVED]))).select(flow, rival)
+            )
+            oldest.set((flow[Flow.SERVED] < eldest[Flow.SERVED]).select(flow, eldest))
+        protected.set(0)
+        with code.when(best.get().differs(oldest.get())):
+            since = oldest.get()[Flow.SERVED] + MERCY_NS
+            with code.when(now > since.max(pool[Pool.MERCY_DUE])):
+                pool[Pool.MERCY_DUE] = now + MERCY_NS
+                best.set(oldest.get())
+                protected.set(1)
+        return best.get()
+
+    def _form_group(self, flow: Register) -> Register:
+        """Move frames from the front of `flow` to a new group. Gives 0 if there is no memory."""
+        code = self.code
+        group = self._allocate(Group.WORDS)
+        with code.when(group.equals(0)):
+            frame = flow[Flow.HEAD]
+            flow[Flow.HEAD] = frame[Frame.NEXT]
+            self._refuse(frame)
+        with code.when(group.differs(0)):
+            reset(group, flow[Flow.RECORDING])
+            group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
+            work = code.variable(0)
+            with code.repeat() as leave_if:
+                frame, count = flow[Flow.HEAD], group[Group.COUNT]
+                leave_if(frame.equals(0) | count.equals(MAX_FRAMES))
+                work.set(work.get() + is_healthy(frame).select(frame[Frame.WORK], 0))
+                leave_if((count > 0) & (work.get() > GROUP_WORK))
+                flow[Flow.HEAD] = frame[Frame.NEXT]
+                add_frame(group, frame)
+        return group
+
+    def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
+        """Work on one group of `flow`. The lock is held before and after, but not during."""
+        code, pool = self.code, self.pool
+        chosen = code.variable(self._open_group(flow))
+        taken = code.variable(code.constant(1, "i1"))
+        with code.when(chosen.get().differs(0)):
+            taken.set(chosen.get()[Group.LANES] > 0)
+        # A group of its own spares a lane the wait for others at the end of every wave.
+        fresh = taken.get() & flow[Flow.HEAD].differs(0)
+        with code.when(fresh):
+            chosen.set(self._form_group(flow))
+        group = chosen.get()
+        with code.when(group.differs(0)):
+            group[Group.LANES] = group[Group.LANES] + 1
+            rivals = pool[Pool.FLOWS].differs(flow) | flow[Flow.NEXT].differs(0)
+            epoch = pool[Pool.EPOCH]
+            self._unlock()
+            with code.when(fresh):
+                self._open_wave(group)
+            self._work(group, epoch, now + SLICE_NS, rivals, protected, scratch)
+            self._lock()
+            flow[Flow.SERVED] = self._now()
+            group[Group.LANES] = group[Group.LANES] - 1
+            with code.when(group[Group.LANES].equals(0) & group[Group.COUNT].equals(0)):
+                self._remove(flow.word(Flow.GROUPS), group, Group.NEXT)
+        with code.when(flow[Flow.HEAD].equals(0) & flow[Flow.GROUPS].equals(0)):
+            self._remove(pool.word(Pool.FLOWS), flow, Flow.NEXT)
+
+    def _open_wave(self, group: Register) -> None:
+        """Only the lane that finished the last workgroup of a wave does this."""
+        code, pool = self.code, self.pool
+        total = code.call("advance", "i64", group)
+        left, group[Group.LEFT], group[Group.FINISHED] = group[Group.LEFT], 0, 0
+        group.word(Group.TICKET).update_shared("xchg", total.equals(0).select(-1, total << 32))
+        sleepers = (total > 1) & (pool.word(Pool.SLEEPERS).load_shared() > 0)
+        with code.when(left.differs(0) | sleepers):
+            self._lock()
+            with code.follow(left, Frame.NEXT) as frame:
+                self._finish(frame)
+            self._unlock()
+            with code.when(sleepers):
+                self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+
+    def _work(
+        self,
+        group: Register,
+        epoch: Register,
+        slice_end: Register,
+        rivals: Register,
+        protected: Register,
+        scratch: Register,
+    ) -> None:
+        code, tickets = self.code, group.word(Group.TICKET)
+        idle_since = code.variable(0)
+        with code.repeat() as leave_if:
+            ticket = tickets.load_shared()
+            leave_if(ticket < 0)
+            number, total = ticket & 0xFFFFFFFF, ticket >> 32
+            # A ticket that an earlier wave also had is still a fair claim on this one.
+            with code.when(number < total), code.when(tickets.swap_if(ticket, ticket + 1)):
+                code.call("run_workgroup", "i64", group, number, scratch)
+                with code.when(
+                    (group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total)
+                ):
+                    self._open_wave(group)
+                idle_since.set(0)
+            with code.when(number >= total):
+                now = self._now()
+                idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))
+                leave_if(now - idle_since.get() > rivals.select(SPIN_NS // 10, SPIN_NS))
+                self._pause(now - idle_since.get())
+            leave_if(~protected & self.pool.word(Pool.EPOCH).load_shared().differs(epoch))
+            with code.when(rivals):
+                leave_if(self._now() > slice_end)
+
+    def _pause(self, waited: Register) -> None:
+        code = self.code
+        if self._target.is_x86:
+            code.call("llvm.x86.sse2.pause", "void")
+        # The lane that is being waited for, or the event loop, may need this core.
+        with code.when(waited > SPIN_NS // 10):
+            code.call("sched_yield", "i32")

@@ -1,0 +1,68 @@
+"""The tables of 64-bit words that Python, the native executor and kernels share.
+
+A *frame* belongs to one submission. A *recording* belongs to a command buffer, and holds no sizes:
+only which words of a frame to find them in.
+
+A kernel exports two functions. `units(frame, arguments)` says how many independent pieces of work a
+frame has. `run(frames, starts, first, stop, column, arguments, scratch)` does the pieces from
+`first` up to `stop`, numbered across all frames of a group; `starts[i]` is where `frames[i]` begins.
+"""
+
+from enum import IntEnum
+
+
+class Frame(IntEnum):
+    NEXT = 0
+    RECORDING = 1
+    PRIORITY = 2
+    WORK = 3
+    STATUS = 4
+    PROGRESS = 5
+    """The last wave that began while all was well, or -1."""
+    FAULT_CHECK = 6
+    FAULT_INDEX = 7
+    FAULT_SIZE = 8
+    ZERO = 9
+    VALUES = 10
+    """The address of each binding, then the sizes and offsets that the recording asks for."""
+
+
+class Status(IntEnum):
+    HEALTHY = 0
+    CANCELLED = 1
+    OUT_OF_RANGE = 2
+    NO_MEMORY = 3
+
+
+class Wave(IntEnum):
+    """A recording is a list of these, ended by one with no dispatches."""
+
+    COUNT = 0
+    DISPATCHES = 1
+    NUMBER = 2
+    WORDS = 3
+
+
+class Dispatch(IntEnum):
+    UNITS = 0
+    RUN = 1
+    GRAIN = 2
+    """The most units that one workgroup takes."""
+    COLUMNS = 3
+    """How many workgroups share each range of units."""
+    ARGUMENTS = 4
+    WORDS = 5
+
+
+class Argument(IntEnum):
+    FIRST_CHECK = 0
+    PACKED = 1
+    MULTIPLY = 2
+    BINDINGS = 3
+    """Three words each: two frame slots and a number, whose sum is its address. Then a frame slot
+    for each size."""
+
+
+MAX_WAVE = 8
+"""A wider wave is recorded as several."""
+SCRATCH_BYTES = 640 << 10

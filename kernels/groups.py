@@ -1,0 +1,136 @@
+"""Native code that takes a lock-step group of frames through the waves of one recording."""
+
+from enum import IntEnum
+
+from .assembly import Code, Register
+from .frames import MAX_WAVE, Dispatch, Frame, Status, Wave
+
+MAX_FRAMES = 128
+ROW_MULTIPLE = 8
+
+
+class Group(IntEnum):
+    TICKET = 0
+    """The number of workgroups in this wave, shifted up by 32 bits, plus the next to be claimed."""
+    FINISHED = 1
+    # What follows changes once a wave at most, so it is kept off the contended cache line.
+    NEXT = 16
+    FLOW = 17
+    LANES = 18
+    WAVE = 19
+    """The address of the wave that is running."""
+    PROGRESS = 20
+    COUNT = 21
+    LEFT = 22
+    """A list of the frames that have left the group, for whoever advanced it to pass on."""
+    ENDS = 24
+    """For each dispatch, the number of workgroups up to and including its own."""
+    HEIGHTS = ENDS + MAX_WAVE
+    """For each dispatch, the units in one workgroup."""
+    FRAMES = HEIGHTS + MAX_WAVE
+    STARTS = FRAMES + MAX_FRAMES
+    WORDS = STARTS + MAX_WAVE * (MAX_FRAMES + 1)
+
+
+def is_healthy(frame: Register) -> Register:
+    return frame.word(Frame.STATUS).load_shared().equals(Status.HEALTHY)
+
+
+def reset(group: Register, recording: Register) -> None:
+    """Make `group` an empty one that stands before the first wave."""
+    for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.COUNT, Group.LEFT):
+        group[slot] = 0
+    group[Group.WAVE], group[Group.PROGRESS] = recording - 8 * Wave.WORDS, -1
+
+
+def add_frame(group: Register, frame: Register) -> None:
+    count = group[Group.COUNT]
+    group[count + Group.FRAMES], group[Group.COUNT] = frame, count + 1
+
+
+def _starts(group: Register, number: Register) -> Register:
+    return group.word(number * (MAX_FRAMES + 1) + Group.STARTS)
+
+
+def write_groups(code: Code) -> None:
+    with code.function("advance", 1) as (group,):
+        _advance(code, group)
+    with code.function("run_workgroup", 3) as (group, ticket, scratch):
+        _run_workgroup(code, group, ticket, scratch)
+    with code.function("run_here", 2) as (frame, scratch):
+        group = code.words(Group.WORDS)
+        reset(group, frame[Frame.RECORDING])
+        add_frame(group, frame)
+        with code.repeat() as leave_if:
+            total = code.call("advance", "i64", group)
+            leave_if(total.equals(0))
+            with code.loop(0, total) as ticket:
+                code.call("run_workgroup", "i64", group, ticket, scratch)
+
+
+def _advance(code: Code, group: Register) -> None:
+    """Go on to the next wave that has work, and give its number of workgroups, or 0 at the end."""
+    frames = group.word(Group.FRAMES)
+    with code.repeat():
+        wave = group[Group.WAVE].word(Wave.WORDS)
+        count = group[Group.COUNT]
+        group[Group.WAVE], group[Group.COUNT] = wave, 0
+        with code.loop(0, count) as slot:
+            frame = frames[slot]
+            stays = is_healthy(frame) & wave[Wave.COUNT].differs(0)
+            with code.when(stays):
+                add_frame(group, frame)
+            with code.when(~stays):
+                frame[Frame.PROGRESS] = group[Group.PROGRESS]
+                frame[Frame.NEXT], group[Group.LEFT] = group[Group.LEFT], frame
+        with code.when(group[Group.COUNT].equals(0)):
+            code.give(0)
+        group[Group.PROGRESS] = wave[Wave.NUMBER]
+
+        total = code.variable(0)
+        with code.loop(0, wave[Wave.COUNT]) as number:
+            dispatch = wave[Wave.DISPATCHES].word(number * Dispatch.WORDS)
+            starts, grain = _starts(group, number), dispatch[Dispatch.GRAIN]
+            starts[0] = 0
+            with code.loop(0, group[Group.COUNT]) as slot:
+                arguments = frames[slot], dispatch[Dispatch.ARGUMENTS]
+                starts[slot + 1] = starts[slot] + code.call(
+                    dispatch[Dispatch.UNITS], "i64", *arguments
+                )
+            # Blocks of equal height, in whole tiles.
+            units, multiple = starts[group[Group.COUNT]], grain.min(ROW_MULTIPLE)
+            even = _divide_up(units, _divide_up(units, grain).max(1))
+            height = (_divide_up(even, multiple) * multiple).max(1)
+            total.set(total.get() + _divide_up(units, height) * dispatch[Dispatch.COLUMNS])
+            group[number + Group.HEIGHTS], group[number + Group.ENDS] = height, total.get()
+        with code.when(total.get() > 0):
+            code.give(total.get())
+
+
+def _divide_up(left: Register, right: Register) -> Register:
+    return (left + right - 1) // right
+
+
+def _first(code: Code, words: Register, above: Register) -> Register:
+    """The position of the first of `words` that is more than `above`. There must be one."""
+    position = code.variable(0)
+    with code.repeat() as leave_if:
+        leave_if(words[position.get()] > above)
+        position.set(position.get() + 1)
+    return position.get()
+
+
+def _run_workgroup(code: Code, group: Register, ticket: Register, scratch: Register) -> None:
+    number = _first(code, group.word(Group.ENDS), ticket)
+    own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
+    dispatch = group[Group.WAVE][Wave.DISPATCHES].word(number * Dispatch.WORDS)
+    starts, columns = _starts(group, number), dispatch[Dispatch.COLUMNS]
+    height = group[number + Group.HEIGHTS]
+    first = own // columns * height
+    stop = (first + height).min(starts[group[Group.COUNT]])
+    low, high = _first(code, starts.word(1), first), _first(code, starts.word(1), stop - 1)
+    frames = group.word(Group.FRAMES)
+    with code.loop(low, high + 1) as slot, code.when(is_healthy(frames[slot])):
+        work = frames.word(low), starts.word(low), first, stop, own % columns
+        code.call(dispatch[Dispatch.RUN], "i64", *work, dispatch[Dispatch.ARGUMENTS], scratch)
+        code.give(0)

@@ -1,0 +1,235 @@
+"""Matmul kernels. Both kinds multiply into a lane's scratch memory, and run the epilogue from there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ..scheduler import dims
+from ..scheduler.dims import Dim
+from ..scheduler.indexing import (
+    Index,
+    delinearize,
+    find,
+    iteration_space,
+    linearize,
+    long_axes,
+    through_views,
+    variables,
+)
+from ..scheduler.ir import Function
+from ..scheduler.passes.distribute import MAX_COLUMNS, MAX_ROWS
+from .arithmetic import kind_of
+from .assembly import Code, Register
+from .elements import Elements
+from .frames import SCRATCH_BYTES, Argument
+from .loops import block_range, workgroup_ids
+from .target import Target
+from .tiles import tile_width
+
+DEPTH_BLOCK = 256
+"""How many lines of a right operand that is not a weight are packed at a time."""
+
+# Where things are in scratch memory, sized for 8-byte elements. It begins with a spare cache line.
+_ROWS = 64
+_SQUARE = _ROWS + 8 * MAX_ROWS
+_STRIP = _SQUARE + 8 * 16 * 16
+_SUMS = _STRIP + 8 * 48 * DEPTH_BLOCK
+assert _SUMS % 64 == 0 and _SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES
+
+
+class Matmul:
+    def __init__(
+        self,
+        code: Code,
+        executable: Function,
+        target: Target,
+        arguments: Register,
+        scratch: Register,
+    ) -> None:
+        op = find(executable.body, "matmul")
+        assert op is not None
+        self._code, self._executable, self._target = code, executable, target
+        self._arguments, self._scratch = arguments, scratch
+        self._left, self._right = op.operands
+        self._result = op.result
+        self._size = op.result.dtype.itemsize
+        self._width = tile_width(executable.attrs["panel"], op.result.dtype, target)
+        self._pitch: int = executable.attrs["block"][-1]
+        self._leading, self._columns = op.result.shape[:-1], op.result.shape[-1]
+        self.rows = dims.product(self._leading)
+
+    def write_packed(
+        self,
+        elements_of: Callable[[Register], Elements],
+        frames: Register,
+        starts: Register,
+        first: Register,
+        stop: Register,
+        column_group: Register,
+    ) -> None:
+        """Rows `first` to `stop`, which may come from many frames, times one block of a weight."""
+        code, depth = self._code, self._right.shape[0]
+        assert isinstance(depth, int) and isinstance(self._columns, int)
+
+        @contextmanager
+        def each_frame() -> Iterator[tuple[Elements, Register, Register, Register]]:
+            """A frame's elements, its range of rows, and the place of its row 0 in the block."""
+            number = code.variable(0)
+            with code.repeat() as leave_if:
+                slot = number.get()
+                start = starts[slot]
+                leave_if(start >= stop)
+                rows = first.max(start) - start, stop.min(starts[slot + 1]) - start
+                with code.when(rows[0] < rows[1]):
+                    yield elements_of(frames[slot]), *rows, start - first
+                number.set(slot + 1)
+
+        with each_frame() as (elements, low, high, place):
+            self._list_rows(elements, low, high, place)
+        left = column_group * self._pitch
+        right = (left + self._pitch).min(self._columns)
+        with code.loop(left, right, self._width) as column:
+            strip = self._arguments[Argument.PACKED] + column * (depth * self._size)
+            self._multiply(stop - first, 0, strip, depth, column, left, right)
+        with each_frame() as (elements, low, high, place):
+            self._finish(elements, low, high, place, left, right)
+
+    def write_batched(self, elements: Elements, unit: Register) -> None:
+        code, executable = self._code, self._executable
+        *batch, height = self._leading
+        ids = workgroup_ids(elements, executable, unit)
+        top, bottom = block_range(elements, executable, 1, ids[1], height)
+        left, right = block_range(elements, executable, 2, ids[2], self._columns)
+        depth, count = elements.number(self._left.shape[-1]), dims.product(batch)
+        with elements.loop(*block_range(elements, executable, 0, ids[0], count), count) as matrix:
+            at = delinearize(matrix, batch)
+            self._list_rows(elements, top, bottom, -top, at)
+            with (
+                code.loop(left, right, self._width) as column,
+                code.loop(0, depth.max(1), DEPTH_BLOCK) as start,
+                elements.nested(),
+            ):
+                stop = (start + DEPTH_BLOCK).min(depth)
+                self._pack(elements, at, start, stop, column, (column + self._width).min(right))
+                strip = self._scratch + _STRIP
+                self._multiply(bottom - top, start, strip, stop - start, column, left, right)
+            with code.when(top < bottom), elements.nested():
+                self._finish(elements, top, bottom, -top, left, right, at)
+
+    @contextmanager
+    def _each_row(
+        self, elements: Elements, low: Register, high: Register, place: Register, batch: Index
+    ) -> Iterator[tuple[Index, Register]]:
+        """The index of each row, and its place in the block."""
+        shape = self._leading[len(batch) :]
+        with elements.loop(low, high, dims.product(shape)) as row:
+            yield (*batch, *delinearize(row, shape)), elements.number(row) + place
+
+    def _list_rows(
+        self, elements: Elements, low: Register, high: Register, place: Register, batch: Index = ()
+    ) -> None:
+        with self._each_row(elements, low, high, place, batch) as (row, slot):
+            (self._scratch + _ROWS)[slot] = elements.address(self._left, (*row, 0))
+
+    def _multiply(
+        self,
+        count: Register,
+        start: Register | int,
+        strip: Register,
+        depth: Register | int,
+        column: Register,
+        left: Register,
+        right: Register,
+    ) -> None:
+        size, scratch = self._size, self._scratch
+        operands = scratch + _ROWS, count, start * size, strip, self._width * size, depth
+        sums = scratch + _SUMS + (column - left) * size
+        results = (right - column).min(self._width), sums, self._pitch * size, start
+        self._code.call(self._arguments[Argument.MULTIPLY], "i64", *operands, *results)
+
+    def _finish(
+        self,
+        elements: Elements,
+        low: Register,
+        high: Register,
+        place: Register,
+        left: Register,
+        right: Register,
+        batch: Index = (),
+    ) -> None:
+        """Run the epilogue on some rows of the block, and store them."""
+        body, result = self._executable.body, self._result
+        space, order = iteration_space(body)
+        origin = self._scratch + _SUMS + (place * self._pitch - left) * self._size
+
+        def product(index: Index) -> Register:
+            row = linearize(index[len(batch) : -1], self._leading[len(batch) :])
+            return elements.load(origin, row * self._pitch + index[-1], result.dtype)
+
+        elements.sources[result] = product
+        # With one element to a block no loop variable holds the epilogue here, so a guard does.
+        lone = set(result.shape[len(batch) :]) == {1}
+        guard = (elements.bind(self._code.constant(0)),) * lone
+        lanes = elements.lanes
+        whole = dims.divide_exactly(self._columns, lanes) is not None
+        with self._each_row(elements, low, high, place, batch) as (row, _):
+            for column in elements.vector_loop(left, right, self._columns, lanes, whole):
+                positions = (at for at, _ in long_axes((*row, column), result.shape))
+                index = tuple(0 if size == 1 else next(positions) for size in space.shape)
+                value = elements.element(space, index, guard)
+                elements.write(body.ops[-1], tuple(index[axis] for axis in order), value)
+
+    def _pack(
+        self,
+        elements: Elements,
+        batch: Index,
+        start: Register,
+        stop: Register,
+        left: Register,
+        right: Register,
+    ) -> None:
+        """Copy lines `start` to `stop` of some columns of the right operand into the strip."""
+        code, operand, size = self._code, self._right, self._size
+        depth, batch = operand.shape[-2], batch[: len(operand.shape) - 2]
+        lanes, kind = self._target.vector_bytes // size, kind_of(operand.dtype)
+        strip = self._scratch + _STRIP
+
+        def read(k: Dim, column: Dim) -> Register:
+            return elements.element(operand, (*batch, k, column)).widen(lanes)
+
+        def place(k: Register, column: Register) -> Register:
+            return strip + ((k - start) * self._width + column - left) * size
+
+        if not self._is_transposed():
+            whole = dims.divide_exactly(self._columns, lanes) is not None
+            with elements.loop(start, stop, depth) as k:
+                for column in elements.vector_loop(left, right, self._columns, lanes, whole):
+                    place(elements.number(k), elements.number(column, True)).store(read(k, column))
+            return
+
+        square, line = self._scratch + _SQUARE, lanes * size
+        whole = dims.divide_exactly(depth, lanes) is not None
+        with code.loop(left, right, lanes) as first, elements.nested():
+            for k in elements.vector_loop(start, stop, depth, lanes, whole):
+                with code.loop(0, lanes) as lane, elements.nested():
+                    column = elements.bind((first + lane).min(right - 1), self._columns)
+                    (square + lane * line).store(read(k, column))
+                vectors = _transpose([(square + n * line).load(kind, lanes) for n in range(lanes)])
+                for number, vector in enumerate(vectors):
+                    place(elements.number(k, True) + number, first).store(vector)
+
+    def _is_transposed(self) -> bool:
+        """Whether the right operand lies in memory column by column."""
+        index = variables("i", self._right.shape)
+        base, at = through_views(self._right, index)
+        k = dims.as_symbol(index[-2])
+        return k is not None and dims.stride_in(linearize(at, base.shape), k) == 1
+
+
+def _transpose(vectors: list[Register]) -> list[Register]:
+    """Interleaving the two halves of a square log2(n) times transposes it."""
+    count = len(vectors)
+    half = count // 2
+    orders = [[s + n // 2 + count * (n % 2) for n in range(count)] for s in (0, half)]
+    for _ in range(count.bit_length() - 1):
+        vectors = [vectors[n].shuffle(vectors[n + half], o) for n in range(half) for o in orders]
+    return vectors

@@ -1,0 +1,120 @@
+"""Records a command buffer as the tables that the native executor walks."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..queues.blocks import Block
+from ..scheduler import dims
+from ..scheduler.dims import Dim
+from ..scheduler.indexing import find
+from ..scheduler.ir import Array, Function, Op, Program, Value
+from .commands import place_of, waves_of
+from .frames import MAX_WAVE, Frame
+from .generate import load_kernel, load_multiply, packed_matmul
+from .target import host
+from .tiles import pack, tile_width
+
+WORK_PER_WEIGHT_BYTE = 8
+"""Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
+
+
+class Weights:
+    """The constants of one module, in the forms that its kernels read, each made once."""
+
+    def __init__(self) -> None:
+        self._forms: dict[tuple[object, ...], tuple[int, object, Array]] = {}
+
+    def address(self, value: Array, width: int = 0) -> int:
+        """Where `value` is: contiguous, or with a `width`, packed for a matmul."""
+        start = value.__array_interface__["data"][0]
+        key = (start, value.shape, value.strides, value.dtype, width)
+        if key not in self._forms:
+            form = pack(value, width) if width else np.ascontiguousarray(value)
+            address = form.address if isinstance(form, Block) else form.ctypes.data
+            self._forms[key] = (address, form, value)
+        return self._forms[key][0]
+
+
+class NativeRecording:
+    """`frame_words(*sizes)` gives the words of a frame for one submission, but for its bindings."""
+
+    frame_words: Callable[..., Sequence[int]]
+
+    def __init__(self, commands: Function, program: Program, weights: Weights) -> None:
+        self.checks: list[str] = []
+        self.fixed_work = 0
+        self._program, self._weights = program, weights
+        self._held: list[object] = []
+        self._bindings = {v: Frame.VALUES + n for n, v in enumerate(commands.body.arguments)}
+        self._slots: dict[Dim, int] = {}
+        words: list[int] = []
+        for number, wave in enumerate(waves_of(commands)):
+            for part in (wave[start : start + MAX_WAVE] for start in range(0, len(wave), MAX_WAVE)):
+                records = [word for dispatch in part for word in self._record(dispatch)]
+                words += [len(part), self._table(records), number]
+        header: list[Dim] = [0] * Frame.VALUES
+        header[Frame.RECORDING] = self._table([*words, 0, 0, 0])
+        header[Frame.WORK], header[Frame.PROGRESS] = commands.attrs["work"], -1
+        frame = [*header, *[0] * len(self._bindings), *self._slots]
+        self.frame_words = _compile(frame, commands.attrs["sizes"])
+
+    def _table(self, words: Sequence[int]) -> int:
+        table = array("q", words)
+        self._held.append(table)
+        return table.buffer_info()[0]
+
+    def _slot(self, dim: Dim) -> int:
+        return self._slots.setdefault(dim, Frame.VALUES + len(self._bindings) + len(self._slots))
+
+    def _address(self, operand: Value) -> list[int]:
+        base, offset = place_of(operand)
+        if base.op is not None:
+            assert isinstance(offset, int)
+            return [Frame.ZERO, Frame.ZERO, self._weights.address(base.op.attrs["value"]) + offset]
+        return [self._bindings[base], self._slot(offset), 0]
+
+    def _record(self, dispatch: Op) -> list[int]:
+        executable = self._program.functions[dispatch.attrs["entry"]]
+        body, attrs = executable.body, executable.attrs
+        kernel = load_kernel(executable)
+        self._held.append(kernel)
+        operands = dict(zip(body.arguments, dispatch.operands, strict=True))
+        grain = columns = 1
+        packed = multiply = 0
+        if (matmul := find(body, "matmul")) is not None:
+            self._held.append(library := load_multiply(matmul.result.dtype))
+            multiply = library.addresses["multiply"]
+        if (matmul := packed_matmul(executable)) is not None:
+            loaded = matmul.operands[1]
+            assert loaded.op is not None
+            binding = loaded.op.operands[0]
+            constant = place_of(operands[binding])[0].op
+            assert constant is not None
+            weight = constant.attrs["value"]
+            packed = self._weights.address(weight, tile_width(attrs["panel"], weight.dtype, host()))
+            grain, columns = attrs["block"][0], attrs["workgroups"][1]
+            self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
+            if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
+                del operands[binding]  # Only its packed form is read.
+        arguments = [len(self.checks), packed, multiply]
+        for binding in body.arguments:
+            unread = [int(Frame.ZERO)] * 3
+            arguments += self._address(operands[binding]) if binding in operands else unread
+        arguments += [self._slot(size) for size in dispatch.attrs["sizes"]]
+        self.checks += dispatch.attrs.get("checks", ())
+        return [
+            kernel.addresses["units"],
+            kernel.addresses["run"],
+            grain,
+            columns,
+            self._table(arguments),
+        ]
+
+
+def _compile(words: Sequence[Dim], sizes: Sequence[Dim]) -> Any:
+    names = {dims.as_symbol(size): f"s{number}" for number, size in enumerate(sizes)}
+    body = ", ".join(dims.to_python(word, names.__getitem__) for word in words)
+    return eval(f"lambda {', '.join(names.values())}: ({body})")

@@ -1,0 +1,102 @@
+"""Runs the command buffers of a scheduled program with NumPy, in the very same memory."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..queues.execution import Access, PythonExecutor, Step, Waves
+from ..queues.storage import Storage
+from ..scheduler import dims
+from ..scheduler.dims import Symbol
+from ..scheduler.ir import Array, Function, Op, Program, Value
+from ..scheduler.ops import (
+    OutOfRange,
+    concrete,
+    concrete_attrs,
+    run_reference,
+    scatter_into,
+    window,
+)
+from ..scheduler.passes.outline import checked_indices
+from .commands import place_of, waves_of
+
+Sizes = Mapping[Symbol, int]
+
+
+def out_of_range(where: str, index: int, size: int) -> InputError:
+    return InputError(
+        f"{where}: index {index} is out of range for an axis of size {size}"
+        + (f" (expected {-size} to {size - 1})" if size else "")
+    )
+
+
+def _bind(formal: Sequence[Any], actual: Sequence[int]) -> Sizes:
+    return {name: size for dim, size in zip(formal, actual, strict=True) for name in dim.symbols}
+
+
+class ReferenceRecording:
+    def __init__(self, commands: Function, program: Program) -> None:
+        self._commands, self._program = commands, program
+        self._waves = waves_of(commands)
+
+    def executor(self, sizes: Sequence[int], storages: Sequence[Storage]) -> PythonExecutor:
+        known = _bind(self._commands.attrs["sizes"], sizes)
+        bound = dict(zip(self._commands.body.arguments, storages, strict=True))
+
+        def waves() -> Waves:
+            return ([self._step(op, known, bound) for op in wave] for wave in self._waves)
+
+        return PythonExecutor(waves)
+
+    def _step(self, dispatch: Op, sizes: Sizes, storages: Mapping[Value, Storage]) -> Step:
+        executable = self._program.functions[dispatch.attrs["entry"]]
+        places: list[tuple[Storage | Array, int, Any]] = []
+        accesses = []
+        for operand, access in zip(dispatch.operands, executable.attrs["access"], strict=True):
+            base, offset = place_of(operand)
+            type, start = concrete(operand.tensor, sizes), dims.evaluate(offset, sizes)
+            places.append(
+                (storages[base] if base.op is None else base.op.attrs["value"], start, type)
+            )
+            if base.op is None:
+                stop = start + dims.evaluate(type.nbytes, {})
+                accesses.append(Access(storages[base], start, stop, access != "read"))
+        actual = [dims.evaluate(size, sizes) for size in dispatch.attrs["sizes"]]
+        inner = _bind(executable.attrs["sizes"], actual)
+        run = partial(_run, executable, places, inner, dispatch.attrs.get("checks", ()))
+        name = "transfer" if dispatch.attrs.get("transfer") else f"dispatch {executable.name}"
+        return Step(name, 1, run, accesses)
+
+
+def _run(
+    executable: Function,
+    places: Sequence[tuple[Storage | Array, int, Any]],
+    sizes: Sizes,
+    checks: Sequence[str],
+    workgroup: int,
+) -> None:
+    values: dict[Value, Array] = {}
+    for binding, (base, start, type) in zip(executable.body.arguments, places, strict=True):
+        if isinstance(base, Storage):
+            base = base.bytes()[start : start + type.nbytes].view(type.dtype)
+        values[binding] = base.reshape(type.shape)
+    checked = 0
+    try:
+        for op in executable.body.ops:
+            arrays = [values[operand] for operand in op.operands]
+            if op.name == "store":
+                window(arrays[0], arrays[1].shape, concrete_attrs(op, sizes))[...] = arrays[1]
+            elif op.name == "store.scatter":
+                with np.errstate(all="ignore"):
+                    scatter_into(arrays[0], arrays[1], arrays[2:], op.attrs)
+            else:
+                values[op.result] = run_reference(op, arrays, sizes)
+            checked += len(checked_indices(op))
+    except OutOfRange as error:
+        raise out_of_range(checks[checked + error.operand], error.index, error.size) from None
+    finally:
+        # A traceback would keep these views, and so keep their memory from reuse.
+        values.clear()

@@ -1,0 +1,108 @@
+"""The CPU that kernels are made for, and the compiler that makes them."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+
+    @property
+    def lanes(self) -> int:
+        """How many elements a loop takes at once: a register of float32."""
+        return self.vector_bytes // 4
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and vectors of matmul accumulators that fit in registers with their operands."""
+        return (6, 2) if self.is_x86 and not self._has("avx512f") else (8, 3)
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+# Nothing in LLVM's one context may be used from two threads, nor be half done at a fork.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    _machine(host())
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _optimised(text: str, target: Target) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The code is in vectors already, and unrolling it costs more compile time than it saves.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def machine_code(text: str, target: Target) -> bytes:
+    """An object file for the LLVM assembly `text`."""
+    with _lock:
+        return bytes(_machine(target).emit_object(_optimised(text, target)))
+
+
+def listing(text: str, target: Target) -> str:
+    """The same as `machine_code`, for a person to read."""
+    with _lock:
+        return str(_machine(target).emit_assembly(_optimised(text, target)))
+
+
+class Library:
+    """An object file loaded into this process. Its code stays there for as long as this lives."""
+
+    def __init__(self, image: bytes, exports: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"timelane{next(_library_numbers)}")
+        self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}
