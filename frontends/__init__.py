@@ -1,0 +1,1 @@
+"""Ways to make a program: tracing NumPy code, and importing ONNX models."""

@@ -1,0 +1,164 @@
+"""Reductions, running totals and sorting."""
+
+from typing import Any
+
+import numpy as np
+
+from ...scheduler import dims
+from ...scheduler.ir import BOOL, DType
+from ..shaping import along, cast, iota, retype
+from ..trace import emit, refuse, require, supported
+from ..tracer import Tracer, as_size, lift
+from .registry import axes_of, axis_of, implements
+
+
+def _reduce(x: Tracer, combine: str, axis: Any, keepdims: bool, dtype: DType) -> Any:
+    axes = tuple(sorted(axes_of(axis, x.ndim)))
+    inner = np.dtype(np.float32) if dtype == np.float16 else dtype
+    if dtype == BOOL:
+        combine = {"add": "maximum", "multiply": "minimum"}.get(combine, combine)
+    result = cast(
+        emit("reduce", [cast(cast(x.value, dtype), inner)], axes=axes, combine=combine), dtype
+    )
+    kept = [size for at, size in enumerate(result.shape) if keepdims or at not in axes]
+    return Tracer(retype(result, kept))
+
+
+def _total_dtype(x: Tracer, dtype: Any) -> DType:
+    return supported(np.zeros(0, x.dtype).sum().dtype if dtype is None else dtype)
+
+
+def _count(x: Tracer, axis: Any) -> Any:
+    return as_size(dims.product(x.value.shape[at] for at in axes_of(axis, x.ndim)))
+
+
+def _total(combine: str) -> Any:
+    def total(
+        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+    ) -> Any:
+        x = lift(a)
+        result = _reduce(x, combine, axis, keepdims, _total_dtype(x, dtype))
+        return (
+            result if initial is None else getattr(np, combine)(result, result.dtype.type(initial))
+        )
+
+    return total
+
+
+def _extreme(combine: str) -> Any:
+    def extreme(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
+        x = lift(a)
+        if initial is None:
+            for at in axes_of(axis, x.ndim):
+                require(x.value.shape[at] - 1, ">=", f"cannot take the {combine} of an empty axis")
+        result = _reduce(x, combine, axis, keepdims, x.dtype)
+        return result if initial is None else getattr(np, combine)(result, x.dtype.type(initial))
+
+    return extreme
+
+
+def _logical(combine: str) -> Any:
+    def logical(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        return _reduce(lift(a), combine, axis, keepdims, BOOL)
+
+    return logical
+
+
+def _position(function: Any) -> Any:
+    def position(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        x: Any = lift(a)
+        if axis is None:
+            found = position(x.reshape(-1), 0)
+            return found.reshape((1,) * x.ndim) if keepdims else found
+        at, shape = axis_of(axis, x.ndim), x.value.shape
+        # If there is a NaN the extreme is NaN and equals nothing, so the first NaN is found.
+        hit = (x == function(x, at, keepdims=True)) | (x != x)
+        positions = Tracer(along(iota(shape[at]), at, shape))
+        return np.min(np.where(hit, positions, 2**62), at, keepdims=keepdims)
+
+    return position
+
+
+def _running(combine: str) -> Any:
+    def running(a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
+        x = lift(a) if axis is not None else lift(a).reshape(-1)
+        value = cast(x.value, _total_dtype(x, dtype))
+        return Tracer(emit("accumulate", [value], axis=axis_of(axis or 0, x.ndim), combine=combine))
+
+    return running
+
+
+implements(np.sum)(_total("add"))
+implements(np.prod)(_total("multiply"))
+implements(np.max, np.amax)(_extreme("maximum"))
+implements(np.min, np.amin)(_extreme("minimum"))
+implements(np.any)(_logical("maximum"))
+implements(np.all)(_logical("minimum"))
+implements(np.argmax)(_position(np.max))
+implements(np.argmin)(_position(np.min))
+implements(np.cumsum)(_running("add"))
+implements(np.cumprod)(_running("multiply"))
+
+
+def _mean_dtypes(x: Tracer, dtype: Any) -> tuple[DType, DType]:
+    """The dtype that a mean is computed in, and that of its result."""
+    result = supported(dtype or (x.dtype if x.dtype.kind == "f" else np.float64))
+    return np.dtype(np.float32) if result == np.float16 else result, result
+
+
+@implements(np.mean)
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    x = lift(a)
+    inner, result = _mean_dtypes(x, dtype)
+    return (_reduce(x, "add", axis, keepdims, inner) / _count(x, axis)).astype(result)
+
+
+@implements(np.var)
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+) -> Any:
+    x = lift(a)
+    inner, result = _mean_dtypes(x, dtype)
+    centred = x.astype(inner) - mean(x, axis, inner, keepdims=True)
+    freedom = np.maximum(_count(x, axis) - ddof, 0).astype(inner)
+    return (np.sum(centred * centred, axis, keepdims=keepdims) / freedom).astype(result)
+
+
+@implements(np.std)
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+) -> Any:
+    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sum(lift(a).astype(bool), axis, keepdims=keepdims)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = abs(x if x.dtype.kind == "f" else x.astype(np.float64))
+    of_vectors = len(axes_of(axis, x.ndim)) == 1
+    if ord is None or ord == (2 if of_vectors else "fro"):
+        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+    if not of_vectors or isinstance(ord, str):
+        raise refuse(f"np.linalg.norm with ord={ord!r} is supported along one axis only")
+    if abs(ord) == np.inf:
+        return (np.max if ord > 0 else np.min)(x, axis, keepdims=keepdims)
+    terms = (x != 0).astype(x.dtype) if ord == 0 else x**ord
+    total = np.sum(terms, axis, keepdims=keepdims)
+    return total if ord in (0, 1) else total ** (1 / ord)
+
+
+@implements(np.argsort)
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
+    """Always stable."""
+    x = lift(a) if axis is not None else lift(a).reshape(-1)
+    return Tracer(emit("argsort", [x.value], axis=axis_of(axis or 0, x.ndim)))
+
+
+@implements(np.sort)
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    x: Any = lift(a) if axis is not None else lift(a).reshape(-1)
+    return np.take_along_axis(x, argsort(x, axis or 0), axis or 0)  # type: ignore[arg-type]

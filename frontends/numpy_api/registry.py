@@ -1,0 +1,59 @@
+"""Finding the traced form of a NumPy function, and checking the arguments that all of them share."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..trace import refuse
+from ..tracer import HANDLERS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_signature = functools.cache(inspect.signature)
+
+
+def implements(*functions: object) -> Callable[[F], F]:
+    def register(handler: F) -> F:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def title(function: Any) -> str:
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module.replace('numpy', 'np')}.{function.__name__}"
+
+
+@implements("function")
+def call(function: Any, args: Any, kwargs: Any) -> Any:
+    handler = HANDLERS.get(function)
+    if handler is None:
+        raise refuse(
+            f"{title(function)} is not supported on traced values. Write it with functions that "
+            "are, or run it on the host with `tl.host_call`"
+        )
+    try:
+        _signature(handler).bind(*args, **kwargs)
+    except TypeError as error:
+        raise refuse(f"{title(function)} is not supported with these arguments: {error}") from None
+    return handler(*args, **kwargs)
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    number = operator.index(axis)
+    if not -rank <= number < rank:
+        raise refuse(f"axis {number} is out of bounds for an array of {rank} axes")
+    return number % rank
+
+
+def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or None for all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(axis_of(axis, rank) for axis in (axes if hasattr(axes, "__len__") else (axes,)))
+    if len(set(found)) < len(found):
+        raise refuse(f"an axis is repeated in {axes}")
+    return found

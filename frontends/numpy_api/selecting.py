@@ -1,0 +1,149 @@
+"""Functions that pick elements by position."""
+
+from typing import Any
+
+import numpy as np
+
+from ...scheduler import dims
+from ...scheduler.dims import Dim
+from ...scheduler.ir import INDEX, Handle
+from ..knowledge import count_of
+from ..shaping import along, broadcast, iota, stretch
+from ..trace import add_op, emit, refuse, require
+from ..tracer import Tracer, as_dim, as_size, lift
+from .arranging import checked_shape, concatenate, full, moveaxis, ravel
+from .registry import axes_of, axis_of, implements
+from .subscripts import as_indices
+
+
+def _count_up(length: Dim) -> Any:
+    return Tracer(iota(length))
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
+    x = lift(a) if axis is not None else ravel(a)
+    at = axis_of(axis or 0, x.ndim)
+    if mode == "raise" and isinstance(indices, int | np.integer):
+        return Tracer(x[(*[slice(None)] * at, indices)].value)
+    chosen: Any = Tracer(as_indices(lift(indices).value))
+    if mode not in ("raise", "wrap", "clip"):
+        raise refuse(f"np.take has no mode {mode!r}")
+    if mode != "raise":
+        chosen = chosen % x.shape[at] if mode == "wrap" else np.clip(chosen, 0, x.shape[at] - 1)
+    return x[(*[slice(None)] * at, chosen)]
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
+    table = (lift(arr) if axis is not None else ravel(arr)).value
+    chosen = as_indices(lift(indices).value)
+    at = axis_of(axis or 0, len(table.shape))
+    require(
+        len(table.shape) - len(chosen.shape), "==", "the indices need as many axes as the array"
+    )
+    outline = emit("splat", (), (*table.shape[:at], 1, *table.shape[at + 1 :]), value=np.array(0))
+    chosen = broadcast([chosen, outline])[0]
+    table = stretch(table, (*chosen.shape[:at], table.shape[at], *chosen.shape[at + 1 :]))
+    axes = tuple(-1 if axis == at else axis for axis in range(len(table.shape)))
+    return Tracer(emit("gather", [table, chosen], axes=axes))
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Any:
+    """The length of the result depends on the data, so a call waits for it."""
+    mask = ravel(a).astype(bool)
+    count = as_size(count_of(add_op("item", [np.sum(mask).value], [Handle.SCALAR]).result))
+    found = full(count + 1, 0, INDEX)
+    found[np.where(mask, np.cumsum(mask) - 1, count)] = _count_up(mask.value.shape[0])
+    return Tracer(found[:count].value)
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[Any, ...]:
+    flat, found = flatnonzero(a), []
+    for size in reversed(lift(a).shape[1:]):
+        flat, rest = divmod(flat, size)
+        found.append(rest)
+    return (flat, *reversed(found))
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return roll(ravel(a), shift, 0).reshape(a.shape)
+    axes = axes_of(axis, a.ndim)
+    for at, steps in zip(
+        axes, shift if isinstance(shift, tuple | list) else [shift] * len(axes), strict=True
+    ):
+        a = take(a, _count_up(a.value.shape[at]) - steps, at, mode="wrap")
+    return a
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x = moveaxis(a, (axis1, axis2), (-2, -1))
+    rows, columns = x.value.shape[-2:]
+    top, left = max(-offset, 0), max(offset, 0)
+    steps = _count_up(dims.maximum(dims.minimum(rows - top, columns - left), 0))
+    return x.view_by(lambda whole: Tracer(whole)[..., steps + top, steps + left].value, None)
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return np.sum(diagonal(a, offset, axis1, axis2), -1)
+
+
+def _triangle(keep: Any) -> Any:
+    def triangle(m: Any, k: Any = 0) -> Any:
+        x = lift(m)
+        shape = (x.value.shape * 2)[-2:]
+        row, column = (Tracer(along(iota(shape[axis]), axis, shape)) for axis in (0, 1))
+        return np.where(keep(column, row + k), x, np.zeros((), x.dtype))
+
+    return triangle
+
+
+implements(np.tril)(_triangle(np.less_equal))
+implements(np.triu)(_triangle(np.greater_equal))
+
+
+def _pairs(given: Any, rank: int) -> Any:
+    """`given` as a (before, after) pair for each axis."""
+
+    def rows(item: Any) -> list[Any]:
+        listed = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim)
+        return list(item) if listed else [item]
+
+    nested = any(isinstance(item, list | tuple | np.ndarray) for item in rows(given))
+    table = [rows(item) for item in rows(given)] if nested else [rows(given)]
+    if len(table) not in (1, rank) or any(len(row) not in (1, 2) for row in table):
+        raise refuse(f"{given!r} does not give a before and an after for each of {rank} axes")
+    return [(row[0], row[-1]) for row in table] * (rank if len(table) == 1 else 1)
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    x: Any = Tracer(lift(array).value)
+    fillings = _pairs(constant_values, x.ndim)
+    for axis, widths in enumerate(_pairs(pad_width, x.ndim)):
+        before, after = checked_shape(widths)
+        if before == after == 0:
+            continue
+        if mode == "constant":
+            sides = [
+                full((*x.shape[:axis], as_size(width), *x.shape[axis + 1 :]), filling, x.dtype)
+                for width, filling in zip((before, after), fillings[axis], strict=True)
+            ]
+            x = concatenate([sides[0], x, sides[1]], axis)
+            continue
+        size = x.shape[axis]
+        position = _count_up(before + as_dim(size) + after) - as_size(before)
+        if mode in ("reflect", "symmetric"):
+            period = 2 * size - 2 if mode == "reflect" else 2 * size
+            position = position % period
+            position = np.minimum(position, period - position - (mode == "symmetric"))
+        elif mode not in ("edge", "wrap"):
+            raise refuse(f"np.pad with mode {mode!r} is not supported on traced values")
+        x = take(x, position, axis, mode="wrap" if mode == "wrap" else "clip")
+    return x
