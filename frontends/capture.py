@@ -25,7 +25,7 @@ def capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -
     for name, (fn, examples) in functions.items():
         specs = [_spec(example) for example in examples]
         inputs = dict(zip(_parameter_names(fn, len(specs)), specs, strict=True))
-        trace_function(trace, name, inputs, lambda *args, fn=fn: _name_outputs(fn(*args)))  # type: ignore[misc]
+        trace_function(trace, name, inputs, lambda *args, fn=fn: _name_outputs(fn(*args)))
     return trace.program
 
 

@@ -106,7 +106,9 @@ Step = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
 
 def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value], Any]:
-    """Trace a loop's body: its scope, the first and the next carry, and what `step` made of that."""
+    """Trace a loop's body: its scope, the first and the next carry, and what `step` made
+    of that.
+    """
     trace, first = current(), [lift(leaf) for leaf in leaves(carry)]
     while True:
         with trace.nested(loops=True) as scope:

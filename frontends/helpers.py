@@ -34,7 +34,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     if stop is None:
         start, stop = 0, start
     if not is_traced([start, stop, step]):
-        return asarray(np.arange(start, stop, step, dtype))
+        return asarray(np.arange(start, stop, step, dtype=dtype))
     if not isinstance(step, int | np.integer) or not step:
         raise refuse("with ends that vary, the step of tl.arange must be a fixed, non-zero integer")
     return asarray(arranging.arange(start, stop, int(step)), dtype)
@@ -91,7 +91,7 @@ class HostFunction:
 
 
 def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
-    """Call any Python function, plain or async, as one operation. It gets read-only arrays.
+    """Call any Python function, plain or async, as one operation. It gets copies of arrays.
 
     `result` is the `Spec` of what it returns, a nest of them, or None. Host calls are ordered only
     by the data that flows between them.

@@ -1,8 +1,8 @@
 """A writer of LLVM assembly with structured control flow.
 
 Each loop or branch is written to a list of its own and spliced in when it closes. So while one is
-open, code can still be added in front of it, which is how kernels hoist what a loop does not change.
-llvmlite's own builder can do neither that nor vector intrinsics.
+open, code can still be added in front of it, which is how kernels hoist what a loop does not
+change. llvmlite's own builder can do neither that nor vector intrinsics.
 """
 
 from __future__ import annotations
@@ -262,7 +262,9 @@ class Code:
         return Register(self, f"<{', '.join(f'{kind} {n}' for n in range(lanes))}>", kind, lanes)
 
     def match(self, *operands: Operand) -> list[Register]:
-        """`operands` as registers of one type: numbers become constants, and scalars are widened."""
+        """`operands` as registers of one type: numbers become constants, and scalars
+        are widened.
+        """
         registers = [operand for operand in operands if isinstance(operand, Register)]
         kind = registers[0].kind if registers else "i64"
         lanes = max((register.lanes for register in registers), default=0)

@@ -1,8 +1,8 @@
 """Native code that decides what each lane does next, so that no lane ever needs the GIL.
 
-Ready frames wait in *flows*: one for each recording, priority and size class. A lane serves the flow
-of highest priority that was served longest ago. It resumes a group of that flow, or forms a new one,
-or helps with one that another lane runs, and it looks up again between workgroups.
+Ready frames wait in *flows*: one for each recording, priority and size class. A lane serves the
+flow of highest priority that was served longest ago. It resumes a group of that flow, or forms a
+new one, or helps with one that another lane runs, and it looks up again between workgroups.
 """
 
 import time
@@ -63,7 +63,7 @@ def write_dispatcher(target: Target) -> str:
         ("stop", 1, _Writer.stop),
     ):
         with code.function(name, count) as (pool, *others):
-            write(_Writer(code, pool, target), *others)  # type: ignore[operator]
+            write(_Writer(code, pool, target), *others)
     return code.text()
 
 

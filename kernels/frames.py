@@ -5,7 +5,8 @@ only which words of a frame to find them in.
 
 A kernel exports two functions. `units(frame, arguments)` says how many independent pieces of work a
 frame has. `run(frames, starts, first, stop, column, arguments, scratch)` does the pieces from
-`first` up to `stop`, numbered across all frames of a group; `starts[i]` is where `frames[i]` begins.
+`first` up to `stop`, numbered across all frames of a group; `starts[i]` is where `frames[i]`
+begins.
 """
 
 from enum import IntEnum

@@ -19,7 +19,6 @@ class Group(IntEnum):
     LANES = 18
     WAVE = 19
     """The address of the wave that is running."""
-    PROGRESS = 20
     COUNT = 21
     LEFT = 22
     """A list of the frames that have left the group, for whoever advanced it to pass on."""
@@ -40,7 +39,7 @@ def reset(group: Register, recording: Register) -> None:
     """Make `group` an empty one that stands before the first wave."""
     for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.COUNT, Group.LEFT):
         group[slot] = 0
-    group[Group.WAVE], group[Group.PROGRESS] = recording - 8 * Wave.WORDS, -1
+    group[Group.WAVE] = recording - 8 * Wave.WORDS
 
 
 def add_frame(group: Register, frame: Register) -> None:
@@ -79,13 +78,12 @@ def _advance(code: Code, group: Register) -> None:
             frame = frames[slot]
             stays = is_healthy(frame) & wave[Wave.COUNT].differs(0)
             with code.when(stays):
+                frame[Frame.PROGRESS] = wave[Wave.NUMBER]
                 add_frame(group, frame)
             with code.when(~stays):
-                frame[Frame.PROGRESS] = group[Group.PROGRESS]
                 frame[Frame.NEXT], group[Group.LEFT] = group[Group.LEFT], frame
         with code.when(group[Group.COUNT].equals(0)):
             code.give(0)
-        group[Group.PROGRESS] = wave[Wave.NUMBER]
 
         total = code.variable(0)
         with code.loop(0, wave[Wave.COUNT]) as number:

@@ -1,4 +1,4 @@
-"""Kernels that loop over rows and columns: everything fused around elementwise code and reductions."""
+"""Kernels that loop over rows and columns: fused elementwise code and reductions."""
 
 from ..scheduler import dims
 from ..scheduler.indexing import (

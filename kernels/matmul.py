@@ -1,4 +1,4 @@
-"""Matmul kernels. Both kinds multiply into a lane's scratch memory, and run the epilogue from there."""
+"""Matmul kernels. They multiply into a lane's scratch memory, and run the epilogue from there."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

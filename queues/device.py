@@ -184,7 +184,7 @@ class DeviceCore:
         for operation in operations:
             error = Cancelled(f"{operation.label()} was pending when the process forked")
             operation._settle(error, notices)
-        for operation in operations:
+        for operation in reversed(operations):  # A call's parts come after it.
             operation.retire()
         self._running = 0
         deliver(notices)

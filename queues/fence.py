@@ -215,13 +215,18 @@ async def until_settled(fences: Sequence[Fence], timeout: float | None) -> None:
             watch.close()
 
 
-def block_until_settled(fence: Fence, timeout: float | None, instead: str) -> None:
-    """The blocking form of `until_settled`. `instead` names the awaitable one, for errors."""
+def block_until_settled(
+    fence: Fence, timeout: float | None, instead: str, expiry: float | None = None
+) -> None:
+    """The blocking form of `until_settled`. `instead` names the awaitable one, for errors.
+
+    `expiry` is the time after which the fence will fail by itself, if there is one.
+    """
     timeout = check_timeout(timeout)
     with LOCK:
         if _any_settled((fence,)) or timeout == 0:
             return
-        refuse_deadlock(fence._points, timeout, instead)
+        refuse_deadlock(fence._points, expiry if timeout is None else timeout, instead)
         sleeper = ThreadSleeper()
         watch = Watch(fence, sleeper.wake)
     try:

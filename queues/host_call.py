@@ -64,7 +64,10 @@ class HostCall(Operation):
             raise self._no_loop()
 
     def _no_loop(self) -> LoopError:
-        return LoopError(f"{self._name} is async, so it must be submitted from an event loop")
+        return LoopError(
+            f"{self._name} is async, so it needs an event loop: submit it from a task, as in "
+            "`await queue.call(...)` or `await module.invoke(...)`"
+        )
 
     def start(self) -> None:
         self.device._host_start(self, self._move_to_loop if self._on_loop else self._run)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -79,13 +81,18 @@ class Operation(Timeline):
     def settled(self) -> bool:
         return self._value == 1 or self._error is not None
 
-    def submit(self, wait: Fence = REACHED, signal: Fence | None = None) -> None:
-        """Hand the operation to its device, or raise and change nothing."""
+    def submit(
+        self, wait: Fence = REACHED, signal: Fence | None = None, also_waits: Fence = REACHED
+    ) -> None:
+        """Hand the operation to its device, or raise and change nothing.
+
+        `also_waits` is a fence that the body will wait for by itself.
+        """
         device = self.device
         with LOCK:
             if signal is not None:
-                self._signals = check_signal(signal, wait)
-            device._admit(self)
+                self._signals = check_signal(signal, Fence.join(wait, also_waits))
+            wait = self.admit(wait)
             for semaphore, value in self._signals:
                 semaphore._promise(value, self)
             self.wait = wait
@@ -102,6 +109,14 @@ class Operation(Timeline):
             self.state = RUNNING
             device._running += 1
         self._begin()
+
+    def admit(self, wait: Fence) -> Fence:
+        """Raise if the operation is refused, or else say what it waits for. The lock is held."""
+        self.device._admit(self)
+        return wait
+
+    def part_retired(self, notices: list[Notice]) -> None:
+        """An operation that this one owns has retired. The lock is held."""
 
     def _met(self, error: BaseException | None) -> None:
         with LOCK:
@@ -167,6 +182,8 @@ class Operation(Timeline):
             self._settle(error, notices)
             self.device._forget(self)
             self.wait = REACHED
+            if self.owner is not None:
+                self.owner.part_retired(notices)
         deliver(notices, self.device._rest if state is RUNNING else self.device._review)
 
     def cancel(self, error: BaseException) -> bool:
@@ -179,11 +196,11 @@ class Operation(Timeline):
         deliver(notices)
         return True
 
-    def outcome(self) -> Any:
-        """The result of a settled operation, or its error."""
+    def outcome(self, keys: Sequence[int | str] = ()) -> Any:
+        """The result of a settled operation, indexed by each of `keys`, or else its error."""
         error = self._error
         if error is None:
-            return self.result
+            return functools.reduce(operator.getitem, keys, self.result)
         if error is self._inherited:
             raise failed_through(error)
         raise error.with_traceback(self._traceback)

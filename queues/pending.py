@@ -54,10 +54,7 @@ class Pending(HasFence):
         return Pending(self._operation, (*self._keys, key))
 
     def _outcome(self) -> Any:
-        result = self._operation.outcome()
-        for key in self._keys:
-            result = result[key]
-        return result
+        return self._operation.outcome(self._keys)
 
     def __enter__(self) -> Self:
         return self

@@ -28,13 +28,15 @@ if TYPE_CHECKING:
 _NOT_BLOCKING = 'await on a Device("cpu")'
 
 
-def whole_number(name: str, value: Any, lowest: int | None = 0) -> int:
+def whole_number(name: str, value: Any, lowest: int | None = 0, highest: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise InputError(f"{name} must be an integer, but got {value!r}") from None
     if lowest is not None and number < lowest:
         raise InputError(f"{name} must be at least {lowest}, but got {number}")
+    if highest is not None and number > highest:
+        raise InputError(f"{name} must be at most {highest}, but got {number}")
     return number
 
 

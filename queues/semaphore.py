@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import ExecutionError, InputError
 from .callbacks import LOCK, Callback, Notice
 from .explain import MAX_POINTS
-from .fence import Fence, fence_of
+from .fence import Fence, Watch, fence_of
 from .ladder import Ladder
 from .timeline import Point, Timeline
 
@@ -147,3 +147,32 @@ class Semaphore(Timeline):
             below = (key for key in islice(due, MAX_POINTS) if key < value)
             previous = value - 1 if value - 1 in due else max(below, default=due.lowest())
             return [(due[value], 1), (self, previous)]
+
+
+class Milestone(Semaphore):
+    """Reaches 1 once some operations are entirely over, whether or not they succeeded."""
+
+    __slots__ = ("_causes",)
+
+    def __init__(self, name: str, causes: Sequence[Point]) -> None:
+        super().__init__(0, name)
+        self._causes = causes
+
+    def reach_after(self, earlier: Fence) -> None:
+        """Reach 1 as soon as `earlier`, which is made of milestones, is reached."""
+        with LOCK:
+            if not earlier.reached:
+                Watch(earlier, lambda _: self.reach())
+                return
+        self.reach()
+
+    def reach(self) -> None:
+        self._causes = ()
+        if self._error is None:
+            self.signal(1)
+
+    def _describe(self, value: int) -> str:
+        return str(self.name)
+
+    def _needs(self, value: int) -> Sequence[Point] | None:
+        return self._causes

@@ -41,6 +41,7 @@ class Waker:
         self.blocked = False
         self._actions: deque[Action] = deque()
         self._portable: deque[Action] = deque()
+        self._held: dict[Action, None] = {}
         self._rung = False
 
     def post(self, action: Action) -> None:
@@ -59,9 +60,26 @@ class Waker:
             self._ring()
         return True
 
+    def hold(self, action: Action) -> bool:
+        """Keep `action`, which a task is about to do, in case the loop is held up before that.
+
+        Returns False if it already is. Hold the lock.
+        """
+        if self.blocked or not self.is_running():
+            return False
+        self._held[action] = None
+        return True
+
+    def let_go(self, action: Action) -> None:
+        self._held.pop(action, None)
+
     def run_portable(self) -> None:
-        """Run, on this thread, the posted actions that do not depend on the loop."""
+        """Run, on this thread, the posted and held actions, which do not depend on the loop."""
         _run_all(self._portable)
+        with LOCK:
+            held, self._held = self._held, {}
+        for action in held:
+            action()
 
     def _ring(self) -> None:
         self._rung = True
@@ -93,9 +111,6 @@ class Waker:
 
     def is_running(self) -> bool:
         return not self.closed
-
-    def has_ended(self) -> bool:
-        return self.closed
 
     def sleeper(self) -> Sleeper:
         raise NotImplementedError
@@ -136,8 +151,10 @@ class _Bell:
 
     def abandon(self) -> None:
         if self._waker is not None:
-            self._waker.closed = True
+            waker = self._waker
+            waker.closed = True
             self()
+            waker.run_portable()
 
     def __del__(self) -> None:
         if self._waker is not None and not sys.is_finalizing():
@@ -195,9 +212,6 @@ class _AsyncioWaker(Waker):
 
     def is_running(self) -> bool:
         return self.loop.is_running()
-
-    def has_ended(self) -> bool:
-        return self.loop.is_closed()
 
     def sleeper(self) -> Sleeper:
         return _AsyncioSleeper(self)

@@ -13,10 +13,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-Monomial: TypeAlias = "tuple[Atom, ...]"
-
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     # A divisor is a size. It can be 0 only where the quotient indexes nothing.
     "div": lambda a, b: a // max(b, 1),
@@ -128,6 +124,11 @@ class Expr:
             sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
             text += sign + "*".join(parts)
         return text
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def symbol(name: str, limit: Dim | None = None) -> Expr:

@@ -104,8 +104,8 @@ def _moves(size: Dim) -> Dim:
 
 def through_views(value: Value, index: Index) -> tuple[Value, Index]:
     """The value under a chain of views, and the index into it."""
-    while value.op is not None and (is_view(value.op) or value.op.name == "load"):
-        value, index = value.op.operands[0], view_index(value.op, index)
+    while (op := value.op) is not None and (is_view(op) or op.name == "load"):
+        value, index = op.operands[0], view_index(op, index)
     return value, index
 
 

@@ -131,11 +131,12 @@ def window(whole: Array, shape: Sequence[Any], attrs: Attrs) -> Array:
     counts = list(shape)
     for axis in attrs.get("dropped", ()):
         counts.insert(axis, 1)
-    spans = []
+    spans: list[Any] = []
     for count, start, step in zip(counts, attrs["starts"], attrs["steps"], strict=True):
         stop = start + count * step
         spans.append(slice(start, None if stop < 0 else stop, step) if count else slice(0, 0))
-    return whole[(*spans, ...)].squeeze(tuple(attrs.get("dropped", ())))
+    box: Array = whole[tuple([*spans, ...])]  # noqa: C409
+    return box.squeeze(tuple(attrs.get("dropped", ())))
 
 
 def _slice(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -178,7 +179,7 @@ def positions(table: Array, indices: Sequence[Array], attrs: Attrs) -> tuple[Arr
     """The NumPy index of a gather or a scatter. Negative indices count from the end."""
     grids = np.indices(indices[0].shape, sparse=True)
     operands = iter(enumerate(indices))
-    found = []
+    found: list[Array] = []
     for size, axis in zip(table.shape, attrs["axes"], strict=True):
         if axis >= 0:
             found.append(grids[axis])

@@ -142,7 +142,10 @@ class _Parser:
                 raise self._unexpected(f"one of {', '.join(KINDS)}, weight or global")
             self._position += 1
             name = self._unquote("name", "a name such as @main")
-            tables = {"weight": self._weights, "global": program.globals}
+            tables: dict[str, Mapping[str, object]] = {
+                "weight": self._weights,
+                "global": program.globals,
+            }
             if name in tables.get(start.text, program.functions):
                 raise self.error(f"@{name} is defined twice", start)
             if start.text == "weight":

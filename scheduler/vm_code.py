@@ -25,6 +25,7 @@ from .ir import (
     types_of,
 )
 from .printer import Printer, quote_name
+from .verifier import callees_first
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Routine:
 
 
 def lower_to_vm(program: Program) -> dict[str, Routine]:
-    return {each.name: _Lowering(program, each).routine for each in program.routines()}
+    return {each.name: _Lowering(program, each).routine for each in callees_first(program)}
 
 
 def disassemble(routines: Iterable[Routine]) -> str:

@@ -176,9 +176,8 @@ def _contract(a: Any, left: str, b: Any, right: str, needed: str) -> tuple[Any, 
         product = matmul(matrices(x).mT, matrices(y))
     else:
         depth = as_size(dims.product(common))
-        wide = np.moveaxis(
-            Tracer(stretch(x, (*common, *x.shape[shared:]))), range(shared), range(-shared, 0)
-        )  # type: ignore[call-overload]
+        wide: Any = Tracer(stretch(x, (*common, *x.shape[shared:])))
+        wide = np.moveaxis(wide, range(shared), range(-shared, 0))
         product = matmul(wide.reshape(*wide.shape[: len(rows)], depth), matrices(y))
     return Tracer(
         retype(product.value, (*common[: len(batch)], *x.shape[shared:], *y.shape[shared:]))

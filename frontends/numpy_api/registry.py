@@ -1,4 +1,4 @@
-"""Finding the traced form of a NumPy function, and checking the arguments that all of them share."""
+"""Finds the traced form of a NumPy function, and checks the arguments that all share."""
 
 import functools
 import inspect

@@ -30,7 +30,9 @@ def _is_integer(item: Any) -> bool:
 
 
 def _expand(x: Tracer, key: Any) -> tuple[list[Any], bool]:
-    """One slice, integer, None or index tracer for each axis; and whether `...` parts two indices."""
+    """One slice, integer, None or index tracer for each axis; and whether `...` parts
+    two indices.
+    """
     items: list[Any] = []
     masks: list[tuple[int, Value]] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -77,7 +79,8 @@ class _Window:
 
 
 def _window(x: Tracer, items: list[Any]) -> _Window:
-    starts, steps, dropped, cut, shape = [], [], [], [], []
+    starts, steps, dropped, cut = [], [], [], []
+    shape: list[Dim] = []
     sizes = iter(enumerate(x.value.shape))
     for item in items:
         if item is None:
@@ -105,7 +108,7 @@ def _window(x: Tracer, items: list[Any]) -> _Window:
         starts.append(start)
         steps.append(step)
     attrs = {"starts": tuple(starts), "steps": tuple(steps)}
-    return _Window(attrs | ({"dropped": tuple(dropped)} if dropped else {}), cut, shape)  # type: ignore[arg-type]
+    return _Window(attrs | ({"dropped": tuple(dropped)} if dropped else {}), cut, shape)
 
 
 def _lookup(

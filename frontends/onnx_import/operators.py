@@ -150,7 +150,7 @@ def reshape(node: Node, x: Any, shape: Any) -> Any:
 
 @operator
 def expand(node: Node, x: Any, shape: Any) -> Any:
-    return np.broadcast_arrays(x, full(shape, False))[0]  # type: ignore[call-overload]
+    return np.broadcast_arrays(x, full(shape, False))[0]
 
 
 @operator

@@ -103,7 +103,9 @@ class _Analysis:
         return form | self._below(form)
 
     def _block(self, block: Block, awaited: int) -> int:
-        """Analyse `block`. `awaited` is what the host has seen reached, before and (returned) after."""
+        """Analyse `block`. `awaited` is what the host has seen reached, before and (returned)
+        after.
+        """
         for op in block.ops:
             forms = {slot: self._form[op.operands[slot]] for slot in _times(op.operands)}
             everything = 0

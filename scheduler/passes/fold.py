@@ -33,7 +33,7 @@ def scalar_of(value: Value) -> Array | None:
 
 def _identity(attr: Any) -> Hashable:
     if not isinstance(attr, np.ndarray):
-        return (type(attr), attr)
+        return (isinstance(attr, bool), attr)
     return (attr.dtype, attr.shape, attr.tobytes()) if attr.size <= MAX_GROWTH else id(attr)
 
 

@@ -35,7 +35,8 @@ def form_regions(program: Program) -> None:
                     users.setdefault(storage_of(value), set()).add(slots[op])
         ops: list[Op] = []
         for slot, group in groupby(sorted(block.ops, key=slots.__getitem__), slots.__getitem__):
-            ops += [_region(list(group), slot, users)] if slot % 2 else group
+            together = list(group)
+            ops += [_region(together, slot, users)] if slot % 2 else together
         block.ops = [op for op in ops if op.name != "reshape" or storage_of(op.result) in users]
     for function in program.routines():
         remove_dead(function.body)
@@ -55,7 +56,7 @@ def _assign_slots(block: Block) -> dict[Op, int]:
         on_device = op.name == "dispatch"
         inputs = inputs_of(op)
         storages = [storage_of(value) for value in inputs]
-        needs = [*(storages if on_device else inputs), *symbols_of([op])]
+        needs: list[Value | Symbol] = [*(storages if on_device else inputs), *symbols_of([op])]
         written = overwritten(op) if on_device else storages if op.name in CONTROL else []
         slot = max(
             last if op.name in (*TERMINATORS, "global.store") else floor,

@@ -1,4 +1,4 @@
-"""Says when everything is ready, in the plainest correct way. Later passes remove what is not needed.
+"""Says when everything is ready, in the plainest correct way. Later passes remove needless waits.
 
 Whatever starts work takes a timepoint to wait for and gives one back, and the host awaits its
 results at once. A block ends with a timepoint that covers all of its work; that is what travels out

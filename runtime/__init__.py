@@ -1,0 +1,1 @@
+"""The VM, modules, and devices assembled from the other layers."""

@@ -1,0 +1,64 @@
+"""A program made ready to run on one device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..errors import InputError
+from ..scheduler.ir import CONTROL, Function, Program, walk
+from ..scheduler.pipeline import STAGES, Options, schedule
+from ..scheduler.printer import to_text
+from ..scheduler.vm_code import disassemble, lower_to_vm
+from .devices import Device
+from .signature import Signature
+from .vm import Frames, translate
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A public function."""
+
+    name: str
+    signature: Signature
+    routine: Callable[..., Frames]
+    variables: tuple[str, ...]
+    has_host_calls: bool
+    has_control_flow: bool
+
+
+class Compiled:
+    """The code and weights that all instances of a module share."""
+
+    def __init__(self, source: Program, device: Device, options: Options) -> None:
+        self.source = source
+        self.device = device
+        self.options = replace(options, blocking=device._blocking)
+        program = schedule(source, self.options)
+        routines = translate(lower_to_vm(program), device._record(program))
+        self.entries = {
+            each.name: _entry(each, program, routines[each.name])
+            for each in source.of_kind("public")
+        }
+
+    def text(self, stage: str) -> str:
+        if stage == "vm":
+            return disassemble(lower_to_vm(schedule(self.source, self.options)).values())
+        if stage == "input":
+            return to_text(self.source)
+        if stage not in STAGES:
+            names = ", ".join(map(repr, ("input", *STAGES, "vm")))
+            raise InputError(f"a stage is one of {names}, but got {stage!r}")
+        return to_text(schedule(self.source, self.options, stage))
+
+
+def _entry(source: Function, program: Program, routine: Callable[..., Frames]) -> Entry:
+    own = list(walk(program.functions[source.name].body))
+    called = [op for each in program.of_kind("private") for op in walk(each.body)]
+    names = [op.name for op in own]
+    return Entry(
+        source.name,
+        Signature(source),
+        routine,
+        variables=tuple({op.attrs["name"]: None for op in own if op.name.startswith("global.")}),
+        has_host_calls=any(op.name == "queue.host_call" for op in (*own, *called)),
+        has_control_flow=names.count("fence.await") > 1 or bool({"call", *CONTROL} & set(names)),
+    )

@@ -1,0 +1,179 @@
+"""Modules: compiled functions that can be awaited."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import Cancelled, DeviceClosed, InputError
+from ..frontends.embedding import call_program
+from ..frontends.spec import Spec
+from ..frontends.state import State
+from ..frontends.trace import active_trace
+from ..queues.fence import REACHED, Fence, Waitable, as_fence, block_until_settled, check_timeout
+from ..queues.operation import Site, caller_site
+from ..queues.pending import Pending
+from ..queues.queue import whole_number
+from ..queues.storage import Storage
+from ..queues.wakers import Waker, current_waker, running_waker
+from ..scheduler.ir import Array, Program
+from ..scheduler.pipeline import Options
+from .call import Call
+from .compiled import Compiled, Entry
+from .devices import default_device
+from .instance import Instance
+
+MAX_PRIORITY = 2**31
+
+
+class Module:
+    """Compiled functions with their weights and state, from `compile` or `load`.
+
+    It is tied to no event loop, and is safe from any thread.
+    """
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled: Compiled | None = compiled
+        self._instance = Instance(compiled)
+        self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
+        names = list(self._signatures)
+        self._default = "main" if "main" in names else names[0] if len(names) == 1 else None
+        self._states: dict[str, State] = {}
+
+    @property
+    def inputs(self) -> Mapping[str, Spec]:
+        """The inputs of the default function, or else of the first, in order."""
+        return self._signatures[self._default or next(iter(self._signatures))].inputs
+
+    @property
+    def outputs(self) -> Mapping[str, Spec]:
+        """The outputs of the same function as `inputs`."""
+        return self._signatures[self._default or next(iter(self._signatures))].outputs
+
+    async def invoke(
+        self,
+        *inputs: Any,
+        function: str | None = None,
+        wait: Waitable = None,
+        signal: Fence | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """Run a function on inputs given by position, or by name in one mapping.
+
+        The inputs are borrowed until this returns or raises. Cancelling it cancels the work, and so
+        does `timeout`, which counts time spent queueing. A higher `priority` goes first.
+        """
+        waker = current_waker()
+        call = self._call(function, caller_site(), waker, True, priority)
+        call.begin(inputs, False, REACHED if wait is None else as_fence(wait), signal, timeout)
+        try:
+            if call.settled:
+                await waker.checkpoint()
+            else:
+                sleeper = waker.sleeper()
+                await (sleeper.sleep(None) if call.listen(sleeper.wake) else waker.checkpoint())
+                call.accept()
+        except BaseException:
+            call.cancel(Cancelled(f"the task that awaited the {call.label()} was cancelled"))
+            raise
+        return call.outcome()
+
+    def submit(
+        self,
+        *inputs: Any,
+        function: str | None = None,
+        wait: Waitable = None,
+        signal: Fence | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Pending:
+        """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
+        call = self._call(function, caller_site(), running_waker(), False, priority)
+        call.begin(inputs, True, as_fence(wait), signal, timeout)
+        return Pending(call)
+
+    def __call__(
+        self,
+        *inputs: Any,
+        function: str | None = None,
+        wait: Waitable = None,
+        signal: Fence | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
+        if active_trace() is not None:
+            return self._embed(self._entry(function), inputs)
+        call = self._call(function, caller_site(), None, False, priority)
+        call.begin(inputs, False, as_fence(wait), signal, timeout)
+        try:
+            if not call.settled:
+                block_until_settled(
+                    call.fence, None, "await module.invoke(...)", check_timeout(timeout)
+                )
+        except BaseException:
+            call.cancel(Cancelled(f"the blocking {call.label()} was interrupted"))
+            raise
+        return call.outcome()
+
+    def ir(self, stage: str = "flow") -> str:
+        """The program as text: its "input", or after the stage "flow", "stream", "hal" or "vm"."""
+        return self._code().text(stage)
+
+    def instance(self) -> Module:
+        """A module with the same code and weights but fresh state. Its calls batch with these."""
+        return Module(self._code())
+
+    def close(self) -> Fence:
+        """Refuse new calls. The fence is reached once the others are over and all is freed."""
+        self._compiled, self._states = None, {}
+        return self._instance.close()
+
+    def __repr__(self) -> str:
+        heads = (f"{name}({', '.join(s.input_names)})" for name, s in self._signatures.items())
+        return f"<Module {', '.join(heads)}{', closed' * (self._compiled is None)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the state that the calls so far leave, and runs on the default device."""
+        compiled, variables = self._code(), self._instance.variables
+        state = {name: variable.copy_out() for name, variable in variables.items()}
+        return _restore, (compiled.source, compiled.options, state)
+
+    def _code(self) -> Compiled:
+        compiled = self._compiled
+        if compiled is None:
+            raise DeviceClosed("the module is closed")
+        return compiled
+
+    def _entry(self, function: str | None) -> Entry:
+        entries = self._code().entries
+        try:
+            return entries[self._default if function is None else function]  # type: ignore[index]
+        except (KeyError, TypeError):
+            raise InputError(
+                f"function= must be one of {list(entries)}, but got {function!r}"
+            ) from None
+
+    def _call(
+        self, function: str | None, site: Site, waker: Waker | None, on_loop: bool, priority: int
+    ) -> Call:
+        call = Call(self._instance, self._entry(function), site, waker, on_loop)
+        if priority != 0:
+            call.priority = whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        return call
+
+    def _embed(self, entry: Entry, inputs: Sequence[Any]) -> Any:
+        source = self._code().source
+        for name, initial in source.globals.items():
+            if name not in self._states:
+                self._states[name] = State(initial)
+        arranged = entry.signature.arrange(inputs)
+        return entry.signature.pack(call_program(source, entry.name, arranged, self._states))
+
+
+def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:
+    module = Module(Compiled(source, default_device(), options))
+    for name, array in state.items():
+        module._instance.variables[name].commit(Storage.borrow(array.copy()), REACHED)
+    return module
