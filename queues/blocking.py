@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from typing import Protocol
+from weakref import WeakSet
 
 from ..errors import LoopError
 from .callbacks import LOCK, catch_up
@@ -17,8 +19,14 @@ class _PerThread(threading.local):
 
 thread_state = _PerThread()
 
-helpers: list[Callable[["ThreadSleeper"], None]] = []
-"""Devices without threads of their own, which do their work on a thread that is about to block."""
+
+class Helper(Protocol):
+    """Lanes without threads of their own, which work on the thread or loop of whoever waits."""
+
+    def help(self, sleeper: "ThreadSleeper | None") -> None: ...
+
+
+helpers: WeakSet[Helper] = WeakSet()
 
 
 class ThreadSleeper:
@@ -48,14 +56,23 @@ class ThreadSleeper:
                     waker.blocked = True
                 waker.run_portable()
             catch_up()
-            for helper in tuple(helpers):
-                helper(self)
+            call_helpers(self)
             self._bell.acquire(timeout=-1 if timeout is None else timeout)
         finally:
+            self.wake()
             if waker is not None:
                 waker.blocked = was_blocked
+                call_helpers(None)
             if on_block is not None:
                 on_block(-1)
+
+
+def call_helpers(sleeper: ThreadSleeper | None) -> None:
+    if helpers:
+        with LOCK:
+            present = tuple(helpers)
+        for helper in present:
+            helper.help(sleeper)
 
 
 def refuse_deadlock(points: Iterable[Point], timeout: float | None, instead: str) -> None:

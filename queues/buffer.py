@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from ..errors import InputError
 from .blocks import Bytes
 from .callbacks import LOCK
+from .execution import Access
+from .host_call import inside_host_call
 from .storage import Storage
 
 
@@ -71,6 +73,8 @@ class Buffer:
             with LOCK:
                 self._storage.require_live()
                 whole = self._storage.bytes()
+            if (call := inside_host_call.get()) is not None:
+                call.device._observe_view(call, self._access())
         try:
             kind = np.dtype(dtype)
             if kind.hasobject:
@@ -86,6 +90,9 @@ class Buffer:
             ) from None
         view.flags.writeable = self._writable
         return view
+
+    def _access(self) -> Access:
+        return Access(self._storage, self._offset, self._offset + self._nbytes, self._writable)
 
     def _overlaps(self, other: Buffer) -> bool:
         start = max(self._offset, other._offset)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from .buffer import Buffer
-from .execution import Access, Step
+from .execution import Step
 
 Target = Buffer | int
 PATTERN_SIZES = (1, 2, 4, 8)
@@ -30,7 +30,7 @@ class Command:
     """From the buffers, the number of workgroups and the function that runs one."""
 
     def step(self, buffers: Sequence[Buffer]) -> Step:
-        accesses = [Access(b._storage, b._offset, b._offset + len(b), b._writable) for b in buffers]
+        accesses = [buffer._access() for buffer in buffers]
         return Step(self.name, *self.plan(*(buffer._pin() for buffer in buffers)), accesses)
 
 

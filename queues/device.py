@@ -14,7 +14,7 @@ from .allocation import Dealloca, break_standstill
 from .blocking import ThreadSleeper
 from .budget import Budget
 from .callbacks import LOCK, Callback, deliver
-from .execution import Step
+from .execution import Access, Step
 from .explain import explain, upstream
 from .host_call import HostCall, inside_host_call
 from .lanes import Lanes, Task, ThreadLanes
@@ -239,6 +239,9 @@ class DeviceCore:
 
     def _observe(self, operation: Operation, wave: Sequence[Step]) -> None:
         """`wave` is about to run."""
+
+    def _observe_view(self, operation: Operation, access: Access) -> None:
+        """A host call has taken a NumPy view of a buffer."""
 
     def _perform(self, operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
         """Do one piece of an operation's work."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .budget import unuse, use
@@ -107,7 +108,7 @@ class PythonExecutor:
     def _next_wave(self, operation: Execute) -> None:
         device = operation.device
         total = 0
-        while not total and self._error is None and not operation.settled:
+        while not total and not self._has_stopped(operation):
             try:
                 wave = next(self._waves, None)
                 if wave is None:
@@ -120,38 +121,42 @@ class PythonExecutor:
                 total = sum(step.workgroups for step in wave)
         if not total:
             self._waves = self._work = iter(())
+            wave = None
             operation.retire(self._error)
             return
         assert wave is not None
         self._work = ((step, index) for step in wave for index in range(step.workgroups))
-        self._left = total
         self._workers = workers = min(total, device._lane_count)
+        del wave
         for _ in range(workers):
             self._enlist(operation)
 
     def _enlist(self, operation: Execute) -> None:
-        def task() -> None:
-            self._run_one(operation)
-
-        operation.device._command_lanes.put(task, operation.priority, operation.mask)
-
-    def _run_one(self, operation: Execute) -> None:
+        """Give one worker its next workgroup. The last one to find none goes on to the
+        next wave.
+        """
         with LOCK:
-            stopped = self._error is not None or operation.settled
-            work = None if stopped else next(self._work, None)
-            self._left = 0 if work is None else self._left - 1
-        if work is not None:
-            try:
-                operation.device._perform(operation, work[0].name, work[0].run, work[1])
-            except BaseException as error:
-                self._error = self._error or error
-            del work
-        with LOCK:
-            again = self._left > 0
-            if not again:
-                self._workers -= 1
+            work = None if self._has_stopped(operation) else next(self._work, None)
+            self._workers -= work is None
             last = self._workers == 0
-        if again:
-            self._enlist(operation)
+        if work is not None:
+            task = partial(self._run_one, operation, [work])
+            operation.device._command_lanes.put(
+                task, operation.priority, operation.mask, work[0].name
+            )
         elif last:
             self._next_wave(operation)
+
+    def _has_stopped(self, operation: Execute) -> bool:
+        return self._error is not None or operation.settled
+
+    def _run_one(self, operation: Execute, work: list[tuple[Step, int]]) -> None:
+        # Nothing may refer to the step afterwards: its views would keep memory from reuse.
+        step, index = work.pop()
+        try:
+            if not self._has_stopped(operation):
+                operation.device._perform(operation, step.name, step.run, index)
+        except BaseException as error:
+            self._error = self._error or error
+        del step
+        self._enlist(operation)

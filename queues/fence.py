@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from ..errors import ExecutionError, InputError
-from .blocking import ThreadSleeper, refuse_deadlock
+from .blocking import ThreadSleeper, call_helpers, refuse_deadlock
 from .callbacks import LOCK, Callback, Notice, deliver
 from .explain import explain
 from .timeline import Point, Timeline
@@ -209,6 +209,7 @@ async def until_settled(fences: Sequence[Fence], timeout: float | None) -> None:
         sleeper = current_waker().sleeper()
         watches = [Watch(fence, sleeper.wake) for fence in fences]
     try:
+        call_helpers(None)
         await sleeper.sleep(timeout)
     finally:
         for watch in watches:

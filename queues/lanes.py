@@ -12,12 +12,14 @@ from .callbacks import LOCK
 
 Task = Callable[[], object]
 ANY_LANE = -1
+HEAD_START = 1024
+"""Each step of priority lets a task pass this many earlier ones, so none waits for ever."""
 
 
 class Lanes(Protocol):
     """Where a device sends ready work. A task must not raise."""
 
-    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE) -> None: ...
+    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None: ...
 
     def close(self, patience: float = 0.0) -> None:
         """Let the threads end once their tasks have, waiting up to `patience` seconds for that."""
@@ -43,9 +45,11 @@ class ThreadLanes:
         self._roused = 0
         self._closed = False
 
-    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE) -> None:
+    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
         with LOCK:
-            heapq.heappush(self._ready.setdefault(mask, []), (-priority, next(self._order), task))
+            order = next(self._order)
+            rank = order - HEAD_START * max(min(priority, 64), -64)
+            heapq.heappush(self._ready.setdefault(mask, []), (rank, order, task))
             if self._roused & mask:
                 return
             unborn = self._rouse()

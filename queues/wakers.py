@@ -81,6 +81,9 @@ class Waker:
         for action in held:
             action()
 
+    def has_mail(self) -> bool:
+        return bool(self._actions or self._portable)
+
     def _ring(self) -> None:
         self._rung = True
         bell = _Bell(self)

@@ -185,6 +185,8 @@ class Call(Issuer):
             uncharge(storage)
         for _, storage, _ in self._stores:
             uncharge(storage)
+        if not self._journal:  # That is needed until the call can no longer be cancelled.
+            self._free_all()
         self.result = signature.pack(results)
 
     def _offer(self) -> bool:
@@ -271,7 +273,7 @@ class Call(Issuer):
     def _retire_whole(self, error: BaseException | None) -> None:
         if not self._value:
             self._roll_back()
-            self._free_all()
+        self._free_all()
         super().retire(error)
 
     def release(self) -> None:

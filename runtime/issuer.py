@@ -199,9 +199,9 @@ class Issuer(Operation):
                 undo(storages, *how)
 
     def _free_all(self) -> None:
-        """Take back the call's memory, which the traceback of its error may still refer to."""
+        """Take back the call's memory now, though a traceback or a lane may still refer to it."""
         for ref in self._taken:
-            if (storage := ref()) is not None:
+            if (storage := ref()) is not None and storage.budget is not None:
                 free(storage)
 
     def release(self) -> None:

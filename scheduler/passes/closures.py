@@ -7,6 +7,7 @@ from .prune import remove_dead
 
 def simplify_closures(program: Program) -> None:
     for function in program.routines():
+        remove_dead(function.body)
         used = {operand for op in walk(function.body) for operand in op.operands}
         for op in walk(function.body):
             if op.name == "dispatch" and op.regions:

@@ -112,5 +112,5 @@ def _highest(ends: list[Dim], name: Callable[[Dim], Dim]) -> Dim:
             kept = [*(other for other in kept if not dims.nonnegative(end - other, depth=0)), end]
     result = kept[0] if kept else 0
     for end in kept[1:]:
-        result = name(dims.Apply("max", result, end).dim)
+        result = name(dims.maximum(result, end))
     return result

@@ -1,0 +1,1 @@
+"""A deterministic device, for testing concurrent code."""

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+import timelane as tl
+from support.models import download
+from timelane.testing import SimDevice
+
+LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+
+
+@pytest.fixture(params=LOOPS.values(), ids=LOOPS)
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests out of the user's own cache of kernels and models."""
+    os.environ["TIMELANE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def make_device():
+    made = []
+
+    def make(kind="cpu", **options):
+        made.append(SimDevice(**options) if kind == "sim" else tl.Device(kind, **options))
+        return made[-1]
+
+    yield make
+    for device in made:
+        device.__exit__(RuntimeError, None, None)
+
+
+@pytest.fixture
+def cpu(make_device):
+    return make_device("cpu", lanes=2)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def device(request, make_device):
+    """Each of the two ways to run kernels."""
+    return make_device(request.param, lanes=2)
+
+
+@pytest.fixture(scope="session")
+def minilm_path():
+    return download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+@pytest.fixture(scope="session")
+def minilm(minilm_path):
+    return tl.compile(minilm_path)

@@ -1,0 +1,90 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import scipy.special
+
+import timelane as tl
+from support.oracle import agree
+from timelane.frontends.numpy_api.ufuncs import COMPOSITES
+from timelane.kernels import arithmetic, elements, ordering
+from timelane.scheduler.elementwise import ELEMENTWISE
+from timelane.scheduler.ir import DTYPES
+from timelane.scheduler.ops import IN_PLACE, TENSOR_OPS, VIEWS
+
+UFUNCS = [
+    getattr(np, name, None) or getattr(scipy.special, name)
+    for name in (*ELEMENTWISE, *COMPOSITES)
+    if name != "clone"
+]
+
+
+def edge_values(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "f":
+        ordinary = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 7.25, 1e-3, 40, -100]
+        return np.array([*ordinary, np.inf, -np.inf, np.nan], dtype)
+    limits = np.iinfo(dtype)
+    small = [0, 1, 2, 3, 7, 65, *([-1, -2, -7] if dtype.kind == "i" else [])]
+    return np.array([*small, limits.min, limits.max], dtype)
+
+
+def test_every_operation_has_a_lowering():
+    assert set(arithmetic.LOWERINGS) == set(ELEMENTWISE)
+    elsewhere = {*VIEWS, *IN_PLACE, *ordering.LOWERINGS, "matmul", "constant"}
+    assert set(elements.LOWERINGS) | elsewhere == set(TENSOR_OPS)
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64"]
+)
+def test_ufuncs_match_numpy_on_edge_values(name, device):
+    dtype = DTYPES[name]
+    left, right = (grid.ravel() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
+
+    def applies(ufunc):
+        if ufunc is np.reciprocal and dtype.kind != "f":
+            return False  # For 0 NumPy's result is unspecified.
+        try:
+            ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
+        except TypeError:
+            return False
+        return True
+
+    def everything(x, y):
+        exponent = y if dtype.kind != "i" else y & 7
+        operands = {ufunc: (x, exponent if ufunc is np.power else y) for ufunc in UFUNCS}
+        return [ufunc(*operands[ufunc][: ufunc.nin]) for ufunc in filter(applies, UFUNCS)]
+
+    agree(everything, [tl.Spec("n", dtype)] * 2, [(left, right)], device)
+
+
+def test_casts_between_all_dtypes(device):
+    values = np.array([0, 1, 2.5, 77, 100.9])
+
+    def casts(x):
+        pairs = itertools.product(DTYPES.values(), repeat=2)
+        by_target = sorted(pairs, key=lambda pair: pair[1].str)
+        groups = itertools.groupby(by_target, lambda pair: pair[1])
+        return [np.stack([x.astype(a).astype(b) for a, b in group]) for _, group in groups]
+
+    agree(casts, [tl.Spec(5, "float64")], [(values,)], device)
+
+
+@pytest.mark.parametrize(
+    ("ufunc", "exact", "low", "high"),
+    [
+        (np.exp, np.exp, -103, 88.7),
+        (np.log, np.log, 1e-44, 50),
+        (np.tanh, np.tanh, -12, 12),
+        (scipy.special.erf, np.vectorize(math.erf), -6, 6),
+    ],
+)
+def test_vector_functions_are_within_a_few_units_in_the_last_place(ufunc, exact, low, high, cpu):
+    x = np.concatenate([np.linspace(low, high, 200_001), np.geomspace(1e-30, 1, 1000)])
+    x = x.astype(np.float32)
+    result = tl.compile(lambda x: ufunc(x), x, device=cpu)(x)
+    expected = exact(x.astype(np.float64))
+    assert np.max(np.abs(result - expected) / np.spacing(np.abs(expected).astype(np.float32))) < 8

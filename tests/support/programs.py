@@ -1,0 +1,277 @@
+"""Random NumPy programs, and a check of every device and pass against running them untraced.
+
+    python tests/support/programs.py 10000      # that many programs; `FIRST STOP` for a range
+
+Values are whole numbers of bounded size, so that every float operation is exact and results must
+be equal, and branches cannot differ by rounding.
+"""
+
+import random
+import sys
+import time
+import traceback
+
+import numpy as np
+
+import timelane as tl
+from timelane.runtime.compiled import Compiled
+from timelane.runtime.loading import read_source
+from timelane.scheduler.parser import parse
+from timelane.scheduler.pipeline import Options, passes, schedule
+from timelane.scheduler.printer import to_text
+from timelane.testing import InjectedFailure, SimDevice
+
+OPTIONAL = [each.name for each in passes(Options()) if each.optimises]
+WIDTH = 5
+
+# Matrices are (n, WIDTH) with n dynamic; vectors are (WIDTH,); k is a small integer.
+EXPRESSIONS = {
+    "m": [
+        "{m} + {m}",
+        "{m} - {v}",
+        "np.maximum({m}, {v})",
+        "tame({m} * {m})",
+        "tame({m} @ W)",
+        "tame({m} @ {m}.T @ {m})",
+        "np.where({m} > {v}, {m}, -{m})",
+        "{m}[::-1].copy()",
+        "{m}[:, ::-1] + 1",
+        "{m} - {m}.max(1, keepdims=True)",
+        "tame(np.cumsum({m}, {axis}))",
+        "np.sort({m}, {axis})",
+        "np.concatenate([{m}[:, 2:], {m}[:, :2]], 1)",
+        "np.pad({m}, ((1, 0), (0, 0)))[:-1].copy()",
+        "{m}.reshape(-1)[::-1].reshape({m}.shape).copy()",
+        "{m}[:, ORDER]",
+        "{m} + tl.arange(x.shape[0]).astype(x.dtype)[:, None]",
+        "np.clip({m}, -3, 4).astype(np.int32).astype(x.dtype)",
+        "tl.host_call(np.negative, {m}, result=tl.Spec(x.shape, x.dtype))",
+        "helper({m}, {v})",
+    ],
+    "v": [
+        "tame({m}.sum(0))",
+        "{v} + {v}",
+        "tame({v} * {k}.astype(x.dtype))",
+        "tame(W @ {v})",
+        "tl.asarray(W)[{k} % WIDTH].copy()",
+        "np.roll({v}, 2)",
+        "tame(np.einsum('ij,ij->j', {m}, {m}))",
+        "np.take({v}, np.argsort({v}, kind='stable'))",
+        "row.get()",
+        "table.get()[{k} % 4].copy()",
+    ],
+    "k": [
+        "{v}.argmax()",
+        "({m} > 0).sum() % 7",
+        "({k} + {k}) % 11",
+        "np.abs({v}[1]).astype(np.int64) % 5",
+    ],
+}
+STATEMENTS = [
+    "{m}[:, 1] = {m}[:, 3] + 1",
+    "{m}[1:] = {m}[:-1]",
+    "{m}[::2] += {v}",
+    "{m}[{m} > 3] = 0",
+    "{m}.T[2] = 7",
+    "{v}[{k} % WIDTH] = 2",
+    "{v}[1:4] = {v}[:3] * 2",
+    "row.set(tame({v}))",
+    "held = table.get(); held[{k} % 4] = tame({v}); table.set(held)",
+    "held = table.get(); held[1:3, 2] += 1; table.set(held)",
+]
+
+
+def tame(x):
+    return np.clip(x, -9, 9)
+
+
+def inner(m, v):
+    return tl.cond(v[0] > 0, lambda: m + v, lambda: m - 1)
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lines = []
+        self.count = 0
+
+    def name(self, kind):
+        self.count += 1
+        return f"{kind}{self.count}"
+
+    def fill(self, template, names, own=None):
+        """In a statement the first name is written to, so it must be one of the block's `own`."""
+        first, *rest = template.split("{")
+        for part in rest:
+            kind, _, text = part.partition("}")
+            pool = ["0", "1"] if kind == "axis" else names[kind]
+            if own is not None and not first:
+                pool = own[kind]
+            first += self.random.choice(pool[-4:]) + text
+        return first
+
+    def block(self, names, own, depth, length):
+        names = {kind: [*names[kind], *own[kind]] for kind in names}
+        indent = "    " * (depth + 1)
+        for _ in range(length):
+            roll = self.random.random()
+            if roll < 0.18 and depth < 2:
+                made = self.control(names, depth)
+            elif roll < 0.42:
+                self.lines.append(indent + self.fill(self.random.choice(STATEMENTS), names, own))
+                continue
+            else:
+                kind = self.random.choice("mmvvk")
+                made = {kind: self.name(kind)}
+                text = self.fill(self.random.choice(EXPRESSIONS[kind]), names)
+                self.lines.append(f"{indent}{made[kind]} = {text}")
+            for kind, name in made.items():
+                names[kind].append(name)
+                own[kind].append(name)
+        return names
+
+    def body(self, head, unpack, names, depth, ending):
+        """A nested function of a matrix, a vector and an integer. Returns its name."""
+        indent, function = "    " * (depth + 1), self.name("f")
+        own = {kind: [self.name(kind)] for kind in "mvk"}
+        self.lines.append(f"{indent}def {function}({head}):")
+        self.lines.append(f"{indent}    {unpack.format(', '.join(n for (n,) in own.values()))}")
+        names = self.block(names, own, depth + 1, self.random.randint(0, 3))
+        self.lines.append(indent + "    return " + self.fill(ending, names))
+        return function
+
+    def control(self, names, depth):
+        made = {kind: self.name(kind) for kind in "mvk"}
+        results, given = ", ".join(made.values()), self.fill("{m}, {v}, {k}", names)
+        values = "tame({m}), tame({v}), {k}"
+        match self.random.choice(["cond", "while", "scan"]):
+            case "cond":
+                arms = [self.body("*a", "{} = a", names, depth, values) for _ in range(2)]
+                test = self.fill("{k} % 2 == 0", names)
+                line = f"{results} = tl.cond({test}, {arms[0]}, {arms[1]}, {given})"
+            case "while":
+                left = self.name("left")
+                step = self.body("a", f"{left}, {{}} = a", names, depth, f"{left} - 1, {values}")
+                trips = self.fill("{k} % 3", names)
+                line = (
+                    f"_, {results} = tl.while_loop(lambda a: a[0] > 0, {step}, ({trips}, {given}))"
+                )
+            case _:
+                item = self.name("item")
+                ending = f"({values}), {item} + {{v}}"
+                step = self.body(f"a, {item}", "{} = a", names, depth, ending)
+                _, *rest = made.values()
+                rows = self.fill("{m}", names)
+                line = f"(_, {', '.join(rest)}), {made['m']} = tl.scan({step}, ({given}), {rows})"
+        self.lines.append("    " * (depth + 1) + line)
+        return made
+
+
+def write_program(seed):
+    writer = Writer(seed)
+    writer.lines += ["def main(x, y, z):", "    m0, v0, k0 = x.copy(), y.copy(), z + 0"]
+    own = {"m": ["m0"], "v": ["v0"], "k": ["k0"]}
+    names = writer.block({"m": ["x"], "v": ["y"], "k": []}, own, 0, writer.random.randint(2, 8))
+    writer.lines.append(writer.fill("    return {m}, {v}, {k}, row.get(), table.get()", names))
+    return "\n".join(writer.lines)
+
+
+class Case:
+    """One program, with a few calls of it in a row and what NumPy says that they give."""
+
+    def __init__(self, seed, reference):
+        self.seed, self.text = seed, write_program(seed)
+        generator = np.random.default_rng(seed)
+        dtype = np.dtype(("float32", "float32", "float64", "int32")[seed % 4])
+
+        def whole(*shape):
+            return generator.integers(-3, 4, shape).astype(dtype)
+
+        specs = [tl.Spec(("n", WIDTH), dtype), tl.Spec(WIDTH, dtype), tl.Spec((), "int64")]
+        self.names = {"np": np, "tl": tl, "WIDTH": WIDTH, "W": whole(WIDTH, WIDTH)}
+        self.names |= {"ORDER": np.array([4, 0, 0, 2, 1]), "tame": lambda x: tame(x).astype(dtype)}
+        self.names |= {"row": tl.State(whole(WIDTH)), "table": tl.State(whole(4, WIDTH))}
+        exec(self.text, self.names)
+        self.names["helper"] = tl.compile(inner, *specs[:2], device=reference)
+        self.source = read_source(self.names["main"], specs)
+        self.names["helper"] = inner
+        sizes = generator.permutation([0, 1, 3, 4 if "scan" in self.text else 19])[:3]
+        self.calls = [(whole(n, WIDTH), whole(WIDTH), generator.integers(0, 9)) for n in sizes]
+        self.expected = [self.names["main"](*call) for call in self.calls]
+
+    def module(self, device, **options):
+        return tl.Module(Compiled(self.source, device, Options(**options)))
+
+    def check(self, device, **options):
+        module = self.module(device, **options)
+        pending = [module.submit(*call) for call in self.calls]
+        for each, expected in zip(pending, self.expected, strict=True):
+            same(each.result(60), expected)
+        module.close().wait_blocking(60)
+        assert not getattr(device, "problems", None)
+        assert device.stats().live_bytes == 0
+
+    def check_failures(self, seed):
+        """A call in which anything failed must fail, and must leave the state as it was."""
+        with SimDevice(seed, failure_rate=0.08) as device:
+            injected = []
+            roll = device._roll
+            device._roll = lambda name: injected.append(roll(name)) or injected[-1]
+            module = self.module(device)
+            for call, expected in zip(self.calls, self.expected, strict=True):
+                injected.clear()
+                try:
+                    result = module(*call)
+                    assert not any(injected), "a failure was turned into a success"
+                except InjectedFailure:
+                    device._failure_rate = 0
+                    result = module(*call)
+                    device._failure_rate = 0.08
+                same(result, expected)
+        assert not device.problems and device.stats().live_bytes == 0
+
+
+def same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def check_program(seed, devices, every_pass=True):
+    """`devices` are "reference" first, then any others."""
+    try:
+        case = Case(seed, devices[0])
+        text = to_text(schedule(case.source, Options(), ("flow", "stream", "hal")[seed % 3]))
+        assert to_text(parse(text)) == text
+        case.check(devices[0], verify_each=True, favour="memory")
+        for device in devices[1:]:
+            case.check(device)
+        for number, name in enumerate(OPTIONAL):
+            if every_pass or number == seed % len(OPTIONAL):
+                with SimDevice(seed + number) as device:
+                    case.check(device, disabled=frozenset([name]))
+        with SimDevice(seed) as device:
+            case.check(device)
+        case.check_failures(seed)
+    except Exception as error:
+        error.add_note(f"program {seed}:\n{write_program(seed)}")
+        raise
+
+
+def main(*bounds):
+    failed, started = [], time.monotonic()
+    seeds = range(*bounds)
+    for seed in seeds:
+        with tl.Device("reference") as a, tl.Device("cpu") as b, tl.Device("sync") as c:
+            try:
+                check_program(seed, [a, b, c])
+            except Exception:
+                failed.append(seed)
+                traceback.print_exc(-4)
+        if seed % 100 == 99:
+            print(f"up to {seed}: {len(failed)} failed", flush=True)
+    print(f"{len(seeds)} programs in {time.monotonic() - started:.0f} s; failed: {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
