@@ -5,9 +5,9 @@ flow of highest priority that was served longest ago. It resumes a group of that
 new one, or helps with one that another lane runs, and it looks up again between workgroups.
 """
 
-import time
 from enum import IntEnum
 
+from . import groups
 from .assembly import Code, Register, Variable
 from .frames import Frame, Status
 from .groups import MAX_FRAMES, Group, add_frame, is_healthy, reset, write_groups
@@ -34,6 +34,10 @@ class Pool(IntEnum):
     DONE = 49
     CLOSED = 50
     MERCY_DUE = 51
+    LOG = 52
+    """The address of a word that holds the address of the log of spans, or 0 if none is kept."""
+    SHARES = 53
+    """How many parts each wave is cut into: the number of lanes, up to a limit."""
     SLEEPERS = 56
     EPOCH = 57
     """Changes when work arrives, to make lanes look up."""
@@ -54,11 +58,11 @@ class Flow(IntEnum):
 
 def write_dispatcher(target: Target) -> str:
     code = Code()
-    write_groups(code)
+    write_groups(code, target.tile[0])
     for name, count, write in (
         ("open", 1, _Writer.open),
         ("submit", 2, _Writer.submit),
-        ("lane", 2, _Writer.lane),
+        ("lane", 3, _Writer.lane),
         ("collect", 1, _Writer.collect),
         ("stop", 1, _Writer.stop),
     ):
@@ -84,10 +88,7 @@ class _Writer:
         self._pthread("mutex_unlock", Pool.MUTEX)
 
     def _now(self) -> Register:
-        code = self.code
-        moment = code.words(2)
-        code.call("clock_gettime", "i32", code.constant(time.CLOCK_MONOTONIC, "i32"), moment)
-        return moment[0] * 10**9 + moment[1]
+        return groups.now(self.code)
 
     def _allocate(self, words: int) -> Register:
         return self.code.call("malloc", "ptr", 8 * words).convert("ptrtoint", "i64")
@@ -178,7 +179,8 @@ class _Writer:
                 flow[Flow.NEXT], pool[Pool.FLOWS] = pool[Pool.FLOWS], flow
         return found.get()
 
-    def lane(self, scratch: Register) -> None:
+    def lane(self, scratch: Register, number: Register) -> None:
+        self._number = number
         code, pool = self.code, self.pool
         protected = code.variable(code.constant(0, "i1"))
         self._lock()
@@ -253,6 +255,10 @@ class _Writer:
                 leave_if((count > 0) & (work.get() > GROUP_WORK))
                 flow[Flow.HEAD] = frame[Frame.NEXT]
                 add_frame(group, frame)
+            started = self._now()
+            with code.loop(0, group[Group.COUNT]) as slot:
+                member = group[slot + Group.FRAMES]
+                member[Frame.STARTED], member[Frame.COMPANY] = started, group[Group.COUNT]
         return group
 
     def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
@@ -288,6 +294,8 @@ class _Writer:
         code, pool = self.code, self.pool
         total = code.call("advance", "i64", group)
         left, group[Group.LEFT], group[Group.FINISHED] = group[Group.LEFT], 0, 0
+        with code.loop(0, pool[Pool.SHARES]) as share:
+            group[share * 8 + Group.CLAIMED] = 0
         group.word(Group.TICKET).update_shared("xchg", total.equals(0).select(-1, total << 32))
         sleepers = (total > 1) & (pool.word(Pool.SLEEPERS).load_shared() > 0)
         with code.when(left.differs(0) | sleepers):
@@ -315,7 +323,8 @@ class _Writer:
             number, total = ticket & 0xFFFFFFFF, ticket >> 32
             # A ticket that an earlier wave also had is still a fair claim on this one.
             with code.when(number < total), code.when(tickets.swap_if(ticket, ticket + 1)):
-                code.call("run_workgroup", "i64", group, number, scratch)
+                chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
+                code.call("run_workgroup", "i64", group, chosen, scratch, self.pool[Pool.LOG][0])
                 with code.when(
                     (group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total)
                 ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from ..scheduler import dims
 from ..scheduler.dims import Dim
@@ -28,6 +29,21 @@ from .scopes import Guard, Scopes, any_lane
 Source = Callable[[Index], Register | None]
 
 
+class Context(NamedTuple):
+    """What a kernel is called with."""
+
+    frame: Register
+    arguments: Register
+    scratch: Register
+
+    def read(self, executable: Function) -> tuple[list[Register], list[Register]]:
+        """The address of each binding, and the value of each size."""
+        frame, words = self.frame, self.arguments.word(Argument.BINDINGS)
+        end = 3 * len(executable.body.arguments)
+        bases = [frame[words[n]] + frame[words[n + 1]] + words[n + 2] for n in range(0, end, 3)]
+        return bases, [frame[words[end + n]] for n in range(len(executable.attrs["sizes"]))]
+
+
 class Elements(Scopes):
     """The elements of one executable, for one frame."""
 
@@ -36,29 +52,23 @@ class Elements(Scopes):
         code: Code,
         executable: Function,
         lanes: int,
-        frame: Register,
-        arguments: Register,
-        scratch: Register,
+        context: Context,
+        bases: Sequence[Register],
+        sizes: Sequence[Register],
     ) -> None:
-        super().__init__(code, scratch)
+        super().__init__(code, context.scratch)
+        self.context = context
         self.lanes = lanes
         self.sources: dict[Value, Source] = {}
         """Values that a kernel has put in memory itself. A source may decline by giving None."""
         self.on_reduce: dict[Op, Callable[[Index, Register], None]] = {}
         """Told of each element that a reduction takes in."""
-        self._frame, self._arguments = frame, arguments
         body = executable.body
         checks = ((op, n) for op in body.ops for n in range(len(checked_indices(op))))
         self._checks = {check: number for number, check in enumerate(checks)}
-        self.bases: dict[Value, Register] = {}
-        slot = int(Argument.BINDINGS)
-        for binding in body.arguments:
-            self.bases[binding] = (
-                frame[arguments[slot]] + frame[arguments[slot + 1]] + arguments[slot + 2]
-            )
-            slot += 3
-        for number, size in enumerate(executable.attrs["sizes"]):
-            self.bind(frame[arguments[slot + number]], name=dims.as_symbol(size))
+        self.bases = dict(zip(body.arguments, bases, strict=True))
+        for size, value in zip(executable.attrs["sizes"], sizes, strict=True):
+            self.bind(value, name=dims.as_symbol(size))
 
     def element(self, value: Value, index: Index, guard: Guard = ()) -> Register:
         value, index = through_views(value, index)
@@ -130,13 +140,13 @@ class Elements(Scopes):
         return self.once((check, lookup, index, guard), names | dims.symbols(size), write)
 
     def _report(self, bad: Register, check: int, given: Register, bound: Register) -> None:
-        code, frame = self.code, self._frame
+        code, frame = self.code, self.context.frame
         with code.when(any_lane(bad)):
             if given.lanes:
                 worst = bad.select(given, -(2**63))
                 given = code.call(f"llvm.vector.reduce.smax.{worst.suffix}", "i64", worst)
             with code.when(frame.word(Frame.STATUS).swap_if(Status.HEALTHY, Status.OUT_OF_RANGE)):
-                frame[Frame.FAULT_CHECK] = self._arguments[Argument.FIRST_CHECK] + check
+                frame[Frame.FAULT_CHECK] = self.context.arguments[Argument.FIRST_CHECK] + check
                 frame[Frame.FAULT_INDEX], frame[Frame.FAULT_SIZE] = given, bound
 
     def _operands(self, op: Op, index: Index, guard: Guard) -> list[Register]:
@@ -164,6 +174,9 @@ class Elements(Scopes):
         lanes = outer.lanes if outer else 0 if along is None else self.lanes
         neutral = self.code.constant(identity(combine, dtype).item(), kind_of(dtype), lanes)
         total = self.code.variable(neutral)
+        # Apart from the search for a NaN, an extreme is one instruction that waits for little.
+        apart = dtype.kind == "f" and combine in ("maximum", "minimum")
+        spoilt = self.code.variable(neutral.like(0))
         at = list(index)
 
         def take_in() -> None:
@@ -173,7 +186,14 @@ class Elements(Scopes):
             vector = None if along is None else self.vector_of(dims.symbols(at[along]))
             if vector is not None and vector.mask is not None:
                 value = vector.mask.select(value, neutral)
-            total.set(apply(combine, dtype, [total.get(), value]))
+            best, value = self.code.match(total.get(), value)
+            if apart:
+                total.set(
+                    (value > best if combine == "maximum" else value < best).select(value, best)
+                )
+                spoilt.set(value.differs(value).select(value, spoilt.get()))
+            else:
+                total.set(apply(combine, dtype, [best, value]))
 
         with ExitStack() as loops:
             for axis in op.attrs["axes"]:
@@ -188,7 +208,8 @@ class Elements(Scopes):
                 whole = dims.divide_exactly(length, lanes) is not None
                 for at[along] in self.vector_loop(0, self.number(length), length, lanes, whole):
                     take_in()
-        result = total.get()
+        result, found = total.get(), spoilt.get()
+        result = found.differs(found).select(found, result) if apart else result
         while along is not None and result.lanes > 1:
             half = result.lanes // 2
             halves = [result.shuffle(result, range(start, start + half)) for start in (0, half)]

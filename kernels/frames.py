@@ -24,7 +24,11 @@ class Frame(IntEnum):
     FAULT_INDEX = 7
     FAULT_SIZE = 8
     ZERO = 9
-    VALUES = 10
+    STARTED = 10
+    """When a lane formed its group, in nanoseconds of the monotonic clock; 0 if it ran inline."""
+    COMPANY = 11
+    """How many frames were in that group."""
+    VALUES = 12
     """The address of each binding, then the sizes and offsets that the recording asks for."""
 
 
@@ -58,12 +62,27 @@ class Dispatch(IntEnum):
 class Argument(IntEnum):
     FIRST_CHECK = 0
     PACKED = 1
-    MULTIPLY = 2
-    BINDINGS = 3
+    BINDINGS = 2
     """Three words each: two frame slots and a number, whose sum is its address. Then a frame slot
     for each size."""
 
 
+class Span(IntEnum):
+    """One workgroup in a log, which starts with its number of spans and its capacity."""
+
+    DISPATCH = 0
+    LANE = 1
+    """The address of the lane's scratch memory."""
+    GROUP = 2
+    """When the group was formed."""
+    START = 3
+    END = 4
+    WORDS = 5
+
+
+LOG_HEADER = 2
 MAX_WAVE = 8
 """A wider wave is recorded as several."""
-SCRATCH_BYTES = 640 << 10
+PASSING_BYTES = 384 << 10
+"""Scratch memory ends with two places of this size, for what passes along a chain."""
+SCRATCH_BYTES = (640 << 10) + 2 * PASSING_BYTES

@@ -3,20 +3,23 @@
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..scheduler import dims
 from ..scheduler.indexing import find
-from ..scheduler.ir import DType, Function, Op
+from ..scheduler.ir import Function, Op
 from ..scheduler.ops import ALONG_AXIS
 from ..scheduler.printer import Printer
 from .assembly import Code, Register
-from .elements import Elements
+from .chains import write_chain
+from .elements import Context, Elements
 from .loops import write_loops
 from .matmul import Matmul
 from .ordering import write_along_axis
 from .target import Library, Target, host, machine_code
-from .tiles import write_multiply
+from .tiles import Strip, strip_for, write_multiply
+
+Functions = Mapping[str, Function]
 
 MAX_LOADED = 512
 """How many kernels stay loaded for later modules to share, beyond those that modules hold."""
@@ -30,11 +33,20 @@ def packed_matmul(executable: Function) -> Op | None:
     return op if op is not None and op.attrs.get("packed") else None
 
 
-def write_kernel(executable: Function, target: Target) -> str:
+def stages_of(executable: Function, functions: Functions) -> list[Function]:
+    """The executables in a chain, or none."""
+    return [functions[op.attrs["entry"]] for op in executable.body.ops if op.name == "dispatch"]
+
+
+def write_kernel(executable: Function, functions: Functions, target: Target) -> str:
     code, body = Code(), executable.body
 
     def elements_of(frame: Register) -> Elements:
-        return Elements(code, executable, target.lanes, frame, arguments, scratch)
+        context = Context(frame, arguments, scratch)
+        return Elements(code, executable, target.lanes, context, *context.read(executable))
+
+    def matmul_of(executable: Function) -> Matmul:
+        return Matmul(code, executable, target, arguments, scratch)
 
     with code.function("units", 2) as (frame, arguments):
         scratch = code.constant(0)
@@ -44,12 +56,13 @@ def write_kernel(executable: Function, target: Target) -> str:
         code.give(elements_of(frame).number(units))
     with code.function("run", 7) as (frames, starts, first, stop, column, arguments, scratch):
         if packed is not None:
-            matmul = Matmul(code, executable, target, arguments, scratch)
-            matmul.write_packed(elements_of, frames, starts, first, stop, column)
+            matmul_of(executable).write_packed(elements_of, frames, starts, first, stop, column)
         else:
             elements, unit = elements_of(frames[0]), first - starts[0]
             if find(body, "matmul"):
-                Matmul(code, executable, target, arguments, scratch).write_batched(elements, unit)
+                matmul_of(executable).write_batched(elements, unit)
+            elif find(body, "dispatch"):
+                write_chain(elements, executable, unit, functions, matmul_of)
             elif find(body, *ALONG_AXIS):
                 write_along_axis(elements, executable, unit)
             else:
@@ -57,12 +70,17 @@ def write_kernel(executable: Function, target: Target) -> str:
     return code.text()
 
 
-def load(key: str, write: Callable[[Target], str], exports: Sequence[str]) -> Library:
+def load(
+    key: str,
+    write: Callable[[Target], str],
+    exports: Sequence[str],
+    imports: Sequence[Library] = (),
+) -> Library:
     """The library that `write` makes for this CPU. `key` must determine what that is."""
     with _loaded_lock:
         library = _loaded.pop(key, None)
     if library is None:
-        library = Library(machine_code(write(host()), host()), exports)
+        library = Library(machine_code(write(host()), host()), exports, imports)
     with _loaded_lock:
         _loaded[key] = library
         evicted = [_loaded.popitem(last=False) for _ in range(len(_loaded) - MAX_LOADED)]
@@ -70,11 +88,17 @@ def load(key: str, write: Callable[[Target], str], exports: Sequence[str]) -> Li
     return library
 
 
-def load_kernel(executable: Function) -> Library:
-    unnamed = Function("kernel", executable.kind, executable.body, executable.attrs)
-    key = Printer(locations=False).function(unnamed)
-    return load(key, functools.partial(write_kernel, executable), ("units", "run"))
+def load_kernel(executable: Function, functions: Functions) -> Library:
+    parts = [executable, *stages_of(executable, functions)]
+    unnamed = (Function("kernel", part.kind, part.body, part.attrs) for part in parts)
+    key = "\n".join(map(Printer(locations=False).function, unnamed))
+    strips = {strip_of(part): None for part in parts if find(part.body, "matmul")}
+    imports = [load(s.symbol, functools.partial(write_multiply, s), (s.symbol,)) for s in strips]
+    write = functools.partial(write_kernel, executable, functions)
+    return load(key, write, ("units", "run"), imports)
 
 
-def load_multiply(dtype: DType) -> Library:
-    return load(f"multiply {dtype}", functools.partial(write_multiply, dtype), ("multiply",))
+def strip_of(executable: Function) -> Strip:
+    op = find(executable.body, "matmul")
+    assert op is not None
+    return strip_for(executable.attrs["panel"], op.operands[1].dtype, host())

@@ -1,12 +1,13 @@
 """Native code that takes a lock-step group of frames through the waves of one recording."""
 
+import time
 from enum import IntEnum
 
 from .assembly import Code, Register
-from .frames import MAX_WAVE, Dispatch, Frame, Status, Wave
+from .frames import LOG_HEADER, MAX_WAVE, Dispatch, Frame, Span, Status, Wave
 
 MAX_FRAMES = 128
-ROW_MULTIPLE = 8
+MAX_SHARES = 16
 
 
 class Group(IntEnum):
@@ -28,7 +29,9 @@ class Group(IntEnum):
     """For each dispatch, the units in one workgroup."""
     FRAMES = HEIGHTS + MAX_WAVE
     STARTS = FRAMES + MAX_FRAMES
-    WORDS = STARTS + MAX_WAVE * (MAX_FRAMES + 1)
+    CLAIMED = STARTS + MAX_WAVE * (MAX_FRAMES + 1)
+    """For each lane's share of the wave, a cache line that counts the workgroups taken from it."""
+    WORDS = CLAIMED + 8 * MAX_SHARES
 
 
 def is_healthy(frame: Register) -> Register:
@@ -51,12 +54,12 @@ def _starts(group: Register, number: Register) -> Register:
     return group.word(number * (MAX_FRAMES + 1) + Group.STARTS)
 
 
-def write_groups(code: Code) -> None:
+def write_groups(code: Code, tile_rows: int) -> None:
     with code.function("advance", 1) as (group,):
-        _advance(code, group)
-    with code.function("run_workgroup", 3) as (group, ticket, scratch):
-        _run_workgroup(code, group, ticket, scratch)
-    with code.function("run_here", 2) as (frame, scratch):
+        _advance(code, group, tile_rows)
+    with code.function("run_workgroup", 4) as (group, ticket, scratch, log):
+        _run_workgroup(code, group, ticket, scratch, log)
+    with code.function("run_here", 3) as (frame, scratch, log):
         group = code.words(Group.WORDS)
         reset(group, frame[Frame.RECORDING])
         add_frame(group, frame)
@@ -64,10 +67,10 @@ def write_groups(code: Code) -> None:
             total = code.call("advance", "i64", group)
             leave_if(total.equals(0))
             with code.loop(0, total) as ticket:
-                code.call("run_workgroup", "i64", group, ticket, scratch)
+                code.call("run_workgroup", "i64", group, ticket, scratch, log)
 
 
-def _advance(code: Code, group: Register) -> None:
+def _advance(code: Code, group: Register, tile_rows: int) -> None:
     """Go on to the next wave that has work, and give its number of workgroups, or 0 at the end."""
     frames = group.word(Group.FRAMES)
     with code.repeat():
@@ -96,7 +99,7 @@ def _advance(code: Code, group: Register) -> None:
                     dispatch[Dispatch.UNITS], "i64", *arguments
                 )
             # Blocks of equal height, in whole tiles.
-            units, multiple = starts[group[Group.COUNT]], grain.min(ROW_MULTIPLE)
+            units, multiple = starts[group[Group.COUNT]], grain.min(tile_rows)
             even = _divide_up(units, _divide_up(units, grain).max(1))
             height = (_divide_up(even, multiple) * multiple).max(1)
             total.set(total.get() + _divide_up(units, height) * dispatch[Dispatch.COLUMNS])
@@ -118,7 +121,9 @@ def _first(code: Code, words: Register, above: Register) -> Register:
     return position.get()
 
 
-def _run_workgroup(code: Code, group: Register, ticket: Register, scratch: Register) -> None:
+def _run_workgroup(
+    code: Code, group: Register, ticket: Register, scratch: Register, log: Register
+) -> None:
     number = _first(code, group.word(Group.ENDS), ticket)
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
     dispatch = group[Group.WAVE][Wave.DISPATCHES].word(number * Dispatch.WORDS)
@@ -130,5 +135,39 @@ def _run_workgroup(code: Code, group: Register, ticket: Register, scratch: Regis
     frames = group.word(Group.FRAMES)
     with code.loop(low, high + 1) as slot, code.when(is_healthy(frames[slot])):
         work = frames.word(low), starts.word(low), first, stop, own % columns
+        start = code.variable(0)
+        with code.when(log.differs(0)):
+            start.set(now(code))
         code.call(dispatch[Dispatch.RUN], "i64", *work, dispatch[Dispatch.ARGUMENTS], scratch)
+        with code.when(log.differs(0)):
+            place = log.update_shared("add", 1)
+            with code.when(place < log[1]):
+                span = log.word(place * Span.WORDS + LOG_HEADER)
+                span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
+                span[Span.GROUP], span[Span.START] = frames[slot][Frame.STARTED], start.get()
+                span[Span.END] = now(code)
         code.give(0)
+
+
+def claim(
+    code: Code, group: Register, total: Register, shares: Register, own: Register
+) -> Register:
+    """The workgroup for a lane that holds a ticket: the next of its own share, or else of another.
+
+    Neighbouring workgroups read neighbouring memory, which one lane has then fetched ahead.
+    """
+    share, chosen = code.variable(own), code.variable(0)
+    with code.repeat() as leave_if:
+        number = share.get() % shares
+        taken = group.word(number * 8 + Group.CLAIMED).update_shared("add", 1)
+        chosen.set(total * number // shares + taken)
+        leave_if(chosen.get() < total * (number + 1) // shares)
+        share.set(number + 1)
+    return chosen.get()
+
+
+def now(code: Code) -> Register:
+    """The monotonic clock, in nanoseconds."""
+    moment = code.words(2)
+    code.call("clock_gettime", "i32", code.constant(time.CLOCK_MONOTONIC, "i32"), moment)
+    return moment[0] * 10**9 + moment[1]

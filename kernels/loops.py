@@ -33,6 +33,21 @@ def workgroup_ids(elements: Elements, executable: Function, unit: Register) -> l
 
 
 def write_loops(elements: Elements, executable: Function, unit: Register) -> None:
+    shape, split = iteration_space(executable.body)[0].shape, executable.attrs["split"]
+    row_group, column_group = workgroup_ids(elements, executable, unit)
+    rows = block_range(elements, executable, 0, row_group, dims.product(shape[:split]))
+    columns = block_range(elements, executable, 1, column_group, dims.product(shape[split:]))
+    write_rows(elements, executable, *rows, columns)
+
+
+def write_rows(
+    elements: Elements,
+    executable: Function,
+    top: Register,
+    bottom: Register,
+    part: tuple[Register, Register] | None = None,
+) -> None:
+    """Compute some rows: all of their columns, or those in the range `part`."""
     body, split = executable.body, executable.attrs["split"]
     space, _ = iteration_space(body)
     shape, store = space.shape, body.ops[-1]
@@ -40,10 +55,9 @@ def write_loops(elements: Elements, executable: Function, unit: Register) -> Non
     plan = _Plan(executable)
     lanes = elements.lanes if plan.vectorises else 0
     whole = lanes > 0 and dims.divide_exactly(columns, lanes) is not None
-    row_group, column_group = workgroup_ids(elements, executable, unit)
-    first, stop = block_range(elements, executable, 1, column_group, columns)
+    first, stop = part or (elements.code.constant(0), elements.number(columns))
 
-    with elements.loop(*block_range(elements, executable, 0, row_group, rows), rows) as row:
+    with elements.loop(top, bottom, rows) as row:
         stash = plan.stash and _Stash(elements, store, *plan.stash)
         start = loop_index(shape, split, row, 0)
         for op, at in plan.per_row:

@@ -7,6 +7,7 @@ from ..scheduler import dims
 from ..scheduler.dims import Dim
 from ..scheduler.indexing import (
     Index,
+    contiguous_axes,
     delinearize,
     find,
     iteration_space,
@@ -20,10 +21,10 @@ from ..scheduler.passes.distribute import MAX_COLUMNS, MAX_ROWS
 from .arithmetic import kind_of
 from .assembly import Code, Register
 from .elements import Elements
-from .frames import SCRATCH_BYTES, Argument
+from .frames import PASSING_BYTES, SCRATCH_BYTES, Argument
 from .loops import block_range, workgroup_ids
 from .target import Target
-from .tiles import tile_width
+from .tiles import strip_for
 
 DEPTH_BLOCK = 256
 """How many lines of a right operand that is not a weight are packed at a time."""
@@ -33,7 +34,7 @@ _ROWS = 64
 _SQUARE = _ROWS + 8 * MAX_ROWS
 _STRIP = _SQUARE + 8 * 16 * 16
 _SUMS = _STRIP + 8 * 48 * DEPTH_BLOCK
-assert _SUMS % 64 == 0 and _SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES
+assert _SUMS % 64 == 0 and _SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES - 2 * PASSING_BYTES
 
 
 class Matmul:
@@ -50,12 +51,13 @@ class Matmul:
         self._code, self._executable, self._target = code, executable, target
         self._arguments, self._scratch = arguments, scratch
         self._left, self._right = op.operands
-        self._result = op.result
+        self._result, self._is_packed = op.result, bool(op.attrs.get("packed"))
         self._size = op.result.dtype.itemsize
-        self._width = tile_width(executable.attrs["panel"], op.result.dtype, target)
+        self.strip = strip_for(executable.attrs["panel"], self._right.dtype, target)
+        self._width = self.strip.width
         self._pitch: int = executable.attrs["block"][-1]
         self._leading, self._columns = op.result.shape[:-1], op.result.shape[-1]
-        self.rows = dims.product(self._leading)
+        self._summed = self._left.shape[len(self._leading) :]
 
     def write_packed(
         self,
@@ -87,33 +89,62 @@ class Matmul:
             self._list_rows(elements, low, high, place)
         left = column_group * self._pitch
         right = (left + self._pitch).min(self._columns)
-        with code.loop(left, right, self._width) as column:
-            strip = self._arguments[Argument.PACKED] + column * (depth * self._size)
-            self._multiply(stop - first, 0, strip, depth, column, left, right)
+        # The left operand is read in runs, which are as far apart in one row as in any other.
+        breaks = len(self._summed) - contiguous_axes(self._left, len(self._summed))
+        runs = dims.evaluate(dims.product(self._summed[:breaks]), {})
+        lines = depth * self._right.dtype.itemsize // self._size
+        elements = elements_of(frames[0])
+        with code.loop(left, right, self._width) as column, elements.loop(0, runs, runs) as run:
+            origin = (0,) * len(self._left.shape)
+            at = (*origin[: len(self._leading)], *delinearize(run, self._summed[:breaks]))
+            skip = self._offset((*at, *origin[len(at) :])) - self._offset(origin)
+            line = elements.number(run * (lines // max(runs, 1)))
+            strip = (
+                self._arguments[Argument.PACKED]
+                + (column * lines + line * self._width) * self._size
+            )
+            part = line, lines // max(runs, 1)
+            self._multiply(stop - first, elements.number(skip), strip, *part, column, left, right)
         with each_frame() as (elements, low, high, place):
             self._finish(elements, low, high, place, left, right)
 
+    def _offset(self, index: Index) -> Dim:
+        base, at = through_views(self._left, index)
+        return linearize(at, base.shape)
+
     def write_batched(self, elements: Elements, unit: Register) -> None:
-        code, executable = self._code, self._executable
+        executable = self._executable
         *batch, height = self._leading
         ids = workgroup_ids(elements, executable, unit)
-        top, bottom = block_range(elements, executable, 1, ids[1], height)
-        left, right = block_range(elements, executable, 2, ids[2], self._columns)
-        depth, count = elements.number(self._left.shape[-1]), dims.product(batch)
+        rows = block_range(elements, executable, 1, ids[1], height)
+        columns = block_range(elements, executable, 2, ids[2], self._columns)
+        count = dims.product(batch)
         with elements.loop(*block_range(elements, executable, 0, ids[0], count), count) as matrix:
-            at = delinearize(matrix, batch)
-            self._list_rows(elements, top, bottom, -top, at)
-            with (
-                code.loop(left, right, self._width) as column,
-                code.loop(0, depth.max(1), DEPTH_BLOCK) as start,
-                elements.nested(),
-            ):
-                stop = (start + DEPTH_BLOCK).min(depth)
-                self._pack(elements, at, start, stop, column, (column + self._width).min(right))
-                strip = self._scratch + _STRIP
-                self._multiply(bottom - top, start, strip, stop - start, column, left, right)
-            with code.when(top < bottom), elements.nested():
-                self._finish(elements, top, bottom, -top, left, right, at)
+            self.write_block(elements, delinearize(matrix, batch), *rows, *columns)
+
+    def write_block(
+        self,
+        elements: Elements,
+        batch: Index,
+        top: Register,
+        bottom: Register,
+        left: Register,
+        right: Register,
+    ) -> None:
+        """One block of one product whose right operand is not a weight."""
+        code, depth = self._code, elements.number(self._left.shape[-1])
+        self._list_rows(elements, top, bottom, -top, batch)
+        with (
+            code.loop(left, right, self._width) as column,
+            code.loop(0, depth.max(1), DEPTH_BLOCK) as start,
+            elements.nested(),
+        ):
+            stop = (start + DEPTH_BLOCK).min(depth)
+            self._pack(elements, batch, start, stop, column, (column + self._width).min(right))
+            strip = self._scratch + _STRIP
+            self._multiply(bottom - top, start, strip, start, stop - start, column, left, right)
+        with code.when(top < bottom), elements.nested():
+            self._finish(elements, top, bottom, -top, left, right, batch)
 
     @contextmanager
     def _each_row(
@@ -128,23 +159,27 @@ class Matmul:
         self, elements: Elements, low: Register, high: Register, place: Register, batch: Index = ()
     ) -> None:
         with self._each_row(elements, low, high, place, batch) as (row, slot):
-            (self._scratch + _ROWS)[slot] = elements.address(self._left, (*row, 0))
+            (self._scratch + _ROWS)[slot] = elements.address(
+                self._left, (*row, *[0] * len(self._summed))
+            )
 
     def _multiply(
         self,
         count: Register,
-        start: Register | int,
+        skip: Register,
         strip: Register,
+        done: Register,
         depth: Register | int,
         column: Register,
         left: Register,
         right: Register,
     ) -> None:
+        """Add `depth` more lines to the sums of one strip, of which `done` are in already."""
         size, scratch = self._size, self._scratch
-        operands = scratch + _ROWS, count, start * size, strip, self._width * size, depth
+        operands = scratch + _ROWS, count, skip * size, strip, depth
         sums = scratch + _SUMS + (column - left) * size
-        results = (right - column).min(self._width), sums, self._pitch * size, start
-        self._code.call(self._arguments[Argument.MULTIPLY], "i64", *operands, *results)
+        results = (right - column).min(self._width), sums, self._pitch * size, done
+        self._code.call(self.strip.symbol, "i64", *operands, *results, int(self._is_packed))
 
     def _finish(
         self,

@@ -7,17 +7,21 @@ import functools
 import threading
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DeviceClosed, OutOfMemory
 from ..queues.blocks import Block
 from ..queues.callbacks import LOCK, deliver, gather
 from ..queues.execution import Execute
+from ..queues.storage import Storage, address_of
+from ..scheduler.ir import Array
 from .dispatcher import EXPORTS, Pool, write_dispatcher
 from .frames import SCRATCH_BYTES, Frame, Status
 from .generate import load
+from .groups import MAX_SHARES
 from .reference import out_of_range
+from .spans import LOG_ADDRESS
 
 if TYPE_CHECKING:
     from .recording import NativeRecording
@@ -26,7 +30,7 @@ INLINE_WORK = 4_000_000
 """Less work than this, some tens of microseconds, takes no longer than handing it to a lane."""
 
 _NEXT, _PRIORITY, _STATUS = int(Frame.NEXT), int(Frame.PRIORITY), int(Frame.STATUS)
-_VALUES = int(Frame.VALUES)
+_WORK, _VALUES = int(Frame.WORK), int(Frame.VALUES)
 
 
 class _Entries:
@@ -36,8 +40,8 @@ class _Entries:
         self._library = load("dispatcher", write_dispatcher, EXPORTS)
         self.open, self.stop = (self._bind(ctypes.PYFUNCTYPE, name, 1) for name in ("open", "stop"))
         self.submit = self._bind(ctypes.PYFUNCTYPE, "submit", 2)
-        self.run_here = self._bind(ctypes.PYFUNCTYPE, "run_here", 2)
-        self.lane = self._bind(ctypes.CFUNCTYPE, "lane", 2)
+        self.run_here = self._bind(ctypes.PYFUNCTYPE, "run_here", 3)
+        self.lane = self._bind(ctypes.CFUNCTYPE, "lane", 3)
         self.collect = self._bind(ctypes.CFUNCTYPE, "collect", 1)
         self.scratch = Block(SCRATCH_BYTES)
         """For `run_here`, whose callers the GIL takes one at a time."""
@@ -57,14 +61,13 @@ class NativeLanes:
         self._native = entries()
         self._pool = Block(8 * Pool.WORDS)
         self._pool.bytes.fill(0)
+        words = self._pool.bytes.view("i8")
+        words[Pool.LOG], words[Pool.SHARES] = LOG_ADDRESS.buffer_info()[0], min(count, MAX_SHARES)
         self._native.open(self._pool.address)
         self._launches: dict[int, Launch] = {}
         self._staged: list[Launch] = []
         self._threads: list[threading.Thread] = []
         self._started = self._closed = False
-
-    def run_here(self, launch: Launch) -> None:
-        self._native.run_here(launch.frame.buffer_info()[0], self._native.scratch.address)
 
     def put(self, launch: Launch, patient: bool) -> None:
         """A `patient` launch may wait for those that other tasks are about to submit."""
@@ -95,7 +98,8 @@ class NativeLanes:
             started, self._started = self._started, True
         if started:
             return
-        work = [("retire", self._retire), *((str(n), self._lane) for n in range(self._count))]
+        lanes = ((str(n), functools.partial(self._lane, n)) for n in range(self._count))
+        work: list[tuple[str, Any]] = [("retire", self._retire), *lanes]
         try:
             for name, target in work:
                 thread = threading.Thread(target=target, name=f"timelane-{name}", daemon=True)
@@ -107,9 +111,9 @@ class NativeLanes:
                 self._started = False
                 raise
 
-    def _lane(self) -> None:
+    def _lane(self, number: int) -> None:
         scratch = Block(SCRATCH_BYTES)
-        self._native.lane(self._pool.address, scratch.address)
+        self._native.lane(self._pool.address, scratch.address, number)
 
     def _retire(self) -> None:
         while address := self._native.collect(self._pool.address):
@@ -132,23 +136,45 @@ class NativeLanes:
                 thread.join(max(deadline - time.monotonic(), 0))
 
 
+class NativeCommands:
+    """A native recording on one device."""
+
+    def __init__(self, recording: NativeRecording, lanes: Callable[[], NativeLanes]) -> None:
+        self.recording, self.lanes = recording, lanes
+        self._room = INLINE_WORK - recording.fixed_work
+        self.is_light = self._room > 0
+        native = entries()
+        self._run_here, self._scratch = native.run_here, native.scratch.address
+
+    def executor(
+        self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
+    ) -> Launch:
+        frame = array("q", self.recording.frame_words(*sizes))
+        return Launch(self, frame, ready and frame[_WORK] < self._room, patient)
+
+    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
+        frame = array("q", self.recording.frame_words(*sizes))
+        if frame[_WORK] >= self._room:
+            return False
+        for slot, each in enumerate(arrays, _VALUES):
+            frame[slot] = address_of(each)
+        self.run_here(frame)
+        return not frame[_STATUS]
+
+    def run_here(self, frame: array[int]) -> None:
+        self._run_here(frame.buffer_info()[0], self._scratch, LOG_ADDRESS[0])
+
+
 class Launch:
     """The executor of one submission of a native recording."""
 
-    __slots__ = ("frame", "_recording", "_lanes", "_operation", "_inline", "_patient")
+    __slots__ = ("frame", "_commands", "_operation", "_inline", "_patient")
 
     def __init__(
-        self,
-        recording: NativeRecording,
-        lanes: NativeLanes,
-        sizes: Sequence[int],
-        ready: bool,
-        patient: bool,
+        self, commands: NativeCommands, frame: array[int], inline: bool, patient: bool
     ) -> None:
-        """`ready` says that there is nothing to wait for, so the submitter may do the work."""
-        self.frame = array("q", recording.frame_words(*sizes))
-        self._recording, self._lanes, self._patient = recording, lanes, patient
-        self._inline = ready and self.frame[Frame.WORK] + recording.fixed_work < INLINE_WORK
+        self.frame = frame
+        self._commands, self._inline, self._patient = commands, inline, patient
         self._operation: Execute | None = None
 
     @property
@@ -162,10 +188,10 @@ class Launch:
         for slot, storage in enumerate(operation.storages, _VALUES):
             frame[slot] = storage.address
         if self._inline:
-            self._lanes.run_here(self)
+            self._commands.run_here(frame)
             self.retire()
         else:
-            self._lanes.put(self, self._patient)
+            self._commands.lanes().put(self, self._patient)
 
     def stop(self) -> None:
         self.frame[_STATUS] = Status.CANCELLED
@@ -177,6 +203,6 @@ class Launch:
             operation.retire()
         elif frame[_STATUS] == Status.OUT_OF_RANGE:
             check, index, size = frame[Frame.FAULT_CHECK : Frame.FAULT_SIZE + 1]
-            operation.retire(out_of_range(self._recording.checks[check], index, size))
+            operation.retire(out_of_range(self._commands.recording.checks[check], index, size))
         else:  # If it was cancelled, it has its error already.
             operation.retire(OutOfMemory("the system has no memory left to schedule kernels"))

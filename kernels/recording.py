@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..queues.blocks import Block
+from ..queues.callbacks import LOCK
 from ..scheduler import dims
 from ..scheduler.dims import Dim
-from ..scheduler.indexing import find
 from ..scheduler.ir import Array, Function, Op, Program, Value
 from .commands import place_of, waves_of
-from .frames import MAX_WAVE, Frame
-from .generate import load_kernel, load_multiply, packed_matmul
-from .target import host
-from .tiles import pack, tile_width
+from .frames import MAX_WAVE, Dispatch, Frame
+from .generate import load_kernel, packed_matmul, strip_of
+from .spans import RECORDINGS
+from .tiles import pack
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
@@ -45,6 +45,8 @@ class NativeRecording:
 
     def __init__(self, commands: Function, program: Program, weights: Weights) -> None:
         self.checks: list[str] = []
+        self.dispatches: dict[int, tuple[str, str]] = {}
+        """The kernel and source location of each dispatch, by the address of its record."""
         self.fixed_work = 0
         self._program, self._weights = program, weights
         self._held: list[object] = []
@@ -54,12 +56,17 @@ class NativeRecording:
         for number, wave in enumerate(waves_of(commands)):
             for part in (wave[start : start + MAX_WAVE] for start in range(0, len(wave), MAX_WAVE)):
                 records = [word for dispatch in part for word in self._record(dispatch)]
-                words += [len(part), self._table(records), number]
+                words += [len(part), table := self._table(records), number]
+                for place, dispatch in enumerate(part):
+                    address = table + 8 * Dispatch.WORDS * place
+                    self.dispatches[address] = (dispatch.attrs["entry"], dispatch.location)
         header: list[Dim] = [0] * Frame.VALUES
         header[Frame.RECORDING] = self._table([*words, 0, 0, 0])
         header[Frame.WORK], header[Frame.PROGRESS] = commands.attrs["work"], -1
         frame = [*header, *[0] * len(self._bindings), *self._slots]
         self.frame_words = _compile(frame, commands.attrs["sizes"])
+        with LOCK:
+            RECORDINGS.add(self)
 
     def _table(self, words: Sequence[int]) -> int:
         table = array("q", words)
@@ -79,14 +86,11 @@ class NativeRecording:
     def _record(self, dispatch: Op) -> list[int]:
         executable = self._program.functions[dispatch.attrs["entry"]]
         body, attrs = executable.body, executable.attrs
-        kernel = load_kernel(executable)
+        kernel = load_kernel(executable, self._program.functions)
         self._held.append(kernel)
         operands = dict(zip(body.arguments, dispatch.operands, strict=True))
         grain = columns = 1
-        packed = multiply = 0
-        if (matmul := find(body, "matmul")) is not None:
-            self._held.append(library := load_multiply(matmul.result.dtype))
-            multiply = library.addresses["multiply"]
+        packed = 0
         if (matmul := packed_matmul(executable)) is not None:
             loaded = matmul.operands[1]
             assert loaded.op is not None
@@ -94,12 +98,12 @@ class NativeRecording:
             constant = place_of(operands[binding])[0].op
             assert constant is not None
             weight = constant.attrs["value"]
-            packed = self._weights.address(weight, tile_width(attrs["panel"], weight.dtype, host()))
+            packed = self._weights.address(weight, strip_of(executable).width)
             grain, columns = attrs["block"][0], attrs["workgroups"][1]
             self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
                 del operands[binding]  # Only its packed form is read.
-        arguments = [len(self.checks), packed, multiply]
+        arguments = [len(self.checks), packed]
         for binding in body.arguments:
             unread = [int(Frame.ZERO)] * 3
             arguments += self._address(operands[binding]) if binding in operands else unread

@@ -38,11 +38,18 @@ def _bind(formal: Sequence[Any], actual: Sequence[int]) -> Sizes:
 
 
 class ReferenceRecording:
+    is_light = False
+
     def __init__(self, commands: Function, program: Program) -> None:
         self._commands, self._program = commands, program
         self._waves = waves_of(commands)
 
-    def executor(self, sizes: Sequence[int], storages: Sequence[Storage]) -> PythonExecutor:
+    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
+        return False
+
+    def executor(
+        self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
+    ) -> PythonExecutor:
         known = _bind(self._commands.attrs["sizes"], sizes)
         bound = dict(zip(self._commands.body.arguments, storages, strict=True))
 
@@ -66,28 +73,46 @@ class ReferenceRecording:
                 accesses.append(Access(storages[base], start, stop, access != "read"))
         actual = [dims.evaluate(size, sizes) for size in dispatch.attrs["sizes"]]
         inner = _bind(executable.attrs["sizes"], actual)
-        run = partial(_run, executable, places, inner, dispatch.attrs.get("checks", ()))
+        run = partial(
+            _run, self._program, executable, places, inner, dispatch.attrs.get("checks", ())
+        )
         name = "transfer" if dispatch.attrs.get("transfer") else f"dispatch {executable.name}"
         return Step(name, 1, run, accesses)
 
 
 def _run(
+    program: Program,
     executable: Function,
     places: Sequence[tuple[Storage | Array, int, Any]],
     sizes: Sizes,
     checks: Sequence[str],
     workgroup: int,
 ) -> None:
-    values: dict[Value, Array] = {}
-    for binding, (base, start, type) in zip(executable.body.arguments, places, strict=True):
+    def view(base: Storage | Array, start: int, type: Any) -> Array:
         if isinstance(base, Storage):
             base = base.bytes()[start : start + type.nbytes].view(type.dtype)
-        values[binding] = base.reshape(type.shape)
+        return base.reshape(type.shape)
+
+    fault = _evaluate(program, executable, [view(*place) for place in places], sizes)
+    if fault is not None:
+        # Raised here, because a traceback that held the views would keep their memory from reuse.
+        raise out_of_range(checks[fault[0]], *fault[1:])
+
+
+def _evaluate(
+    program: Program, executable: Function, bindings: Sequence[Array], sizes: Sizes
+) -> tuple[int, int, int] | None:
+    """Gives the number of the check that failed, if one did, with the index and its bound."""
+    values = dict(zip(executable.body.arguments, bindings, strict=True))
     checked = 0
     try:
         for op in executable.body.ops:
             arrays = [values[operand] for operand in op.operands]
-            if op.name == "store":
+            if op.name == "dispatch":
+                stage = program.functions[op.attrs["entry"]]
+                inner = _bind(stage.attrs["sizes"], concrete_attrs(op, sizes)["sizes"])
+                _evaluate(program, stage, arrays, inner)
+            elif op.name == "store":
                 window(arrays[0], arrays[1].shape, concrete_attrs(op, sizes))[...] = arrays[1]
             elif op.name == "store.scatter":
                 with np.errstate(all="ignore"):
@@ -96,7 +121,5 @@ def _run(
                 values[op.result] = run_reference(op, arrays, sizes)
             checked += len(checked_indices(op))
     except OutOfRange as error:
-        raise out_of_range(checks[checked + error.operand], error.index, error.size) from None
-    finally:
-        # A traceback would keep these views, and so keep their memory from reuse.
-        values.clear()
+        return checked + error.operand, error.index, error.size
+    return None

@@ -38,6 +38,18 @@ class Target:
         """The rows and vectors of matmul accumulators that fit in registers with their operands."""
         return (6, 2) if self.is_x86 and not self._has("avx512f") else (8, 3)
 
+    @property
+    def pair_product(self) -> str | None:
+        """The intrinsic that multiplies a register of int16 and adds neighbours, if there
+        is one.
+        """
+        feature, name = {
+            64: ("avx512bw", "avx512.pmaddw.d.512"),
+            32: ("avx2", "avx2.pmadd.wd"),
+            16: ("sse2", "sse2.pmadd.wd"),
+        }[self.vector_bytes]
+        return f"llvm.x86.{name}" if self._has(feature) else None
+
 
 @functools.cache
 def host() -> Target:
@@ -99,8 +111,11 @@ def listing(text: str, target: Target) -> str:
 class Library:
     """An object file loaded into this process. Its code stays there for as long as this lives."""
 
-    def __init__(self, image: bytes, exports: Sequence[str]) -> None:
+    def __init__(self, image: bytes, exports: Sequence[str], imports: Sequence["Library"]) -> None:
+        self._imports = imports
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name, address in (item for library in imports for item in library.addresses.items()):
+            builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
         with _lock:

@@ -2,102 +2,194 @@
 
 Each sum adds its products one by one in the order of k, whichever tile it falls in. So a result
 does not depend on how rows are grouped, or on what else is in a batch.
+
+A matmul of int16 takes two neighbouring elements along k as one 32-bit element.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ..queues.blocks import Block
 from ..scheduler.ir import Array, DType
 from .arithmetic import kind_of
-from .assembly import Code, Register
+from .assembly import Code, Register, Variable
 from .target import Target
 
 CACHE_LINE = 64
-PREFETCH_DISTANCE = 4096
+STREAM_DISTANCE = 4096
+"""How far ahead a lone tile fetches the strip that it is reading."""
+SPARSE = 4
+"""From this many tiles on, each issues this many times fewer prefetches."""
 
 
-def tile_width(panel: int, dtype: DType, target: Target) -> int:
-    """The most columns that fit in registers and divide a panel evenly."""
-    lanes = target.vector_bytes // dtype.itemsize
-    return max(n * lanes for n in range(1, target.tile[1] + 1) if panel % (n * lanes) == 0)
+class Strip(NamedTuple):
+    """A kind of right operand: lines of `width` elements."""
+
+    dtype: DType
+    width: int
+
+    @property
+    def element(self) -> DType:
+        return np.dtype(np.int32) if self.dtype == np.int16 else self.dtype
+
+    @property
+    def line_bytes(self) -> int:
+        return self.width * self.element.itemsize
+
+    @property
+    def symbol(self) -> str:
+        return f"multiply_{self.dtype}_{self.width}"
+
+
+def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
+    """The widest that fits in registers and divides a panel evenly."""
+    lanes = target.vector_bytes // max(dtype.itemsize, 4)
+    widths = (n * lanes for n in range(1, target.tile[1] + 1))
+    return Strip(dtype, max(width for width in widths if panel % width == 0))
 
 
 def pack(weight: Array, width: int) -> Block:
     """`weight` as strips of `width` columns, each contiguous; the last is padded with zeros."""
+    if weight.dtype == np.int16:
+        weight = np.stack([weight[::2], weight[1::2]], -1).view(np.int32)[..., 0]
     depth, columns = weight.shape
-    strips = -(-columns // width)
+    whole, strips = columns // width, -(-columns // width)
     block = Block(strips * depth * width * weight.itemsize)
     packed = block.bytes.view(weight.dtype).reshape(strips, depth, width)
-    for number, strip in enumerate(packed):
-        part = weight[:, number * width : (number + 1) * width]
-        np.copyto(strip[:, : part.shape[1]], part)
-        strip[:, part.shape[1] :] = 0
+    # In pieces, so that the other threads of a process that is loading a model get the GIL.
+    for first in range(0, whole, 64):
+        count = min(64, whole - first)
+        part = weight[:, first * width : (first + count) * width]
+        packed[first : first + count] = part.reshape(depth, count, width).swapaxes(0, 1)
+    packed[whole:] = 0
+    packed[whole:, :, : columns - whole * width] = weight[:, whole * width :]
     return block
 
 
-def write_multiply(dtype: DType, target: Target) -> str:
-    """`multiply(rows, count, skip, strip, stride, depth, columns, sums, pitch, resume)`.
+def write_multiply(kind: Strip, target: Target) -> str:
+    """`multiply(rows, count, skip, strip, depth, columns, sums, pitch, resume, cold)`.
 
     It multiplies `count` rows, whose addresses are at `rows`, each from `skip` bytes on, by the
-    first `columns` columns of `strip`, whose `depth` lines are `stride` bytes apart. The results go
-    to lines `pitch` bytes apart at `sums`, and if `resume` is set they start from what is there.
+    first `columns` columns of the `depth` lines at `strip`. The results go to lines `pitch` bytes
+    apart at `sums`, and if `resume` is set they start from what is there.
+
+    With `cold`, the tiles share out the fetching of what follows the strip, so that memory is kept
+    busy all the time, and not only while the first tile runs.
     """
     code = Code()
-    height, width = target.tile
-    lanes = target.vector_bytes // dtype.itemsize
-    shapes = [(rows, vectors) for rows in range(1, height + 1) for vectors in range(1, width + 1)]
-    for rows, vectors in shapes:
-        with code.function(f"tile{rows}x{vectors}", 8, inline=False) as parameters:
-            _write_tile(code, dtype, target, rows, vectors, parameters)
-    with code.function("multiply", 10) as parameters:
-        addresses, count, skip, strip, stride, depth, columns, sums, pitch, resume = parameters
+    height = target.tile[0]
+    lanes = target.vector_bytes // kind.element.itemsize
+    full = kind.width // lanes
+    shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
+    shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
+    for shape in shapes:
+        with code.function("tile{}x{}x{}".format(*shape), 9, inline=False) as parameters:
+            _Tile(code, kind, target, *shape).write(*parameters)
+    with code.function(kind.symbol, 10) as parameters:
+        addresses, count, skip, strip, depth, columns, sums, pitch, resume, cold = parameters
         needed = (columns + (lanes - 1)) // lanes
-        tiles = (count + (height - 1)) // height
-        done = code.variable(0)
+        tiles = ((count + (height - 1)) // height).max(1)
+        # Even tiles: 6 + 6 rows are faster than 8 + 4.
+        least, extra = count // tiles, count % tiles
+        sparse = (tiles >= SPARSE) & needed.equals(full) & (least >= height - 1)
+        spacing = sparse.select(SPARSE, 1)
+        span = cold.equals(0).select(0, depth * kind.line_bytes)
+        following = strip + tiles.equals(1).select(span.min(STREAM_DISTANCE), span)
+        share, pace = span // tiles, cold.equals(0).select(0, spacing * CACHE_LINE // tiles)
         with code.loop(0, tiles) as tile:
-            # Even tiles: 6 + 6 rows are faster than 8 + 4.
-            first, left = done.get(), tiles - tile
-            taken = (count - first + left - 1) // left
-            arguments = addresses.word(first), skip, strip, stride, depth, sums + first * pitch
-            for rows, vectors in shapes:
-                with code.when((taken * 8 + needed).equals(rows * 8 + vectors)):
-                    code.call(f"tile{rows}x{vectors}", "i64", *arguments, pitch, resume)
-            done.set(first + taken)
+            first = tile * least + tile.min(extra)
+            taken = least + (tile < extra).convert("zext", "i64")
+            arguments = addresses.word(first), skip, strip, depth, sums + first * pitch, pitch
+            for rows, vectors, gap in shapes:
+                chosen = (taken * 8 + needed) * 8 + spacing
+                with code.when(chosen.equals((rows * 8 + vectors) * 8 + gap)):
+                    ahead = following + tile * share, pace
+                    code.call(f"tile{rows}x{vectors}x{gap}", "i64", *arguments, resume, *ahead)
     return code.text()
 
 
-def _write_tile(
-    code: Code, dtype: DType, target: Target, height: int, width: int, parameters: list[Register]
-) -> None:
-    addresses, skip, strip, stride, depth, sums, pitch, resume = parameters
-    kind, size, step = kind_of(dtype), dtype.itemsize, target.vector_bytes
-    lanes = step // size
-    rows = [(addresses[row] + skip).pointer() for row in range(height)]
-    cells = [(row, column) for row in range(height) for column in range(width)]
-    totals = {cell: code.variable(code.constant(0, kind, lanes)) for cell in cells}
-    with code.when(resume.differs(0)):
+class _Tile:
+    def __init__(
+        self, code: Code, kind: Strip, target: Target, height: int, width: int, spacing: int
+    ) -> None:
+        self._code, self._strip, self._target = code, kind, target
+        self._height, self._width, self._spacing = height, width, spacing
+        self._kind = kind_of(kind.element)
+        self._lanes = target.vector_bytes // kind.element.itemsize
+
+    def write(self, *parameters: Register) -> None:
+        addresses, skip, strip, depth, sums, pitch, resume, ahead, pace = parameters
+        code, kind, lanes, step = self._code, self._kind, self._lanes, self._target.vector_bytes
+        rows = [(addresses[row] + skip).pointer() for row in range(self._height)]
+        cells = [(row, column) for row in range(self._height) for column in range(self._width)]
+        totals = {cell: code.variable(code.constant(0, kind, lanes)) for cell in cells}
+        with code.when(resume.differs(0)):
+            for (row, column), total in totals.items():
+                total.set((sums + pitch * row + column * step).load(kind, lanes))
+
+        # Counting costs instructions that a core shared with another thread cannot spare.
+        line = self._strip.line_bytes
+        unroll = (8 if self._spacing > 1 else 4) if self._width * step == line else 1
+        fetches = -(-unroll * line // (CACHE_LINE * self._spacing))
+        cursor, whole = code.variable(ahead), depth - depth % unroll
+        with code.loop(0, whole, unroll) as k:
+            for n in range(unroll):
+                for _ in range((n + 1) * fetches // unroll - n * fetches // unroll):
+                    _prefetch(cursor.get())
+                    cursor.set(cursor.get() + pace)
+                self._step(rows, strip.pointer(), k, n, totals)
+        if unroll > 1:
+            with code.loop(whole, depth) as k:
+                self._step(rows, strip.pointer(), k, 0, totals)
         for (row, column), total in totals.items():
-            total.set((sums + pitch * row + column * step).load(kind, lanes))
-    with code.loop(0, depth) as k:
-        line = strip + k * stride
-        for offset in range(0, width * step, CACHE_LINE):
-            _prefetch(line + (PREFETCH_DISTANCE + offset))
-        right = [(line + column * step).load(kind, lanes) for column in range(width)]
+            (sums + pitch * row + column * step).store(total.get())
+
+    def _step(
+        self,
+        rows: list[Register],
+        strip: Register,
+        k: Register,
+        n: int,
+        totals: dict[tuple[int, int], Variable],
+    ) -> None:
+        """Add the products for line `k + n`."""
+        code, kind, lanes, width = self._code, self._kind, self._lanes, self._strip.width
+
+        def element(start: Register, position: Register, offset: int) -> Register:
+            base = code.emit("ptr", 0, f"getelementptr {kind}, {start}, {position}")
+            return code.emit("ptr", 0, f"getelementptr {kind}, {base}, i64 {offset}")
+
+        right = [
+            element(strip, k * width, n * width + column * lanes).load(kind, lanes)
+            for column in range(self._width)
+        ]
         for row, start in enumerate(rows):
-            address = code.emit("ptr", 0, f"getelementptr {kind}, {start}, {k}")
-            left = address.load(kind).widen(lanes)
-            for column in range(width):
+            left = element(start, k, n).load(kind).widen(lanes)
+            for column in range(self._width):
                 total = totals[row, column]
-                if left.is_float:
-                    total.set(left.intrinsic("fmuladd", right[column], total.get()))
-                else:
-                    total.set(left * right[column] + total.get())
-    for (row, column), total in totals.items():
-        (sums + pitch * row + column * step).store(total.get())
+                total.set(self._multiply_add(left, right[column], total.get()))
+
+    def _multiply_add(self, left: Register, right: Register, total: Register) -> Register:
+        if left.is_float:
+            return left.intrinsic("fmuladd", right, total)
+        if self._strip.dtype != np.int16:
+            return left * right + total
+        code, lanes = self._code, self._lanes
+        if (name := self._target.pair_product) is None:
+            low = ((left << 16) >> 16) * ((right << 16) >> 16)
+            return total + low + (left >> 16) * (right >> 16)
+        halves = [
+            code.emit("i16", 2 * lanes, f"bitcast {each} to <{2 * lanes} x i16>")
+            for each in (left, right)
+        ]
+        summed = total + code.call(name, "i32", *halves, lanes=lanes)
+        # Left alone, LLVM regroups integer sums in a way that runs out of registers.
+        return code.emit("i32", lanes, f'call {summed.type} asm sideeffect "", "=v,0"({summed})')
 
 
 def _prefetch(address: Register) -> None:
-    """A hint, which never faults: for reading, into every level of the data cache."""
+    """A hint, which never faults: for reading, into the second level of the data cache."""
     code = address.code
-    flags = (code.constant(flag, "i32") for flag in (0, 3, 1))
+    flags = (code.constant(flag, "i32") for flag in (0, 2, 1))
     code.call("llvm.prefetch.p0", "void", address.pointer(), *flags)

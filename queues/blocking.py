@@ -1,9 +1,9 @@
 """Putting a whole thread to sleep, without stranding what depended on that thread."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Protocol
-from weakref import WeakSet
 
 from ..errors import LoopError
 from .callbacks import LOCK, catch_up
@@ -26,7 +26,7 @@ class Helper(Protocol):
     def help(self, sleeper: "ThreadSleeper | None") -> None: ...
 
 
-helpers: WeakSet[Helper] = WeakSet()
+helpers: dict[int, weakref.ref[Helper]] = {}
 
 
 class ThreadSleeper:
@@ -69,10 +69,9 @@ class ThreadSleeper:
 
 def call_helpers(sleeper: ThreadSleeper | None) -> None:
     if helpers:
-        with LOCK:
-            present = tuple(helpers)
-        for helper in present:
-            helper.help(sleeper)
+        for ref in helpers.copy().values():
+            if (helper := ref()) is not None:
+                helper.help(sleeper)
 
 
 def refuse_deadlock(points: Iterable[Point], timeout: float | None, instead: str) -> None:

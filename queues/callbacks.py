@@ -44,16 +44,39 @@ def deliver(notices: Iterable[Notice], afterwards: Callable[[], object] | None =
     operations takes no stack, however long it is.
     """
     backlog = _thread_state.backlog
-    backlog.notices.extend(notices)
+    waiting, later = backlog.notices, backlog.afterwards
+    waiting.extend(notices)
     if afterwards is not None:
-        backlog.afterwards.append(afterwards)
-    if not backlog.draining:
-        _drain(backlog)
+        later.append(afterwards)
+    if backlog.draining:
+        return
+    raised: BaseException | None = None
+    try:
+        backlog.draining = True
+        while waiting or later:
+            if not waiting:
+                later.popleft()()
+                continue
+            callbacks, error = waiting.popleft()
+            for callback in callbacks:
+                try:
+                    callback(error)
+                except BaseException as interruption:  # Ctrl-C must not strand the other waiters.
+                    raised = raised or interruption
+    finally:
+        backlog.draining = False
+    if raised is not None:
+        raise raised
 
 
 def catch_up() -> None:
     """Run this thread's backlog now. A thread must do so before it blocks."""
-    _drain(_thread_state.backlog)
+    backlog = _thread_state.backlog
+    outer, backlog.draining = backlog.draining, False
+    try:
+        deliver(())
+    finally:
+        backlog.draining = outer
     stop_gathering()
 
 
@@ -80,27 +103,6 @@ def stop_gathering() -> None:
     gathered, backlog.gathered = backlog.gathered, None
     for hand_over in gathered or ():
         hand_over()
-
-
-def _drain(backlog: _Backlog) -> None:
-    notices, afterwards, outer = backlog.notices, backlog.afterwards, backlog.draining
-    raised: BaseException | None = None
-    try:
-        backlog.draining = True
-        while notices or afterwards:
-            if not notices:
-                afterwards.popleft()()
-                continue
-            callbacks, error = notices.popleft()
-            for callback in callbacks:
-                try:
-                    callback(error)
-                except BaseException as interruption:  # Ctrl-C must not strand the other waiters.
-                    raised = raised or interruption
-    finally:
-        backlog.draining = outer
-    if raised is not None:
-        raise raised
 
 
 def from_finalizer(action: Callable[[], object]) -> None:

@@ -217,6 +217,8 @@ class DeviceCore:
         """An operation has stopped running, and everything that this made ready has started."""
         with LOCK:
             self._running -= 1
+            if self._running:
+                return
         self._review()
 
     def _review(self) -> None:
@@ -232,10 +234,10 @@ class DeviceCore:
     # The simulator overrides the rest, to choose when work runs and to see what it touches.
 
     def _host_start(self, operation: HostCall, task: Task) -> None:
-        if operation._needs_loop() is None:
-            self._host_lanes.put(task, operation.priority)
-        else:
+        if operation._on_loop:
             task()
+        else:
+            self._host_lanes.put(task, operation.priority)
 
     def _observe(self, operation: Operation, wave: Sequence[Step]) -> None:
         """`wave` is about to run."""

@@ -33,7 +33,7 @@ class Executor(Protocol):
 class Execute(Operation):
     """A submission of commands, which keeps their storages from reuse while they run."""
 
-    __slots__ = ("executor", "storages", "mask", "_using")
+    __slots__ = ("executor", "storages", "mask", "has_begun")
 
     kind = "execute"
 
@@ -50,12 +50,12 @@ class Execute(Operation):
         self.executor: Executor | None = executor
         self.storages = storages
         self.mask = mask
-        self._using = False
+        self.has_begun = False
 
     def start(self) -> None:
         assert self.executor is not None
         use(self.storages)
-        self._using = True
+        self.has_begun = True
         self.executor.launch(self)
 
     def stop(self) -> None:
@@ -64,7 +64,7 @@ class Execute(Operation):
 
     def release(self) -> None:
         storages, self.storages, self.executor = self.storages, (), None
-        if self._using:
+        if self.has_begun:
             unuse(storages)
 
 

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled, InputError, LoopError
@@ -50,7 +51,7 @@ class HostCall(Operation):
         context: contextvars.Context,
         waker: Waker | None,
     ) -> None:
-        super().__init__(device, site, owner)
+        Operation.__init__(self, device, site, owner)
         if not callable(fn):
             raise InputError(f"call takes a callable, but got {type(fn).__name__}")
         self._fn: Any = fn
@@ -58,7 +59,8 @@ class HostCall(Operation):
         self._name = getattr(fn, "__name__", None) or type(fn).__name__
         self._context: Any = context
         self._waker = waker
-        self._on_loop = is_async(fn)
+        plain = type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE
+        self._on_loop = not plain and is_async(fn)
         self._cancel_task: Action | None = None
         if self._on_loop and waker is None:
             raise self._no_loop()
@@ -74,18 +76,21 @@ class HostCall(Operation):
 
     def _enter(self) -> Any:
         inside_host_call.set(self)
-        return self._fn(*[a._outcome() if isinstance(a, Pending) else a for a in self._args])
+        args = self._args
+        if args:
+            args = tuple([a._outcome() if isinstance(a, Pending) else a for a in args])
+        return self._fn(*args)
 
     def _run(self) -> None:
         if self._error is not None:
             self.retire()
             return
         try:
-            result = self.device._perform(self, self.label(), self._context.run, self._enter)
+            result = self.device._perform(self, self._name, self._context.run, self._enter)
         except BaseException as error:
             self.retire(error)
             return
-        if inspect.iscoroutine(result):  # Such as from `lambda: fetch(url)`.
+        if type(result) is CoroutineType:  # Such as from `lambda: fetch(url)`.
             self._fn, self._args, self._on_loop = (lambda: result), (), True
             self._move_to_loop(result.close)
         else:

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -38,6 +39,8 @@ class ThreadLanes:
         self._name = name
         self._elastic = elastic
         self._ready: dict[int, list[tuple[int, int, Task]]] = {}
+        self._plain: deque[Task] = deque()
+        """Tasks in order of arrival, for as long as none has a priority or a mask."""
         self._order = itertools.count()
         self._bells: dict[int, threading.Lock] = {}
         self._threads: dict[int, threading.Thread] = {}
@@ -46,14 +49,30 @@ class ThreadLanes:
         self._closed = False
 
     def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
-        with LOCK:
-            order = next(self._order)
-            rank = order - HEAD_START * max(min(priority, 64), -64)
-            heapq.heappush(self._ready.setdefault(mask, []), (rank, order, task))
-            if self._roused & mask:
+        if not priority and mask == ANY_LANE and not self._ready:
+            # No lock: a roused lane stops counting as such before it looks for work.
+            self._plain.append(task)
+            if self._roused:
                 return
+        else:
+            with LOCK:
+                while self._plain and (earlier := self._take_plain()) is not None:
+                    self._rank(earlier, 0, ANY_LANE)
+                self._rank(task, priority, mask)
+        with LOCK:
             unborn = self._rouse()
         self._start(unborn)
+
+    def _rank(self, task: Task, priority: int, mask: int) -> None:
+        order = next(self._order)
+        rank = order - HEAD_START * max(min(priority, 64), -64)
+        heapq.heappush(self._ready.setdefault(mask, []), (rank, order, task))
+
+    def _take_plain(self) -> Task | None:
+        try:
+            return self._plain.popleft()
+        except IndexError:
+            return None
 
     def close(self, patience: float = 0.0) -> None:
         with LOCK:
@@ -71,7 +90,7 @@ class ThreadLanes:
     def _rouse(self) -> list[int]:
         """See that a lane is on its way to each kind of task. Returns those that need a thread."""
         unborn = []
-        for mask in self._ready:
+        for mask in (*self._ready, *[ANY_LANE] * bool(self._plain)):
             free = mask & ~self._busy & ((1 << self._width) - 1)
             if free and not mask & self._roused:
                 lane = free & -free
@@ -97,12 +116,15 @@ class ThreadLanes:
                     del self._bells[lane]
                     if not self._bells:
                         self._ready.clear()
+                        self._plain.clear()
                         raise
             else:
                 with LOCK:
                     self._threads[lane] = thread
 
     def _take(self, lane: int) -> Task | None:
+        if (task := self._take_plain()) is not None:
+            return task
         best = None
         for mask, heap in self._ready.items():
             if mask & lane and (best is None or heap[0] < self._ready[best][0]):
@@ -132,7 +154,7 @@ class ThreadLanes:
                     self._busy |= lane
                 else:
                     self._busy &= ~lane
-                unborn = self._rouse() if self._ready else None
+                unborn = self._rouse() if self._ready or self._plain else None
                 leaving = task is None and self._closed
                 if leaving:
                     del self._bells[lane]
@@ -142,6 +164,7 @@ class ThreadLanes:
                 return
             if task is None:
                 bell.acquire()
-            else:
+            while task is not None:
                 task()
-                task = None
+                # While another lane is on its way, what is left needs no more to be roused.
+                task = self._take_plain() if self._roused else None

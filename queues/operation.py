@@ -200,7 +200,7 @@ class Operation(Timeline):
         """The result of a settled operation, indexed by each of `keys`, or else its error."""
         error = self._error
         if error is None:
-            return functools.reduce(operator.getitem, keys, self.result)
+            return functools.reduce(operator.getitem, keys, self.result) if keys else self.result
         if error is self._inherited:
             raise failed_through(error)
         raise error.with_traceback(self._traceback)

@@ -6,8 +6,11 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from ..errors import Cancelled, InputError
-from .fence import Fence, HasFence, block_until_settled, timed_out, until_settled
+from .blocking import call_helpers
+from .callbacks import LOCK
+from .fence import Fence, HasFence, block_until_settled, timed_out
 from .operation import Operation
+from .wakers import current_waker
 
 
 class Pending(HasFence):
@@ -32,9 +35,20 @@ class Pending(HasFence):
         return self._operation.fence
 
     def __await__(self) -> Generator[Any, None, Any]:
-        if not self._operation.settled:
-            yield from until_settled((self.fence,), None).__await__()
-        return self._outcome()
+        operation, sleeper = self._operation, None
+        with LOCK:
+            if not operation._value and operation._error is None:
+                sleeper = current_waker().sleeper()
+                operation._watch(1, wake := sleeper.wake)
+        if sleeper is not None:
+            try:
+                call_helpers(None)
+                yield from sleeper.sleep(None)
+            except BaseException:
+                with LOCK:
+                    operation._unwatch(1, wake)
+                raise
+        return operation.outcome(self._keys)
 
     def result(self, timeout: float | None = None) -> Any:
         """Block until there is a result. A timeout ends the wait but not the work."""

@@ -14,7 +14,7 @@ from .buffer import Buffer
 from .callbacks import LOCK, catch_up
 from .commands import CommandBuffer, bind
 from .execution import Execute, PythonExecutor, Waves
-from .fence import Fence, Waitable, as_fence, block_until_settled
+from .fence import REACHED, Fence, Waitable, as_fence, block_until_settled
 from .host_call import HostCall
 from .lanes import ANY_LANE
 from .operation import Operation, caller_site
@@ -145,13 +145,16 @@ class Queue:
 
         An argument that is a `Pending` is waited for, and replaced by its result.
         """
-        fence = as_fence(wait)
+        fence = REACHED if wait is None else as_fence(wait)
         for argument in args:
             if isinstance(argument, Pending):
                 fence = Fence.join(fence, argument)
-        context = contextvars.copy_context()
-        operation = HostCall(self._device, caller_site(), None, fn, args, context, running_waker())
-        self._submit(operation, fence, signal)
+        device, context = self._device, contextvars.copy_context()
+        operation = HostCall(device, caller_site(), None, fn, args, context, running_waker())
+        if device._blocking:
+            self._submit(operation, fence, signal)
+        else:
+            operation.submit(fence, signal)
         return Pending(operation)
 
     def flush(self) -> None:

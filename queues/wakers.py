@@ -27,8 +27,8 @@ class Sleeper:
         """End the sleep. Safe from any thread, at any time, any number of times."""
         raise NotImplementedError
 
-    def sleep(self, timeout: float | None) -> Awaitable[object]:
-        """Suspend until woken or until `timeout` has passed."""
+    def sleep(self, timeout: float | None) -> Any:
+        """Suspend until woken or until `timeout` has passed: for `await` or `yield from`."""
         raise NotImplementedError
 
 
@@ -101,13 +101,16 @@ class Waker:
         try:
             _run_all(self._actions)
             _run_all(self._portable)
+        except BaseException:  # Ctrl-C in a task must not strand the others.
+            self._ring()
+            raise
         finally:
             if gathering:
                 self._after_tasks(_Release())
 
     def _after_tasks(self, action: Action) -> None:
         """Run `action` once the tasks that were just resumed have had their turn."""
-        self._call_soon(action)
+        action()
 
     def _call_soon(self, action: Action) -> None:
         raise NotImplementedError
@@ -178,28 +181,59 @@ class _Release:
 
 
 class _AsyncioSleeper(Sleeper):
-    __slots__ = ("_waker", "_future")
+    """What asyncio's tasks take for a future. It resumes its task from inside the waker's own
+    callback, which spares a handle and a turn of the loop.
+    """
+
+    __slots__ = ("_waker", "_loop", "_asyncio_future_blocking", "_step", "_context", "_cancelled")
 
     def __init__(self, waker: "_AsyncioWaker") -> None:
-        self._waker = waker
-        self._future: asyncio.Future[None] = waker.loop.create_future()
+        self._waker, self._loop = waker, waker.loop
+        self._step: Any = None
+        self._cancelled: asyncio.CancelledError | None = None
 
     def wake(self, error: BaseException | None = None) -> None:
-        self._waker.post(self._resume)
+        waker = self._waker
+        waker._actions.append(self._resume)
+        if not waker._rung:
+            waker._ring()
 
     def _resume(self) -> None:
-        if not self._future.done() and not self._waker.closed:
-            self._future.set_result(None)
+        step, self._step = self._step, None
+        if step is not None and not self._waker.closed:
+            self._context.run(step, self)
 
-    def sleep(self, timeout: float | None) -> Awaitable[object]:
-        return self._future if timeout is None else self._sleep_at_most(timeout)
-
-    async def _sleep_at_most(self, timeout: float) -> None:
-        timer = self._waker.loop.call_later(timeout, self._resume)
+    @coroutine
+    def sleep(self, timeout: float | None) -> Generator[Any, None, None]:
+        self._asyncio_future_blocking = True
+        if timeout is None:
+            yield self
+            return
+        timer = self._loop.call_later(timeout, self._resume)
         try:
-            await self._future
+            yield self
         finally:
             timer.cancel()
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self._loop
+
+    def add_done_callback(self, step: Any, *, context: contextvars.Context) -> None:
+        self._step, self._context = step, context
+
+    def done(self) -> bool:
+        return self._step is None or self._cancelled is not None
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done():
+            return False
+        self._cancelled = asyncio.CancelledError(*(() if msg is None else (msg,)))
+        self._loop.call_soon(self._resume)
+        return True
+
+    def result(self) -> None:
+        if self._cancelled is not None:
+            raise self._cancelled
 
 
 class _AsyncioWaker(Waker):
@@ -264,13 +298,14 @@ class _TrioSleeper(Sleeper):
         self._task = None
         return self._waker.trio.lowlevel.Abort.SUCCEEDED
 
-    async def sleep(self, timeout: float | None) -> None:
+    @coroutine
+    def sleep(self, timeout: float | None) -> Generator[Any, None, None]:
         trio = self._waker.trio
         if timeout is None:
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
+            yield from trio.lowlevel.wait_task_rescheduled(self._abort).__await__()
         else:
             with trio.move_on_after(timeout):
-                await trio.lowlevel.wait_task_rescheduled(self._abort)
+                yield from trio.lowlevel.wait_task_rescheduled(self._abort).__await__()
 
 
 class _TrioWaker(Waker):
@@ -334,6 +369,8 @@ def running_waker() -> Waker | None:
     trio = sys.modules.get("trio")
     # Trio can be the guest of an asyncio loop. Then what counts is whose task is running.
     if loop is not None and (trio is None or asyncio.current_task(loop) is not None):
+        if waker is not None and waker.key is loop:
+            return waker
         trio = None
     if trio is not None and hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_run():
         token = trio.lowlevel.current_trio_token()

@@ -1,6 +1,6 @@
 """A program made ready to run on one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ..errors import InputError
@@ -8,9 +8,16 @@ from ..scheduler.ir import CONTROL, Function, Program, walk
 from ..scheduler.pipeline import STAGES, Options, schedule
 from ..scheduler.printer import to_text
 from ..scheduler.vm_code import disassemble, lower_to_vm
-from .devices import Device
+from .devices import Device, Recorded
 from .signature import Signature
 from .vm import Frames, translate
+
+_EFFECTLESS = frozenset(
+    (
+        *("queue.alloca", "queue.execute", "queue.dealloca", "require", "define", "reshape"),
+        *("fence.none", "fence.import", "fence.join", "fence.await", "return"),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Entry:
     variables: tuple[str, ...]
     has_host_calls: bool
     has_control_flow: bool
+    may_inline: bool
 
 
 class Compiled:
@@ -33,9 +41,10 @@ class Compiled:
         self.device = device
         self.options = replace(options, blocking=device._blocking)
         program = schedule(source, self.options)
-        routines = translate(lower_to_vm(program), device._record(program))
+        commands = device._record(program)
+        routines = translate(lower_to_vm(program), commands)
         self.entries = {
-            each.name: _entry(each, program, routines[each.name])
+            each.name: _entry(each, program, routines[each.name], commands)
             for each in source.of_kind("public")
         }
 
@@ -50,10 +59,16 @@ class Compiled:
         return to_text(schedule(self.source, self.options, stage))
 
 
-def _entry(source: Function, program: Program, routine: Callable[..., Frames]) -> Entry:
+def _entry(
+    source: Function,
+    program: Program,
+    routine: Callable[..., Frames],
+    commands: Mapping[str, Recorded],
+) -> Entry:
     own = list(walk(program.functions[source.name].body))
     called = [op for each in program.of_kind("private") for op in walk(each.body)]
     names = [op.name for op in own]
+    light = all(commands[op.attrs["commands"]].is_light for op in own if "commands" in op.attrs)
     return Entry(
         source.name,
         Signature(source),
@@ -61,4 +76,5 @@ def _entry(source: Function, program: Program, routine: Callable[..., Frames]) -
         variables=tuple({op.attrs["name"]: None for op in own if op.name.startswith("global.")}),
         has_host_calls=any(op.name == "queue.host_call" for op in (*own, *called)),
         has_control_flow=names.count("fence.await") > 1 or bool({"call", *CONTROL} & set(names)),
+        may_inline=light and bool(source.result_types) and _EFFECTLESS.issuperset(names),
     )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import DeviceClosed, InputError
 from ..kernels.reference import ReferenceRecording
@@ -12,14 +12,26 @@ from ..queues.callbacks import LOCK
 from ..queues.device import CLOSED, OPEN, DeviceCore
 from ..queues.execution import Executor
 from ..queues.storage import Storage
-from ..scheduler.ir import Program
+from ..scheduler.ir import Array, Program
 
 KINDS = ("cpu", "sync", "reference")
 
-Recorded = Callable[[Any, Sequence[int], Sequence[Storage], bool, bool], Executor]
-"""A command buffer. From a device, sizes, bindings, and `Launch`'s two flags, it makes
-an executor.
-"""
+
+class Recorded(Protocol):
+    """A command buffer, ready to be submitted any number of times."""
+
+    is_light: bool
+    """Whether `run_now` can ever succeed."""
+
+    def executor(
+        self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
+    ) -> Executor:
+        """For one submission. It is `ready` if it waits for nothing, and `patient` if it may wait
+        for the others that its event loop is about to make.
+        """
+
+    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
+        """Run on this thread, if that takes no time to speak of. Says whether all went well."""
 
 
 class Device(DeviceCore):
@@ -56,33 +68,27 @@ class Device(DeviceCore):
         """Compile and record the command buffers of a scheduled program."""
         buffers = program.of_kind("commands")
         if self._kind == "reference":
-            return {each.name: _by_numpy(ReferenceRecording(each, program)) for each in buffers}
+            return {each.name: ReferenceRecording(each, program) for each in buffers}
 
         # Imported here so that a program which uses only queues never loads LLVM.
-        from ..kernels.native import Launch, NativeLanes, entries
+        from ..kernels.native import NativeCommands
         from ..kernels.recording import NativeRecording, Weights
 
-        def start_lanes(device: Device) -> NativeLanes:
-            with LOCK:
-                if device._state is CLOSED:
-                    raise DeviceClosed("the device is closed")
-                if device._native_lanes is None:
-                    device._native_lanes = NativeLanes(device._lane_count)
-                    device._all_lanes.append(device._native_lanes)
-                return device._native_lanes  # type: ignore[no-any-return]
-
-        def natively(recording: NativeRecording) -> Recorded:
-            return lambda device, sizes, storages, ready, patient: Launch(
-                recording, device._native_lanes or start_lanes(device), sizes, ready, patient
-            )
-
-        entries()
         weights = Weights()
-        return {each.name: natively(NativeRecording(each, program, weights)) for each in buffers}
+        recordings = {each.name: NativeRecording(each, program, weights) for each in buffers}
+        return {name: NativeCommands(each, self._kernel_lanes) for name, each in recordings.items()}
 
+    def _kernel_lanes(self) -> Any:
+        if self._native_lanes is None:
+            from ..kernels.native import NativeLanes
 
-def _by_numpy(recording: ReferenceRecording) -> Recorded:
-    return lambda device, sizes, storages, ready, patient: recording.executor(sizes, storages)
+            with LOCK:
+                if self._state is CLOSED:
+                    raise DeviceClosed("the device is closed")
+                if self._native_lanes is None:
+                    self._native_lanes = NativeLanes(self._lane_count)
+                    self._all_lanes.append(self._native_lanes)
+        return self._native_lanes
 
 
 substitute_default: ContextVar[Device | None] = ContextVar("timelane_device", default=None)

@@ -142,7 +142,8 @@ class Issuer(Operation):
         return (*storages, self._issue(Alloca(self.device, self.site, self, storages, self), wait))
 
     def dealloca(self, storage: Storage, wait: Fence) -> Fence:
-        if wait.reached:
+        # Work that has begun keeps its storages by itself, until it ends.
+        if all(t._value >= v or (type(t) is Execute and t.has_begun) for t, v in wait._points):
             free(storage)
             return REACHED
         return self._issue(Dealloca(self.device, self.site, self, storage), wait)
@@ -155,7 +156,7 @@ class Issuer(Operation):
         wait: Fence,
         undoable: Sequence[tuple[Any, ...]],
     ) -> Fence:
-        executor = commands(self.device, sizes, storages, wait.reached, self._on_loop)
+        executor = commands.executor(sizes, storages, wait.reached, self._on_loop)
         for wave, slots, *how in undoable:
             self._journal.append((executor, wave, [storages[slot] for slot in slots], tuple(how)))
         return self._issue(Execute(self.device, self.site, self, executor, storages), wait)

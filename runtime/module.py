@@ -21,9 +21,11 @@ from ..scheduler.pipeline import Options
 from .call import Call
 from .compiled import Compiled, Entry
 from .devices import default_device
+from .inline import run_inline
 from .instance import Instance
 
 MAX_PRIORITY = 2**31
+_PLAIN = (None, None, 0, None)
 
 
 class Module:
@@ -64,8 +66,13 @@ class Module:
         The inputs are borrowed until this returns or raises. Cancelling it cancels the work, and so
         does `timeout`, which counts time spent queueing. A higher `priority` goes first.
         """
-        waker = current_waker()
-        call = self._call(function, caller_site(), waker, True, priority)
+        waker, entry = current_waker(), self._entry(function)
+        if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
+            result = run_inline(entry, self._instance.device, inputs)
+            if result is not None:
+                await waker.checkpoint()
+                return result
+        call = self._call(entry, caller_site(), waker, True, priority)
         call.begin(inputs, False, REACHED if wait is None else as_fence(wait), signal, timeout)
         try:
             if call.settled:
@@ -89,7 +96,7 @@ class Module:
         timeout: float | None = None,
     ) -> Pending:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
-        call = self._call(function, caller_site(), running_waker(), False, priority)
+        call = self._call(self._entry(function), caller_site(), running_waker(), False, priority)
         call.begin(inputs, True, as_fence(wait), signal, timeout)
         return Pending(call)
 
@@ -103,9 +110,14 @@ class Module:
         timeout: float | None = None,
     ) -> Any:
         """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
+        entry = self._entry(function)
         if active_trace() is not None:
-            return self._embed(self._entry(function), inputs)
-        call = self._call(function, caller_site(), None, False, priority)
+            return self._embed(entry, inputs)
+        if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
+            result = run_inline(entry, self._instance.device, inputs)
+            if result is not None:
+                return result
+        call = self._call(entry, caller_site(), None, False, priority)
         call.begin(inputs, False, as_fence(wait), signal, timeout)
         try:
             if not call.settled:
@@ -156,9 +168,9 @@ class Module:
             ) from None
 
     def _call(
-        self, function: str | None, site: Site, waker: Waker | None, on_loop: bool, priority: int
+        self, entry: Entry, site: Site, waker: Waker | None, on_loop: bool, priority: int
     ) -> Call:
-        call = Call(self._instance, self._entry(function), site, waker, on_loop)
+        call = Call(self._instance, entry, site, waker, on_loop)
         if priority != 0:
             call.priority = whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         return call

@@ -73,6 +73,18 @@ class Signature:
             raise InputError(f"expected {len(names)} inputs, {list(names)}, but got {len(args)}")
         return args
 
+    def match(self, args: Sequence[Any]) -> list[Any] | None:
+        """The inputs followed by their sizes, if all are arrays that need no conversion."""
+        if len(args) != len(self._dtypes) or (args and type(args[0]) is not np.ndarray):
+            args = self.arrange(args)
+        for item, dtype in zip(args, self._dtypes):  # noqa: B905
+            if type(item) is not np.ndarray or item.dtype != dtype:
+                return None
+            flags = item.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return None
+        return [*args, *self.measure(args)]
+
     def accept(self, args: Sequence[Any]) -> tuple[list[Any], list[int], Fence]:
         """The inputs in order, their sizes, and the fence of those that are still `Pending`."""
         inputs: list[Any] = []

@@ -84,6 +84,10 @@ def view_index(op: Op, index: Index) -> Index:
         return window_index(op, index)
     if op.name == "transpose":
         return tuple(index[op.attrs["axes"].index(axis)] for axis in range(len(index)))
+    if op.name == "unfold":
+        axis = op.attrs["axis"]
+        position = index[axis] * op.attrs["step"] + index[axis + 1] * op.attrs["dilation"]
+        return (*index[:axis], position, *index[axis + 2 :])
     if op.name == "broadcast":
         return tuple(
             position if size == wide or dims.one_together(size, wide) else position * _moves(size)
@@ -137,9 +141,11 @@ def operand_indices(op: Op, index: Index, prefix: str) -> Iterator[tuple[Value, 
         axes = op.attrs["axes"]
         yield operands[0], tuple(fresh[a] if a in axes else at for a, at in enumerate(index))
     elif op.name == "matmul":
-        (inner,) = variables(prefix, operands[0].shape[-1:])
-        yield operands[0], (*index[:-1], inner)
-        yield operands[1], (*index[: len(operands[1].shape) - 2], inner, index[-1])
+        summed = operands[0].shape[len(index) - 1 :]
+        inner = variables(prefix, summed)
+        line = linearize(inner, summed)
+        yield operands[0], (*index[:-1], *inner)
+        yield operands[1], (*index[: len(operands[1].shape) - 2], line, index[-1])
     else:
         yield from ((operand, index) for operand in operands)
 
@@ -165,6 +171,19 @@ def iteration_space(body: Block) -> tuple[Value, list[int]]:
     if value.op is not None and value.op.name == "transpose" and find(body, "matmul"):
         return value.op.operands[0], list(value.op.attrs["axes"])
     return value, order
+
+
+def contiguous_axes(value: Value, count: int) -> int:
+    """How many of the last `count` axes of a view lie in memory as one unbroken run."""
+    index = variables("i", value.shape)
+    base, at = through_views(value, index)
+    offset, expected = linearize(at, base.shape), dims.product(())
+    for found in range(count):
+        name = dims.as_symbol(index[-1 - found])
+        if name is not None and dims.stride_in(offset, name) != expected:
+            return found
+        expected = expected * value.shape[-1 - found]
+    return count
 
 
 def find(body: Block, *names: str) -> Op | None:

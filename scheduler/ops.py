@@ -244,12 +244,46 @@ def _accumulate(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 
 
 def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """The last `summed` axes of the left operand count as one. int16 is summed in int32."""
     left, right = types
     check(left.dtype == right.dtype, "needs operands of one dtype")
-    check(left.dtype.itemsize >= 4, "needs a dtype of at least 32 bits")
-    check(len(left.shape) >= 2 and left.shape[-1] == right.shape[-2], "has mismatched operands")
-    check(right.shape[:-2] in ((), left.shape[:-2]), "has mismatched batch axes")
-    return TensorType((*left.shape[:-1], right.shape[-1]), left.dtype)
+    count = attrs.get("summed", 1)
+    rows, depth = left.shape[:-count], dims.product(left.shape[-count:])
+    check(count >= 1 and rows and depth == right.shape[-2], "has mismatched operands")
+    check(right.shape[:-2] in ((), rows[:-1]), "has mismatched batch axes")
+    check(count == 1 or attrs.get("packed"), "sums several axes only against a packed weight")
+    if left.dtype == np.int16:
+        check(len(right.shape) == 2 and count == 1, "takes int16 only against one matrix")
+        check(isinstance(depth, int) and depth % 2 == 0, "takes int16 only in pairs")
+    else:
+        check(left.dtype.itemsize >= 4, "needs int16 or a dtype of at least 32 bits")
+    dtype = np.dtype(np.int32) if left.dtype == np.int16 else left.dtype
+    return TensorType((*rows, right.shape[-1]), dtype)
+
+
+def _run_matmul(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    left, right = (array.astype(result.dtype, copy=False) for array in arrays)
+    return left.reshape(*_shape(result)[:-1], right.shape[-2]) @ right
+
+
+def _unfold(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """Windows along one axis: element [i, k] is at `i * step + k * dilation` of the operand."""
+    (source,) = types
+    axis, step, dilation = attrs["axis"], attrs["step"], attrs["dilation"]
+    check(axis in range(len(source.shape)), "has no such axis")
+    check(all(isinstance(n, int) and n > 0 for n in (step, dilation)), "has a bad step or dilation")
+    count, length = declared.shape[axis : axis + 2]
+    room = source.shape[axis] - 1 - (count - 1) * step - (length - 1) * dilation
+    check(isinstance(room, Expr) or room >= 0 or 0 in (count, length), "is out of bounds")
+    return TensorType(
+        (*source.shape[:axis], count, length, *source.shape[axis + 1 :]), source.dtype
+    )
+
+
+def _run_unfold(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    axis = attrs["axis"]
+    starts, offsets = map(np.arange, _shape(result)[axis : axis + 2])
+    return arrays[0].take(starts[:, None] * attrs["step"] + offsets * attrs["dilation"], axis)
 
 
 def _shape(result: TensorType) -> Any:
@@ -282,11 +316,12 @@ TENSOR_OPS: dict[str, TensorOp] = {
         lambda types, attrs, declared: TensorType(_along_axis(types, attrs).shape, INDEX),
         lambda a, at, r: np.argsort(a[0], at["axis"], kind="stable"),
     ),
-    "matmul": TensorOp(_matmul, lambda a, at, r: np.matmul(*a)),
+    "matmul": TensorOp(_matmul, _run_matmul),
+    "unfold": TensorOp(_unfold, _run_unfold),
 }
 
 POINTWISE = frozenset((*ELEMENTWISE, "cast", "where"))
-VIEWS = frozenset(("broadcast", "reshape", "transpose", "slice"))
+VIEWS = frozenset(("broadcast", "reshape", "transpose", "slice", "unfold"))
 SOURCES = frozenset(("splat", "empty", "size", "iota"))
 """Operations that make a tensor out of no other, for almost nothing."""
 IN_PLACE = frozenset(("update", "scatter"))

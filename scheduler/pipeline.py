@@ -7,6 +7,7 @@ from functools import partial
 from .ir import Program
 from .passes.allocate import allocate
 from .passes.awaits import fold_awaits
+from .passes.chain import chain_rows
 from .passes.closures import simplify_closures
 from .passes.distribute import distribute
 from .passes.elide import elide_timepoints
@@ -17,6 +18,7 @@ from .passes.inline import inline_calls
 from .passes.journal import journal_state
 from .passes.legacy_sync import make_synchronous
 from .passes.legalize import legalize
+from .passes.narrow import narrow_matmuls
 from .passes.outline import outline
 from .passes.prune import prune
 from .passes.reductions import split_reductions
@@ -56,6 +58,7 @@ def passes(options: Options) -> list[Pass]:
         # Make the program small and plain, so that fusion sees as much as it can.
         Pass("inline", "flow", inline_calls, optimises=True),
         Pass("fold", "flow", fold, optimises=True),
+        Pass("narrow", "flow", narrow_matmuls, optimises=True),
         Pass("prune", "flow", prune, optimises=True),
         Pass("split-reductions", "flow", split_reductions, optimises=True),
         Pass("journal", "flow", journal_state),
@@ -68,6 +71,7 @@ def passes(options: Options) -> list[Pass]:
         # Outlining merges identical kernels, so that each is cut into workgroups once.
         Pass("outline", "flow", outline),
         Pass("distribute", "flow", distribute),
+        Pass("chain", "flow", chain_rows, optimises=True),
         # Order the work safely first, then relax that order.
         Pass("regions", "stream", form_regions),
         Pass("waves", "stream", partial(form_waves, favour=options.favour), optimises=True),

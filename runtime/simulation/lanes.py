@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import random
+import weakref
 from collections.abc import Callable
 
 from ...queues import blocking
@@ -36,8 +37,8 @@ class SimLanes:
         self._posted = self._closed = False
         self._seen = self._quiet = self._turns = 0
         self._sleepers: list[ThreadSleeper] = []
-        with LOCK:
-            blocking.helpers.add(self)
+        key, helpers = id(self), blocking.helpers
+        helpers[key] = weakref.ref(self, lambda _: helpers.pop(key, None))
 
     @property
     def has_work(self) -> bool:
@@ -50,8 +51,7 @@ class SimLanes:
 
     def close(self, patience: float = 0.0) -> None:
         self._closed = True
-        with LOCK:
-            blocking.helpers.discard(self)
+        blocking.helpers.pop(id(self), None)
         self._run_all()
 
     def help(self, sleeper: ThreadSleeper | None) -> None:

@@ -27,7 +27,8 @@ from ..ops import ALONG_AXIS, VIEWS
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
 LOOP_BLOCK = 1 << 20
-MATMUL_BLOCK = 1 << 25
+LEFT_ELEMENTS = 40 << 10
+"""A block of rows of about this many elements stays in cache while a weight streams past."""
 MAX_ROWS = 144
 MAX_COLUMNS = 384
 ROW_TILE = 24
@@ -45,10 +46,16 @@ def distribute(program: Program) -> None:
             executable.attrs.update(_loops(body))
 
 
-def _grid(extents: tuple[Dim, ...], block: tuple[Dim, ...], work: Dim) -> dict[str, Any]:
+def grid(extents: tuple[Dim, ...], block: tuple[Dim, ...], work: Dim) -> dict[str, Any]:
     block = tuple(maximum(size, 1) for size in block)
     counts = tuple(map(ceildiv, extents, block))
     return {"block": block, "workgroups": counts, "work": work}
+
+
+def work_of(dispatch: Op, program: Program) -> Dim:
+    attrs = program.functions[dispatch.attrs["entry"]].attrs
+    actual = zip(attrs["sizes"], dispatch.attrs["sizes"], strict=True)
+    return dims.substitute(attrs["work"], {s: size for dim, size in actual for s in dim.symbols})
 
 
 def _cost(op: Op) -> int:
@@ -68,28 +75,29 @@ def panel_width(columns: Dim) -> int:
 
 def _matmul(body: Block, op: Op) -> dict[str, Any]:
     *batch, rows, columns = op.result.shape
-    depth, panel = op.operands[0].shape[-1], panel_width(columns)
+    depth, panel = op.operands[1].shape[-2], panel_width(columns)
     work = op.result.tensor.size * (2 * depth + sum(map(_cost, body.ops)))
     if op.attrs.get("packed"):
         assert isinstance(depth, int) and isinstance(columns, int)
         panels = max(
             min(MAX_COLUMNS // panel, 2**15 // max(depth * panel, 1), columns // 8 // panel), 1
         )
-        fitting = MATMUL_BLOCK // max(2 * depth * panel * panels, 1) // ROW_TILE * ROW_TILE
-        height = max(min(fitting, MAX_ROWS), ROW_TILE)
-        grid = _grid((dims.product((*batch, rows)), columns), (height, panel * panels), work)
+        # With fewer rows than two tiles of them, memory cannot deliver a weight fast enough.
+        fitting = LEFT_ELEMENTS // max(depth, 1) // ROW_TILE * ROW_TILE
+        height = max(min(fitting, MAX_ROWS), 2 * ROW_TILE)
+        blocks = grid((dims.product((*batch, rows)), columns), (height, panel * panels), work)
     else:
-        height_, width = minimum(rows, MAX_ROWS), minimum(columns, MAX_COLUMNS)
+        height_, width = minimum(rows, MAX_ROWS), minimum(columns, 2 * panel)
         together = floordiv(LOOP_BLOCK, maximum(2 * height_ * width * (depth + 16), 1))
-        grid = _grid((dims.product(batch), rows, columns), (together, MAX_ROWS, MAX_COLUMNS), work)
-    return grid | {"panel": panel}
+        blocks = grid((dims.product(batch), rows, columns), (together, MAX_ROWS, 2 * panel), work)
+    return blocks | {"panel": panel}
 
 
 def _along_axis(op: Op) -> dict[str, Any]:
     shape, axis = op.result.shape, op.attrs["axis"]
     rows = dims.product((*shape[:axis], *shape[axis + 1 :]))
     row_work = shape[axis] * (200 if op.name == "accumulate" else 10_000)
-    return _grid((rows,), (floordiv(LOOP_BLOCK, maximum(row_work, 1)),), rows * row_work)
+    return grid((rows,), (floordiv(LOOP_BLOCK, maximum(row_work, 1)),), rows * row_work)
 
 
 def loop_index(shape: dims.Shape, split: int, row: Dim, column: Dim) -> Index:
@@ -143,4 +151,4 @@ def _loops(body: Block) -> dict[str, Any]:
         height = rows if any(axis < split for axis in racing) else height
         width = columns if any(axis >= split for axis in racing) else width
     work = rows * (columns * per_element + per_row)
-    return _grid((rows, columns), (height, width), work) | {"split": split}
+    return grid((rows, columns), (height, width), work) | {"split": split}

@@ -70,7 +70,7 @@ class _Folder:
         return self._add(Op(name, operands, [type], attrs, location=self._location))
 
     def _add(self, op: Op) -> Value:
-        for rule in (_fold_constants, _REWRITES.get(op.name)):
+        for rule in (_fold_constants, _REWRITES.get(op.name), _sink_transposes):
             if rule is not None and (result := rule(self, op)) is not None:
                 return result
         attrs = tuple((key, _identity(attr)) for key, attr in op.attrs.items())
@@ -121,6 +121,33 @@ def _transpose(folder: _Folder, op: Op) -> Value | None:
         combined = tuple(inner.attrs["axes"][axis] for axis in axes)
         return folder.make("transpose", inner.operands, op.result.tensor, axes=combined)
     return op.operands[0] if list(axes) == sorted(axes) else None
+
+
+def _is_spread(value: Value) -> bool:
+    """Whether `value` repeats a smaller tensor, so that its layout hardly matters."""
+    source = value.made_by("transpose")
+    return (value if source is None else source.operands[0]).made_by(
+        "broadcast", "splat"
+    ) is not None
+
+
+def _sink_transposes(folder: _Folder, op: Op) -> Value | None:
+    """Compute in the layout that the operands have in memory, and transpose the result."""
+    if op.name not in POINTWISE and op.name != "concat":
+        return None
+    sources = [operand.made_by("transpose") for operand in op.operands if not _is_spread(operand)]
+    orders = {None if source is None else source.attrs["axes"] for source in sources}
+    if len(orders) != 1 or (axes := orders.pop()) is None:
+        return None
+    back = tuple(axes.index(axis) for axis in range(len(axes)))
+
+    def restored(value: Value) -> TensorType:
+        return TensorType(tuple(value.shape[axis] for axis in back), value.dtype)
+
+    operands = [folder.make("transpose", [v], restored(v), axes=back) for v in op.operands]
+    attrs = {"axis": axes[op.attrs["axis"]]} if op.name == "concat" else op.attrs
+    inner = folder.make(op.name, operands, restored(op.result), **attrs)
+    return folder.make("transpose", [inner], op.result.tensor, axes=axes)
 
 
 def nested_window(outer: Op, inner: Op) -> dict[str, Any]:

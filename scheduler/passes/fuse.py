@@ -127,7 +127,9 @@ class _Fusion:
         region.matmul |= op.name == "matmul"
         if op.name == "concat" or (op.result in self._guarded and op is not region.root):
             self._guarded.update(op.operands)
-        if op.name == "slice" or (op.result in self._narrowed and op is not region.root):
+        if op.name in ("slice", "unfold") or (
+            op.result in self._narrowed and op is not region.root
+        ):
             self._narrowed.update(op.operands)
         # These read their operands many times, or anywhere, so the operands must be in memory.
         count = 2 if op.name == "matmul" else op.name in ("gather", *ALONG_AXIS)

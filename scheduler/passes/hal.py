@@ -16,6 +16,7 @@ from ..ir import (
 )
 from ..signatures import QUEUE_OPS
 from .allocate import members
+from .distribute import work_of
 from .prune import remove_dead
 
 _RENAMED = {
@@ -73,17 +74,11 @@ def _record(execute: Op, function: Function, program: Program) -> None:
     attrs = {
         "sizes": sizes,
         "category": "transfer" if execute.attrs.get("transfer") else "dispatch",
-        "work": dims.total(_work(op, program) for op in dispatches),
+        "work": dims.total(work_of(op, program) for op in dispatches),
     }
     name = unique_name(f"{function.name}.commands", program.functions)
     program.add(Function(name, "commands", body, attrs))
     execute.attrs = {"commands": name, "sizes": sizes} | ({"undo": tuple(undo)} if undo else {})
-
-
-def _work(dispatch: Op, program: Program) -> dims.Dim:
-    attrs = program.functions[dispatch.attrs["entry"]].attrs
-    actual = zip(attrs["sizes"], dispatch.attrs["sizes"], strict=True)
-    return dims.substitute(attrs["work"], {s: size for dim, size in actual for s in dim.symbols})
 
 
 def _undo(dispatch: Op, wave: int, body: Block) -> tuple[object, ...]:

@@ -3,12 +3,15 @@
 import math
 
 from .. import dims
-from ..indexing import linearize, merges_axes, through_views, variables
+from ..indexing import contiguous_axes, is_view, linearize, merges_axes, through_views, variables
 from ..ir import Block, Op, Program, TensorType, Value, copy_op, host_blocks
 from ..ops import IN_PLACE, SOURCES, VIEWS
+from .prune import remove_dead
 
 MAX_PIECES = 8
 """A concat reads every piece for every element, so a wider one is built from narrower ones."""
+MIN_RUN = 16
+"""A matmul copies its left operand if that lies in memory in shorter runs than this."""
 STAGED_FROM = 64 << 10
 """A loop copies pieces of its input ahead of time if they may have this many bytes."""
 
@@ -28,6 +31,7 @@ def legalize(program: Program) -> None:
                 if block in counters and _streams(op, host, counters[block]):
                     _stage(op, ops)
             block.ops = ops
+        remove_dead(function.body)
 
 
 def under_views(value: Value) -> Value:
@@ -62,23 +66,40 @@ def _copy(value: Value, user: Op, ops: list[Op]) -> Value:
     return ops[-1].result
 
 
-def _has_contiguous_rows(value: Value) -> bool:
-    index = variables("i", value.shape)
-    base, at = through_views(value, index)
+def _run_length(value: Value, count: int) -> dims.Dim:
+    """How many elements of the last `count` axes of `value` can be read straight from memory."""
+    base, _ = through_views(value, variables("i", value.shape))
     if base.made_by(*SOURCES) or (base.made_by("constant") and base.tensor.size == 1):
-        return False
-    column = dims.as_symbol(index[-1])
-    return column is None or dims.stride_in(linearize(at, base.shape), column) == 1
+        return 0
+    axes = contiguous_axes(value, count)
+    return dims.product(value.shape[-axes:]) if axes else 0
+
+
+def _sum_over_windows(op: Op) -> None:
+    """Let a matmul read a view of several axes in runs, and not from a flattened copy of it."""
+    left = op.operands[0]
+    if (reshape := left.made_by("reshape")) is None or left.dtype.itemsize < 4:
+        return
+    (source,) = reshape.operands
+    count = len(source.shape) - len(left.shape) + 1
+    summed = source.shape[-count:]
+    if count > 1 and source.shape[:-count] == left.shape[:-1] and source.op and is_view(source.op):
+        # Calls of different shapes run as one, so their runs must lie equally far apart.
+        base, at = through_views(source, (*[0] * (len(left.shape) - 1), *variables("k", summed)))
+        fixed = all(name.limit is not None for name in dims.symbols(linearize(at, base.shape)))
+        if fixed and dims.nonnegative(_run_length(source, count) - MIN_RUN):
+            op.operands[0], op.attrs["summed"] = source, count
 
 
 def _legalize(op: Op, ops: list[Op]) -> None:
     """Change `op`, after adding what it needs to `ops`."""
     if op.name == "matmul":
-        if not _has_contiguous_rows(op.operands[0]):
-            op.operands[0] = _copy(op.operands[0], op, ops)
         weight = op.operands[1]
         if weight.made_by("constant") and len(weight.shape) == 2 and weight.tensor.size != 1:
             op.attrs["packed"] = True
+            _sum_over_windows(op)
+        if _run_length(op.operands[0], 1) == 0:
+            op.operands[0] = _copy(op.operands[0], op, ops)
     elif op.name in IN_PLACE:
         # An element must not be read after another workgroup has overwritten it.
         target = under_views(op.operands[0])
