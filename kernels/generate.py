@@ -1,9 +1,7 @@
 """From an executable to LLVM assembly, and on to a loaded kernel."""
 
 import functools
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 from ..scheduler import dims
 from ..scheduler.indexing import find
@@ -13,19 +11,14 @@ from ..scheduler.printer import Printer
 from .assembly import Code, Register
 from .chains import write_chain
 from .elements import Context, Elements
+from .libraries import load
 from .loops import write_loops
 from .matmul import Matmul
 from .ordering import write_along_axis
-from .target import Library, Target, host, machine_code
+from .target import Library, Target, host
 from .tiles import Strip, strip_for, write_multiply
 
 Functions = Mapping[str, Function]
-
-MAX_LOADED = 512
-"""How many kernels stay loaded for later modules to share, beyond those that modules hold."""
-
-_loaded: OrderedDict[str, Library] = OrderedDict()
-_loaded_lock = threading.Lock()
 
 
 def packed_matmul(executable: Function) -> Op | None:
@@ -68,24 +61,6 @@ def write_kernel(executable: Function, functions: Functions, target: Target) -> 
             else:
                 write_loops(elements, executable, unit)
     return code.text()
-
-
-def load(
-    key: str,
-    write: Callable[[Target], str],
-    exports: Sequence[str],
-    imports: Sequence[Library] = (),
-) -> Library:
-    """The library that `write` makes for this CPU. `key` must determine what that is."""
-    with _loaded_lock:
-        library = _loaded.pop(key, None)
-    if library is None:
-        library = Library(machine_code(write(host()), host()), exports, imports)
-    with _loaded_lock:
-        _loaded[key] = library
-        evicted = [_loaded.popitem(last=False) for _ in range(len(_loaded) - MAX_LOADED)]
-    del evicted
-    return library
 
 
 def load_kernel(executable: Function, functions: Functions) -> Library:

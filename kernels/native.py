@@ -18,8 +18,8 @@ from ..queues.storage import Storage, address_of
 from ..scheduler.ir import Array
 from .dispatcher import EXPORTS, Pool, write_dispatcher
 from .frames import SCRATCH_BYTES, Frame, Status
-from .generate import load
 from .groups import MAX_SHARES
+from .libraries import load
 from .reference import out_of_range
 from .spans import LOG_ADDRESS
 
