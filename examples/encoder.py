@@ -41,18 +41,17 @@ def load_encoder(device: tl.Device | None = None) -> Encoder:
 
 
 def minilm(model_path: str, tokenizer_path: str, device: tl.Device | None = None) -> Encoder:
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, Truncation
 
-    tokenizer = Tokenizer.from_file(tokenizer_path)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
+    tokenizer = Tokenizer.from_file(tokenizer_path).compile()
     model = tl.compile(model_path, device=device)
 
     def embed(ids, mask):
         return mean_pool(model(ids, mask, np.zeros_like(ids)), mask)
 
     def tokenize(texts):
-        return pad([each.ids for each in tokenizer.encode_batch_fast(list(texts))])
+        cut = Truncation(MAX_TOKENS)
+        return pad([tokenizer.encode(text, padding=None, truncation=cut).ids for text in texts])
 
     return Encoder(REPOSITORY, tokenize, tl.compile(embed, TOKENS, TOKENS, device=device))
 
