@@ -1,32 +1,164 @@
 """Reads an ONNX file into a checked `ModelProto`, and its tensors into arrays."""
 
-from pathlib import Path
+import math
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from ...errors import CompileError
-from ...scheduler.ir import Array
+from ...scheduler.ir import MAX_RANK, Array
+
+MAX_FILE_BYTES = 2**31 - 1
+"""Protobuf's own limit. Larger models keep their weights in external files."""
+MAX_ELEMENTS = 2**40
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        with path.open("rb") as file:
-            if file.read(64).startswith(b"version https://git-lfs"):
-                raise CompileError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
-        model = onnx.load(path, format="protobuf")
-    except OSError as error:
-        raise CompileError(f"cannot read {path}: {error.strerror or error}") from error
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise CompileError(f"{path} is not a whole ONNX model: {error}") from None
-    if not model.HasField("graph"):
-        raise CompileError(f"{path} is not an ONNX model: it holds no graph")
+    """The model at `path`, with the weights of its external files read in."""
+    return read_model_and_files(path)[0]
+
+
+def read_model_and_files(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
+    """The model, and the external files that its weights came from."""
+    model = _parse(_read(path, 0, None, MAX_FILE_BYTES), str(path))
+    files: dict[Path, None] = {}
+    for tensor in _external_tensors(model):
+        files[_load_external(tensor, path)] = None
+    return model, list(files)
+
+
+def parse_model(data: bytes, name: str) -> onnx.ModelProto:
+    """A model that must hold all its weights itself."""
+    model = _parse(data, name)
+    for tensor in _external_tensors(model):
+        raise CompileError(f"{name} refers to an external file for the tensor {tensor.name!r}")
     return model
 
 
-def read_tensor(tensor: onnx.TensorProto) -> Array:
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
+        model = onnx.ModelProto.FromString(data)
+    except (DecodeError, ValueError, RecursionError) as error:
+        raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
+    if not model.HasField("graph"):
+        raise CompileError(f"{name} is not an ONNX model: it holds no graph")
+    return model
+
+
+def _read(path: Path, offset: int, length: int | None, limit: int = 2**62) -> bytes:
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        with open(
+            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+        ) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise CompileError(f"{path} is not a regular file")
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CompileError(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
+            end = max(status.st_size, offset) if length is None else offset + length
+            if end > status.st_size:
+                raise CompileError(
+                    f"{path} is truncated: it has {status.st_size} bytes, and the model needs {end}"
+                )
+            if end - offset > limit:
+                raise CompileError(f"{path} is not an ONNX model, which has at most {limit} bytes")
+            file.seek(offset)
+            return file.read(end - offset)
+    except (OSError, ValueError) as error:
+        raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _locate(str(entries.get("location", "")), model_path)
+    count = _checked_size(tensor)
+    try:
+        offset = int(entries.get("offset", 0))
+        length = int(entries["length"]) if "length" in entries else None
+        needed = count * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    except (ValueError, KeyError) as error:
+        raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
+    if offset < 0 or not 0 <= (length or 0) <= needed:
+        raise CompileError(f"the tensor {tensor.name!r} has an impossible place in {path}")
+    tensor.raw_data = _read(path, offset, needed if length is None else length)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+    return path
+
+
+def _locate(location: str, model_path: Path) -> Path:
+    """Where an external file is, which must be in or below the model's folder.
+
+    In the Hugging Face cache a model and its weights are both links into one folder of blobs, so
+    a link may also end in the folder that the model itself really lies in.
+    """
+    relative = PurePosixPath(location)
+    folder = model_path.absolute().parent
+    if location and "\0" not in location and not relative.is_absolute():
+        real = Path(os.path.realpath(folder / relative))
+        homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(model_path)))
+        if ".." not in relative.parts and any(map(real.is_relative_to, homes)):
+            return folder / relative
+    raise CompileError(
+        f"{model_path} keeps weights in {location!r}, which is outside the model's folder"
+    )
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the graph, of the model's functions, and of every graph within those."""
+    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+    while nodes:
+        node = nodes.pop()
+        yield node
+        nodes += [inner for graph in subgraphs(node) for inner in graph.node]
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    found = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    return found + [graph for attribute in node.attribute for graph in attribute.graphs]
+
+
+def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = list(all_nodes(model))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [attribute for each in model.functions for attribute in each.attribute_proto]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [
+        tensor for each in attributes for tensor in (each.sparse_tensor, *each.sparse_tensors)
+    ]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [tensor for each in attributes for tensor in (each.t, *each.tensors)]
+    tensors += [tensor for each in sparse for tensor in (each.values, each.indices)]
+    return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def _checked_size(tensor: onnx.TensorProto) -> int:
+    shape = list(tensor.dims[: MAX_RANK + 1])
+    absurd = math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS
+    if absurd or len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise CompileError(f"the tensor {tensor.name!r} declares an impossible shape, {shape}")
+    return math.prod(shape)
+
+
+def read_tensor(tensor: onnx.TensorProto) -> Array:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise CompileError(
+            f"the tensor {tensor.name!r} is in an external file: pass the model's path, or load "
+            "the model with its external data"
+        )
+    count = _checked_size(tensor)
+    try:
+        # Packed types are padded to the declared size, so that must not be taken on trust.
+        if tensor.data_type > onnx.TensorProto.BFLOAT16 and count > 8 * tensor.ByteSize():
+            raise ValueError(f"it is too short for {count} elements")
         return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, onnx.checker.ValidationError) as error:
         raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
