@@ -1,0 +1,150 @@
+"""Contenders take turns at the same work, and their answers are compared."""
+
+import asyncio
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+OURS = "timelane"
+FINALISTS = 2
+REST = 0.15
+"""Seconds between turns, for the threads of the last contender to stop spinning."""
+
+Serve = Callable[[Any], Awaitable[Any]]
+
+
+@dataclass
+class Turn:
+    seconds: float
+    answers: list[Any]
+    latency: float | None = None
+    """The 99th percentile, as is `lag`."""
+    lag: float | None = None
+
+
+Contender = Callable[[], Awaitable[Turn]]
+
+
+@dataclass
+class Result:
+    work: str
+    target: float
+    unit: str
+    items: int
+    """How many of `unit` one turn does."""
+    turns: dict[str, list[Turn]]
+    operations: float = 0
+    """The floating-point operations in one turn, if those are what limits it."""
+    traffic: float = 0
+    """The bytes that one turn must fetch from memory, if those are what limits it."""
+    heats: dict[str, float] = field(default_factory=dict)
+
+    def median(self, name: str, figure: str = "seconds") -> float:
+        return statistics.median(getattr(turn, figure) for turn in self.turns[name])
+
+    def spread(self, name: str) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        low, middle, high = statistics.quantiles([turn.seconds for turn in self.turns[name]])
+        return (high - low) / 2 / middle
+
+    @property
+    def best_peer(self) -> str:
+        return min(self.turns.keys() - {OURS}, key=self.median)
+
+    @property
+    def ratio(self) -> float:
+        return self.median(self.best_peer) / self.median(OURS)
+
+
+def closed_loop(serve: Serve, requests: Sequence[Any], callers: int) -> Contender:
+    """Each of `callers` tasks sends the next request as soon as its last one is answered."""
+
+    async def turn() -> Turn:
+        answers, waits, lags = [None] * len(requests), [], []
+        todo, clock = enumerate(requests), time.perf_counter
+
+        async def caller():
+            for number, request in todo:
+                sent = clock()
+                answers[number] = await serve(request)
+                waits.append(clock() - sent)
+
+        # A lone caller leaves the loop idle, and a ticker would only disturb it.
+        ticker = asyncio.ensure_future(tick(lags)) if callers > 1 else None
+        started = clock()
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        seconds = clock() - started
+        if ticker:
+            ticker.cancel()
+        return Turn(seconds, answers, p99(waits), p99(lags) if lags else None)
+
+    return turn
+
+
+def timed(work: Callable[[], Awaitable[list[Any]]]) -> Contender:
+    async def turn() -> Turn:
+        started = time.perf_counter()
+        answers = await work()
+        return Turn(time.perf_counter() - started, answers)
+
+    return turn
+
+
+async def tick(lags: list[float]) -> None:
+    """Note how late a 1 ms timer fires, until cancelled."""
+    while True:
+        due = time.perf_counter() + 0.001
+        await asyncio.sleep(0.001)
+        lags.append(time.perf_counter() - due)
+
+
+def p99(values: Sequence[float]) -> float:
+    return float(np.percentile(values, 99))
+
+
+def close_to(tolerance: float) -> Callable[[Any, Any], None]:
+    return lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+
+
+async def hold(
+    result: Result,
+    contenders: Mapping[str, Contender],
+    agree: Callable[[Any, Any], None],
+    rounds: int,
+    always: Sequence[str] = (),
+) -> Result:
+    """Every peer runs heats. The fastest, and those named in `always`, then take turns with us."""
+
+    async def run(name: str) -> Turn:
+        gc.collect()
+        await asyncio.sleep(REST)
+        return await contenders[name]()
+
+    print(result.work, file=sys.stderr)
+    expected = (await run(OURS)).answers
+    for name in [name for name in contenders if name != OURS]:
+        first = await run(name)
+        for ours, theirs in zip(expected, first.answers, strict=True):
+            agree(ours, theirs)
+        result.heats[name] = first.seconds
+        # The first heat warms it up, so any that is within sight of the best gets another.
+        if first.seconds < 2.5 * min(result.heats.values()):
+            result.heats[name] = min(first.seconds, (await run(name)).seconds)
+        rate = result.items / result.heats[name]
+        print(f"  {rate:10.1f} {result.unit}/s  {name}", file=sys.stderr)
+
+    names = [OURS, *{*sorted(result.heats, key=result.heats.get)[:FINALISTS], *always}]
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            turn = await run(name)
+            turn.answers = []
+            result.turns.setdefault(name, []).append(turn)
+    rate = result.items / result.median(OURS)
+    print(f"  {rate:10.1f} {result.unit}/s  {OURS}: {result.ratio:.2f}x", file=sys.stderr)
+    return result
