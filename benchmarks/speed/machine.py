@@ -4,7 +4,7 @@ import ctypes
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from timelane.kernels.assembly import Code
@@ -27,6 +27,11 @@ class Machine:
     """Floating-point operations a second, on all cores."""
     bandwidth: float
     """Bytes a second."""
+
+    def best_of(self, other: "Machine") -> "Machine":
+        """A shared host's other tenants only ever lower a limit."""
+        operations = max(self.operations, other.operations)
+        return replace(self, operations=operations, bandwidth=max(self.bandwidth, other.bandwidth))
 
 
 def measure() -> Machine:

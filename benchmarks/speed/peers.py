@@ -133,6 +133,7 @@ def iree_peer(path: str | Path, name: str) -> dict[str, Serve]:
     flags = (
         *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
         *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"),
+        "--iree-llvmcpu-stack-allocation-limit=131072",
     )
     commands = (
         [tools / "iree-import-onnx", path, "--opset-version", "17", "-o", source],
