@@ -31,6 +31,12 @@ def root() -> Path:
     return platformdirs.user_cache_path("timelane")
 
 
+def make_root() -> Path:
+    folder = root()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
+
+
 def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
@@ -60,8 +66,7 @@ class Shelf:
     """A folder of the cache, which drops its least recently used entries beyond `limit` bytes."""
 
     def __init__(self, name: str, limit: int) -> None:
-        self._root = root()
-        self._folder = self._root / name
+        self._folder = root() / name
         self._limit = limit
 
     def open(self, key: str) -> BinaryIO:
@@ -75,15 +80,12 @@ class Shelf:
             os.utime(file.fileno())
         return file
 
-    def make(self) -> Path:
-        self._root.mkdir(0o700, parents=True, exist_ok=True)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return self._folder
-
     @contextlib.contextmanager
     def drafts(self) -> Iterator[Path]:
         """A private folder for files that may become entries."""
-        with tempfile.TemporaryDirectory("", _DRAFT, self.make(), True) as folder:
+        make_root()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory("", _DRAFT, self._folder, True) as folder:
             yield Path(folder)
 
     def keep(self, draft: Path, key: str) -> None:

@@ -1,14 +1,17 @@
 """A program made ready to run on one device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..errors import InputError
+from ..kernels.progress import report
 from ..scheduler.ir import CONTROL, Function, Program, walk
 from ..scheduler.pipeline import STAGES, Options, schedule
 from ..scheduler.printer import to_text
 from ..scheduler.vm_code import disassemble, lower_to_vm
 from .devices import Device, Recorded
+from .saving.backing import release_pages
 from .signature import Signature
 from .vm import Frames, translate
 
@@ -31,6 +34,8 @@ class Entry:
     has_host_calls: bool
     has_control_flow: bool
     may_inline: bool
+    plans: dict[object, Any] = field(default_factory=dict, compare=False)
+    """What the inline path has worked out for the shapes that it has seen."""
 
 
 class Compiled:
@@ -40,8 +45,11 @@ class Compiled:
         self.source = source
         self.device = device
         self.options = replace(options, blocking=device._blocking)
+        report("scheduling")
         program = schedule(source, self.options)
+        report("preparing kernels and weights")
         commands = device._record(program)
+        release_pages(source)
         routines = translate(lower_to_vm(program), commands)
         self.entries = {
             each.name: _entry(each, program, routines[each.name], commands)

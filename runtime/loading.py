@@ -1,22 +1,30 @@
 """From what users hand over to a module."""
 
-import functools
+import contextvars
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import Cancelled, CompileError, InputError, OutOfMemory
 from ..frontends.capture import capture
+from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..frontends.spec import Spec
+from ..kernels.cache import open_regular
+from ..kernels.progress import watcher
+from ..queues.semaphore import Semaphore
 from ..scheduler.ir import Program
 from ..scheduler.passes.waves import FAVOURS
 from ..scheduler.pipeline import Options
 from .compiled import Compiled
 from .devices import Device, default_device
 from .module import Module
+from .saving.container import Container, is_container
+from .saving.contents import read_program
+from .saving.onnx_cache import import_file
 
 
 def compile(
@@ -28,22 +36,55 @@ def compile(
     with a `Spec` or an example array for each argument, or a dict of name -> (function, specs).
     `favour` is "concurrency" or "memory": which to prefer when ordering independent kernels.
     """
-    if device is not None and not isinstance(device, Device):
-        raise InputError(f"device= takes a tl.Device, but got {device!r}")
-    if favour not in FAVOURS:
-        raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
-    program = read_source(source, specs)
-    return Module(Compiled(program, device or default_device(), Options(favour)))
+    compiled = _prepare(source, specs, device, favour)
+    warn_of_fallbacks(compiled.source)
+    return Module(compiled)
 
 
 async def load(
     source: Any, *specs: Any, device: Device | None = None, favour: str = "concurrency"
 ) -> Module:
-    """`compile`, on another thread so that the event loop goes on."""
-    import anyio.to_thread
+    """`compile`, on another thread so that the event loop goes on.
 
-    work = functools.partial(compile, source, *specs, device=device, favour=favour)
-    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    Cancelling it returns at once, and the work stops at the end of the step that it is in.
+    """
+    done, abandoned = Semaphore(name="tl.load"), threading.Event()
+    outcome: list[Compiled | BaseException] = []
+
+    def watch(step: str) -> None:
+        if abandoned.is_set():
+            raise Cancelled("the task that awaited tl.load was cancelled")
+
+    def work() -> None:
+        watcher.set(watch)
+        try:
+            outcome.append(_prepare(source, specs, device, favour))
+        except BaseException as error:
+            outcome.append(error)
+        done.signal(1)
+
+    threading.Thread(None, contextvars.copy_context().run, "timelane-load", [work]).start()
+    try:
+        await done.wait(1)
+    finally:
+        abandoned.set()
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()  # type: ignore[misc]
+    warn_of_fallbacks(outcome[0].source)
+    return Module(outcome[0])
+
+
+def _prepare(source: Any, specs: Sequence[Any], device: Device | None, favour: str) -> Compiled:
+    if device is not None and not isinstance(device, Device):
+        raise InputError(f"device= takes a tl.Device, but got {device!r}")
+    if not isinstance(favour, str) or favour not in FAVOURS:
+        raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
+    try:
+        return Compiled(read_source(source, specs), device or default_device(), Options(favour))
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory("there is not enough memory to compile the module") from error
 
 
 def read_source(source: Any, specs: Sequence[Any]) -> Program:
@@ -56,7 +97,9 @@ def read_source(source: Any, specs: Sequence[Any]) -> Program:
             raise InputError("a module needs at least one function")
         return capture({name: _function(name, item) for name, item in source.items()})
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source))
+        if "\0" in os.fsdecode(source):
+            raise InputError(f"a path cannot hold a null character, but got {source!r}")
+        return _read_file(Path(os.fsdecode(source)))
     if type(source).__name__ == "ModelProto":
         from ..frontends.onnx_import.importer import import_model
 
@@ -75,7 +118,10 @@ def _function(name: object, item: Any) -> tuple[Callable[..., Any], Sequence[Any
 
 
 def _read_file(path: Path) -> Program:
-    from ..frontends.onnx_import.importer import import_model
-    from ..frontends.onnx_import.reading import read_model
-
-    return import_model(read_model(path))
+    try:
+        with open_regular(path) as file:
+            if path.suffix == ".tlm" or is_container(file.read(16)):
+                return read_program(Container(file, str(path)), str(path))
+        return import_file(path)
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror or error}") from error

@@ -1,0 +1,1 @@
+"""Saved modules, and the cache of imported ONNX models."""

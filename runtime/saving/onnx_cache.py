@@ -1,0 +1,168 @@
+"""Imports an ONNX file in another process, and caches the result as a saved module.
+
+Importing the onnx package and parsing a model each hold the GIL for a long time, and leave copies
+of the weights behind. They can also crash on a malformed file.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from ...errors import CompileError, OutOfMemory
+from ...kernels.cache import Shelf, changed_since, digest, open_regular, source_digest
+from ...kernels.progress import report
+from ...scheduler.ir import Program
+from .container import Container
+from .contents import read_program
+from .messages import rebuild_error, repeat_warnings
+
+MAX_CACHED_BYTES = 8 << 30
+MODULE, FAILURE = "module.tlm", "failure.json"
+
+_POLL_SECONDS = 0.02
+_WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
+_turns = threading.Semaphore(len(os.sched_getaffinity(0)))
+
+
+def _renew_turns() -> None:
+    """The threads that held turns do not exist in the child of a fork."""
+    global _turns
+    _turns = threading.Semaphore(len(os.sched_getaffinity(0)))
+
+
+os.register_at_fork(after_in_child=_renew_turns)
+
+
+def file_digest(path: Path) -> str:
+    state, buffer = xxhash.xxh3_128(), memoryview(bytearray(4 << 20))
+    with open_regular(path) as file:
+        while count := os.readv(file.fileno(), [buffer]):
+            report("reading the model")
+            state.update(buffer[:count])
+    return state.hexdigest()
+
+
+def importer_digest() -> str | None:
+    return source_digest("frontends", "scheduler", "runtime/saving")
+
+
+def import_file(path: Path) -> Program:
+    shelf, key = Shelf("models", MAX_CACHED_BYTES), _key(path)
+    if (program := _cached(shelf, key, path)) is not None:
+        return program
+    # Another thread may have imported the same file while this one waited.
+    with _turn():
+        return _cached(shelf, key, path) or _import(shelf, key, path)
+
+
+def _key(path: Path) -> str | None:
+    importer = importer_digest()
+    if importer is None:
+        return None
+    # The place counts too, because it decides which external files a model may use.
+    return digest(file_digest(path), path.absolute(), importer, _onnx_version(), np.__version__)
+
+
+def _onnx_version() -> list[str]:
+    """The name of its installed record holds it. `importlib.metadata` is slow to import."""
+    spec = importlib.util.find_spec("onnx")
+    folder = Path(spec.origin).parents[1] if spec is not None and spec.origin else None
+    return sorted(record.name for record in folder.glob("onnx[-_]*-info")) if folder else []
+
+
+def _cached(shelf: Shelf, key: str | None, path: Path) -> Program | None:
+    if key is None:
+        return None
+    try:
+        with shelf.open(key) as file:
+            container = Container(file, str(path))
+            program = read_program(container, str(path))
+        if any(file_digest(Path(name)) != was for name, was in container.notes["files"].items()):
+            return None
+    except (OSError, CompileError):
+        return None
+    repeat_warnings(container.notes["warnings"])
+    return program
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """Keeps many loads at once from starting more processes than there are CPUs."""
+    turns = _turns
+    while not turns.acquire(timeout=_POLL_SECONDS):
+        report("waiting for other imports")
+    try:
+        yield
+    finally:
+        turns.release()
+
+
+def _import(shelf: Shelf, key: str | None, path: Path) -> Program:
+    # An application that embeds or freezes Python has no interpreter to start.
+    if Path(sys.executable or "").name.lower().startswith("python"):
+        for workplace in (shelf.drafts, tempfile.TemporaryDirectory):
+            with contextlib.suppress(OSError), workplace() as folder:
+                return _import_in(Path(folder), shelf, key, path)
+    from ...frontends.onnx_import.importer import import_model
+    from ...frontends.onnx_import.reading import read_model
+
+    return import_model(read_model(path))
+
+
+def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Program:
+    """Raises `OSError` if it cannot start a process, or if `folder` has no room for the result."""
+    started = time.time_ns()
+    _run_worker(path, folder)
+    with open_regular(folder / MODULE) as file:
+        container = Container(file, str(path))
+        program = read_program(container, str(path))
+    notes = container.notes
+    with contextlib.suppress(OSError):
+        # If a file changed meanwhile, there is no telling which contents the worker saw.
+        steady = not any(changed_since(Path(name), started) for name in (path, *notes["files"]))
+        steady &= _key(path) == key and notes["importer"] == importer_digest()
+        if key is not None and steady:
+            shelf.keep(folder / MODULE, key)
+    repeat_warnings(notes["warnings"])
+    return program
+
+
+def _run_worker(path: Path, folder: Path) -> None:
+    command = [sys.executable, "-c", _WORKER, *map(str, (path, folder, *sys.path))]
+    with (
+        (folder / "log").open("w+", errors="replace") as log,
+        # In a session of its own, Ctrl-C reaches it through this process alone.
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        ) as worker,
+    ):
+        try:
+            while worker.poll() is None:
+                report("importing the model")
+                time.sleep(_POLL_SECONDS)
+        finally:
+            worker.kill()
+        log.seek(0)
+        output = log.read().strip()
+    if (folder / FAILURE).exists():
+        raise rebuild_error(json.loads((folder / FAILURE).read_bytes()))
+    if worker.returncode == -signal.SIGKILL:
+        raise OutOfMemory(f"the import of {path} was killed, probably for lack of memory")
+    if status := worker.returncode:
+        cause = signal.strsignal(-status) if status < 0 else output.rpartition("\n")[2]
+        error = CompileError(f"the process that imports {path} failed: {cause or status}")
+        if output:
+            error.add_note(output[-4000:])
+        raise error

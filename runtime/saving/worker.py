@@ -1,0 +1,48 @@
+"""The process that imports one ONNX file. Its arguments are that file and a folder to write to."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+from ...frontends.onnx_import.importer import import_model
+from ...frontends.onnx_import.reading import read_model_and_files
+from .container import write_container
+from .contents import to_arrays
+from .messages import describe_error, describe_warnings
+from .onnx_cache import FAILURE, MODULE, file_digest, importer_digest
+
+
+def main() -> None:
+    path, folder = map(Path, sys.argv[1:3])
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _convert(path, folder / MODULE)
+    except Exception as error:
+        (folder / FAILURE).write_text(json.dumps(describe_error(error, path)))
+    os._exit(0)  # Tidying up would only keep the parent waiting.
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _convert(path: Path, target: Path) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        model, files = read_model_and_files(path)
+        program = import_model(model)
+    del model
+    notes = {
+        "files": {str(file): file_digest(file) for file in files},
+        "importer": importer_digest(),
+        "warnings": describe_warnings(caught),
+    }
+    arrays, draft = to_arrays(program), target.with_suffix(".part")
+    # With no room here, the parent finds no result and tries somewhere else.
+    with contextlib.suppress(OSError):
+        write_container(draft, arrays, notes)
+        draft.replace(target)
