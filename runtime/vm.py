@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..queues.fence import REACHED, Fence
 from ..queues.storage import Storage
 from ..scheduler import dims
-from ..scheduler.dims import Expr
+from ..scheduler.dims import MAX_WORD, Expr
 from ..scheduler.vm_code import Instruction, Routine
 from .devices import Recorded
 
@@ -102,7 +102,8 @@ class _Translator:
             case "size":
                 return give(", ".join(self._text(value) for value in attrs["values"]))
             case "bind":
-                return give(", ".join(f"max({s}{operands[0]}, 0)" for s in "+-"[: len(results)]))
+                sides = (f"{sign}{operands[0]}" for sign in "+-"[: len(results)])
+                return give(", ".join(f"min(max({side}, 0), {MAX_WORD})" for side in sides))
             case "constant":
                 return give(self._text(Storage.borrow(np.ascontiguousarray(attrs["value"]))))
             case "item":

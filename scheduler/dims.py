@@ -13,6 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
+MAX_WORD = 2**63 - 1
+"""The largest integer that a kernel computes sizes with."""
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     # A divisor is a size. It can be 0 only where the quotient indexes nothing.
     "div": lambda a, b: a // max(b, 1),
@@ -20,6 +22,7 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "max": max,
 }
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _RESERVED = {*FUNCTIONS, "true", "false", "none", "dense", "inf", "nan", "loc"}
 
 
@@ -81,26 +84,35 @@ class Apply(Atom):
 class Expr:
     """A sum of terms, at least one of which is not a number."""
 
-    __slots__ = ("terms", "symbols", "_hash")
+    __slots__ = ("terms", "symbols", "_hash", "_text")
+
+    symbols: frozenset[Symbol]
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.symbols = frozenset(s for atoms, _ in terms for a in atoms for s in a.symbols)
-        self._hash = hash(terms)
+        self.symbols = _NO_SYMBOLS.union(*[a.symbols for atoms, _ in terms for a in atoms])
+        self._hash: int | None = None
+        self._text: str | None = None
 
     def __reduce__(self) -> tuple[type[Expr], tuple[object]]:
         return Expr, (self.terms,)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self.terms)
         return self._hash
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect((*self.terms, *terms(other)))
+        return _collect((*self.terms, *terms(other))) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            if other in (0, 1):
+                return self if other else 0
+            return Expr(tuple([(atoms, factor * other) for atoms, factor in self.terms]))
         return _collect(
             (tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other)
         )
@@ -118,11 +130,14 @@ class Expr:
         return -self + other
 
     def __repr__(self) -> str:
+        if self._text is not None:
+            return self._text
         text = ""
         for atoms, factor in sorted(self.terms, key=lambda term: not term[0]):
             parts = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [a.text for a in atoms]
             sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
             text += sign + "*".join(parts)
+        self._text = text
         return text
 
 
@@ -153,15 +168,17 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def symbols(dim: Dim) -> frozenset[Symbol]:
-    return dim.symbols if isinstance(dim, Expr) else frozenset()
+    return dim.symbols if isinstance(dim, Expr) else _NO_SYMBOLS
 
 
 def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for atoms, factor in parts:
         sums[atoms] = sums.get(atoms, 0) + factor
-    kept = tuple(sorted(term for term in sums.items() if term[1]))
-    return Expr(kept) if any(atoms for atoms, _ in kept) else sums.get((), 0)
+    kept = [term for term in sums.items() if term[1]]
+    kept.sort()
+    # The number, if there is one, sorts first.
+    return Expr(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -181,7 +198,9 @@ def _signless(atom: Atom) -> bool:
 
 def nonnegative(dim: Dim, depth: int = 3) -> bool:
     """Whether `dim` is provably at least 0."""
-    parts = terms(dim)
+    if isinstance(dim, int):
+        return dim >= 0
+    parts = dim.terms
     if all(factor > 0 and all(map(_signless, atoms)) for atoms, factor in parts):
         return True
     if depth == 0:
@@ -239,6 +258,8 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
     """`dim // divisor`, for a divisor that is positive wherever the result matters."""
     if isinstance(dim, int) and isinstance(divisor, int):
         return FUNCTIONS["div"](dim, divisor)
+    if divisor == 1:
+        return dim
     quotient, rest = _split(dim, divisor)
     if rest == 0 or (nonnegative(rest) and nonnegative(divisor - 1 - _highest(rest))):
         return quotient
@@ -259,6 +280,8 @@ def mod(dim: Dim, divisor: Dim) -> Dim:
 
 
 def _extreme(function: str, left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return FUNCTIONS[function](left, right)
     for low, high in ((left, right), (right, left)):
         if nonnegative(high - low):
             return low if function == "min" else high
@@ -289,7 +312,7 @@ def one_together(left: Dim, right: Dim) -> bool:
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(name in values for name in dim.symbols):
+    if isinstance(dim, int) or not any(map(values.__contains__, dim.symbols)):
         return dim
 
     def replace(atom: Atom) -> Dim:
@@ -299,7 +322,8 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         assert isinstance(atom, Symbol)
         return values.get(atom, atom.dim)
 
-    return total(product((factor, *map(replace, atoms))) for atoms, factor in dim.terms)
+    parts = [product((factor, *map(replace, atoms))) for atoms, factor in dim.terms]
+    return parts[0] if len(parts) == 1 else total(parts)
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:

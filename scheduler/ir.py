@@ -245,7 +245,9 @@ def resolve(value: Value, replacements: Mapping[Value, Value]) -> Value:
 def _map_attr(attr: Any, change: Callable[[Dim], Dim]) -> Any:
     if isinstance(attr, Expr):
         return change(attr)
-    return tuple(_map_attr(item, change) for item in attr) if isinstance(attr, tuple) else attr
+    if isinstance(attr, tuple):
+        return tuple([item if type(item) is int else _map_attr(item, change) for item in attr])
+    return attr
 
 
 def map_attrs(attrs: Mapping[str, Any], change: Callable[[Dim], Dim]) -> dict[str, Any]:
@@ -284,24 +286,29 @@ def copy_block(
 def dims_of(op: Op) -> list[Expr]:
     """The symbolic sizes that `op` itself mentions, not counting its regions' operations."""
     found: list[Expr] = []
-    arguments = (argument for region in op.regions for argument in region.arguments)
-    for value in (*op.operands, *op.results, *arguments):
+    values = op.operands + op.results
+    for region in op.regions:
+        values += region.arguments
+    for value in values:
         if isinstance(value.type, TensorType):
-            found.extend(dim for dim in value.type.shape if isinstance(dim, Expr))
-
-    def note(dim: Dim) -> Dim:
-        assert isinstance(dim, Expr)
-        found.append(dim)
-        return dim
-
-    map_attrs(op.attrs, note)
+            _find_dims(value.type.shape, found)
+    _find_dims(op.attrs.values(), found)
     return found
+
+
+def _find_dims(items: Iterable[Any], found: list[Expr]) -> None:
+    for item in items:
+        if type(item) is Expr:
+            found.append(item)
+        elif type(item) is tuple:
+            _find_dims(item, found)
 
 
 def symbols_of(ops: Sequence[Op]) -> list[Symbol]:
     """The symbols that `ops` use and do not define, in order of first appearance."""
     every = list(walk(Block([], list(ops))))
-    used = {name: None for op in every for dim in dims_of(op) for name in sorted(dim.symbols)}
+    sizes = {dim: None for op in every for dim in dims_of(op)}
+    used = {name: None for dim in sizes for name in sorted(dim.symbols)}
     bound = {name for op in every for name in op.binds}
     return [name for name in used if name not in bound]
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,28 +23,32 @@ from .ir import (
     Type,
     Value,
 )
+from .source import verify_source
 from .verifier import VerifyError, verify
 
 T = TypeVar("T")
 
 KINDS = ("public", "private", "executable", "commands")
 MAX_NESTING = 64
-MAX_TERMS = 256
+MAX_TERMS = 100
+MAX_SIZE_TEXT = 1 << 20
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _WORD = r"[A-Za-z_][A-Za-z0-9_.]*"
 _TOKEN = re.compile(
-    rf"""(?P<space>(?:\s|//[^\n]*)+)
-    |(?P<number>[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)
+    rf"""(?P<space>(?:\s|//[^\n]*)*+)
+    (?:(?P<number>[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)
     |(?P<word>{_WORD})
     |(?P<string>{_STRING})
     |(?P<symbol>\${_STRING})
     |(?P<name>@(?:{_WORD}|{_STRING}))
     |(?P<value>%[A-Za-z0-9_.]+)
     |(?P<mark>[-+*=:,()\[\]{{}}<>])
-    |(?P<stray>.)""",
+    |(?P<stray>.)
+    |(?P<end>\Z))""",
     re.VERBOSE,
 )
+_HANDLES = {handle.value: handle for handle in Handle}
 _LITERALS = {"true": True, "false": False, "none": None}
 
 
@@ -55,45 +58,58 @@ class Token(NamedTuple):
     offset: int
 
 
-def parse(text: str, source: str = "<text>", weights: Mapping[str, Array] | None = None) -> Program:
-    """Read and verify a program. A weight that is not in `weights` gets a stand-in of zeros."""
-    parser = _Parser(text, source, weights or {})
-    program = parser.program()
-    try:
-        verify(program)
-    except VerifyError as error:
-        raise parser.error(error.reason, parser.starts[error.subject]) from None
-    return program
+def parse(text: str, source: str = "<text>") -> Program:
+    """Read and verify a program of any stage. Each weight gets a stand-in of zeros."""
+    return Parser(text, source).program()
 
 
-class _Parser:
-    def __init__(self, text: str, source: str, weights: Mapping[str, Array]) -> None:
-        self.starts: dict[Op | Function, Token] = {}
+def parse_source(text: str, source: str, weights: Mapping[str, Array]) -> Program:
+    """Read a program that has not been scheduled, and make sure that it is safe to run."""
+    return Parser(text, source, weights).program(verify_source)
+
+
+class Parser:
+    def __init__(self, text: str, source: str, weights: Mapping[str, Array] | None = None) -> None:
+        self._starts: dict[Op | Function | None, Token] = {}
         self._text, self._source, self._given = text, source, weights
-        matches = (match for match in _TOKEN.finditer(text) if match.lastgroup != "space")
-        self._tokens = [Token(m.lastgroup or "", m.group(), m.start()) for m in matches]
-        self._tokens.append(Token("end", "", len(text)))
-        self._position = 0
+        self._tokens = (
+            Token(match.lastgroup or "", match[match.lastindex or 0], match.end("space"))
+            for match in _TOKEN.finditer(text)
+        )
+        self._next = self._starts[None] = next(self._tokens)
         self._depth = 0
         self._weights: dict[str, Array] = {}
-        self._values: ChainMap[str, Value] = ChainMap()
+        self._values: dict[str, Value] = {}
 
-    @property
-    def _next(self) -> Token:
-        return self._tokens[self._position]
+    def program(self, *checks: Callable[[Program], None]) -> Program:
+        """The program, once it has passed the verifier and `checks`."""
+        program = self._program()
+        try:
+            for check in (verify, *checks):
+                check(program)
+        except VerifyError as error:
+            raise self.error_at(error.subject, error.reason) from None
+        return program
+
+    def error_at(self, subject: Op | Function | None, message: str) -> CompileError:
+        """An error at the text of `subject`, or at the first word if it has none."""
+        return self.error(message, self._starts.get(subject, self._starts[None]))
 
     def error(self, message: str, token: Token) -> CompileError:
         line = self._text.count("\n", 0, token.offset) + 1
         column = token.offset - self._text.rfind("\n", 0, token.offset)
         return CompileError(f"{self._source}:{line}:{column}: {message}")
 
+    def _advance(self) -> None:
+        self._next = next(self._tokens, self._next)
+
     def _unexpected(self, wanted: str) -> CompileError:
         found = repr(self._next.text[:40]) if self._next.text else "the end of the file"
         return self.error(f"expected {wanted}, but found {found}", self._next)
 
     def _accept(self, text: str) -> bool:
-        found = self._next.text == text
-        self._position += found
+        if found := self._next.text == text:
+            self._advance()
         return found
 
     def _expect(self, text: str) -> None:
@@ -104,7 +120,7 @@ class _Parser:
         token = self._next
         if token.kind != kind:
             raise self._unexpected(wanted)
-        self._position += 1
+        self._advance()
         return token
 
     def _nested(self, read: Callable[[], T]) -> T:
@@ -135,12 +151,12 @@ class _Parser:
         except ValueError:
             raise self.error("this string has a bad escape or character", token) from None
 
-    def program(self) -> Program:
+    def _program(self) -> Program:
         program = Program()
         while (start := self._next).kind != "end":
             if start.text not in (*KINDS, "weight", "global"):
                 raise self._unexpected(f"one of {', '.join(KINDS)}, weight or global")
-            self._position += 1
+            self._advance()
             name = self._unquote("name", "a name such as @main")
             tables: dict[str, Mapping[str, object]] = {
                 "weight": self._weights,
@@ -153,22 +169,23 @@ class _Parser:
             elif start.text == "global":
                 program.globals[name] = self._array() if self._accept("=") else None
             else:
-                self._values = ChainMap()
+                self._values = {}
                 arguments = self._list("()", self._argument)
                 attrs = self._attrs()
                 function = Function(name, start.text, self._block(arguments), attrs)
-                self.starts[program.add(function)] = start
+                self._starts[program.add(function)] = start
         return program
 
     def _weight(self, name: str, start: Token) -> Array:
         self._expect(":")
         dtype, shape = self._static_type()
-        array = self._given.get(name)
-        if array is None:
+        if self._given is None:
             try:
                 return np.broadcast_to(np.zeros((), dtype), shape)
             except ValueError:
                 raise self.error("this weight is too large", start) from None
+        if (array := self._given.get(name)) is None:
+            raise self.error(f"the data of @{name} is missing", start)
         if (array.dtype, array.shape) != (dtype, shape):
             raise self.error(f"the data of @{name} has another type", start)
         return array
@@ -205,9 +222,10 @@ class _Parser:
         return block
 
     def _region(self) -> Block:
-        self._values = self._values.new_child()
+        outside = len(self._values)
         block = self._block(self._list("()", self._argument) if self._next.text == "(" else [])
-        self._values = self._values.parents
+        while len(self._values) > outside:
+            self._values.popitem()
         return block
 
     def _op(self) -> Op:
@@ -229,17 +247,16 @@ class _Parser:
             op.regions.append(self._nested(self._region))
         for token, result in zip(names, op.results, strict=True):
             self._define(token, result)
-        self.starts[op] = start
+        self._starts[op] = start
         return op
 
     def _type(self) -> Type:
         start = self._next
-        for handle in Handle:
-            if self._accept(handle.value):
-                return handle
-        if start.text not in DTYPES:
+        if start.text not in DTYPES and start.text not in _HANDLES:
             raise self._unexpected("a type such as f32[2, n]")
-        self._position += 1
+        self._advance()
+        if start.text in _HANDLES:
+            return _HANDLES[start.text]
         shape = tuple(self._list("[]", self._dim))
         if len(shape) > MAX_RANK or any(isinstance(d, int) and not 0 <= d < 2**62 for d in shape):
             raise self.error(f"a tensor has up to {MAX_RANK} sizes, from 0 to 2**62", start)
@@ -256,7 +273,7 @@ class _Parser:
     def _attr(self) -> Any:
         token = self._next
         if token.text in _LITERALS:
-            self._position += 1
+            self._advance()
             return _LITERALS[token.text]
         if token.kind == "string":
             return self._unquote("string", "a string")
@@ -277,7 +294,7 @@ class _Parser:
             sign, token = "-" * self._accept("-"), self._next
             if token.kind not in ("number", "word"):
                 raise self._unexpected("a number")
-            self._position += 1
+            self._advance()
             if dtype.kind == "b":
                 return bool(("false", "true").index(sign + token.text))
             return float(sign + token.text) if dtype.kind == "f" else int(sign + token.text)
@@ -292,14 +309,14 @@ class _Parser:
         parts = [-self._term() if self._accept("-") else self._term()]
         while self._next.text in ("+", "-"):
             parts.append(self._term() if self._accept("+") else self._accept("-") * -self._term())
-        return dims.total(parts)
+        return parts[0] if len(parts) == 1 else dims.total(parts)
 
     def _term(self) -> Dim:
-        result = self._factor()
+        result, factors = self._factor(), 1
         while self._accept("*"):
-            result = result * self._factor()
-            if len(dims.terms(result)) > MAX_TERMS:
-                raise self.error(f"a size has more than {MAX_TERMS} terms", self._next)
+            result, factors = result * self._factor(), factors + 1
+            if max(len(dims.terms(result)), factors) > MAX_TERMS:
+                raise self.error(f"a size has more than {MAX_TERMS} terms or factors", self._next)
         return result
 
     def _factor(self) -> Dim:
@@ -307,7 +324,7 @@ class _Parser:
         if token.kind == "symbol":
             return dims.symbol(self._unquote("symbol", "a symbol"))
         if token.kind == "number" and token.text.isdigit() and len(token.text) <= 40:
-            self._position += 1
+            self._advance()
             return int(token.text)
         name = self._take("word", "a size").text
         if name not in dims.SYMBOLIC:
@@ -315,4 +332,6 @@ class _Parser:
         arguments = self._list("()", self._dim)
         if len(arguments) != 2:
             raise self.error(f"{name} takes two sizes", token)
+        if any(len(str(argument)) > MAX_SIZE_TEXT for argument in arguments):
+            raise self.error(f"a size is longer than {MAX_SIZE_TEXT} characters", token)
         return dims.SYMBOLIC[name](*arguments)

@@ -13,6 +13,7 @@ from .passes.distribute import distribute
 from .passes.elide import elide_timepoints
 from .passes.fold import fold
 from .passes.fuse import fuse
+from .passes.guard import guard_sizes
 from .passes.hal import lower_to_hal
 from .passes.inline import inline_calls
 from .passes.journal import journal_state
@@ -60,6 +61,8 @@ def passes(options: Options) -> list[Pass]:
         Pass("fold", "flow", fold, optimises=True),
         Pass("narrow", "flow", narrow_matmuls, optimises=True),
         Pass("prune", "flow", prune, optimises=True),
+        # From here on, passes and kernels take it that every operation's sizes fit.
+        Pass("guard", "flow", guard_sizes),
         Pass("split-reductions", "flow", split_reductions, optimises=True),
         Pass("journal", "flow", journal_state),
         Pass("legalize", "flow", legalize),

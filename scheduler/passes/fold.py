@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import dims
+from ..dims import Dim, Shape
 from ..indexing import window_index
-from ..ir import CONTROL, Array, Block, Op, Program, TensorType, Value, resolve, symbols_of
+from ..ir import CONTROL, INDEX, Array, Block, Op, Program, TensorType, Value, resolve, symbols_of
 from ..ops import POINTWISE, TENSOR_OPS, VIEWS, OutOfRange, run_reference
 
 MAX_GROWTH = 1024
@@ -191,7 +192,7 @@ def _update(folder: _Folder, op: Op) -> Value | None:
     if earlier is not None and _same_window(earlier, op) and earlier.operands[1].type == patch.type:
         return folder.make("update", [earlier.operands[0], patch], target.tensor, **op.attrs)
     # A write through a view: the view is cut out, updated, and put back where it came from.
-    inner = patch.made_by("update")
+    inner = patch.made_by("update", "scatter")
     view = inner.operands[0].made_by("slice") if inner is not None else None
     if (
         inner is None
@@ -200,8 +201,54 @@ def _update(folder: _Folder, op: Op) -> Value | None:
         or not _same_window(view, op)
     ):
         return None
+    if view.result.type != patch.type:
+        return None
+    if inner.name == "scatter":
+        return _scatter_through(folder, op, inner)
     attrs = nested_window(op, inner)
     return folder.make("update", [target, inner.operands[1]], target.tensor, **attrs)
+
+
+def _scatter_through(folder: _Folder, update: Op, scatter: Op) -> Value | None:
+    """One scatter into the whole, in place of one into a window that is cut out and put back."""
+    target, (window, patch, *lookups) = update.operands[0], scatter.operands
+    type = TensorType(patch.shape, INDEX)
+
+    def spread(value: Value, shape: Shape) -> Value:
+        return folder.make(
+            "broadcast", [folder.make("reshape", [value], TensorType(shape, INDEX))], type
+        )
+
+    def number(size: Dim) -> Value:
+        if isinstance(size, int):
+            return folder.make("splat", [], type, value=np.array(size, INDEX))
+        return spread(
+            folder.make("size", [], TensorType((), INDEX), value=size), (1,) * len(patch.shape)
+        )
+
+    dropped = update.attrs.get("dropped", ())
+    kept = iter(zip(window.shape, scatter.attrs["axes"], strict=True))
+    indices, axes = [], []
+    spans = zip(target.shape, update.attrs["starts"], update.attrs["steps"], strict=True)
+    for position, (size, start, step) in enumerate(spans):
+        count, axis = (None, -1) if position in dropped else next(kept)
+        whole = (start, count, step) == (0, size, 1)
+        axes.append(axis if whole else -1)
+        if count is None:
+            indices.append(number(start))
+        elif axis < 0 and not whole:
+            return None  # The index has to be checked against the window's own bounds.
+        elif axis < 0:
+            indices.append(lookups.pop(0))
+        elif not whole:
+            counting = folder.make("iota", [], TensorType((count,), INDEX))
+            laid = spread(
+                counting, tuple(count if a == axis else 1 for a in range(len(patch.shape)))
+            )
+            strided = folder.make("multiply", [laid, number(step)], type)
+            indices.append(folder.make("add", [strided, number(start)], type))
+    attrs = scatter.attrs | {"axes": tuple(axes)}
+    return folder.make("scatter", [target, patch, *indices], target.tensor, **attrs)
 
 
 def _power(folder: _Folder, op: Op) -> Value | None:

@@ -62,7 +62,7 @@ def _assign_slots(block: Block) -> dict[Op, int]:
             last if op.name in (*TERMINATORS, "global.store") else floor,
             *(made.get(need, floor) for need in needs),
             *(last_read.get(storage, floor) for storage in written),
-            floor if op.attrs.get("transfer") else 0,
+            floor if op.attrs.get("transfer") or op.name == "require" else 0,
         )
         slot += (slot % 2 == 1) != on_device
         slots[op], last = slot, max(last, slot)

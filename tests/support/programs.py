@@ -1,15 +1,18 @@
 """Random NumPy programs, and a check of every device and pass against running them untraced.
 
     python tests/support/programs.py 10000      # that many programs; `FIRST STOP` for a range
+    python tests/support/programs.py 100 --everything       # every check of each; see `checks_for`
 
 Values are whole numbers of bounded size, so that every float operation is exact and results must
 be equal, and branches cannot differ by rounding.
 """
 
+import functools
 import random
 import sys
 import time
 import traceback
+from collections import Counter
 
 import numpy as np
 
@@ -17,7 +20,7 @@ import timelane as tl
 from timelane.runtime.compiled import Compiled
 from timelane.runtime.loading import read_source
 from timelane.scheduler.parser import parse
-from timelane.scheduler.pipeline import Options, passes, schedule
+from timelane.scheduler.pipeline import STAGES, Options, passes, schedule
 from timelane.scheduler.printer import to_text
 from timelane.testing import InjectedFailure, SimDevice
 
@@ -47,6 +50,8 @@ EXPRESSIONS = {
         "np.clip({m}, -3, 4).astype(np.int32).astype(x.dtype)",
         "tl.host_call(np.negative, {m}, result=tl.Spec(x.shape, x.dtype))",
         "helper({m}, {v})",
+        "tame({m} @ W + {v}) + tame({m} @ W.T)",
+        "tl.host_call(np.add, {m}, {v}, result=tl.Spec(x.shape, x.dtype))",
     ],
     "v": [
         "tame({m}.sum(0))",
@@ -58,6 +63,10 @@ EXPRESSIONS = {
         "tame(np.einsum('ij,ij->j', {m}, {m}))",
         "np.take({v}, np.argsort({v}, kind='stable'))",
         "row.get()",
+        "tame({m}[{k} :].sum(0))",
+        "tame({m}[{m}[:, 0] > 0].sum(0))",
+        "tame(tl.cond({k} % 2 == 0, lambda: {m}[1:], lambda: {m}).sum(0))",
+        "table.get().max(0)",
         "table.get()[{k} % 4].copy()",
     ],
     "k": [
@@ -75,6 +84,13 @@ STATEMENTS = [
     "{m}.T[2] = 7",
     "{v}[{k} % WIDTH] = 2",
     "{v}[1:4] = {v}[:3] * 2",
+    "{m}[1:, {k} % WIDTH] = {m}[:-1, 0]",
+    "{m}[:, 1:][:, ORDER[1:]] = 5",
+    "held = table.get(); held[2, {k} % WIDTH] = {v}[0]; table.set(held)",
+    "held = table.get(); held[:2][:, {k} % WIDTH] = {v}[:2]; table.set(held)",
+    "held = table.get(); np.add.at(held, ({k} % 4, ORDER), 1); table.set(held)",
+    "held = table.get(); held[: {k} % 4] = tame({v}); table.set(held)",
+    "held = row.get(); row.set(table.get()[0]); table.set(held)",
     "row.set(tame({v}))",
     "held = table.get(); held[{k} % 4] = tame({v}); table.set(held)",
     "held = table.get(); held[1:3, 2] += 1; table.set(held)",
@@ -87,6 +103,11 @@ def tame(x):
 
 def inner(m, v):
     return tl.cond(v[0] > 0, lambda: m + v, lambda: m - 1)
+
+
+@functools.cache
+def compiled_inner(*specs):
+    return tl.compile(inner, *specs, device=SimDevice())
 
 
 class Writer:
@@ -159,9 +180,13 @@ class Writer:
             case _:
                 item = self.name("item")
                 ending = f"({values}), {item} + {{v}}"
+                # Rows of the input whose size varies are copied ahead, in staging buffers.
+                streams = self.random.random() < 0.3
+                if streams:
+                    ending = f"({values}), tame({item}.sum() + {{v}})"
                 step = self.body(f"a, {item}", "{} = a", names, depth, ending)
                 _, *rest = made.values()
-                rows = self.fill("{m}", names)
+                rows = "wide" if streams else self.fill("{m}", names)
                 line = f"(_, {', '.join(rest)}), {made['m']} = tl.scan({step}, ({given}), {rows})"
         self.lines.append("    " * (depth + 1) + line)
         return made
@@ -169,7 +194,7 @@ class Writer:
 
 def write_program(seed):
     writer = Writer(seed)
-    writer.lines += ["def main(x, y, z):", "    m0, v0, k0 = x.copy(), y.copy(), z + 0"]
+    writer.lines += ["def main(x, y, z, wide):", "    m0, v0, k0 = x.copy(), y.copy(), z + 0"]
     own = {"m": ["m0"], "v": ["v0"], "k": ["k0"]}
     names = writer.block({"m": ["x"], "v": ["y"], "k": []}, own, 0, writer.random.randint(2, 8))
     writer.lines.append(writer.fill("    return {m}, {v}, {k}, row.get(), table.get()", names))
@@ -179,7 +204,7 @@ def write_program(seed):
 class Case:
     """One program, with a few calls of it in a row and what NumPy says that they give."""
 
-    def __init__(self, seed, reference):
+    def __init__(self, seed):
         self.seed, self.text = seed, write_program(seed)
         generator = np.random.default_rng(seed)
         dtype = np.dtype(("float32", "float32", "float64", "int32")[seed % 4])
@@ -188,22 +213,24 @@ class Case:
             return generator.integers(-3, 4, shape).astype(dtype)
 
         specs = [tl.Spec(("n", WIDTH), dtype), tl.Spec(WIDTH, dtype), tl.Spec((), "int64")]
+        specs.append(tl.Spec(("n", "w"), dtype))
         self.names = {"np": np, "tl": tl, "WIDTH": WIDTH, "W": whole(WIDTH, WIDTH)}
         self.names |= {"ORDER": np.array([4, 0, 0, 2, 1]), "tame": lambda x: tame(x).astype(dtype)}
         self.names |= {"row": tl.State(whole(WIDTH)), "table": tl.State(whole(4, WIDTH))}
         exec(self.text, self.names)
-        self.names["helper"] = tl.compile(inner, *specs[:2], device=reference)
+        self.names["helper"] = compiled_inner(*specs[:2])
         self.source = read_source(self.names["main"], specs)
         self.names["helper"] = inner
         sizes = generator.permutation([0, 1, 3, 4 if "scan" in self.text else 19])[:3]
-        self.calls = [(whole(n, WIDTH), whole(WIDTH), generator.integers(0, 9)) for n in sizes]
+        self.calls = [
+            (whole(n, WIDTH), whole(WIDTH), generator.integers(0, 9), whole(n, 3)) for n in sizes
+        ]
         self.expected = [self.names["main"](*call) for call in self.calls]
 
     def module(self, device, **options):
         return tl.Module(Compiled(self.source, device, Options(**options)))
 
-    def check(self, device, **options):
-        module = self.module(device, **options)
+    def check(self, module, device):
         pending = [module.submit(*call) for call in self.calls]
         for each, expected in zip(pending, self.expected, strict=True):
             same(each.result(60), expected)
@@ -211,22 +238,42 @@ class Case:
         assert not getattr(device, "problems", None)
         assert device.stats().live_bytes == 0
 
-    def check_failures(self, seed):
-        """A call in which anything failed must fail, and must leave the state as it was."""
-        with SimDevice(seed, failure_rate=0.08) as device:
+    def on(self, kind):
+        with tl.Device(kind, lanes=2) as device:
+            self.check(self.module(device), device)
+
+    def verified(self):
+        """With the verifier after every pass, and the text of one stage read back."""
+        stage = STAGES[self.seed % len(STAGES)]
+        text = to_text(schedule(self.source, Options(), stage))
+        assert to_text(parse(text)) == text
+        with tl.Device("reference", lanes=2) as device:
+            self.check(self.module(device, verify_each=True, favour="memory"), device)
+
+    def without(self, name):
+        with SimDevice(self.seed) as device:
+            self.check(self.module(device, disabled=frozenset([name])), device)
+
+    def simulated(self):
+        """First in a random order, then with failures.
+
+        A call in which anything failed must fail, and must leave the state as it was.
+        """
+        with SimDevice(self.seed) as device:
+            module = self.module(device)
+            self.check(module.instance(), device)
             injected = []
             roll = device._roll
             device._roll = lambda name: injected.append(roll(name)) or injected[-1]
-            module = self.module(device)
             for call, expected in zip(self.calls, self.expected, strict=True):
                 injected.clear()
+                device._failure_rate = 0.08
                 try:
                     result = module(*call)
                     assert not any(injected), "a failure was turned into a success"
                 except InjectedFailure:
                     device._failure_rate = 0
                     result = module(*call)
-                    device._failure_rate = 0.08
                 same(result, expected)
         assert not device.problems and device.stats().live_bytes == 0
 
@@ -236,42 +283,44 @@ def same(results, expected):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
-def check_program(seed, devices, every_pass=True):
-    """`devices` are "reference" first, then any others."""
+def checks_for(seed, everything):
+    """Every program is simulated. The dearer checks take turns, unless `everything` is set."""
+    native = [("on", "cpu"), ("on", "sync")]
+    reduced = [("without", name) for name in OPTIONAL]
+    if everything:
+        return [("simulated",), ("verified",), *native, *reduced]
+    choices = random.Random(f"checks {seed}")
+    pool = choices.choice([native, [("verified",)], reduced, reduced, reduced])
+    return [("simulated",), choices.choice(pool)]
+
+
+def check_program(seed, everything=False):
     try:
-        case = Case(seed, devices[0])
-        text = to_text(schedule(case.source, Options(), ("flow", "stream", "hal")[seed % 3]))
-        assert to_text(parse(text)) == text
-        case.check(devices[0], verify_each=True, favour="memory")
-        for device in devices[1:]:
-            case.check(device)
-        for number, name in enumerate(OPTIONAL):
-            if every_pass or number == seed % len(OPTIONAL):
-                with SimDevice(seed + number) as device:
-                    case.check(device, disabled=frozenset([name]))
-        with SimDevice(seed) as device:
-            case.check(device)
-        case.check_failures(seed)
+        case = Case(seed)
+        for method, *arguments in checks_for(seed, everything):
+            getattr(case, method)(*arguments)
     except Exception as error:
         error.add_note(f"program {seed}:\n{write_program(seed)}")
         raise
 
 
-def main(*bounds):
-    failed, started = [], time.monotonic()
-    seeds = range(*bounds)
+def main(arguments):
+    everything = "--everything" in arguments
+    seeds = range(*(int(word) for word in arguments if word != "--everything"))
+    failed, tally = [], Counter()
     for seed in seeds:
-        with tl.Device("reference") as a, tl.Device("cpu") as b, tl.Device("sync") as c:
-            try:
-                check_program(seed, [a, b, c])
-            except Exception:
-                failed.append(seed)
-                traceback.print_exc(-4)
+        tally.update(" ".join(check) for check in checks_for(seed, everything))
+        try:
+            check_program(seed, everything)
+        except Exception:
+            failed.append(seed)
+            traceback.print_exc(-4)
         if seed % 100 == 99:
             print(f"up to {seed}: {len(failed)} failed", flush=True)
-    print(f"{len(seeds)} programs in {time.monotonic() - started:.0f} s; failed: {failed}")
+    print(f"{len(seeds)} programs in {time.process_time():.0f} s of CPU; failed: {failed}")
+    print(dict(sorted(tally.items())))
     return bool(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(sys.argv[1:]))
