@@ -41,10 +41,11 @@ class Alloca(Operation):
     def start(self) -> None:
         budget = self.device._budget
         with LOCK:
-            if self._error is None:
+            cancelled = self._error is not None
+            if not cancelled:
                 budget.join_line(self)
                 self.park()
-        if self._error is not None and self.state is not PARKED:
+        if cancelled:
             self.retire()
             return
         budget.serve()

@@ -67,6 +67,8 @@ class CommandBuffer:
 
     def update(self, target: Target, data: Any) -> None:
         """Write bytes or an array, copied now, to the start of `target`."""
+        if isinstance(data, np.ndarray) and data.dtype.hasobject:
+            raise InputError("device memory cannot hold Python objects")
         try:
             raw = data.tobytes() if isinstance(data, np.generic) else memoryview(data).tobytes()
         except (TypeError, ValueError):

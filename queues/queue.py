@@ -17,7 +17,7 @@ from .execution import Execute, PythonExecutor, Waves
 from .fence import REACHED, Fence, Waitable, as_fence, block_until_settled
 from .host_call import HostCall
 from .lanes import ANY_LANE
-from .operation import Operation, caller_site
+from .operation import Operation, caller_site, check_signal
 from .pending import Pending
 from .storage import Storage
 from .wakers import current_actor, running_waker
@@ -165,6 +165,9 @@ class Queue:
         if not self._device._blocking:
             operation.submit(wait, signal)
             return
+        if signal is not None:
+            with LOCK:
+                check_signal(signal, wait)
         refuse_deadlock((*wait._points, (operation, 1)), None, _NOT_BLOCKING)
         operation.submit(wait, signal)
         try:

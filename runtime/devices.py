@@ -21,7 +21,7 @@ class Recorded(Protocol):
     """A command buffer, ready to be submitted any number of times."""
 
     is_light: bool
-    """Whether `run_now` can ever succeed."""
+    """Whether some submissions are small enough to run on the caller's thread."""
 
     def executor(
         self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
