@@ -24,7 +24,8 @@ from .verifier import VerifyError
 _BINDERS = (*CONTROL, "call", "define", "bind")
 _COMPUTING = ("for", "define")
 _GLOBAL = ("global.load", "global.store")
-_ALLOWED = frozenset((*TENSOR_OPS, *_BINDERS, *TERMINATORS, *_GLOBAL, "require", "item"))
+_HOST = ("require", "item", "host_call")
+_ALLOWED = frozenset((*TENSOR_OPS, *_BINDERS, *TERMINATORS, *_GLOBAL, *_HOST))
 _SCHEDULED = frozenset(("journal", "packed", "summed", "transfer", "alone"))
 """Attributes by which one pass promises something to a later one."""
 
