@@ -17,7 +17,7 @@ from ..scheduler.indexing import (
     variables,
 )
 from ..scheduler.ir import Function
-from ..scheduler.passes.distribute import MAX_COLUMNS, MAX_ROWS
+from ..scheduler.passes.distribute import MAX_BYTE_DEPTH, MAX_COLUMNS, MAX_ROWS, ROW_TILE
 from .arithmetic import kind_of
 from .assembly import Code, Register
 from .elements import Elements
@@ -35,6 +35,9 @@ _SQUARE = _ROWS + 8 * MAX_ROWS
 _STRIP = _SQUARE + 8 * 16 * 16
 _SUMS = _STRIP + 8 * 48 * DEPTH_BLOCK
 assert _SUMS % 64 == 0 and _SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES - 2 * PASSING_BYTES
+# A packed matmul is never part of a chain, so it can use the chain's places.
+_WIDENED = SCRATCH_BYTES - 2 * PASSING_BYTES
+assert 2 * ROW_TILE * 2 * MAX_BYTE_DEPTH <= 2 * PASSING_BYTES
 
 
 class Matmul:
@@ -87,12 +90,14 @@ class Matmul:
 
         with each_frame() as (elements, low, high, place):
             self._list_rows(elements, low, high, place)
+        if self.strip.dtype != self._right.dtype:
+            self._widen_rows(stop - first, depth)
         left = column_group * self._pitch
         right = (left + self._pitch).min(self._columns)
         # The left operand is read in runs, which are as far apart in one row as in any other.
         breaks = len(self._summed) - contiguous_axes(self._left, len(self._summed))
         runs = dims.evaluate(dims.product(self._summed[:breaks]), {})
-        lines = depth * self._right.dtype.itemsize // self._size
+        lines = depth * self.strip.dtype.itemsize // self._size
         elements = elements_of(frames[0])
         with code.loop(left, right, self._width) as column, elements.loop(0, runs, runs) as run:
             origin = (0,) * len(self._left.shape)
@@ -107,6 +112,17 @@ class Matmul:
             self._multiply(stop - first, elements.number(skip), strip, *part, column, left, right)
         with each_frame() as (elements, low, high, place):
             self._finish(elements, low, high, place, left, right)
+
+    def _widen_rows(self, count: Register, depth: int) -> None:
+        """Replace each listed row of bytes by a copy in 16 bits."""
+        code, listed, lanes = self._code, self._scratch + _ROWS, self._target.vector_bytes // 2
+        whole = depth - depth % lanes
+        with code.loop(0, count) as slot:
+            row, copy = listed[slot], self._scratch + _WIDENED + slot * (2 * depth)
+            for start, stop, step in ((0, whole, lanes), (whole, depth, 4)):
+                with code.loop(start, stop, step) as k:
+                    (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
+            listed[slot] = copy
 
     def _offset(self, index: Index) -> Dim:
         base, at = through_views(self._left, index)

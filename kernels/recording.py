@@ -15,7 +15,7 @@ from .commands import place_of, waves_of
 from .frames import MAX_WAVE, Dispatch, Frame
 from .generate import load_kernel, packed_matmul, strip_of
 from .spans import RECORDINGS
-from .tiles import pack
+from .tiles import Strip, pack
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
@@ -27,12 +27,12 @@ class Weights:
     def __init__(self) -> None:
         self._forms: dict[tuple[object, ...], tuple[int, object, Array]] = {}
 
-    def address(self, value: Array, width: int = 0) -> int:
-        """Where `value` is: contiguous, or with a `width`, packed for a matmul."""
+    def address(self, value: Array, strip: Strip | None = None) -> int:
+        """Where `value` is: contiguous, or packed for a matmul in strips of one kind."""
         start = value.__array_interface__["data"][0]
-        key = (start, value.shape, value.strides, value.dtype, width)
+        key = (start, value.shape, value.strides, value.dtype, strip)
         if key not in self._forms:
-            form = pack(value, width) if width else np.ascontiguousarray(value)
+            form = pack(value, strip) if strip else np.ascontiguousarray(value)
             address = form.address if isinstance(form, Block) else form.ctypes.data
             self._forms[key] = (address, form, value)
         return self._forms[key][0]
@@ -98,7 +98,7 @@ class NativeRecording:
             constant = place_of(operands[binding])[0].op
             assert constant is not None
             weight = constant.attrs["value"]
-            packed = self._weights.address(weight, strip_of(executable).width)
+            packed = self._weights.address(weight, strip_of(executable))
             grain, columns = attrs["block"][0], attrs["workgroups"][1]
             self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:

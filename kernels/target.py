@@ -40,15 +40,19 @@ class Target:
 
     @property
     def pair_product(self) -> str | None:
-        """The intrinsic that multiplies a register of int16 and adds neighbours, if there
-        is one.
-        """
+        """The intrinsic, if any, that multiplies a register of int16 and adds neighbours."""
         feature, name = {
             64: ("avx512bw", "avx512.pmaddw.d.512"),
             32: ("avx2", "avx2.pmadd.wd"),
             16: ("sse2", "sse2.pmadd.wd"),
         }[self.vector_bytes]
         return f"llvm.x86.{name}" if self._has(feature) else None
+
+    @property
+    def quad_product(self) -> str | None:
+        """The intrinsic, if any, that adds products of four uint8 and four int8 to each int32."""
+        usable = self._has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+        return f"llvm.x86.avx512.vpdpbusd.{8 * self.vector_bytes}" if usable else None
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 Each sum adds its products one by one in the order of k, whichever tile it falls in. So a result
 does not depend on how rows are grouped, or on what else is in a batch.
 
-A matmul of int16 takes two neighbouring elements along k as one 32-bit element.
+A matmul of narrow integers takes two or four neighbours along k as one 32-bit element.
 """
 
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Strip(NamedTuple):
 
     @property
     def element(self) -> DType:
-        return np.dtype(np.int32) if self.dtype == np.int16 else self.dtype
+        return np.dtype(np.int32) if self.dtype.itemsize < 4 else self.dtype
 
     @property
     def line_bytes(self) -> int:
@@ -44,15 +44,19 @@ class Strip(NamedTuple):
 
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
+    if dtype == np.int8 and target.quad_product is None:
+        dtype = np.dtype(np.int16)
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
     widths = (n * lanes for n in range(1, target.tile[1] + 1))
     return Strip(dtype, max(width for width in widths if panel % width == 0))
 
 
-def pack(weight: Array, width: int) -> Block:
-    """`weight` as strips of `width` columns, each contiguous; the last is padded with zeros."""
-    if weight.dtype == np.int16:
-        weight = np.stack([weight[::2], weight[1::2]], -1).view(np.int32)[..., 0]
+def pack(weight: Array, kind: Strip) -> Block:
+    """`weight` as strips, each contiguous; the last is padded with zeros."""
+    width = kind.width
+    if (count := 4 // kind.dtype.itemsize) > 1:
+        neighbours = [weight[n::count] for n in range(count)]
+        weight = np.stack(neighbours, -1, dtype=kind.dtype).view(np.int32)[..., 0]
     depth, columns = weight.shape
     whole, strips = columns // width, -(-columns // width)
     block = Block(strips * depth * width * weight.itemsize)
@@ -173,9 +177,12 @@ class _Tile:
     def _multiply_add(self, left: Register, right: Register, total: Register) -> Register:
         if left.is_float:
             return left.intrinsic("fmuladd", right, total)
-        if self._strip.dtype != np.int16:
+        if self._strip.dtype.itemsize >= 4:
             return left * right + total
         code, lanes = self._code, self._lanes
+        if self._strip.dtype == np.int8:
+            assert self._target.quad_product is not None
+            return code.call(self._target.quad_product, "i32", total, left, right, lanes=lanes)
         if (name := self._target.pair_product) is None:
             low = ((left << 16) >> 16) * ((right << 16) >> 16)
             return total + low + (left >> 16) * (right >> 16)

@@ -6,6 +6,7 @@ their number, and `work`, an estimate of its time in units of one floating-point
 
 from typing import Any
 
+from ...errors import CompileError
 from .. import dims
 from ..dims import Dim, ceildiv, floordiv, maximum, minimum
 from ..elementwise import ELEMENTWISE
@@ -27,12 +28,14 @@ from ..ops import ALONG_AXIS, VIEWS
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
 LOOP_BLOCK = 1 << 20
-LEFT_ELEMENTS = 40 << 10
-"""A block of rows of about this many elements stays in cache while a weight streams past."""
+LEFT_BYTES = 160 << 10
+"""A block of rows of about this size stays in cache while a weight streams past."""
 MAX_ROWS = 144
 MAX_COLUMNS = 384
 ROW_TILE = 24
 """Blocks of rows are multiples of this, which every target's tile height divides."""
+MAX_BYTE_DEPTH = 8192
+"""Where bytes cannot be multiplied as they are, a block of rows is widened in scratch memory."""
 
 
 def distribute(program: Program) -> None:
@@ -76,14 +79,22 @@ def panel_width(columns: Dim) -> int:
 def _matmul(body: Block, op: Op) -> dict[str, Any]:
     *batch, rows, columns = op.result.shape
     depth, panel = op.operands[1].shape[-2], panel_width(columns)
-    work = op.result.tensor.size * (2 * depth + sum(map(_cost, body.ops)))
+    size = op.operands[0].dtype.itemsize
+    too_deep = size == 1 and not dims.nonnegative(MAX_BYTE_DEPTH - depth)
+    if too_deep or (size < 4 and not op.attrs.get("packed")):
+        raise CompileError(
+            f"{op.location}: a matmul of 8 or 16 bits needs a constant right operand, "
+            f"and one of 8 bits a depth of at most {MAX_BYTE_DEPTH}"
+        )
+    work = op.result.tensor.size * (depth * (2 if size >= 4 else 1) + sum(map(_cost, body.ops)))
     if op.attrs.get("packed"):
         assert isinstance(depth, int) and isinstance(columns, int)
+        row_bytes = max(depth, 1) * max(size, 2)
         panels = max(
-            min(MAX_COLUMNS // panel, 2**15 // max(depth * panel, 1), columns // 8 // panel), 1
+            min(MAX_COLUMNS // panel, 2**17 // (row_bytes * panel), columns // 8 // panel), 1
         )
         # With fewer rows than two tiles of them, memory cannot deliver a weight fast enough.
-        fitting = LEFT_ELEMENTS // max(depth, 1) // ROW_TILE * ROW_TILE
+        fitting = LEFT_BYTES // row_bytes // ROW_TILE * ROW_TILE
         height = max(min(fitting, MAX_ROWS), 2 * ROW_TILE)
         blocks = grid((dims.product((*batch, rows)), columns), (height, panel * panels), work)
     else:

@@ -1,9 +1,13 @@
-"""Multiplies in 16 bits where an int32 matmul has a weight, and both sides provably fit."""
+"""Multiplies in 8 or 16 bits where an int32 matmul has a weight, and both sides provably fit.
+
+Sums are still taken in 32 bits, which wrap alike in any order, so no result changes.
+"""
 
 import numpy as np
 
-from ..ir import DTYPES, Op, Program, TensorType, Value, all_host_blocks
+from ..ir import BYTE, DTYPES, Array, Op, Program, TensorType, Value, all_host_blocks
 from ..ops import VIEWS
+from .distribute import MAX_BYTE_DEPTH
 
 NARROW = DTYPES["i16"]
 LIMIT = 2**15 - 1
@@ -15,6 +19,9 @@ def narrow_matmuls(program: Program) -> None:
         narrowed: dict[Value, Value] = {}
         for op in block.ops:
             if op.name == "matmul" and _can_narrow(*op.operands):
+                if bytewise := _in_bytes(op):
+                    ops += bytewise
+                    continue
                 for operand in (each for each in op.operands if each not in narrowed):
                     ops.append(_narrow(operand, op.location))
                     narrowed[operand] = ops[-1].result
@@ -29,6 +36,40 @@ def _can_narrow(left: Value, right: Value) -> bool:
     weight = right.made_by("constant") is not None and len(right.shape) == 2
     fits = left.dtype == np.int32 and weight and max(_magnitude(left), _magnitude(right)) <= LIMIT
     return paired and fits and left.made_by("constant") is None
+
+
+def _in_bytes(op: Op) -> list[Op]:
+    """`(a - zero) @ w` as `a @ w - zero * sum(w)`, if `a` is uint8 and `w` fits int8."""
+    left, right = op.operands
+    assert right.op is not None
+    weight, zero = right.op.attrs["value"], None
+    if (difference := left.made_by("subtract")) is not None:
+        left, zero = difference.operands[0], difference.operands[1].made_by("broadcast", "splat")
+        if zero is None or any(operand.shape[-1] != 1 for operand in zero.operands):
+            return []
+    if (cast := left.made_by("cast")) is None or cast.operands[0].dtype != BYTE:
+        return []
+    fits = weight.min(initial=0) >= -128 and weight.max(initial=0) < 128
+    if not fits or len(weight) % 4 or len(weight) > MAX_BYTE_DEPTH:
+        return []
+    ops: list[Op] = []
+
+    def make(name: str, *operands: Value, **attrs: object) -> Value:
+        ops.append(Op(name, operands, [op.result.type], attrs, location=op.location))
+        return ops[-1].result
+
+    def constant(array: Array) -> Value:
+        type = TensorType(array.shape, array.dtype)
+        ops.append(Op("constant", (), [type], {"value": array}, location=op.location))
+        return ops[-1].result
+
+    product = make("matmul", cast.operands[0], constant(weight.astype(np.int8)))
+    if zero is not None:
+        sums = weight.sum(0, np.int32).reshape(*[1] * (len(left.shape) - 1), -1)
+        offset = make(zero.name, *zero.operands, **zero.attrs)
+        make("subtract", product, make("multiply", offset, make("broadcast", constant(sums))))
+    ops[-1].adopt(op.results)
+    return ops
 
 
 def _narrow(value: Value, location: str) -> Op:

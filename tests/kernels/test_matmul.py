@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.oracle import agree, floats
+from timelane.kernels import libraries
+from timelane.kernels.target import Target
+
+ROWS = (0, 1, 5, 8, 13, 49, 150)
+
+
+def rows_of(depth, dtype="float32"):
+    return tl.Spec(("rows", depth), dtype)
+
+
+def integers(low, high, shape, dtype):
+    return np.random.default_rng(0).integers(low, high, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 10), (64, 48), (100, 131), (33, 900)])
+def test_weight_with_an_epilogue(cpu, depth, columns):
+    weight, bias = floats(depth, columns) / 8, floats(columns)
+    calls = [(floats(rows, depth),) for rows in ROWS]
+    agree(lambda x: np.maximum(x @ weight + bias, 0), [rows_of(depth)], calls, cpu)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_batched_with_every_size_dynamic(cpu, transposed):
+    right = ("b", "n", "k") if transposed else ("b", "k", "n")
+    calls = []
+    for b, m, k, n in [
+        (1, 1, 1, 1),
+        (3, 17, 5, 33),
+        (2, 150, 300, 100),
+        (2, 3, 0, 4),
+        (0, 2, 2, 2),
+    ]:
+        calls.append((floats(b, m, k) / 8, floats(b, *((n, k) if transposed else (k, n))) / 8))
+    specs = [tl.Spec(("b", "m", "k"), "float32"), tl.Spec(right, "float32")]
+    agree(lambda x, y: x @ (y.swapaxes(1, 2) if transposed else y), specs, calls, cpu)
+
+
+def attention(q, k, v):
+    scores = q @ k.swapaxes(1, 2) / np.float32(5.0)
+    raised = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return raised / raised.sum(axis=-1, keepdims=True) @ v
+
+
+def test_attention_is_one_dispatch(cpu):
+    specs = [tl.Spec((3, length, 32), "float32") for length in ("queries", "keys", "keys")]
+    calls = [
+        (floats(3, queries, 32), floats(3, keys, 32, seed=1), floats(3, keys, 32, seed=2))
+        for queries, keys in [(1, 1), (1, 70), (12, 12), (150, 515), (30, 5000)]
+    ]
+    module = agree(attention, specs, calls, cpu)
+    assert "@chain" in module.ir("flow")
+
+
+@pytest.fixture(params=["this CPU", "no byte products"])
+def any_integer_unit(request, monkeypatch):
+    """Both ways to multiply bytes, where this CPU has the better one."""
+    if request.param == "no byte products":
+        monkeypatch.setattr(Target, "quad_product", None)
+        monkeypatch.setattr(libraries, "_loaded", type(libraries._loaded)())
+        monkeypatch.setenv("TIMELANE_CACHE", str(request.getfixturevalue("tmp_path")))
+
+
+@pytest.mark.usefixtures("any_integer_unit")
+@pytest.mark.parametrize(
+    ("depth", "low", "high", "narrowed"),
+    [(36, -128, 128, "i8"), (384, -128, 128, "i8"), (38, -128, 128, "i16"), (36, -255, 256, "i16")],
+)
+def test_quantised_products_are_exact(device, depth, low, high, narrowed):
+    weight = integers(low, high, (depth, 70), "int32")
+    weight[:, 0], weight[:, 1] = low, high - 1
+
+    def product(x, zero):
+        return (x.astype("int32") - zero.astype("int32")) @ weight
+
+    calls = [(integers(0, 256, (n, depth), "uint8"), np.uint8(n)) for n in ROWS]
+    calls.append((np.full((3, depth), 255, "uint8"), np.uint8(0)))
+    module = agree(product, [rows_of(depth, "uint8"), tl.Spec((), "uint8")], calls, device)
+    assert f"{narrowed}[{depth}, 70]" in module.ir("flow")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32", "int64"])
+def test_other_dtypes(cpu, dtype):
+    weight = integers(-(2**20), 2**20, (19, 50), dtype)
+    calls = [(integers(-(2**20), 2**20, (rows, 19), dtype),) for rows in ROWS]
+    agree(lambda x: x @ weight, [rows_of(19, dtype)], calls, cpu)
