@@ -22,7 +22,7 @@ MERCY_NS = 16_000_000
 SPIN_NS = 200_000
 """How long a lane waits for the others to finish a wave before it goes to sleep."""
 
-EXPORTS = ("open", "submit", "lane", "collect", "stop", "run_here")
+EXPORTS = ("open", "submit", "lane", "collect", "stop", "run_here", "run_small")
 
 
 class Pool(IntEnum):

@@ -4,7 +4,7 @@ import time
 from enum import IntEnum
 
 from .assembly import Code, Register
-from .frames import LOG_HEADER, MAX_WAVE, Dispatch, Frame, Span, Status, Wave
+from .frames import LOG_HEADER, MAX_WAVE, Dispatch, Frame, Small, Span, Status, Wave
 
 MAX_FRAMES = 128
 MAX_SHARES = 16
@@ -68,6 +68,14 @@ def write_groups(code: Code, tile_rows: int) -> None:
             leave_if(total.equals(0))
             with code.loop(0, total) as ticket:
                 code.call("run_workgroup", "i64", group, ticket, scratch, log)
+    with code.function("run_small", 2) as (small, arrays):
+        frame, patches = small[Small.FRAME], small.word(Small.PATCHES)
+        with code.loop(0, small[Small.COUNT] * 2, 2) as patch:
+            array = code.call(small[Small.GET_ITEM], "i64", arrays, patches[patch + 1])
+            frame[patches[patch]] = (array + small[Small.DATA]).load()
+        frame[Frame.STATUS] = Status.HEALTHY
+        code.call("run_here", "i64", frame, small[Small.SCRATCH], small[Small.LOG][0])
+        code.give(is_healthy(frame).convert("zext", "i64"))
 
 
 def _advance(code: Code, group: Register, tile_rows: int) -> None:

@@ -14,10 +14,10 @@ from ..errors import DeviceClosed, OutOfMemory
 from ..queues.blocks import Block
 from ..queues.callbacks import LOCK, deliver, gather
 from ..queues.execution import Execute
-from ..queues.storage import Storage, address_of
+from ..queues.storage import Storage
 from ..scheduler.ir import Array
 from .dispatcher import EXPORTS, Pool, write_dispatcher
-from .frames import SCRATCH_BYTES, Frame, Status
+from .frames import SCRATCH_BYTES, SMALL_BYTES, Binding, Frame, Small, Status
 from .groups import MAX_SHARES
 from .libraries import load
 from .reference import out_of_range
@@ -31,6 +31,9 @@ INLINE_WORK = 4_000_000
 
 _NEXT, _PRIORITY, _STATUS = int(Frame.NEXT), int(Frame.PRIORITY), int(Frame.STATUS)
 _WORK, _VALUES = int(Frame.WORK), int(Frame.VALUES)
+_GET_ITEM = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
+_DATA = object.__basicsize__
+"""NumPy's C ABI puts the address of the elements first in an array."""
 
 
 class _Entries:
@@ -43,8 +46,11 @@ class _Entries:
         self.run_here = self._bind(ctypes.PYFUNCTYPE, "run_here", 3)
         self.lane = self._bind(ctypes.CFUNCTYPE, "lane", 3)
         self.collect = self._bind(ctypes.CFUNCTYPE, "collect", 1)
-        self.scratch = Block(SCRATCH_BYTES)
-        """For `run_here`, whose callers the GIL takes one at a time."""
+        self.run_small = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.py_object)(
+            self._library.addresses["run_small"]
+        )
+        self.scratch = Block(SCRATCH_BYTES + SMALL_BYTES)
+        """For `run_here` and `run_small`, whose callers the GIL takes one at a time."""
 
     def _bind(self, convention: Any, name: str, count: int) -> Any:
         return convention(*[ctypes.c_int64] * (count + 1))(self._library.addresses[name])
@@ -152,14 +158,28 @@ class NativeCommands:
         frame = array("q", self.recording.frame_words(*sizes))
         return Launch(self, frame, ready and frame[_WORK] < self._room, patient)
 
-    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
+    def prepare(
+        self, sizes: Sequence[int], bindings: Sequence[Binding]
+    ) -> Callable[[list[Array]], bool] | None:
+        """If the work is small: a function that does it on some arrays, and says if all went well.
+
+        That is one native call under the GIL, so all threads can share the function.
+        """
         frame = array("q", self.recording.frame_words(*sizes))
         if frame[_WORK] >= self._room:
-            return False
-        for slot, each in enumerate(arrays, _VALUES):
-            frame[slot] = address_of(each)
-        self.run_here(frame)
-        return not frame[_STATUS]
+            return None
+        patches = []
+        for slot, binding in enumerate(bindings, _VALUES):
+            frame[slot] = self._scratch + SCRATCH_BYTES + binding.offset
+            patches += [] if binding.array is None else [slot, binding.array]
+        words = [0] * Small.PATCHES + patches
+        words[Small.FRAME], words[Small.SCRATCH] = frame.buffer_info()[0], self._scratch
+        words[Small.LOG], words[Small.COUNT] = LOG_ADDRESS.buffer_info()[0], len(patches) // 2
+        words[Small.GET_ITEM], words[Small.DATA] = _GET_ITEM, _DATA
+        table = array("q", words)
+        run = functools.partial(entries().run_small, ctypes.c_void_p(table.buffer_info()[0]))
+        vars(run)["held"] = table, frame, self.recording
+        return run
 
     def run_here(self, frame: array[int]) -> None:
         self._run_here(frame.buffer_info()[0], self._scratch, LOG_ADDRESS[0])
