@@ -12,6 +12,8 @@ from ..scheduler.printer import to_text
 from ..scheduler.vm_code import disassemble, lower_to_vm
 from .devices import Device, Recorded
 from .saving.backing import release_pages
+from .saving.container import Contents
+from .saving.schedules import read_and_schedule
 from .signature import Signature
 from .vm import Frames, translate
 
@@ -41,15 +43,18 @@ class Entry:
 class Compiled:
     """The code and weights that all instances of a module share."""
 
-    def __init__(self, source: Program, device: Device, options: Options) -> None:
-        self.source = source
+    def __init__(self, source: Program | Contents, device: Device, options: Options) -> None:
         self.device = device
         self.options = replace(options, blocking=device._blocking)
-        report("scheduling")
-        program = schedule(source, self.options)
+        if isinstance(source, Contents):
+            source, program = read_and_schedule(source, self.options)
+        else:
+            report("scheduling")
+            program = schedule(source, self.options)
+        self.source = source
         report("preparing kernels and weights")
         commands = device._record(program)
-        release_pages(source)
+        release_pages(source, program)
         routines = translate(lower_to_vm(program), commands)
         self.entries = {
             each.name: _entry(each, program, routines[each.name], commands)

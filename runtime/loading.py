@@ -22,8 +22,7 @@ from ..scheduler.pipeline import Options
 from .compiled import Compiled
 from .devices import Device, default_device
 from .module import Module
-from .saving.container import Container, is_container
-from .saving.contents import read_program
+from .saving.container import Container, Contents, is_container
 from .saving.onnx_cache import import_file
 
 
@@ -87,7 +86,7 @@ def _prepare(source: Any, specs: Sequence[Any], device: Device | None, favour: s
         raise OutOfMemory("there is not enough memory to compile the module") from error
 
 
-def read_source(source: Any, specs: Sequence[Any]) -> Program:
+def read_source(source: Any, specs: Sequence[Any]) -> Program | Contents:
     if callable(source):
         return capture({"main": (source, specs)})
     if specs:
@@ -117,11 +116,11 @@ def _function(name: object, item: Any) -> tuple[Callable[..., Any], Sequence[Any
     return function, [specs] if isinstance(specs, Spec | np.ndarray | np.generic) else list(specs)
 
 
-def _read_file(path: Path) -> Program:
+def _read_file(path: Path) -> Contents:
     try:
         with open_regular(path) as file:
             if path.suffix == ".tlm" or is_container(file.read(16)):
-                return read_program(Container(file, str(path)), str(path))
+                return Container(file, str(path)).read()
         return import_file(path)
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror or error}") from error

@@ -67,9 +67,10 @@ def _read(file: BinaryIO, start: int, size: int) -> Array:
     return array
 
 
-def release_pages(program: Program) -> None:
+def release_pages(*programs: Program) -> None:
     """Take mapped weights out of resident memory. What is read again comes back by itself."""
-    ops = (op for function in program.functions.values() for op in walk(function.body))
+    functions = (each for program in programs for each in program.functions.values())
+    ops = (op for function in functions for op in walk(function.body))
     mappings = set()
     for owner in (op.attrs.get("value") for op in ops):
         while isinstance(owner, np.ndarray):

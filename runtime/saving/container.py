@@ -11,8 +11,9 @@ import secrets
 import stat
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import xxhash
 
 from ...errors import CompileError
@@ -29,9 +30,25 @@ _KEY = "timelane"
 _DTYPES = {name.upper(): dtype for name, dtype in DTYPES.items()}
 
 
+class Contents(NamedTuple):
+    """The arrays of a file, which are read-only and independent of it. `name` is for messages."""
+
+    name: str
+    arrays: Mapping[str, Array]
+    checksum: str
+
+
+def damaged(name: str, reason: str) -> CompileError:
+    return CompileError(f"{name} is damaged: {reason}")
+
+
 def is_container(start: bytes) -> bool:
     """Whether a file that begins with `start` is in the safetensors format."""
     return start[4:9] == b"\0\0\0\0{"
+
+
+def dense(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
 
 def checksum(arrays: Mapping[str, Array], notes: Any) -> str:
@@ -51,10 +68,10 @@ def write_container(path: Path, arrays: Mapping[str, Array], notes: Any = None) 
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    dense = {name: array.astype(array.dtype, "C", copy=False) for name, array in arrays.items()}
-    label = {"version": VERSION, "checksum": checksum(dense, notes), "notes": notes}
+    tensors = dense(arrays)
+    label = {"version": VERSION, "checksum": checksum(tensors, notes), "notes": notes}
     try:
-        save_file(dense, path, {_KEY: json.dumps(label)})
+        save_file(tensors, path, {_KEY: json.dumps(label)})
     except SafetensorError as error:
         raise OSError(str(error)) from None
 
@@ -81,7 +98,7 @@ def replace_container(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 class Container:
-    """An open file whose header has been read and checked. `name` is for messages."""
+    """An open file whose header has been read and checked."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
@@ -96,17 +113,14 @@ class Container:
             self._checksum, self.notes = label["checksum"], label["notes"]
             self._entries = {key: _entry(entry, start) for key, entry in header.items()}
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-            raise self.damaged("its header makes no sense") from None
+            raise damaged(self._name, "its header makes no sense") from None
         end = start
         for first, count in sorted(span for span, _, _ in self._entries.values()):
             if first != end:
-                raise self.damaged("its arrays overlap or leave a gap")
+                raise damaged(self._name, "its arrays overlap or leave a gap")
             end += count
         if end != size:
-            raise self.damaged(f"it has {size} bytes, but should have {end}")
-
-    def damaged(self, reason: str) -> CompileError:
-        return CompileError(f"{self._name} is damaged: {reason}")
+            raise damaged(self._name, f"it has {size} bytes, but should have {end}")
 
     def _read_header(self, size: int) -> tuple[Any, int]:
         start = os.pread(self._file.fileno(), 64, 0)
@@ -116,11 +130,11 @@ class Container:
         if not is_container(start) or length > MAX_HEADER_BYTES:
             raise CompileError(f"{self._name} is damaged, or is not a saved module")
         if 8 + length > size:
-            raise self.damaged(f"it has {size} bytes, which is less than its header")
+            raise damaged(self._name, f"it has {size} bytes, which is less than its header")
         try:
             return json.loads(os.pread(self._file.fileno(), length, 8).decode()), 8 + length
         except (ValueError, RecursionError):
-            raise self.damaged("its header is not JSON") from None
+            raise damaged(self._name, "its header is not JSON") from None
 
     def _check_version(self, version: Any) -> None:
         if type(version) is not int or version < 1:
@@ -131,19 +145,18 @@ class Container:
                 f"version {VERSION}: upgrade Timelane"
             )
 
-    def arrays(self) -> dict[str, Array]:
-        """The contents, which are read-only and independent of the file."""
+    def read(self) -> Contents:
         try:
             parts = copy_spans(self._file, [span for span, _, _ in self._entries.values()])
         except EOFError:
-            raise self.damaged("it was cut short while it was being read") from None
+            raise damaged(self._name, "it was cut short while it was being read") from None
         arrays = {
             key: part.view(dtype).reshape(shape)
             for (key, (_, dtype, shape)), part in zip(self._entries.items(), parts, strict=True)
         }
         if checksum(arrays, self.notes) != self._checksum:
-            raise self.damaged("its checksum does not match its contents")
-        return arrays
+            raise damaged(self._name, "its checksum does not match its contents")
+        return Contents(self._name, arrays, self._checksum)
 
 
 def _entry(entry: Any, start: int) -> tuple[Span, DType, tuple[int, ...]]:

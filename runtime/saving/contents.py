@@ -1,7 +1,6 @@
 """The inside of a .tlm file: a program as named arrays, one of which is its text."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 from ...errors import CompileError
 from ...frontends.onnx_import.fallback import Fallback
 from ...scheduler.ir import BYTE, Array, Op, Program, walk
-from ...scheduler.parser import parse
+from ...scheduler.parser import parse_source
 from ...scheduler.printer import INLINE_ELEMENTS, Printer
-from .container import Container, replace_container
+from .container import Contents, damaged, replace_container
 
 TEXT = "program"
 MAX_TEXT_BYTES = 256 << 20
@@ -57,16 +56,16 @@ def to_arrays(program: Program) -> dict[str, Array]:
     return {TEXT: np.frombuffer(text, BYTE), **dict(printer.weights.values())}
 
 
-def read_program(container: Container, name: str) -> Program:
-    arrays: Mapping[str, Array] = container.arrays()
+def read_program(contents: Contents) -> Program:
+    name, arrays, _ = contents
     if TEXT not in arrays or arrays[TEXT].nbytes > MAX_TEXT_BYTES:
-        raise container.damaged(f"it needs a program, of at most {MAX_TEXT_BYTES} bytes")
+        raise damaged(name, f"it needs a program, of at most {MAX_TEXT_BYTES} bytes")
     try:
         text = arrays[TEXT].tobytes().decode()
     except UnicodeDecodeError:
-        raise container.damaged("its program is not text") from None
+        raise damaged(name, "its program is not text") from None
     try:
-        program = parse(text, TEXT, arrays)
+        program = parse_source(text, TEXT, arrays)
     except CompileError as error:
         raise CompileError(f"{name} holds a program that is not valid: {error}") from None
     for op in _host_calls(program):
@@ -74,5 +73,5 @@ def read_program(container: Container, name: str) -> Program:
             case (str() as operator, np.ndarray() as model):
                 op.attrs["fn"] = Fallback(operator, model.tobytes())
             case _:
-                raise container.damaged("it has a host call that is not an ONNX node")
+                raise damaged(name, "it has a host call that is not an ONNX node")
     return program

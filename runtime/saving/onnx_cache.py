@@ -23,9 +23,8 @@ import xxhash
 from ...errors import CompileError, OutOfMemory
 from ...kernels.cache import Shelf, changed_since, digest, open_regular, source_digest
 from ...kernels.progress import report
-from ...scheduler.ir import Program
-from .container import Container
-from .contents import read_program
+from .container import Container, Contents, checksum, dense
+from .contents import to_arrays
 from .messages import rebuild_error, repeat_warnings
 
 MAX_CACHED_BYTES = 8 << 30
@@ -58,10 +57,10 @@ def importer_digest() -> str | None:
     return source_digest("frontends", "scheduler", "runtime/saving")
 
 
-def import_file(path: Path) -> Program:
+def import_file(path: Path) -> Contents:
     shelf, key = Shelf("models", MAX_CACHED_BYTES), _key(path)
-    if (program := _cached(shelf, key, path)) is not None:
-        return program
+    if (contents := _cached(shelf, key, path)) is not None:
+        return contents
     # Another thread may have imported the same file while this one waited.
     with _turn():
         return _cached(shelf, key, path) or _import(shelf, key, path)
@@ -82,19 +81,19 @@ def _onnx_version() -> list[str]:
     return sorted(record.name for record in folder.glob("onnx[-_]*-info")) if folder else []
 
 
-def _cached(shelf: Shelf, key: str | None, path: Path) -> Program | None:
+def _cached(shelf: Shelf, key: str | None, path: Path) -> Contents | None:
     if key is None:
         return None
     try:
         with shelf.open(key) as file:
             container = Container(file, str(path))
-            program = read_program(container, str(path))
+            contents = container.read()
         if any(file_digest(Path(name)) != was for name, was in container.notes["files"].items()):
             return None
     except (OSError, CompileError):
         return None
     repeat_warnings(container.notes["warnings"])
-    return program
+    return contents
 
 
 @contextlib.contextmanager
@@ -109,7 +108,7 @@ def _turn() -> Iterator[None]:
         turns.release()
 
 
-def _import(shelf: Shelf, key: str | None, path: Path) -> Program:
+def _import(shelf: Shelf, key: str | None, path: Path) -> Contents:
     # An application that embeds or freezes Python has no interpreter to start.
     if Path(sys.executable or "").name.lower().startswith("python"):
         for workplace in (shelf.drafts, tempfile.TemporaryDirectory):
@@ -118,16 +117,17 @@ def _import(shelf: Shelf, key: str | None, path: Path) -> Program:
     from ...frontends.onnx_import.importer import import_model
     from ...frontends.onnx_import.reading import read_model
 
-    return import_model(read_model(path))
+    arrays = dense(to_arrays(import_model(read_model(path))))
+    return Contents(str(path), arrays, checksum(arrays, None))
 
 
-def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Program:
+def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Contents:
     """Raises `OSError` if it cannot start a process, or if `folder` has no room for the result."""
     started = time.time_ns()
     _run_worker(path, folder)
     with open_regular(folder / MODULE) as file:
         container = Container(file, str(path))
-        program = read_program(container, str(path))
+        contents = container.read()
     notes = container.notes
     with contextlib.suppress(OSError):
         # If a file changed meanwhile, there is no telling which contents the worker saw.
@@ -136,7 +136,7 @@ def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Progr
         if key is not None and steady:
             shelf.keep(folder / MODULE, key)
     repeat_warnings(notes["warnings"])
-    return program
+    return contents
 
 
 def _run_worker(path: Path, folder: Path) -> None:

@@ -1,0 +1,100 @@
+"""Caches the scheduled form of a file's program: parsing and scheduling are most of a warm load.
+
+Unlike a saved module, an entry here is a pickle. It never leaves the user's own cache, which holds
+machine code too, and is used only by the very source files that wrote it.
+"""
+
+import bisect
+import contextlib
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ...errors import CompileError
+from ...kernels.cache import Shelf, digest, source_digest
+from ...kernels.progress import report
+from ...scheduler.ir import BYTE, Array, Program
+from ...scheduler.pipeline import Options, schedule
+from .container import Container, Contents, write_container
+from .contents import read_program
+
+MAX_CACHED_BYTES = 2 << 30
+_PICKLE = "pickle"
+_SMALL_BYTES = 4096
+
+
+def read_and_schedule(contents: Contents, options: Options) -> tuple[Program, Program]:
+    """The program of a file, and its scheduled form."""
+    compiler = source_digest("frontends", "scheduler", "runtime/saving")
+    key = digest(contents.checksum, options, compiler, np.__version__, sys.version)
+    shelf = Shelf("schedules", MAX_CACHED_BYTES)
+    if (programs := _cached(shelf, key, contents)) is not None:
+        return programs
+    report("scheduling")
+    source = read_program(contents)
+    programs = source, schedule(source, options)
+    if compiler is not None:
+        with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:
+            write_container(folder / key, _Pickler(contents.arrays).to_arrays(programs))
+            shelf.keep(folder / key, key)
+    # Read back, the weights that passes have made are out of resident memory like the others.
+    return _cached(shelf, key, contents) or programs
+
+
+def _cached(shelf: Shelf, key: str, contents: Contents) -> tuple[Program, Program] | None:
+    try:
+        with shelf.open(key) as file:
+            made = Container(file, key).read().arrays
+    except (OSError, CompileError):
+        return None
+    programs: tuple[Program, Program] = _Unpickler({**contents.arrays, **made}).load()
+    return programs
+
+
+class _Pickler(pickle.Pickler):
+    """Refers to the file's own weights, and to views of them, instead of copying them."""
+
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
+        self._bounds = sorted((*byte_bounds(a), name) for name, a in weights.items() if a.size)
+        self._made: dict[str, Array] = {}
+        self._places: dict[int, tuple[Any, ...]] = {}
+
+    def to_arrays(self, item: object) -> dict[str, Array]:
+        self.dump(item)
+        return {_PICKLE: np.frombuffer(self._stream.getbuffer(), BYTE), **self._made}
+
+    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
+        if not isinstance(item, np.ndarray) or item.nbytes <= _SMALL_BYTES:
+            return None
+        if id(item) not in self._places:
+            self._places[id(item)] = self._place(item)
+        return self._places[id(item)]
+
+    def _place(self, array: Array) -> tuple[Any, ...]:
+        low, high = byte_bounds(array)
+        if found := bisect.bisect_right(self._bounds, low, key=lambda bounds: bounds[0]):
+            start, stop, name = self._bounds[found - 1]
+            if high <= stop:
+                return name, array.shape, array.dtype.str, array.ctypes.data - start, array.strides
+        self._made[name := f"made {len(self._made)}"] = array
+        return name, array.shape, array.dtype.str, 0, None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        super().__init__(io.BytesIO(arrays[_PICKLE].data))
+        self._arrays = arrays
+        self._views: dict[tuple[Any, ...], Array] = {}
+
+    def persistent_load(self, place: tuple[Any, ...]) -> Array:
+        if place not in self._views:
+            name, shape, dtype, offset, strides = place
+            self._views[place] = np.ndarray(shape, dtype, self._arrays[name], offset, strides)
+        return self._views[place]
