@@ -3,13 +3,15 @@
 import argparse
 import asyncio
 
-from . import arrays, encoders, machine, report
+from . import arrays, decoder, encoders, machine, report, vision
 
 ROWS = {
     "callers": encoders.many_callers,
     "one": encoders.one_caller,
     "corpus": encoders.corpus,
     "tiny": arrays.tiny,
+    "decoding": decoder.decoding,
+    "resnet": vision.resnet,
     "quantised": encoders.quantised,
     "chain": arrays.chain,
 }

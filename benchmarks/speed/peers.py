@@ -16,6 +16,7 @@ from .contest import Serve
 from .machine import CORES
 
 WORK = Path(__file__).parents[2] / "build" / "peers"
+EXPORTS = WORK.parent / "models"
 PLAIN = "onnxruntime in to_thread"
 """What people run today: a session with its default settings."""
 
