@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import CompileError, InputError
 from ..scheduler import dims
 from ..scheduler.dims import Dim
 from ..scheduler.ir import BOOL, Handle, Op, TensorType, Value, walk
@@ -106,9 +106,7 @@ Step = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
 
 def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value], Any]:
-    """Trace a loop's body: its scope, the first and the next carry, and what `step` made
-    of that.
-    """
+    """Trace a body. Gives its scope, the first and next carry, and what `step` made of that."""
     trace, first = current(), [lift(leaf) for leaf in leaves(carry)]
     while True:
         with trace.nested(loops=True) as scope:
@@ -231,6 +229,10 @@ def _scan_untraced(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tupl
         return _private(carry), rebuild(ys[0], map(np.stack, columns))
     # With no step to run, only a trace can tell what the steps would have given.
     trace = Trace()
-    with trace.active(), trace.nested():
-        stacks = scan(body, carry, xs)[1]
+    try:
+        with trace.active(), trace.nested():
+            stacks = scan(body, carry, xs)[1]
+    except CompileError as error:
+        error.add_note("A scan with no steps traces its body, to learn the shapes of its results.")
+        raise
     return _private(carry), map_tree(lambda stack: np.empty(stack.shape, stack.dtype), stacks)

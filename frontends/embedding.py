@@ -73,9 +73,7 @@ def call_program(
 
 
 def _import(program: Program, name: str) -> str:
-    """Copy a function into the trace as a private one, which takes and gives its state
-    as values.
-    """
+    """Copy a function into the trace as a private one, which takes and gives state as values."""
     trace = current()
     if (program, name) not in trace.callees:
         body = copy_block(program.functions[name].body, {})

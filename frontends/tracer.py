@@ -48,7 +48,8 @@ class _Numeric:
         raise refuse(
             "a traced value has no contents yet, so NumPy cannot turn it into an array. To index "
             "or update a plain array with it, write `tl.asarray(array)[index]`; to build an array "
-            "from traced values, use `np.stack`; to run other code on it, use `tl.host_call`"
+            "from traced values, use `tl.asarray` or `np.stack`; for a product of sizes use "
+            "`math.prod`; to run other code on it, use `tl.host_call`"
         )
 
     def __bool__(self) -> bool:
@@ -231,6 +232,19 @@ class Tracer(_Numeric):
         return as_size(self._value.tensor.size)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return as_size(self._value.tensor.nbytes)
+
+    def item(self) -> Any:
+        """The one element, which like a Python number takes the dtype of what it meets."""
+        value = self.reshape(()).astype({"b": bool, "f": np.float64}.get(self.dtype.kind, np.int64))
+        return Tracer(value.value, weak=self.dtype.kind != "b")
+
+    @property
     def T(self) -> Any:
         return np.transpose(self)
 
@@ -262,7 +276,11 @@ class Tracer(_Numeric):
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", copy: bool = True
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise refuse(f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
         return HANDLERS[np.astype](self, dtype, copy=copy)
 
     def flatten(self) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...scheduler import dims
 from ...scheduler.indexing import reshape_groups
+from ...scheduler.ir import Value
 from .. import shaping
 from ..shaping import cast, conform, iota, retype, stretch
 from ..trace import emit, refuse, require, supported
@@ -211,9 +212,9 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     size, each = x.value.shape[at], dims.floordiv(x.value.shape[at], count)
     require(size - each * count, "==", "cannot split ", size, f" elements into {count} equal parts")
     shape = [*x.shape[:at], count, as_size(each), *x.shape[at + 1 :]]
-    sections = reshape(x, shape) if isinstance(size, int) is False else None
-    if sections is None:
+    if isinstance(size, int):
         return array_split(x, count, at)
+    sections = reshape(x, shape)
     return [sections[(*[slice(None)] * at, number)] for number in range(count)]
 
 
@@ -264,3 +265,49 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     before, after = shape[: at + 1], shape[at + 1 :]
     wide = stretch(retype(x.value, (*before, 1, *after)), (*before, count, *after))
     return Tracer(retype(wide, (*shape[:at], shape[at] * count, *after)))
+
+
+@implements(np.column_stack)
+def column_stack(tup: Sequence[Any]) -> Any:
+    return concatenate([x if x.ndim > 1 else x.reshape(x.size, 1) for x in map(lift, tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Any, ...]:
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    vectors = [ravel(x).value for x in xi]
+    shape = tuple(vectors[axis].shape[0] for axis in axes)
+    return tuple(Tracer(shaping.along(v, at, shape)) for v, at in zip(vectors, axes, strict=True))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    lengths = checked_shape(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_of(at, x.ndim) for at in np.ravel(axis)]
+    require(len(axes) - len(lengths), "==", "a window needs one length for each axis")
+
+    def read(value: Value) -> Value:
+        for at, length in zip(axes, lengths, strict=True):
+            size, rank = value.shape[at], len(value.shape) + 1
+            require(size - length, ">=", "a window of ", length, " does not fit an axis of ", size)
+            shape = (*value.shape[:at], size - length + 1, length, *value.shape[at + 1 :])
+            value = emit("unfold", [value], shape, axis=at, step=1, dilation=1)
+            value = shaping.transpose(value, [*range(at + 1), *range(at + 2, rank), at + 1])
+        return value
+
+    return lift(x).view_by(read, None)
+
+
+implements(np.hsplit)(
+    lambda ary, indices_or_sections: split(ary, indices_or_sections, int(ary.ndim > 1))
+)
+implements(np.vsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections))
+implements(np.fliplr)(lambda m: flip(m, 1))
+implements(np.flipud)(lambda m: flip(m, 0))

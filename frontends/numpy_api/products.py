@@ -11,10 +11,11 @@ from ...scheduler.ir import Value
 from ..shaping import broadcast, cast, conform, retype, stretch
 from ..trace import emit, refuse, require, show
 from ..tracer import Tracer, as_size, lift
+from .arranging import moveaxis
 from .registry import axes_of, implements
 
 
-@implements(np.matmul)
+@implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any) -> Tracer:
     left, right = lift(x1).value, lift(x2).value
     if not left.shape or not right.shape:
@@ -182,3 +183,17 @@ def _contract(a: Any, left: str, b: Any, right: str, needed: str) -> tuple[Any, 
     return Tracer(
         retype(product.value, (*common[: len(batch)], *x.shape[shared:], *y.shape[shared:]))
     ), labels
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Any:
+    return matmul(lift(a).reshape(-1), lift(b).reshape(-1))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+    left, right = (moveaxis(lift(x), axis, -1) for x in (x1, x2))
+    sizes = left.value.shape[-1], right.value.shape[-1]
+    require(sizes[0] - sizes[1], "==", "vecdot got lengths ", sizes[0], " and ", sizes[1])
+    products = left * right
+    return np.sum(products, -1, products.dtype)

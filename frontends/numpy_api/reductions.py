@@ -5,21 +5,26 @@ from typing import Any
 import numpy as np
 
 from ...scheduler import dims
+from ...scheduler.elementwise import identity
 from ...scheduler.ir import BOOL, DType
-from ..shaping import along, cast, iota, retype
+from ..shaping import along, cast, iota, retype, splat, stretch
 from ..trace import emit, refuse, require, supported
 from ..tracer import Tracer, as_size, lift
 from .registry import axes_of, axis_of, implements
 
 
-def _reduce(x: Tracer, combine: str, axis: Any, keepdims: bool, dtype: DType) -> Any:
+def _reduce(
+    x: Tracer, combine: str, axis: Any, keepdims: bool, dtype: DType, where: Any = True
+) -> Any:
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     inner = np.dtype(np.float32) if dtype == np.float16 else dtype
     if dtype == BOOL:
         combine = {"add": "maximum", "multiply": "minimum"}.get(combine, combine)
-    result = cast(
-        emit("reduce", [cast(cast(x.value, dtype), inner)], axes=axes, combine=combine), dtype
-    )
+    terms = cast(cast(x.value, dtype), inner)
+    if where is not True:
+        mask = stretch(cast(lift(where).value, BOOL), terms.shape)
+        terms = emit("where", [mask, terms, splat(terms.shape, identity(combine, inner), inner)])
+    result = cast(emit("reduce", [terms], axes=axes, combine=combine), dtype)
     kept = [size for at, size in enumerate(result.shape) if keepdims or at not in axes]
     return Tracer(retype(result, kept))
 
@@ -34,10 +39,16 @@ def _count(x: Tracer, axis: Any) -> Any:
 
 def _total(combine: str) -> Any:
     def total(
-        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
     ) -> Any:
         x = lift(a)
-        result = _reduce(x, combine, axis, keepdims, _total_dtype(x, dtype))
+        result = _reduce(x, combine, axis, keepdims, _total_dtype(x, dtype), where)
         return (
             result if initial is None else getattr(np, combine)(result, result.dtype.type(initial))
         )
@@ -46,20 +57,24 @@ def _total(combine: str) -> Any:
 
 
 def _extreme(combine: str) -> Any:
-    def extreme(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Any:
+    def extreme(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
         x = lift(a)
         if initial is None:
+            if where is not True:
+                raise refuse(f"the {combine} with `where=` needs `initial=` too")
             for at in axes_of(axis, x.ndim):
                 require(x.value.shape[at] - 1, ">=", f"cannot take the {combine} of an empty axis")
-        result = _reduce(x, combine, axis, keepdims, x.dtype)
+        result = _reduce(x, combine, axis, keepdims, x.dtype, where)
         return result if initial is None else getattr(np, combine)(result, x.dtype.type(initial))
 
     return extreme
 
 
 def _logical(combine: str) -> Any:
-    def logical(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return _reduce(lift(a), combine, axis, keepdims, BOOL)
+    def logical(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+        return _reduce(lift(a), combine, axis, keepdims, BOOL, where)
 
     return logical
 
@@ -107,10 +122,15 @@ def _mean_dtypes(x: Tracer, dtype: Any) -> tuple[DType, DType]:
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
     x = lift(a)
     inner, result = _mean_dtypes(x, dtype)
-    return (_reduce(x, "add", axis, keepdims, inner) / _count(x, axis)).astype(result)
+    count = _count(x, axis)
+    if where is not True:
+        count = np.count_nonzero(np.broadcast_to(lift(where), x.shape), axis, keepdims=keepdims)
+    return (_reduce(x, "add", axis, keepdims, inner, where) / count).astype(result)
 
 
 @implements(np.var)
@@ -151,6 +171,13 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return total if ord in (0, 1) else total ** (1 / ord)
 
 
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    if axis is not None:
+        return norm(x, None if ord == 2 else ord, axis, keepdims)
+    return norm(x.reshape(-1), ord).reshape((1,) * x.ndim * keepdims)
+
+
 @implements(np.argsort)
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
     """Always stable."""
@@ -162,3 +189,8 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     x: Any = lift(a) if axis is not None else lift(a).reshape(-1)
     return np.take_along_axis(x, argsort(x, axis or 0), axis or 0)  # type: ignore[arg-type]
+
+
+# A sorted array is partitioned at every position.
+implements(np.partition)(lambda a, kth, axis=-1: sort(a, axis))
+implements(np.argpartition)(lambda a, kth, axis=-1: argsort(a, axis))

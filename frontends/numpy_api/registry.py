@@ -38,8 +38,31 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
     try:
         _signature(handler).bind(*args, **kwargs)
     except TypeError as error:
-        raise refuse(f"{title(function)} is not supported with these arguments: {error}") from None
+        try:
+            args, kwargs = _without_defaults(function, args, kwargs)
+            _signature(handler).bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            problem = f"{title(function)} is not supported with these arguments: {error}"
+            raise refuse(f"{problem}; leave that out, or use `tl.host_call`") from None
     return handler(*args, **kwargs)
+
+
+def _without_defaults(function: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The same call, with optional arguments by name and none that only spells out its default."""
+    signature = _signature(function)
+    required: list[Any] = []
+    optional: dict[str, Any] = {}
+    for name, given in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            required += given
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            optional |= given
+        elif parameter.default is parameter.empty:
+            required.append(given)
+        elif type(given) is not type(parameter.default) or given != parameter.default:
+            optional[name] = given
+    return required, optional
 
 
 def axis_of(axis: Any, rank: int) -> int:

@@ -14,6 +14,7 @@ from ..tracer import Tracer, as_dim, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
 from .registry import axes_of, axis_of, implements
 from .subscripts import as_indices
+from .ufuncs import promoted
 
 
 def _count_up(length: Dim) -> Any:
@@ -147,3 +148,34 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             raise refuse(f"np.pad with mode {mode!r} is not supported on traced values")
         x = take(x, position, axis, mode="wrap" if mode == "wrap" else "clip")
     return x
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    require(len(condlist) - len(choicelist), "==", "select needs one choice for each condition")
+    result: Any = full((), default, promoted([*choicelist, default]))
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = np.where(condition, choice, result)
+    return result
+
+
+@implements(np.diag)
+def diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise refuse(f"np.diag takes a vector or a matrix, but got {v!r}")
+    if v.ndim == 2:
+        return diagonal(v, k)
+    result, steps = full([v.shape[0] + abs(k)] * 2, 0, v.dtype), _count_up(v.value.shape[0])
+    result[steps + max(-k, 0), steps + max(k, 0)] = v
+    return result
+
+
+@implements(np.argwhere)
+def argwhere(a: Any) -> Any:
+    return np.stack(nonzero(a), 1)
+
+
+@implements(np.isin)
+def isin(element: Any, test_elements: Any) -> Any:
+    """Compares every pair, so it suits a short list of test elements."""
+    return np.any(lift(element)[..., None] == ravel(test_elements), -1)

@@ -30,9 +30,7 @@ def _is_integer(item: Any) -> bool:
 
 
 def _expand(x: Tracer, key: Any) -> tuple[list[Any], bool]:
-    """One slice, integer, None or index tracer for each axis; and whether `...` parts
-    two indices.
-    """
+    """A slice, integer, None or index array for each axis, and whether `...` parts two indices."""
     items: list[Any] = []
     masks: list[tuple[int, Value]] = []
     for item in key if isinstance(key, tuple) else (key,):

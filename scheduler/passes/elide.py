@@ -103,9 +103,7 @@ class _Analysis:
         return form | self._below(form)
 
     def _block(self, block: Block, awaited: int) -> int:
-        """Analyse `block`. `awaited` is what the host has seen reached, before and (returned)
-        after.
-        """
+        """Given what the host has seen reached before `block`, gives what it has seen after."""
         for op in block.ops:
             forms = {slot: self._form[op.operands[slot]] for slot in _times(op.operands)}
             everything = 0

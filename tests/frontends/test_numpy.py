@@ -8,6 +8,7 @@ import timelane as tl
 from support.oracle import agree, floats
 
 NAMES = {"np": np, "tl": tl, "scipy": scipy, "W": floats(6, 50, seed=1), "V": floats(6, seed=2)}
+NAMES["windows"] = np.lib.stride_tricks.sliding_window_view
 
 # x is float32 (n, m, 6), y is float32 (m, 6), and i is int64 (m,) with values from -1 to 0.
 EXPRESSIONS = """
@@ -46,6 +47,18 @@ x / x.shape[1], tl.arange(x.shape[1]) * 2, tl.full((x.shape[0] + 1, 2), 3.0), x[
 tl.arange(1, x.shape[1] * 2, 3), np.zeros_like(x), np.full_like(i, 4), tl.asarray(x.size)
 (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * V
 np.exp(x @ W) / np.exp(x @ W).sum(1, keepdims=True), (x @ W).max(-1), (x @ W).transpose(2, 0, 1)
+x.sum(1, where=x > 0), np.mean(x, where=y < 1), x.max(where=x > 0, initial=-9), x.all(where=y > 0)
+x.mean(-1, out=None), x.sum(None, None, None, True), np.dot(x, W, out=None), x.astype(int, "C")
+np.median(x, -1), np.median(x, (0, 1), keepdims=True), np.median(i), np.percentile(x, 30, 1)
+np.quantile(i, 0.4), np.ptp(x, 1), np.average(y, 0, i + 2), np.average(x, weights=x * x)
+np.nansum(np.log(x)), np.nanmean(np.log(x), 1), np.nanmax(np.log(x), 0), np.nanmin(i)
+np.partition(x, 2)[..., 2], np.argpartition(x, 2)[..., 2], np.median(np.log(x), 0)
+np.bincount(i + 1), np.bincount(i + 1, y[:, 0], 4), np.argwhere(x > 0), np.isin(i, [0, 3])
+np.select([x > 1, y > 0], [x, -1], 3), np.diag(y[0], 1), np.diag(y, -1), np.allclose(x, x + 1e-9)
+np.column_stack([i, y]), np.append(y, y, 0), np.append(i, 1), *np.meshgrid(i, y[0], i)
+*np.hsplit(y, 2), *np.vsplit(y.T, [1]), np.fliplr(y), np.flipud(y), x[0, 0, 0].item() * x.nbytes + y
+windows(x, 3, -1).max(-1), windows(x, (1, 1, 4)), windows(x, (2, 2), (2, 2))
+np.vdot(y, y), np.vecdot(x, y), np.linalg.matmul(x, W), np.linalg.vector_norm(x, ord=1)
 """.strip().splitlines()
 
 STATEMENTS = """
@@ -75,6 +88,7 @@ SPECS = [tl.Spec(("n", "m", 6)), tl.Spec(("m", 6)), tl.Spec("m", "int64")]
 CALLS = [arguments(1, 1), arguments(3, 5), arguments(2, 37)]
 
 
+@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN slice")
 @pytest.mark.parametrize("text", EXPRESSIONS)
 def test_expression(text, device):
     agree(eval(f"lambda x, y, i: ({text},)", NAMES), SPECS, CALLS, device)

@@ -225,7 +225,17 @@ class Case:
         self.calls = [
             (whole(n, WIDTH), whole(WIDTH), generator.integers(0, 9), whole(n, 3)) for n in sizes
         ]
-        self.expected = [self.names["main"](*call) for call in self.calls]
+        self.expected = []
+        for call in self.calls.copy():
+            before = {name: self.names[name].get() for name in ("row", "table")}
+            try:
+                self.expected.append(self.names["main"](*call))
+            except tl.CompileError:
+                # An untraced scan of no steps traces its body, which may then index a plain array.
+                assert not len(call[0])
+                del self.calls[len(self.expected)]
+                for name, value in before.items():
+                    self.names[name].set(value)
 
     def module(self, device, **options):
         return tl.Module(Compiled(self.source, device, Options(**options)))
