@@ -243,21 +243,30 @@ def _accumulate(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     return _along_axis(types, attrs)
 
 
+_NARROW_PRODUCTS = {("int16", "int16"): 2, ("uint8", "int8"): 4}
+"""How many products of each pair of dtypes one instruction sums."""
+
+
 def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    """The last `summed` axes of the left operand count as one. int16 is summed in int32."""
+    """The last `summed` axes of the left operand count as one.
+
+    int16 by int16, and uint8 by int8, are summed in int32.
+    """
     left, right = types
-    check(left.dtype == right.dtype, "needs operands of one dtype")
+    together = _NARROW_PRODUCTS.get((left.dtype.name, right.dtype.name))
+    check(together or left.dtype == right.dtype, "needs operands of one dtype")
     count = attrs.get("summed", 1)
     rows, depth = left.shape[:-count], dims.product(left.shape[-count:])
     check(count >= 1 and rows and depth == right.shape[-2], "has mismatched operands")
     check(right.shape[:-2] in ((), rows[:-1]), "has mismatched batch axes")
     check(count == 1 or attrs.get("packed"), "sums several axes only against a packed weight")
-    if left.dtype == np.int16:
-        check(len(right.shape) == 2 and count == 1, "takes int16 only against one matrix")
-        check(isinstance(depth, int) and depth % 2 == 0, "takes int16 only in pairs")
+    if together:
+        check(len(right.shape) == 2 and count == 1, f"takes {left.dtype} only against one matrix")
+        whole = isinstance(depth, int) and depth % together == 0
+        check(whole, f"takes {left.dtype} only in groups of {together}")
     else:
         check(left.dtype.itemsize >= 4, "needs int16 or a dtype of at least 32 bits")
-    dtype = np.dtype(np.int32) if left.dtype == np.int16 else left.dtype
+    dtype = np.dtype(np.int32) if together else left.dtype
     return TensorType((*rows, right.shape[-1]), dtype)
 
 

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph."""
+"""Turns an ONNX model into a program."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,39 +10,32 @@ from ...errors import CompileError, InputError
 from ...scheduler.ir import Program
 from ..capture import trace_function
 from ..spec import Spec
-from ..trace import Trace, current, refuse
-from ..tracer import lift
-from .operators import OPERATORS, Node
-from .reading import read_tensor
-
-_STANDARD = ("", "ai.onnx")
+from ..trace import Trace, refuse
+from ..tracer import Tracer
+from .checking import check_model
+from .graphs import Namespace
+from .reading import check_text, is_absurd
 
 
 def import_model(model: onnx.ModelProto) -> Program:
+    check_text(model)
+    check_model(model)
     graph = model.graph
-    opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), None)
-    missing = {
-        node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-        for node in graph.node
-        if node.domain not in _STANDARD or node.op_type not in OPERATORS
-    }
-    if missing:
-        raise CompileError(f"the model uses unsupported operators: {', '.join(sorted(missing))}")
-    if opset is None or opset < 7:
-        raise CompileError(f"the model must use ONNX opset 7 or later, but uses {opset}")
-    weights = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+    weights = {each.name for each in graph.initializer}
+    weights |= {each.values.name for each in graph.sparse_initializer}
     inputs = {each.name: _spec(each) for each in graph.input if each.name not in weights}
 
     def run(*arguments: Any) -> Mapping[str, Any]:
-        values: dict[str, Any] = {**weights, **dict(zip(inputs, arguments, strict=True))}
-        for number, node in enumerate(graph.node):
-            current().location = f"{node.op_type} node {node.name or number!r}"
-            _run_node(node, opset, values)
-        current().location = "the outputs of the graph"
-        return {output.name: _lookup(output.name, values) for output in graph.output}
+        results = Namespace.of(model).run_graph(graph, dict(zip(inputs, arguments, strict=True)))
+        outputs = dict(zip((each.name for each in graph.output), results, strict=True))
+        for name, output in outputs.items():
+            if not isinstance(output, Tracer):
+                raise refuse(f"the output {name!r} is not a tensor of bools, integers or floats")
+        return outputs
 
     trace = Trace()
     trace.copies_arrays = False
+    trace.location = "the graph"
     trace_function(trace, "main", inputs, run)
     return trace.program
 
@@ -51,39 +44,17 @@ def _spec(info: onnx.ValueInfoProto) -> Spec:
     tensor = info.type.tensor_type
     if not info.type.HasField("tensor_type") or not tensor.HasField("shape"):
         raise CompileError(f"input {info.name!r} must be a tensor with a known number of axes")
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    ]
+    shape = [_size(dim) for dim in tensor.shape.dim]
+    if is_absurd([size for size in shape if isinstance(size, int)]):
+        raise CompileError(f"input {info.name!r} declares an impossible shape, {shape}")
     try:
         return Spec(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     except (InputError, KeyError) as error:
         raise CompileError(f"input {info.name!r} has an unsupported type: {error}") from None
 
 
-def _lookup(name: str, values: dict[str, Any]) -> Any:
-    if name not in values:
-        raise refuse(
-            f"{name!r} is used before anything computes it: the graph is cyclic or unsorted"
-        )
-    values[name] = lift(values[name])
-    return values[name]
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return read_tensor(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _run_node(node: onnx.NodeProto, opset: int, values: dict[str, Any]) -> None:
-    inputs = [_lookup(name, values) if name else None for name in node.input]
-    try:
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-        results = OPERATORS[node.op_type](Node(opset, attributes, len(node.output)), *inputs)
-    except (TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
-        raise refuse(f"its inputs or attributes are malformed ({error!r})") from error
-    values.update(
-        zip(node.output, results if isinstance(results, list) else [results], strict=False)
-    )
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    # Some exporters give every unknown size one of these, which says nothing of equality.
+    return None if dim.dim_param in ("", "?", "*", "None", "-1") else dim.dim_param

@@ -3,11 +3,13 @@
 import math
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from ...errors import CompileError
@@ -111,9 +113,9 @@ def _locate(location: str, model_path: Path) -> Path:
     )
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """The nodes of the graph, of the model's functions, and of every graph within those."""
-    nodes = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+def nested_nodes(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes of `outer`, and of every graph within them."""
+    nodes = list(outer)
     while nodes:
         node = nodes.pop()
         yield node
@@ -126,7 +128,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = list(all_nodes(model))
+    nodes = [node for each in (model.graph, *model.functions) for node in nested_nodes(each.node)]
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     attributes = [attribute for node in nodes for attribute in node.attribute]
     attributes += [attribute for each in model.functions for attribute in each.attribute_proto]
@@ -140,10 +142,31 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
+def check_text(message: Any) -> None:
+    """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
+    fields = message.DESCRIPTOR.fields
+    for field in (f for f in fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE)):
+        value = getattr(message, field.name)
+        if isinstance(value, Message):
+            items = [value] * message.HasField(field.name)
+        else:
+            items = [value] if isinstance(value, str | bytes) else value
+        for item in items:
+            if isinstance(item, Message):
+                check_text(item)
+            elif isinstance(item, bytes) and field.name != "doc_string":
+                raise CompileError(f"the model is damaged: {item[:80]!r} is not valid text")
+
+
+def is_absurd(shape: Sequence[int]) -> bool:
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        return True
+    return math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS
+
+
 def _checked_size(tensor: onnx.TensorProto) -> int:
     shape = list(tensor.dims[: MAX_RANK + 1])
-    absurd = math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS
-    if absurd or len(shape) > MAX_RANK or min(shape, default=0) < 0:
+    if is_absurd(shape):
         raise CompileError(f"the tensor {tensor.name!r} declares an impossible shape, {shape}")
     return math.prod(shape)
 
@@ -162,3 +185,19 @@ def read_tensor(tensor: onnx.TensorProto) -> Array:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OverflowError, onnx.checker.ValidationError) as error:
         raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
+
+
+def read_sparse_tensor(tensor: onnx.SparseTensorProto) -> Array:
+    values, indices = read_tensor(tensor.values), read_tensor(tensor.indices)
+    outline = onnx.TensorProto(name=tensor.values.name, dims=tensor.dims)
+    if _checked_size(outline) * values.itemsize > MAX_FILE_BYTES:
+        raise CompileError(f"the sparse tensor {outline.name!r} is too large to be made dense")
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    try:
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+    except (ValueError, IndexError, TypeError) as error:
+        raise CompileError(f"the tensor {outline.name!r} is damaged: {error}") from None
+    return dense

@@ -12,15 +12,11 @@ MAX_PIECES = 8
 """A concat reads every piece for every element, so a wider one is built from narrower ones."""
 MIN_RUN = 16
 """A matmul copies its left operand if that lies in memory in shorter runs than this."""
-STAGED_FROM = 64 << 10
-"""A loop copies pieces of its input ahead of time if they may have this many bytes."""
 
 
 def legalize(program: Program) -> None:
     for function in program.routines():
-        host = set(function.body.arguments) if function.kind == "public" else set()
         blocks = list(host_blocks(function.body))
-        counters = {op.regions[0]: op.binds[0] for b in blocks for op in b.ops if op.name == "for"}
         for block in blocks:
             _localize(block)
         for block in blocks:
@@ -28,8 +24,6 @@ def legalize(program: Program) -> None:
             for op in block.ops:
                 _legalize(op, ops)
                 ops.append(op)
-                if block in counters and _streams(op, host, counters[block]):
-                    _stage(op, ops)
             block.ops = ops
         remove_dead(function.body)
 
@@ -116,20 +110,3 @@ def _legalize(op: Op, ops: list[Op]) -> None:
             type = TensorType(tuple(shape), group[0].dtype)
             ops.append(Op("concat", group, [type], op.attrs, location=op.location))
             op.operands.append(ops[-1].result)
-
-
-def _streams(op: Op, host: set[Value], counter: dims.Symbol) -> bool:
-    """Whether `op` takes the next large piece of the caller's array, which may be on disk."""
-    if op.name != "slice" or op.operands[0] not in host:
-        return False
-    nbytes = op.result.tensor.nbytes
-    moves = any(counter in dims.symbols(start) for start in op.attrs["starts"])
-    if isinstance(nbytes, int):
-        return moves and nbytes >= STAGED_FROM
-    return moves and counter not in nbytes.symbols
-
-
-def _stage(op: Op, ops: list[Op]) -> None:
-    results, op.results = op.results, []
-    piece = op.add_result(results[0].type)
-    ops.append(Op("clone", [piece], attrs={"transfer": True}, location=op.location).adopt(results))

@@ -5,7 +5,9 @@ the folder is left alone.
 """
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import torch
 import transformers
@@ -23,8 +25,14 @@ class Call(torch.nn.Module):
 
 
 def resnet18():
+    # timm imports torchvision for its data loaders, and the CPU build of torch has none to match.
+    parts = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
+    absent = [f"torchvision{part}" for part in parts if not find_spec("torchvision")]
+    sys.modules.update({name: MagicMock() for name in absent})
     import timm
 
+    for name in absent:
+        del sys.modules[name]
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     return model, {"pixel_values": (torch.randn(2, 3, 224, 224), {0: "batch"})}, ["logits"]
 

@@ -1,0 +1,190 @@
+"""Runs the nodes of graphs and functions on traced values."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ...errors import Error
+from ...scheduler.ir import DTYPE_NAMES, Value
+from ..trace import MAX_NESTING, current, refuse
+from ..tracer import Tracer, lift
+from . import operators
+from .checking import MAX_NODES, FunctionKey, called, in_order, local_functions
+from .delegation import delegate
+from .node import NEWEST_OPSET, OPERATORS, Node, NoLowering
+from .reading import is_absurd, read_sparse_tensor, read_tensor
+from .schemas import Opsets, body_of, check_node, defaults_of, opsets_of, schema_of
+
+__all__ = ["Namespace", "operators"]
+
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+"""What NumPy, onnx and the lowerings raise when a node breaks the standard's rules."""
+_WIDENING = ("Cast", "DequantizeLinear")
+"""Operators to which only the numbers in their inputs matter, however those are stored."""
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """The names that one graph, or one call of a function, can see."""
+
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    opsets: Opsets
+    steps: Iterator[int]
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    """A weight stays an array, so that each branch or loop that uses it makes its own constant."""
+    declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    depth: int = 0
+    standard: bool = False
+    """Whether the nodes are the standard's, and so mean nothing to the model's author."""
+
+    @staticmethod
+    def of(model: onnx.ModelProto) -> Namespace:
+        return Namespace(local_functions(model), opsets_of(model), itertools.count())
+
+    def run_graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
+        values = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+        values |= {each.values.name: read_sparse_tensor(each) for each in graph.sparse_initializer}
+        inner = replace(
+            self,
+            values=self.values.new_child({**values, **inputs}),
+            declared={each.name: each.type for each in (*graph.value_info, *graph.output)},
+        )
+        results = inner._run(graph.node, [output.name for output in graph.output])
+        return list(map(_traced, results))
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+        trace = current()
+        outer = trace.location
+        for node in in_order(nodes):
+            if not self.standard:
+                trace.location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
+            if next(self.steps) > MAX_NODES:
+                raise refuse(f"the model expands to more than {MAX_NODES} nodes")
+            inputs = [self._lookup(name) if name else None for name in node.input]
+            try:
+                results = self._run_node(self._resolved(node), inputs)
+                for position, name in enumerate(node.output):
+                    if name:
+                        self.values[name] = _settled(results[position])
+            except Error:
+                raise
+            except _MALFORMED as error:
+                raise refuse(f"its inputs or attributes are malformed: {error}") from error
+        trace.location = outer
+        return [self._lookup(name) for name in outputs]
+
+    def _lookup(self, name: str) -> Any:
+        if name not in self.values:
+            raise refuse(f"nothing computes {name!r}")
+        return self.values[name]
+
+    def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """`node`, with the attributes that it takes from the function's caller filled in."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        copy = onnx.NodeProto()
+        copy.CopyFrom(node)
+        del copy.attribute[:]
+        for each in node.attribute:
+            given = self.attributes.get(each.ref_attr_name) if each.ref_attr_name else each
+            if given is not None:
+                copy.attribute.append(given)
+                copy.attribute[-1].name = each.name
+        return copy
+
+    def _run_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+        given = {attribute.name: attribute for attribute in node.attribute}
+        if not self.standard and (function := self.functions.get(called(node))) is not None:
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(function, node, inputs, defaults | given, standard=False)
+        schema = schema_of(node, self.opsets)
+        if schema is None:
+            raise refuse(f"{node.op_type} is not an operator of the opsets in use")
+        check_node(node, schema)
+        opset, attributes = self.opsets[schema.domain], defaults_of(schema) | given
+        reason = "it has no native kernel"
+        try:
+            operands = [_operand(item, node.op_type in _WIDENING) for item in inputs]
+            if node.op_type in OPERATORS and schema.since_version <= NEWEST_OPSET:
+                decoded = {name: self._decode(each) for name, each in attributes.items()}
+                results = OPERATORS[node.op_type](Node(opset, decoded, len(node.output)), *operands)
+                return results if isinstance(results, list) else [results]
+            values = [
+                operand.value if isinstance(operand, Tracer) else None for operand in operands
+            ]
+            if (body := body_of(node, schema, opset, values)) is not None:
+                return self._call(body, node, inputs, attributes, standard=True)
+        except NoLowering as error:
+            reason = str(error)
+        declared = [self.declared.get(name) for name in node.output]
+        return delegate(node, self.opsets, inputs, declared, reason)
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Any],
+        attributes: Mapping[str, onnx.AttributeProto],
+        standard: bool,
+    ) -> list[Any]:
+        if self.depth >= MAX_NESTING:
+            raise refuse(f"functions call each other more than {MAX_NESTING} deep")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        pairs = list(zip(function.output, node.output, strict=False))
+        inner = replace(
+            self,
+            opsets={**self.opsets, **opsets_of(function)},
+            values=ChainMap(values),
+            declared={own: self.declared[name] for own, name in pairs if name in self.declared},
+            attributes=attributes,
+            depth=self.depth + 1,
+            standard=standard,
+        )
+        results = iter(inner._run(function.node, [own for own, name in pairs if name]))
+        return [next(results) if name else None for _, name in pairs]
+
+    def _decode(self, attribute: onnx.AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            names = [each.name for each in value.input]
+            return lambda *inputs: self.run_graph(value, dict(zip(names, inputs, strict=True)))
+        if isinstance(value, onnx.TensorProto):
+            return read_tensor(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return read_sparse_tensor(value)
+        if attribute.type == attribute.STRINGS:
+            return [item.decode(errors="replace") for item in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _traced(item: Any) -> Any:
+    return lift(item) if isinstance(item, np.ndarray) and item.dtype in DTYPE_NAMES else item
+
+
+def _operand(item: Any, widens: bool) -> Any:
+    if not isinstance(item := _traced(item), np.ndarray):
+        return item
+    if not widens or item.dtype.kind in "OSUc":
+        raise NoLowering(f"tensors of {item.dtype} are not supported")
+    return lift(item.astype(np.int8 if "int" in item.dtype.name else np.float32))
+
+
+def _settled(result: Any) -> Any:
+    """`result` as a plain tensor, which is no view of another and has a dtype of its own."""
+    if result is None or isinstance(result, np.ndarray):
+        return result
+    if isinstance(result, tuple):
+        return tuple(map(_settled, result))
+    value: Value = lift(result).value
+    if is_absurd([size for size in value.shape if isinstance(size, int)]):
+        raise refuse(f"its result has an impossible shape, {value.type}")
+    return Tracer(value)

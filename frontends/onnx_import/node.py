@@ -1,0 +1,90 @@
+"""What the lowering of an operator is given, and the table that lowerings are entered in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ...scheduler.dims import Dim
+from ...scheduler.ir import DTYPE_NAMES, Array, DType
+from ..knowledge import contents
+from ..shaping import iota
+from ..tracer import Tracer, as_dim, as_shape
+
+NEWEST_OPSET = 29
+"""An operator that changed after this may mean something that its lowering does not know of."""
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""Each takes a `Node` and its inputs, and gives one output or a list of them.
+
+A tensor is a `Tracer`, a sequence is a tuple of them, and an input that was left out is None.
+"""
+
+
+class NoLowering(Exception):
+    """This use of an operator is valid, but is left to its function body or to the fallback."""
+
+
+@dataclass(frozen=True)
+class Node:
+    opset: int
+    attributes: dict[str, Any]
+    """With the standard's defaults. A graph is a function from its inputs to its outputs."""
+    outputs: int
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def integers(self, name: str, operand: Any) -> list[int] | None:
+        """Constants that were the attribute `name` in early opsets, and are an input later."""
+        if operand is None:
+            return self.get(name)  # type: ignore[no-any-return]
+        if operand.value.tensor.size == 0:
+            return []
+        if (array := known(operand)) is None:
+            raise NoLowering(f"its `{name}` is not a constant")
+        return list(array.ravel().tolist())
+
+    def sizes(self, name: str, operand: Any) -> list[Dim]:
+        """Like `integers`, but they may differ from call to call."""
+        return list(as_shape(self[name] if operand is None else operand))
+
+
+def operator(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(lowering: Callable[..., Any]) -> Callable[..., Any]:
+        OPERATORS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
+
+
+def known(x: Any) -> Array | None:
+    """The elements of `x`, if they are the same in every call."""
+    array = contents(x.value)
+    return None if array is None or array.dtype == object else array
+
+
+def dtype_of(code: int) -> DType:
+    dtype: DType = helper.tensor_dtype_to_np_dtype(code)
+    if dtype not in DTYPE_NAMES:
+        raise NoLowering(f"tensors of {dtype} are not supported")
+    return dtype
+
+
+def count_up(length: Any) -> Any:
+    return Tracer(iota(as_dim(length)))
+
+
+def along(vector: Any, axis: int, rank: int) -> Any:
+    """`vector`, shaped to broadcast along `axis` of an array of `rank` axes."""
+    return vector.reshape(vector.size, *[1] * (rank - 1 - range(rank)[axis]))
+
+
+def widened(x: Any) -> Any:
+    """`x` in float32 if it is float16, in which a chain of steps would lose too much."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x

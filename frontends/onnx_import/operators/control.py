@@ -1,0 +1,112 @@
+"""Branches and loops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....scheduler import dims
+from ....scheduler.dims import Dim
+from ....scheduler.ir import Handle, TensorType, Value, walk
+from ...control import cond, scan
+from ...trace import add_op, current, emit
+from ...tracer import Tracer, lift
+from ..node import Node, NoLowering, known, operator
+
+
+@operator("If")
+def if_(node: Node, condition: Any) -> Any:
+    if (decided := known(condition)) is not None:
+        return node["then_branch" if decided.item() else "else_branch"]()
+    return list(cond(condition, node["then_branch"], node["else_branch"]))
+
+
+@operator("Scan")
+def scan_(node: Node, *inputs: Any) -> Any:
+    if node.opset < 9:
+        raise NoLowering("the form that it had before opset 9 is not supported")
+    kept = len(inputs) - node["num_scan_inputs"]
+
+    def layouts(side: str, items: Sequence[Any]) -> Any:
+        axes, turned = (
+            node.get(f"scan_{side}_{name}") or [0] * len(items) for name in ("axes", "directions")
+        )
+        return zip(items, axes, (slice(None, None, -1 if t else 1) for t in turned), strict=True)
+
+    def step(state: list[Any], rows: list[Any]) -> tuple[Any, Any]:
+        results = node["body"](*state, *rows)
+        return results[:kept], results[kept:]
+
+    sources = [np.moveaxis(x, axis, 0)[way] for x, axis, way in layouts("input", inputs[kept:])]
+    last, stacks = scan(step, list(inputs[:kept]), sources)
+    return [*last, *(np.moveaxis(y[way], 0, axis) for y, axis, way in layouts("output", stacks))]
+
+
+@operator("Loop")
+def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) -> Any:
+    if not all(isinstance(item, Tracer) for item in carried):
+        raise NoLowering("a loop can carry only tensors")
+    going = lift(True) if condition is None else condition.reshape(())
+    count = len(carried)
+
+    def goes_on(number: Any, flag: Any) -> Value:
+        both = flag if limit is None else flag & (number < limit.reshape(()))
+        return add_op("item", [both.value], [Handle.SCALAR]).result
+
+    def step(number: Any, flag: Any, *state: Any) -> tuple[Value, list[Any], list[Any]]:
+        again, *results = node["body"](number, flag, *state)
+        if not all(isinstance(item, Tracer) for item in results):
+            raise NoLowering("a loop can carry only tensors")
+        # With no condition to begin with, the one that the body gives means nothing.
+        flag = flag if condition is None else again.reshape(())
+        return goes_on(number + 1, flag), [number + 1, flag, *results[:count]], results[count:]
+
+    start = lift(np.int64(0))
+    return _repeat(goes_on(start, going), [start, going, *carried], step)[2:]
+
+
+def _repeat(
+    going: Value, first: list[Any], step: Callable[..., tuple[Value, list[Any], list[Any]]]
+) -> list[Any]:
+    """A loop whose carry may change its sizes. Gives the last carry, then the stacked rows.
+
+    `step` gives whether to go on, the next carry, and the rows.
+    """
+    trace = current()
+    shapes: list[list[Dim]] = [list(item.value.shape) for item in first]
+    varying: list[Dim] = []
+    while True:
+        with trace.nested(loops=True) as scope:
+            body = scope.block
+            body.arguments = [
+                Value(TensorType(tuple(shape), item.dtype))
+                for shape, item in zip(shapes, first, strict=True)
+            ]
+            again, following, rows = step(*map(Tracer, body.arguments))
+            settled = len(varying)
+            for shape, old, new in zip(shapes, first, following, strict=True):
+                if (old.ndim, old.dtype) != (new.ndim, new.dtype):
+                    raise NoLowering(f"a loop cannot turn {old.value.type} into {new.value.type}")
+                for axis, size in enumerate(new.value.shape):
+                    if size != shape[axis] and shape[axis] not in varying:
+                        shape[axis] = trace.namer.fresh("size")
+                        varying.append(shape[axis])
+            if len(varying) > settled:
+                continue
+            inner = {*varying, *(name.dim for op in walk(body) for name in op.binds)}
+            for row in rows:
+                if any(
+                    name.dim in inner for size in row.value.shape for name in dims.symbols(size)
+                ):
+                    raise NoLowering("what a loop stacks must have the same shape at every step")
+                varying.append(trace.namer.fresh("steps"))
+                body.arguments.append(Value(TensorType((varying[-1], *row.value.shape), row.dtype)))
+                following.append(np.concatenate([Tracer(body.arguments[-1]), row[None]]))
+            add_op("yield", [again, *(item.value for item in following)])
+        types = [argument.tensor for argument in body.arguments]
+        stacks = [
+            emit("empty", (), (0, *type.shape[1:]), type.dtype) for type in types[len(first) :]
+        ]
+        operands = [going, *(item.value for item in first), *stacks]
+        binds = {"binds": tuple(varying)} if varying else {}
+        return list(map(Tracer, add_op("while", operands, types, [body], **binds).results))

@@ -1,0 +1,72 @@
+"""Matrix products and convolutions."""
+
+from typing import Any
+
+import numpy as np
+
+from ....scheduler import dims
+from ....scheduler.dims import Dim
+from ..convolution import convolve, convolve_transposed
+from ..node import Node, along, operator, widened
+from ..windows import channels_first, channels_last, halves, per_axis, slidings
+from .shapes import pad_axis
+
+
+@operator("MatMul")
+def matmul(node: Node, a: Any, b: Any) -> Any:
+    return a @ b
+
+
+@operator("Einsum")
+def einsum(node: Node, *operands: Any) -> Any:
+    return np.einsum(node["equation"], *operands)
+
+
+@operator("Gemm")
+def gemm(node: Node, a: Any, b: Any, c: Any = None) -> Any:
+    left = a.mT if node["transA"] and a.ndim > 1 else a
+    result = widened(left) @ widened(b.T if node["transB"] else b)
+    if node["alpha"] != 1:
+        result = result * node["alpha"]
+    if c is not None and node["beta"] != 0:
+        addend = c if node["beta"] == 1 else widened(c) * node["beta"]
+        result = result + np.broadcast_to(addend, result.shape)
+    return result.astype(a.dtype)
+
+
+def _with_bias(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + np.broadcast_to(along(bias, 1, x.ndim), x.shape)
+
+
+@operator("Conv")
+def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+    axes = slidings(node, x.value.shape[2:], weight.value.shape[2:])
+    result = convolve(widened(x), widened(weight), axes, node["group"])
+    return _with_bias(result, bias).astype(x.dtype)
+
+
+@operator("ConvTranspose")
+def conv_transpose(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+    rank, mode = x.ndim - 2, node["auto_pad"]
+    steps, dilations = (per_axis(node, name, rank, 1, 1) for name in ("strides", "dilations"))
+    pads, extras = (
+        per_axis(node, "pads", 2 * rank, 0, 0),
+        per_axis(node, "output_padding", rank, 0, 0),
+    )
+    result = channels_last(
+        convolve_transposed(widened(x), widened(weight), steps, dilations, node["group"])
+    )
+    for axis, (size, length) in enumerate(zip(x.value.shape[2:], weight.shape[2:], strict=True)):
+        whole = (size - 1) * steps[axis] + (length - 1) * dilations[axis] + 1 + extras[axis]
+        before: Dim = 0 if mode == "VALID" else pads[axis]
+        wanted = whole if mode == "VALID" else whole - before - pads[rank + axis]
+        if node.get("output_shape") or mode.startswith("SAME"):
+            wanted = (
+                node["output_shape"][axis - rank]
+                if node.get("output_shape")
+                else size * steps[axis]
+            )
+            before, _ = halves(dims.maximum(whole - wanted, 0), mode == "SAME_UPPER")
+        after = before + wanted - result.value.shape[1 + axis]
+        result = pad_axis(pad_axis(result, 1 + axis, 0, after), 1 + axis, -before, 0)
+    return _with_bias(channels_first(result), bias).astype(x.dtype)

@@ -1,0 +1,95 @@
+"""Pools, each a reduction over windows."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....scheduler.elementwise import identity
+from ...tracer import as_size
+from ..node import Node, along, count_up, operator, widened
+from ..windows import Sliding, channels_first, channels_last, slidings, windows
+from .reductions import highest
+
+
+def _pool(node: Node, x: Any, filling: Any = 0) -> tuple[Any, list[Sliding], tuple[int, ...]]:
+    """The windows over `x`, how they slide, and the axes that lie within one."""
+    axes = slidings(node, x.value.shape[2:], node["kernel_shape"])
+    within = tuple(range(1 + len(axes), 1 + 2 * len(axes)))
+    return windows(channels_last(x), axes, filling), axes, within
+
+
+def _starts(each: Sliding) -> Any:
+    return count_up(as_size(each.count)) * each.step - as_size(each.before)
+
+
+@operator("MaxPool")
+def max_pool(node: Node, x: Any) -> Any:
+    patches, _, within = _pool(node, x, identity("maximum", x.dtype))
+    if node.outputs == 1:
+        return channels_first(highest(patches, within))
+    best = highest(patches, within, keepdims=True)
+    order = count_up(x.size).reshape(x.shape)
+    places, _, _ = _pool(node, order, x.size)
+    hit = (patches == best) | (patches != patches)
+    indices = channels_first(np.min(np.where(hit, places, x.size), within))
+    if node.get("storage_order"):
+        indices = _column_major(indices, x.shape[2:])
+    return [channels_first(np.squeeze(best, within)), indices]
+
+
+def _column_major(indices: Any, sizes: Sequence[Any]) -> Any:
+    offset = 0
+    for size in reversed(sizes):
+        indices, position = divmod(indices, size)
+        offset = offset * size + position
+    return indices * math.prod(sizes) + offset
+
+
+def _members(each: Sliding, with_padding: bool) -> Any:
+    """How many elements each window counts along one axis."""
+    low, high = (-each.before, each.size + each.after) if with_padding else (0, each.size)
+    first, last = (-((_starts(each) - as_size(end)) // each.dilation) for end in (low, high))
+    return np.minimum(last, each.length) - np.maximum(first, 0)
+
+
+@operator("AveragePool")
+def average_pool(node: Node, x: Any) -> Any:
+    patches, axes, within = _pool(node, widened(x))
+    padded = bool(node.get("count_include_pad"))
+    counts = [
+        each.length
+        if not each.rounds_up and (padded or each.before == each.after == 0)
+        else along(_members(each, padded).astype(patches.dtype), axis, x.ndim)
+        for axis, each in enumerate(axes, 1)
+    ]
+    divisor = functools.reduce(lambda a, b: a * b, counts)
+    return channels_first(np.sum(patches, within) / divisor).astype(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(node: Node, x: Any) -> Any:
+    patches, _, within = _pool(node, abs(widened(x)) ** node["p"])
+    return channels_first(np.sum(patches, within) ** (1 / node["p"])).astype(x.dtype)
+
+
+def _over_space(reduce: Any, x: Any) -> Any:
+    inner = channels_last(widened(x))
+    return channels_first(reduce(inner, tuple(range(1, x.ndim - 1)), keepdims=True))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(node: Node, x: Any) -> Any:
+    return _over_space(np.mean, x).astype(x.dtype)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(node: Node, x: Any) -> Any:
+    return _over_space(highest, x).astype(x.dtype)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(node: Node, x: Any) -> Any:
+    return (_over_space(np.sum, abs(widened(x)) ** node["p"]) ** (1 / node["p"])).astype(x.dtype)

@@ -1,0 +1,146 @@
+"""RNN, GRU and LSTM, each a scan over time with the inputs' share of the gates computed first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...control import scan
+from ...numpy_api.arranging import full
+from ..node import Node, count_up, operator, widened
+from .elementwise import sigmoid, softplus
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+    "relu": (lambda x: np.maximum(x, 0), ()),
+    "tanh": (np.tanh, ()),
+    "sigmoid": (sigmoid, ()),
+    "softplus": (softplus, ()),
+    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
+    "leakyrelu": (lambda x, alpha: np.where(x < 0, alpha * x, x), (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: np.where(x > alpha, x, 0), (1,)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1, 1)),
+    "hardsigmoid": (lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "elu": (lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1,)),
+}
+"""Each with the defaults of the alpha and the beta that it takes."""
+
+
+@dataclass(frozen=True)
+class _Direction:
+    number: int
+    recurrence: Any
+    bias: Any
+    activations: Sequence[Callable[[Any], Any]]
+
+
+def _activations(node: Node, names: Sequence[str]) -> list[Callable[[Any], Any]]:
+    given = [iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
+    limit = node.get("clip")
+
+    def prepared(name: str) -> Callable[[Any], Any]:
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = list(map(next, given, defaults))
+        return lambda x: function(x if limit is None else np.clip(x, -limit, limit), *parameters)
+
+    return list(map(prepared, names))
+
+
+def _recur(
+    node: Node,
+    defaults: list[str],
+    cell: Callable[..., list[Any]],
+    inputs: Sequence[Any],
+    initial: Sequence[Any],
+) -> list[Any]:
+    """`cell` takes a direction, the inputs' share of the gates and the state. It gives the next."""
+    x, weight, recurrence, bias, lengths = inputs
+    ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[node["direction"]]
+    functions = _activations(node, node.get("activations") or defaults * len(ways))
+    batch_first, dtype = node.get("layout"), x.dtype
+    x = widened(np.swapaxes(x, 0, 1) if batch_first else x)
+    zeros = full((len(ways), x.shape[1], recurrence.shape[-1]), 0, x.dtype)
+    starts = [
+        zeros if each is None else widened(np.swapaxes(each, 0, 1) if batch_first else each)
+        for each in initial
+    ]
+    if bias is None:
+        bias = full((len(ways), 2 * weight.shape[1]), 0, x.dtype)
+
+    def run(number: int, way: int) -> list[Any]:
+        input_bias, state_bias = np.split(widened(bias[number]), 2)
+        own = functions[number * len(defaults) :][: len(defaults)]
+        direction = _Direction(number, widened(recurrence[number]).T, state_bias, own)
+
+        def step(state: list[Any], row: tuple[Any, Any]) -> tuple[Any, Any]:
+            following = cell(direction, row[0], *state)
+            if lengths is None:
+                return following, following[0]
+            live = (row[1] < lengths)[:, None]
+            kept = [np.where(live, new, old) for new, old in zip(following, state, strict=True)]
+            return kept, np.where(live, following[0], 0)
+
+        gates = x[::way] @ widened(weight[number]).T + input_bias
+        state = [np.broadcast_to(start[number], zeros.shape[1:]) for start in starts]
+        last, outputs = scan(step, state, (gates, count_up(x.shape[0])[::way]))
+        if lengths is not None:
+            last = [np.where(lengths[:, None] > 0, each, 0) for each in last]
+        return [outputs[::way], *last]
+
+    outputs, *states = zip(*(run(*each) for each in enumerate(ways)), strict=True)
+    stacked = np.stack(outputs, 1)
+    results = [stacked.transpose(2, 0, 1, 3) if batch_first else stacked]
+    results += [np.stack(each, 1 if batch_first else 0) for each in states]
+    return [result.astype(dtype) for result in results]
+
+
+def _padded(inputs: Sequence[Any], count: int) -> list[Any]:
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
+@operator("RNN")
+def rnn(node: Node, *inputs: Any) -> Any:
+    def cell(way: _Direction, gates: Any, hidden: Any) -> list[Any]:
+        return [way.activations[0](gates + hidden @ way.recurrence + way.bias)]
+
+    *common, hidden = _padded(inputs, 6)
+    return _recur(node, ["Tanh"], cell, common, [hidden])
+
+
+@operator("GRU")
+def gru(node: Node, *inputs: Any) -> Any:
+    def cell(way: _Direction, gates: Any, hidden: Any) -> list[Any]:
+        gate, squash = way.activations
+        cut = 2 * hidden.shape[-1]
+        shares = gates[:, :cut] + hidden @ way.recurrence[:, :cut] + way.bias[:cut]
+        update, reset = np.split(gate(shares), 2, -1)
+        if node["linear_before_reset"]:
+            recalled = reset * (hidden @ way.recurrence[:, cut:] + way.bias[cut:])
+        else:
+            recalled = (reset * hidden) @ way.recurrence[:, cut:] + way.bias[cut:]
+        return [(1 - update) * squash(gates[:, cut:] + recalled) + update * hidden]
+
+    *common, hidden = _padded(inputs, 6)
+    return _recur(node, ["Sigmoid", "Tanh"], cell, common, [hidden])
+
+
+@operator("LSTM")
+def lstm(node: Node, *inputs: Any) -> Any:
+    *common, hidden, memory, peepholes = _padded(inputs, 8)
+
+    def cell(way: _Direction, gates: Any, hidden: Any, memory: Any) -> list[Any]:
+        gate, squash, emit = way.activations
+        shares = np.split(gates + hidden @ way.recurrence + way.bias, 4, -1)
+
+        def opening(number: int, seen: Any) -> Any:
+            if peepholes is None:
+                return gate(shares[number])
+            return gate(shares[number] + np.split(peepholes[way.number], 3)[number] * seen)
+
+        taken = opening(0, memory)
+        kept = 1 - taken if node["input_forget"] else opening(2, memory)
+        memory = kept * memory + taken * squash(shares[3])
+        return [opening(1, memory) * emit(memory), memory]
+
+    return _recur(node, ["Sigmoid", "Tanh", "Tanh"], cell, common, [hidden, memory])

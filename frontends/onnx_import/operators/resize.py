@@ -1,0 +1,152 @@
+"""Resizing, one axis at a time: each new element is a weighted sum of its old neighbours."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....scheduler import dims
+from ...numpy_api.registry import axes_of
+from ...tracer import as_dim, as_shape, as_size, lift
+from ..node import Node, along, count_up, known, operator, widened
+from ..windows import channels_first, channels_last
+from .shapes import named
+
+
+@dataclass(frozen=True)
+class _Axis:
+    old: Any
+    new: Any
+    scale: tuple[Any, Any]
+    """As a fraction, so that a position which is a whole number comes out as one."""
+    region: tuple[Any, Any]
+
+    @property
+    def is_unchanged(self) -> bool:
+        factors = [known(lift(each)) for each in self.scale]
+        unscaled = self.scale[0] is self.new or (factors[0] is not None and factors[0] == 1)
+        return as_dim(self.old) == as_dim(self.new) and bool(unscaled)
+
+
+def _real(number: Any) -> Any:
+    return lift(number).astype(np.float64)
+
+
+def _whole(number: Any) -> Any:
+    return as_size(named(as_dim(number.astype(np.int64)), "a size cannot be negative"))
+
+
+def _scaled(size: Any, scale: Any) -> Any:
+    if (factor := known(scale)) is not None:
+        above, below = float(factor).as_integer_ratio()
+        if below <= 1024 and above > 0:  # The call need not wait for a size that it can work out.
+            return as_size(dims.floordiv(as_dim(size) * above, below))
+    return _whole(np.floor(lift(size).astype(np.float32) * scale))
+
+
+def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> list[_Axis]:
+    count, policy = len(olds), node.get("keep_aspect_ratio_policy", "stretch")
+    if sizes is None:
+        factors = [lift(scales).astype(np.float32).reshape(count)[at] for at in range(count)]
+        news = list(map(_scaled, olds, factors))
+        fractions = [(factor, 1) for factor in factors]
+    else:
+        news = [as_size(named(size, "a size cannot be negative")) for size in as_shape(sizes)]
+        fractions = list(zip(news, olds, strict=True))
+        if policy != "stretch":
+            choose = {"not_larger": np.minimum, "not_smaller": np.maximum}[policy]
+            common = functools.reduce(choose, [_real(new) / old for new, old in fractions])
+            news = [_whole(np.floor(common * old + 0.5)) for old in olds]
+            fractions = [(common, 1)] * count
+    regions = [(0, 1) if roi is None else (roi[at], roi[count + at]) for at in range(count)]
+    return list(map(_Axis, olds, news, fractions, regions))
+
+
+def _sources(axis: _Axis, mode: str) -> Any:
+    """Where in the old axis each new element lies."""
+    at = count_up(axis.new).astype(np.float64)
+    old, new, above, below = map(_real, (axis.old, axis.new, *axis.scale))
+    if mode == "asymmetric":
+        return at * below / above
+    if mode in ("align_corners", "tf_crop_and_resize"):
+        start, end = map(_real, axis.region)
+        alone = 0 if mode == "align_corners" else (start + end) * (old - 1) / 2
+        return np.where(
+            new > 1, start * (old - 1) + at * (end - start) * (old - 1) / (new - 1), alone
+        )
+    centres = (at + 0.5) * below / above
+    if mode == "half_pixel_symmetric":
+        return centres - 0.5 + (old - new * below / above) / 2
+    if mode == "pytorch_half_pixel":
+        return np.where(new > 1, centres - 0.5, 0)
+    return centres - {"half_pixel": 0.5, "tf_half_pixel_for_nn": 0}[mode]
+
+
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _cubic(distance: Any, a: float) -> Any:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
+    radius: Any = {"linear": 1, "bilinear": 1, "cubic": 2}[node["mode"]]
+    squeeze: Any = 1.0
+    if node.get("antialias"):  # Shrinking widens the filter.
+        squeeze = np.minimum(_real(axis.scale[0]) / _real(axis.scale[1]), 1)
+        radius = _whole(np.ceil(radius / squeeze))
+    taps = np.floor(sources)[:, None] + (count_up(2 * radius) + 1 - radius)
+    distance = abs(taps - sources[:, None]) * squeeze
+    cubic = node["mode"] == "cubic"
+    weights = _cubic(distance, node["cubic_coeff_a"]) if cubic else np.maximum(1 - distance, 0)
+    if node.get("exclude_outside"):
+        weights = np.where((taps >= 0) & (taps < axis.old), weights, 0)
+    if node.get("exclude_outside") or node.get("antialias"):
+        weights = weights / np.sum(weights, 1, keepdims=True)
+    dtype = x.dtype if x.dtype.kind == "f" else np.float32
+    weights = weights.astype(dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - at))
+    terms = np.take(x, taps.astype(np.int64), at, mode="clip").astype(dtype) * weights
+    return np.sum(np.where(weights == 0, 0, terms), at + 1)
+
+
+@operator("Resize", "Upsample")
+def resize(node: Node, x: Any, *inputs: Any) -> Any:
+    given = [None if each is None or each.value.tensor.size == 0 else each for each in inputs]
+    if node.opset >= 11:
+        roi, scales, sizes = (*given, None, None, None)[:3]
+    else:
+        roi, scales, sizes = None, given[0] if given else node["scales"], None
+    mode = node.get("coordinate_transformation_mode", "asymmetric")
+    crops = mode == "tf_crop_and_resize"
+    chosen = axes_of(node.get("axes"), x.ndim)
+    plan = _plan(node, [x.shape[at] for at in chosen], roi if crops else None, scales, sizes)
+    # Images come from convolutions, and go to them, with their channels last.
+    order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if x.ndim > 2 else range(x.ndim)
+    result = channels_last(widened(x)) if x.ndim > 2 else widened(x)
+    inside: Any = True
+    for at, axis in zip((order[at] for at in chosen), plan, strict=True):
+        if axis.is_unchanged and not crops and mode != "tf_half_pixel_for_nn":
+            continue
+        sources = _sources(axis, mode)
+        if node["mode"] != "nearest":
+            result = _interpolate(node, result, at, axis, sources)
+        else:
+            if node.opset >= 11:
+                nearest = _ROUNDINGS[node["nearest_mode"]](sources)
+            else:
+                nearest = np.where(lift(axis.new) < axis.old, np.ceil(sources), np.floor(sources))
+            result = np.take(result, nearest.astype(np.int64), at, mode="clip")
+        inside = inside & along((sources >= 0) & (sources <= axis.old - 1), at, x.ndim)
+    if crops:
+        result = np.where(inside, result, node["extrapolation_value"])
+    if x.dtype.kind in "iu" and result.dtype.kind == "f":
+        result = np.clip(np.rint(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return (channels_first(result) if x.ndim > 2 else result).astype(x.dtype)

@@ -1,0 +1,96 @@
+"""Whole models, against onnxruntime."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import timelane as tl
+from support.models import download, tokens
+from support.onnx_models import assert_matches, normal, peer
+
+pytestmark = [pytest.mark.filterwarnings("error:no native kernels"), pytest.mark.timeout(900)]
+
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+LARGE = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet vgg19 zfnet512"
+
+
+def with_random_weights(model):
+    """The light networks fill each weight with one number, which would hide a wrong layout."""
+    graph, generator = model.graph, np.random.default_rng(0)
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    variances = {node.input[4] for node in graph.node if node.op_type == "BatchNormalization"}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape, name = numpy_helper.to_array(stored[node.input[0]]), node.output[0]
+        weight = generator.standard_normal(shape, np.float32)
+        if name in variances:
+            weight = 1 + abs(weight)
+        elif len(shape) > 1:
+            weight *= np.sqrt(2 / np.prod(shape[1:] if shape[0] > 1 else shape[-1]))
+        else:
+            weight *= 0.7
+        graph.initializer.append(numpy_helper.from_array(weight, name))
+        graph.node.remove(node)
+    # A softmax may saturate, and a deep network forget its input, so look inside as well.
+    for node in (graph.node[len(graph.node) // 2], graph.node[-2]):
+        graph.output.add(name=node.output[0])
+    model.ir_version = 4  # The first in which a weight need not be an input too.
+    return model
+
+
+@pytest.mark.parametrize(
+    "name", ["squeezenet", *(pytest.param(n, marks=pytest.mark.models) for n in LARGE.split())]
+)
+def test_light_network(name, cpu):
+    model = with_random_weights(onnx.load(LIGHT / f"light_{name}.onnx"))
+    (image,) = {each.name for each in model.graph.input} - {t.name for t in model.graph.initializer}
+    assert_matches(model, {image: normal(1, 3, 224, 224)}, device=cpu, tolerance=1e-4)
+
+
+def test_quantised_minilm(cpu):
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    module, session = tl.compile(path, device=cpu), peer(path)
+    for feeds in (tokens(1, 12), tokens(3, 40, padded=True)):
+        ours, theirs = (each.mean(1) for each in (module(feeds), session.run(None, feeds)[0]))
+        lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+        assert ((ours * theirs).sum(1) / lengths).min() > 0.99
+
+
+def exported(name):
+    path = Path(os.environ.get("TIMELANE_TEST_EXPORTS", ".models"), f"{name}.onnx")
+    assert path.exists(), f"{path} is missing: `make test-models` exports it"
+    return path
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("name", "label", "shape"),
+    [
+        ("resnet18", "pixel_values", (3, 224, 224)),
+        ("vit", "pixel_values", (3, 224, 224)),
+        ("whisper_encoder", "input_features", (80, 3000)),
+    ],
+)
+def test_exported_encoder(name, label, shape, cpu):
+    calls = ({label: normal(batch, *shape)} for batch in (1, 3))
+    assert_matches(exported(name), *calls, device=cpu, tolerance=1e-4)
+
+
+@pytest.mark.models
+def test_exported_decoder_with_its_cache(cpu):
+    def call(batch, past, length):
+        mask = np.ones((batch, past + length), np.int64)
+        mask[1:, 1:2] = 0
+        cache = [f"past_key_values.{n}.{part}" for n in range(6) for part in ("key", "value")]
+        return {
+            "input_ids": np.random.default_rng(past).integers(0, 50257, (batch, length)),
+            "attention_mask": mask,
+            "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+            **{name: normal(batch, 12, past, 64, seed=at) for at, name in enumerate(cache)},
+        }
+
+    calls = (call(1, 0, 7), call(1, 7, 1), call(2, 20, 3), call(3, 0, 1))
+    assert_matches(exported("distilgpt2"), *calls, device=cpu, tolerance=1e-4)
