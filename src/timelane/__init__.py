@@ -23,6 +23,7 @@ from .queues.semaphore import Semaphore
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
+from .runtime.pipeline.interface import pipeline, stage
 
 __all__ = [
     "Buffer",
@@ -50,7 +51,9 @@ __all__ = [
     "full",
     "host_call",
     "load",
+    "pipeline",
     "scan",
+    "stage",
     "wait_any",
     "while_loop",
 ]

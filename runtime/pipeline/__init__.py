@@ -1,0 +1,1 @@
+"""Pipelines: items go through overlapping stages, a bounded number at a time."""
