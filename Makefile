@@ -4,7 +4,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
 
-.PHONY: demo test lint check-wheel bench test-models test-ray clean
+.PHONY: demo test lint check-wheel bench test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -21,9 +21,30 @@ lint: $(UV)
 check-wheel: $(UV)
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-wheel
 
+bench: $(UV) exports
+	$(RUN) --group bench python -m benchmarks.speed $(ARGS)
+
+test-models: $(UV) exports
+	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models
+
+test-ray: $(UV)
+	$(RUN) --extra ray pytest -m ray
+
+# PyTorch only exports models, so it gets an environment of its own. timm would bring in
+# torchvision, which the export does not need.
+exports: build/exporter/ready
+	build/exporter/bin/python tests/support/exports.py build/models
+
+build/exporter/ready:
+	$(PYTHON) -m venv build/exporter
+	build/exporter/bin/pip install --quiet torch==2.13.0
+	build/exporter/bin/pip install --quiet "transformers>=5.27,<6" onnx pillow
+	build/exporter/bin/pip install --quiet --no-deps "timm>=1.0.32,<2"
+	touch $@
+
 $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/python -m pip install --quiet "uv>=0.8,<1"
 
 clean:
-	rm -rf .tools .venv dist
+	rm -rf .tools .venv build

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -21,21 +22,32 @@ WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
 
 
+class _Form:
+    """A constant as kernels read it. It keeps its source, whose address is what identifies it."""
+
+    def __init__(self, source: Array, strip: Strip | None) -> None:
+        form = pack(source, strip) if strip else np.ascontiguousarray(source)
+        self.address: int = form.address if isinstance(form, Block) else form.ctypes.data
+        self._held = source, form
+
+
+# Constants are never written, so a module shares these with one that it was inlined into.
+_forms: WeakValueDictionary[tuple[object, ...], _Form] = WeakValueDictionary()
+
+
 class Weights:
     """The constants of one module, in the forms that its kernels read, each made once."""
 
     def __init__(self) -> None:
-        self._forms: dict[tuple[object, ...], tuple[int, object, Array]] = {}
+        self._held: set[_Form] = set()
 
     def address(self, value: Array, strip: Strip | None = None) -> int:
         """Where `value` is: contiguous, or packed for a matmul in strips of one kind."""
-        start = value.__array_interface__["data"][0]
-        key = (start, value.shape, value.strides, value.dtype, strip)
-        if key not in self._forms:
-            form = pack(value, strip) if strip else np.ascontiguousarray(value)
-            address = form.address if isinstance(form, Block) else form.ctypes.data
-            self._forms[key] = (address, form, value)
-        return self._forms[key][0]
+        key = (value.__array_interface__["data"][0], value.shape, value.strides, value.dtype, strip)
+        if (form := _forms.get(key)) is None:
+            form = _forms[key] = _Form(value, strip)
+        self._held.add(form)
+        return form.address
 
 
 class NativeRecording:

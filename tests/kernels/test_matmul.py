@@ -88,3 +88,12 @@ def test_other_dtypes(cpu, dtype):
     weight = integers(-(2**20), 2**20, (19, 50), dtype)
     calls = [(integers(-(2**20), 2**20, (rows, 19), dtype),) for rows in ROWS]
     agree(lambda x: x @ weight, [rows_of(19, dtype)], calls, cpu)
+
+
+def test_a_weight_changed_between_compiles_is_packed_afresh(cpu):
+    weight, x = floats(16, 16), floats(2, 16)
+    first = tl.compile(lambda x: x @ weight, x, device=cpu)
+    before = first(x)
+    weight *= 2
+    np.testing.assert_array_equal(tl.compile(lambda x: x @ weight, x, device=cpu)(x), 2 * before)
+    np.testing.assert_array_equal(first(x), before)
