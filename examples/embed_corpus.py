@@ -1,0 +1,81 @@
+"""Embed a text, CSV or JSON Lines file into an .npy file with one row for each text.
+
+    python examples/embed_corpus.py reviews.csv vectors.npy --column review
+
+Reading, tokenising, the model and writing overlap, and memory use does not grow with the file.
+"""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from corpus import CorpusError, read_texts
+from encoder import Encoder, load_encoder
+from numpy.lib.format import write_array_header_1_0
+
+import timelane as tl
+
+
+def embed_corpus(texts: Iterable[str], encoder: Encoder, output: Path, progress=False) -> int:
+    """Returns the number of rows. `output` is replaced only once all of them are written."""
+    (spec,) = encoder.module.outputs.values()
+    unfinished = output.with_name(f"{output.name}.partial")
+    empty = 0
+
+    def write_header(rows):
+        # NumPy pads the header so that the count of rows can grow in place.
+        layout = {"descr": np.dtype(spec.dtype).str, "fortran_order": False}
+        file.seek(0)
+        write_array_header_1_0(file, {**layout, "shape": (rows, spec.shape[1])})
+
+    def tokenize(text):
+        nonlocal empty
+        empty += not text
+        return encoder.tokenize([text])
+
+    try:
+        with unfinished.open("wb") as file:
+            write_header(0)
+            # One call a text: they run in lock-step, so none is padded to the length of another.
+            stages = (tokenize, encoder.module, file.write)
+            with tl.pipeline(texts, *stages, window=128, progress=progress) as written:
+                rows = sum(1 for _ in written)
+            write_header(rows)
+        unfinished.replace(output)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    if empty:
+        print(f"{empty} of the texts are empty. They keep their rows.", file=sys.stderr)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("corpus", type=Path, help="blank lines and rows are skipped")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--column", default="text", help="the CSV column or JSON field to embed")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by suffix")
+    options = parser.parse_args()
+    if options.output.suffix != ".npy":
+        parser.error(f"the output must end in .npy, but is {options.output}")
+
+    texts = read_texts(options.corpus, options.column, options.encoding, options.format)
+    try:
+        # Before the model loads, so that most mistakes are reported at once.
+        if (first := next(texts, None)) is None:
+            raise CorpusError("it holds no texts")
+        texts = itertools.chain([first], texts)
+        rows = embed_corpus(texts, load_encoder(), options.output, progress="Embedding")
+    except (CorpusError, LookupError) as error:
+        sys.exit(f"Cannot read {options.corpus}: {error}")
+    except OSError as error:
+        sys.exit(str(error))
+    print(f"Wrote {rows} vectors to {options.output}")
+
+
+if __name__ == "__main__":
+    main()
