@@ -8,6 +8,7 @@ from ..scheduler.indexing import find
 from ..scheduler.ir import Function, Op
 from ..scheduler.ops import ALONG_AXIS
 from ..scheduler.printer import Printer
+from ..scheduler.windows import tiles_of
 from .assembly import Code, Register
 from .chains import write_chain
 from .elements import Context, Elements
@@ -17,6 +18,7 @@ from .matmul import Matmul
 from .ordering import write_along_axis
 from .target import Library, Target, host
 from .tiles import Strip, strip_for, write_multiply
+from .winograd import Winograd
 
 Functions = Mapping[str, Function]
 
@@ -39,13 +41,17 @@ def write_kernel(executable: Function, functions: Functions, target: Target) -> 
         return Elements(code, executable, target.lanes, context, *context.read(executable))
 
     def matmul_of(executable: Function) -> Matmul:
-        return Matmul(code, executable, target, arguments, scratch)
+        kind = Winograd if executable.attrs.get("winograd") else Matmul
+        return kind(code, executable, target, arguments, scratch)
 
     with code.function("units", 2) as (frame, arguments):
         scratch = code.constant(0)
         units = dims.product(executable.attrs["workgroups"])
         if (packed := packed_matmul(executable)) is not None:
-            units = dims.product(packed.result.shape[:-1])
+            shape = packed.result.shape
+            units = dims.product(
+                tiles_of(shape) if executable.attrs.get("winograd") else shape[:-1]
+            )
         code.give(elements_of(frame).number(units))
     with code.function("run", 7) as (frames, starts, first, stop, column, arguments, scratch):
         if packed is not None:

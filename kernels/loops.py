@@ -15,6 +15,9 @@ from ..scheduler.passes.distribute import loop_index
 from .assembly import Register
 from .elements import Elements
 
+FEW_COLUMNS = 4
+"""Up to this many go one by one, which is faster than a mostly empty vector's masks and gathers."""
+
 
 def block_range(
     elements: Elements, executable: Function, axis: int, group: Register, extent: dims.Dim
@@ -53,7 +56,8 @@ def write_rows(
     shape, store = space.shape, body.ops[-1]
     rows, columns = dims.product(shape[:split]), dims.product(shape[split:])
     plan = _Plan(executable)
-    lanes = elements.lanes if plan.vectorises else 0
+    few = isinstance(columns, int) and columns <= FEW_COLUMNS
+    lanes = elements.lanes if plan.vectorises and not few else 0
     whole = lanes > 0 and dims.divide_exactly(columns, lanes) is not None
     first, stop = part or (elements.code.constant(0), elements.number(columns))
 

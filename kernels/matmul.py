@@ -23,6 +23,7 @@ from .assembly import Code, Register
 from .elements import Elements
 from .frames import PASSING_BYTES, SCRATCH_BYTES, Argument
 from .loops import block_range, workgroup_ids
+from .scopes import Guard
 from .target import Target
 from .tiles import strip_for
 
@@ -30,14 +31,31 @@ DEPTH_BLOCK = 256
 """How many lines of a right operand that is not a weight are packed at a time."""
 
 # Where things are in scratch memory, sized for 8-byte elements. It begins with a spare cache line.
-_ROWS = 64
-_SQUARE = _ROWS + 8 * MAX_ROWS
+ROWS = 64
+_SQUARE = ROWS + 8 * MAX_ROWS
 _STRIP = _SQUARE + 8 * 16 * 16
-_SUMS = _STRIP + 8 * 48 * DEPTH_BLOCK
-assert _SUMS % 64 == 0 and _SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES - 2 * PASSING_BYTES
+SUMS = _STRIP + 8 * 48 * DEPTH_BLOCK
+assert SUMS % 64 == 0 and SUMS + 8 * MAX_ROWS * MAX_COLUMNS <= SCRATCH_BYTES - 2 * PASSING_BYTES
 # A packed matmul is never part of a chain, so it can use the chain's places.
 _WIDENED = SCRATCH_BYTES - 2 * PASSING_BYTES
 assert 2 * ROW_TILE * 2 * MAX_BYTE_DEPTH <= 2 * PASSING_BYTES
+
+
+@contextmanager
+def each_frame(
+    frames: Register, starts: Register, first: Register, stop: Register
+) -> Iterator[tuple[Register, Register, Register, Register]]:
+    """Each frame with units in a block: its range of them, and the place there of its unit 0."""
+    code = frames.code
+    number = code.variable(0)
+    with code.repeat() as leave_if:
+        slot = number.get()
+        start = starts[slot]
+        leave_if(start >= stop)
+        low, high = first.max(start) - start, stop.min(starts[slot + 1]) - start
+        with code.when(low < high):
+            yield frames[slot], low, high, start - first
+        number.set(slot + 1)
 
 
 class Matmul:
@@ -75,21 +93,8 @@ class Matmul:
         code, depth = self._code, self._right.shape[0]
         assert isinstance(depth, int) and isinstance(self._columns, int)
 
-        @contextmanager
-        def each_frame() -> Iterator[tuple[Elements, Register, Register, Register]]:
-            """A frame's elements, its range of rows, and the place of its row 0 in the block."""
-            number = code.variable(0)
-            with code.repeat() as leave_if:
-                slot = number.get()
-                start = starts[slot]
-                leave_if(start >= stop)
-                rows = first.max(start) - start, stop.min(starts[slot + 1]) - start
-                with code.when(rows[0] < rows[1]):
-                    yield elements_of(frames[slot]), *rows, start - first
-                number.set(slot + 1)
-
-        with each_frame() as (elements, low, high, place):
-            self._list_rows(elements, low, high, place)
+        with each_frame(frames, starts, first, stop) as (frame, low, high, place):
+            self._list_rows(elements_of(frame), low, high, place)
         if self.strip.dtype != self._right.dtype:
             self._widen_rows(stop - first, depth)
         left = column_group * self._pitch
@@ -110,12 +115,12 @@ class Matmul:
             )
             part = line, lines // max(runs, 1)
             self._multiply(stop - first, elements.number(skip), strip, *part, column, left, right)
-        with each_frame() as (elements, low, high, place):
-            self._finish(elements, low, high, place, left, right)
+        with each_frame(frames, starts, first, stop) as (frame, low, high, place):
+            self._finish(elements_of(frame), low, high, place, left, right)
 
     def _widen_rows(self, count: Register, depth: int) -> None:
         """Replace each listed row of bytes by a copy in 16 bits."""
-        code, listed, lanes = self._code, self._scratch + _ROWS, self._target.vector_bytes // 2
+        code, listed, lanes = self._code, self._scratch + ROWS, self._target.vector_bytes // 2
         whole = depth - depth % lanes
         with code.loop(0, count) as slot:
             row, copy = listed[slot], self._scratch + _WIDENED + slot * (2 * depth)
@@ -175,7 +180,7 @@ class Matmul:
         self, elements: Elements, low: Register, high: Register, place: Register, batch: Index = ()
     ) -> None:
         with self._each_row(elements, low, high, place, batch) as (row, slot):
-            (self._scratch + _ROWS)[slot] = elements.address(
+            (self._scratch + ROWS)[slot] = elements.address(
                 self._left, (*row, *[0] * len(self._summed))
             )
 
@@ -192,8 +197,8 @@ class Matmul:
     ) -> None:
         """Add `depth` more lines to the sums of one strip, of which `done` are in already."""
         size, scratch = self._size, self._scratch
-        operands = scratch + _ROWS, count, skip * size, strip, depth
-        sums = scratch + _SUMS + (column - left) * size
+        operands = scratch + ROWS, count, skip * size, strip, depth
+        sums = scratch + SUMS + (column - left) * size
         results = (right - column).min(self._width), sums, self._pitch * size, done
         self._code.call(self.strip.symbol, "i64", *operands, *results, int(self._is_packed))
 
@@ -208,9 +213,8 @@ class Matmul:
         batch: Index = (),
     ) -> None:
         """Run the epilogue on some rows of the block, and store them."""
-        body, result = self._executable.body, self._result
-        space, order = iteration_space(body)
-        origin = self._scratch + _SUMS + (place * self._pitch - left) * self._size
+        result = self._result
+        origin = self._scratch + SUMS + (place * self._pitch - left) * self._size
 
         def product(index: Index) -> Register:
             row = linearize(index[len(batch) : -1], self._leading[len(batch) :])
@@ -220,14 +224,20 @@ class Matmul:
         # With one element to a block no loop variable holds the epilogue here, so a guard does.
         lone = set(result.shape[len(batch) :]) == {1}
         guard = (elements.bind(self._code.constant(0)),) * lone
-        lanes = elements.lanes
-        whole = dims.divide_exactly(self._columns, lanes) is not None
         with self._each_row(elements, low, high, place, batch) as (row, _):
-            for column in elements.vector_loop(left, right, self._columns, lanes, whole):
-                positions = (at for at, _ in long_axes((*row, column), result.shape))
-                index = tuple(0 if size == 1 else next(positions) for size in space.shape)
-                value = elements.element(space, index, guard)
-                elements.write(body.ops[-1], tuple(index[axis] for axis in order), value)
+            self._finish_row(elements, row, left, right, guard)
+
+    def _finish_row(
+        self, elements: Elements, row: Index, left: Register, right: Register, guard: Guard = ()
+    ) -> None:
+        body, lanes = self._executable.body, elements.lanes
+        space, order = iteration_space(body)
+        whole = dims.divide_exactly(self._columns, lanes) is not None
+        for column in elements.vector_loop(left, right, self._columns, lanes, whole):
+            positions = (at for at, _ in long_axes((*row, column), self._result.shape))
+            index = tuple(0 if size == 1 else next(positions) for size in space.shape)
+            value = elements.element(space, index, guard)
+            elements.write(body.ops[-1], tuple(index[axis] for axis in order), value)
 
     def _pack(
         self,

@@ -17,6 +17,7 @@ from .frames import MAX_WAVE, Dispatch, Frame
 from .generate import load_kernel, packed_matmul, strip_of
 from .spans import RECORDINGS
 from .tiles import Strip, pack
+from .winograd import transform_weight
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
@@ -25,8 +26,9 @@ WORK_PER_WEIGHT_BYTE = 8
 class _Form:
     """A constant as kernels read it. It keeps its source, whose address is what identifies it."""
 
-    def __init__(self, source: Array, strip: Strip | None) -> None:
-        form = pack(source, strip) if strip else np.ascontiguousarray(source)
+    def __init__(self, source: Array, strip: Strip | None, winograd: bool) -> None:
+        lines = transform_weight(source) if winograd else source
+        form = pack(lines, strip) if strip else np.ascontiguousarray(lines)
         self.address: int = form.address if isinstance(form, Block) else form.ctypes.data
         self._held = source, form
 
@@ -41,11 +43,12 @@ class Weights:
     def __init__(self) -> None:
         self._held: set[_Form] = set()
 
-    def address(self, value: Array, strip: Strip | None = None) -> int:
+    def address(self, value: Array, strip: Strip | None = None, winograd: bool = False) -> int:
         """Where `value` is: contiguous, or packed for a matmul in strips of one kind."""
-        key = (value.__array_interface__["data"][0], value.shape, value.strides, value.dtype, strip)
+        start = value.__array_interface__["data"][0]
+        key = (start, value.shape, value.strides, value.dtype, strip, winograd)
         if (form := _forms.get(key)) is None:
-            form = _forms[key] = _Form(value, strip)
+            form = _forms[key] = _Form(value, strip, winograd)
         self._held.add(form)
         return form.address
 
@@ -110,7 +113,7 @@ class NativeRecording:
             constant = place_of(operands[binding])[0].op
             assert constant is not None
             weight = constant.attrs["value"]
-            packed = self._weights.address(weight, strip_of(executable))
+            packed = self._weights.address(weight, strip_of(executable), "winograd" in attrs)
             grain, columns = attrs["block"][0], attrs["workgroups"][1]
             self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:

@@ -56,7 +56,7 @@ def convolve_transposed(
     `weight` is (channels, features / groups, *lengths). Each position within a step has taps of its
     own, so it is a feature of one plain convolution, and no zeros are put between the inputs.
     """
-    channels, width, rank = *weight.shape[:2], len(steps)
+    (channels, width), rank = weight.shape[:2], len(steps)
     for step, dilation in zip(steps, dilations, strict=True):
         taps = np.moveaxis(weight, 2, -1)
         outer, length = taps.shape[:-1], taps.shape[-1]

@@ -24,6 +24,7 @@ from ..indexing import (
 )
 from ..ir import Block, Op, Program
 from ..ops import ALONG_AXIS, VIEWS
+from ..windows import suits_winograd, tiles_of
 
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
@@ -34,6 +35,9 @@ MAX_ROWS = 144
 MAX_COLUMNS = 384
 ROW_TILE = 24
 """Blocks of rows are multiples of this, which every target's tile height divides."""
+MAX_TILES = 72
+MAX_TILE_COLUMNS = 96
+"""These two bound a block of a convolution that goes by Winograd's rule."""
 MAX_BYTE_DEPTH = 8192
 """Where bytes cannot be multiplied as they are, a block of rows is widened in scratch memory."""
 
@@ -87,7 +91,14 @@ def _matmul(body: Block, op: Op) -> dict[str, Any]:
             f"and one of 8 bits a depth of at most {MAX_BYTE_DEPTH}"
         )
     work = op.result.tensor.size * (depth * (2 if size >= 4 else 1) + sum(map(_cost, body.ops)))
-    if op.attrs.get("packed"):
+    if op.attrs.get("packed") and suits_winograd(*op.operands):
+        assert isinstance(depth, int) and isinstance(columns, int)
+        # Many tiles at a time if the weight has to stream from memory, and else few.
+        height = MAX_TILES if depth * columns > 2**18 else ROW_TILE
+        extents = dims.product(tiles_of(op.result.shape)), columns
+        blocks = grid(extents, (height, MAX_TILE_COLUMNS // panel * panel), floordiv(work, 2))
+        blocks["winograd"] = True
+    elif op.attrs.get("packed"):
         assert isinstance(depth, int) and isinstance(columns, int)
         row_bytes = max(depth, 1) * max(size, 2)
         panels = max(

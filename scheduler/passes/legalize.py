@@ -6,6 +6,7 @@ from .. import dims
 from ..indexing import contiguous_axes, is_view, linearize, merges_axes, through_views, variables
 from ..ir import Block, Op, Program, TensorType, Value, copy_op, host_blocks
 from ..ops import IN_PLACE, SOURCES, VIEWS
+from ..windows import suits_winograd
 from .prune import remove_dead
 
 MAX_PIECES = 8
@@ -69,20 +70,43 @@ def _run_length(value: Value, count: int) -> dims.Dim:
     return dims.product(value.shape[-axes:]) if axes else 0
 
 
-def _sum_over_windows(op: Op) -> None:
+def _sum_over_windows(op: Op, ops: list[Op]) -> None:
     """Let a matmul read a view of several axes in runs, and not from a flattened copy of it."""
-    left = op.operands[0]
+    left, weight = op.operands
     if (reshape := left.made_by("reshape")) is None or left.dtype.itemsize < 4:
         return
     (source,) = reshape.operands
     count = len(source.shape) - len(left.shape) + 1
-    summed = source.shape[-count:]
-    if count > 1 and source.shape[:-count] == left.shape[:-1] and source.op and is_view(source.op):
+    if count < 2 or source.shape[:-count] != left.shape[:-1]:
+        return
+    for view, needed in ((source, []), _from_a_copy(source)):
+        if view.op is None or not is_view(view.op):
+            return
         # Calls of different shapes run as one, so their runs must lie equally far apart.
-        base, at = through_views(source, (*[0] * (len(left.shape) - 1), *variables("k", summed)))
+        start = (*[0] * (len(left.shape) - 1), *variables("k", view.shape[-count:]))
+        base, at = through_views(view, start)
         fixed = all(name.limit is not None for name in dims.symbols(linearize(at, base.shape)))
-        if fixed and dims.nonnegative(_run_length(source, count) - MIN_RUN):
-            op.operands[0], op.attrs["summed"] = source, count
+        in_runs = dims.nonnegative(_run_length(view, count) - MIN_RUN)
+        if in_runs and (fixed or suits_winograd(view, weight)):
+            ops += needed
+            op.operands[0], op.attrs["summed"] = view, count
+            return
+
+
+def _from_a_copy(windows: Value) -> tuple[Value, list[Op]]:
+    """The same windows, over a contiguous copy of what they slide on, and the ops for that."""
+    views, value = [], windows
+    while value.op is not None and is_view(value.op):
+        views.insert(0, value.op)
+        value = value.op.operands[0]
+    while views and views[0].name != "unfold":
+        value = views.pop(0).result
+    if not views:
+        return windows, []
+    ops: list[Op] = []
+    copies = {value: _copy(value, views[0], ops)}
+    ops += [copy_op(view, copies) for view in views]
+    return copies[windows], ops
 
 
 def _legalize(op: Op, ops: list[Op]) -> None:
@@ -91,7 +115,7 @@ def _legalize(op: Op, ops: list[Op]) -> None:
         weight = op.operands[1]
         if weight.made_by("constant") and len(weight.shape) == 2 and weight.tensor.size != 1:
             op.attrs["packed"] = True
-            _sum_over_windows(op)
+            _sum_over_windows(op, ops)
         if _run_length(op.operands[0], 1) == 0:
             op.operands[0] = _copy(op.operands[0], op, ops)
     elif op.name in IN_PLACE:
