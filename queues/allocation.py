@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..errors import OutOfMemory
+from ..errors import InputError, OutOfMemory
 from .budget import free
 from .callbacks import LOCK, Notice, deliver
+from .deadlines import Deadline
 from .explain import upstream
+from .fence import Fence
 from .operation import PARKED, Operation, Site
-from .storage import Storage
+from .storage import FREED, Storage
 
 if TYPE_CHECKING:
     from .device import DeviceCore
+
+MANY_HOLDERS = 200
+SEARCH_PAUSE = 0.05
+"""After a search among many holders found no way out, seconds until the next may be made."""
 
 
 class Alloca(Operation):
@@ -73,6 +79,13 @@ class Alloca(Operation):
         if withdrawn:
             budget.serve()
 
+    def _needs_host(self) -> bool:
+        budget = self.device._budget
+        first = budget.first_in_line() if self.state is PARKED else None
+        if first is None:
+            return False
+        return budget.unclaimed() + max(self.nbytes, first.nbytes) > budget.limit
+
     def label(self) -> str:
         return f"alloca of {self.nbytes} bytes"
 
@@ -97,12 +110,27 @@ class Dealloca(Operation):
         super().__init__(device, site, owner)
         self.storage: Storage | None = storage
 
+    def admit(self, wait: Fence) -> Fence:
+        storage = self.storage
+        if self.owner is not None or storage is None:
+            return super().admit(wait)
+        if storage.dealloca is not None or storage.state is FREED:
+            raise InputError("this buffer already has a dealloca")
+        super().admit(wait)
+        storage.dealloca = self
+        if storage.budget is not None:
+            storage.budget.claimed[storage] = self
+        return wait
+
     def release(self) -> None:
         storage, self.storage = self.storage, None
-        assert storage is not None
+        if storage is None:
+            return
         if self.owner is None:
             with LOCK:
-                self.device._deallocas.pop(storage, None)
+                storage.state, storage.dealloca = FREED, None
+                if storage.budget is not None:
+                    del storage.budget.claimed[storage]
         free(storage)
 
 
@@ -116,6 +144,9 @@ def break_standstill(device: DeviceCore) -> None:
     with LOCK:
         first = budget.first_in_line()
         if first is None or device._running or budget.fits(first.nbytes):
+            return
+        if device._search_paused:
+            device._search_missed = True
             return
         needed, stuck_bytes = _needed_requests(device)
         hopeful = [
@@ -135,8 +166,20 @@ def break_standstill(device: DeviceCore) -> None:
             )
             notice = ((youngest.owner or youngest).cancel,), error  # type: ignore[assignment]
         else:
+            # Or else each further submission would walk them all.
+            if len(budget.held) + len(budget.claimed) > MANY_HOLDERS:
+                device._search_paused, device._search_missed = True, False
+                Deadline(SEARCH_PAUSE, lambda: resume_search(device))
             return
     deliver((notice,))
+
+
+def resume_search(device: DeviceCore) -> None:
+    with LOCK:
+        missed = device._search_missed
+        device._search_paused = device._search_missed = False
+    if missed:
+        break_standstill(device)
 
 
 def _birth(request: Alloca) -> int:
@@ -149,7 +192,7 @@ def _needed_requests(device: DeviceCore) -> tuple[list[Alloca], int]:
     needed: dict[Alloca, None] = {}
     stuck_bytes = 0
     claims = [(h, nbytes) for h, nbytes in budget.held.items() if isinstance(h, Operation)]
-    claims += [(op, s.nbytes) for s, op in device._deallocas.items() if s.budget is budget]
+    claims += [(op, storage.nbytes) for storage, op in budget.claimed.items()]
     for operation, nbytes in claims:
         blockers = [
             timeline

@@ -85,7 +85,9 @@ def refuse_deadlock(points: Iterable[Point], timeout: float | None, instead: str
         return
     with LOCK:
         for point, needs in upstream(points):
-            if point[0]._needs_loop() is waker or (needs is None and timeout is None):
+            timeline = point[0]
+            stranded = timeout is None and (needs is None or timeline._needs_host())
+            if stranded or timeline._needs_loop() is waker:
                 raise LoopError(
                     f"blocking here would stop the event loop that this wait depends on; "
                     f"use `{instead}` instead\n{explain([point])}"

@@ -12,10 +12,13 @@ import numpy as np
 from ..errors import OutOfMemory
 from .blocks import Block, BlockCache
 from .callbacks import LOCK, deliver
+from .observers import AUDIENCE
 from .storage import FREED, LIVE, PROMISED, Storage
+from .timeline import Timeline
 
 if TYPE_CHECKING:
     from .allocation import Alloca
+    from .operation import Operation
 
 MAX_IDLE_BYTES = 1 << 30
 
@@ -32,6 +35,8 @@ class Budget:
         self.peak = 0
         self.cache = BlockCache()
         self.held: dict[object, int] = {}
+        self.claimed: dict[Storage, Operation] = {}
+        """The user's buffers that have memory and whose dealloca has been submitted."""
         self.waiting: dict[object, dict[Alloca, None]] = {}
         self._line: list[tuple[int, bool, int, Alloca]] = []
         self._order = itertools.count()
@@ -62,12 +67,21 @@ class Budget:
                 raise OutOfMemory(f"the system refused {storage.nbytes} bytes: {error}") from None
             if storage.nbytes:
                 storage.budget, storage.holder = self, holder
+                if storage.dealloca is not None:
+                    self.claimed[storage] = storage.dealloca
                 self.live += storage.nbytes
                 self.held[holder] = self.held.get(holder, 0) + storage.nbytes
         if self.live > self.peak:
             self.peak = self.live
         if self.live + self.cache.nbytes > self.limit:
             self.cache.shrink(self.limit - self.live)
+        for observer in AUDIENCE.observers:
+            observer.memory_changed(self)
+
+    def unclaimed(self) -> int:
+        """The bytes that no submitted work will give back. Hold the lock."""
+        users = sum(n for holder, n in self.held.items() if not isinstance(holder, Timeline))
+        return users - sum(storage.nbytes for storage in self.claimed)
 
     def join_line(self, request: Alloca) -> None:
         """Hold the lock. Calls that are already under way go before new ones."""
@@ -115,6 +129,8 @@ class Budget:
                 self.cache.give(pool, block)
                 if self.cache.nbytes > MAX_IDLE_BYTES:
                     self.cache.shrink(MAX_IDLE_BYTES)
+            for observer in AUDIENCE.observers:
+                observer.memory_changed(self)
         if self.waiting:
             self.serve()
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from ..errors import Cancelled, DeviceClosed, LoopError, Overloaded
-from .allocation import Dealloca, break_standstill
+from .allocation import Dealloca, break_standstill, resume_search
 from .blocking import ThreadSleeper
 from .budget import Budget
 from .callbacks import LOCK, Callback, deliver
@@ -18,10 +19,10 @@ from .execution import Access, Step
 from .explain import explain, upstream
 from .host_call import HostCall, inside_host_call
 from .lanes import Lanes, Task, ThreadLanes
+from .observers import AUDIENCE
 from .operation import RUNNING, Operation
 from .queue import Queue, whole_number
 from .resources import default_lanes, default_memory_limit
-from .storage import Storage
 from .wakers import current_waker, running_waker
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class DeviceCore:
         self._state = OPEN
         self._operations: dict[Operation, int] = {}
         """Those that have not retired, each with its place in the order of submission."""
-        self._deallocas: dict[Storage, Operation] = {}
+        self._search_paused = self._search_missed = False
         self._running = 0
         self._unsettled = 0
         self._submissions = 0
@@ -140,11 +141,13 @@ class DeviceCore:
             operations = list(self._operations)
         for operation in operations:
             operation.rescue()
+        resume_search(self)
         with LOCK:
-            # Work that waits for work that is running on another device can still run, too.
-            graph = upstream((operation, 1) for operation in self._operations)
-            others = (t for (t, _), _ in graph if isinstance(t, Operation) and t.device is not self)
-            running = [op for op in (*self._operations, *others) if op.state is RUNNING]
+            running = [op for op in self._operations if op.state is RUNNING]
+            if not running:
+                # Work that waits for work that is running on another device can still run, too.
+                graph = (t for (t, _), _ in upstream((op, 1) for op in self._operations))
+                running = [t for t in graph if isinstance(t, Operation) and t.state is RUNNING]
             if inside_host_call.get() in running:
                 raise LoopError("a host call cannot wait for its own device to close")
             waker = running_waker() if blocking else None
@@ -179,13 +182,15 @@ class DeviceCore:
         """In a child process, which has none of the parent's threads."""
         self._open_lanes()
         self._idle_watchers = []
+        self._search_paused = False
         notices: list[Any] = []
         operations = list(self._operations)
         for operation in operations:
             error = Cancelled(f"{operation.label()} was pending when the process forked")
             operation._settle(error, notices)
         for operation in reversed(operations):  # A call's parts come after it.
-            operation.retire()
+            if operation in self._operations:
+                operation.retire_after_fork()
         self._running = 0
         deliver(notices)
 
@@ -215,11 +220,9 @@ class DeviceCore:
 
     def _rest(self) -> None:
         """An operation has stopped running, and everything that this made ready has started."""
-        with LOCK:
-            self._running -= 1
-            if self._running:
-                return
-        self._review()
+        self._running -= 1  # The interpreter never switches threads inside this statement.
+        if not self._running:
+            self._review()
 
     def _review(self) -> None:
         if self._running:
@@ -247,7 +250,15 @@ class DeviceCore:
 
     def _perform(self, operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
         """Do one piece of an operation's work."""
-        return run(item)
+        if not AUDIENCE.observers:
+            return run(item)
+        start = time.monotonic_ns()
+        try:
+            return run(item)
+        finally:
+            end = time.monotonic_ns()
+            for observer in AUDIENCE.observers:
+                observer.performed(operation, name, start, end)
 
 
 _devices: weakref.WeakSet[DeviceCore] = weakref.WeakSet()

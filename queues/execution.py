@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from .budget import unuse, use
 from .callbacks import LOCK
 from .lanes import ANY_LANE
+from .observers import AUDIENCE
 from .operation import Operation, Site
 from .storage import Storage
 
@@ -63,6 +64,8 @@ class Execute(Operation):
             executor.stop()
 
     def release(self) -> None:
+        for observer in AUDIENCE.observers:
+            observer.executed(self)
         storages, self.storages, self.executor = self.storages, (), None
         if self.has_begun:
             unuse(storages)

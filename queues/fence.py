@@ -11,6 +11,7 @@ from ..errors import ExecutionError, InputError
 from .blocking import ThreadSleeper, call_helpers, refuse_deadlock
 from .callbacks import LOCK, Callback, Notice, deliver
 from .explain import explain
+from .observers import AUDIENCE
 from .timeline import Point, Timeline
 from .wakers import current_waker
 
@@ -51,6 +52,8 @@ class Fence:
                 timeline._check_signal(value)
             for timeline, value in self._points:
                 timeline._advance(value, notices)
+            for observer in AUDIENCE.observers:
+                observer.signalled(self._points)
         deliver(notices)
 
     def fail(self, error: BaseException) -> None:

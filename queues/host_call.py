@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import inspect
 from collections.abc import Awaitable, Callable
+from inspect import CO_COROUTINE, iscoroutinefunction
 from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled, InputError, LoopError
-from .operation import RUNNING, Operation, Site
+from .operation import RETIRED, RUNNING, Operation, Site
 from .pending import Pending
 from .wakers import Action, Waker
 
@@ -25,10 +25,10 @@ inside_host_call: contextvars.ContextVar[HostCall | None] = contextvars.ContextV
 def is_async(fn: Callable[..., Any]) -> bool:
     code = getattr(fn, "__code__", None)
     if code is not None:
-        return bool(code.co_flags & inspect.CO_COROUTINE)
+        return bool(code.co_flags & CO_COROUTINE)
     if isinstance(fn, functools.partial):
         return is_async(fn.func)
-    return inspect.iscoroutinefunction(type(fn).__call__)
+    return iscoroutinefunction(type(fn).__call__)
 
 
 class HostCall(Operation):
@@ -52,16 +52,19 @@ class HostCall(Operation):
         waker: Waker | None,
     ) -> None:
         Operation.__init__(self, device, site, owner)
-        if not callable(fn):
-            raise InputError(f"call takes a callable, but got {type(fn).__name__}")
         self._fn: Any = fn
         self._args = args
-        self._name = getattr(fn, "__name__", None) or type(fn).__name__
         self._context: Any = context
         self._waker = waker
-        plain = type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE
-        self._on_loop = not plain and is_async(fn)
         self._cancel_task: Action | None = None
+        if type(fn) is FunctionType:
+            self._name = fn.__name__
+            self._on_loop = fn.__code__.co_flags & CO_COROUTINE != 0
+        elif callable(fn):
+            self._name = str(getattr(fn, "__name__", type(fn).__name__))
+            self._on_loop = is_async(fn)
+        else:
+            raise InputError(f"call takes a callable, but got {type(fn).__name__}")
         if self._on_loop and waker is None:
             raise self._no_loop()
 
@@ -116,7 +119,11 @@ class HostCall(Operation):
     def _finish(self, result: Any, error: BaseException | None) -> None:
         if self._error is None:
             self.result = result
-        self.retire(error)
+        if self._on_loop:
+            self.retire(error)
+        else:  # Nothing but its lane retires a plain call that is running.
+            self.state = RETIRED
+            self._leave(error, True)
 
     def stop(self) -> None:
         waker = self._waker

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from . import blocking
+from . import blocking, wakers
 from .callbacks import LOCK
 
 Task = Callable[[], object]
@@ -41,6 +41,7 @@ class ThreadLanes:
         self._ready: dict[int, list[tuple[int, int, Task]]] = {}
         self._plain: deque[Task] = deque()
         """Tasks in order of arrival, for as long as none has a priority or a mask."""
+        self._postponed: deque[Task] = deque()
         self._order = itertools.count()
         self._bells: dict[int, threading.Lock] = {}
         self._threads: dict[int, threading.Thread] = {}
@@ -118,6 +119,7 @@ class ThreadLanes:
                         self._ready.clear()
                         self._plain.clear()
                         raise
+                self._run_postponed()
             else:
                 with LOCK:
                     self._threads[lane] = thread
@@ -142,7 +144,26 @@ class ThreadLanes:
             unborn = self._rouse()
         self._start(unborn)
 
+    def _postpone(self, ring: Task) -> None:
+        """Wake a loop when this lane runs out of tasks or the next one arrives, whichever is first.
+
+        So a burst of short tasks wakes it once, and one that blocks delays nobody: the next lane
+        arrives as soon as this one lets go of the interpreter.
+        """
+        self._postponed.append(ring)
+        if not self._roused:
+            self._run_postponed()
+
+    def _run_postponed(self) -> None:
+        while self._postponed:
+            try:
+                ring = self._postponed.popleft()
+            except IndexError:
+                return
+            ring()
+
     def _work(self, lane: int) -> None:
+        wakers.thread_state.postpone = self._postpone
         if self._elastic:
             blocking.thread_state.on_block = self._widen
         bell = self._bells[lane]
@@ -160,6 +181,7 @@ class ThreadLanes:
                     del self._bells[lane]
             if unborn:
                 self._start(unborn)
+            self._run_postponed()
             if leaving:
                 return
             if task is None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..errors import InputError
 from .callbacks import LOCK, Callback, Notice, deliver
 from .fence import REACHED, Fence, failed_through, fence_of
+from .observers import AUDIENCE
 from .semaphore import Semaphore
 from .timeline import Point, Timeline
 
@@ -93,22 +94,32 @@ class Operation(Timeline):
             if signal is not None:
                 self._signals = check_signal(signal, Fence.join(wait, also_waits))
             wait = self.admit(wait)
-            for semaphore, value in self._signals:
-                semaphore._promise(value, self)
+            if signal is not None:
+                for semaphore, value in self._signals:
+                    semaphore._promise(value, self)
             self.wait = wait
-            for timeline, value in wait._points:
-                if timeline._value >= value:
-                    continue
-                if timeline._error is None:
-                    self._unmet += 1
-                    timeline._watch(value, self._met)
-                elif self._inherited is None:
-                    self._inherited = timeline._error
-            if self._unmet:
-                return
-            self.state = RUNNING
-            device._running += 1
-        self._begin()
+            if AUDIENCE.observers:
+                for observer in AUDIENCE.observers:
+                    observer.submitted(self)
+            ready = wait is REACHED or not self._must_wait()
+            if ready:
+                self.state = RUNNING
+                device._running += 1
+        if ready:
+            self._begin()
+        elif signal is not None and device._budget.waiting:
+            device._review()  # Held memory may now be seen to depend on a request in line.
+
+    def _must_wait(self) -> bool:
+        for timeline, value in self.wait._points:
+            if timeline._value >= value:
+                continue
+            if timeline._error is None:
+                self._unmet += 1
+                timeline._watch(value, self._met)
+            elif self._inherited is None:
+                self._inherited = timeline._error
+        return self._unmet > 0
 
     def admit(self, wait: Fence) -> Fence:
         """Raise if the operation is refused, or else say what it waits for. The lock is held."""
@@ -132,6 +143,9 @@ class Operation(Timeline):
         self._begin()
 
     def _begin(self) -> None:
+        if AUDIENCE.observers:
+            for observer in AUDIENCE.observers:
+                observer.ready(self)
         if self._inherited is not None:
             self.retire(self._inherited)
             return
@@ -150,7 +164,7 @@ class Operation(Timeline):
         """Ask a running body to end early. The operation has already failed."""
 
     def release(self) -> None:
-        """Let go of everything the body needed. Called once, on every path, before signalling."""
+        """Let go of everything the body needed. Called on every path, before signalling."""
 
     def rescue(self) -> None:
         """Get on without an event loop that has stopped. A closing device calls this."""
@@ -176,15 +190,26 @@ class Operation(Timeline):
             if state is WAITING:
                 for timeline, value in self.wait._points:
                     timeline._unwatch(value, self._met)
+        self._leave(error, state is RUNNING)
+
+    def retire_after_fork(self) -> None:
+        """Retire, even if a thread that the child does not have had begun to."""
+        if self.state is RETIRED:
+            self.state = PARKED
+        self.retire()
+
+    def _leave(self, error: BaseException | None, was_running: bool) -> None:
+        """The rest of `retire`, for the one thread that has marked the operation RETIRED."""
         self.release()
+        device = self.device
         notices: list[Notice] = []
         with LOCK:
             self._settle(error, notices)
-            self.device._forget(self)
+            device._forget(self)
             self.wait = REACHED
             if self.owner is not None:
                 self.owner.part_retired(notices)
-        deliver(notices, self.device._rest if state is RUNNING else self.device._review)
+        deliver(notices, device._rest if was_running else device._review)
 
     def cancel(self, error: BaseException) -> bool:
         """Fail with `error` at once and stop the body. Returns False if it had already settled."""
@@ -214,15 +239,19 @@ class Operation(Timeline):
             self._error, self._traceback, self.result = error, error.__traceback__, None
         if self.owner is None:
             self.device._unsettled -= 1
+        if AUDIENCE.observers:
+            for observer in AUDIENCE.observers:
+                observer.settled(self)
         if self._watchers:
             notices.append((self._watchers, error))
         self._watchers = None
-        for semaphore, value in self._signals:
-            if error is None:
-                semaphore._keep_promise(notices)
-            elif semaphore._value < value:
-                semaphore._fail(error, notices)
-        self._signals = ()
+        if self._signals:
+            for semaphore, value in self._signals:
+                if error is None:
+                    semaphore._keep_promise(notices)
+                elif semaphore._value < value:
+                    semaphore._fail(error, notices)
+            self._signals = ()
 
     def _abandon(self, error: BaseException | None) -> None:
         with LOCK:

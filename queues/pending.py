@@ -6,11 +6,11 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from ..errors import Cancelled, InputError
-from .blocking import call_helpers
+from .blocking import call_helpers, helpers
 from .callbacks import LOCK
 from .fence import Fence, HasFence, block_until_settled, timed_out
 from .operation import Operation
-from .wakers import current_waker
+from .wakers import current_waker, running_waker
 
 
 class Pending(HasFence):
@@ -38,16 +38,19 @@ class Pending(HasFence):
         operation, sleeper = self._operation, None
         with LOCK:
             if not operation._value and operation._error is None:
-                sleeper = current_waker().sleeper()
+                sleeper = (running_waker() or current_waker()).sleeper()
                 operation._watch(1, wake := sleeper.wake)
         if sleeper is not None:
             try:
-                call_helpers(None)
+                if helpers:
+                    call_helpers(None)
                 yield from sleeper.sleep(None)
             except BaseException:
                 with LOCK:
                     operation._unwatch(1, wake)
                 raise
+        if operation._value and not self._keys:
+            return operation.result
         return operation.outcome(self._keys)
 
     def result(self, timeout: float | None = None) -> Any:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextvars
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled, InputError
@@ -86,20 +86,8 @@ class Queue:
         if buffer.nbytes != storage.nbytes:
             raise InputError("dealloca takes the whole buffer that alloca gave, not a part of it")
         operation = Dealloca(device, caller_site(), None, storage)
-        with LOCK:
-            if storage.dealloca:
-                raise InputError("this buffer already has a dealloca")
-            storage.dealloca = True
-            device._deallocas[storage] = operation
-        try:
-            self._submit(operation, fence, signal)
-        except BaseException:
-            with LOCK:
-                if operation.storage is not None and operation not in device._operations:
-                    storage.dealloca = False
-                    del device._deallocas[storage]
-            raise
-        if storage.budget is not None:
+        self._submit(operation, fence, signal)
+        if (budget := storage.budget) is not None and budget.waiting:
             device._review()
         return operation.fence
 
@@ -146,11 +134,12 @@ class Queue:
         An argument that is a `Pending` is waited for, and replaced by its result.
         """
         fence = REACHED if wait is None else as_fence(wait)
-        for argument in args:
-            if isinstance(argument, Pending):
-                fence = Fence.join(fence, argument)
-        device, context = self._device, contextvars.copy_context()
-        operation = HostCall(device, caller_site(), None, fn, args, context, running_waker())
+        if args:
+            for argument in args:
+                if isinstance(argument, Pending):
+                    fence = Fence.join(fence, argument)
+        device = self._device
+        operation = HostCall(device, caller_site(), None, fn, args, copy_context(), running_waker())
         if device._blocking:
             self._submit(operation, fence, signal)
         else:

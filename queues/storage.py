@@ -15,6 +15,7 @@ from .callbacks import from_finalizer
 
 if TYPE_CHECKING:
     from .budget import Budget
+    from .operation import Operation
 
 PROMISED, LIVE, FREED = "promised", "live", "freed"
 
@@ -58,7 +59,7 @@ class Storage:
         self.array: NDArray[Any] | None = None
         self.address = 0
         self.users = 0
-        self.dealloca = False
+        self.dealloca: Operation | None = None
 
     @staticmethod
     def borrow(array: NDArray[Any]) -> Storage:

@@ -45,6 +45,10 @@ class Timeline:
         """The points that must settle before `value` can, or None if nobody is due to signal it."""
         raise NotImplementedError
 
+    def _needs_host(self) -> bool:
+        """Whether it waits for memory that only a dealloca not yet submitted can give back."""
+        return False
+
     def _needs_loop(self) -> object | None:
         """The waker of the event loop that has to run for this timeline to advance, if any."""
         return None

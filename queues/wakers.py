@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 import contextvars
 import math
+import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
-from types import coroutine
+from types import NoneType, coroutine
 from typing import Any
 
 from ..errors import Cancelled, LoopError
 from .callbacks import LOCK, from_finalizer, start_gathering, stop_gathering
+
+_running_loop = asyncio._get_running_loop
+_current_task: Callable[[Any], object] = asyncio.current_task
+if sys.version_info < (3, 12):  # There that is a Python function around this.
+    _current_task = asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
 
 Action = Callable[[], object]
 Outcome = Callable[[Any, BaseException | None], object]
@@ -86,6 +92,13 @@ class Waker:
 
     def _ring(self) -> None:
         self._rung = True
+        postpone = thread_state.postpone
+        if postpone is None:
+            self._ring_now()
+        else:
+            postpone(self._ring_now)
+
+    def _ring_now(self) -> None:
         bell = _Bell(self)
         try:
             self._call_soon(bell)
@@ -185,12 +198,13 @@ class _AsyncioSleeper(Sleeper):
     callback, which spares a handle and a turn of the loop.
     """
 
-    __slots__ = ("_waker", "_loop", "_asyncio_future_blocking", "_step", "_context", "_cancelled")
+    __slots__ = ("_waker", "_loop", "_asyncio_future_blocking", "_step", "_context", "result")
 
-    def __init__(self, waker: "_AsyncioWaker") -> None:
-        self._waker, self._loop = waker, waker.loop
-        self._step: Any = None
-        self._cancelled: asyncio.CancelledError | None = None
+    _waker: "_AsyncioWaker"
+    _loop: asyncio.AbstractEventLoop
+    _step: Any
+    result: Action
+    """What the task calls as it resumes."""
 
     def wake(self, error: BaseException | None = None) -> None:
         waker = self._waker
@@ -215,25 +229,22 @@ class _AsyncioSleeper(Sleeper):
         finally:
             timer.cancel()
 
-    def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._loop
-
     def add_done_callback(self, step: Any, *, context: contextvars.Context) -> None:
         self._step, self._context = step, context
 
     def done(self) -> bool:
-        return self._step is None or self._cancelled is not None
+        return self._step is None or self.result is not NoneType
 
     def cancel(self, msg: object = None) -> bool:
         if self.done():
             return False
-        self._cancelled = asyncio.CancelledError(*(() if msg is None else (msg,)))
+
+        def result() -> None:
+            raise asyncio.CancelledError(*(() if msg is None else (msg,)))
+
+        self.result = result
         self._loop.call_soon(self._resume)
         return True
-
-    def result(self) -> None:
-        if self._cancelled is not None:
-            raise self._cancelled
 
 
 class _AsyncioWaker(Waker):
@@ -242,7 +253,7 @@ class _AsyncioWaker(Waker):
         self.loop = loop
 
     def _call_soon(self, action: Action) -> None:
-        if asyncio._get_running_loop() is self.loop:
+        if _running_loop() is self.loop:
             self.loop.call_soon(action)
         else:
             self.loop.call_soon_threadsafe(action)
@@ -251,7 +262,10 @@ class _AsyncioWaker(Waker):
         return self.loop.is_running()
 
     def sleeper(self) -> Sleeper:
-        return _AsyncioSleeper(self)
+        sleeper = _AsyncioSleeper()  # An `__init__` would take three times as long.
+        sleeper._waker, sleeper._loop = self, self.loop
+        sleeper._step, sleeper.result = None, NoneType
+        return sleeper
 
     @coroutine
     def checkpoint(self) -> Generator[None, None, None]:
@@ -357,30 +371,33 @@ class _TrioWaker(Waker):
 
 class _PerThread(threading.local):
     waker: Waker | None = None
+    postpone: Callable[[Action], None] | None = None
+    """Set by a lane, which may know a better moment than now to wake a loop."""
 
 
-_thread_state = _PerThread()
+thread_state = _PerThread()
+os.register_at_fork(after_in_child=lambda: vars(thread_state).clear())
 
 
 def running_waker() -> Waker | None:
     """The waker of the loop that is running on this thread, if there is one."""
-    waker = _thread_state.waker
-    loop = asyncio._get_running_loop()
-    trio = sys.modules.get("trio")
+    waker = thread_state.waker
+    loop = _running_loop()
     # Trio can be the guest of an asyncio loop. Then what counts is whose task is running.
-    if loop is not None and (trio is None or asyncio.current_task(loop) is not None):
-        if waker is not None and waker.key is loop:
-            return waker
+    if waker is not None and waker.key is loop and _current_task(loop) is not None:
+        return waker
+    trio = sys.modules.get("trio")
+    if loop is not None and trio is not None and _current_task(loop) is not None:
         trio = None
     if trio is not None and hasattr(trio, "lowlevel") and trio.lowlevel.in_trio_run():
         token = trio.lowlevel.current_trio_token()
         if waker is None or waker.key is not token:
-            waker = _thread_state.waker = _TrioWaker(trio, token)
+            waker = thread_state.waker = _TrioWaker(trio, token)
         return waker
     if loop is None:
         return None
     if waker is None or waker.key is not loop:
-        waker = _thread_state.waker = _AsyncioWaker(loop)
+        waker = thread_state.waker = _AsyncioWaker(loop)
     return waker
 
 

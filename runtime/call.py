@@ -270,6 +270,10 @@ class Call(Issuer):
             self._retire_whole(error)
         deliver(notices, self.device._rest if resting else None)
 
+    def retire_after_fork(self) -> None:
+        self._ending, self._busy, self._when_idle = False, 0, None
+        super().retire_after_fork()
+
     def _retire_whole(self, error: BaseException | None) -> None:
         if not self._value:
             self._roll_back()

@@ -33,7 +33,7 @@ class Instance:
 
     def forget(self, call: Operation) -> None:
         with LOCK:
-            del self.calls[call]
+            self.calls.pop(call, None)
             last = self._drained is not None and not self.calls
         if last:
             self._free()

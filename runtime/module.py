@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import Cancelled, DeviceClosed, InputError
@@ -10,7 +13,10 @@ from ..frontends.embedding import call_program
 from ..frontends.spec import Spec
 from ..frontends.state import State
 from ..frontends.trace import active_trace
+from ..queues.blocking import call_helpers
+from ..queues.callbacks import from_finalizer
 from ..queues.fence import REACHED, Fence, Waitable, as_fence, block_until_settled, check_timeout
+from ..queues.observers import AUDIENCE
 from ..queues.operation import Site, caller_site
 from ..queues.pending import Pending
 from ..queues.queue import whole_number
@@ -20,9 +26,10 @@ from ..scheduler.ir import Array, Program
 from ..scheduler.pipeline import Options
 from .call import Call
 from .compiled import Compiled, Entry
-from .devices import default_device
+from .devices import Device, default_device
 from .inline import run_inline
 from .instance import Instance
+from .saving.contents import save as save_program
 
 MAX_PRIORITY = 2**31
 _PLAIN = (None, None, 0, None)
@@ -68,7 +75,8 @@ class Module:
         """
         waker, entry = current_waker(), self._entry(function)
         if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            result = run_inline(entry, self._instance.device, inputs)
+            run = _run_observed if AUDIENCE.observers else run_inline
+            result = run(entry, self._instance.device, inputs)
             if result is not None:
                 await waker.checkpoint()
                 return result
@@ -79,10 +87,12 @@ class Module:
                 await waker.checkpoint()
             else:
                 sleeper = waker.sleeper()
+                call_helpers(None)
                 await (sleeper.sleep(None) if call.listen(sleeper.wake) else waker.checkpoint())
                 call.accept()
         except BaseException:
-            call.cancel(Cancelled(f"the task that awaited the {call.label()} was cancelled"))
+            error = Cancelled(f"the task that awaited the {call.label()} was cancelled")
+            from_finalizer(partial(call.cancel, error))  # The collector ends a dead loop's tasks.
             raise
         return call.outcome()
 
@@ -114,7 +124,8 @@ class Module:
         if active_trace() is not None:
             return self._embed(entry, inputs)
         if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            result = run_inline(entry, self._instance.device, inputs)
+            run = _run_observed if AUDIENCE.observers else run_inline
+            result = run(entry, self._instance.device, inputs)
             if result is not None:
                 return result
         call = self._call(entry, caller_site(), None, False, priority)
@@ -132,6 +143,10 @@ class Module:
     def ir(self, stage: str = "flow") -> str:
         """The program as text: its "input", or after the stage "flow", "stream", "hal" or "vm"."""
         return self._code().text(stage)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the functions, weights and initial state to one .tlm file, atomically. Blocks."""
+        save_program(self._code().source, path)
 
     def instance(self) -> Module:
         """A module with the same code and weights but fresh state. Its calls batch with these."""
@@ -182,6 +197,16 @@ class Module:
                 self._states[name] = State(initial)
         arranged = entry.signature.arrange(inputs)
         return entry.signature.pack(call_program(source, entry.name, arranged, self._states))
+
+
+def _run_observed(entry: Entry, device: Device, args: Sequence[Any]) -> Any:
+    start = time.monotonic_ns()
+    result = run_inline(entry, device, args)
+    if result is not None:
+        end = time.monotonic_ns()
+        for observer in AUDIENCE.observers:
+            observer.ran_inline(device, entry.name, start, end)
+    return result
 
 
 def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:

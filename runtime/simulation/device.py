@@ -138,7 +138,7 @@ class SimDevice(Device):
     def _perform(self, operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
         if (error := self._roll(name)) is not None:
             raise error
-        return run(item)
+        return super()._perform(operation, name, run, item)
 
     def _watch(self) -> None:
         """Look for a deadlock in `patience` seconds."""

@@ -128,6 +128,27 @@ async def test_a_request_overtakes_if_memory_can_only_come_back_through_it(async
     await large_ready
 
 
+async def test_a_request_overtakes_once_a_later_signal_shows_the_need(async_kind, make_device):
+    queue, used = make_device(async_kind, memory_limit=100).queue(), closed_fence()
+    held, _ = queue.alloca(60)
+    queue.dealloca(held, wait=used)
+    _large, large_ready = queue.alloca(70)
+    _scratch, ready = queue.alloca(30)
+    queue.execute(wait=ready, signal=used)
+    await large_ready
+
+
+async def test_a_way_out_is_found_among_many_holders(make_device):
+    queue, used = make_device(memory_limit=5001).queue(), closed_fence()
+    for _ in range(5000):
+        buffer, ready = queue.alloca(1)
+        queue.dealloca(buffer, wait=[ready, used])
+    _large, large_ready = queue.alloca(2)
+    line = [queue.alloca(1) for _ in range(5000)]
+    queue.execute(wait=line[-1][1], signal=used)
+    await large_ready
+
+
 async def test_if_all_who_hold_memory_wait_for_more_the_youngest_fails(async_kind, make_device):
     device = make_device(async_kind, memory_limit=100)
     queue, ends = device.queue(), []

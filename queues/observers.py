@@ -1,0 +1,62 @@
+"""The hooks through which traces and metrics see what devices do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .budget import Budget
+    from .device import DeviceCore
+    from .execution import Execute
+    from .operation import Operation
+    from .timeline import Point
+
+
+class Observer:
+    """Is told of events on every device, from any thread, and often with the lock held.
+
+    So each method must be quick, and must neither raise nor submit. Times are `time.monotonic_ns`.
+    """
+
+    def submitted(self, operation: Operation) -> None:
+        """It was accepted, and has not started."""
+
+    def ready(self, operation: Operation) -> None:
+        """Its waits are met."""
+
+    def settled(self, operation: Operation) -> None:
+        """It has just succeeded or failed."""
+
+    def executed(self, operation: Execute) -> None:
+        """Its executor has stopped, and is about to be let go."""
+
+    def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
+        """This thread ran a host call, or a workgroup in Python."""
+
+    def ran_inline(self, device: DeviceCore, name: str, start: int, end: int) -> None:
+        """This thread ran a whole call of the function `name`, with no operation."""
+
+    def signalled(self, points: Sequence[Point]) -> None:
+        """The host raised these semaphores."""
+
+    def memory_changed(self, budget: Budget) -> None:
+        """Memory was granted or taken back."""
+
+
+class _Audience:
+    """`observers` is replaced whole, under the lock, so that it can be walked without."""
+
+    __slots__ = ("observers",)
+
+    def __init__(self) -> None:
+        self.observers: tuple[Observer, ...] = ()
+
+    def add(self, observer: Observer) -> None:
+        self.observers += (observer,)
+
+    def remove(self, observer: Observer) -> None:
+        self.observers = tuple(each for each in self.observers if each is not observer)
+
+
+AUDIENCE = _Audience()

@@ -1,0 +1,17 @@
+import sys
+
+import pytest
+
+from support.stress import stress
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("kind", "seed"), [("cpu", 0), ("reference", 100)])
+async def test_random_graphs_match_the_model(kind, seed):
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        tally = await stress(3000, seed, kind)
+    finally:
+        sys.setswitchinterval(before)
+    assert all(tally[outcome] for outcome in ("succeeded", "raised", "cancelled", "skipped"))

@@ -1,0 +1,1 @@
+from support.devices import *  # noqa: F403
