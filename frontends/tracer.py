@@ -22,7 +22,7 @@ HANDLERS: dict[object, Callable[..., Any]] = {}
 class Memory:
     """What an array shares with its views: a count of writes, so that views know when to reread."""
 
-    __slots__ = ("scope", "version", "doubtful", "spoilt")
+    __slots__ = ("scope", "version", "doubtful", "spoilt", "spoiler", "subscript")
 
     def __init__(self) -> None:
         self.scope = current().scope
@@ -30,6 +30,10 @@ class Memory:
         self.doubtful: list[Memory] = []
         """Memory that NumPy may or may not share with this, depending on layout."""
         self.spoilt: str | None = None
+        """Where one of those was written, which leaves the contents of this unknown."""
+        self.spoiler: Memory | None = None
+        self.subscript: tuple[Tracer, Tracer, Any] | None = None
+        """`(x[key], x, key)`, if that is what this was made for."""
 
 
 class _Numeric:
@@ -164,11 +168,19 @@ class Tracer(_Numeric):
         )
         return view
 
-    def view_or_copy(self, value: Value) -> Tracer:
+    def view_or_copy(self, value: Value, key: Any = None) -> Tracer:
         other = Tracer(value)
+        other._memory.subscript = (other, self, key)
         other._memory.doubtful.append(self._memory)
         self._memory.doubtful.append(other._memory)
         return other
+
+    def take_back(self, key: Any, item: Any) -> None:
+        """The last step of `self[key] += ...`, which ends alike for a view and for a copy."""
+        spoiler = self._memory.spoiler
+        origin = None if spoiler is None or key is None else spoiler.subscript
+        if origin is not None and all(map(operator.is_, origin, (item, self, key))):
+            self._memory.spoilt = self._memory.spoiler = None
 
     @property
     def value(self) -> Value:
@@ -181,7 +193,8 @@ class Tracer(_Numeric):
         if memory.spoilt is not None:
             raise refuse(
                 f"this array may or may not share memory with one that was written at "
-                f"{memory.spoilt}, depending on its layout; call `.copy()` on the reshape"
+                f"{memory.spoilt}: a reshape, or indexing by a traced number, gives a view or a "
+                "copy depending on things that are not known yet; call `.copy()` on its result"
             )
         stale, tracer = [], self
         while tracer._view is not None and tracer._version != memory.version:
@@ -209,10 +222,10 @@ class Tracer(_Numeric):
             value = write(tracer.value, value)
         tracer._value = value
         memory.version += 1
-        others = list(memory.doubtful)
+        others, memory.doubtful = memory.doubtful, []
         while others:
             if (other := others.pop()) is not memory and other.spoilt is None:
-                other.spoilt = location()
+                other.spoilt, other.spoiler = location(), memory
                 others += other.doubtful
 
     @property

@@ -25,6 +25,7 @@ from .passes.prune import prune
 from .passes.reductions import split_reductions
 from .passes.regions import form_regions
 from .passes.slices import fold_slices
+from .passes.stage import stage_inputs
 from .passes.tie import insert_copies
 from .passes.timepoints import place_timepoints
 from .passes.transfers import pipeline_transfers
@@ -64,6 +65,7 @@ def passes(options: Options) -> list[Pass]:
         # From here on, passes and kernels take it that every operation's sizes fit.
         Pass("guard", "flow", guard_sizes),
         Pass("split-reductions", "flow", split_reductions, optimises=True),
+        Pass("stage", "flow", stage_inputs, optimises=True),
         Pass("journal", "flow", journal_state),
         Pass("legalize", "flow", legalize),
         # Fusion moves reads, so only after it is it known which writes can be in place.

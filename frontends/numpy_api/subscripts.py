@@ -138,7 +138,7 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         found = emit("gather", [window.read(x.value), *indices], axes=axes)
         # Untraced, a loop counter is a Python int, and indexing with that gives a view.
         by_number = all(item.ndim == 0 for item in items if isinstance(item, Tracer))
-        return x.view_or_copy(found) if by_number and found.shape else Tracer(found)
+        return x.view_or_copy(found, key) if by_number and found.shape else Tracer(found)
     if window.shape or any(item is ... for item in (key if isinstance(key, tuple) else (key,))):
         return x.view_by(window.read, window.write)
     return Tracer(emit("clone", [window.read(x.value)]))
@@ -154,6 +154,8 @@ def _fit(value: Value, shape: Any) -> Value:
 @implements(operator.setitem)
 def setitem(x: Tracer, key: Any, item: Any, combine: str | None = None) -> None:
     value = convert(item, x.dtype)
+    if combine is None:
+        x.take_back(key, item)
     if combine is None and isinstance(key, Tracer) and key.dtype == BOOL and not value.shape:
         mask = conform(key.value, x.value.shape[: key.ndim], "a boolean index")
         wide = retype(mask, (*mask.shape, *[1] * (x.ndim - key.ndim)))

@@ -81,9 +81,20 @@ class _Folder:
         return known.result
 
 
+def _under_broadcast(value: Value) -> Value:
+    """A broadcast of a constant stays a view, so as to take no memory, until it meets another."""
+    op = value.made_by("broadcast")
+    return value if op is None or symbols_of([op]) else op.operands[0]
+
+
+def _evaluate(op: Op) -> Array:
+    return run_reference(op, [_evaluate(v.op) for v in op.operands if v.op is not None], {})
+
+
 def _fold_constants(folder: _Folder, op: Op) -> Value | None:
     type = op.result.tensor
-    if not op.operands or not all(v.made_by("constant", "splat") for v in op.operands):
+    bases = [_under_broadcast(operand).made_by("constant", "splat") for operand in op.operands]
+    if not bases or None in bases:
         return None
     scalars = [scalar_of(operand) for operand in op.operands]
     uniform = [scalar for scalar in scalars if scalar is not None]
@@ -95,13 +106,12 @@ def _fold_constants(folder: _Folder, op: Op) -> Value | None:
             return folder.make("splat", [], type, value=run_reference(element, uniform, {}))
     if op.name == "broadcast" or symbols_of([op]):
         return None
-    stored = sum(v.op.attrs["value"].size for v in op.operands if v.op is not None)
+    stored = sum(base.attrs["value"].size for base in bases if base is not None)
     assert isinstance(type.size, int)
     if type.size > max(stored, MAX_GROWTH):
         return None
-    arrays = [run_reference(v.op, [], {}) for v in op.operands if v.op is not None]
     try:
-        return folder.make("constant", [], type, value=run_reference(op, arrays, {}))
+        return folder.make("constant", [], type, value=_evaluate(op))
     except OutOfRange:
         return None  # It raises if and when it runs.
 

@@ -75,6 +75,7 @@ b = a[:, :, 1:][..., ::2]; b[...] = 8
 np.add.at(a, (0, i), 1.5)
 np.multiply(a, a, out=a)
 a.sort(1)
+k = i[0]; a[k] += 1; a[:, k] *= 2; a[k, :, 1:] -= a[0, :, :-1].copy()
 b = a + 0; a[0] = 3; a = a + b
 """.strip().splitlines()
 
@@ -142,6 +143,12 @@ def writes_under_a_doubtful_view(x):
     return flat + 1
 
 
+def writes_a_row_that_may_be_a_view(x):
+    row = (a := x.reshape(2, 3) * 1)[x.argmax() % 2]
+    row += 1
+    return a + 1
+
+
 def multiplies_wrong_shapes(x):
     return x @ NAMES["W"].T
 
@@ -153,6 +160,7 @@ def multiplies_wrong_shapes(x):
         (calls_an_unsupported_function, 1, "tl.host_call"),
         (indexes_a_plain_array, 1, r"tl.asarray\(array\)\[index\]"),
         (writes_under_a_doubtful_view, 3, r"\.copy\(\)"),
+        (writes_a_row_that_may_be_a_view, 3, r"\.copy\(\)"),
         (multiplies_wrong_shapes, 1, "transposing the right would fit"),
     ],
 )

@@ -91,6 +91,7 @@ STATEMENTS = [
     "held = table.get(); np.add.at(held, ({k} % 4, ORDER), 1); table.set(held)",
     "held = table.get(); held[: {k} % 4] = tame({v}); table.set(held)",
     "held = row.get(); row.set(table.get()[0]); table.set(held)",
+    "held = table.get(); held[{k} % 4] += 1; table.set(held)",
     "row.set(tame({v}))",
     "held = table.get(); held[{k} % 4] = tame({v}); table.set(held)",
     "held = table.get(); held[1:3, 2] += 1; table.set(held)",
