@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from .callbacks import LOCK
+
 if TYPE_CHECKING:
     from .budget import Budget
     from .device import DeviceCore
@@ -53,10 +55,18 @@ class _Audience:
         self.observers: tuple[Observer, ...] = ()
 
     def add(self, observer: Observer) -> None:
-        self.observers += (observer,)
+        with LOCK:
+            self.observers += (observer,)
 
     def remove(self, observer: Observer) -> None:
-        self.observers = tuple(each for each in self.observers if each is not observer)
+        """Safe in a finalizer."""
+        with LOCK:
+            while True:
+                before = self.observers
+                others = tuple([each for each in before if each is not observer])
+                if self.observers is before:  # Or else a finalizer has removed another meanwhile.
+                    self.observers = others
+                    return
 
 
 AUDIENCE = _Audience()

@@ -16,6 +16,7 @@ from ...queues.device import CLOSED
 from ...queues.execution import Access, Step
 from ...queues.host_call import HostCall
 from ...queues.lanes import Task
+from ...queues.observers import AUDIENCE
 from ...queues.operation import Operation
 from ...queues.storage import Storage
 from ..devices import Device
@@ -73,6 +74,8 @@ class SimDevice(Device):
         self._watchdog: Deadline | None = None
         self._on_deadlock: Callable[[], object] | None = None
         super().__init__("reference", lanes, memory_limit, max_pending)
+        AUDIENCE.add(self._races)
+        self._stop_observing = weakref.finalize(self, AUDIENCE.remove, self._races)
 
     @property
     def now(self) -> float:
@@ -90,7 +93,7 @@ class SimDevice(Device):
     def _admit(self, operation: Operation) -> None:
         super()._admit(operation)
         self._simulator.activity += 1
-        self._races.submitted(operation)
+        self._races.track(operation)
         if isinstance(operation, Dealloca) and operation.storage is not None:
             self._freeing[operation] = operation.storage
         self._watch()
@@ -102,7 +105,6 @@ class SimDevice(Device):
             self._check(
                 operation, [_touching("dealloca", Access(storage, 0, storage.nbytes, True))]
             )
-        self._races.ended(operation)
 
     def _host_start(self, operation: HostCall, task: Task) -> None:
         def begin() -> None:
@@ -111,8 +113,6 @@ class SimDevice(Device):
             else:
                 task()
 
-        with LOCK:
-            self._races.started(operation)
         self._simulator.put(begin, operation.priority, name=operation.label())
 
     def _check(self, operation: Operation, wave: Sequence[Step]) -> Race | None:
@@ -120,7 +120,7 @@ class SimDevice(Device):
             found = self._races.check(operation, wave)
         if found is None:
             return None
-        self.problems.append(race := Race(f"race: {found}"))
+        self.problems.append(race := Race(found))
         return race
 
     def _observe(self, operation: Operation, wave: Sequence[Step]) -> None:
@@ -138,7 +138,16 @@ class SimDevice(Device):
     def _perform(self, operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
         if (error := self._roll(name)) is not None:
             raise error
-        return super()._perform(operation, name, run, item)
+        races = self._races
+        outer, races.performing = races.performing, operation
+        try:
+            return super()._perform(operation, name, run, item)
+        finally:
+            races.performing = outer
+
+    def _shut(self, reason: str, patience: float = 0.0) -> None:
+        super()._shut(reason, patience)
+        self._stop_observing()
 
     def _watch(self) -> None:
         """Look for a deadlock in `patience` seconds."""
@@ -161,7 +170,7 @@ class SimDevice(Device):
             if computing or activity != self._simulator.activity or self._simulator.has_work:
                 self._watch()
                 return
-            error = Deadlock(f"deadlock: nothing has happened for {self._patience} s")
+            error = Deadlock(f"nothing has happened for {self._patience} s")
             if self._operations:
                 error = Deadlock(f"{error}\n{self.explain()}")
             self.problems.append(error)

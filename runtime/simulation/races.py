@@ -7,14 +7,20 @@ had ended when the host submitted the other or signalled a value that the other 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from ...queues.callbacks import LOCK
 from ...queues.execution import Access, Step
+from ...queues.fence import Fence
+from ...queues.host_call import inside_host_call
+from ...queues.observers import Observer
 from ...queues.operation import Operation
 from ...queues.storage import Storage
-from ...queues.timeline import Timeline
+from ...queues.timeline import Point, Timeline
+from ..issuer import Issuer
 
 
 @dataclass(eq=False)
@@ -26,8 +32,11 @@ class _History:
     ancestors: int = 0
     """And these operations, as a set of bits."""
     bit: int = 0
-    ended: float = float("inf")
-    started: bool = False
+    ended: float = math.inf
+
+    def follow(self, cause: _History) -> None:
+        self.since = max(self.since, cause.since)
+        self.ancestors |= cause.ancestors | cause.bit
 
     def follows(self, other: _History) -> bool:
         return other is self or other.ended < self.since or bool(self.ancestors & other.bit)
@@ -41,10 +50,12 @@ class _Touch:
     words: str
 
 
-class RaceDetector:
-    """Hold the lock."""
+class RaceDetector(Observer):
+    """Follows the operations that are given to `track`. Hold the lock."""
 
     def __init__(self) -> None:
+        self.performing: Operation | None = None
+        """The operation whose Python code is running, and so may itself submit or signal."""
         self._clock = itertools.count()
         self._bits = itertools.count()
         self._histories: WeakKeyDictionary[Timeline, _History] = WeakKeyDictionary()
@@ -52,39 +63,60 @@ class RaceDetector:
         self._touches: WeakKeyDictionary[Storage, tuple[list[_Touch], list[_Touch]]]
         self._touches = WeakKeyDictionary()
 
-    def submitted(self, operation: Operation) -> None:
-        history = self._histories[operation] = _History(next(self._clock))
+    def _now(self) -> _History:
+        """What has happened before the code that is running."""
+        history = _History(next(self._clock))
+        actor = self.performing or inside_host_call.get()
+        if actor is not None and actor in self._histories:
+            history.follow(self._histories[actor])
+        return history
+
+    def track(self, operation: Operation) -> None:
+        history = self._histories[operation] = self._now()
+        if operation.owner is not None:
+            history.follow(self._histories[operation.owner])
         for semaphore, value in operation._signals:
             self._signallers.setdefault(semaphore, {})[value] = history
 
-    def started(self, operation: Operation) -> _History:
-        history = self._histories[operation]
-        if not history.started:
-            history.started = True
-            for timeline, value in operation.wait._points:
-                causes = self._causes(timeline, value)
-                if not causes:
-                    history.since = next(self._clock)
-                for cause in causes:
-                    history.since = max(history.since, cause.since)
-                    history.ancestors |= cause.ancestors | cause.bit
-        return history
+    def signalled(self, points: Sequence[Point]) -> None:
+        history = self._now()
+        history.ended = history.since
+        for semaphore, value in points:
+            self._signallers.setdefault(semaphore, {})[value] = history
+
+    def ready(self, operation: Operation) -> None:
+        with LOCK:
+            if operation in self._histories:
+                self._follow(self._histories[operation], operation.wait)
+
+    def settled(self, operation: Operation) -> None:
+        if (history := self._histories.get(operation)) is not None:
+            if isinstance(operation, Issuer):
+                self._follow(history, operation.imported)
+            if operation.owner is not None:
+                self._histories[operation.owner].follow(history)
+            history.ended = next(self._clock)
+
+    def _follow(self, history: _History, fence: Fence) -> None:
+        for timeline, value in fence._points:
+            causes = self._causes(timeline, value)
+            for cause in causes:
+                history.follow(cause)
+            if not causes:  # Something out of sight brought it about, no later than now.
+                history.since = next(self._clock)
 
     def _causes(self, timeline: Timeline, value: int) -> list[_History]:
-        """The operations that brought `timeline` to `value`: none if the host did."""
+        """What brought `timeline` to `value`."""
         if timeline in self._histories:
             return [self._histories[timeline]]
         signallers = self._signallers.get(timeline, {})
-        first = min((each for each in signallers if each >= value), default=None)
-        causes = [cause for each, cause in signallers.items() if first and each <= first]
-        return causes if all(cause.ended < float("inf") for cause in causes) else []
-
-    def ended(self, operation: Operation) -> None:
-        self.started(operation).ended = next(self._clock)
+        over = {each: cause for each, cause in signallers.items() if cause.ended < math.inf}
+        first = min((each for each in over if each >= value), default=-1)
+        return [cause for each, cause in over.items() if each <= first]
 
     def check(self, operation: Operation, wave: Sequence[Step]) -> str | None:
         """Note what `wave` touches, and describe a race if it makes one."""
-        history = self.started(operation)
+        history = self._histories[operation]
         history.bit = history.bit or 1 << next(self._bits)
         place = f"{operation.site[0]}:{operation.site[1]}"
         accesses = [(step, access) for step in wave for access in step.accesses]
