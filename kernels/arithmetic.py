@@ -39,6 +39,22 @@ def _vectorised(name: str) -> Lowering:
     return lambda signed, x: vector(x) if x.kind == "float" else _libm(name, signed, x)
 
 
+def _circular(name: str, signed: bool, x: Register) -> Register:
+    if x.kind != "float":
+        return _libm(name, signed, x)
+    result = x.code.variable(functions.sine(x, quarters=int(name == "cos")))
+    far = x.intrinsic("fabs") > functions.MAX_ANGLE
+    with x.code.when(any_lane(far)):
+        result.set(far.select(_libm(name, signed, x), result.get()))
+    return result.get()
+
+
+def any_lane(mask: Register) -> Register:
+    if not mask.lanes:
+        return mask
+    return mask.code.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", mask)
+
+
 def _intrinsic(name: str) -> Lowering:
     return lambda signed, x, *others: x.intrinsic(name, *others)
 
@@ -131,14 +147,15 @@ def _shift(opcode: str, signed: bool, x: Register, y: Register) -> Register:
 
 
 _LIBM = {
-    **{name: name for name in ("log1p", "expm1", "log2", "log10", "exp2", "cbrt", "hypot")},
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "nextafter")},
+    **{name: name for name in ("log2", "log10", "exp2", "cbrt", "hypot")},
+    **{name: name for name in ("tan", "sinh", "cosh", "nextafter")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 
 LOWERINGS: dict[str, Lowering] = {
     **{name: partial(_libm, function) for name, function in _LIBM.items()},
-    **{name: _vectorised(name) for name in ("exp", "log", "erf", "tanh")},
+    **{name: _vectorised(name) for name in ("exp", "expm1", "log", "log1p", "erf", "tanh")},
+    **{name: partial(_circular, name) for name in ("sin", "cos")},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")},
     "clone": lambda signed, x: x,
     "add": lambda signed, x, y: x + y,

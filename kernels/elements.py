@@ -21,10 +21,10 @@ from ..scheduler.indexing import (
 )
 from ..scheduler.ir import Function, Op, Value
 from ..scheduler.passes.outline import checked_indices
-from .arithmetic import apply, cast, kind_of
+from .arithmetic import any_lane, apply, cast, kind_of
 from .assembly import Code, Register
 from .frames import Argument, Frame, Status
-from .scopes import Guard, Scopes, any_lane
+from .scopes import Guard, Scopes
 
 Source = Callable[[Index], Register | None]
 

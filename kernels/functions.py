@@ -15,19 +15,23 @@ _LOG = (
     *(0.14181921, -0.13243431, 0.12903915, -0.07619917),
 )
 """(log(1 + r) - r) / r**2, for 1 + r between sqrt(1/2) and sqrt(2)."""
-_ERF = (
-    (1.1283791, 0.19040704, 0.052748803, 0.0037656429, 0.00028488354, 2.050086e-06),
-    (1.0, 0.50207657, 0.11410935, 0.014969269, 0.0011625423, 3.8091744e-05),
+_ERFC = (
+    *(-1.1283792, -0.63661844, -0.102788255, 0.01919605, 7.6360775e-05),
+    *(-0.001580537, 0.00058490003, -0.00010416744, 7.755662e-06),
 )
-_TANH = (
-    (1.0, 0.1337972, 0.003494036, 2.0583504e-05, 1.33191e-08),
-    (1.0, 0.46713033, 0.02587108, 0.0003283095, 7.7620314e-07),
-)
-"""f(x) / x as a ratio of polynomials in x**2, up to where f rounds to 1."""
+"""log(1 - erf(x)) / x, up to where erf rounds to 1."""
+_SIN = (-0.16666654, 0.0083321, -0.00019506925)
+_COS = (-0.5, 0.041666616, -0.0013886566, 2.437272e-05)
+"""(sin(r) - r) / r**3 and (cos(r) - 1) / r**2 as polynomials in r**2, for |r| up to pi / 4."""
+
+MAX_ANGLE = 2.0**20
+"""Beyond this, taking multiples of pi / 2 away needs more digits than a float64 has."""
 
 # The first part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_QUARTER_HIGH = round(math.pi * 2**29) / 2**30
+_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
@@ -41,18 +45,37 @@ def _power_of_two(exponent: Register) -> Register:
     return ((exponent + 127) << 23).convert("bitcast", "float")
 
 
-def exp(x: Register) -> Register:
-    # Results that are 0 anyway are computed from 0, because underflowing is slow on some CPUs.
-    vanishes = x < -104.0
-    x = vanishes.select(0.0, (x > 89.0).select(89.0, x))
+def _exp_parts(x: Register) -> tuple[Register, Register]:
+    """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves that integer in the low bits.
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), 12582912.0)
     whole, exponent = shifted - 12582912.0, shifted.convert("bitcast", "i32") - 0x4B400000
     rest = whole.intrinsic("fmuladd", -_LN2_LOW, whole.intrinsic("fmuladd", -_LN2_HIGH, x))
-    result = (rest * rest).intrinsic("fmuladd", _polynomial(rest, _EXP), rest) + 1.0
+    return (rest * rest).intrinsic("fmuladd", _polynomial(rest, _EXP), rest), exponent
+
+
+def _at_most(x: Register, limit: float) -> Register:
+    """NaN stays NaN."""
+    return (x > limit).select(limit, x)
+
+
+def exp(x: Register) -> Register:
+    # Results that are 0 anyway are computed from 0, because underflowing is slow on some CPUs.
+    vanishes = x < -104.0
+    small, exponent = _exp_parts(vanishes.select(0.0, _at_most(x, 89.0)))
     # Two factors, because the largest and the subnormal results need exponents that one lacks.
     half = exponent >> 1
-    return vanishes.select(0.0, result * _power_of_two(half) * _power_of_two(exponent - half))
+    result = (small + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
+    return vanishes.select(0.0, result)
+
+
+def expm1(x: Register) -> Register:
+    small, exponent = _exp_parts(_at_most((x < -20.0).select(-20.0, x), 89.0))
+    # The largest results need 2**128, which no float32 is.
+    large = exponent > 64
+    scale = _power_of_two(large.select(exponent - 1, exponent))
+    result = scale.intrinsic("fmuladd", small, scale - 1.0)
+    return large.select(result * 2.0, result).intrinsic("copysign", x)
 
 
 def log(x: Register) -> Register:
@@ -67,16 +90,44 @@ def log(x: Register) -> Register:
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
-def _saturating(x: Register, limit: float, ratio: Sequence[Sequence[float]]) -> Register:
-    size = x.intrinsic("fabs")
-    square = size * size
-    result = size * _polynomial(square, ratio[0]) / _polynomial(square, ratio[1])
-    return ((size >= limit) | (result > 1.0)).select(1.0, result).intrinsic("copysign", x)
+def log1p(x: Register) -> Register:
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded
+    return (log(rounded) + lost.equals(lost).select(lost, 0.0)).intrinsic("copysign", x)
+
+
+# GELU adds 1 to these two, so near -1 their last bit matters. Each takes a small tail from 1.
 
 
 def erf(x: Register) -> Register:
-    return _saturating(x, 3.92, _ERF)
+    size = _at_most(x.intrinsic("fabs"), 3.93)
+    small, exponent = _exp_parts(size * _polynomial(size, _ERFC))
+    scale = _power_of_two(exponent)
+    return scale.intrinsic("fmuladd", small, scale - 1.0).intrinsic("copysign", x)
 
 
 def tanh(x: Register) -> Register:
-    return _saturating(x, 9.02, _TANH)
+    small, exponent = _exp_parts(_at_most(x.intrinsic("fabs"), 10.0) * -2.0)
+    scale = _power_of_two(exponent)
+    power = scale.intrinsic("fmuladd", small, scale)
+    far = power < 0.25
+    above = far.select(power + power, scale.intrinsic("fmuladd", small, scale - 1.0))
+    ratio = above / (power + 1.0)
+    return far.select(ratio - 1.0, ratio).intrinsic("copysign", x)
+
+
+def sine(x: Register, quarters: int) -> Register:
+    """sin(x + quarters * pi / 2), for |x| up to `MAX_ANGLE`."""
+    wide = x.convert("fpext", "double")
+    shifted = wide.intrinsic("fmuladd", 2 / math.pi, 1.5 * 2**52)
+    whole = shifted - 1.5 * 2**52
+    quadrant = shifted.convert("bitcast", "i64").convert("trunc", "i32") + quarters
+    wide = whole.intrinsic(
+        "fmuladd", -_QUARTER_LOW, whole.intrinsic("fmuladd", -_QUARTER_HIGH, wide)
+    )
+    rest = wide.convert("fptrunc", "float")
+    square = rest * rest
+    odd = (square * rest).intrinsic("fmuladd", _polynomial(square, _SIN), rest)
+    even = square.intrinsic("fmuladd", _polynomial(square, _COS), 1.0)
+    result = (quadrant & 1).equals(0).select(odd.intrinsic("copysign", rest), even)
+    return (quadrant & 2).equals(0).select(result, -result)

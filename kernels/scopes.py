@@ -16,7 +16,7 @@ from ..scheduler import dims
 from ..scheduler.dims import Apply, Atom, Dim, Expr, Symbol
 from ..scheduler.indexing import symbols_in
 from ..scheduler.ir import DType
-from .arithmetic import kind_of
+from .arithmetic import any_lane, kind_of
 from .assembly import Code, Register
 
 T = TypeVar("T")
@@ -245,9 +245,3 @@ class Scopes:
         self._by_stride(
             offset, contiguous, lambda: masked("scatter", base + self.number(offset) * size)
         )
-
-
-def any_lane(mask: Register) -> Register:
-    if not mask.lanes:
-        return mask
-    return mask.code.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", mask)

@@ -28,14 +28,9 @@ def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionPr
 
 def check_model(model: onnx.ModelProto) -> None:
     opsets, functions = opsets_of(model), local_functions(model)
-    newest = onnx.defs.onnx_opset_version()
-    if not opsets or not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        raise CompileError(
-            f"the model uses ONNX opset {opsets.get('')}, but Timelane reads {OLDEST_OPSET} to "
-            f"{newest}, which is the newest that the installed onnx package knows"
-        )
     bodies = {key: list(nested_nodes(each.node)) for key, each in functions.items()}
     main = list(nested_nodes(model.graph.node))
+    _check_opset(opsets, main)
     _check_size(main, bodies)
     parts = [(main, opsets)]
     parts += [(bodies[key], opsets | opsets_of(each)) for key, each in functions.items()]
@@ -47,6 +42,25 @@ def check_model(model: onnx.ModelProto) -> None:
     }
     if missing:
         raise CompileError(f"the model uses unsupported operators: {', '.join(sorted(missing))}")
+
+
+def _check_opset(opsets: dict[str, int], nodes: Sequence[onnx.NodeProto]) -> None:
+    newest = onnx.defs.onnx_opset_version()
+    opset = opsets.get("", newest)
+
+    def meanings(version: int) -> list[int | None]:
+        return [getattr(schema_of(node, {"": version}), "since_version", None) for node in nodes]
+
+    # An older opset will do if the operators in use have not changed since.
+    if (
+        not opsets
+        or opset > newest
+        or (opset < OLDEST_OPSET and meanings(opset) != meanings(OLDEST_OPSET))
+    ):
+        raise CompileError(
+            f"the model uses ONNX opset {opsets.get('')}, but Timelane reads {OLDEST_OPSET} to "
+            f"{newest}, which is the newest that the installed onnx package knows"
+        )
 
 
 def _can_run(node: onnx.NodeProto, opsets: dict[str, int]) -> bool:

@@ -45,7 +45,7 @@ def parse_model(data: bytes, name: str) -> onnx.ModelProto:
 
 def _parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, ValueError, RecursionError) as error:
         raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
     if not model.HasField("graph"):

@@ -78,6 +78,10 @@ def test_casts_between_all_dtypes(device):
     [
         (np.exp, np.exp, -103, 88.7),
         (np.log, np.log, 1e-44, 50),
+        (np.expm1, np.expm1, -30, 88.7),
+        (np.log1p, np.log1p, -0.999999, 50),
+        (np.sin, np.sin, -3000, 3000),
+        (np.cos, np.cos, -3e6, 3e6),
         (np.tanh, np.tanh, -12, 12),
         (scipy.special.erf, np.vectorize(math.erf), -6, 6),
     ],
@@ -87,4 +91,11 @@ def test_vector_functions_are_within_a_few_units_in_the_last_place(ufunc, exact,
     x = x.astype(np.float32)
     result = tl.compile(lambda x: ufunc(x), x, device=cpu)(x)
     expected = exact(x.astype(np.float64))
-    assert np.max(np.abs(result - expected) / np.spacing(np.abs(expected).astype(np.float32))) < 8
+    assert np.max(np.abs(result - expected) / np.spacing(np.abs(expected).astype(np.float32))) < 4
+
+
+@pytest.mark.parametrize("ufunc", [np.tanh, scipy.special.erf])
+def test_the_tails_that_gelu_cancels_against_are_rounded_almost_correctly(ufunc, cpu):
+    x = np.linspace(-10, -2.5, 100_001, dtype=np.float32)
+    result = tl.compile(lambda x: ufunc(x), x, device=cpu)(x)
+    assert np.max(np.abs(result - ufunc(x.astype(np.float64)))) < 0.75 * 2.0**-24

@@ -9,7 +9,8 @@ from ....scheduler import dims
 from ....scheduler.dims import Dim
 from ....scheduler.ir import Handle, TensorType, Value, walk
 from ...control import cond, scan
-from ...trace import add_op, current, emit
+from ...shaping import retype
+from ...trace import add_op, current, emit, require
 from ...tracer import Tracer, lift
 from ..node import Node, NoLowering, known, operator
 
@@ -94,19 +95,29 @@ def _repeat(
             if len(varying) > settled:
                 continue
             inner = {*varying, *(name.dim for op in walk(body) for name in op.binds)}
-            for row in rows:
-                if any(
-                    name.dim in inner for size in row.value.shape for name in dims.symbols(size)
-                ):
-                    raise NoLowering("what a loop stacks must have the same shape at every step")
-                varying.append(trace.namer.fresh("steps"))
-                body.arguments.append(Value(TensorType((varying[-1], *row.value.shape), row.dtype)))
-                following.append(np.concatenate([Tracer(body.arguments[-1]), row[None]]))
+            following += [_stack(row, inner, varying) for row in rows]
             add_op("yield", [again, *(item.value for item in following)])
         types = [argument.tensor for argument in body.arguments]
         stacks = [
-            emit("empty", (), (0, *type.shape[1:]), type.dtype) for type in types[len(first) :]
+            emit("empty", (), [0 if size in varying else size for size in type.shape], type.dtype)
+            for type in types[len(first) :]
         ]
         operands = [going, *(item.value for item in first), *stacks]
         binds = {"binds": tuple(varying)} if varying else {}
         return list(map(Tracer, add_op("while", operands, types, [body], **binds).results))
+
+
+def _stack(row: Any, inner: set[Dim], varying: list[Dim]) -> Any:
+    """Carry the rows so far round the loop, and add `row` to them.
+
+    `inner` are the sizes that exist only inside the loop. New ones are added to `varying`.
+    """
+    trace, shape = current(), []
+    for size in (None, *row.value.shape):
+        if size is None or any(name.dim in inner for name in dims.symbols(size)):
+            varying.append(size := trace.namer.fresh("size"))
+        shape.append(size)
+    trace.scope.block.arguments.append(earlier := Value(TensorType(tuple(shape), row.dtype)))
+    for old, new in zip(shape[1:], row.value.shape, strict=True):
+        require(shape[0] * (old - new), "==", "what a loop stacks must keep its shape")
+    return np.concatenate([Tracer(retype(earlier, (shape[0], *row.value.shape))), row[None]])

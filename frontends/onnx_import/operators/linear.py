@@ -68,5 +68,5 @@ def conv_transpose(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
             )
             before, _ = halves(dims.maximum(whole - wanted, 0), mode == "SAME_UPPER")
         after = before + wanted - result.value.shape[1 + axis]
-        result = pad_axis(pad_axis(result, 1 + axis, 0, after), 1 + axis, -before, 0)
+        result = pad_axis(result, 1 + axis, -before, after)
     return _with_bias(channels_first(result), bias).astype(x.dtype)

@@ -67,7 +67,7 @@ def _running(function: Callable[..., Any], neutral: int) -> Callable[..., Any]:
         (at,) = (axis_of(each, x.ndim) for each in node.integers("axis", axis) or ())
         terms = np.flip(x, at) if node["reverse"] else x
         if node["exclusive"]:
-            terms = pad_axis(pad_axis(terms, at, 1, 0, value=neutral), at, 0, -1)
+            terms = pad_axis(terms, at, 1, -1, value=neutral)
         totals = function(widened(terms), at).astype(x.dtype)
         return np.flip(totals, at) if node["reverse"] else totals
 
@@ -112,7 +112,10 @@ def softmax(node: Node, x: Any) -> Any:
 def log_softmax(node: Node, x: Any) -> Any:
     axes, wide = _softmax_axes(node, x), widened(x)
     shifted = wide - highest(wide, axes, keepdims=True)
-    return (shifted - np.log(np.sum(np.exp(shifted), axes, keepdims=True))).astype(x.dtype)
+    # The largest term is exactly 1, beside which the sum would lose the smallest.
+    others = np.sum(np.where(shifted == 0, 0, np.exp(shifted)), axes, keepdims=True)
+    ties = np.sum(shifted == 0, axes, wide.dtype, keepdims=True) - 1
+    return (shifted - np.log1p(others + ties)).astype(x.dtype)
 
 
 @operator("Hardmax")

@@ -166,14 +166,21 @@ def pad_axis(
     x: Any, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Any = 0
 ) -> Any:
     """A negative width takes elements away."""
-    problem = "it would take away more elements than there are"
-    front, back = (named(dims.maximum(-width, 0), problem) for width in (before, after))
-    if front != 0 or back != 0:
-        x = Tracer(piece(x.value, axis, front, named(x.value.shape[axis] - front - back, problem)))
+
+    def crop(x: Any) -> Any:
+        problem = "it would take away more elements than there are"
+        front, back = (named(dims.maximum(-width, 0), problem) for width in (before, after))
+        if front == back == 0:
+            return x
+        return Tracer(
+            piece(x.value, axis, front, named(x.value.shape[axis] - front - back, problem))
+        )
+
     widths = [(0, 0)] * x.ndim
     widths[axis] = as_size(dims.maximum(before, 0)), as_size(dims.maximum(after, 0))
-    options = {"constant_values": value} if mode == "constant" else {}
-    return np.pad(x, widths, mode, **options)  # type: ignore[call-overload]
+    if mode == "constant":
+        return crop(np.pad(x, widths, constant_values=value))
+    return np.pad(crop(x), widths, mode)  # type: ignore[call-overload]
 
 
 @operator("Pad")

@@ -1,0 +1,142 @@
+"""External weights, and files that are damaged."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import timelane as tl
+from support.onnx_models import normal, parse
+from timelane.frontends.onnx_import.importer import import_model
+from timelane.frontends.onnx_import.reading import read_model, read_model_and_files
+
+WEIGHT = normal(4, 3)
+
+
+def product():
+    return parse("g (float[n, 4] x) => (y) { y = MatMul(x, w) }", w=WEIGHT)
+
+
+def save_external(folder, location="weights.bin", **entries):
+    """A model in `folder` that says its weight is at `location`."""
+    model = product()
+    (tensor,) = model.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_external_weights_load_through_the_links_of_the_hub_cache(tmp_path, monkeypatch, cpu):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "abc" / "onnx"
+    save_external(blobs, offset=8, length=48).rename(blobs / "111")
+    (blobs / "222").write_bytes(bytes(8) + WEIGHT.tobytes())
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../../blobs/111")
+    (snapshot / "weights.bin").symlink_to("../../../blobs/222")
+    monkeypatch.chdir(tmp_path / "snapshots")
+    result = tl.compile("abc/onnx/model.onnx", device=cpu)(np.eye(4))
+    np.testing.assert_array_equal(result, WEIGHT)
+    assert read_model_and_files(snapshot / "model.onnx")[1] == [snapshot / "weights.bin"]
+
+
+@pytest.mark.parametrize(
+    "location", ["../outside.bin", "{}/outside.bin", "link.bin", "up/outside.bin", ""]
+)
+def test_weights_outside_the_folder_are_refused(location, tmp_path):
+    (tmp_path / "outside.bin").write_bytes(WEIGHT.tobytes())
+    path = save_external(tmp_path / "model", location.format(tmp_path))
+    (path.parent / "link.bin").symlink_to("../outside.bin")
+    (path.parent / "up").symlink_to("..")
+    with pytest.raises(tl.CompileError, match="outside the model's folder"):
+        read_model(path)
+
+
+@pytest.mark.parametrize(
+    ("make", "entries", "message"),
+    [
+        (lambda path: None, {}, "cannot read .*weights.bin"),
+        (lambda path: path.write_bytes(bytes(47)), {}, "weights.bin is truncated"),
+        (lambda path: path.write_bytes(bytes(48)), {"offset": 10**30}, "weights.bin is truncated"),
+        (lambda path: path.write_bytes(bytes(48)), {"length": 2**50}, "impossible place"),
+        (lambda path: path.write_bytes(bytes(48)), {"offset": "x"}, "'w' is damaged"),
+        (lambda path: path.write_text("version https://git-lfs" + " " * 99), {}, "Git LFS pointer"),
+        (os.mkfifo, {}, "not a regular file"),
+    ],
+)
+def test_bad_weight_files_are_refused_by_name(make, entries, message, tmp_path):
+    make(tmp_path / "weights.bin")
+    with pytest.raises(tl.CompileError, match=message):
+        read_model(save_external(tmp_path, **entries))
+
+
+def test_a_model_in_memory_reads_no_file(tmp_path, monkeypatch):
+    model = onnx.load(save_external(tmp_path), load_external_data=False)
+    (tmp_path / "weights.bin").write_bytes(WEIGHT.tobytes())
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tl.CompileError, match="pass the model's path"):
+        tl.compile(model)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "holds no graph"),
+        (product().SerializeToString()[:60], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (product().SerializeToString().replace(b"MatMul", b"Mat\xfful"), "not valid text"),
+    ],
+)
+def test_damaged_models_are_refused(data, message, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(data)
+    with pytest.raises(tl.CompileError, match=message):
+        import_model(read_model(tmp_path / "model.onnx"))
+
+
+def function(name, body):
+    return f'<domain: "local", opset_import: ["" : 21, "local" : 1]> {name} (a) => (b) {{ {body} }}'
+
+
+DOUBLING = [function(f"F{n}", f"c = local.F{n + 1}(a) b = local.F{n + 1}(c)") for n in range(30)]
+CALL = "g (float[2] x) => (y) { y = local.F0(x) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("g (float[2] x) => (y) { y = Add(x, z) z = Neg(y) }", "cyclic"),
+        ("g (float[2] x) => (y) { y = Neg(z) }", "nothing computes 'z'"),
+        ("g (float[9999999, 9999999] x) => (y) { y = Neg(x) }", "impossible shape"),
+        ("g (float[2] x) => (y) { y = Add(x) }", "Add node 'y': .* 1 inputs"),
+        ("g (float[2] x) => (y) { y = Softmax<axis=1.5>(x) }", "'axis' is unknown or of the wrong"),
+        ("g (string[2] x) => (y) { y = Identity(x) }", "input 'x' has an unsupported type"),
+        (CALL + function("F0", "b = local.F0(a)"), "'F0' calls itself"),
+        (CALL + "".join(DOUBLING) + function("F30", "b = Neg(a)"), "more than 200000 nodes"),
+        (
+            "g () => (y) <int64[2] s = {4000000000, 4000000000}> { y = ConstantOfShape(s) }",
+            "impossible shape",
+        ),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_impossible_graphs_are_refused(text, message):
+    with pytest.raises(tl.CompileError, match=message):
+        tl.compile(parse(text))
+
+
+@pytest.mark.parametrize("shape", [(2**40, 2**40), (2**30, 3), (-4, -3)])
+def test_a_weight_must_have_the_size_that_it_declares(shape):
+    model = product()
+    model.graph.initializer[0].dims[:] = shape
+    with pytest.raises(tl.CompileError, match="the tensor 'w'"):
+        tl.compile(model)
+
+
+@pytest.mark.parametrize("opset", [6, 999])
+def test_opsets_out_of_range_are_refused(opset):
+    with pytest.raises(tl.CompileError, match=f"opset {opset}"):
+        tl.compile(parse("g (float[2] x) => (y) { y = Add(x, x) }", opset))

@@ -1,0 +1,169 @@
+"""Control flow, functions and sequences, and the fallback."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.onnx_models import assert_matches, normal, parse, single
+from timelane.frontends.onnx_import.fallback import Fallback
+
+pytestmark = pytest.mark.filterwarnings("error:no native kernels")
+
+
+def test_branches_share_a_weight_and_differ_in_size(device):
+    model = parse(
+        """g (bool twice, float[n, 4] x) => (y, z) {
+            y = If(twice) <
+                then_branch = a () => (float[m, 4] r) { p = MatMul(x, w) r = Concat<axis=0>(p, p) },
+                else_branch = b () => (float[m, 4] r) { r = MatMul(x, w) }>
+            z = MatMul(y, w)
+        }""",
+        w=normal(4, 4),
+    )
+    calls = ({"twice": np.array(twice), "x": normal(3, 4)} for twice in (True, False))
+    assert_matches(model, *calls, device=device)
+
+
+def test_a_loop_grows_its_carry_stacks_rows_and_stops_early(device):
+    model = parse(
+        """g (int64 limit, bool begin, float[n] x, float top) => (all, totals) {
+            all, totals = Loop(limit, begin, x) <body =
+                b (int64 i, bool on, float[k] seen) => (bool again, float[m] more, float[1] total) {
+                    total = ReduceSum(seen)
+                    more = Concat<axis=0>(seen, total)
+                    again = Less(total, top)
+                }>
+        }"""
+    )
+    calls = [
+        {
+            "limit": np.array(n),
+            "begin": np.array(on),
+            "x": np.ones(2, "f4"),
+            "top": np.array(50, "f4"),
+        }
+        for n, on in ((3, True), (99, True), (0, True), (5, False))
+    ]
+    assert_matches(model, *calls, device=device)
+
+
+def test_nested_loops_see_outer_names(device):
+    model = parse(
+        """g (int64 count, float[2] x) => (y) {
+            y = Loop(count, , x) <body =
+              outer (int64 i, bool on, float[2] a) => (bool go, float[2] b) {
+                go = Identity(on)
+                b = Loop(i, , a) <body =
+                  inner (int64 j, bool c, float[2] p) => (bool d, float[2] q) {
+                    d = Identity(c)
+                    q = Add(p, x)
+                }>
+            }>
+        }"""
+    )
+    assert_matches(model, *({"count": np.array(n), "x": normal(2)} for n in (0, 4)), device=device)
+
+
+def test_a_scan_goes_along_any_axis_in_either_direction(device):
+    model = parse(
+        """g (float[3] start, float[3, n] x) => (last, sums) {
+            last, sums = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1],
+                scan_input_directions=[1], scan_output_axes=[-1], scan_output_directions=[1],
+                body = b (float[3] total, float[3] row) => (float[3] next, float[3] out) {
+                    next = Add(total, row)
+                    out = Neg(next)
+                }>
+        }"""
+    )
+    assert_matches(model, {"start": normal(3), "x": normal(3, 5)}, device=device)
+
+
+def test_functions_pass_attributes_and_optional_inputs_on(device):
+    model = parse(
+        """g (float[n] x) => (y, z) {
+            y = local.Twice<slope=0.5>(x, top)
+            z = local.Twice(x)
+        }
+        <domain: "local", opset_import: ["" : 21, "local" : 1]>
+        Twice <slope: float = 0.25> (a, high) => (b) {
+            once = local.Leak<by: float = @slope>(a)
+            again = local.Leak<by: float = @slope>(once)
+            b = Clip(again, , high)
+        }
+        <domain: "local", opset_import: ["" : 21]>
+        Leak <by> (a) => (b) { b = LeakyRelu<alpha: float = @by>(a) }""",
+        top=np.float32(1),
+    )
+    y, z = tl.compile(model, device=device)([-16.0, 3.0])
+    assert (y.tolist(), z.tolist()) == ([-4, 1], [-1, 3])
+
+
+def test_sequences_of_fixed_length(device):
+    model = parse(
+        """g (float[n, 5] x) => (y, count) {
+            parts = SplitToSequence<axis=1>(x, two)
+            last = SequenceAt(parts, two)
+            rest = SequenceErase(parts)
+            turned = SequenceInsert(rest, last, zero)
+            negated = SequenceMap(turned)
+                <body = b (float[a, b] p) => (float[a, b] q) { q = Neg(p) }>
+            y = ConcatFromSequence<axis=1>(negated)
+            count = SequenceLength(rest)
+        }""",
+        two=np.int64(2),
+        zero=np.int64(0),
+    )
+    assert_matches(model, {"x": normal(3, 5)}, device=device)
+
+
+def test_nodes_may_come_in_any_order(device):
+    model = parse("g (float[2] x) => (z) { z = Add(y, x) y = Neg(w) w = Abs(x) }")
+    assert tl.compile(model, device=device)([-1.0, 2.0]).tolist() == [-2, 0]
+
+
+def test_fallbacks_warn_once_and_feed_kernels(device):
+    model = parse(
+        """g (float[n, 2, 2] x) => (y) {
+            a = Det(x)
+            b = Det(x)
+            total = Add(a, b)
+            rounded = Round(total)
+            distinct = Unique(rounded)
+            y = Neg(distinct)
+        }"""
+    )
+    with pytest.warns(RuntimeWarning, match="Det, Unique") as caught:
+        assert_matches(model, {"x": normal(9, 2, 2)}, {"x": normal(1, 2, 2)}, device=device)
+    assert len(caught) == 1
+
+
+def test_a_fallback_that_fails_names_its_operator(cpu):
+    model, _ = single("Det", normal(2, 2), varying=(0, 1))
+    with pytest.warns(RuntimeWarning), pytest.raises(tl.InputError, match="Det cannot take"):
+        tl.compile(model, device=cpu)(normal(2, 3))
+
+
+def test_a_fallback_is_plain_data_and_reads_no_file():
+    model, _ = single("Add", normal(2), normal(2))
+    copy = pickle.loads(pickle.dumps(Fallback("Add", model.SerializeToString())))
+    np.testing.assert_array_equal(copy(normal(2))[0], 2 * normal(2))
+    model.graph.initializer[0].data_location = 1
+    with pytest.raises(tl.CompileError, match="external file"):
+        Fallback("Add", model.SerializeToString())(normal(2))
+
+
+def test_all_unsupported_operators_are_listed_at_once():
+    model = parse(
+        """g (bool c, float[2] x) => (y) {
+            a = com.example.First(x)
+            b = Multinomial(a)
+            y = If(c) <then_branch = t () => (float[2] r) { r = Nonsense(b) },
+                       else_branch = e () => (float[2] r) { r = local.Missing(b) }>
+        }"""
+    )
+    with pytest.raises(
+        tl.CompileError, match=r"Multinomial, Nonsense, com\.example\.First, local\.Missing"
+    ):
+        tl.compile(model)
