@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, OutOfMemory
 from ..frontends.spec import spec_of
 from ..queues.fence import REACHED, Fence
 from ..queues.pending import Pending
@@ -165,31 +165,59 @@ class Signature:
 
 
 def _convert(name: str, item: Any, dtype: DType) -> Array:
-    try:
-        foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
-        array = np.from_dlpack(item) if foreign else np.asarray(item)
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        raise InputError(
-            f"input {name!r} must be an array of {dtype}, but a {type(item).__name__} "
-            f"cannot be read as one: {error}"
-        ) from None
     if isinstance(item, np.ma.MaskedArray):
         raise InputError(f"input {name!r} is a masked array: pass `.filled(value)` instead")
+    array = _as_array(name, item, dtype)
     kinds = {"b": "b", "i": "iu", "u": "iu", "f": "f"}[dtype.kind]
     # Python's own numbers have no dtype to keep: 1 may be a float, and [] may be anything.
-    untyped = isinstance(item, list | tuple | int) and (
+    untyped = isinstance(item, list | tuple | range | int) and (
         array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "iu")
     )
-    problem = f"input {name!r} must be {dtype}, but is {array.dtype}"
     if array.dtype.kind not in kinds and not untyped:
-        raise InputError(problem)
-    with np.errstate(over="ignore"):
-        converted = np.require(array, dtype, ["C", "A", "E"])
-    if array.size and not np.can_cast(array.dtype, dtype):
-        if dtype.kind == "f":
-            lost = np.isinf(converted) & np.isfinite(array)
-        else:
-            lost = (array < np.iinfo(dtype).min) | (array > np.iinfo(dtype).max)
-        if lost.any():
-            raise InputError(f"{problem}, and holds {array[lost].flat[0]}, which does not fit")
-    return converted
+        raise InputError(f"input {name!r} must be {dtype}, but is {_describe(item, array)}")
+    try:
+        with np.errstate(all="ignore"):
+            converted = np.asarray(array, dtype, "C")
+    except (MemoryError, ValueError) as error:  # A broadcast view can stand for any size.
+        raise OutOfMemory(f"there is no room for a copy of input {name!r}: {error}") from None
+    if (lost := _overflowing(array, converted)) is not None:
+        raise InputError(
+            f"input {name!r} must be {dtype}, but is {array.dtype.name}, and holds {lost}, "
+            "which does not fit"
+        )
+    return converted if converted.flags.aligned else converted.copy()
+
+
+def _as_array(name: str, item: Any, dtype: DType) -> Array:
+    try:
+        foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray | np.generic)
+        return np.from_dlpack(item) if foreign else np.asarray(item)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        given = type(item).__name__ + (f" of {item.dtype}" if hasattr(item, "dtype") else "")
+        raise InputError(
+            f"input {name!r} must be an array of {dtype}, but this {given} cannot be read as "
+            f"one: {error}"
+        ) from None
+
+
+def _describe(item: Any, array: Array) -> str:
+    if array.dtype.kind in "biufc" or isinstance(item, np.ndarray):
+        return array.dtype.name
+    if not array.ndim and not isinstance(item, int):
+        return "None" if item is None else f"a {type(item).__name__}"
+    odd = next((each for each in array.flat if not isinstance(each, int | float)), 0)
+    if isinstance(odd, int):
+        return "an integer of more than 64 bits"
+    return f"a {type(item).__name__} that holds {type(odd).__name__.rstrip('_')}"
+
+
+def _overflowing(array: Array, converted: Array) -> Any:
+    """An element of `array` that the type of `converted` cannot hold, or None."""
+    if not array.size or np.can_cast(array.dtype, converted.dtype):
+        return None
+    if converted.dtype.kind != "f":
+        limits = np.iinfo(converted.dtype)
+        ends = int(array.min()), int(array.max())
+        return next((end for end in ends if not limits.min <= end <= limits.max), None)
+    infinite = np.isinf(converted)
+    return next(iter(array[infinite & np.isfinite(array)]), None) if infinite.any() else None

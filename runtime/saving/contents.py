@@ -68,6 +68,8 @@ def read_program(contents: Contents) -> Program:
         program = parse_source(text, TEXT, arrays)
     except CompileError as error:
         raise CompileError(f"{name} holds a program that is not valid: {error}") from None
+    if not program.of_kind("public"):
+        raise damaged(name, "it has no public function")
     for op in _host_calls(program):
         match op.attrs.get("fn"):
             case (str() as operator, np.ndarray() as model):

@@ -1,0 +1,308 @@
+"""The commands, their options, and how they end."""
+
+import contextlib
+import functools
+import importlib.metadata
+import math
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+from typer import Argument, Option
+
+from ...errors import Error, InputError
+from ...scheduler.opt import PASS_NAMES, run_passes
+from ...scheduler.pipeline import schedule
+from ..devices import Device
+from ..module import Module
+from . import arrays, summary
+from .bench import MAX_CALLERS, print_latencies
+from .display import note, printable, show_bytes, show_type, working
+from .models import load_model
+from .picture import draw
+from .plan import Plan
+
+app = typer.Typer(
+    name="timelane",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx file, a saved module, or hf:owner/name/file.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="INPUTS",
+        help="An .npy file for each input in order, an .npz file of them by name, NAME=FILE.npy, "
+        "or NAME=VALUE in JSON. With none, the inputs are random.",
+    ),
+]
+Sizes = Annotated[
+    list[str] | None,
+    Option(
+        "--size",
+        metavar="NAME=N",
+        help=f"The value of a named size. Otherwise a batch is {arrays.DEFAULT_BATCH}, "
+        f"and any other size {arrays.DEFAULT_SIZE}. Repeatable.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="INPUT=AxB", help="Set the sizes of one input at once. Repeatable."),
+]
+Fill = Annotated[bool, Option("--random", help="Make the inputs that are not given at random.")]
+Seed = Annotated[int, Option(min=0, help="The seed of random inputs.")]
+FunctionName = Annotated[
+    str | None, Option("--function", "-f", metavar="NAME", help="Which function of the module.")
+]
+Kind = Annotated[Literal["cpu", "sync", "reference"], Option(help="The kind of device.")]
+Lanes = Annotated[
+    int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
+]
+Favour = Annotated[
+    Literal["concurrency", "memory"], Option(help="What to prefer when ordering kernels.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"timelane {importlib.metadata.version('timelane')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run, save, inspect and measure ONNX models and saved Timelane modules."""
+
+
+@contextlib.contextmanager
+def _loaded(model: str, kind: str, lanes: int | None, favour: str) -> Iterator[Module]:
+    with Device(kind, lanes) as device:
+        yield load_model(model, device, favour)
+
+
+def _function_of(module: Module, function: str | None) -> str:
+    names = list(module._code().entries)
+    if (function or module._default) not in names:
+        raise InputError(f"choose a function with --function: {', '.join(names)}")
+    return module._entry(function or None).name
+
+
+def _check_folders(*paths: Path | None) -> None:
+    """Refuse now what would otherwise fail after all the work."""
+    for path in filter(None, paths):
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="Write the results to this .npz or .npy file."),
+    ] = None,
+    size: Sizes = None,
+    shape: Shapes = None,
+    fill: Fill = False,
+    seed: Seed = 0,
+    function: FunctionName = None,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Give up on the call after this long.")
+    ] = None,
+    device: Kind = "cpu",
+    lanes: Lanes = None,
+    favour: Favour = "concurrency",
+) -> None:
+    """Call a model once, and show or save its results."""
+    _check_folders(output)
+    with _loaded(model, device, lanes, favour) as module:
+        name = _function_of(module, function)
+        signature = module._entry(name).signature
+        names = signature.output_names
+        if output is not None:
+            arrays.check_output_path(output, names)
+        sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
+        given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        with working("running"):
+            returned = module(*given, function=name, timeout=timeout)
+    results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
+    if output is not None:
+        arrays.write_outputs(output, results)
+    for label, result in results.items():
+        print(f"{printable(label)}: {show_type(result.dtype, result.shape)}")
+        if output is None:
+            print(np.array2string(result, 100, threshold=100))
+
+
+@app.command("compile")
+def compile_model(
+    model: Model,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="Where to save.", show_default="MODEL's name with .tlm"),
+    ] = None,
+    favour: Favour = "concurrency",
+) -> None:
+    """Save a model as one .tlm file, and put its kernels in this user's cache."""
+    target = output or Path(f"{Path(model).stem}.tlm")
+    _check_folders(target)
+    if target.exists() and os.path.exists(model) and target.samefile(model):
+        raise InputError(f"{target} is the model itself: choose another file with --output")
+    with _loaded(model, "cpu", None, favour) as module, working("saving"):
+        module.save(target)
+    print(f"{printable(str(target))}: {show_bytes(target.stat().st_size)}")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    ir: Annotated[
+        Literal["input", "flow", "stream", "hal", "vm"] | None,
+        Option(help="Print only the program, at this stage."),
+    ] = None,
+    picture: Annotated[
+        Path | None,
+        Option("--schedule", metavar="OUT.svg", help="Draw the regions, waves and slab layout."),
+    ] = None,
+    size: Sizes = None,
+    shape: Shapes = None,
+    function: FunctionName = None,
+    favour: Favour = "concurrency",
+) -> None:
+    """Show a model's inputs, outputs, memory and fallback ops, its IR, or its schedule."""
+    _check_folders(picture)
+    if picture is not None and picture.suffix.lower() != ".svg":
+        raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
+    # The reference device has the same schedule, and needs no kernels compiled.
+    with _loaded(model, "reference", 1, favour) as module, working("scheduling"):
+        compiled = module._code()
+        names = [_function_of(module, function)] if function or picture else list(compiled.entries)
+        signatures = {name: compiled.entries[name].signature for name in names}
+        text = None if ir is None else module.ir(ir)
+        program = schedule(compiled.source, compiled.options)
+    specs = {label: spec for each in signatures.values() for label, spec in each.inputs.items()}
+    chosen = arrays.parse_sizes(specs, size or (), shape or ())
+    if text is None:
+        summary.print_module(compiled.source)
+    else:
+        sys.stdout.write(text)
+    for name, signature in signatures.items():
+        sizes = arrays.complete_sizes(signature.inputs, chosen)
+        plan = Plan(program, name, sizes)
+        if text is None:
+            summary.print_function(name, signature, plan, sizes)
+        if picture is not None:
+            title = f"{name} in {model if model.startswith('hf:') else Path(model).name}"
+            picture.write_text(draw(plan, title, summary.conditions(plan, sizes)), "utf-8")
+
+
+@app.command()
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    concurrency: Annotated[
+        str, Option("--concurrency", "-c", metavar="N,N,...", help="How many callers at once.")
+    ] = "1,4,16",
+    seconds: Annotated[float, Option(min=0, max=86400, help="How long to measure each.")] = 2,
+    size: Sizes = None,
+    shape: Shapes = None,
+    fill: Fill = False,
+    seed: Seed = 0,
+    function: FunctionName = None,
+    device: Kind = "cpu",
+    lanes: Lanes = None,
+    favour: Favour = "concurrency",
+) -> None:
+    """Measure latency and throughput by concurrency, and the time of each dispatch."""
+    levels = [int(n) if n.strip().isdecimal() else 0 for n in concurrency.split(",")]
+    if not all(1 <= level <= MAX_CALLERS for level in levels):
+        problem = f"it takes numbers from 1 to {MAX_CALLERS}, such as 1,4,16"
+        raise typer.BadParameter(problem, param_hint="'--concurrency'")
+    if math.isnan(seconds):
+        raise typer.BadParameter("it must be a number", param_hint="'--seconds'")
+    with _loaded(model, device, lanes, favour) as module:
+        name = _function_of(module, function)
+        signature = module._entry(name).signature
+        sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
+        given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        invoke = functools.partial(module.invoke, *given, function=name)
+        print_latencies(invoke, levels, seconds)
+
+
+@app.command(epilog=f"The passes, in the order of the pipeline: {', '.join(PASS_NAMES)}.")
+def opt(
+    file: Annotated[str, Argument(metavar="FILE", help="IR as text, or - for standard input.")],
+    passes: Annotated[
+        list[str] | None,
+        Option("--passes", "-p", metavar="A,B,...", help="The passes to run, in order."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write to this file, and print nothing.")
+    ] = None,
+    favour: Favour = "concurrency",
+) -> None:
+    """Check IR in its text form, run passes on it, and print the result."""
+    source = "<stdin>" if file == "-" else file
+    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        column = error.start - data.rfind(b"\n", 0, error.start)
+        raise InputError(f"{source}:{line}:{column}: this is not UTF-8 text") from None
+    names = [name for group in passes or () for name in group.replace(",", " ").split()]
+    result = run_passes(text, names, source, favour)
+    if output is None:
+        sys.stdout.write(result)
+    else:
+        output.write_text(result, "utf-8")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    note(f"timelane: error: {' '.join(message.splitlines())}")
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 if the work failed, 2 for bad usage, and 130 after Ctrl-C."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"timelane: warning: {message}")
+            status = app(given or ["--help"], "timelane", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0 if given else 2
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} (see --help)", error.exit_code)
+    except BrokenPipeError:
+        # Python would try to write the rest again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, TimeoutError) as error:
+        return _fail(" ".join([str(error), *_hints(error)]))
+    except MemoryError as error:
+        return _fail(f"there is not enough memory. {error}".strip())
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}")
+
+
+def _hints(error: BaseException) -> list[str]:
+    """The notes of an error, without any that quote a log or a traceback."""
+    return [text for text in getattr(error, "__notes__", ()) if "\n" not in text]

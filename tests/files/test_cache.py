@@ -1,0 +1,139 @@
+"""The cache of kernels on disk, and the shelves that all the caches are made of."""
+
+import os
+import stat
+import subprocess
+import time
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.waiting import script
+from timelane.kernels import cache as shelves
+from timelane.kernels import libraries
+from timelane.kernels.native import entries
+
+
+@pytest.fixture
+def compiles(cpu, monkeypatch):
+    """Compiles as a new process would, checks the result, and says how many kernels were made."""
+    entries()
+
+    def count(addend=1):
+        made, real = [], libraries.machine_code
+        with monkeypatch.context() as patch:
+            patch.setattr(libraries, "_loaded", OrderedDict())
+            patch.setattr(libraries, "machine_code", lambda *args: made.append(1) or real(*args))
+            module = tl.compile(lambda x: x + addend, tl.Spec(3), device=cpu)
+        np.testing.assert_array_equal(module([1, 2, 3]), np.add([1, 2, 3], addend))
+        return len(made)
+
+    return count
+
+
+def kernels_in(cache):
+    return sorted(cache.glob("kernels/*/*"))
+
+
+def test_a_kernel_is_compiled_once(compiles, cache):
+    assert [compiles(), compiles(), compiles(2), compiles()] == [1, 0, 1, 0]
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    "change", [lambda data: b"", lambda data: data[:-1], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_kernel_is_rebuilt(change, compiles, cache):
+    compiles()
+    (entry,) = kernels_in(cache)
+    entry.write_bytes(change(entry.read_bytes()))
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_one_kernel_cannot_stand_in_for_another(compiles, cache):
+    compiles(1), compiles(2)
+    first, second = kernels_in(cache)
+    first.write_bytes(second.read_bytes())
+    assert compiles(1) + compiles(2) == 1
+
+
+def test_code_that_others_could_have_written_is_not_run(compiles, cache):
+    compiles()
+    kernels_in(cache)[0].chmod(0o666)
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_another_generator_or_compiler_gets_other_code(compiles, cache, monkeypatch):
+    compiles()
+    monkeypatch.setattr(libraries, "source_digest", lambda *layers: "edited")
+    assert [compiles(), compiles()] == [1, 0]
+    monkeypatch.setattr(libraries.llvm, "llvm_version_info", (99, 0, 0))
+    assert [compiles(), compiles()] == [1, 0]
+    monkeypatch.setattr(libraries, "source_digest", lambda *layers: None)
+    assert [compiles(), compiles()] == [1, 1]
+
+
+def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, monkeypatch):
+    def digest_of(text, imported):
+        (tmp_path / "layer" / "deep").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "layer" / "deep" / "code.py").write_text(text)
+        monkeypatch.setattr(shelves, "_IMPORTED", imported)
+        return shelves.source_digest.__wrapped__("layer")
+
+    monkeypatch.setattr(shelves, "_PACKAGE", tmp_path)
+    later = time.time_ns() + 10**12
+    assert digest_of("a", later) == digest_of("a", later) != digest_of("b", later)
+    assert digest_of("edited since the import", 0) is None
+
+
+def test_the_cache_is_optional(compiles, monkeypatch):
+    monkeypatch.setenv("TIMELANE_CACHE", os.devnull)
+    assert [compiles(), compiles()] == [1, 1]
+
+
+def test_the_default_place_is_the_users_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIMELANE_CACHE", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert shelves.root() == tmp_path / "timelane"
+
+
+def test_a_shelf_drops_what_was_used_longest_ago(cache):
+    shelf = shelves.Shelf("shelf", 30)
+
+    def put(key, size, used=None):
+        with shelf.drafts() as folder:
+            (folder / key).write_bytes(bytes(size))
+            if used is not None:
+                os.utime(folder / key, (used, used))
+            shelf.keep(folder / key, key)
+        return sorted(entry.name for entry in (cache / "shelf").iterdir())
+
+    assert [put(key, 10, used) for used, key in enumerate("abc")][-1] == ["a", "b", "c"]
+    shelf.open("a").close()
+    assert put("d", 10) == put("too large", 31) == ["a", "c", "d"]
+    for name in ("draft-abandoned", "draft-in-use"):
+        (cache / "shelf" / name).mkdir()
+    os.utime(cache / "shelf" / "draft-abandoned", (0, 0))
+    assert put("e", 10) == ["a", "d", "draft-in-use", "e"]
+
+
+def test_processes_that_share_a_small_shelf_see_only_whole_entries(cache):
+    source = """
+        import contextlib, itertools
+        from timelane.kernels.cache import Shelf
+
+        shelf, hits = Shelf("shelf", 300_000), 0
+        for key in itertools.islice(itertools.cycle("abacadaeaf"), 300):
+            with contextlib.suppress(FileNotFoundError), shelf.open(key) as file:
+                assert file.read() == key.encode() * 100_000
+                hits += 1
+            with shelf.drafts() as folder:
+                (folder / key).write_bytes(key.encode() * 100_000)
+                shelf.keep(folder / key, key)
+        assert hits
+    """
+    processes = [subprocess.Popen(script(source)) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert len(list((cache / "shelf").iterdir())) <= 3
