@@ -190,8 +190,16 @@ def _convert(name: str, item: Any, dtype: DType) -> Array:
 
 def _as_array(name: str, item: Any, dtype: DType) -> Array:
     try:
-        foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray | np.generic)
-        return np.from_dlpack(item) if foreign else np.asarray(item)
+        if isinstance(item, np.ndarray | np.generic) or not hasattr(item, "__dlpack__"):
+            array = np.asarray(item)
+            # The short floats of ml_dtypes, such as bfloat16, are of no kind that NumPy knows.
+            short = array.dtype.kind == "V" and "float" in array.dtype.name
+            return array.astype(np.float32) if short and dtype.kind == "f" else array
+        if hasattr(item, "resolve_neg"):
+            # PyTorch negates some views lazily, and DLPack would lose that sign.
+            short = str(item.dtype) == "torch.bfloat16" and dtype.kind == "f"
+            return np.from_dlpack(item.float().resolve_neg() if short else item.resolve_neg())
+        return np.from_dlpack(item)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         given = type(item).__name__ + (f" of {item.dtype}" if hasattr(item, "dtype") else "")
         raise InputError(

@@ -4,6 +4,7 @@ import array
 import functools
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -42,6 +43,15 @@ class Unreadable(Exporter):
         raise BufferError("it needs a gradient")
 
 
+class Negated(Exporter):
+    """Like a view of PyTorch's whose memory holds the negatives of its values."""
+
+    dtype = "torch.float32"
+
+    def resolve_neg(self):
+        return Exporter(-self._values)
+
+
 def read_only(values):
     values.flags.writeable = False
     return values
@@ -63,6 +73,7 @@ LAYOUTS = {
     "rows": tuple,
     "buffer": memoryview,
     "DLPack": lambda a: Exporter(a.T.copy().T),
+    "lazily negated": lambda a: Negated(-a),
     "old DLPack": lambda a: OldExporter(a.copy()),
 }
 
@@ -87,6 +98,7 @@ def test_any_layout_is_accepted(layout, given, wanted):
         ([[], []], "i8"),
         (np.zeros((0, 3), "f8"), "f4"),
         (range(3), "f4"),
+        (np.array([1.5, -3e38], ml_dtypes.bfloat16), "f4"),
         (array.array("i", [1, 2]), "i8"),
         (np.broadcast_to(np.float32(7), (2, 3)), "f4"),
         (np.array([0, 255]), "u1"),
@@ -110,6 +122,7 @@ def test_a_value_that_fits_is_converted(value, dtype):
         ([0, 1], "?", "bool, but is int64"),
         (np.ones(2, complex), "f4", "float32, but is complex128"),
         (np.ones(2, "m8[s]"), "i8", "int64, but is timedelta64"),
+        (np.ones(2, ml_dtypes.bfloat16), "i8", "int64, but is bfloat16"),
         (np.array([1, None]), "i8", "int64, but is object"),
         (None, "f4", "float32, but is None"),
         ("text", "i8", "int64, but is a str"),
