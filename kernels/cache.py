@@ -17,6 +17,9 @@ from typing import BinaryIO
 
 import xxhash
 
+MAX_ENTRIES = 1000
+"""On one shelf, all of which is listed whenever it gains an entry."""
+
 _PACKAGE = Path(__file__).parent.parent
 _IMPORTED = time.time_ns()
 _DRAFT = "draft-"
@@ -25,10 +28,14 @@ _ABANDONED_AFTER = 24 * 3600
 
 def root() -> Path:
     if moved := os.environ.get("TIMELANE_CACHE"):
-        return Path(moved).absolute()
+        return Path(os.path.expanduser(moved)).absolute()
     import platformdirs
 
-    return platformdirs.user_cache_path("timelane")
+    # A user with no home, as in some containers, has no cache.
+    with contextlib.suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("timelane")).is_absolute():
+            return folder
+    return Path(os.devnull)
 
 
 def make_root() -> Path:
@@ -91,7 +98,7 @@ class Shelf:
     def keep(self, draft: Path, key: str) -> None:
         with contextlib.suppress(OSError):
             if draft.stat().st_size <= self._limit:
-                draft.chmod(0o644)
+                draft.chmod(self._folder.stat().st_mode & 0o644)
                 draft.replace(self._folder / key)
                 self._evict()
 
@@ -105,9 +112,9 @@ class Shelf:
                 elif status.st_mtime < time.time() - _ABANDONED_AFTER:
                     shutil.rmtree(entry.path, ignore_errors=True)
         room = self._limit
-        for _, size, path in sorted(found, reverse=True):
+        for count, (_, size, path) in enumerate(sorted(found, reverse=True), 1):
             room -= size
-            if room < 0:
+            if room < 0 or count > MAX_ENTRIES:
                 Path(path).unlink(missing_ok=True)
 
 

@@ -31,6 +31,7 @@ def load(
     imports: Sequence[Library] = (),
 ) -> Library:
     """The library that `write` makes for this CPU. `key` must determine what that is."""
+    report("preparing kernels and weights")
     with _loaded_lock:
         library = _loaded.pop(key, None)
     if library is None:

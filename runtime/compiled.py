@@ -52,7 +52,6 @@ class Compiled:
             report("scheduling")
             program = schedule(source, self.options)
         self.source = source
-        report("preparing kernels and weights")
         commands = device._record(program)
         release_pages(source, program)
         routines = translate(lower_to_vm(program), commands)

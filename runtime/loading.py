@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Cancelled, CompileError, InputError, OutOfMemory
+from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
 from ..frontends.capture import capture
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..frontends.spec import Spec
@@ -78,12 +78,19 @@ def _prepare(source: Any, specs: Sequence[Any], device: Device | None, favour: s
         raise InputError(f"device= takes a tl.Device, but got {device!r}")
     if not isinstance(favour, str) or favour not in FAVOURS:
         raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
+    read = None
     try:
-        return Compiled(read_source(source, specs), device or default_device(), Options(favour))
-    except OutOfMemory:
+        read = read_source(source, specs)
+        return Compiled(read, device or default_device(), Options(favour))
+    except Error:
         raise
     except MemoryError as error:
         raise OutOfMemory("there is not enough memory to compile the module") from error
+    except Exception as error:
+        # A file can hold a valid program that is unlike any that tracing makes.
+        if isinstance(read, Contents):
+            raise CompileError(f"cannot compile {read.name}: {error!r}") from error
+        raise
 
 
 def read_source(source: Any, specs: Sequence[Any]) -> Program | Contents:

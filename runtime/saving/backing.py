@@ -6,6 +6,7 @@ would crash the process as soon as someone truncated it, as `cp` does to its tar
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -80,3 +81,6 @@ def release_pages(*programs: Program) -> None:
     for mapping in mappings:
         with contextlib.suppress(OSError):  # The process has locked its memory.
             mapping.madvise(mmap.MADV_DONTNEED)
+    # The C library of most systems would otherwise keep the scratch memory of packing for good.
+    if mappings and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

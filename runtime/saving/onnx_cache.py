@@ -5,6 +5,7 @@ of the weights behind. They can also crash on a malformed file.
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -23,6 +24,7 @@ import xxhash
 from ...errors import CompileError, OutOfMemory
 from ...kernels.cache import Shelf, changed_since, digest, open_regular, source_digest
 from ...kernels.progress import report
+from ...queues.resources import default_lanes
 from .container import Container, Contents, checksum, dense
 from .contents import to_arrays
 from .messages import rebuild_error, repeat_warnings
@@ -32,16 +34,17 @@ MODULE, FAILURE = "module.tlm", "failure.json"
 
 _POLL_SECONDS = 0.02
 _WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
-_turns = threading.Semaphore(len(os.sched_getaffinity(0)))
+_OWN_FILES = ("/proc/self", "/dev/fd", "/dev/stdin")
+"""Paths below these mean something else to another process."""
 
 
-def _renew_turns() -> None:
-    """The threads that held turns do not exist in the child of a fork."""
-    global _turns
-    _turns = threading.Semaphore(len(os.sched_getaffinity(0)))
+@functools.cache
+def _turns() -> threading.Semaphore:
+    return threading.Semaphore(default_lanes())
 
 
-os.register_at_fork(after_in_child=_renew_turns)
+# The threads that held turns do not exist in the child of a fork.
+os.register_at_fork(after_in_child=_turns.cache_clear)
 
 
 def file_digest(path: Path) -> str:
@@ -99,7 +102,7 @@ def _cached(shelf: Shelf, key: str | None, path: Path) -> Contents | None:
 @contextlib.contextmanager
 def _turn() -> Iterator[None]:
     """Keeps many loads at once from starting more processes than there are CPUs."""
-    turns = _turns
+    turns = _turns()
     while not turns.acquire(timeout=_POLL_SECONDS):
         report("waiting for other imports")
     try:
@@ -110,7 +113,8 @@ def _turn() -> Iterator[None]:
 
 def _import(shelf: Shelf, key: str | None, path: Path) -> Contents:
     # An application that embeds or freezes Python has no interpreter to start.
-    if Path(sys.executable or "").name.lower().startswith("python"):
+    interpreter = Path(sys.executable or "").name.lower().startswith("python")
+    if interpreter and not any(map(path.absolute().is_relative_to, _OWN_FILES)):
         for workplace in (shelf.drafts, tempfile.TemporaryDirectory):
             with contextlib.suppress(OSError), workplace() as folder:
                 return _import_in(Path(folder), shelf, key, path)

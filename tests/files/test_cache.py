@@ -97,9 +97,13 @@ def test_the_default_place_is_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TIMELANE_CACHE", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert shelves.root() == tmp_path / "timelane"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert str(shelves.root()) == os.devnull
 
 
-def test_a_shelf_drops_what_was_used_longest_ago(cache):
+def test_a_shelf_drops_what_was_used_longest_ago(cache, monkeypatch):
     shelf = shelves.Shelf("shelf", 30)
 
     def put(key, size, used=None):
@@ -117,6 +121,8 @@ def test_a_shelf_drops_what_was_used_longest_ago(cache):
         (cache / "shelf" / name).mkdir()
     os.utime(cache / "shelf" / "draft-abandoned", (0, 0))
     assert put("e", 10) == ["a", "d", "draft-in-use", "e"]
+    monkeypatch.setattr(shelves, "MAX_ENTRIES", 1)
+    assert put("f", 1, used=time.time() + 60) == ["draft-in-use", "f"]
 
 
 def test_processes_that_share_a_small_shelf_see_only_whole_entries(cache):

@@ -141,6 +141,11 @@ def test_loading_needs_no_second_process(lack, model, reference, monkeypatch):
     assert steps_of(model, reference, normal(8, 200)) == {"scheduling"}
 
 
+def test_a_path_to_an_open_file_loads(cache, model, reference):
+    with model.open("rb") as file:
+        assert steps_of(f"/dev/fd/{file.fileno()}", reference, normal(8, 200)) == {"scheduling"}
+
+
 def test_errors_cross_intact(tmp_path, reference):
     broken = parse("g (float[2] x) => (float[2] y) { y = Conjure(x) }")
     onnx.save(broken, tmp_path / "broken.onnx")
@@ -227,7 +232,8 @@ async def test_load_raises_what_compile_does():
 
 
 def test_loads_of_one_file_at_once_share_the_cache(cache, model, reference, worker, monkeypatch):
-    monkeypatch.setattr(onnx_cache, "_turns", threading.Semaphore(1))
+    turns = threading.Semaphore(1)
+    monkeypatch.setattr(onnx_cache, "_turns", lambda: turns)
     started, modules = worker(""), []
     threads = [
         threading.Thread(target=lambda: modules.append(tl.compile(model, device=reference)))

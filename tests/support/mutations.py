@@ -131,7 +131,9 @@ def outcome(path, kind):
     with tl.Device(kind, lanes=1, memory_limit=64 << 20) as device:
         try:
             module = tl.compile(path, device=device)
-        except tl.Error:
+        except tl.Error as error:
+            if str(error).startswith("cannot compile"):
+                raise  # The verifier let through what a later step could not take.
             return "refused"
         result = "ran"
         for name, entry in module._code().entries.items():
