@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from .callbacks import LOCK
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from .execution import Execute
     from .operation import Operation
     from .timeline import Point
+
+Shapes = Sequence[tuple[str, object]]
+"""The name and shape of each input of a call."""
 
 
 class Observer:
@@ -36,8 +39,13 @@ class Observer:
     def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
         """This thread ran a host call, or a workgroup in Python."""
 
-    def ran_inline(self, device: DeviceCore, name: str, start: int, end: int) -> None:
+    def ran_inline(
+        self, device: DeviceCore, name: str, inputs: Callable[[], Shapes], start: int, end: int
+    ) -> None:
         """This thread ran a whole call of the function `name`, with no operation."""
+
+    def compiled(self) -> None:
+        """A module's commands were recorded."""
 
     def signalled(self, points: Sequence[Point]) -> None:
         """The host raised these semaphores."""

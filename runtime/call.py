@@ -12,6 +12,7 @@ from ..queues.budget import uncharge
 from ..queues.callbacks import LOCK, Callback, Notice, deliver
 from ..queues.deadlines import Deadline
 from ..queues.fence import REACHED, Fence, Watch, check_timeout, timed_out
+from ..queues.observers import Shapes
 from ..queues.operation import RUNNING, WAITING, Site
 from ..queues.pending import Pending
 from ..queues.semaphore import Milestone, Semaphore
@@ -29,6 +30,12 @@ ISSUE_AHEAD = 256
 it waits whole, which takes a fraction of the memory."""
 
 
+def input_shapes(entry: Entry, inputs: Sequence[Any]) -> Shapes:
+    arrays = (item.array if type(item) is Storage else item for item in inputs)
+    shapes = (getattr(array, "shape", "pending") for array in arrays)
+    return list(zip(entry.signature.input_names, shapes, strict=True))
+
+
 class Call(Issuer):
     """It starts once its `Pending` inputs are ready and earlier calls on its state are over.
 
@@ -37,7 +44,7 @@ class Call(Issuer):
 
     __slots__ = (
         "_entry",
-        "_name",
+        "function",
         "_outputs",
         "_inputs",
         "_sizes",
@@ -51,13 +58,15 @@ class Call(Issuer):
         "_ending",
     )
 
+    kind = "module"
+
     def __init__(
         self, instance: Instance, entry: Entry, site: Site, waker: Waker | None, on_loop: bool
     ) -> None:
         """With `on_loop` a task awaits the call, and the VM resumes on that task's loop."""
         super().__init__(instance, site, waker, on_loop)
         self._entry: Any = entry
-        self._name, self._outputs = entry.name, entry.signature.output_names
+        self.function, self._outputs = entry.name, entry.signature.output_names
         if entry.has_host_calls:
             self._context = contextvars.copy_context()
         self._frames: Frames | None = None
@@ -295,8 +304,12 @@ class Call(Issuer):
             keys = keys[1:]
         return super().outcome(keys)
 
+    def input_shapes(self) -> Shapes:
+        """Only until it starts."""
+        return input_shapes(self._entry, self._inputs)
+
     def label(self) -> str:
-        return f"call of {self._name!r}"
+        return f"call of {self.function!r}"
 
     def _needs(self, value: int) -> Sequence[Point] | None:
         parts = ((part, 1) for part in self._parts)

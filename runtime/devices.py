@@ -11,8 +11,9 @@ from ..kernels.reference import ReferenceRecording
 from ..queues.callbacks import LOCK
 from ..queues.device import CLOSED, OPEN, DeviceCore
 from ..queues.execution import Executor
+from ..queues.observers import AUDIENCE
 from ..queues.storage import Storage
-from ..scheduler.ir import Array, Program
+from ..scheduler.ir import Program
 
 KINDS = ("cpu", "sync", "reference")
 
@@ -29,9 +30,6 @@ class Recorded(Protocol):
         """For one submission. It is `ready` if it waits for nothing, and `patient` if it may wait
         for the others that its event loop is about to make.
         """
-
-    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
-        """Run on this thread, if that takes no time to speak of. Says whether all went well."""
 
 
 class Device(DeviceCore):
@@ -76,6 +74,8 @@ class Device(DeviceCore):
 
         weights = Weights()
         recordings = {each.name: NativeRecording(each, program, weights) for each in buffers}
+        for observer in AUDIENCE.observers:
+            observer.compiled()
         return {name: NativeCommands(each, self._kernel_lanes) for name, each in recordings.items()}
 
     def _kernel_lanes(self) -> Any:

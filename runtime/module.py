@@ -16,7 +16,7 @@ from ..frontends.trace import active_trace
 from ..queues.blocking import call_helpers
 from ..queues.callbacks import from_finalizer
 from ..queues.fence import REACHED, Fence, Waitable, as_fence, block_until_settled, check_timeout
-from ..queues.observers import AUDIENCE
+from ..queues.observers import AUDIENCE, Shapes
 from ..queues.operation import Site, caller_site
 from ..queues.pending import Pending
 from ..queues.queue import whole_number
@@ -24,7 +24,7 @@ from ..queues.storage import Storage
 from ..queues.wakers import Waker, current_waker, running_waker
 from ..scheduler.ir import Array, Program
 from ..scheduler.pipeline import Options
-from .call import Call
+from .call import Call, input_shapes
 from .compiled import Compiled, Entry
 from .devices import Device, default_device
 from .inline import run_inline
@@ -200,12 +200,15 @@ class Module:
 
 
 def _run_observed(entry: Entry, device: Device, args: Sequence[Any]) -> Any:
+    def shapes() -> Shapes:
+        return input_shapes(entry, entry.signature.arrange(args))
+
     start = time.monotonic_ns()
     result = run_inline(entry, device, args)
     if result is not None:
         end = time.monotonic_ns()
         for observer in AUDIENCE.observers:
-            observer.ran_inline(device, entry.name, start, end)
+            observer.ran_inline(device, entry.name, shapes, start, end)
     return result
 
 

@@ -1,0 +1,1 @@
+"""Seeing what devices do: traces and metrics."""
