@@ -75,7 +75,7 @@ class Module:
         """
         waker, entry = current_waker(), self._entry(function)
         if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            run = _run_observed if AUDIENCE.observers else run_inline
+            run = run_observed if AUDIENCE.observers else run_inline
             result = run(entry, self._instance.device, inputs)
             if result is not None:
                 await waker.checkpoint()
@@ -124,7 +124,7 @@ class Module:
         if active_trace() is not None:
             return self._embed(entry, inputs)
         if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            run = _run_observed if AUDIENCE.observers else run_inline
+            run = run_observed if AUDIENCE.observers else run_inline
             result = run(entry, self._instance.device, inputs)
             if result is not None:
                 return result
@@ -199,7 +199,9 @@ class Module:
         return entry.signature.pack(call_program(source, entry.name, arranged, self._states))
 
 
-def _run_observed(entry: Entry, device: Device, args: Sequence[Any]) -> Any:
+def run_observed(entry: Entry, device: Device, args: Sequence[Any]) -> Any:
+    """`run_inline`, for when someone is watching."""
+
     def shapes() -> Shapes:
         return input_shapes(entry, entry.signature.arrange(args))
 
