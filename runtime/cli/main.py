@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import io
 import math
 import os
 import signal
@@ -261,13 +262,15 @@ def opt(
     source = "<stdin>" if file == "-" else file
     data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
     try:
-        text = data.decode("utf-8-sig")
+        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         column = error.start - data.rfind(b"\n", 0, error.start)
         raise InputError(f"{source}:{line}:{column}: this is not UTF-8 text") from None
     names = [name for group in passes or () for name in group.replace(",", " ").split()]
     result = run_passes(text, names, source, favour)
+    if not result.strip():
+        raise InputError(f"{source}:1:1: there is no program here")
     if output is None:
         sys.stdout.write(result)
     else:

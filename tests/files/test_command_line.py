@@ -187,7 +187,7 @@ def test_bench_measures_each_concurrency(timelane):
 def test_opt_runs_passes_on_text(timelane, reference, tmp_path, monkeypatch):
     text = tl.compile(lambda x: (x.T.T + 1, x * 2)[0], X, device=reference).ir("input")
     assert "transpose" in text and "multiply" in text
-    (tmp_path / "a.ir").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "a.ir").write_bytes(f"// é\r{text}".replace("\n", "\r\n").encode("utf-8-sig"))
     assert timelane(f"opt {tmp_path}/a.ir").out == text
     result = timelane(f"opt {tmp_path}/a.ir --passes fold,prune").out
     assert "add" in result and "transpose" not in result and "multiply" not in result
@@ -232,6 +232,7 @@ def test_opt_runs_passes_on_text(timelane, reference, tmp_path, monkeypatch):
         ("inspect layers.tlm --schedule out.png", 1, "must end in .svg"),
         ("opt notes.txt", 1, "notes.txt:1:1: expected"),
         ("opt x.npy", 1, "x.npy:1:1: this is not UTF-8 text"),
+        ("opt /dev/null", 1, "1:1: there is no program here"),
         ("opt absent.ir", 1, "absent.ir: No such file"),
         ("opt notes.txt --passes conjure", 1, "there is no pass 'conjure'"),
     ],
