@@ -168,8 +168,8 @@ class Milestone(Semaphore):
 
     def reach(self) -> None:
         self._causes = ()
-        if self._error is None:
-            self.signal(1)
+        if self._error is None and not self._value:
+            fence_of((self, 1)).signal()
 
     def _describe(self, value: int) -> str:
         return str(self.name)

@@ -11,7 +11,7 @@ import numpy as np
 from ..queues.budget import uncharge
 from ..queues.callbacks import LOCK, Callback, Notice, deliver
 from ..queues.deadlines import Deadline
-from ..queues.fence import REACHED, Fence, Watch, check_timeout, timed_out
+from ..queues.fence import REACHED, Fence, Watch, check_timeout, fence_of, timed_out
 from ..queues.observers import Shapes
 from ..queues.operation import RUNNING, WAITING, Site
 from ..queues.pending import Pending
@@ -86,7 +86,8 @@ class Call(Issuer):
         timeout: float | None,
     ) -> None:
         """Check the inputs and submit, or raise and change nothing."""
-        timeout = check_timeout(timeout)
+        if timeout is not None:
+            timeout = check_timeout(timeout)
         self._inputs, self._sizes, after = self._entry.signature.accept(inputs)
         if len(wait._points) > 1 or self.device._unsettled > ISSUE_AHEAD:
             after = Fence.join(after, wait)
@@ -121,12 +122,15 @@ class Call(Issuer):
             return wait
         # These edges order calls and carry no failure: a turn ends however its call does.
         variables = [instance.variables[name] for name in self._entry.variables]
-        earlier = self.join([variable.turn for variable in variables])
+        # Variables that are used together share one turn, and a model's cache has dozens.
+        turns = {id(variable.turn): variable.turn for variable in variables}
+        earlier = self.join([*turns.values()])
         over = Milestone("the end of a call on the same state", (*earlier._points, (self, 1)))
         self._turn = earlier, over
+        turn = fence_of((over, 1))
         for variable in variables:
-            variable.turn = over.at(1)
-        return Fence.join(wait, earlier)
+            variable.turn = turn
+        return wait if earlier is REACHED else Fence.join(wait, earlier)
 
     def start(self) -> None:
         inputs, self._inputs = self._inputs, []
@@ -205,7 +209,7 @@ class Call(Issuer):
                 return False
             if not self._waker.hold(self.accept):
                 return False
-            self._offered, listener = True, self._listener
+            self._offered, listener, self._listener = True, self._listener, None
         if listener is not None:
             listener(None)
         return True

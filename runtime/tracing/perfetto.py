@@ -44,8 +44,9 @@ def _events(report: Report) -> Iterator[dict[str, Any]]:
                 if end - start > 2 * MARGIN:
                     yield complete(span, phase, start + MARGIN, end - MARGIN) | {"cat": "phase"}
     for number, (source, target, arrival) in enumerate(report.arrows, 1):
-        # Each end binds to the innermost span around it, which in the margin is not a phase.
-        end = min(max(arrival, target.start + MARGIN // 2), target.end - MARGIN // 2)
+        # Perfetto points an arrow at whichever of its two spans began later. So it ends inside
+        # the phase that follows the wait, and not in the wait, which may have begun long before.
+        end = min(arrival + 2 * MARGIN, target.end - MARGIN // 2)
         start = max(min(source.end - MARGIN // 2, end - 1), source.start)
         flow = {"name": "fence", "cat": "fence", "id": number}
         yield {"ph": "s", **flow, **place(source, start)}

@@ -60,6 +60,9 @@ class Loaded:
         starts, ends = ({e["id"]: e for e in by_phase[phase]} for phase in "sf")
         assert starts.keys() == ends.keys()
         assert all(starts[key]["ts"] <= ends[key]["ts"] for key in starts)
+        for end in ends.values():
+            around = (e for e in by_phase["X"] if e["tid"] == end["tid"] and e["ts"] <= end["ts"])
+            assert max(e["ts"] for e in around) >= starts[end["id"]]["ts"] - 0.1, "it would flip"
         self.arrows = {(self._around(starts[key]), self._around(ends[key])) for key in starts}
         counters = defaultdict(list)
         for event in by_phase["C"]:
