@@ -32,10 +32,7 @@ def delegate(
     if subgraphs(node) or any(isinstance(item, tuple) for item in inputs):
         raise refuse(reason)
     model, operands, sizes = _isolate(node, opsets, inputs)
-    try:
-        inferred = shape_inference.infer_shapes(model, strict_mode=True).graph.output
-    except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise refuse(f"its inputs or attributes are malformed: {str(error).strip()}") from None
+    inferred = shape_inference.infer_shapes(model, strict_mode=True).graph.output
     hints = [hint for hint, name in zip(declared, node.output, strict=True) if name]
     try:
         outlines = [_outline(a.type, b, sizes) for a, b in zip(inferred, hints, strict=True)]

@@ -22,6 +22,7 @@ from .delegation import delegate
 from .node import NEWEST_OPSET, OPERATORS, Node, NoLowering
 from .reading import is_absurd, read_sparse_tensor, read_tensor
 from .schemas import Opsets, body_of, check_node, defaults_of, opsets_of, schema_of
+from .sizes import shortened
 
 __all__ = ["Namespace", "operators"]
 
@@ -77,7 +78,11 @@ class Namespace:
                         self.values[name] = _settled(results[position])
             except Error:
                 raise
-            except _MALFORMED as error:
+            except (
+                *_MALFORMED,
+                onnx.shape_inference.InferenceError,
+                onnx.checker.ValidationError,
+            ) as error:
                 raise refuse(f"its inputs or attributes are malformed: {error}") from error
         trace.location = outer
         return [self._lookup(name) for name in outputs]
@@ -187,4 +192,4 @@ def _settled(result: Any) -> Any:
     value: Value = lift(result).value
     if is_absurd([size for size in value.shape if isinstance(size, int)]):
         raise refuse(f"its result has an impossible shape, {value.type}")
-    return Tracer(value)
+    return Tracer(shortened(value))

@@ -37,8 +37,8 @@ def _by_the_evaluator(model, feeds, expected):
     return ReferenceEvaluator(model).run(None, feeds), 0
 
 
-def _to_half_precision(model, feeds, expected):
-    return expected, np.finfo(np.float16).eps
+def _to_the_last_place(model, feeds, expected):
+    return expected, np.finfo(expected[0].dtype).eps * np.abs(expected[0]).max()
 
 
 DIFFERENT = {
@@ -47,7 +47,9 @@ DIFFERENT = {
     # These graphs lose, in their own dtype, the digits that the case asks for.
     "logsoftmax_small_log_probability_.*_expanded(_ver18)?": _by_the_evaluator,
     # The case rounds to float16 after each step of its softmax.
-    "attention_4d_causal_fp16(_expanded)?": _to_half_precision,
+    "attention_4d_causal_fp16(_expanded)?": _to_the_last_place,
+    # Where the answer is 0, the case has the rounding error of a float32 FFT.
+    "dft_inverse(_opset19)?": _to_the_last_place,
 }
 """Cases that count as not passed, and what they must agree with instead."""
 
@@ -72,7 +74,7 @@ def eligible_cases():
     ]
 
 
-def _array(item):
+def as_array(item):
     return numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
 
 
@@ -81,14 +83,16 @@ def run_case(case, device):
     ((inputs, outputs),) = case.data_sets
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
-    feeds = {info.name: _array(item) for info, item in zip(model.graph.input, inputs, strict=True)}
+    feeds = {
+        info.name: as_array(item) for info, item in zip(model.graph.input, inputs, strict=True)
+    }
     for name in feeds.keys() & BOUND:
         model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
     with warnings.catch_warnings(action="ignore"):
         module = tl.compile(model, device=device)
         results = module(feeds, timeout=60)
     results = results if isinstance(results, tuple) else (results,)
-    outputs, slack = list(map(_array, outputs)), 0
+    outputs, slack = list(map(as_array, outputs)), 0
     other = next(
         (f for name, f in DIFFERENT.items() if re.fullmatch(f"test_{name}", case.name)), None
     )

@@ -20,7 +20,7 @@ import onnx
 from onnx import numpy_helper
 
 import timelane as tl
-from support.node_cases import eligible_cases
+from support.node_cases import as_array, eligible_cases
 from timelane.frontends.onnx_import.reading import parse_model
 
 MAX_BYTES = 6 << 30
@@ -71,7 +71,7 @@ def mutant(chance):
     case = chance.choice(eligible_cases())
     model, feeds = onnx.ModelProto.FromString(case.model.SerializeToString()), {}
     for info, item in zip(model.graph.input, case.data_sets[0][0], strict=True):
-        feeds[info.name] = np.asarray(item)
+        feeds[info.name] = as_array(item)
         if info.name in ("axes", "axis") or chance.random() < 0.4:
             model.graph.initializer.append(numpy_helper.from_array(feeds[info.name], info.name))
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):

@@ -3,6 +3,7 @@
 from . import (
     control,
     elementwise,
+    fourier,
     indexing,
     linear,
     normalization,
@@ -11,6 +12,7 @@ from . import (
     recurrent,
     reductions,
     resize,
+    sampling,
     sequences,
     shapes,
 )
@@ -18,6 +20,7 @@ from . import (
 __all__ = [
     "control",
     "elementwise",
+    "fourier",
     "indexing",
     "linear",
     "normalization",
@@ -26,6 +29,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
+    "sampling",
     "sequences",
     "shapes",
 ]

@@ -11,7 +11,7 @@ from ...shaping import conform, piece
 from ...trace import require
 from ...tracer import Tracer, as_dim, as_size
 from ..node import Node, along, count_up, known, operator
-from .shapes import named
+from ..sizes import named
 
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,

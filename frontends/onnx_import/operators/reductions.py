@@ -12,7 +12,8 @@ from ...shaping import piece
 from ...trace import require
 from ...tracer import Tracer, as_dim
 from ..node import OPERATORS, Node, along, count_up, operator, widened
-from .shapes import named, pad_axis
+from ..sizes import named
+from .shapes import pad_axis
 
 
 def highest(x: Any, axes: Any, keepdims: bool = False) -> Any:

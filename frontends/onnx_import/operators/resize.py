@@ -10,8 +10,8 @@ from ....scheduler import dims
 from ...numpy_api.registry import axes_of
 from ...tracer import as_dim, as_shape, as_size, lift
 from ..node import Node, along, count_up, known, operator, widened
+from ..sizes import named
 from ..windows import channels_first, channels_last
-from .shapes import named
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-def _cubic(distance: Any, a: float) -> Any:
+def cubic_weight(distance: Any, a: float) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -106,7 +106,9 @@ def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
     taps = np.floor(sources)[:, None] + (count_up(2 * radius) + 1 - radius)
     distance = abs(taps - sources[:, None]) * squeeze
     cubic = node["mode"] == "cubic"
-    weights = _cubic(distance, node["cubic_coeff_a"]) if cubic else np.maximum(1 - distance, 0)
+    weights = (
+        cubic_weight(distance, node["cubic_coeff_a"]) if cubic else np.maximum(1 - distance, 0)
+    )
     if node.get("exclude_outside"):
         weights = np.where((taps >= 0) & (taps < axis.old), weights, 0)
     if node.get("exclude_outside") or node.get("antialias"):

@@ -11,19 +11,10 @@ from ....scheduler.dims import Dim
 from ...numpy_api.arranging import arange, full
 from ...numpy_api.registry import axis_of
 from ...shaping import piece
-from ...trace import add_op, current, require
+from ...trace import require
 from ...tracer import Tracer, as_dim, as_shape, as_size, lift
 from ..node import Node, count_up, dtype_of, known, operator, widened
-
-
-def named(size: Dim, problem: str) -> Dim:
-    """A symbol for a size that must not be negative, so that later sizes stay short."""
-    require(size, ">=", problem)
-    if isinstance(size, int) or dims.nonnegative(size):
-        return size
-    name = current().namer.fresh("size")
-    add_op("define", value=size, binds=(name,))
-    return name
+from ..sizes import named
 
 
 @operator("Constant")

@@ -167,3 +167,14 @@ def test_all_unsupported_operators_are_listed_at_once():
         tl.CompileError, match=r"Multinomial, Nonsense, com\.example\.First, local\.Missing"
     ):
         tl.compile(model)
+
+
+def test_sizes_stay_short_through_many_layers_that_slice_and_broadcast(make_device):
+    layers = "".join(
+        f"a{n} = Slice(x{n}, one, last) b{n} = Pad(a{n}, pads) x{n + 1} = Add(b{n}, y) "
+        for n in range(30)
+    )
+    constants = {"one": [1], "last": [-1], "pads": [0, 2]}
+    model = parse(f"g (float[n] x0, float[m] y) => (x30) {{ {layers} }}", **constants)
+    calls = ({"x0": normal(40), "y": normal(size)} for size in (1, 40))
+    assert_matches(model, *calls, device=make_device("reference"))

@@ -83,6 +83,11 @@ SLIDING = [
     case("ConvInteger", U8, levels(np.uint8, 5, 8, 3, 3), np.uint8(9), np.uint8(200), pads=[1] * 4),
 ]
 OTHERS = [
+    case("STFT", normal(2, 99, 1), np.int64(5), abs(normal(20)), varying=(0, 1)),
+    case("DFT", normal(2, 9, 3, 2), np.int64(12), np.int64(1), inverse=1, varying=(0, 1, 2)),
+    case("GridSample", IMAGE, normal(2, 5, 4, 2)),
+    case("GridSample", IMAGE, normal(2, 5, 4, 2), mode="cubic", padding_mode="reflection"),
+    case("GridSample", VOLUME, normal(1, 2, 5, 4, 3), padding_mode="border", align_corners=1),
     case("Gemm", normal(5, 33), normal(17, 33), normal(17), transB=1, alpha=0.5, beta=2.0),
     case(
         "MatMulInteger",
@@ -181,8 +186,8 @@ def test_convolutions_of_fixed_size(operator, inputs, options, device):
 
 @pytest.mark.parametrize(("operator", "inputs", "options"), OTHERS)
 def test_with_sizes_that_vary(operator, inputs, options, cpu):
-    varying = range(inputs[0].ndim)
-    assert_matches(*single(operator, *inputs, varying=varying, **options), device=cpu)
+    options = {"varying": range(inputs[0].ndim), **options}
+    assert_matches(*single(operator, *inputs, **options), device=cpu)
 
 
 def test_an_image_smaller_than_the_window_is_refused(cpu):

@@ -1,0 +1,62 @@
+"""Reading an image at any coordinates."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from ..node import Node, NoLowering, along, count_up, operator, widened
+from ..windows import channels_first, channels_last
+from .resize import cubic_weight
+
+_RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}
+
+
+def _reflected(position: Any, low: Any, high: Any) -> Any:
+    span = high - low
+    folded = span - abs(abs(position - low) % (2 * span) - span)
+    return np.where(span > 0, low + folded, low)
+
+
+def _taps(node: Node, coordinate: Any, size: Any) -> list[tuple[Any, Any]]:
+    """The positions along one axis that a coordinate from -1 to 1 reads, and their weights."""
+    radius, padding = _RADII[node["mode"]], node["padding_mode"]
+    last = np.zeros_like(coordinate, shape=()) + (size - 1)
+    margin = 0 if node["align_corners"] else 0.5
+    position = (coordinate + 1) / 2 * (last + 2 * margin) - margin
+
+    def padded(at: Any) -> Any:
+        if padding == "zeros":
+            return at
+        inside = {"border": at, "reflection": _reflected(at, -margin, last + margin)}[padding]
+        return np.clip(inside, 0, last)
+
+    if radius < 2:
+        position = padded(position)
+    places = [np.floor(position) + offset for offset in range(1 - radius, 1 + radius)]
+    if radius == 0:
+        taps = [(np.rint(position), np.ones_like(position))]
+    elif radius == 1:
+        taps = [(at, 1 - abs(at - position)) for at in places]
+    else:
+        taps = [(padded(at), cubic_weight(abs(at - position), -0.75)) for at in places]
+    return [
+        (np.clip(at.astype(np.int64), 0, size - 1), np.where((at >= 0) & (at <= last), weight, 0))
+        for at, weight in taps
+    ]
+
+
+@operator("GridSample")
+def grid_sample(node: Node, x: Any, grid: Any) -> Any:
+    if x.ndim > 5 or (x.dtype.kind != "f" and node["mode"] != "nearest"):
+        raise NoLowering("it has more than three axes to sample, or blends integers")
+    image, batch = channels_last(widened(x)), along(count_up(x.shape[0]), 0, grid.ndim - 1)
+    coordinates = np.moveaxis(widened(grid), -1, 0)[::-1]
+    axes = [_taps(node, *pair) for pair in zip(coordinates, x.shape[2:], strict=True)]
+    total = 0
+    for corner in itertools.product(*axes):
+        places, weights = zip(*corner, strict=True)
+        weight, found = math.prod(weights)[..., None], image[(batch, *places)]
+        total = total + np.where(weight == 0, 0, found * weight.astype(image.dtype))
+    return channels_first(total).astype(x.dtype)
