@@ -1,20 +1,27 @@
 """What `timelane bench` measures."""
 
 import asyncio
+import math
 import time
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from .display import print_table, show_seconds, working
+from ..tracing.session import trace
+from .display import counted, print_table, show_seconds, working
 
 MAX_CALLERS = 10_000
+MAX_TRACED_CALLS = 100
+"""Few enough that a trace has room for all their workgroups."""
 
 Invoke = Callable[[], Awaitable[object]]
 
 
-async def _measure(invoke: Invoke, callers: int, seconds: float) -> tuple[Sequence[float], float]:
+async def _measure(
+    invoke: Invoke, callers: int, seconds: float, enough: float = math.inf
+) -> tuple[Sequence[float], float]:
     """The latency of each call, and the time that all took. Each caller makes at least one."""
     latencies = array("d")
 
@@ -24,7 +31,7 @@ async def _measure(invoke: Invoke, callers: int, seconds: float) -> tuple[Sequen
             await invoke()
             after = time.perf_counter()
             latencies.append(after - before)
-            if after >= start + seconds:
+            if after >= start + seconds or len(latencies) >= enough:
                 return
 
     start = time.perf_counter()
@@ -42,3 +49,26 @@ def print_latencies(invoke: Invoke, concurrency: Sequence[int], seconds: float) 
         quantiles = map(show_seconds, np.percentile(latencies, (50, 90, 99)))
         rows.append((callers, len(latencies), f"{len(latencies) / elapsed:.1f}", *quantiles))
     print_table(rows, ">>>>>>")
+
+
+def print_dispatches(invoke: Invoke, seconds: float, top: int) -> None:
+    with working("timing dispatches"), trace(None) as traced:
+        calls = len(asyncio.run(_measure(invoke, 1, seconds, MAX_TRACED_CALLS))[0])
+    total = sum(each.seconds for each in traced.dispatches)
+    if not total:
+        return
+    rows: list[Sequence[object]] = [("per call", "share", "runs", "dispatch", "source")]
+    for name, location, runs, spent in traced.dispatches[:top]:
+        cost = show_seconds(spent / calls), f"{spent / total:.1%}", f"{runs / calls:.3g}"
+        rows.append((*cost, name, location))
+    if rest := traced.dispatches[top:]:
+        spent = sum(each.seconds for each in rest)
+        cost = show_seconds(spent / calls), f"{spent / total:.1%}", ""
+        rows.append((*cost, counted(len(rest), "other"), ""))
+    print()
+    print_table(rows, ">>><<")
+
+
+def write_trace(invoke: Invoke, callers: int, seconds: float, path: Path) -> None:
+    with working("recording a trace"), trace(path):
+        asyncio.run(_measure(invoke, callers, seconds, MAX_TRACED_CALLS))

@@ -22,8 +22,9 @@ from ...scheduler.opt import PASS_NAMES, run_passes
 from ...scheduler.pipeline import schedule
 from ..devices import Device
 from ..module import Module
+from ..tracing.session import trace
 from . import arrays, summary
-from .bench import MAX_CALLERS, print_latencies
+from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type, working
 from .models import load_model
 from .picture import draw
@@ -69,6 +70,10 @@ FunctionName = Annotated[
 Kind = Annotated[Literal["cpu", "sync", "reference"], Option(help="The kind of device.")]
 Lanes = Annotated[
     int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
+]
+TracePath = Annotated[
+    Path | None,
+    Option("--trace", help="Record a trace: a page if this ends in .html, else JSON for Perfetto."),
 ]
 Favour = Annotated[
     Literal["concurrency", "memory"], Option(help="What to prefer when ordering kernels.")
@@ -126,12 +131,13 @@ def run(
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up on the call after this long.")
     ] = None,
+    trace_path: TracePath = None,
     device: Kind = "cpu",
     lanes: Lanes = None,
     favour: Favour = "concurrency",
 ) -> None:
     """Call a model once, and show or save its results."""
-    _check_folders(output)
+    _check_folders(output, trace_path)
     with _loaded(model, device, lanes, favour) as module:
         name = _function_of(module, function)
         signature = module._entry(name).signature
@@ -140,7 +146,7 @@ def run(
             arrays.check_output_path(output, names)
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
         given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
-        with working("running"):
+        with working("running"), trace(trace_path) if trace_path else contextlib.nullcontext():
             returned = module(*given, function=name, timeout=timeout)
     results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
     if output is not None:
@@ -221,6 +227,8 @@ def bench(
         str, Option("--concurrency", "-c", metavar="N,N,...", help="How many callers at once.")
     ] = "1,4,16",
     seconds: Annotated[float, Option(min=0, max=86400, help="How long to measure each.")] = 2,
+    top: Annotated[int, Option(min=0, help="How many of the slowest dispatches to list.")] = 15,
+    trace_path: TracePath = None,
     size: Sizes = None,
     shape: Shapes = None,
     fill: Fill = False,
@@ -237,6 +245,7 @@ def bench(
         raise typer.BadParameter(problem, param_hint="'--concurrency'")
     if math.isnan(seconds):
         raise typer.BadParameter("it must be a number", param_hint="'--seconds'")
+    _check_folders(trace_path)
     with _loaded(model, device, lanes, favour) as module:
         name = _function_of(module, function)
         signature = module._entry(name).signature
@@ -244,6 +253,10 @@ def bench(
         given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
         invoke = functools.partial(module.invoke, *given, function=name)
         print_latencies(invoke, levels, seconds)
+        if top:
+            print_dispatches(invoke, seconds, top)
+        if trace_path is not None:
+            write_trace(invoke, max(levels), seconds, trace_path)
 
 
 @app.command(epilog=f"The passes, in the order of the pipeline: {', '.join(PASS_NAMES)}.")

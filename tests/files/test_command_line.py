@@ -1,6 +1,7 @@
 """The `timelane` command."""
 
 import io
+import json
 import os
 import pty
 import re
@@ -182,6 +183,24 @@ def test_bench_measures_each_concurrency(timelane):
         ["1", "1"],
         ["3", "3"],
     ]
+
+
+def test_bench_shares_the_time_among_dispatches(timelane):
+    table = timelane("bench layers.tlm named.npz --seconds 0 --top 1").out.split("\n\n")[1]
+    _, slowest, others = table.splitlines()
+    assert "test_command_line.py:" in slowest and "other" in others
+    assert sum(map(float, re.findall(r"([\d.]+)%", table))) == pytest.approx(100, abs=0.11)
+
+
+@pytest.mark.parametrize(("command", "calls"), [("run", 1), ("bench -c 3 --seconds 0", 3)])
+def test_calls_can_be_traced(command, calls, timelane, tmp_path):
+    timelane(f"{command} layers.tlm named.npz --trace {tmp_path}/a.json")
+    events = json.loads((tmp_path / "a.json").read_text())["traceEvents"]
+    names = [event.get("name", "") for event in events]
+    assert sum("main" in name and "call" in name for name in names) == calls
+    assert any("matmul" in name for name in names)
+    timelane(f"{command} layers.tlm named.npz --trace {tmp_path}/a.html")
+    assert "matmul" in (tmp_path / "a.html").read_text()
 
 
 def test_opt_runs_passes_on_text(timelane, reference, tmp_path, monkeypatch):
