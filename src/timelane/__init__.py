@@ -24,6 +24,7 @@ from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
 from .runtime.pipeline.interface import pipeline, stage
+from .runtime.tracing.session import trace
 
 __all__ = [
     "Buffer",
@@ -54,6 +55,7 @@ __all__ = [
     "pipeline",
     "scan",
     "stage",
+    "trace",
     "wait_any",
     "while_loop",
 ]
