@@ -14,7 +14,7 @@ from ..frontends.helpers import HostFunction
 from ..queues.allocation import Alloca, Dealloca
 from ..queues.budget import free, unuse, use
 from ..queues.callbacks import LOCK, Callback, Notice, deliver
-from ..queues.execution import Execute, Executor
+from ..queues.execution import Execute
 from ..queues.fence import REACHED, Fence, fence_of
 from ..queues.host_call import HostCall
 from ..queues.operation import RETIRED, Operation, Site
@@ -22,7 +22,8 @@ from ..queues.storage import Storage
 from ..queues.wakers import Waker
 from .devices import Device, Recorded
 from .instance import Instance
-from .variables import Variable, undo
+from .journal import Journal
+from .variables import Variable
 
 MAX_AHEAD = 24
 """How many operations a loop may have in flight before it waits for the oldest."""
@@ -72,7 +73,7 @@ class Issuer(Operation):
         self._when_idle: Callback | None = None
         self._taken: list[weakref.ref[Storage]] = []
         self._stores: tuple[tuple[Variable, Storage, Fence], ...] = ()
-        self._journal: list[tuple[Executor, int, list[Storage], tuple[Any, ...]]] = []
+        self._journal: Journal | None = None
 
     def _issue(self, part: Operation, wait: Fence) -> Fence:
         with LOCK:
@@ -157,8 +158,8 @@ class Issuer(Operation):
         undoable: Sequence[tuple[Any, ...]],
     ) -> Fence:
         executor = commands.executor(sizes, storages, wait.reached, self._on_loop)
-        for wave, slots, *how in undoable:
-            self._journal.append((executor, wave, [storages[slot] for slot in slots], tuple(how)))
+        if undoable and self._journal is not None:
+            self._journal.note(executor, storages, undoable)
         return self._issue(Execute(self.device, self.site, self, executor, storages), wait)
 
     def host_call(
@@ -172,6 +173,9 @@ class Issuer(Operation):
 
     def load(self, name: str) -> tuple[Storage, Fence]:
         variable = self._instance.variables[name]
+        if self._journal is None:
+            self._journal = Journal()
+        self._journal.watch(variable.storage)
         return variable.storage, variable.ready
 
     def store(self, name: str, storage: Storage, ready: Fence) -> None:
@@ -182,6 +186,8 @@ class Issuer(Operation):
         """Once an iteration: what to wait for, so as not to run far ahead or hog the thread."""
         with LOCK:
             parts = self._parts = [p for p in self._parts if p.state is not RETIRED or not p._value]
+        if self._journal is not None and self._journal.is_full:
+            return self.join([part.fence for part in parts])
         for part in parts:
             if part._error is not None or len(parts) > MAX_AHEAD:
                 return part.fence
@@ -193,11 +199,15 @@ class Issuer(Operation):
             self._laps = 0
         return TURN
 
+    def paced(self) -> None:
+        """What `pace` gave has been reached."""
+        if self._journal is not None and self._journal.is_full:
+            self._journal.compact()
+
     def _roll_back(self) -> None:
         """Undo the call's writes to state. None of its kernels may be running."""
-        for executor, wave, storages, how in reversed(self._journal):
-            if executor.progress >= wave:
-                undo(storages, *how)
+        if self._journal is not None:
+            self._journal.roll_back()
 
     def _free_all(self) -> None:
         """Take back the call's memory now, though a traceback or a lane may still refer to it."""
@@ -206,7 +216,7 @@ class Issuer(Operation):
                 free(storage)
 
     def release(self) -> None:
-        self._parts, self._taken, self._journal, self._stores = [], [], [], ()
+        self._parts, self._taken, self._journal, self._stores = [], [], None, ()
         self._waker = self._context = None
 
 

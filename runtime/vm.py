@@ -118,7 +118,7 @@ class _Translator:
             case "jump.zero":
                 return [f"if not {operands[0]}: at = {attr('label')}; continue"]
             case "pace":
-                return ["if (fence := call.pace()) is not None: yield fence"]
+                return ["if (fence := call.pace()) is not None: yield fence; call.paced()"]
             case "call":
                 arguments = ", ".join(["call", *operands, *map(self._text, attrs["sizes"])])
                 learnt = [f"shapes[{int(slot)}][{int(axis)}]" for slot, axis in attrs["learns"]]

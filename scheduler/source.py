@@ -4,7 +4,7 @@ Together with the pass that guards symbolic sizes, they keep every kernel inside
 """
 
 from . import dims
-from .dims import Symbol
+from .dims import MAX_WORD, Symbol
 from .ir import (
     CONTROL,
     Function,
@@ -26,8 +26,13 @@ _COMPUTING = ("for", "define")
 _GLOBAL = ("global.load", "global.store")
 _HOST = ("require", "item", "host_call")
 _ALLOWED = frozenset((*TENSOR_OPS, *_BINDERS, *TERMINATORS, *_GLOBAL, *_HOST))
-_SCHEDULED = frozenset(("journal", "packed", "summed", "transfer", "alone"))
-"""Attributes by which one pass promises something to a later one."""
+_ATTRIBUTES = frozenset(
+    (
+        *("value", "axis", "axes", "combine", "starts", "steps", "dropped", "step", "dilation"),
+        *("binds", "count", "callee", "name", "relation", "message", "fn"),
+    )
+)
+"""Any other is a promise from one pass to a later one, which a file must not be able to make."""
 
 
 def verify_source(program: Program) -> None:
@@ -72,9 +77,11 @@ def _check_head(function: Function) -> None:
 def _check_op(op: Op, program: Program) -> None:
     check(op.name in _ALLOWED, "cannot be part of a saved program")
     check(not any(map(is_time, (*op.operands, *op.results))), "has been scheduled already")
-    check(_SCHEDULED.isdisjoint(op.attrs), "has an attribute that only the scheduler may set")
+    check(_ATTRIBUTES.issuperset(op.attrs), "has an attribute that only the scheduler may set")
     check("binds" not in op.attrs or op.name in _BINDERS, "cannot bind a size")
     _check_names(op.binds)
+    if op.name in TENSOR_OPS:
+        check(all(map(_fits_word, op.attrs.values())), "has a number of more than 64 bits")
     if "dropped" in op.attrs:
         rank = len(op.operands[0].shape) if op.name in ("slice", "update") else 0
         dropped = op.attrs["dropped"]
@@ -84,6 +91,12 @@ def _check_op(op: Op, program: Program) -> None:
         _check_binds(op)
     if op.name == "call":
         _check_learnt(op, program.functions[op.attrs["callee"]])
+
+
+def _fits_word(attr: object) -> bool:
+    if isinstance(attr, tuple):
+        return all(map(_fits_word, attr))
+    return not isinstance(attr, int) or -MAX_WORD - 1 <= attr <= MAX_WORD
 
 
 def _check_binds(op: Op) -> None:

@@ -43,6 +43,10 @@ def _place(block: Block, start: Value) -> None:
     for op in block.ops:
         if op.name in ("yield", "return"):
             op.operands.append(join(issued, ops))
+        elif op.name == "item" and storage_of(op.operands[0]).op is None:
+            # An argument, of the function or of a loop, is ready only when the block may start.
+            ops.append(Op("await", [op.operands[0], start], [op.operands[0].type]))
+            op.operands = [ops[-1].result]
         elif op.name == "global.store":
             op.operands.append(join([], ops))
         if op.name not in ("execute", "host_call", "call", "global.load", "if", *LOOPS):

@@ -69,6 +69,10 @@ def slices_by_a_counter(x, k):
     return tl.while_loop(lambda c: c[0] < k, step, (0, np.float32(0)))[1]
 
 
+def scans_with_a_carry_that_the_host_reads(x, k):
+    return tl.scan(lambda at, v: (at + 1, tl.asarray(x)[:at].sum()), k, x)
+
+
 def scans(x, k):
     last, (sums, rows) = tl.scan(lambda c, v: (c + v[0], (c, c * x + v[1])), np.float32(1), (x, -x))
     return last, sums, rows
@@ -109,6 +113,7 @@ CALLS = [(floats(n), np.int64(k)) for n, k in [(0, 2), (1, 0), (4, 1), (7, 4)]]
         python_numbers_as_carries,
         fills_an_array_in_a_loop,
         slices_by_a_counter,
+        scans_with_a_carry_that_the_host_reads,
         scans,
         scans_for_the_carry_alone,
         loops_in_loops,
@@ -233,6 +238,44 @@ def test_a_call_that_fails_leaves_the_state_as_it_was(device):
     with pytest.raises(tl.InputError, match="index 9"):
         module(np.array([2, 2, 1, 9, 3]))
     assert module(np.array([3])).tolist() == [1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "sim"])
+def test_undoing_a_long_loop_takes_no_more_memory_than_the_state(kind, make_device):
+    table, other = tl.State(np.zeros((4, 512), np.int64)), tl.State(np.zeros(3, np.int64))
+
+    def write(carry, row):
+        for state, at in ((table, row), (other, slice(1))):
+            held = state.get()
+            held[at] += 1
+            state.set(held)
+        return carry, None
+
+    def step(rows):
+        tl.scan(write, 0, rows)
+        return table.get()[:, 0], other.get()
+
+    device = make_device(kind, memory_limit=1 << 18)
+    module, rows = tl.compile(step, tl.Spec("n", "int64"), device=device), np.arange(200) % 4
+    assert module(rows)[0].tolist() == [50] * 4
+    with pytest.raises(tl.InputError, match="index 9"):
+        module(np.append(rows, 9))
+    assert [each.tolist() for each in module(rows[:1])] == [[51, 50, 50, 50], [201, 0, 0]]
+
+
+@pytest.mark.anyio
+async def test_the_host_reads_no_input_before_the_fence_that_the_call_waits_for(cpu):
+    module = tl.compile(lambda x, k: x[:k], VECTOR, NUMBER, device=cpu)
+    length, filled = np.zeros((), np.int64), tl.Semaphore().at(1)
+
+    async def call():
+        assert len(await module.invoke(floats(5), length, wait=filled)) == 3
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call)
+        await anyio.wait_all_tasks_blocked()
+        length[...] = 3
+        filled.signal()
 
 
 def test_a_module_in_a_traced_function_is_inlined(device):

@@ -94,6 +94,7 @@ COUNTED = """private @f(%i: i64[]) {
     ("text", "problem"),
     [
         (program("%y = slice(%x) <starts = [0, 2], steps = [1, 1]> : f32[n, 3]"), "out of bounds"),
+        (program(f"%y = size() <value = {10**30}> : i64[]"), "more than 64 bits"),
         (program("%y = reshape(%i) : i64[2]"), "changes the number of elements"),
         (program("%y = broadcast(%x) : f32[n, 8]"), "cannot stretch 4 to 8"),
         (program("%y = view(%x) <offset = 4096> : f32[4]"), "cannot be part of a saved program"),

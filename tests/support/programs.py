@@ -66,6 +66,7 @@ EXPRESSIONS = {
         "tame({m}[{k} :].sum(0))",
         "tame({m}[{m}[:, 0] > 0].sum(0))",
         "tame(tl.cond({k} % 2 == 0, lambda: {m}[1:], lambda: {m}).sum(0))",
+        "tame(x[: {k}].sum(0))",
         "table.get().max(0)",
         "table.get()[{k} % 4].copy()",
     ],
@@ -165,7 +166,7 @@ class Writer:
     def control(self, names, depth):
         made = {kind: self.name(kind) for kind in "mvk"}
         results, given = ", ".join(made.values()), self.fill("{m}, {v}, {k}", names)
-        values = "tame({m}), tame({v}), {k}"
+        values = "tame({m}), tame({v}), " + self.random.choice(["{k}", "({k} + 1) % 7"])
         match self.random.choice(["cond", "while", "scan"]):
             case "cond":
                 arms = [self.body("*a", "{} = a", names, depth, values) for _ in range(2)]
