@@ -7,7 +7,9 @@ from .timeline import Point, settled
 
 MAX_LINES = 40
 MAX_POINTS = 20_000
-"""An explanation looks at no more of the graph than this, so that a timeout stays cheap."""
+"""An explanation looks at no more of the graph than this."""
+TIMEOUT_POINTS = 100
+"""That of a timeout looks at less, because thousands in one chain may expire together."""
 
 
 def upstream(points: Iterable[Point]) -> Iterator[tuple[Point, Sequence[Point] | None]]:
@@ -23,17 +25,19 @@ def upstream(points: Iterable[Point]) -> Iterator[tuple[Point, Sequence[Point] |
             stack.extend(needs or ())
 
 
-def explain(points: Iterable[Point]) -> str:
+def explain(points: Iterable[Point], limit: int = MAX_POINTS) -> str:
     """A tree of what `points` wait for, followed by the causes that could make that a hang."""
     with LOCK:
-        walk = _Walk()
+        walk = _Walk(limit)
         for point in points:
-            if len(walk.seen) >= MAX_POINTS:
+            if len(walk.seen) >= limit:
                 break
             walk.visit(point)
     lines = walk.lines[:MAX_LINES]
     if len(walk.lines) > MAX_LINES:
         lines.append(f"... and at least {len(walk.lines) - MAX_LINES} more")
+    if len(walk.seen) >= limit and not walk.causes:
+        lines.append("the cause may lie further up: `device.explain()` starts from the oldest work")
     return "\n".join(lines + walk.causes[:MAX_LINES])
 
 
@@ -42,7 +46,8 @@ def _name(point: Point) -> str:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self.lines: list[str] = []
         self.causes: list[str] = []
         self.seen: set[Point] = set()
@@ -51,7 +56,7 @@ class _Walk:
         if root in self.seen:
             return
         path: dict[Point, Iterator[Point]] = {root: self._enter(root, "", 0)}
-        while path and len(self.seen) < MAX_POINTS:
+        while path and len(self.seen) < self._limit:
             parent = next(reversed(path))
             point = next(path[parent], None)
             if point is None:

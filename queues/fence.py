@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ..errors import ExecutionError, InputError
 from .blocking import ThreadSleeper, call_helpers, refuse_deadlock
 from .callbacks import LOCK, Callback, Notice, deliver
-from .explain import explain
+from .explain import TIMEOUT_POINTS, explain
 from .observers import AUDIENCE
 from .timeline import Point, Timeline
 from .wakers import current_waker
@@ -152,7 +152,8 @@ def failed_through(root: BaseException) -> ExecutionError:
 
 
 def timed_out(timeout: float | None, fence: Fence) -> TimeoutError:
-    return TimeoutError(f"timed out after {timeout} s waiting for:\n{fence.explain()}")
+    text = explain(fence._points, TIMEOUT_POINTS)
+    return TimeoutError(f"timed out after {timeout} s waiting for:\n{text}")
 
 
 def check_timeout(timeout: float | None) -> float | None:

@@ -50,6 +50,8 @@ def test_it_stays_short_but_gives_the_cause_of_a_long_chain(cpu):
     for text in (last.explain(), cpu.explain()):
         assert len(text.splitlines()) < 100
     assert "nobody is due to signal semaphore 'start'" in cpu.explain()
+    with pytest.raises(TimeoutError, match=r"further up: `device\.explain"):
+        last.wait_blocking(0)
 
 
 def test_it_says_when_nothing_is_wrong(any_device):
