@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from ...errors import CompileError, InputError
+from ...errors import CompileError, InputError, OutOfMemory
 from ...scheduler.ir import Program
 from ..capture import trace_function
 from ..spec import Spec
@@ -36,7 +36,10 @@ def import_model(model: onnx.ModelProto) -> Program:
     trace = Trace()
     trace.copies_arrays = False
     trace.location = "the graph"
-    trace_function(trace, "main", inputs, run)
+    try:
+        trace_function(trace, "main", inputs, run)
+    except MemoryError as error:
+        raise OutOfMemory(f"{trace.location}: there is not enough memory to import it") from error
     return trace.program
 
 

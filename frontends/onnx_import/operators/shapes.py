@@ -157,21 +157,19 @@ def pad_axis(
     x: Any, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Any = 0
 ) -> Any:
     """A negative width takes elements away."""
-
-    def crop(x: Any) -> Any:
-        problem = "it would take away more elements than there are"
-        front, back = (named(dims.maximum(-width, 0), problem) for width in (before, after))
-        if front == back == 0:
-            return x
-        return Tracer(
-            piece(x.value, axis, front, named(x.value.shape[axis] - front - back, problem))
-        )
-
+    problem, size = "it would take away more elements than there are", x.value.shape[axis]
+    front, back = (dims.maximum(-width, 0) for width in (before, after))
     widths = [(0, 0)] * x.ndim
     widths[axis] = as_size(dims.maximum(before, 0)), as_size(dims.maximum(after, 0))
+
+    def crop(x: Any, length: Dim) -> Any:
+        return (
+            x if front == back == 0 else Tracer(piece(x.value, axis, front, named(length, problem)))
+        )
+
     if mode == "constant":
-        return crop(np.pad(x, widths, constant_values=value))
-    return np.pad(crop(x), widths, mode)  # type: ignore[call-overload]
+        return crop(np.pad(x, widths, constant_values=value), before + size + after)
+    return np.pad(crop(x, size - front - back), widths, mode)  # type: ignore[call-overload]
 
 
 @operator("Pad")

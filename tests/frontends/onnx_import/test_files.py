@@ -1,6 +1,10 @@
 """External weights, and files that are damaged."""
 
+import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -140,3 +144,14 @@ def test_a_weight_must_have_the_size_that_it_declares(shape):
 def test_opsets_out_of_range_are_refused(opset):
     with pytest.raises(tl.CompileError, match=f"opset {opset}"):
         tl.compile(parse("g (float[2] x) => (y) { y = Add(x, x) }", opset))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.models)])
+def test_mutated_models_load_or_give_an_error(count):
+    command = [sys.executable, "-m", "support.onnx_mutants", "cpu", "0", str(count)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-100:] + done.stderr
+    outcomes = json.loads(done.stdout.splitlines()[-1])
+    assert "failed" not in outcomes, done.stdout
+    assert min(outcomes["ran"], outcomes["refused"]) > count / 10
