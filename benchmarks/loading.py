@@ -78,11 +78,12 @@ def main() -> None:
         folder = Path(name)
         os.environ["TIMELANE_CACHE"] = str(folder / "warm")
         tl.compile(model).save(folder / "model.tlm")
+        tl.compile(folder / "model.tlm")
         cases = {
             "onnxruntime, in a thread": lambda n: ("onnxruntime", model, ""),
             "Timelane, cold": lambda n: ("timelane", model, folder / f"cold{n}"),
             "Timelane, warm": lambda n: ("timelane", model, folder / "warm"),
-            "Timelane, .tlm": lambda n: ("timelane", folder / "model.tlm", folder / "warm"),
+            "Timelane, warm .tlm": lambda n: ("timelane", folder / "model.tlm", folder / "warm"),
         }
         weights = (folder / "model.tlm").stat().st_size / 2**20
         print(f"{weights:.0f} MB of weights\n")
