@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CompileError, InputError
+from ..errors import CompileError, Error, InputError
 from ..scheduler import dims
 from ..scheduler.dims import Dim
 from ..scheduler.ir import Function, Program, TensorType, Value
@@ -95,7 +95,13 @@ def trace_function(
         for owner, spec in inputs.items():
             shape = tuple(size_of(owner, axis, size) for axis, size in enumerate(spec.shape))
             scope.block.arguments.append(Value(TensorType(shape, spec.dtype)))
-        outputs = run(*map(Tracer, scope.block.arguments))
+        try:
+            outputs = run(*map(Tracer, scope.block.arguments))
+        except ValueError as error:
+            # Storing a traced value in one element of a plain array hides the real error so.
+            if isinstance(error.__cause__, CompileError) and not isinstance(error, Error):
+                raise error.__cause__ from None
+            raise
         results = [lift(output).value for output in outputs.values()]
         for state, value in scope.states.items():
             if value is not scope.first_states[state]:

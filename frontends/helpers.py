@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from .numpy_api import arranging
 from .spec import Spec
 from .trace import active_trace, add_op, current, refuse
 from .tracer import Tracer, as_dim, is_traced, lift
-from .trees import leaves, matching_leaves, outline, rebuild
+from .trees import leaves, map_tree, matching_leaves, outline, rebuild
 
 
 def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
@@ -101,13 +101,27 @@ def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
         raise InputError("host_call takes a callable, and `result=` a Spec, a nest of them or None")
     function = HostFunction(fn, args, result)
     if active_trace() is None:
-        returned = fn(*args)
+        returned = fn(*map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, args))
         if inspect.iscoroutine(returned):
-            returned = asyncio.run(returned)
+            returned = _run_alone(returned)
         return rebuild(result, function.unpack(returned, [(s.shape, s.dtype) for s in specs]))
     operands = [lift(leaf).value for arg in args if is_traced(leaves(arg)) for leaf in leaves(arg)]
     types = [TensorType(tuple(map(_named_size, spec.shape)), spec.dtype) for spec in specs]
     return rebuild(result, map(Tracer, add_op("host_call", operands, types, fn=function).results))
+
+
+def _run_alone(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        coroutine.close()
+        raise InputError(
+            "untraced, an async host call needs an event loop of its own, but this thread is "
+            "running one; use `await asyncio.to_thread(function, ...)`"
+        )
+    return asyncio.run(coroutine)
 
 
 def _named_size(size: Any) -> Dim:

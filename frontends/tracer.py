@@ -65,8 +65,9 @@ class _Numeric:
     def _no_number(self, *args: Any) -> NoReturn:
         raise refuse(
             "this number is known only when the module runs, so Python cannot use it here. For "
-            "`np.arange`, `np.zeros` and `np.full` use `tl.arange` and `tl.full`; to index a plain "
-            "array use `tl.asarray(array)[index]`; for `range` use `tl.scan` or `tl.while_loop`"
+            "`np.arange`, `np.zeros` and `np.full` use `tl.arange` and `tl.full`; to index or "
+            "write a plain array use `tl.asarray(array)[index]`; for `range` use `tl.scan` or "
+            "`tl.while_loop`"
         )
 
     __index__ = __int__ = __float__ = __round__ = _no_number
@@ -295,6 +296,12 @@ class Tracer(_Numeric):
         if not np.can_cast(self.dtype, dtype, casting):
             raise refuse(f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
         return HANDLERS[np.astype](self, dtype, copy=copy)
+
+    def __copy__(self) -> Any:
+        return np.copy(self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return np.copy(self)
 
     def flatten(self) -> Any:
         return np.copy(np.ravel(self))

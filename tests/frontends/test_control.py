@@ -345,6 +345,22 @@ async def test_a_host_call_may_be_async(cpu):
     assert (await module.invoke(np.ones(2, np.float32))).tolist() == [3, 3]
 
 
+def test_untraced_a_host_call_gets_copies_and_may_be_async():
+    async def spoil(x):
+        x += 1
+        return x
+
+    def fn(x):
+        return tl.host_call(spoil, x, result=VECTOR) + x
+
+    async def on_a_loop():
+        fn(np.ones(1))
+
+    assert fn(np.ones(1)) == 3
+    with pytest.raises(tl.InputError, match="to_thread"):
+        anyio.run(on_a_loop)
+
+
 def count_down(k):
     return tl.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] + c[0]), (k, k * 0))[1]
 

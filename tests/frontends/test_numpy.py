@@ -75,6 +75,7 @@ b = a[:, :, 1:][..., ::2]; b[...] = 8
 np.add.at(a, (0, i), 1.5)
 np.multiply(a, a, out=a)
 a.sort(1)
+import copy; b = copy.copy(a); c = copy.deepcopy([a]); a[0] = 1; a += b - c[0] * 3
 k = i[0]; a[k] += 1; a[:, k] *= 2; a[k, :, 1:] -= a[0, :, :-1].copy()
 b = a + 0; a[0] = 3; a = a + b
 """.strip().splitlines()
@@ -149,6 +150,10 @@ def writes_a_row_that_may_be_a_view(x):
     return a + 1
 
 
+def writes_into_a_plain_array(x):
+    np.zeros(3)[0] = x[0]
+
+
 def multiplies_wrong_shapes(x):
     return x @ NAMES["W"].T
 
@@ -161,6 +166,7 @@ def multiplies_wrong_shapes(x):
         (indexes_a_plain_array, 1, r"tl.asarray\(array\)\[index\]"),
         (writes_under_a_doubtful_view, 3, r"\.copy\(\)"),
         (writes_a_row_that_may_be_a_view, 3, r"\.copy\(\)"),
+        (writes_into_a_plain_array, 1, r"tl.asarray\(array\)\[index\]"),
         (multiplies_wrong_shapes, 1, "transposing the right would fit"),
     ],
 )

@@ -14,9 +14,9 @@ from support.programs import check_program
 LONG = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/compile_time.py"))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_program_agrees_with_numpy(seed):
-    check_program(seed, everything=seed % 12 == 0)
+    check_program(seed, everything=seed % 25 == 0)
 
 
 @pytest.mark.parametrize("program", LONG["PROGRAMS"])

@@ -8,6 +8,7 @@ be equal, and branches cannot differ by rounding.
 """
 
 import functools
+import gc
 import random
 import sys
 import time
@@ -262,17 +263,13 @@ class Case:
         with tl.Device("reference", lanes=2) as device:
             self.check(self.module(device, verify_each=True, favour="memory"), device)
 
-    def without(self, name):
-        with SimDevice(self.seed) as device:
-            self.check(self.module(device, disabled=frozenset([name])), device)
-
-    def simulated(self):
-        """First in a random order, then with failures.
+    def simulated(self, *without):
+        """First in a random order with the race detector on, then with failures.
 
         A call in which anything failed must fail, and must leave the state as it was.
         """
         with SimDevice(self.seed) as device:
-            module = self.module(device)
+            module = self.module(device, disabled=frozenset(without))
             self.check(module.instance(), device)
             injected = []
             roll = device._roll
@@ -298,12 +295,12 @@ def same(results, expected):
 def checks_for(seed, everything):
     """Every program is simulated. The dearer checks take turns, unless `everything` is set."""
     native = [("on", "cpu"), ("on", "sync")]
-    reduced = [("without", name) for name in OPTIONAL]
+    reduced = [("simulated", name) for name in OPTIONAL]
     if everything:
         return [("simulated",), ("verified",), *native, *reduced]
     choices = random.Random(f"checks {seed}")
-    pool = choices.choice([native, [("verified",)], reduced, reduced, reduced])
-    return [("simulated",), choices.choice(pool)]
+    first = choices.choice(reduced) if choices.random() < 0.5 else ("simulated",)
+    return [first, *choices.choice([[check] for check in (*native, ("verified",))] + [[]] * 9)]
 
 
 def check_program(seed, everything=False):
@@ -320,6 +317,7 @@ def main(arguments):
     everything = "--everything" in arguments
     seeds = range(*(int(word) for word in arguments if word != "--everything"))
     failed, tally = [], Counter()
+    gc.set_threshold(50_000)
     for seed in seeds:
         tally.update(" ".join(check) for check in checks_for(seed, everything))
         try:
@@ -328,7 +326,7 @@ def main(arguments):
             failed.append(seed)
             traceback.print_exc(-4)
         if seed % 100 == 99:
-            print(f"up to {seed}: {len(failed)} failed", flush=True)
+            print(f"up to {seed}: {len(failed)} failed, {time.process_time():.0f} s", flush=True)
     print(f"{len(seeds)} programs in {time.process_time():.0f} s of CPU; failed: {failed}")
     print(dict(sorted(tally.items())))
     return bool(failed)
