@@ -12,7 +12,7 @@ from .. import dims
 from ..dims import Dim, Shape
 from ..indexing import window_index
 from ..ir import CONTROL, INDEX, Array, Block, Op, Program, TensorType, Value, resolve, symbols_of
-from ..ops import POINTWISE, TENSOR_OPS, VIEWS, OutOfRange, run_reference
+from ..ops import POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
 
 MAX_GROWTH = 1024
 """A fold may make a constant larger than its operands only up to this many elements."""
@@ -178,10 +178,17 @@ def _is_whole(op: Op, part: Value) -> bool:
     return plain and part.type == op.operands[0].type
 
 
-def _same_window(left: Op, right: Op) -> bool:
-    return all(
-        left.attrs.get(key) == right.attrs.get(key) for key in ("starts", "steps", "dropped")
-    )
+def _same_window(left: Attrs, right: Attrs) -> bool:
+    return all(left.get(key) == right.get(key) for key in ("starts", "steps", "dropped"))
+
+
+def _cuts_out(view: Op, update: Op) -> bool:
+    """Whether the slice `view` is just what `update` replaces."""
+    target, window = update.operands[0], update.attrs
+    if (outer := target.made_by("slice")) is not None:  # Then `view` has been folded through it.
+        target, window = outer.operands[0], nested_window(outer, update)
+    alike = view.operands[0] is target and view.result.type == update.operands[1].type
+    return alike and _same_window(view.attrs, window)
 
 
 def _slice(folder: _Folder, op: Op) -> Value | None:
@@ -189,7 +196,11 @@ def _slice(folder: _Folder, op: Op) -> Value | None:
     if (outer := source.made_by("slice")) is not None:
         return folder.make("slice", outer.operands, op.result.tensor, **nested_window(outer, op))
     update = source.made_by("update")
-    if update and _same_window(update, op) and update.operands[1].type == op.result.type:
+    if (
+        update
+        and _same_window(update.attrs, op.attrs)
+        and update.operands[1].type == op.result.type
+    ):
         return update.operands[1]
     return source if _is_whole(op, op.result) else None
 
@@ -199,19 +210,16 @@ def _update(folder: _Folder, op: Op) -> Value | None:
     if _is_whole(op, patch):
         return patch
     earlier = target.made_by("update")
-    if earlier is not None and _same_window(earlier, op) and earlier.operands[1].type == patch.type:
+    if (
+        earlier is not None
+        and _same_window(earlier.attrs, op.attrs)
+        and earlier.operands[1].type == patch.type
+    ):
         return folder.make("update", [earlier.operands[0], patch], target.tensor, **op.attrs)
     # A write through a view: the view is cut out, updated, and put back where it came from.
     inner = patch.made_by("update", "scatter")
     view = inner.operands[0].made_by("slice") if inner is not None else None
-    if (
-        inner is None
-        or view is None
-        or view.operands[0] is not target
-        or not _same_window(view, op)
-    ):
-        return None
-    if view.result.type != patch.type:
+    if inner is None or view is None or not _cuts_out(view, op):
         return None
     if inner.name == "scatter":
         return _scatter_through(folder, op, inner)

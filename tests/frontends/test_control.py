@@ -207,6 +207,7 @@ def attention_with_a_cache(write):
 WRITES = [
     "keys[layer, :, at] = x",
     "keys[layer][:, at] = x",
+    "keys[layer][2][at] = x[0]; keys[layer][1][at : at + 1][:, 2:] = 1",
     "keys[layer, :, at : at + 1] = x[:, None]",
     "keys[layer, 1:, at, ::2] += x[1:, :4]",
 ]
