@@ -6,6 +6,7 @@ that span several semaphores atomic. It is never held while a callback or user c
 
 import _thread
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -105,8 +106,15 @@ def stop_gathering() -> None:
         hand_over()
 
 
-def from_finalizer(action: Callable[[], object]) -> None:
-    """Run `action` for a `__del__`, which the collector may call in the middle of locked code."""
+def from_finalizer(
+    action: Callable[[], object], finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    """Run `action` for a `__del__`, which the collector may call in the middle of locked code.
+
+    At exit it does nothing: a daemon thread may have been stopped for good with the lock.
+    """
+    if finalizing():
+        return
     if LOCK._is_owned():  # type: ignore[attr-defined]
         _thread.start_new_thread(action, ())
     else:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from ..errors import Cancelled, DeviceClosed, LoopError, Overloaded
 from .allocation import Dealloca, break_standstill, resume_search
 from .blocking import ThreadSleeper
 from .budget import Budget
-from .callbacks import LOCK, Callback, deliver
+from .callbacks import LOCK, Callback, deliver, from_finalizer
 from .execution import Access, Step
 from .explain import explain, upstream
 from .host_call import HostCall, inside_host_call
@@ -162,6 +164,8 @@ class DeviceCore:
             return True
 
     def _shut(self, reason: str, patience: float = 0.0) -> None:
+        if sys.is_finalizing():  # From a block in an abandoned coroutine. It is closed already.
+            return
         notices: list[Any] = []
         with LOCK:
             self._state = CLOSED
@@ -169,8 +173,7 @@ class DeviceCore:
             for operation in list(self._operations):
                 operation._fail(Cancelled(f"{operation.label()} was cancelled: {reason}"), notices)
         deliver(notices)
-        for lanes in self._all_lanes:
-            lanes.close(patience)
+        _close_all(self._all_lanes, patience)
         self.trim()
 
     def _open_lanes(self) -> None:
@@ -194,9 +197,9 @@ class DeviceCore:
         self._running = 0
         deliver(notices)
 
-    def __del__(self) -> None:
-        for lanes in getattr(self, "_all_lanes", ()):
-            lanes.close()
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            from_finalizer(partial(_close_all, getattr(self, "_all_lanes", ())))
 
     def _admit(self, operation: Operation) -> None:
         """Hold the lock."""
@@ -259,6 +262,11 @@ class DeviceCore:
             end = time.monotonic_ns()
             for observer in AUDIENCE.observers:
                 observer.performed(operation, name, start, end)
+
+
+def _close_all(all_lanes: Sequence[Lanes], patience: float = 0.0) -> None:
+    for lanes in all_lanes:
+        lanes.close(patience)
 
 
 _devices: weakref.WeakSet[DeviceCore] = weakref.WeakSet()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ..errors import ExecutionError, InputError
 from .blocking import ThreadSleeper, call_helpers, refuse_deadlock
-from .callbacks import LOCK, Callback, Notice, deliver
+from .callbacks import LOCK, Callback, Notice, deliver, from_finalizer
 from .explain import TIMEOUT_POINTS, explain
 from .observers import AUDIENCE
 from .timeline import Point, Timeline
@@ -217,7 +217,8 @@ async def until_settled(fences: Sequence[Fence], timeout: float | None) -> None:
         await sleeper.sleep(timeout)
     finally:
         for watch in watches:
-            watch.close()
+            if watch._callback is not None:  # The collector ends the tasks of a dead loop.
+                from_finalizer(watch.close)
 
 
 def block_until_settled(

@@ -10,6 +10,9 @@ from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled, InputError, LoopError
+from .callbacks import LOCK
+from .fence import REACHED
+from .observers import AUDIENCE
 from .operation import RETIRED, RUNNING, Operation, Site
 from .pending import Pending
 from .wakers import Action, Waker
@@ -75,29 +78,53 @@ class HostCall(Operation):
         )
 
     def start(self) -> None:
-        self.device._host_start(self, self._move_to_loop if self._on_loop else self._run)
+        if self._on_loop or AUDIENCE.observers:
+            self.device._host_start(self, self._move_to_loop if self._on_loop else self._run)
+        else:
+            self.device._host_lanes.put(self._run, self.priority)
 
     def _enter(self) -> Any:
         inside_host_call.set(self)
-        args = self._args
-        if args:
-            args = tuple([a._outcome() if isinstance(a, Pending) else a for a in args])
-        return self._fn(*args)
+        if not self._args:
+            return self._fn()
+        return self._fn(*[a._outcome() if isinstance(a, Pending) else a for a in self._args])
 
     def _run(self) -> None:
         if self._error is not None:
             self.retire()
             return
         try:
-            result = self.device._perform(self, self._name, self._context.run, self._enter)
+            if AUDIENCE.observers:  # The simulator is one.
+                result = self.device._perform(self, self._name, self._context.run, self._enter)
+            else:
+                result = self._context.run(self._enter)
         except BaseException as error:
             self.retire(error)
             return
         if type(result) is CoroutineType:  # Such as from `lambda: fetch(url)`.
             self._fn, self._args, self._on_loop = (lambda: result), (), True
             self._move_to_loop(result.close)
-        else:
+        elif self.owner is not None or AUDIENCE.observers or not self._succeed_alone(result):
             self._finish(result, None)
+
+    def _succeed_alone(self, result: Any) -> bool:
+        """`retire` in one step, if nothing depends on this call but the task that awaits it."""
+        self.release()
+        device = self.device
+        LOCK.acquire()  # Half the cost of `with`, and no Ctrl-C can come between on a lane.
+        try:
+            if self._watchers or self._signals or self._error is not None:
+                return False
+            self.result, self._value, self.state = result, 1, RETIRED
+            listener, self._listener, self.wait = self._listener, None, REACHED
+            device._unsettled -= 1
+            del device._operations[self]
+        finally:
+            LOCK.release()
+        if listener is not None:
+            listener(None)
+        device._rest()
+        return True
 
     def _move_to_loop(self, discard: Action = lambda: None) -> None:
         waker = self._waker
@@ -119,11 +146,7 @@ class HostCall(Operation):
     def _finish(self, result: Any, error: BaseException | None) -> None:
         if self._error is None:
             self.result = result
-        if self._on_loop:
-            self.retire(error)
-        else:  # Nothing but its lane retires a plain call that is running.
-            self.state = RETIRED
-            self._leave(error, True)
+        self.retire(error)
 
     def stop(self) -> None:
         waker = self._waker

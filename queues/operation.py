@@ -6,6 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import InputError
@@ -18,18 +19,27 @@ from .timeline import Point, Timeline
 if TYPE_CHECKING:
     from .device import DeviceCore
 
-Site = tuple[str, int]
+Site = tuple[CodeType, int] | None
+"""Code and an offset in it. Finding the line takes long, so that waits until someone asks."""
 
 WAITING, RUNNING, PARKED, RETIRED = "waiting", "running", "parked", "retired"
 
 
 def caller_site(depth: int = 2) -> Site:
-    """The file and line of whoever called the function that calls this."""
+    """The place of whoever called the function that calls this."""
     try:
         frame = sys._getframe(depth)
     except ValueError:
-        return ("<native code>", 0)
-    return frame.f_code.co_filename, frame.f_lineno
+        return None
+    return frame.f_code, frame.f_lasti
+
+
+def describe_site(site: Site) -> str:
+    if site is None:
+        return "<native code>"
+    code, offset = site
+    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
+    return f"{code.co_filename}:{next(lines, None) or code.co_firstlineno}"
 
 
 class Operation(Timeline):
@@ -50,6 +60,7 @@ class Operation(Timeline):
         "result",
         "wait",
         "_signals",
+        "_listener",
         "_watchers",
         "_unmet",
         "_inherited",
@@ -70,6 +81,8 @@ class Operation(Timeline):
         self.result: Any = None
         self.wait = REACHED
         self._signals: Sequence[tuple[Semaphore, int]] = ()
+        self._listener: Callback | None = None
+        """The first task that awaits the result. Usually nothing else watches."""
         self._watchers: dict[Callback, None] | None = None
         self._unmet = 0
         self._inherited: BaseException | None = None
@@ -190,16 +203,6 @@ class Operation(Timeline):
             if state is WAITING:
                 for timeline, value in self.wait._points:
                     timeline._unwatch(value, self._met)
-        self._leave(error, state is RUNNING)
-
-    def retire_after_fork(self) -> None:
-        """Retire, even if a thread that the child does not have had begun to."""
-        if self.state is RETIRED:
-            self.state = PARKED
-        self.retire()
-
-    def _leave(self, error: BaseException | None, was_running: bool) -> None:
-        """The rest of `retire`, for the one thread that has marked the operation RETIRED."""
         self.release()
         device = self.device
         notices: list[Notice] = []
@@ -209,10 +212,18 @@ class Operation(Timeline):
             self.wait = REACHED
             if self.owner is not None:
                 self.owner.part_retired(notices)
-        deliver(notices, device._rest if was_running else device._review)
+        deliver(notices, device._rest if state is RUNNING else device._review)
+
+    def retire_after_fork(self) -> None:
+        """Retire, even if a thread that the child does not have had begun to."""
+        if self.state is RETIRED:
+            self.state = PARKED
+        self.retire()
 
     def cancel(self, error: BaseException) -> bool:
         """Fail with `error` at once and stop the body. Returns False if it had already settled."""
+        if self.settled:
+            return False
         notices: list[Notice] = []
         with LOCK:
             if self.settled:
@@ -244,7 +255,9 @@ class Operation(Timeline):
                 observer.settled(self)
         if self._watchers:
             notices.append((self._watchers, error))
-        self._watchers = None
+        if self._listener is not None:
+            notices.append(((self._listener,), error))
+        self._watchers = self._listener = None
         if self._signals:
             for semaphore, value in self._signals:
                 if error is None:
@@ -273,7 +286,9 @@ class Operation(Timeline):
             self._watchers[callback] = None
 
     def _unwatch(self, value: int, callback: Callback) -> None:
-        if self._watchers is not None:
+        if self._listener is callback:
+            self._listener = None
+        elif self._watchers is not None:
             self._watchers.pop(callback, None)
 
     def _check_signal(self, value: int) -> None:
@@ -284,7 +299,7 @@ class Operation(Timeline):
 
     def _describe(self, value: int) -> str:
         running = ", ready or running" if self.state is RUNNING else ""
-        return f"{self.label()} submitted at {self.site[0]}:{self.site[1]}{running}"
+        return f"{self.label()} submitted at {describe_site(self.site)}{running}"
 
     def _needs(self, value: int) -> Sequence[Point] | None:
         return self.wait._points

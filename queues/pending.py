@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from functools import partial
 from typing import Any, Self
 
 from ..errors import Cancelled, InputError
 from .blocking import call_helpers, helpers
-from .callbacks import LOCK
+from .callbacks import LOCK, Callback, from_finalizer
 from .fence import Fence, HasFence, block_until_settled, timed_out
 from .operation import Operation
 from .wakers import current_waker, running_waker
@@ -39,15 +40,18 @@ class Pending(HasFence):
         with LOCK:
             if not operation._value and operation._error is None:
                 sleeper = (running_waker() or current_waker()).sleeper()
-                operation._watch(1, wake := sleeper.wake)
+                wake = sleeper.wake
+                if operation._listener is None:
+                    operation._listener = wake
+                else:
+                    operation._watch(1, wake)
         if sleeper is not None:
             try:
                 if helpers:
                     call_helpers(None)
                 yield from sleeper.sleep(None)
             except BaseException:
-                with LOCK:
-                    operation._unwatch(1, wake)
+                from_finalizer(partial(_stop_listening, operation, wake))
                 raise
         if operation._value and not self._keys:
             return operation.result
@@ -83,3 +87,8 @@ class Pending(HasFence):
         operation = self._operation
         state = "done" if operation._value else "failed" if operation.settled else "unfinished"
         return f"<Pending {operation.label()}: {state}>"
+
+
+def _stop_listening(operation: Operation, wake: Callback) -> None:
+    with LOCK:
+        operation._unwatch(1, wake)

@@ -53,7 +53,6 @@ class Call(Issuer):
         "_alarm",
         "_deadline",
         "_turn",
-        "_listener",
         "_offered",
         "_ending",
     )
@@ -74,7 +73,6 @@ class Call(Issuer):
         self._alarm: Watch | None = None
         self._deadline: Deadline | None = None
         self._turn: tuple[Fence, Milestone] | None = None
-        self._listener: Callback | None = None
         self._offered = self._ending = False
 
     def begin(
@@ -249,9 +247,6 @@ class Call(Issuer):
         elif error is self.imported._failure():
             self._inherited = error
         super()._settle(error, notices)
-        if self._listener is not None:
-            notices.append(((self._listener,), error))
-            self._listener = None
         if self._deadline is not None:
             self._deadline.clear()
 

@@ -1,14 +1,12 @@
 """The state of one module instance, and the order of the calls that share it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from ..queues.fence import REACHED, Fence
 from ..queues.storage import Storage
 from ..scheduler.ir import Array
-from ..scheduler.ops import scatter_into, window
 
 
 class Variable:
@@ -44,16 +42,3 @@ class Variable:
 
 def fresh_variables(globals: Mapping[str, Array | None]) -> dict[str, Variable]:
     return {name: Variable(initial) for name, initial in globals.items() if initial is not None}
-
-
-def undo(storages: list[Storage], shape: Any, part: Any, dtype: str, place: Any) -> None:
-    """Put back what an in-place write replaced: `storages` are the target, that, and
-    any indices.
-    """
-    target, saved, *indices = (storage.bytes() for storage in storages)
-    whole, old = target.view(dtype).reshape(shape), saved.view(dtype).reshape(part)
-    attrs = {key: attr for key, attr in place if key != "combine"}
-    if indices:
-        scatter_into(whole, old, [index.view(np.int64).reshape(part) for index in indices], attrs)
-    else:
-        window(whole, part, attrs)[...] = old

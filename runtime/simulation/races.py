@@ -17,7 +17,7 @@ from ...queues.execution import Access, Step
 from ...queues.fence import Fence
 from ...queues.host_call import inside_host_call
 from ...queues.observers import Observer
-from ...queues.operation import Operation
+from ...queues.operation import Operation, describe_site
 from ...queues.storage import Storage
 from ...queues.timeline import Point, Timeline
 from ..issuer import Issuer
@@ -118,7 +118,7 @@ class RaceDetector(Observer):
         """Note what `wave` touches, and describe a race if it makes one."""
         history = self._histories[operation]
         history.bit = history.bit or 1 << next(self._bits)
-        place = f"{operation.site[0]}:{operation.site[1]}"
+        place = describe_site(operation.site)
         accesses = [(step, access) for step in wave for access in step.accesses]
         for (left, a), (right, b) in itertools.combinations(accesses, 2):
             shared = a.storage is b.storage and max(a.start, b.start) < min(a.stop, b.stop)

@@ -35,7 +35,7 @@ class Record:
 
     def __init__(self, kind: str, label: str, submitted: int) -> None:
         self.kind, self.label, self.submitted = kind, label, submitted
-        self.site: Site | None = None
+        self.site: Site = None
         self.owner: Record | None = None
         self.inputs: Shapes = ()
         self.causes: Sequence[Record] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...kernels.spans import Workgroup
+from ...queues.operation import describe_site
 from .recorder import Record, Recorder
 
 RUNNING, QUEUED, MEMORY, FENCE = PHASES = (
@@ -73,6 +75,7 @@ class Report:
     def __init__(self, recorder: Recorder, workgroups: Sequence[Workgroup], end: int) -> None:
         self.start, self.end = recorder.start, end
         self.dropped = recorder.dropped + recorder.log.dropped
+        self._describe_site = functools.cache(describe_site)
         self.tracks: list[Track] = []
         self._totals: dict[tuple[str, str, int], _Total] = defaultdict(_Total)
         records = sorted(recorder.records, key=lambda record: record.submitted)
@@ -180,7 +183,7 @@ class Report:
         if number := self._number(record):
             details["call"] = number
         if record.site is not None:
-            details["submitted at"] = f"{record.site[0]}:{record.site[1]}"
+            details["submitted at"] = self._describe_site(record.site)
         if record.inputs:
             details["inputs"] = ", ".join(f"{name} {shape}" for name, shape in record.inputs)
         parts = self._parts.get(record, [record])

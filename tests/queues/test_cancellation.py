@@ -39,7 +39,7 @@ async def test_cancelling_a_wait_leaves_the_work_alone(async_device):
     pending = async_device.queue().call(int, "1", wait=start)
     with anyio.move_on_after(0.001) as scope:
         await pending
-    assert scope.cancelled_caught and not pending._operation._watchers
+    assert scope.cancelled_caught and pending._operation._listener is None
     with pytest.raises(TimeoutError):
         pending.result(timeout=0.001)
     start.signal()

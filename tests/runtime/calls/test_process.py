@@ -147,6 +147,36 @@ def test_a_device_that_was_never_closed_does_not_hold_up_exit():
     assert run_script(source) == "bye"
 
 
+def test_exit_does_not_wait_for_a_lock_that_a_stopped_thread_holds():
+    source = """
+        import _thread, asyncio, atexit
+
+        def stop_with_the_lock():
+            _thread.start_new_thread(LOCK.acquire, ())
+            while LOCK.acquire(blocking=False):
+                LOCK.release()
+
+        atexit.register(stop_with_the_lock)
+        import timelane as tl
+        from timelane.queues.callbacks import LOCK
+        from timelane.testing import SimDevice
+
+        async def abandoned(wait):
+            async with tl.Device() as device:
+                with device.queue().call(int, wait=tl.Semaphore().at(1)) as pending:
+                    await wait(pending)
+
+        loop, simulator = asyncio.new_event_loop(), SimDevice()
+        loop.set_exception_handler(lambda *_: None)
+        buffer, _ = simulator.queue().alloca(8)
+        waits = (lambda pending: pending, lambda _: tl.Semaphore().at(1))
+        tasks = [loop.create_task(abandoned(wait)) for wait in waits]
+        loop.run_until_complete(asyncio.sleep(0))
+        print("bye")
+    """
+    assert run_script(source) == "bye"
+
+
 def test_a_module_works_after_fork_and_what_was_pending_fails_there():
     source = """
         import asyncio, os, signal, warnings, numpy as np, timelane as tl

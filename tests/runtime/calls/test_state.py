@@ -1,6 +1,8 @@
 """Calls that share state take effect in order, and wholly or not at all."""
 
 import pickle
+import random
+from contextlib import suppress
 
 import anyio
 import numpy as np
@@ -125,3 +127,32 @@ async def test_a_pickled_module_has_the_state_so_far_and_goes_its_own_way(any_de
     module.submit(2)
     copy = pickle.loads(pickle.dumps(module))
     assert (await copy.invoke(3), await module.invoke(4)) == (123, 124)
+
+
+async def test_state_holds_exactly_the_calls_that_returned(device):
+    weight, table = np.eye(512, dtype=np.float32), tl.State(np.zeros((4, 512), np.float32))
+
+    def bump(row):
+        def lap(count):
+            rows = table.get()
+            rows[row] = (rows[row][None] @ weight)[0] + 1
+            table.set(rows)
+            return count + 1
+
+        return tl.while_loop(lambda count: count < 3, lap, row * 0)
+
+    module = tl.compile({"main": (bump, [NUMBER]), "read": (table.get, [])}, device=device)
+    expected = np.zeros((4, 512))
+
+    async def client(chance):
+        for _ in range(30):
+            row, limit = chance.randrange(5), chance.choice([None, chance.random() / 200])
+            timeout, deadline = chance.sample([None, limit], 2)
+            with anyio.move_on_after(deadline), suppress(TimeoutError, tl.InputError):
+                await module.invoke(row, timeout=timeout)
+                expected[row] += 3
+
+    async with anyio.create_task_group() as tasks:
+        for seed in range(3):
+            tasks.start_soon(client, random.Random(seed))
+    np.testing.assert_array_equal(await module.invoke(function="read"), expected)
