@@ -52,7 +52,7 @@ class Node:
 
     def sizes(self, name: str, operand: Any) -> list[Dim]:
         """Like `integers`, but they may differ from call to call."""
-        return list(as_shape(self[name] if operand is None else operand))
+        return list(self[name]) if operand is None else sizes_in(operand)
 
 
 def operator(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -67,6 +67,13 @@ def known(x: Any) -> Array | None:
     """The elements of `x`, if they are the same in every call."""
     array = contents(x.value)
     return None if array is None or array.dtype == object else array
+
+
+def sizes_in(x: Any) -> list[Dim]:
+    """The elements of `x`, which the host waits for if it must."""
+    if not isinstance(x.size, int):
+        raise NoLowering("the number of sizes that it is given varies")
+    return list(as_shape(x))
 
 
 def dtype_of(code: int) -> DType:

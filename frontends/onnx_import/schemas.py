@@ -26,7 +26,9 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Any:
     domain = domain_of(node)
     if domain not in STANDARD_DOMAINS or not 0 < opsets.get(domain, 0) < 2**31:
         return None
-    return _schema(node.op_type, opsets[domain], domain)
+    # onnxruntime's tools wrote this operator for years before opset 17 took it in.
+    early = node.op_type == "LayerNormalization"
+    return _schema(node.op_type, max(opsets[domain], 17 * early), domain)
 
 
 @functools.lru_cache(1024)

@@ -4,12 +4,15 @@ A layer that slices, pads and broadcasts by sizes that vary mentions its input's
 in its output's, so without names the expressions would grow exponentially with depth.
 """
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...scheduler import dims
 from ...scheduler.dims import Apply, Dim
 from ...scheduler.ir import Value
 from ..trace import Scope, add_op, current, emit, require
+from ..tracer import as_size
+from .node import sizes_in
 
 MAX_FACTORS = 10
 
@@ -39,6 +42,11 @@ def named(size: Dim, problem: str) -> Dim:
     """`size`, which must not be negative, in a form that later rules can tell is not."""
     require(size, ">=", problem)
     return size if dims.nonnegative(size) else _symbol(size)
+
+
+def checked_sizes(x: Any) -> list[Any]:
+    """The elements of the tensor `x`, as the sizes of a traced array."""
+    return [as_size(named(size, "a size cannot be negative")) for size in sizes_in(x)]
 
 
 def shortened(value: Value) -> Value:

@@ -11,7 +11,7 @@ from ...shaping import conform, piece
 from ...trace import require
 from ...tracer import Tracer, as_dim, as_size
 from ..node import Node, along, count_up, known, operator
-from ..sizes import named
+from ..sizes import checked_sizes, named
 
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -132,10 +132,9 @@ def tensor_scatter(node: Node, cache: Any, update: Any, starts: Any = None) -> A
 
 @operator("OneHot")
 def one_hot(node: Node, indices: Any, depth: Any, values: Any) -> Any:
-    count = as_size(named(as_dim(depth.astype(np.int64)), "its depth cannot be negative"))
+    (count,) = checked_sizes(depth.astype(np.int64))
     chosen = np.expand_dims(indices.astype(np.int64), node["axis"])
-    if node.opset >= 11:
-        chosen = np.where(chosen < 0, chosen + count, chosen)
+    chosen = np.where(chosen < 0, chosen + count, chosen)
     hot = chosen == along(count_up(count), node["axis"], chosen.ndim)
     return np.where(hot, values[1], values[0])
 
@@ -153,6 +152,8 @@ def compress(node: Node, x: Any, condition: Any) -> Any:
 @operator("ReverseSequence")
 def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
     axis = node["time_axis"]
+    if {axis, node["batch_axis"]} != {0, 1}:
+        raise ValueError("its axes must be 0 and 1")
     times = along(count_up(x.shape[axis]), axis, x.ndim)
     ends = along(lengths, node["batch_axis"], x.ndim)
     return np.take_along_axis(x, np.where(times < ends, ends - 1 - times, times), axis)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ....scheduler import dims
 from ...numpy_api.registry import axes_of
-from ...tracer import as_dim, as_shape, as_size, lift
+from ...tracer import as_dim, as_size, lift
 from ..node import Node, along, count_up, known, operator, widened
-from ..sizes import named
+from ..sizes import checked_sizes
 from ..windows import channels_first, channels_last
 
 
@@ -34,7 +34,7 @@ def _real(number: Any) -> Any:
 
 
 def _whole(number: Any) -> Any:
-    return as_size(named(as_dim(number.astype(np.int64)), "a size cannot be negative"))
+    return checked_sizes(number.astype(np.int64))[0]
 
 
 def _scaled(size: Any, scale: Any) -> Any:
@@ -52,7 +52,7 @@ def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> lis
         news = list(map(_scaled, olds, factors))
         fractions = [(factor, 1) for factor in factors]
     else:
-        news = [as_size(named(size, "a size cannot be negative")) for size in as_shape(sizes)]
+        news = checked_sizes(sizes)
         fractions = list(zip(news, olds, strict=True))
         if policy != "stretch":
             choose = {"not_larger": np.minimum, "not_smaller": np.maximum}[policy]

@@ -12,9 +12,9 @@ from ...numpy_api.arranging import arange, full
 from ...numpy_api.registry import axis_of
 from ...shaping import piece
 from ...trace import require
-from ...tracer import Tracer, as_dim, as_shape, as_size, lift
-from ..node import Node, count_up, dtype_of, known, operator, widened
-from ..sizes import named
+from ...tracer import Tracer, as_dim, as_size, lift
+from ..node import Node, count_up, dtype_of, known, operator, sizes_in, widened
+from ..sizes import checked_sizes, named
 
 
 @operator("Constant")
@@ -27,7 +27,7 @@ def constant(node: Node) -> Any:
 
 @operator("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Any) -> Any:
-    return full(shape, node.get("value", np.float32(0)).reshape(()))
+    return full(checked_sizes(shape), node.get("value", np.float32(0)).reshape(()))
 
 
 @operator("EyeLike")
@@ -66,7 +66,7 @@ def size(node: Node, x: Any) -> Any:
 
 @operator("Reshape")
 def reshape(node: Node, x: Any, shape: Any) -> Any:
-    sizes, old = list(as_shape(shape)), x.value.shape
+    sizes, old = list(sizes_in(shape)), x.value.shape
     # A size that was read from a tensor may turn out to be 0 or -1, which are not sizes.
     read = [
         at
@@ -118,14 +118,12 @@ def transpose(node: Node, x: Any) -> Any:
 
 @operator("Expand")
 def expand(node: Node, x: Any, shape: Any) -> Any:
-    sizes = [as_size(named(size, "a size cannot be negative")) for size in as_shape(shape)]
-    return np.broadcast_arrays(x, full(sizes, False))[0]
+    return np.broadcast_arrays(x, full(checked_sizes(shape), False))[0]
 
 
 @operator("Tile")
 def tile(node: Node, x: Any, repeats: Any) -> Any:
-    counts = [as_size(named(count, "a count cannot be negative")) for count in as_shape(repeats)]
-    return np.tile(x, counts)
+    return np.tile(x, checked_sizes(repeats))
 
 
 @operator("Concat")

@@ -139,6 +139,21 @@ def test_fallbacks_warn_once_and_feed_kernels(device):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "other"),
+    [
+        ("(float[a, b] y) { y = ReduceSum(x, other) }", [1]),
+        ("(float[a, b, c] y) { y = Reshape(x, other) }", [3, 1, -1]),
+        ("(y) { y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) }", [0]),
+    ],
+)
+def test_uses_that_have_no_lowering_fall_back(text, other, cpu):
+    model = parse(f"g (float[n, 3] x, int64[k] other) => {text}")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    with pytest.warns(RuntimeWarning, match="no native kernels"):
+        assert_matches(model, {"x": normal(4, 3), "other": np.array(other)}, device=cpu)
+
+
 def test_a_fallback_that_fails_names_its_operator(cpu):
     model, _ = single("Det", normal(2, 2), varying=(0, 1))
     with pytest.warns(RuntimeWarning), pytest.raises(tl.InputError, match="Det cannot take"):

@@ -83,6 +83,8 @@ SLIDING = [
     case("ConvInteger", U8, levels(np.uint8, 5, 8, 3, 3), np.uint8(9), np.uint8(200), pads=[1] * 4),
 ]
 OTHERS = [
+    case("LayerNormalization", SIGNAL, normal(23), normal(23, seed=1), opset=12),
+    case("OneHot", ints(2, -7, 12), np.int64(10), floats(1, 5), axis=0, opset=10),
     case("STFT", normal(2, 99, 1), np.int64(5), abs(normal(20)), varying=(0, 1)),
     case("DFT", normal(2, 9, 3, 2), np.int64(12), np.int64(1), inverse=1, varying=(0, 1, 2)),
     case("GridSample", IMAGE, normal(2, 5, 4, 2)),
