@@ -1,12 +1,14 @@
 """Runs the command buffers of a scheduled program with NumPy, in the very same memory."""
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, OutOfMemory
 from ..queues.execution import Access, PythonExecutor, Step, Waves
 from ..queues.storage import Storage
 from ..scheduler import dims
@@ -43,9 +45,6 @@ class ReferenceRecording:
     def __init__(self, commands: Function, program: Program) -> None:
         self._commands, self._program = commands, program
         self._waves = waves_of(commands)
-
-    def run_now(self, sizes: Sequence[int], arrays: Sequence[Array]) -> bool:
-        return False
 
     def executor(
         self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
@@ -118,8 +117,18 @@ def _evaluate(
                 with np.errstate(all="ignore"):
                     scatter_into(arrays[0], arrays[1], arrays[2:], op.attrs)
             else:
-                values[op.result] = run_reference(op, arrays, sizes)
+                values[op.result] = _compute(op, arrays, sizes)
             checked += len(checked_indices(op))
     except OutOfRange as error:
         return checked + error.operand, error.index, error.size
     return None
+
+
+def _compute(op: Op, arrays: Sequence[Array], sizes: Sizes) -> Array:
+    """NumPy makes whole arrays of values that a native kernel never stores."""
+    type = concrete(op.result.tensor, sizes)
+    # NumPy counts the axes of an empty array too, and raises ValueError if they overflow.
+    if math.prod(max(dims.evaluate(size, {}), 1) for size in type.shape) < 2**56:
+        with contextlib.suppress(MemoryError):
+            return run_reference(op, arrays, sizes)
+    raise OutOfMemory(f"the reference device has no room for a {op.name} of {type}")

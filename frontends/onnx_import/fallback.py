@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import CompileError, InputError
 from ...scheduler.ir import Array, DType, Program, walk
 from ..helpers import HostFunction
 
@@ -34,7 +34,12 @@ class Fallback(HostFunction):
 
         from .reading import parse_model
 
-        return ReferenceEvaluator(parse_model(self.model, f"the saved {self.operator} node"))
+        name = f"the {self.operator} node"
+        model = parse_model(self.model, name)
+        try:
+            return ReferenceEvaluator(model)
+        except Exception as error:  # It raises many kinds for a node that it does not know.
+            raise CompileError(f"the installed onnx package cannot run {name}: {error}") from error
 
     def __call__(self, *arrays: Array) -> Any:
         evaluator = self._evaluator
@@ -45,10 +50,11 @@ class Fallback(HostFunction):
             raise InputError(f"{self.operator} cannot take these inputs: {error}") from error
 
     def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
-        arrays = [
-            np.array(item, dtype, order="C")
-            for item, (_, dtype) in zip(returned, types, strict=True)
-        ]
+        try:
+            pairs = zip(returned, types, strict=True)
+            arrays = [np.array(item, dtype, order="C") for item, (_, dtype) in pairs]
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{self.operator} gave results of another kind: {error}") from None
         for array, (shape, _) in zip(arrays, types, strict=True):
             if array.shape != tuple(shape):
                 raise InputError(

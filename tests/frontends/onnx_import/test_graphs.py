@@ -144,6 +144,10 @@ def test_fallbacks_warn_once_and_feed_kernels(device):
     [
         ("(float[a, b] y) { y = ReduceSum(x, other) }", [1]),
         ("(float[a, b, c] y) { y = Reshape(x, other) }", [3, 1, -1]),
+        (
+            "(y) { y = ai.onnx.ml.LinearRegressor<coefficients=[1.,2.,3.], intercepts=[1.]>(x) }",
+            [0],
+        ),
         ("(y) { y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) }", [0]),
     ],
 )
@@ -164,6 +168,8 @@ def test_a_fallback_is_plain_data_and_reads_no_file():
     model, _ = single("Add", normal(2), normal(2))
     copy = pickle.loads(pickle.dumps(Fallback("Add", model.SerializeToString())))
     np.testing.assert_array_equal(copy(normal(2))[0], 2 * normal(2))
+    with pytest.raises(tl.CompileError, match="cannot run the Add node"):
+        Fallback("Add", model.SerializeToString().replace(b"Add", b"Odd"))(normal(2))
     model.graph.initializer[0].data_location = 1
     with pytest.raises(tl.CompileError, match="external file"):
         Fallback("Add", model.SerializeToString())(normal(2))
