@@ -8,7 +8,14 @@ import numpy as np
 from ..scheduler import dims
 from ..scheduler.dims import Dim, Shape, maximum, minimum
 from ..scheduler.ir import DType, Value
-from .trace import current, emit, refuse, require, show
+from .trace import current, emit, name_size, refuse, require, show
+
+MAX_COMPLEXITY = 16
+
+
+def _short(size: Dim) -> Dim:
+    """Slicing and broadcasting repeat a size, so unnamed it would grow exponentially with depth."""
+    return name_size(size) if dims.complexity(size) > MAX_COMPLEXITY else size
 
 
 def constant(array: Any) -> Value:
@@ -70,7 +77,7 @@ def _common(left: Dim, right: Dim) -> Dim:
     if right in (1, left) or isinstance(left, int) or dims.one_together(right, left):
         return left
     # Whichever is not 1. That is the larger, unless the other is 0.
-    return maximum(left, right) * minimum(minimum(left, right), 1)
+    return _short(maximum(left, right) * minimum(minimum(left, right), 1))
 
 
 def broadcast(values: Sequence[Value], keep: int = 0) -> list[Value]:
@@ -108,20 +115,20 @@ def span(size: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim
     """The first position and the length of a Python slice of `size` elements."""
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clamp(end: Dim | None, default: Dim) -> Dim:
+    def counted(end: Dim | None, default: Dim) -> Dim:
+        """From the front, and perhaps outside the axis."""
         if end is None:
             return default
         if isinstance(end, int) and abs(end) >= 2**62:
             return high if end > 0 else low
-        if dims.nonnegative(end):
-            return minimum(end, high)
-        if dims.nonnegative(-1 - end):
-            return maximum(end + size, low)
-        return minimum(maximum(end + size * minimum(maximum(-end, 0), 1), low), high)
+        return end + size * minimum(maximum(-end, 0), 1)
 
-    first = clamp(start, low if step > 0 else high)
-    last = clamp(stop, high if step > 0 else low)
-    return first, dims.ceildiv(maximum((last - first) * (1 if step > 0 else -1), 0), abs(step))
+    first = counted(start, low if step > 0 else high)
+    last = counted(stop, high if step > 0 else low)
+    # With only the clamps that can matter, `x[1:]` and `x[:-1]` get lengths that look alike.
+    lower, upper = (first, last) if step > 0 else (last, first)
+    reach = maximum(minimum(upper, high) - maximum(lower, low), 0)
+    return minimum(maximum(first, low), high), _short(dims.ceildiv(reach, abs(step)))
 
 
 def piece(value: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:

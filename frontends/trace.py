@@ -44,6 +44,8 @@ class Scope:
     first_states: dict[Any, Value] = field(default_factory=dict)
     asked: dict[Value, Array] = field(default_factory=dict)
     """The symbols that stand for the elements of tensors which the host has read."""
+    names: dict[Dim, Dim] = field(default_factory=dict)
+    """The symbols that were defined here to stand for long sizes."""
     open: bool = True
 
 
@@ -176,6 +178,23 @@ def require(value: Dim, relation: str, *message: str | Dim) -> None:
     if isinstance(value, int):
         raise refuse("".join(map(str, message)))
     add_op("require", value=value, relation=relation, message=(f"{location()}: ", *message))
+
+
+def name_size(size: Dim) -> Dim:
+    """A symbol for `size`, which is not negative. One size always gets the same symbol."""
+    trace = current()
+    for scope in trace.scopes:
+        if size in scope.names:
+            return scope.names[size]
+    # What is the same throughout a call is named outside all loops, where they can see that.
+    top = trace.scopes[0]
+    inputs = (dim for argument in top.block.arguments for dim in argument.shape)
+    lasting = {*inputs, *top.names.values()}
+    scope = top if all(name.dim in lasting for name in dims.symbols(size)) else trace.scope
+    name = scope.names[size] = trace.namer.fresh("size")
+    attrs = {"value": dims.maximum(size, 0), "binds": (name,)}
+    scope.block.ops.append(Op("define", attrs=attrs, location=location()))
+    return name
 
 
 def show(shape: Sequence[Dim]) -> list[str | Dim]:

@@ -13,6 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
+from ..errors import CompileError
+
+MAX_PRODUCT_TERMS = 4096
+MAX_DEGREE = 256
+MAX_FACTOR_BITS = 4096
 MAX_WORD = 2**63 - 1
 """The largest integer that a kernel computes sizes with."""
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -24,6 +29,10 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _RESERVED = {*FUNCTIONS, "true", "false", "none", "dense", "inf", "nan", "loc"}
+
+
+class TooComplicated(CompileError):
+    """Multiplying sizes out would take time and memory beyond any use."""
 
 
 class Atom:
@@ -113,9 +122,14 @@ class Expr:
             if other in (0, 1):
                 return self if other else 0
             return Expr(tuple([(atoms, factor * other) for atoms, factor in self.terms]))
-        return _collect(
-            (tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other)
-        )
+        if len(self.terms) * len(other.terms) > MAX_PRODUCT_TERMS:
+            raise TooComplicated(f"a size has more than {MAX_PRODUCT_TERMS} terms")
+        parts = [(tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in other.terms]
+        if any(len(atoms) > MAX_DEGREE or n.bit_length() > MAX_FACTOR_BITS for atoms, n in parts):
+            raise TooComplicated(
+                f"a size has more than {MAX_DEGREE} factors, or one of over {MAX_FACTOR_BITS} bits"
+            )
+        return _collect(parts)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -179,6 +193,15 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     kept.sort()
     # The number, if there is one, sorts first.
     return Expr(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
+
+
+def complexity(dim: Dim) -> int:
+    """How many symbols and functions it takes to write `dim`."""
+    return sum(
+        1 + complexity(atom.left) + complexity(atom.right) if isinstance(atom, Apply) else 1
+        for atoms, _ in terms(dim)
+        for atom in atoms
+    )
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -285,8 +308,23 @@ def _extreme(function: str, left: Dim, right: Dim) -> Dim:
     for low, high in ((left, right), (right, left)):
         if nonnegative(high - low):
             return low if function == "min" else high
+    for nested, other in ((left, right), (right, left)):
+        if (plainer := _without_inner_bound(function, nested, other)) is not None:
+            return _extreme(function, plainer, other)
     left, right = sorted((left, right), key=lambda dim: (isinstance(dim, int), str(dim)))
     return Apply(function, left, right).dim
+
+
+def _without_inner_bound(function: str, nested: Dim, other: Dim) -> Dim | None:
+    """In `max(max(a, 0) - 1, 0)` the inner 0 never matters, so `a - 1` serves as well."""
+    match terms(nested):
+        case [*number, ((Apply() as atom,), 1)] if atom.function == function:
+            if all(not atoms for atoms, _ in number):
+                shift = nested - atom.dim
+                gap = other - atom.right - shift
+                if isinstance(gap, int) and (gap >= 0 if function == "max" else gap <= 0):
+                    return atom.left + shift
+    return None
 
 
 def minimum(left: Dim, right: Dim) -> Dim:

@@ -83,12 +83,14 @@ class Parser:
 
     def program(self, *checks: Callable[[Program], None]) -> Program:
         """The program, once it has passed the verifier and `checks`."""
-        program = self._program()
         try:
+            program = self._program()
             for check in (verify, *checks):
                 check(program)
         except VerifyError as error:
             raise self.error_at(error.subject, error.reason) from None
+        except dims.TooComplicated as error:
+            raise self.error(str(error), self._next) from None
         return program
 
     def error_at(self, subject: Op | Function | None, message: str) -> CompileError:

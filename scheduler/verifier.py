@@ -9,6 +9,7 @@ from .signatures import RULES, STORES, TERMINATORS, check_kernel
 
 # A rule that meets a missing attribute, or one of the wrong type, raises one of these.
 _MALFORMED = (KeyError, IndexError, ValueError, TypeError, AttributeError, AssertionError)
+_BROKEN = (Invalid, dims.TooComplicated, *_MALFORMED)
 _ISOLATED = ("dispatch", "execute")
 
 
@@ -21,7 +22,7 @@ class VerifyError(CompileError):
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, Invalid):
+    if isinstance(error, Invalid | dims.TooComplicated):
         return str(error)
     if isinstance(error, KeyError):
         return f"needs the attribute {error}"
@@ -33,7 +34,7 @@ def verify(program: Program) -> None:
     for function in program.functions.values():
         try:
             signatures[function] = _signature(function)
-        except (Invalid, *_MALFORMED) as error:
+        except _BROKEN as error:
             raise VerifyError(function, _explain(error)) from None
     for function, sizes in signatures.items():
         _Verifier(program, function, sizes).block(function.body, set(), set(sizes))
@@ -71,7 +72,7 @@ class _Verifier:
         for op in block.ops:
             try:
                 self._op(op, block, values, sizes)
-            except (Invalid, *_MALFORMED) as error:
+            except _BROKEN as error:
                 raise VerifyError(op, _explain(error)) from None
             for region in op.regions:
                 self.block(region, set() if op.name in _ISOLATED else values, sizes)

@@ -16,6 +16,9 @@ from ..ops import POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
 
 MAX_GROWTH = 1024
 """A fold may make a constant larger than its operands only up to this many elements."""
+MAX_SPREAD = 1 << 20
+"""Nor may it go through more elements than this of a splat or a broadcast."""
+MAX_PRODUCTS = 1 << 34
 
 
 def fold(program: Program) -> None:
@@ -108,7 +111,10 @@ def _fold_constants(folder: _Folder, op: Op) -> Value | None:
         return None
     stored = sum(base.attrs["value"].size for base in bases if base is not None)
     assert isinstance(type.size, int)
-    if type.size > max(stored, MAX_GROWTH):
+    read = [dims.evaluate(operand.tensor.size, {}) for operand in op.operands]
+    if type.size > max(stored, MAX_GROWTH) or max(read) > max(stored, MAX_SPREAD):
+        return None
+    if op.name == "matmul" and read[0] * dims.evaluate(type.shape[-1], {}) > MAX_PRODUCTS:
         return None
     try:
         return folder.make("constant", [], type, value=_evaluate(op))

@@ -1,11 +1,15 @@
 """Each expression runs traced, with sizes that vary, and as plain NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.special
 
 import timelane as tl
 from support.oracle import agree, floats
+from timelane.frontends import shaping
+from timelane.scheduler import dims
 
 NAMES = {"np": np, "tl": tl, "scipy": scipy, "W": floats(6, 50, seed=1), "V": floats(6, seed=2)}
 NAMES["windows"] = np.lib.stride_tricks.sliding_window_view
@@ -108,6 +112,43 @@ def test_empty_arrays(device):
         return x.sum(0), x @ NAMES["W"], x.T @ x, np.sort(x, 0), x[1:], np.concatenate([x, x])
 
     agree(fn, [tl.Spec(("n", 6))], [(floats(0, 6),)], device)
+
+
+def test_every_slice_of_a_size_that_varies():
+    n, ends = dims.symbol("n"), [None, -(2**63), -4, -1, 0, 1, 3, 2**63]
+    for start, stop, step in itertools.product(ends, ends, [1, 2, -1, -3]):
+        span = shaping.span(n, start, stop, step)
+        for size in range(7):
+            first, length = (dims.evaluate(dim, {dims.Symbol("n"): size}) for dim in span)
+            assert range(first, first + length * step, step) == range(size)[start:stop:step]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x[2:] + x[:-2] - x[1:-1],
+        lambda x: np.pad(np.maximum(x[:-1:2], x[1::2]), 3),
+        lambda x: np.pad(x, 1)[: x.shape[0]] + x[::-1][-x.shape[0] :],
+        lambda x: np.concatenate([x[: x.shape[0] // 2], x[x.shape[0] // 2 :]]),
+    ],
+)
+def test_sizes_stay_short_through_many_slices(step, make_device):
+    def fn(x):
+        def layers(carry, _):
+            y = x
+            for _ in range(12):
+                y = step(y)
+            return carry, y
+
+        return tl.scan(layers, 0, np.zeros(2))[1]
+
+    calls = [(np.arange(n),) for n in (0, 1, 5, 40)]
+    assert len(agree(fn, [tl.Spec("n", "int64")], calls, make_device("sim")).ir("input")) < 200_000
+
+
+def test_a_size_that_is_too_complicated_is_refused():
+    with pytest.raises(tl.CompileError, match="more than 4096 terms"):
+        tl.compile(lambda x: np.pad(x, 1).ravel(), tl.Spec([None] * 16))
 
 
 @pytest.mark.parametrize("size", [0, 1, 8191, 8193, 300_001])
