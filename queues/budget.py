@@ -118,6 +118,13 @@ class Budget:
                 served.append(request.take_turn())
         deliver(served)
 
+    def collect(self, storage: Storage) -> None:
+        """Free a storage that has lost its last reference.
+
+        Weak references still reach it during its finalizer, so another thread may free it too.
+        """
+        free(storage)
+
     def reclaim(self, holder: object, nbytes: int, pool: int | None, block: Block | None) -> None:
         with LOCK:
             self.live -= nbytes

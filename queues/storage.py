@@ -87,5 +87,4 @@ class Storage:
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         budget = self.budget
         if budget is not None and not finalizing():
-            remains = (self.holder, self.nbytes, self.pool, self.block)
-            from_finalizer(lambda: budget.reclaim(*remains))
+            from_finalizer(lambda: budget.collect(self))

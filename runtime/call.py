@@ -145,7 +145,11 @@ class Call(Issuer):
         assert frames is not None
         try:
             while self._error is None and error is None:
-                fence = frames.send(None)
+                try:
+                    fence = frames.send(None)
+                except StopIteration as stop:
+                    self._collect(*stop.value)
+                    break
                 if fence is TURN:
                     self._resume(here=False)
                     return
@@ -157,8 +161,6 @@ class Call(Issuer):
                     self.park()
                 deliver((), self.device._rest)
                 return
-        except StopIteration as stop:
-            self._collect(*stop.value)
         except Stopped:
             pass
         except BaseException as raised:

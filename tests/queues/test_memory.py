@@ -1,12 +1,14 @@
 """Queue-ordered memory and the memory limit."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
 
 import timelane as tl
 from support.waiting import at_rest, closed_fence, outcome, recorded, turns
+from timelane.queues.budget import free
 
 pytestmark = pytest.mark.anyio
 
@@ -185,6 +187,20 @@ async def test_a_forgotten_buffer_is_freed_with_its_last_reference(async_kind, m
     gc.collect()
     await ready
     assert device.stats().live_bytes == 70
+
+
+def test_a_storage_that_is_freed_during_its_finalizer_comes_back_once(cpu, monkeypatch):
+    def overtaken(action):
+        free(reference())
+        action()
+
+    buffer, _ = cpu.queue().alloca(4096)
+    reference = weakref.ref(buffer._storage)
+    gc.collect()
+    with monkeypatch.context() as patch:
+        patch.setattr("timelane.queues.storage.from_finalizer", overtaken)
+        del buffer
+    assert (cpu.stats().live_bytes, cpu.stats().idle_bytes) == (0, 4096)
 
 
 async def test_trim_gives_idle_memory_back(any_device):

@@ -12,7 +12,6 @@ import pytest
 from onnx import TensorProto, helper
 
 import timelane as tl
-from timelane.runtime.tracing.session import trace
 
 MARKUP = '</script><img src=x onerror="window.injected=1"><!-- \u2028 TRACE_DATA'
 FLAGS = (
@@ -69,7 +68,7 @@ def test_the_page_works_and_shows_markup_as_text(cpu, tmp_path):
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n"]) for n in (MARKUP, "y"))
     node = helper.make_node("Relu", [MARKUP], ["y"], name=MARKUP)
     module = tl.compile(helper.make_model(helper.make_graph([node], "g", [x], [y])), device=cpu)
-    with trace(tmp_path / "run.html"):
+    with tl.trace(tmp_path / "run.html"):
         first = module.submit(np.ones(1 << 20, np.float32))
         module(first)
     seen = visit(tmp_path / "run.html")
@@ -82,6 +81,6 @@ def test_the_page_works_and_shows_markup_as_text(cpu, tmp_path):
 
 
 def test_an_empty_trace_makes_a_page(tmp_path):
-    with trace(tmp_path / "run.html"):
+    with tl.trace(tmp_path / "run.html"):
         pass
     assert visit(tmp_path / "run.html")["summary"].startswith("0 calls")

@@ -11,7 +11,6 @@ import timelane as tl
 from support.waiting import closed_fence, outcome, recorded, until
 from timelane.queues.observers import AUDIENCE
 from timelane.runtime.tracing import recorder
-from timelane.runtime.tracing.session import trace
 
 pytestmark = pytest.mark.anyio
 
@@ -82,7 +81,7 @@ class Loaded:
 
 async def test_calls_dispatches_and_memory_are_traced(device, tmp_path):
     module = tl.compile(layers, ROWS, device=device)
-    with trace(tmp_path / "run.json") as traced:
+    with tl.trace(tmp_path / "run.json") as traced:
         for _ in range(3):
             await module.invoke(X)
     loaded = Loaded(tmp_path / "run.json")
@@ -106,7 +105,7 @@ async def test_calls_that_run_together_name_one_batch(make_device, tmp_path):
         await start
         await module.invoke(X)
 
-    with trace(tmp_path / "run.json"):
+    with tl.trace(tmp_path / "run.json"):
         async with anyio.create_task_group() as tasks:
             for _ in range(4):
                 tasks.start_soon(call)
@@ -120,7 +119,7 @@ async def test_calls_that_run_together_name_one_batch(make_device, tmp_path):
 
 
 async def test_calls_that_run_inline_are_traced_even_if_their_module_is_gone(cpu, tmp_path):
-    with trace(tmp_path / "run.json") as traced:
+    with tl.trace(tmp_path / "run.json") as traced:
         module = tl.compile(lambda x: x + 1, ROWS, device=cpu)
         await module.invoke({"x": X})
         module(X)
@@ -135,7 +134,7 @@ async def test_calls_that_run_inline_are_traced_even_if_their_module_is_gone(cpu
 
 async def test_arrows_lead_from_each_signal_to_what_waited(cpu, tmp_path):
     queue, go, between = cpu.queue(), closed_fence("go"), closed_fence()
-    with trace(tmp_path / "run.json"):
+    with tl.trace(tmp_path / "run.json"):
         last = queue.call(int, wait=queue.execute(recorded(("dispatch", id)), wait=between))
         queue.call(str, wait=go, signal=between)
         go.signal()
@@ -152,7 +151,7 @@ async def test_a_calls_time_is_split_into_its_phases(make_device, tmp_path):
     device, go = make_device(memory_limit=1 << 20), closed_fence()
     module, queue = tl.compile(layers, ROWS, device=device), device.queue()
     held, _ = queue.alloca((1 << 20) - X.nbytes)
-    with trace(tmp_path / "run.json"):
+    with tl.trace(tmp_path / "run.json"):
         pending = module.submit(X, wait=go)
         go.signal()
         queue.dealloca(held)
@@ -165,7 +164,7 @@ async def test_a_calls_time_is_split_into_its_phases(make_device, tmp_path):
 async def test_failed_and_unfinished_work_is_marked_and_an_exception_keeps_the_trace(cpu, tmp_path):
     queue, go = cpu.queue(), closed_fence()
     earlier = queue.call(int, wait=go)
-    with pytest.raises(KeyError), trace(tmp_path / "run.json"):
+    with pytest.raises(KeyError), tl.trace(tmp_path / "run.json"):
         go.signal()
         await outcome(queue.call(int, "x", wait=earlier))
         queue.call(int, wait=closed_fence())
@@ -176,7 +175,7 @@ async def test_failed_and_unfinished_work_is_marked_and_an_exception_keeps_the_t
 
 def test_a_full_trace_drops_later_events_and_says_so(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_EVENTS", 10)
-    with trace(tmp_path / "run.json"):
+    with tl.trace(tmp_path / "run.json"):
         for _ in range(25):
             cpu.queue().execute()
     loaded = Loaded(tmp_path / "run.json")
@@ -185,8 +184,12 @@ def test_a_full_trace_drops_later_events_and_says_so(cpu, tmp_path, monkeypatch)
 
 def test_a_trace_that_cannot_start_leaves_nothing_behind(tmp_path):
     before = set(AUDIENCE.observers)
-    with pytest.raises(FileNotFoundError), trace(tmp_path / "missing" / "run.json"):
+    with pytest.raises(FileNotFoundError), tl.trace(tmp_path / "missing" / "run.json"):
         pytest.fail("the block must not run")
-    with trace(tmp_path / "empty.json"), pytest.raises(tl.InputError, match="already"), trace(None):
+    with (
+        tl.trace(tmp_path / "empty.json"),
+        pytest.raises(tl.InputError, match="already"),
+        tl.trace(None),
+    ):
         pytest.fail("the block must not run")
     assert not Loaded(tmp_path / "empty.json").spans and set(AUDIENCE.observers) <= before
