@@ -58,7 +58,7 @@ def dft(node: Node, x: Any, length: Any = None, axis: Any = None) -> Any:
 @operator("STFT")
 def stft(node: Node, x: Any, step: Any, window: Any = None, length: Any = None) -> Any:
     signal = x if x.ndim == 3 else x[..., None]
-    (hop,) = node.integers("frame_step", step) or ()
+    (hop,) = node.integers("frame_step", step) or [0]
     count = _length(node, length, (signal.shape[1] if window is None else window.size))
     if hop < 1:
         raise ValueError("its frame_step must be positive")

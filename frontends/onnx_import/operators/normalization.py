@@ -7,6 +7,7 @@ import numpy as np
 from ...numpy_api.registry import axis_of
 from ..node import Node, NoLowering, along, operator, widened
 from ..windows import Sliding, channels_first, channels_last, windows
+from .pooling import MAX_WINDOW
 
 
 def _standardized(x: Any, axes: Any, epsilon: float) -> tuple[Any, Any, Any]:
@@ -71,8 +72,8 @@ def lp_normalization(node: Node, x: Any) -> Any:
 @operator("LRN")
 def local_response_normalization(node: Node, x: Any) -> Any:
     size, inner = node["size"], channels_last(widened(x))
-    if size < 1:
-        raise ValueError("its size must be positive")
+    if not 1 <= size <= MAX_WINDOW:
+        raise ValueError(f"its size must be from 1 to {MAX_WINDOW}")
     across = Sliding(x.value.shape[1], size, before=(size - 1) // 2, after=size // 2)
     squares = (inner * inner).reshape(-1, inner.shape[-1], 1)
     sums = np.sum(windows(squares, [across]).transpose(0, 2, 3, 1), (1, 2)).reshape(inner.shape)

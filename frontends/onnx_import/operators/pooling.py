@@ -13,9 +13,14 @@ from ..node import Node, along, count_up, operator, widened
 from ..windows import Sliding, channels_first, channels_last, slidings, windows
 from .reductions import highest
 
+MAX_WINDOW = 2**24
+"""Padding takes no memory, so nothing else bounds the work for one element of a result."""
+
 
 def _pool(node: Node, x: Any, filling: Any = 0) -> tuple[Any, list[Sliding], tuple[int, ...]]:
     """The windows over `x`, how they slide, and the axes that lie within one."""
+    if math.prod(node["kernel_shape"]) > MAX_WINDOW:
+        raise ValueError(f"a window has at most {MAX_WINDOW} elements")
     axes = slidings(node, x.value.shape[2:], node["kernel_shape"])
     within = tuple(range(1 + len(axes), 1 + 2 * len(axes)))
     return windows(channels_last(x), axes, filling), axes, within

@@ -1,7 +1,7 @@
 """Reading an image at any coordinates."""
 
+import functools
 import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,9 @@ def grid_sample(node: Node, x: Any, grid: Any) -> Any:
     image, batch = channels_last(widened(x)), along(count_up(x.shape[0]), 0, grid.ndim - 1)
     coordinates = np.moveaxis(widened(grid), -1, 0)[::-1]
     axes = [_taps(node, *pair) for pair in zip(coordinates, x.shape[2:], strict=True)]
-    total = 0
+    total: Any = 0
     for corner in itertools.product(*axes):
         places, weights = zip(*corner, strict=True)
-        weight, found = math.prod(weights)[..., None], image[(batch, *places)]
+        weight, found = functools.reduce(np.multiply, weights)[..., None], image[(batch, *places)]
         total = total + np.where(weight == 0, 0, found * weight.astype(image.dtype))
     return channels_first(total).astype(x.dtype)

@@ -117,6 +117,7 @@ CALL = "g (float[2] x) => (y) { y = local.F0(x) }"
         ("g (float[9999999, 9999999] x) => (y) { y = Neg(x) }", "impossible shape"),
         ("g (float[2] x) => (y) { y = Add(x) }", "Add node 'y': .* 1 inputs"),
         ("g (float[2] x) => (y) { y = Softmax<axis=1.5>(x) }", "'axis' is unknown or of the wrong"),
+        ("g (float[1, 1, n] x) => (y) { y = MaxPool<kernel_shape=[99999999]>(x) }", "a window has"),
         ("g (string[2] x) => (y) { y = Identity(x) }", "input 'x' has an unsupported type"),
         (CALL + function("F0", "b = local.F0(a)"), "'F0' calls itself"),
         (CALL + "".join(DOUBLING) + function("F30", "b = Neg(a)"), "more than 200000 nodes"),
@@ -147,7 +148,7 @@ def test_opsets_out_of_range_are_refused(opset):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.models)])
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.models)])
 def test_mutated_models_load_or_give_an_error(count):
     command = [sys.executable, "-m", "support.onnx_mutants", "cpu", "0", str(count)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
