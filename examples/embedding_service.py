@@ -17,10 +17,12 @@ from encoder import Encoder, load_encoder
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel, Field
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 import timelane as tl
+from timelane.metrics import Collector
 
 MAX_BODY_BYTES = 1 << 20
 MAX_TEXTS = 128
@@ -66,6 +68,8 @@ def make_app(encoder: Encoder, device: tl.Device, timeout: float = 30.0) -> Fast
 
     app = FastAPI(title="Embeddings", lifespan=lifespan)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
+    registry = CollectorRegistry()
+    registry.register(Collector(device))
 
     async def vectors_of(query: Query):
         if sum(map(len, query.texts)) > MAX_CHARACTERS_ON_LOOP:
@@ -83,6 +87,10 @@ def make_app(encoder: Encoder, device: tl.Device, timeout: float = 30.0) -> Fast
     @app.get("/health")
     async def health():
         return {"model": encoder.name, "pending": device.stats().pending}
+
+    @app.get("/metrics")
+    async def metrics():
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(tl.Overloaded)
     @app.exception_handler(tl.DeviceClosed)

@@ -14,12 +14,13 @@ from ...queues.deadlines import Deadline
 from ...queues.fence import REACHED, Watch
 from ...queues.host_call import is_async
 from ...queues.lanes import ThreadLanes
+from ...queues.observers import AUDIENCE
 from ...queues.operation import Site
 from ...queues.pending import Pending
 from ..call import Call
 from ..compiled import Entry
 from ..inline import run_inline
-from ..module import Module
+from ..module import Module, run_observed
 from ..signature import Outputs
 from .items import Item, Line, snapshot
 from .run import Receiver, Run
@@ -90,9 +91,11 @@ class Runner:
 
         def resume() -> None:
             with LOCK:
+                # All at once, or another thread could start the item while it holds a place.
+                self._vacate(item)
                 self._line.put_back(item)
                 self._pumping = False
-            self._release(item)
+            self._pump()
 
         Deadline(RETRY_SECONDS, resume)
 
@@ -105,10 +108,13 @@ class Runner:
         self._release(item)
 
     def _release(self, item: Item) -> None:
+        self._vacate(item)
+        self._pump()
+
+    def _vacate(self, item: Item) -> None:
         with LOCK:
             self._free += 1
             self._run.retire((self, item))
-        self._pump()
 
     def close(self) -> None:
         with LOCK:
@@ -183,7 +189,8 @@ class ModuleRunner(Runner):
         entry = module._entry(stage.function)
         inputs = _arguments(item.value, entry)
         if entry.may_inline and not stage.priority and stage.timeout is None:
-            result = run_inline(entry, module._instance.device, inputs)
+            run_now = run_observed if AUDIENCE.observers else run_inline
+            result = run_now(entry, module._instance.device, inputs)
             if result is not None:
                 self._finish(item, result, None)
                 return

@@ -74,6 +74,8 @@ async def test_a_client_that_disconnects_cancels_its_work():
         assert service.device.stats().pending == 1
         service.gate.signal(1)
         assert (await staying).status_code == 200
+        metrics = (await service.client.get("/metrics")).text
+        assert re.search(r"^timelane_cancellations_total\S* 1.0$", metrics, re.MULTILINE)
 
 
 async def test_overload_is_a_503_with_retry_after():

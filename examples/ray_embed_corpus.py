@@ -1,0 +1,69 @@
+"""Embed a corpus with Ray Data, into Parquet files with the columns row, text and vector.
+
+    python examples/ray_embed_corpus.py reviews.csv vectors/ --workers 2
+
+It starts Ray on this machine, unless RAY_ADDRESS names a cluster.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import local_ray  # isort: split
+
+import ray
+from corpus import CorpusError, read_texts
+from encoder import Encoder, load_encoder
+
+import timelane.ray
+
+
+def embed(texts: list[str], encoder: Encoder, workers: int, cpus: int):
+    tokenize = encoder.tokenize
+
+    def add_tokens(row):
+        ids, mask = tokenize([row["text"]])
+        return {**row, "ids": ids[0], "mask": mask[0]}
+
+    rows = [{"row": number, "text": text} for number, text in enumerate(texts)]
+    dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), 8 * workers))
+    dataset = timelane.ray.map_batches(
+        dataset.map(add_tokens),
+        encoder.module,
+        num_cpus=cpus,
+        compute=ray.data.ActorPoolStrategy(size=workers),
+    )
+    return dataset.drop_columns(["ids", "mask"]).rename_columns({"output": "vector"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("corpus", type=Path, help="a text, CSV or JSON Lines file")
+    parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("--column", default="text")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by suffix")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--cpus", type=int, default=1, help="for each worker")
+    options = parser.parse_args()
+    if min(options.workers, options.cpus) < 1:
+        parser.error("--workers and --cpus must be at least 1")
+    if options.output.exists():
+        parser.error(f"{options.output} exists already")
+    try:
+        texts = list(read_texts(options.corpus, options.column, options.encoding, options.format))
+        if not texts:
+            raise CorpusError("it holds no texts")
+    except (CorpusError, LookupError, OSError) as error:
+        sys.exit(f"Cannot read {options.corpus}: {error}")
+
+    encoder = load_encoder()
+    # Two CPUs more, for tokenising and for writing.
+    with local_ray.cluster(options.workers * options.cpus + 2):
+        vectors = embed(texts, encoder, options.workers, options.cpus)
+        vectors.write_parquet(str(options.output.resolve()))
+    print(f"Wrote {len(texts)} vectors to {options.output}")
+
+
+if __name__ == "__main__":
+    main()
