@@ -13,7 +13,7 @@ from types import NoneType, coroutine
 from typing import Any
 
 from ..errors import Cancelled, LoopError
-from .callbacks import LOCK, from_finalizer, start_gathering, stop_gathering
+from .callbacks import LOCK, deliver, from_finalizer, start_gathering, stop_gathering
 
 _running_loop = asyncio._get_running_loop
 _current_task: Callable[[Any], object] = asyncio.current_task
@@ -94,11 +94,12 @@ class Waker:
         self._rung = True
         postpone = thread_state.postpone
         if postpone is None:
-            self._ring_now()
+            # Behind the callbacks that are already due, so that one turn resumes a whole batch.
+            deliver((((self._ring_now,), None),))
         else:
             postpone(self._ring_now)
 
-    def _ring_now(self) -> None:
+    def _ring_now(self, error: BaseException | None = None) -> None:
         bell = _Bell(self)
         try:
             self._call_soon(bell)

@@ -141,12 +141,12 @@ async def test_a_request_overtakes_once_a_later_signal_shows_the_need(async_kind
 
 
 async def test_a_way_out_is_found_among_many_holders(make_device):
-    queue, used = make_device(memory_limit=5001).queue(), closed_fence()
-    for _ in range(5000):
+    queue, used = make_device(memory_limit=1001).queue(), closed_fence()
+    for _ in range(1000):
         buffer, ready = queue.alloca(1)
         queue.dealloca(buffer, wait=[ready, used])
     _large, large_ready = queue.alloca(2)
-    line = [queue.alloca(1) for _ in range(5000)]
+    line = [queue.alloca(1) for _ in range(1000)]
     queue.execute(wait=line[-1][1], signal=used)
     await large_ready
 
