@@ -27,8 +27,9 @@ bench: $(UV) exports
 test-models: $(UV) exports
 	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models
 
+# Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)
-	$(RUN) --extra ray pytest -m ray
+	$(RUN) --extra ray --compile-bytecode pytest -m ray --disable-warnings
 
 # PyTorch only exports models, so it gets an environment of its own. timm would bring in
 # torchvision, which the export does not need.

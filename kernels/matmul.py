@@ -100,21 +100,22 @@ class Matmul:
         left = column_group * self._pitch
         right = (left + self._pitch).min(self._columns)
         # The left operand is read in runs, which are as far apart in one row as in any other.
-        breaks = len(self._summed) - contiguous_axes(self._left, len(self._summed))
-        runs = dims.evaluate(dims.product(self._summed[:breaks]), {})
+        # The tiles go through those along the last broken axis; this goes through the others.
+        broken = self._summed[: len(self._summed) - contiguous_axes(self._left, len(self._summed))]
+        sheets, runs = (dims.evaluate(dims.product(p), {}) for p in (broken[:-1], broken[-1:]))
         lines = depth * self.strip.dtype.itemsize // self._size
-        elements = elements_of(frames[0])
-        with code.loop(left, right, self._width) as column, elements.loop(0, runs, runs) as run:
-            origin = (0,) * len(self._left.shape)
-            at = (*origin[: len(self._leading)], *delinearize(run, self._summed[:breaks]))
-            skip = self._offset((*at, *origin[len(at) :])) - self._offset(origin)
-            line = elements.number(run * (lines // max(runs, 1)))
+        each, elements = lines // max(sheets, 1), elements_of(frames[0])
+        gap = elements.number(self._distance((*[0] * len(broken[:-1]), 1)) if runs > 1 else 0)
+        with code.loop(left, right, self._width) as column, elements.loop(0, sheets, sheets) as at:
+            line, skip = map(
+                elements.number, (at * each, self._distance(delinearize(at, broken[:-1])))
+            )
             strip = (
                 self._arguments[Argument.PACKED]
                 + (column * lines + line * self._width) * self._size
             )
-            part = line, lines // max(runs, 1)
-            self._multiply(stop - first, elements.number(skip), strip, *part, column, left, right)
+            reading = skip * self._size, runs, gap * self._size, strip, each // max(runs, 1)
+            self._multiply(stop - first, reading, line, column, left, right)
         with each_frame(frames, starts, first, stop) as (frame, low, high, place):
             self._finish(elements_of(frame), low, high, place, left, right)
 
@@ -129,9 +130,12 @@ class Matmul:
                     (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
             listed[slot] = copy
 
-    def _offset(self, index: Index) -> Dim:
-        base, at = through_views(self._left, index)
-        return linearize(at, base.shape)
+    def _distance(self, summed: Index) -> Dim:
+        """How many elements into a row of the left operand an index of its first summed axes is."""
+        rank, origin = len(self._leading), (0,) * len(self._left.shape)
+        base, start = through_views(self._left, origin)
+        _, at = through_views(self._left, (*origin[:rank], *summed, *origin[rank + len(summed) :]))
+        return linearize(at, base.shape) - linearize(start, base.shape)
 
     def write_batched(self, elements: Elements, unit: Register) -> None:
         executable = self._executable
@@ -162,8 +166,8 @@ class Matmul:
         ):
             stop = (start + DEPTH_BLOCK).min(depth)
             self._pack(elements, batch, start, stop, column, (column + self._width).min(right))
-            strip = self._scratch + _STRIP
-            self._multiply(bottom - top, start, strip, start, stop - start, column, left, right)
+            reading = start * self._size, 1, 0, self._scratch + _STRIP, stop - start
+            self._multiply(bottom - top, reading, start, column, left, right)
         with code.when(top < bottom), elements.nested():
             self._finish(elements, top, bottom, -top, left, right, batch)
 
@@ -187,19 +191,20 @@ class Matmul:
     def _multiply(
         self,
         count: Register,
-        skip: Register,
-        strip: Register,
+        reading: tuple[Register | int, ...],
         done: Register,
-        depth: Register | int,
         column: Register,
         left: Register,
         right: Register,
     ) -> None:
-        """Add `depth` more lines to the sums of one strip, of which `done` are in already."""
+        """Add more lines to the sums of one strip, of which `done` are in already.
+
+        `reading` is the `skip, runs, gap, strip, depth` of `write_multiply`.
+        """
         size, scratch = self._size, self._scratch
-        operands = scratch + ROWS, count, skip * size, strip, depth
         sums = scratch + SUMS + (column - left) * size
         results = (right - column).min(self._width), sums, self._pitch * size, done
+        operands = scratch + ROWS, count, *reading
         self._code.call(self.strip.symbol, "i64", *operands, *results, int(self._is_packed))
 
     def _finish(

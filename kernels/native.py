@@ -155,7 +155,7 @@ class NativeCommands:
     def executor(
         self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
     ) -> Launch:
-        frame = array("q", self.recording.frame_words(*sizes))
+        frame = self.recording.frame(sizes)
         return Launch(self, frame, ready and frame[_WORK] < self._room, patient)
 
     def prepare(
@@ -165,7 +165,7 @@ class NativeCommands:
 
         That is one native call under the GIL, so all threads can share the function.
         """
-        frame = array("q", self.recording.frame_words(*sizes))
+        frame = self.recording.frame(sizes)
         if frame[_WORK] >= self._room:
             return None
         patches = []

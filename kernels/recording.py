@@ -1,12 +1,13 @@
 """Records a command buffer as the tables that the native executor walks."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ..errors import OutOfMemory
 from ..queues.blocks import Block
 from ..queues.callbacks import LOCK
 from ..scheduler import dims
@@ -54,10 +55,6 @@ class Weights:
 
 
 class NativeRecording:
-    """`frame_words(*sizes)` gives the words of a frame for one submission, but for its bindings."""
-
-    frame_words: Callable[..., Sequence[int]]
-
     def __init__(self, commands: Function, program: Program, weights: Weights) -> None:
         self.checks: list[str] = []
         self.dispatches: dict[int, tuple[str, str]] = {}
@@ -79,9 +76,18 @@ class NativeRecording:
         header[Frame.RECORDING] = self._table([*words, 0, 0, 0])
         header[Frame.WORK], header[Frame.PROGRESS] = commands.attrs["work"], -1
         frame = [*header, *[0] * len(self._bindings), *self._slots]
-        self.frame_words = _compile(frame, commands.attrs["sizes"])
+        self._words = _compile(frame, commands.attrs["sizes"])
         with LOCK:
             RECORDINGS.add(self)
+
+    def frame(self, sizes: Sequence[int]) -> "array[int]":
+        """The words of a frame for one submission, but for its bindings."""
+        try:
+            return array("q", self._words(*sizes))
+        except OverflowError:
+            raise OutOfMemory(
+                f"with the sizes {list(sizes)}, the work of this call cannot be counted in 64 bits"
+            ) from None
 
     def _table(self, words: Sequence[int]) -> int:
         table = array("q", words)

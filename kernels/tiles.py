@@ -72,11 +72,12 @@ def pack(weight: Array, kind: Strip) -> Block:
 
 
 def write_multiply(kind: Strip, target: Target) -> str:
-    """`multiply(rows, count, skip, strip, depth, columns, sums, pitch, resume, cold)`.
+    """`multiply(rows, count, skip, runs, gap, strip, depth, columns, sums, pitch, resume, cold)`.
 
-    It multiplies `count` rows, whose addresses are at `rows`, each from `skip` bytes on, by the
-    first `columns` columns of the `depth` lines at `strip`. The results go to lines `pitch` bytes
-    apart at `sums`, and if `resume` is set they start from what is there.
+    It multiplies `count` rows, whose addresses are at `rows`, by the first `columns` columns of the
+    lines at `strip`. From `skip` bytes on, a row has `runs` runs of `depth` elements, which start
+    `gap` bytes apart. The results go to lines `pitch` bytes apart at `sums`, and if `resume` is set
+    they start from what is there.
 
     With `cold`, the tiles share out the fetching of what follows the strip, so that memory is kept
     busy all the time, and not only while the first tile runs.
@@ -88,28 +89,30 @@ def write_multiply(kind: Strip, target: Target) -> str:
     shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
     shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
     for shape in shapes:
-        with code.function("tile{}x{}x{}".format(*shape), 9, inline=False) as parameters:
+        with code.function("tile{}x{}x{}".format(*shape), 11, inline=False) as parameters:
             _Tile(code, kind, target, *shape).write(*parameters)
-    with code.function(kind.symbol, 10) as parameters:
-        addresses, count, skip, strip, depth, columns, sums, pitch, resume, cold = parameters
+    with code.function(kind.symbol, 12) as parameters:
+        addresses, count, skip, runs, gap, strip, depth, columns, sums, pitch = parameters[:-2]
+        resume, cold = parameters[-2:]
         needed = (columns + (lanes - 1)) // lanes
         tiles = ((count + (height - 1)) // height).max(1)
         # Even tiles: 6 + 6 rows are faster than 8 + 4.
         least, extra = count // tiles, count % tiles
         sparse = (tiles >= SPARSE) & needed.equals(full) & (least >= height - 1)
         spacing = sparse.select(SPARSE, 1)
-        span = cold.equals(0).select(0, depth * kind.line_bytes)
+        span = cold.equals(0).select(0, runs * depth * kind.line_bytes)
         following = strip + tiles.equals(1).select(span.min(STREAM_DISTANCE), span)
         share, pace = span // tiles, cold.equals(0).select(0, spacing * CACHE_LINE // tiles)
         with code.loop(0, tiles) as tile:
             first = tile * least + tile.min(extra)
             taken = least + (tile < extra).convert("zext", "i64")
-            arguments = addresses.word(first), skip, strip, depth, sums + first * pitch, pitch
-            for rows, vectors, gap in shapes:
-                chosen = (taken * 8 + needed) * 8 + spacing
-                with code.when(chosen.equals((rows * 8 + vectors) * 8 + gap)):
+            operands = addresses.word(first), skip, runs, gap, strip, depth
+            results = sums + first * pitch, pitch, resume
+            chosen = (taken * 8 + needed) * 8 + spacing
+            for rows, vectors, every in shapes:
+                with code.when(chosen.equals((rows * 8 + vectors) * 8 + every)):
                     ahead = following + tile * share, pace
-                    code.call(f"tile{rows}x{vectors}x{gap}", "i64", *arguments, resume, *ahead)
+                    code.call(f"tile{rows}x{vectors}x{every}", "i64", *operands, *results, *ahead)
     return code.text()
 
 
@@ -123,9 +126,8 @@ class _Tile:
         self._lanes = target.vector_bytes // kind.element.itemsize
 
     def write(self, *parameters: Register) -> None:
-        addresses, skip, strip, depth, sums, pitch, resume, ahead, pace = parameters
+        addresses, skip, runs, gap, strip, depth, sums, pitch, resume, ahead, pace = parameters
         code, kind, lanes, step = self._code, self._kind, self._lanes, self._target.vector_bytes
-        rows = [(addresses[row] + skip).pointer() for row in range(self._height)]
         cells = [(row, column) for row in range(self._height) for column in range(self._width)]
         totals = {cell: code.variable(code.constant(0, kind, lanes)) for cell in cells}
         with code.when(resume.differs(0)):
@@ -137,15 +139,18 @@ class _Tile:
         unroll = (8 if self._spacing > 1 else 4) if self._width * step == line else 1
         fetches = -(-unroll * line // (CACHE_LINE * self._spacing))
         cursor, whole = code.variable(ahead), depth - depth % unroll
-        with code.loop(0, whole, unroll) as k:
-            for n in range(unroll):
-                for _ in range((n + 1) * fetches // unroll - n * fetches // unroll):
-                    _prefetch(cursor.get())
-                    cursor.set(cursor.get() + pace)
-                self._step(rows, strip.pointer(), k, n, totals)
-        if unroll > 1:
-            with code.loop(whole, depth) as k:
-                self._step(rows, strip.pointer(), k, 0, totals)
+        with code.loop(0, runs) as run:
+            rows = [(addresses[row] + skip + run * gap).pointer() for row in range(self._height)]
+            lines = (strip + run * depth * line).pointer()
+            with code.loop(0, whole, unroll) as k:
+                for n in range(unroll):
+                    for _ in range((n + 1) * fetches // unroll - n * fetches // unroll):
+                        _prefetch(cursor.get())
+                        cursor.set(cursor.get() + pace)
+                    self._step(rows, lines, k, n, totals)
+            if unroll > 1:
+                with code.loop(whole, depth) as k:
+                    self._step(rows, lines, k, 0, totals)
         for (row, column), total in totals.items():
             (sums + pitch * row + column * step).store(total.get())
 

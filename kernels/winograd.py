@@ -97,7 +97,7 @@ class Winograd(Matmul):
                 code.call(
                     self.strip.symbol,
                     "i64",
-                    *(scratch + ROWS, count, plane * inputs),
+                    *(scratch + ROWS, count, plane * inputs, 1, 0),
                     *(self._arguments[Argument.PACKED] + lines * 4, block),
                     (right - column).min(self._width),
                     *(scratch + SUMS + plane * sums + (column - left) * 4, self._pitch * 4),

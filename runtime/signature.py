@@ -60,6 +60,8 @@ class Signature:
     def arrange(self, args: Sequence[Any]) -> Sequence[Any]:
         """The inputs in order, from positions or from one mapping."""
         names = self.input_names
+        if len(args) == 1 and type(args[0]) is dict and tuple(args[0]) == names:
+            return tuple(args[0].values())
         if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
             given = args[0]
             if len(given) == len(names) and all(name in given for name in names):
@@ -75,8 +77,7 @@ class Signature:
 
     def match(self, args: Sequence[Any]) -> list[Any] | None:
         """The inputs followed by their sizes, if all are arrays that need no conversion."""
-        if len(args) != len(self._dtypes) or (args and type(args[0]) is not np.ndarray):
-            args = self.arrange(args)
+        args = self.arrange(args)
         for item, dtype in zip(args, self._dtypes):  # noqa: B905
             if type(item) is not np.ndarray or item.dtype != dtype:
                 return None

@@ -65,3 +65,9 @@ def test_plans_are_bounded_and_shared_by_threads(cpu):
         for x, result in zip(inputs, threads.map(module, inputs), strict=True):
             assert_close(result, two_layers(x))
     assert len(plans_of(module)) <= MAX_PLANS + 4
+
+
+def test_work_too_large_to_count_is_refused(cpu):
+    module = tl.compile(lambda x: tl.full((x.shape[0],) * 4, x[0, 0]).sum(), ROWS, device=cpu)
+    with pytest.raises(tl.OutOfMemory):
+        module(np.zeros((100_000, 8), "float32"))

@@ -1,0 +1,72 @@
+"""The documentation runs, and points only at things that exist."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import timelane as tl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+# A page is one program, in a process of its own, and may await at its top level.
+RUNNER = """
+import ast, asyncio, inspect, sys
+sys.path.append(sys.argv[2])
+code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+outcome = eval(code, {"__name__": "__main__"})
+if inspect.iscoroutine(outcome):
+    asyncio.run(outcome)
+"""
+
+
+def program_of(page):
+    """The page's Python, each line where it stands on the page."""
+    text, lines = page.read_text(), []
+    for block in BLOCK.finditer(text):
+        lines += [""] * (text.count("\n", 0, block.start(1)) - len(lines))
+        lines += block.group(1).splitlines()
+    return "\n".join(lines)
+
+
+# The tests of Ray run its page, on their cluster.
+RUNNABLE = [page for page in PAGES if program_of(page) and page.name != "ray.md"]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_every_code_block_runs(page, tmp_path, request):
+    program = program_of(page)
+    if "MiniLM" in program:
+        request.getfixturevalue("minilm_path")
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNER, page, ROOT / "examples"],
+        input=program,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    classes = tl.Buffer, tl.CommandBuffer, tl.Device, tl.Fence, tl.Module, tl.Pending, tl.Queue
+    members = {name for each in (*classes, tl.Semaphore, tl.State) for name in dir(each)}
+    wanted = {*tl.__all__, *(name for name in members if not name.startswith("_"))}
+    assert {name for name in wanted if not re.search(rf"[`.]{name}\b", reference)} == set()
