@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 import timelane as tl
 from support.onnx_models import normal, parse
@@ -106,6 +107,9 @@ def function(name, body):
 
 
 DOUBLING = [function(f"F{n}", f"c = local.F{n + 1}(a) b = local.F{n + 1}(c)") for n in range(30)]
+SQUARES = "".join(f"s{n + 1} = Mul(s{n}, s{n}) " for n in range(40))
+SQUARING = f"""g (float[a] p, float[b] q) => (y) {{
+    a = Shape(p) b = Shape(q) s0 = Add(a, b) {SQUARES} y = ConstantOfShape(s40) }}"""
 CALL = "g (float[2] x) => (y) { y = local.F0(x) }"
 
 
@@ -119,6 +123,7 @@ CALL = "g (float[2] x) => (y) { y = local.F0(x) }"
         ("g (float[2] x) => (y) { y = Softmax<axis=1.5>(x) }", "'axis' is unknown or of the wrong"),
         ("g (float[1, 1, n] x) => (y) { y = MaxPool<kernel_shape=[99999999]>(x) }", "a window has"),
         ("g (string[2] x) => (y) { y = Identity(x) }", "input 'x' has an unsupported type"),
+        (SQUARING, "a size has more than"),
         (CALL + function("F0", "b = local.F0(a)"), "'F0' calls itself"),
         (CALL + "".join(DOUBLING) + function("F30", "b = Neg(a)"), "more than 200000 nodes"),
         (
@@ -156,3 +161,20 @@ def test_mutated_models_load_or_give_an_error(count):
     outcomes = json.loads(done.stdout.splitlines()[-1])
     assert "failed" not in outcomes, done.stdout
     assert min(outcomes["ran"], outcomes["refused"]) > count / 10
+
+
+def test_loading_does_not_compute_a_huge_constant(cpu):
+    model = parse("g () => (y) { ones = ConstantOfShape(n) y = MatMul(ones, ones) }", n=[2**39])
+    assert tl.compile(model, device=cpu).outputs["y"].shape == ()
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=["flat", "by axis"])
+def test_sparse_weights(indices, cpu):
+    model = parse("g (float[2, 3] x) => (y) { y = Add(x, w) }")
+    values = numpy_helper.from_array(np.array([7, 8], np.float32), "w")
+    places = numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.add(values=values, indices=places, dims=(2, 3))
+    assert tl.compile(model, device=cpu)(np.ones((2, 3))).tolist() == [[1, 8, 1], [1, 1, 9]]
+    model.graph.sparse_initializer[0].dims[:] = (2**20, 2**19)
+    with pytest.raises(tl.CompileError, match="'w' is too large"):
+        tl.compile(model)

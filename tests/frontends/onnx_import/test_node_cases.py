@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from importlib.util import find_spec
 
 import onnx
 import pytest
@@ -29,6 +30,13 @@ def assert_enough_pass(found):
     assert counts["native"] + counts["fallback"] >= len(found) * 1800 / 1948
 
 
+def assert_documented(cases, found):
+    """The table holds for one version of onnx, and without Pillow, which `ImageDecoder` needs."""
+    text = DOCUMENT.read_text()
+    if f"onnx {onnx.__version__} " in text and not find_spec("PIL"):
+        assert text == with_table(text, table(cases, found)), "run `python -m support.node_cases`"
+
+
 def test_a_sample_on_native_kernels_and_all_on_numpy(make_device):
     """One test, because collecting the cases takes seconds in each process that does it."""
     cases = eligible_cases()
@@ -36,14 +44,12 @@ def test_a_sample_on_native_kernels_and_all_on_numpy(make_device):
     assert_enough_pass(outcomes(sample, make_device("cpu")))
     found = outcomes(cases, make_device("reference"))
     assert_enough_pass(found)
-    text = DOCUMENT.read_text()
-    if f"onnx {onnx.__version__} " in text:
-        assert text == with_table(text, table(cases, found))
+    assert_documented(cases, found)
 
 
 @pytest.mark.models
 def test_all_on_native_kernels(cpu):
     cases = eligible_cases()
-    found, text = outcomes(cases, cpu), DOCUMENT.read_text()
+    found = outcomes(cases, cpu)
     assert_enough_pass(found)
-    assert text == with_table(text, table(cases, found)), "run `python -m support.node_cases`"
+    assert_documented(cases, found)
