@@ -58,8 +58,8 @@ def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) ->
         again, *results = node["body"](number, flag, *state)
         if not all(isinstance(item, Tracer) for item in results):
             raise NoLowering("a loop can carry only tensors")
-        # With no condition to begin with, the one that the body gives means nothing.
-        flag = flag if condition is None else again.reshape(())
+        # As in onnxruntime, this counts even if the loop began with no condition.
+        flag = again.reshape(())
         return goes_on(number + 1, flag), [number + 1, flag, *results[:count]], results[count:]
 
     start = lift(np.int64(0))

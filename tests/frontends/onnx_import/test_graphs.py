@@ -49,6 +49,19 @@ def test_a_loop_grows_its_carry_stacks_rows_and_stops_early(device):
     assert_matches(model, *calls, device=device)
 
 
+def test_the_body_can_end_a_loop_that_began_with_no_condition(device):
+    model = parse(
+        """g (int64 limit, float x) => (y) {
+            y = Loop(limit, , x) <body = b (int64 i, bool on, float a) => (bool go, float sum) {
+                sum = Add(a, x)
+                go = Less(sum, top)
+            }>
+        }""",
+        top=np.float32(3),
+    )
+    assert_matches(model, {"limit": np.array(9), "x": np.array(1, "f4")}, device=device)
+
+
 def test_nested_loops_see_outer_names(device):
     model = parse(
         """g (int64 count, float[2] x) => (y) {
