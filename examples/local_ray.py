@@ -1,4 +1,7 @@
-"""Starts Ray on this machine so that it talks to loopback only. Import this before `ray`."""
+"""Starts Ray on this machine so that it connects to loopback only. Import this before `ray`.
+
+Serve's replicas still listen on every interface: Ray has no setting for that.
+"""
 
 import contextlib
 import os
