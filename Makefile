@@ -29,7 +29,8 @@ test-models: $(UV) exports
 
 # Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)
-	$(RUN) --extra ray --compile-bytecode pytest -m ray --disable-warnings
+	$(RUN) --extra ray --compile-bytecode \
+		tests/integrations/on-loopback pytest -m ray --disable-warnings
 
 # PyTorch only exports models, so it gets an environment of its own. timm would bring in
 # torchvision, which the export does not need.
