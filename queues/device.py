@@ -22,7 +22,7 @@ from .explain import explain, upstream
 from .host_call import HostCall, inside_host_call
 from .lanes import Lanes, Task, ThreadLanes
 from .observers import AUDIENCE
-from .operation import RUNNING, Operation
+from .operation import RUNNING, WAITING, Operation
 from .queue import Queue, whole_number
 from .resources import default_lanes, default_memory_limit
 from .wakers import current_waker, running_waker
@@ -170,11 +170,23 @@ class DeviceCore:
         with LOCK:
             self._state = CLOSED
             # All fail before any callback runs, so that none starts in another's place.
-            for operation in list(self._operations):
+            for operation in [each for each in self._operations if not each.settled]:
                 operation._fail(Cancelled(f"{operation.label()} was cancelled: {reason}"), notices)
         deliver(notices)
         _close_all(self._all_lanes, patience)
         self.trim()
+
+    def _shut_at_exit(self) -> None:
+        """Kernels must have stopped before the interpreter frees their code and their arrays."""
+        error = Cancelled("the work was cancelled: the process is exiting")
+        notices: list[Any] = []
+        with LOCK:
+            # What has not begun is only failed. Giving back its memory would hold up Ctrl-C.
+            for operation in self._operations:
+                if operation.state is WAITING:
+                    operation._settle(error, notices)
+        self._shut("the process is exiting", patience=0.2)
+        deliver(notices)
 
     def _open_lanes(self) -> None:
         self._command_lanes: Lanes = ThreadLanes(self._lane_count, "timelane-commands")
@@ -274,9 +286,8 @@ _devices: weakref.WeakSet[DeviceCore] = weakref.WeakSet()
 
 @atexit.register
 def _shut_all() -> None:
-    # Kernels must have stopped before the interpreter frees their code and their arrays.
     for device in list(_devices):
-        device._shut("the process is exiting", patience=0.2)
+        device._shut_at_exit()
 
 
 def _restart_all() -> None:

@@ -33,7 +33,7 @@ def _download(model: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise InputError("hf: models need the hub's client: pip install 'timelane[hub]'") from None
+        raise InputError("hf: models need the hub's client: pip install huggingface-hub") from None
     try:
         return Path(hf_hub_download(match[1], match[3], revision=match[2]))
     except Exception as error:  # The client lets the errors of its HTTP library through.

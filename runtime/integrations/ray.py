@@ -25,7 +25,7 @@ try:
     # Typed as Any, so that type checks come out the same whether or not Ray is installed.
     ray: Any = importlib.import_module("ray")
 except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError("timelane.ray needs Ray: pip install 'timelane[ray]'") from missing
+    raise ModuleNotFoundError("timelane.ray needs Ray: pip install 'ray[data,serve]'") from missing
 
 Loader: TypeAlias = Callable[[], Module]
 Source: TypeAlias = "Module | str | os.PathLike[str] | Loader"

@@ -95,7 +95,8 @@ def _sum_over_windows(op: Op, ops: list[Op]) -> None:
 
 def _from_a_copy(windows: Value) -> tuple[Value, list[Op]]:
     """The same windows, over a contiguous copy of what they slide on, and the ops for that."""
-    views, value = [], windows
+    views: list[Op] = []
+    value = windows
     while value.op is not None and is_view(value.op):
         views.insert(0, value.op)
         value = value.op.operands[0]
