@@ -21,6 +21,9 @@ MERCY_NS = 16_000_000
 """This often, a flow that urgent work keeps waiting gets one slice."""
 SPIN_NS = 200_000
 """How long a lane waits for the others to finish a wave before it goes to sleep."""
+COURTESY_NS = 1_000_000
+"""This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
+to a lane may wait for the system's next tick, and the event loop with it."""
 
 EXPORTS = ("open", "submit", "lane", "collect", "stop", "run_here", "run_small")
 
@@ -316,7 +319,7 @@ class _Writer:
         scratch: Register,
     ) -> None:
         code, tickets = self.code, group.word(Group.TICKET)
-        idle_since = code.variable(0)
+        idle_since, yield_due = code.variable(0), code.variable(self._now() + COURTESY_NS)
         with code.repeat() as leave_if:
             ticket = tickets.load_shared()
             leave_if(ticket < 0)
@@ -330,6 +333,9 @@ class _Writer:
                 ):
                     self._open_wave(group)
                 idle_since.set(0)
+                with code.when(self._now() > yield_due.get()):
+                    code.call("sched_yield", "i32")
+                    yield_due.set(self._now() + COURTESY_NS)
             with code.when(number >= total):
                 now = self._now()
                 idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))

@@ -46,7 +46,9 @@ class Wave(IntEnum):
     COUNT = 0
     DISPATCHES = 1
     NUMBER = 2
-    WORDS = 3
+    FETCHING = 3
+    """The work that it takes to fetch the weights of this wave and of all later ones."""
+    WORDS = 4
 
 
 class Dispatch(IntEnum):

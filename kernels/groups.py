@@ -20,10 +20,15 @@ class Group(IntEnum):
     LANES = 18
     WAVE = 19
     """The address of the wave that is running."""
+    WORK = 20
     COUNT = 21
     LEFT = 22
     """A list of the frames that have left the group, for whoever advanced it to pass on."""
-    ENDS = 24
+    AHEAD = 23
+    """A list of the frames that stand still while newcomers catch up with them."""
+    MEETING = 24
+    """The wave at which those go on, or 0 if the group has never taken in newcomers."""
+    ENDS = 32
     """For each dispatch, the number of workgroups up to and including its own."""
     HEIGHTS = ENDS + MAX_WAVE
     """For each dispatch, the units in one workgroup."""
@@ -42,6 +47,16 @@ def reset(group: Register, recording: Register) -> None:
     """Make `group` an empty one that stands before the first wave."""
     for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.COUNT, Group.LEFT):
         group[slot] = 0
+    group[Group.WORK] = group[Group.AHEAD] = group[Group.MEETING] = 0
+    group[Group.WAVE] = recording - 8 * Wave.WORDS
+
+
+def rewind(group: Register, recording: Register) -> None:
+    """Set the frames of `group` aside until those that are added next have caught up."""
+    with group.code.loop(0, group[Group.COUNT]) as slot:
+        frame = group[slot + Group.FRAMES]
+        frame[Frame.NEXT], group[Group.AHEAD] = group[Group.AHEAD], frame
+    group[Group.MEETING], group[Group.COUNT] = group[Group.WAVE].word(Wave.WORDS), 0
     group[Group.WAVE] = recording - 8 * Wave.WORDS
 
 
@@ -83,6 +98,10 @@ def _advance(code: Code, group: Register, tile_rows: int) -> None:
     frames = group.word(Group.FRAMES)
     with code.repeat():
         wave = group[Group.WAVE].word(Wave.WORDS)
+        with code.when(wave.equals(group[Group.MEETING])):
+            with code.follow(group[Group.AHEAD], Frame.NEXT) as frame:
+                add_frame(group, frame)
+            group[Group.AHEAD] = 0
         count = group[Group.COUNT]
         group[Group.WAVE], group[Group.COUNT] = wave, 0
         with code.loop(0, count) as slot:
@@ -93,7 +112,7 @@ def _advance(code: Code, group: Register, tile_rows: int) -> None:
                 add_frame(group, frame)
             with code.when(~stays):
                 frame[Frame.NEXT], group[Group.LEFT] = group[Group.LEFT], frame
-        with code.when(group[Group.COUNT].equals(0)):
+        with code.when(group[Group.COUNT].equals(0) & group[Group.AHEAD].equals(0)):
             code.give(0)
 
         total = code.variable(0)

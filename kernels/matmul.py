@@ -29,6 +29,9 @@ from .tiles import strip_for
 
 DEPTH_BLOCK = 256
 """How many lines of a right operand that is not a weight are packed at a time."""
+WEIGHT_BLOCK = 128 << 10
+"""The most bytes of a weight in one pass of the tiles. As many again are on their way, and both
+must stay in the second level of the cache."""
 
 # Where things are in scratch memory, sized for 8-byte elements. It begins with a spare cache line.
 ROWS = 64
@@ -90,7 +93,7 @@ class Matmul:
         column_group: Register,
     ) -> None:
         """Rows `first` to `stop`, which may come from many frames, times one block of a weight."""
-        code, depth = self._code, self._right.shape[0]
+        depth = self._right.shape[0]
         assert isinstance(depth, int) and isinstance(self._columns, int)
 
         with each_frame(frames, starts, first, stop) as (frame, low, high, place):
@@ -99,25 +102,36 @@ class Matmul:
             self._widen_rows(stop - first, depth)
         left = column_group * self._pitch
         right = (left + self._pitch).min(self._columns)
-        # The left operand is read in runs, which are as far apart in one row as in any other.
-        # The tiles go through those along the last broken axis; this goes through the others.
-        broken = self._summed[: len(self._summed) - contiguous_axes(self._left, len(self._summed))]
-        sheets, runs = (dims.evaluate(dims.product(p), {}) for p in (broken[:-1], broken[-1:]))
-        lines = depth * self.strip.dtype.itemsize // self._size
-        each, elements = lines // max(sheets, 1), elements_of(frames[0])
-        gap = elements.number(self._distance((*[0] * len(broken[:-1]), 1)) if runs > 1 else 0)
-        with code.loop(left, right, self._width) as column, elements.loop(0, sheets, sheets) as at:
-            line, skip = map(
-                elements.number, (at * each, self._distance(delinearize(at, broken[:-1])))
-            )
-            strip = (
-                self._arguments[Argument.PACKED]
-                + (column * lines + line * self._width) * self._size
-            )
-            reading = skip * self._size, runs, gap * self._size, strip, each // max(runs, 1)
-            self._multiply(stop - first, reading, line, column, left, right)
+        self._multiply_by_weight(elements_of(frames[0]), stop - first, left, right)
         with each_frame(frames, starts, first, stop) as (frame, low, high, place):
             self._finish(elements_of(frame), low, high, place, left, right)
+
+    def _multiply_by_weight(
+        self, elements: Elements, count: Register, left: Register, right: Register
+    ) -> None:
+        """The left operand is read in runs, which are as far apart in one row as in any other."""
+        code, size = self._code, self._size
+        lines = dims.evaluate(self._right.shape[0], {}) * self.strip.dtype.itemsize // size
+        most = WEIGHT_BLOCK // self.strip.line_bytes
+        outer = self._summed[: len(self._summed) - contiguous_axes(self._left, len(self._summed))]
+        length, runs = lines // max(dims.evaluate(dims.product(outer), {}), 1), 1
+        if outer and length * dims.evaluate(outer[-1], {}) <= most:
+            outer, runs = outer[:-1], dims.evaluate(outer[-1], {})  # The tiles go along this axis.
+        gap = elements.number(self._distance((*[0] * len(outer), 1)) if runs > 1 else 0)
+        pieces = max(-(-length // most), 1)
+        piece, sheets = max(-(-length // (8 * pieces)) * 8, 1), dims.product(outer)
+        with (
+            code.loop(left, right, self._width) as column,
+            elements.loop(0, elements.number(sheets), sheets) as sheet,
+        ):
+            skip = elements.number(self._distance(delinearize(sheet, outer)))
+            before = elements.number(sheet * (runs * length))
+            with code.loop(0, max(length, 1), piece) as start:
+                offset = column * lines + (before + start) * self._width
+                strip = self._arguments[Argument.PACKED] + offset * size
+                depth = (-start + length).min(piece)
+                reading = (skip + start) * size, runs, gap * size, strip, depth
+                self._multiply(count, reading, before + start, column, left, right)
 
     def _widen_rows(self, count: Register, depth: int) -> None:
         """Replace each listed row of bytes by a copy in 16 bits."""

@@ -14,7 +14,7 @@ from ..scheduler import dims
 from ..scheduler.dims import Dim
 from ..scheduler.ir import Array, Function, Op, Program, Value
 from .commands import place_of, waves_of
-from .frames import MAX_WAVE, Dispatch, Frame
+from .frames import MAX_WAVE, Dispatch, Frame, Wave
 from .generate import load_kernel, packed_matmul, strip_of
 from .spans import RECORDINGS
 from .tiles import Strip, pack
@@ -67,13 +67,16 @@ class NativeRecording:
         words: list[int] = []
         for number, wave in enumerate(waves_of(commands)):
             for part in (wave[start : start + MAX_WAVE] for start in range(0, len(wave), MAX_WAVE)):
+                before = self.fixed_work
                 records = [word for dispatch in part for word in self._record(dispatch)]
-                words += [len(part), table := self._table(records), number]
+                words += [len(part), table := self._table(records), number, -before]
                 for place, dispatch in enumerate(part):
                     address = table + 8 * Dispatch.WORDS * place
                     self.dispatches[address] = (dispatch.attrs["entry"], dispatch.location)
+        for place in range(Wave.FETCHING, len(words), Wave.WORDS):
+            words[place] += self.fixed_work
         header: list[Dim] = [0] * Frame.VALUES
-        header[Frame.RECORDING] = self._table([*words, 0, 0, 0])
+        header[Frame.RECORDING] = self._table([*words, *[0] * Wave.WORDS])
         header[Frame.WORK], header[Frame.PROGRESS] = commands.attrs["work"], -1
         frame = [*header, *[0] * len(self._bindings), *self._slots]
         self._words = _compile(frame, commands.attrs["sizes"])

@@ -17,9 +17,11 @@ def integers(low, high, shape, dtype):
     return np.random.default_rng(0).integers(low, high, shape).astype(dtype)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 10), (64, 48), (100, 131), (33, 900)])
+@pytest.mark.parametrize(
+    ("depth", "columns"), [(1, 1), (7, 10), (64, 48), (100, 131), (33, 900), (2101, 50)]
+)
 def test_weight_with_an_epilogue(cpu, depth, columns):
-    weight, bias = floats(depth, columns) / 8, floats(columns)
+    weight, bias = floats(depth, columns) / np.float32(depth**0.5), floats(columns)
     calls = [(floats(rows, depth),) for rows in ROWS]
     agree(lambda x: np.maximum(x @ weight + bias, 0), [rows_of(depth)], calls, cpu)
 
@@ -68,7 +70,12 @@ def any_integer_unit(request, monkeypatch):
 @pytest.mark.usefixtures("any_integer_unit")
 @pytest.mark.parametrize(
     ("depth", "low", "high", "narrowed"),
-    [(36, -128, 128, "i8"), (384, -128, 128, "i8"), (38, -128, 128, "i16"), (36, -255, 256, "i16")],
+    [
+        (36, -128, 128, "i8"),
+        (3000, -128, 128, "i8"),
+        (38, -128, 128, "i16"),
+        (36, -255, 256, "i16"),
+    ],
 )
 def test_quantised_products_are_exact(device, depth, low, high, narrowed):
     weight = integers(low, high, (depth, 70), "int32")
@@ -97,3 +104,23 @@ def test_a_weight_changed_between_compiles_is_packed_afresh(cpu):
     weight *= 2
     np.testing.assert_array_equal(tl.compile(lambda x: x @ weight, x, device=cpu)(x), 2 * before)
     np.testing.assert_array_equal(first(x), before)
+
+
+def test_latecomers_that_catch_up_change_no_answer(cpu):
+    """Reading the weights is nearly all of the work, so calls join the group that is running."""
+    weights = [floats(512, 512, seed=seed) / 16 for seed in range(24)]
+
+    def layers(x):
+        for weight in weights:
+            x = np.tanh(x @ weight)
+        return x
+
+    module, random = tl.compile(layers, rows_of(512), device=cpu), np.random.default_rng(0)
+    inputs = [floats(seed % 3, 512, seed=seed) for seed in range(5)]
+    solo = list(map(module, inputs))
+    for _ in range(100):
+        calls = list(map(module.submit, inputs))
+        dropped = [random.random() < 0.3 and call.cancel() for call in calls]
+        for call, expected, gone in zip(calls, solo, dropped, strict=True):
+            if not gone:
+                np.testing.assert_array_equal(call.result(), expected)

@@ -30,6 +30,7 @@ def both(model, cpu, make_device):
         (32, 32, (4, 4), {}, True),
         (48, 101, (7, 9), {}, True),
         (272, 160, (13, 6), {"pads": [0, 1, 0, 2]}, True),
+        (304, 48, (5, 5), {"strides": [2, 2]}, False),
         (3, 64, (9, 9), {}, False),
         (64, 64, (9, 9), {"strides": [1, 2]}, False),
         (64, 64, (9, 9), {"dilations": [2, 2]}, False),
