@@ -178,6 +178,11 @@ class Register:
     def store(self, value: Register) -> None:
         self.code.add(f"store {value}, {self.pointer()}, align 1")
 
+    def prefetch(self) -> None:
+        """A hint, which never faults: for reading, into the second level of the data cache."""
+        flags = (self.code.constant(flag, "i32") for flag in (0, 2, 1))
+        self.code.call("llvm.prefetch.p0", "void", self.pointer(), *flags)
+
     def word(self, slot: Register | int) -> Register:
         """The address of the 64-bit word number `slot` after this address."""
         return self + slot * 8

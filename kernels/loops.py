@@ -15,6 +15,8 @@ from ..scheduler.passes.distribute import loop_index
 from .assembly import Register
 from .elements import Elements
 
+READ_AHEAD = 2048
+"""A CPU's own prefetcher stops at the end of each page."""
 FEW_COLUMNS = 4
 """Up to this many go one by one, which is faster than a mostly empty vector's masks and gathers."""
 
@@ -37,6 +39,7 @@ def workgroup_ids(elements: Elements, executable: Function, unit: Register) -> l
 
 def write_loops(elements: Elements, executable: Function, unit: Register) -> None:
     shape, split = iteration_space(executable.body)[0].shape, executable.attrs["split"]
+    elements.read_ahead = READ_AHEAD
     row_group, column_group = workgroup_ids(elements, executable, unit)
     rows = block_range(elements, executable, 0, row_group, dims.product(shape[:split]))
     columns = block_range(elements, executable, 1, column_group, dims.product(shape[split:]))

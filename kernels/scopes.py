@@ -50,6 +50,8 @@ class Scopes:
     def __init__(self, code: Code, scratch: Register) -> None:
         self.code = code
         self.scratch = scratch
+        self.read_ahead = 0
+        """If not 0, a load of a vector also fetches what lies this many bytes further on."""
         self._root = self._current = Scope(code.lines, 0)
         self._bindings: dict[Symbol, _Binding] = {}
         self._numbers = count()
@@ -209,6 +211,8 @@ class Scopes:
 
             def contiguous() -> None:
                 address = base + self.number(offset, first_lane=True) * size
+                if self.read_ahead:
+                    (address + self.read_ahead).prefetch()
                 result.set(address.load(kind, lanes) if mask is None else masked("load", address))
 
             def scattered() -> None:

@@ -145,7 +145,7 @@ class _Tile:
             with code.loop(0, whole, unroll) as k:
                 for n in range(unroll):
                     for _ in range((n + 1) * fetches // unroll - n * fetches // unroll):
-                        _prefetch(cursor.get())
+                        cursor.get().prefetch()
                         cursor.set(cursor.get() + pace)
                     self._step(rows, lines, k, n, totals)
             if unroll > 1:
@@ -198,10 +198,3 @@ class _Tile:
         summed = total + code.call(name, "i32", *halves, lanes=lanes)
         # Left alone, LLVM regroups integer sums in a way that runs out of registers.
         return code.emit("i32", lanes, f'call {summed.type} asm sideeffect "", "=v,0"({summed})')
-
-
-def _prefetch(address: Register) -> None:
-    """A hint, which never faults: for reading, into the second level of the data cache."""
-    code = address.code
-    flags = (code.constant(flag, "i32") for flag in (0, 2, 1))
-    code.call("llvm.prefetch.p0", "void", address.pointer(), *flags)
