@@ -3,18 +3,27 @@
 Ready frames wait in *flows*: one for each recording, priority and size class. A lane serves the
 flow of highest priority that was served longest ago. It resumes a group of that flow, or forms a
 new one, or helps with one that another lane runs, and it looks up again between workgroups.
+
+Every group fetches all the weights, so frames with too little work to pay for that get no group of
+their own while another runs. If that one has only just begun, they catch up with it and join it.
+Otherwise callers that once fell out of step would stay so for good.
 """
 
 from enum import IntEnum
 
 from . import groups
 from .assembly import Code, Register, Variable
-from .frames import Frame, Status
-from .groups import MAX_FRAMES, Group, add_frame, is_healthy, reset, write_groups
+from .frames import Frame, Status, Wave
+from .groups import MAX_FRAMES, Group, add_frame, is_healthy, reset, rewind, write_groups
 from .target import Target
 
-GROUP_WORK = 6 * 10**9
-"""The most work in one group of several frames: some tens of milliseconds."""
+GROUP_WORK = 2 * 10**9, 12 * 10**9
+GROUP_FETCHES = 8
+"""A group of several frames has at most this many times the work of fetching its weights, within
+those bounds: some tens of milliseconds. A larger one would gain little, and wake its loop to more
+results at once."""
+OWN_GROUP_FETCHES = 2
+"""Waiting frames with this many times that work are worth a group beside those that run."""
 SLICE_NS = 2_000_000
 """How long a lane stays with one flow while others wait."""
 MERCY_NS = 16_000_000
@@ -56,7 +65,31 @@ class Flow(IntEnum):
     TAIL = 5
     GROUPS = 6
     SERVED = 7
-    WORDS = 8
+    WAITING = 8
+    """The work of the frames from `HEAD` on, each counted up to the most that a group takes."""
+    WORDS = 9
+
+
+def _work_of(frame: Register) -> Register:
+    return frame[Frame.WORK].min(GROUP_WORK[1] + 1)
+
+
+def _most_work(recording: Register) -> Register:
+    return (recording[Wave.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
+
+
+def _is_ripe(flow: Register) -> Register:
+    """Whether the frames that wait in `flow` should get a new group."""
+    enough = (flow[Flow.RECORDING][Wave.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
+    return flow[Flow.HEAD].differs(0) & (
+        flow[Flow.GROUPS].equals(0) | (flow[Flow.WAITING] >= enough)
+    )
+
+
+def _pop(flow: Register) -> Register:
+    frame = flow[Flow.HEAD]
+    flow[Flow.HEAD], flow[Flow.WAITING] = frame[Frame.NEXT], flow[Flow.WAITING] - _work_of(frame)
+    return frame
 
 
 def write_dispatcher(target: Target) -> str:
@@ -156,17 +189,18 @@ class _Writer:
             with code.when(flow.differs(0)):
                 empty = flow[Flow.HEAD].equals(0)
                 empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(Frame.NEXT))[0] = frame
-                flow[Flow.TAIL] = frame
+                flow[Flow.TAIL], flow[Flow.WAITING] = frame, flow[Flow.WAITING] + _work_of(frame)
         pool.word(Pool.EPOCH).update_shared("add", 1)
         self._unlock()
         self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
 
     def _flow_of(self, frame: Register) -> Register:
         code, pool = self.code, self.pool
+        long = frame[Frame.WORK] > _most_work(frame[Frame.RECORDING]) // 2
         key = {
             Flow.RECORDING: frame[Frame.RECORDING],
             Flow.PRIORITY: frame[Frame.PRIORITY],
-            Flow.LONG: (frame[Frame.WORK] > GROUP_WORK // 2).convert("zext", "i64"),
+            Flow.LONG: long.convert("zext", "i64"),
         }
         found = code.variable(0)
         with code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow:
@@ -177,7 +211,7 @@ class _Writer:
             with code.when(flow.differs(0)):
                 for slot, value in key.items():
                     flow[slot] = value
-                flow[Flow.HEAD] = flow[Flow.GROUPS] = 0
+                flow[Flow.HEAD] = flow[Flow.GROUPS] = flow[Flow.WAITING] = 0
                 flow[Flow.SERVED] = self._now() - 2 * SLICE_NS
                 flow[Flow.NEXT], pool[Pool.FLOWS] = pool[Pool.FLOWS], flow
         return found.get()
@@ -221,7 +255,7 @@ class _Writer:
         best, oldest = code.variable(0), code.variable(0)
         with (
             code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow,
-            code.when(flow[Flow.HEAD].differs(0) | self._open_group(flow).differs(0)),
+            code.when(_is_ripe(flow) | self._open_group(flow).differs(0)),
         ):
             rival, eldest = (v.get().equals(0).select(flow, v.get()) for v in (best, oldest))
             ahead = flow[Flow.PRIORITY] > rival[Flow.PRIORITY]
@@ -244,25 +278,46 @@ class _Writer:
         code = self.code
         group = self._allocate(Group.WORDS)
         with code.when(group.equals(0)):
-            frame = flow[Flow.HEAD]
-            flow[Flow.HEAD] = frame[Frame.NEXT]
-            self._refuse(frame)
+            self._refuse(_pop(flow))
         with code.when(group.differs(0)):
             reset(group, flow[Flow.RECORDING])
             group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
-            work = code.variable(0)
-            with code.repeat() as leave_if:
-                frame, count = flow[Flow.HEAD], group[Group.COUNT]
-                leave_if(frame.equals(0) | count.equals(MAX_FRAMES))
-                work.set(work.get() + is_healthy(frame).select(frame[Frame.WORK], 0))
-                leave_if((count > 0) & (work.get() > GROUP_WORK))
-                flow[Flow.HEAD] = frame[Frame.NEXT]
-                add_frame(group, frame)
-            started = self._now()
-            with code.loop(0, group[Group.COUNT]) as slot:
-                member = group[slot + Group.FRAMES]
-                member[Frame.STARTED], member[Frame.COMPANY] = started, group[Group.COUNT]
+            group[Group.FLOW] = flow
+            self._fill(group, flow, MAX_FRAMES)
         return group
+
+    def _fill(self, group: Register, flow: Register, places: Register | int) -> None:
+        """Move frames from the front of `flow` to a group that has none at its present wave."""
+        code = self.code
+        with code.repeat() as leave_if:
+            frame, count = flow[Flow.HEAD], group[Group.COUNT]
+            leave_if(frame.equals(0) | count.equals(places))
+            work = group[Group.WORK] + is_healthy(frame).select(_work_of(frame), 0)
+            leave_if((count > 0) & (work > _most_work(flow[Flow.RECORDING])))
+            group[Group.WORK] = work
+            add_frame(group, _pop(flow))
+        started = self._now()
+        with code.loop(0, group[Group.COUNT]) as slot:
+            member = group[slot + Group.FRAMES]
+            member[Frame.STARTED], member[Frame.COMPANY] = started, group[Group.COUNT]
+
+    def _take_in_newcomers(self, group: Register) -> None:
+        """Between waves. A group does this once at most, so that it always gets to its end."""
+        code, flow = self.code, group[Group.FLOW]
+        recording, count = flow[Flow.RECORDING], group[Group.COUNT]
+        early = group[Group.WAVE][Wave.WORDS + Wave.FETCHING] * 2 > recording[Wave.FETCHING]
+        may = early & group[Group.MEETING].equals(0) & (count < MAX_FRAMES)
+
+        def fit() -> Register:
+            waiting = flow.word(Flow.WAITING).load_shared()
+            return (waiting > 0) & (group[Group.WORK] + waiting <= _most_work(recording))
+
+        with code.when(may & fit()):
+            self._lock()
+            with code.when(fit() & ~_is_ripe(flow)):
+                rewind(group, recording)
+                self._fill(group, flow, code.constant(MAX_FRAMES) - count)
+            self._unlock()
 
     def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
         """Work on one group of `flow`. The lock is held before and after, but not during."""
@@ -272,7 +327,7 @@ class _Writer:
         with code.when(chosen.get().differs(0)):
             taken.set(chosen.get()[Group.LANES] > 0)
         # A group of its own spares a lane the wait for others at the end of every wave.
-        fresh = taken.get() & flow[Flow.HEAD].differs(0)
+        fresh = taken.get() & _is_ripe(flow)
         with code.when(fresh):
             chosen.set(self._form_group(flow))
         group = chosen.get()
@@ -331,6 +386,7 @@ class _Writer:
                 with code.when(
                     (group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total)
                 ):
+                    self._take_in_newcomers(group)
                     self._open_wave(group)
                 idle_since.set(0)
                 with code.when(self._now() > yield_due.get()):

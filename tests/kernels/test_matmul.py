@@ -1,9 +1,13 @@
+import functools
+import itertools
+
 import numpy as np
 import pytest
 
 import timelane as tl
 from support.oracle import agree, floats
 from timelane.kernels import libraries
+from timelane.kernels.spans import SpanLog
 from timelane.kernels.target import Target
 
 ROWS = (0, 1, 5, 8, 13, 49, 150)
@@ -124,3 +128,16 @@ def test_latecomers_that_catch_up_change_no_answer(cpu):
         for call, expected, gone in zip(calls, solo, dropped, strict=True):
             if not gone:
                 np.testing.assert_array_equal(call.result(), expected)
+
+
+def test_a_lane_helps_a_running_group_rather_than_fetch_the_weights_again(cpu):
+    weights = [floats(512, 512, seed=seed) / 32 for seed in range(24)]
+    module = tl.compile(lambda x: functools.reduce(np.matmul, weights, x), rows_of(512), device=cpu)
+    x, log = floats(1, 512), SpanLog()
+    for _ in range(30):
+        for call in [module.submit(x) for _ in range(3)]:
+            call.result()
+    # A product waits for the one before it, so only two groups could run two at the same time.
+    spans = sorted(log.close(), key=lambda span: span.start)
+    assert len(spans) > 30 * len(weights)
+    assert all(a.end <= b.start for a, b in itertools.pairwise(spans) if a.dispatch != b.dispatch)
