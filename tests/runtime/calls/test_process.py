@@ -151,8 +151,13 @@ def test_exit_does_not_wait_for_a_lock_that_a_stopped_thread_holds():
     source = """
         import _thread, asyncio, atexit
 
+        # Python 3.12 starts no thread once it is exiting.
+        exiting = _thread.allocate_lock()
+        exiting.acquire()
+        _thread.start_new_thread(lambda: exiting.acquire() and LOCK.acquire(), ())
+
         def stop_with_the_lock():
-            _thread.start_new_thread(LOCK.acquire, ())
+            exiting.release()
             while LOCK.acquire(blocking=False):
                 LOCK.release()
 
