@@ -14,7 +14,7 @@ from ..errors import DeviceClosed, OutOfMemory
 from ..queues.blocks import Block
 from ..queues.callbacks import LOCK, deliver, gather
 from ..queues.execution import Execute
-from ..queues.storage import Storage
+from ..queues.storage import DATA_OFFSET, Storage
 from ..scheduler.ir import Array
 from .dispatcher import EXPORTS, Pool, write_dispatcher
 from .frames import SCRATCH_BYTES, SMALL_BYTES, Binding, Frame, Small, Status
@@ -32,8 +32,6 @@ INLINE_WORK = 4_000_000
 _NEXT, _PRIORITY, _STATUS = int(Frame.NEXT), int(Frame.PRIORITY), int(Frame.STATUS)
 _WORK, _VALUES = int(Frame.WORK), int(Frame.VALUES)
 _GET_ITEM = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
-_DATA = object.__basicsize__
-"""NumPy's C ABI puts the address of the elements first in an array."""
 
 
 class _Entries:
@@ -175,7 +173,7 @@ class NativeCommands:
         words = [0] * Small.PATCHES + patches
         words[Small.FRAME], words[Small.SCRATCH] = frame.buffer_info()[0], self._scratch
         words[Small.LOG], words[Small.COUNT] = LOG_ADDRESS.buffer_info()[0], len(patches) // 2
-        words[Small.GET_ITEM], words[Small.DATA] = _GET_ITEM, _DATA
+        words[Small.GET_ITEM], words[Small.DATA] = _GET_ITEM, DATA_OFFSET
         table = array("q", words)
         run = functools.partial(entries().run_small, ctypes.c_void_p(table.buffer_info()[0]))
         vars(run)["held"] = table, frame, self.recording

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 PROMISED, LIVE, FREED = "promised", "live", "freed"
 
 
-_DATA = object.__basicsize__
+DATA_OFFSET = object.__basicsize__
+"""NumPy's C ABI puts the address of the elements first in an array."""
 _pointer_at = ctypes.c_size_t.from_address
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """Where the elements start. NumPy's C ABI puts that first in an array; asking costs 8x more."""
-    return _pointer_at(id(array) + _DATA).value
+    """Where the elements start. Asking NumPy costs 8x more."""
+    return _pointer_at(id(array) + DATA_OFFSET).value
 
 
 class Storage:

@@ -4,8 +4,8 @@ That array may be a file on disk. As work of its own, the copy can be done ahead
 """
 
 from .. import dims
-from ..indexing import is_view
 from ..ir import Op, Program, Value, symbols_of, walk
+from .legalize import under_views
 
 STAGED_FROM = 64 << 10
 """Pieces that cannot have this many bytes are not worth a submission of their own."""
@@ -32,10 +32,7 @@ def _streams(op: Op, host: set[Value], counter: dims.Symbol) -> bool:
     """Whether `op` takes the next large piece of one of the arrays in `host`."""
     if op.name != "slice":
         return False
-    source = op.operands[0]
-    while source.op is not None and (is_view(source.op) or source.op.name == "reshape"):
-        source = source.op.operands[0]
     nbytes = op.result.tensor.nbytes
     moves = any(counter in dims.symbols(start) for start in op.attrs["starts"])
     large = nbytes >= STAGED_FROM if isinstance(nbytes, int) else counter not in nbytes.symbols
-    return source in host and moves and large
+    return under_views(op.operands[0]) in host and moves and large
