@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, OutOfMemory
-from ..queues.execution import Access, PythonExecutor, Step, Waves
-from ..queues.storage import Storage
-from ..scheduler import dims
-from ..scheduler.dims import Symbol
-from ..scheduler.ir import Array, Function, Op, Program, Value
-from ..scheduler.ops import (
+from ..queues.memory.storage import Storage
+from ..queues.ops.execution import Access, PythonExecutor, Step, Waves
+from ..scheduler.ir import dims
+from ..scheduler.ir.commands import place_of, waves_of
+from ..scheduler.ir.dims import Symbol
+from ..scheduler.ir.ops import (
     OutOfRange,
     concrete,
     concrete_attrs,
@@ -22,8 +22,8 @@ from ..scheduler.ops import (
     scatter_into,
     window,
 )
-from ..scheduler.passes.outline import checked_indices
-from .commands import place_of, waves_of
+from ..scheduler.ir.program import Array, Function, Op, Program, Value
+from ..scheduler.passes.flow.outline import checked_indices
 
 Sizes = Mapping[Symbol, int]
 

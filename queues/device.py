@@ -13,19 +13,19 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from ..errors import Cancelled, DeviceClosed, LoopError, Overloaded
-from .allocation import Dealloca, break_standstill, resume_search
-from .blocking import ThreadSleeper
-from .budget import Budget
-from .callbacks import LOCK, Callback, deliver, from_finalizer
-from .execution import Access, Step
-from .explain import explain, upstream
-from .host_call import HostCall, inside_host_call
-from .lanes import Lanes, Task, ThreadLanes
+from ..platform import default_lanes, default_memory_limit
+from .loops.blocking import ThreadSleeper
+from .loops.lanes import Lanes, Task, ThreadLanes
+from .loops.wakers import current_waker, running_waker
+from .memory.budget import Budget
 from .observers import AUDIENCE
 from .operation import RUNNING, WAITING, Operation
+from .ops.allocation import Dealloca, break_standstill, resume_search
+from .ops.execution import Access, Step
+from .ops.host_call import HostCall, inside_host_call
 from .queue import Queue, whole_number
-from .resources import default_lanes, default_memory_limit
-from .wakers import current_waker, running_waker
+from .timeline.callbacks import LOCK, Callback, deliver, from_finalizer
+from .timeline.explain import explain, upstream
 
 T = TypeVar("T")
 

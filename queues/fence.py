@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from ..errors import ExecutionError, InputError
-from .blocking import ThreadSleeper, call_helpers, refuse_deadlock
-from .callbacks import LOCK, Callback, Notice, deliver, from_finalizer
-from .explain import TIMEOUT_POINTS, explain
+from .loops.blocking import ThreadSleeper, call_helpers, refuse_deadlock
+from .loops.wakers import current_waker
 from .observers import AUDIENCE
-from .timeline import Point, Timeline
-from .wakers import current_waker
+from .timeline.base import Point, Timeline
+from .timeline.callbacks import LOCK, Callback, Notice, deliver, from_finalizer
+from .timeline.explain import TIMEOUT_POINTS, explain
 
 
 class Fence:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from .callbacks import LOCK
+from .timeline.callbacks import LOCK
 
 if TYPE_CHECKING:
-    from .budget import Budget
     from .device import DeviceCore
-    from .execution import Execute
+    from .memory.budget import Budget
     from .operation import Operation
-    from .timeline import Point
+    from .ops.execution import Execute
+    from .timeline.base import Point
 
 Shapes = Sequence[tuple[str, object]]
 """The name and shape of each input of a call."""

@@ -10,11 +10,11 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import InputError
-from .callbacks import LOCK, Callback, Notice, deliver
 from .fence import REACHED, Fence, failed_through, fence_of
 from .observers import AUDIENCE
-from .semaphore import Semaphore
-from .timeline import Point, Timeline
+from .timeline.base import Point, Timeline
+from .timeline.callbacks import LOCK, Callback, Notice, deliver
+from .timeline.semaphore import Semaphore
 
 if TYPE_CHECKING:
     from .device import DeviceCore

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 from ..errors import Cancelled, InputError
-from .blocking import call_helpers, helpers
-from .callbacks import LOCK, Callback, from_finalizer
 from .fence import Fence, HasFence, block_until_settled, timed_out
+from .loops.blocking import call_helpers, helpers
+from .loops.wakers import current_waker, running_waker
 from .operation import Operation
-from .wakers import current_waker, running_waker
+from .timeline.callbacks import LOCK, Callback, from_finalizer
 
 
 class Pending(HasFence):

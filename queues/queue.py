@@ -8,19 +8,19 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled, InputError
-from .allocation import Alloca, Dealloca
-from .blocking import refuse_deadlock
-from .buffer import Buffer
-from .callbacks import LOCK, catch_up
-from .commands import CommandBuffer, bind
-from .execution import Execute, PythonExecutor, Waves
 from .fence import REACHED, Fence, Waitable, as_fence, block_until_settled
-from .host_call import HostCall
-from .lanes import ANY_LANE
+from .loops.blocking import refuse_deadlock
+from .loops.lanes import ANY_LANE
+from .loops.wakers import current_actor, running_waker
+from .memory.storage import Storage
 from .operation import Operation, caller_site, check_signal
+from .ops.allocation import Alloca, Dealloca
+from .ops.buffer import Buffer
+from .ops.commands import CommandBuffer, bind
+from .ops.execution import Execute, PythonExecutor, Waves
+from .ops.host_call import HostCall
 from .pending import Pending
-from .storage import Storage
-from .wakers import current_actor, running_waker
+from .timeline.callbacks import LOCK, catch_up
 
 if TYPE_CHECKING:
     from .device import DeviceCore

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from ..errors import DeviceClosed, InputError
 from ..kernels.reference import ReferenceRecording
-from ..queues.callbacks import LOCK
 from ..queues.device import CLOSED, OPEN, DeviceCore
-from ..queues.execution import Executor
+from ..queues.memory.storage import Storage
 from ..queues.observers import AUDIENCE
-from ..queues.storage import Storage
-from ..scheduler.ir import Program
+from ..queues.ops.execution import Executor
+from ..queues.timeline.callbacks import LOCK
+from ..scheduler.ir.program import Program
 
 KINDS = ("cpu", "sync", "reference")
 
@@ -69,8 +69,8 @@ class Device(DeviceCore):
             return {each.name: ReferenceRecording(each, program) for each in buffers}
 
         # Imported here so that a program which uses only queues never loads LLVM.
-        from ..kernels.native import NativeCommands
-        from ..kernels.recording import NativeRecording, Weights
+        from ..kernels.cpu.executor.native import NativeCommands
+        from ..kernels.cpu.executor.recording import NativeRecording, Weights
 
         weights = Weights()
         recordings = {each.name: NativeRecording(each, program, weights) for each in buffers}
@@ -80,7 +80,7 @@ class Device(DeviceCore):
 
     def _kernel_lanes(self) -> Any:
         if self._native_lanes is None:
-            from ..kernels.native import NativeLanes
+            from ..kernels.cpu.executor.native import NativeLanes
 
             with LOCK:
                 if self._state is CLOSED:

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from ..cache import open_regular
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
-from ..frontends.capture import capture
+from ..frontends.capture.functions import capture
+from ..frontends.capture.spec import Spec
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
-from ..frontends.spec import Spec
-from ..kernels.cache import open_regular
-from ..kernels.progress import watcher
-from ..queues.semaphore import Semaphore
-from ..scheduler.ir import Program
-from ..scheduler.passes.waves import FAVOURS
-from ..scheduler.pipeline import Options
-from .compiled import Compiled
+from ..progress import watcher
+from ..queues.timeline.semaphore import Semaphore
+from ..scheduler.compile import Options
+from ..scheduler.ir.program import Program
+from ..scheduler.passes.stream.waves import FAVOURS
+from .calls.compiled import Compiled
 from .devices import Device, default_device
 from .module import Module
-from .saving.container import Container, Contents, is_container
 from .saving.onnx_cache import import_file
+from .tlm.container import Container, Contents, is_container
 
 
 def compile(

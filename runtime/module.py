@@ -9,27 +9,27 @@ from functools import partial
 from typing import Any
 
 from ..errors import Cancelled, DeviceClosed, InputError
-from ..frontends.embedding import call_program
-from ..frontends.spec import Spec
-from ..frontends.state import State
-from ..frontends.trace import active_trace
-from ..queues.blocking import call_helpers
-from ..queues.callbacks import from_finalizer
+from ..frontends.capture.builder import active_capture
+from ..frontends.capture.spec import Spec
+from ..frontends.numpy_api.inlining import call_program
+from ..frontends.numpy_api.state import State
 from ..queues.fence import REACHED, Fence, Waitable, as_fence, block_until_settled, check_timeout
+from ..queues.loops.blocking import call_helpers
+from ..queues.loops.wakers import Waker, current_waker, running_waker
+from ..queues.memory.storage import Storage
 from ..queues.observers import AUDIENCE, Shapes
 from ..queues.operation import Site, caller_site
 from ..queues.pending import Pending
 from ..queues.queue import whole_number
-from ..queues.storage import Storage
-from ..queues.wakers import Waker, current_waker, running_waker
-from ..scheduler.ir import Array, Program
-from ..scheduler.pipeline import Options
-from .call import Call, input_shapes
-from .compiled import Compiled, Entry
+from ..queues.timeline.callbacks import from_finalizer
+from ..scheduler.compile import Options
+from ..scheduler.ir.program import Array, Program
+from .calls.call import Call, input_shapes
+from .calls.compiled import Compiled, Entry
+from .calls.inline import run_inline
+from .calls.instance import Instance
 from .devices import Device, default_device
-from .inline import run_inline
-from .instance import Instance
-from .saving.contents import save as save_program
+from .tlm.contents import save as save_program
 
 MAX_PRIORITY = 2**31
 _PLAIN = (None, None, 0, None)
@@ -121,7 +121,7 @@ class Module:
     ) -> Any:
         """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
         entry = self._entry(function)
-        if active_trace() is not None:
+        if active_capture() is not None:
             return self._embed(entry, inputs)
         if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
             run = run_observed if AUDIENCE.observers else run_inline

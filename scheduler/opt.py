@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from ..errors import CompileError, InputError
-from .ir import Function, Op, Program, all_host_blocks
-from .ops import TENSOR_OPS
-from .parser import Parser
-from .passes.waves import FAVOURS
-from .pipeline import Options, passes
-from .printer import to_text
-from .signatures import is_time
-from .verifier import verify
+from .compile import Options, passes
+from .ir.op_rules import is_time
+from .ir.ops import TENSOR_OPS
+from .ir.parser import Parser
+from .ir.printer import to_text
+from .ir.program import Function, Op, Program, all_host_blocks
+from .ir.verifier import verify
+from .passes.stream.waves import FAVOURS
 
 PASS_NAMES = tuple(each.name for each in passes(Options(blocking=True)))
 

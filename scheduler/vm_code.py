@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import dims
-from .dims import Dim, Symbol
-from .ir import (
+from .ir import dims
+from .ir.dims import Dim, Symbol
+from .ir.printer import Printer, quote_name
+from .ir.program import (
     Block,
     Function,
     Op,
@@ -24,8 +25,7 @@ from .ir import (
     signature_symbols,
     types_of,
 )
-from .printer import Printer, quote_name
-from .verifier import callees_first
+from .ir.verifier import callees_first
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from support.models import tokens
-from timelane.kernels import libraries
+from timelane.kernels.codegen import libraries
 
 
 @pytest.fixture(scope="module")

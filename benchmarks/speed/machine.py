@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from timelane.kernels.assembly import Code
-from timelane.kernels.target import Library, host, machine_code
-from timelane.queues.blocks import Block
+from timelane.kernels.codegen.assembly import Code
+from timelane.kernels.codegen.target import Library, host, machine_code
+from timelane.queues.memory.blocks import Block
 
 CORES = len(os.sched_getaffinity(0))
 CHAINS = 12

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.indexing import reshape_groups
-from ...scheduler.ir import Value
-from .. import shaping
-from ..shaping import cast, conform, iota, retype, stretch
-from ..trace import emit, refuse, require, supported
-from ..tracer import Tracer, as_dim, as_shape, as_size, lift
+from ...scheduler.ir import dims
+from ...scheduler.ir.indexing import reshape_groups
+from ...scheduler.ir.program import Value
+from ..capture import shaping
+from ..capture.builder import emit, refuse, require, supported
+from ..capture.shaping import cast, conform, iota, retype, stretch
+from ..capture.tracer import Tracer, as_dim, as_shape, as_size, lift
 from .registry import axes_of, axis_of, implements
 from .ufuncs import convert
 

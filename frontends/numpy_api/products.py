@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.ir import Value
-from ..shaping import broadcast, cast, conform, retype, stretch
-from ..trace import emit, refuse, require, show
-from ..tracer import Tracer, as_size, lift
+from ...scheduler.ir import dims
+from ...scheduler.ir.program import Value
+from ..capture.builder import emit, refuse, require, show
+from ..capture.shaping import broadcast, cast, conform, retype, stretch
+from ..capture.tracer import Tracer, as_size, lift
 from .arranging import moveaxis
 from .registry import axes_of, implements
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.elementwise import identity
-from ...scheduler.ir import BOOL, DType
-from ..shaping import along, cast, iota, retype, splat, stretch
-from ..trace import emit, refuse, require, supported
-from ..tracer import Tracer, as_size, lift
+from ...scheduler.ir import dims
+from ...scheduler.ir.elementwise import identity
+from ...scheduler.ir.program import BOOL, DType
+from ..capture.builder import emit, refuse, require, supported
+from ..capture.shaping import along, cast, iota, retype, splat, stretch
+from ..capture.tracer import Tracer, as_size, lift
 from .registry import axes_of, axis_of, implements
 
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..trace import refuse
-from ..tracer import HANDLERS
+from ..capture.builder import refuse
+from ..capture.tracer import HANDLERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

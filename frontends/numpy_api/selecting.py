@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.dims import Dim
-from ...scheduler.ir import INDEX, Handle
-from ..knowledge import count_of
-from ..shaping import along, broadcast, iota, stretch
-from ..trace import add_op, emit, refuse, require
-from ..tracer import Tracer, as_dim, as_size, lift
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import INDEX, Handle
+from ..capture.builder import add_op, emit, refuse, require
+from ..capture.knowledge import count_of
+from ..capture.shaping import along, broadcast, iota, stretch
+from ..capture.tracer import Tracer, as_dim, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
 from .registry import axes_of, axis_of, implements
 from .subscripts import as_indices

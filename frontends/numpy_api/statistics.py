@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ..trace import refuse, require
-from ..tracer import as_size, lift
+from ...scheduler.ir import dims
+from ..capture.builder import refuse, require
+from ..capture.tracer import as_size, lift
 from .arranging import full
 from .registry import axes_of, axis_of, implements
 

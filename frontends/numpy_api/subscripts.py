@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.dims import Dim
-from ...scheduler.elementwise import REDUCERS
-from ...scheduler.ir import BOOL, INDEX, Value
-from ..shaping import broadcast, cast, conform, retype, span, splat, stretch
-from ..trace import emit, refuse, require
-from ..tracer import HANDLERS, Size, Tracer, as_dim, is_traced, lift
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.elementwise import REDUCERS
+from ...scheduler.ir.program import BOOL, INDEX, Value
+from ..capture.builder import emit, refuse, require
+from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
+from ..capture.tracer import HANDLERS, Size, Tracer, as_dim, is_traced, lift
 from .registry import implements
 from .ufuncs import convert
 

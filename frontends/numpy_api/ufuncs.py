@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler.elementwise import ELEMENTWISE
-from ...scheduler.ir import BOOL, DType, Value
-from ..shaping import broadcast, cast, splat, stretch
-from ..trace import emit, refuse, supported
-from ..tracer import HANDLERS, Size, Tracer, lift
+from ...scheduler.ir.elementwise import ELEMENTWISE
+from ...scheduler.ir.program import BOOL, DType, Value
+from ..capture.builder import emit, refuse, supported
+from ..capture.shaping import broadcast, cast, splat, stretch
+from ..capture.tracer import HANDLERS, Size, Tracer, lift
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..shaping import conform
-from ..tracer import Tracer
+from ..capture.shaping import conform
+from ..capture.tracer import Tracer
 from .windows import Sliding, channels_first, channels_last, windows
 
 MAX_SEPARATE_GROUPS = 8

@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from ...scheduler.dims import Dim
-from ...scheduler.ir import INDEX, DType, Handle, TensorType, Value
-from ..knowledge import count_of
-from ..shaping import piece
-from ..trace import add_op, refuse
-from ..tracer import Tracer
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import INDEX, DType, Handle, TensorType, Value
+from ..capture.builder import add_op, refuse
+from ..capture.knowledge import count_of
+from ..capture.shaping import piece
+from ..capture.tracer import Tracer
 from .fallback import Fallback
 from .node import NoLowering, dtype_of, known
 from .reading import subgraphs

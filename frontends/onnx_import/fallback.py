@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import CompileError, InputError
-from ...scheduler.ir import Array, DType, Program, walk
-from ..helpers import HostFunction
+from ...scheduler.ir.program import Array, DType, Program, walk
+from ..numpy_api.helpers import HostFunction
 
 
 class Fallback(HostFunction):

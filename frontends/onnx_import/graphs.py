@@ -13,9 +13,9 @@ import onnx
 from onnx import helper
 
 from ...errors import Error
-from ...scheduler.ir import DTYPE_NAMES, Value
-from ..trace import MAX_NESTING, current, refuse
-from ..tracer import Tracer, lift
+from ...scheduler.ir.program import DTYPE_NAMES, Value
+from ..capture.builder import MAX_NESTING, current, refuse
+from ..capture.tracer import Tracer, lift
 from . import operators
 from .checking import MAX_NODES, FunctionKey, called, in_order, local_functions
 from .delegation import delegate

@@ -7,11 +7,11 @@ import onnx
 from onnx import helper
 
 from ...errors import CompileError, InputError, OutOfMemory
-from ...scheduler.ir import Program
-from ..capture import trace_function
-from ..spec import Spec
-from ..trace import Trace, refuse
-from ..tracer import Tracer
+from ...scheduler.ir.program import Program
+from ..capture.builder import Capture, refuse
+from ..capture.functions import trace_function
+from ..capture.spec import Spec
+from ..capture.tracer import Tracer
 from .checking import check_model
 from .graphs import Namespace
 from .reading import check_text, is_absurd
@@ -33,7 +33,7 @@ def import_model(model: onnx.ModelProto) -> Program:
                 raise refuse(f"the output {name!r} is not a tensor of bools, integers or floats")
         return outputs
 
-    trace = Trace()
+    trace = Capture()
     trace.copies_arrays = False
     trace.location = "the graph"
     try:

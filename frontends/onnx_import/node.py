@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from ...scheduler.dims import Dim
-from ...scheduler.ir import DTYPE_NAMES, Array, DType
-from ..knowledge import contents
-from ..shaping import iota
-from ..tracer import Tracer, as_dim, as_shape
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import DTYPE_NAMES, Array, DType
+from ..capture.knowledge import contents
+from ..capture.shaping import iota
+from ..capture.tracer import Tracer, as_dim, as_shape
 
 NEWEST_OPSET = 29
 """An operator that changed after this may mean something that its lowering does not know of."""

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from ...errors import CompileError
-from ...scheduler.ir import MAX_RANK, Array
+from ...scheduler.ir.program import MAX_RANK, Array
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit. Larger models keep their weights in external files."""

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import defs, helper
 
-from ...scheduler.ir import Value
+from ...scheduler.ir.program import Value
 
 STANDARD_DOMAINS = ("", "ai.onnx.ml")
 Opsets = Mapping[str, int]

@@ -6,12 +6,12 @@ in its output's, so without names the expressions would grow exponentially with 
 
 from typing import Any
 
-from ...scheduler import dims
-from ...scheduler.dims import Dim
-from ...scheduler.ir import Value
-from ..shaping import MAX_COMPLEXITY
-from ..trace import emit, name_size, require
-from ..tracer import as_size
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import Value
+from ..capture.builder import emit, name_size, require
+from ..capture.shaping import MAX_COMPLEXITY
+from ..capture.tracer import as_size
 from .node import sizes_in
 
 

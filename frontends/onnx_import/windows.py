@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler import dims
-from ...scheduler.dims import Dim
-from ..trace import emit, require
-from ..tracer import Tracer, as_size
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ..capture.builder import emit, require
+from ..capture.tracer import Tracer, as_size
 from .node import Node
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...frontends.spec import Spec
-from ...scheduler.ir import Array
-from ..signature import Signature
+from ...frontends.capture.spec import Spec
+from ...scheduler.ir.program import Array
+from ..calls.signature import Signature
 from .display import note, show_type
 
 DEFAULT_BATCH, DEFAULT_SIZE = 1, 16

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..tracing.session import trace
+from ..profiling.session import trace
 from .display import counted, print_table, show_seconds, working
 
 MAX_CALLERS = 10_000

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from ...kernels.progress import watcher
+from ...progress import watcher
 
 
 def printable(text: str) -> str:

@@ -18,11 +18,11 @@ import typer
 from typer import Argument, Option
 
 from ...errors import Error, InputError
+from ...scheduler.compile import schedule
 from ...scheduler.opt import PASS_NAMES, run_passes
-from ...scheduler.pipeline import schedule
 from ..devices import Device
 from ..module import Module
-from ..tracing.session import trace
+from ..profiling.session import trace
 from . import arrays, summary
 from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type, working

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ...kernels.commands import place_of, waves_of
-from ...scheduler import dims
-from ...scheduler.dims import Dim, Symbol
-from ...scheduler.ir import (
+from ...scheduler.ir import dims
+from ...scheduler.ir.commands import place_of, waves_of
+from ...scheduler.ir.dims import Dim, Symbol
+from ...scheduler.ir.program import (
     CONTROL,
     Block,
     Function,

@@ -1,8 +1,8 @@
 """What `timelane inspect` says about a module."""
 
 from ...frontends.onnx_import.fallback import fallback_operators
-from ...scheduler.ir import Program, walk
-from ..signature import Signature
+from ...scheduler.ir.program import Program, walk
+from ..calls.signature import Signature
 from .display import counted, print_table, printable, show_bytes, show_sizes, show_type
 from .plan import ASSUMED_SIZE, Plan
 

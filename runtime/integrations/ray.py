@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...errors import InputError, Overloaded
-from ...scheduler.ir import Array
+from ...scheduler.ir.program import Array
+from ..calls.signature import Signature
 from ..devices import Device, substitute_default
 from ..loading import compile
 from ..module import Module
 from ..pipeline.interface import pipeline, stage
-from ..signature import Signature
 
 try:
     # Typed as Any, so that type checks come out the same whether or not Ray is installed.

@@ -10,9 +10,9 @@ from typing import Any, Literal, NoReturn
 
 from ...errors import InputError
 from ...queues.fence import check_timeout
+from ...queues.loops.wakers import Waker, current_waker
 from ...queues.operation import Site, caller_site
 from ...queues.queue import whole_number
-from ...queues.wakers import Waker, current_waker
 from ..module import MAX_PRIORITY, Module
 from .run import END, NOT_YET, Receiver, Run
 from .sources import start_reading

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from ...errors import Cancelled
-from ...queues.callbacks import LOCK
-from ...queues.wakers import Outcome, Waker
+from ...queues.loops.wakers import Outcome, Waker
+from ...queues.timeline.callbacks import LOCK
 from .items import Item, Line, snapshot
 from .waiting import Condition
 

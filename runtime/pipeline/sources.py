@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from ...queues.callbacks import LOCK
+from ...queues.timeline.callbacks import LOCK
 from .run import END, Run
 
 

@@ -9,19 +9,19 @@ from types import CoroutineType
 from typing import Any
 
 from ...errors import Cancelled, Overloaded
-from ...queues.callbacks import LOCK
-from ...queues.deadlines import Deadline
 from ...queues.fence import REACHED, Watch
-from ...queues.host_call import is_async
-from ...queues.lanes import ThreadLanes
+from ...queues.loops.deadlines import Deadline
+from ...queues.loops.lanes import ThreadLanes
 from ...queues.observers import AUDIENCE
 from ...queues.operation import Site
+from ...queues.ops.host_call import is_async
 from ...queues.pending import Pending
-from ..call import Call
-from ..compiled import Entry
-from ..inline import run_inline
+from ...queues.timeline.callbacks import LOCK
+from ..calls.call import Call
+from ..calls.compiled import Entry
+from ..calls.inline import run_inline
+from ..calls.signature import Outputs
 from ..module import Module, run_observed
-from ..signature import Outputs
 from .items import Item, Line, snapshot
 from .run import Receiver, Run
 

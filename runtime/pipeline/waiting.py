@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ...queues.blocking import ThreadSleeper, call_helpers
-from ...queues.callbacks import LOCK, Callback
-from ...queues.wakers import Waker, current_waker
+from ...queues.loops.blocking import ThreadSleeper, call_helpers
+from ...queues.loops.wakers import Waker, current_waker
+from ...queues.timeline.callbacks import LOCK, Callback
 
 
 class Condition:

@@ -1,1 +1,1 @@
-"""Saved modules, and the cache of imported ONNX models."""
+"""The caches of imported and scheduled models, and pickles of earlier releases."""

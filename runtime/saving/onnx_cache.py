@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ...cache import Shelf, changed_since, digest, open_regular, source_digest
 from ...errors import CompileError, OutOfMemory
-from ...kernels.cache import Shelf, changed_since, digest, open_regular, source_digest
-from ...kernels.progress import report
-from ...queues.resources import default_lanes
-from .container import Container, Contents, checksum, dense
-from .contents import to_arrays
+from ...platform import default_lanes
+from ...progress import report
+from ..tlm.container import Container, Contents, checksum, dense
+from ..tlm.contents import to_arrays
 from .messages import rebuild_error, repeat_warnings
 
 MAX_CACHED_BYTES = 8 << 30
@@ -57,7 +57,7 @@ def file_digest(path: Path) -> str:
 
 
 def importer_digest() -> str | None:
-    return source_digest("frontends", "scheduler", "runtime/saving")
+    return source_digest("frontends", "scheduler", "runtime/tlm", "runtime/saving")
 
 
 def import_file(path: Path) -> Contents:

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ...cache import Shelf, digest, source_digest
 from ...errors import CompileError
-from ...kernels.cache import Shelf, digest, source_digest
-from ...kernels.progress import report
-from ...scheduler.ir import BYTE, Array, Program
-from ...scheduler.pipeline import Options, schedule
-from .container import Container, Contents, write_container
-from .contents import read_program
+from ...progress import report
+from ...scheduler.compile import Options, schedule
+from ...scheduler.ir.program import BYTE, Array, Program
+from ..tlm.container import Container, Contents, write_container
+from ..tlm.contents import read_program
 
 MAX_CACHED_BYTES = 2 << 30
 _PICKLE = "pickle"
@@ -30,7 +30,7 @@ _SMALL_BYTES = 4096
 
 def read_and_schedule(contents: Contents, options: Options) -> tuple[Program, Program]:
     """The program of a file, and its scheduled form."""
-    compiler = source_digest("frontends", "scheduler", "runtime/saving")
+    compiler = source_digest("frontends", "scheduler", "runtime/tlm", "runtime/saving")
     key = digest(contents.checksum, options, compiler, np.__version__, sys.version)
     shelf = Shelf("schedules", MAX_CACHED_BYTES)
     if (programs := _cached(shelf, key, contents)) is not None:

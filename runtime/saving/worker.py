@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ...frontends.onnx_import.importer import import_model
 from ...frontends.onnx_import.reading import read_model_and_files
-from .container import write_container
-from .contents import to_arrays
+from ..tlm.container import write_container
+from ..tlm.contents import to_arrays
 from .messages import describe_error, describe_warnings
 from .onnx_cache import FAILURE, MODULE, file_digest, importer_digest
 

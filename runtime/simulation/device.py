@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ...errors import ExecutionError, InputError
-from ...queues.allocation import Dealloca
-from ...queues.callbacks import LOCK, Notice, deliver
-from ...queues.deadlines import Deadline
 from ...queues.device import CLOSED
-from ...queues.execution import Access, Step
-from ...queues.host_call import HostCall
-from ...queues.lanes import Task
+from ...queues.loops.deadlines import Deadline
+from ...queues.loops.lanes import Task
+from ...queues.memory.storage import Storage
 from ...queues.observers import AUDIENCE
 from ...queues.operation import Operation
-from ...queues.storage import Storage
+from ...queues.ops.allocation import Dealloca
+from ...queues.ops.execution import Access, Step
+from ...queues.ops.host_call import HostCall
+from ...queues.timeline.callbacks import LOCK, Notice, deliver
 from ..devices import Device
 from .lanes import SimLanes
 from .races import RaceDetector

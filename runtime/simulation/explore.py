@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 
 from ...errors import InputError
-from ...queues.callbacks import LOCK
-from ...queues.wakers import current_waker
+from ...queues.loops.wakers import current_waker
+from ...queues.timeline.callbacks import LOCK
 from ..devices import substitute_default
 from .device import SimDevice
 

@@ -7,11 +7,11 @@ import random
 import weakref
 from collections.abc import Callable
 
-from ...queues import blocking
-from ...queues.blocking import ThreadSleeper
-from ...queues.callbacks import LOCK, deliver
-from ...queues.lanes import ANY_LANE, Task
-from ...queues.wakers import Waker, running_waker
+from ...queues.loops import blocking
+from ...queues.loops.blocking import ThreadSleeper
+from ...queues.loops.lanes import ANY_LANE, Task
+from ...queues.loops.wakers import Waker, running_waker
+from ...queues.timeline.callbacks import LOCK, deliver
 
 QUIET_TURNS = 4
 """Virtual time moves on only after this many turns of the loop in which nothing was submitted."""

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from ...queues.callbacks import LOCK
-from ...queues.execution import Access, Step
 from ...queues.fence import Fence
-from ...queues.host_call import inside_host_call
+from ...queues.memory.storage import Storage
 from ...queues.observers import Observer
 from ...queues.operation import Operation, describe_site
-from ...queues.storage import Storage
-from ...queues.timeline import Point, Timeline
-from ..issuer import Issuer
+from ...queues.ops.execution import Access, Step
+from ...queues.ops.host_call import inside_host_call
+from ...queues.timeline.base import Point, Timeline
+from ...queues.timeline.callbacks import LOCK
+from ..calls.issuer import Issuer
 
 
 @dataclass(eq=False)

@@ -10,21 +10,22 @@ from .errors import (
     OutOfMemory,
     Overloaded,
 )
-from .frontends.control import cond, scan, while_loop
-from .frontends.helpers import arange, asarray, full, host_call
-from .frontends.spec import Spec
-from .frontends.state import State
-from .queues.buffer import Buffer
-from .queues.commands import CommandBuffer
+from .frontends.numpy_api.control import cond, scan, while_loop
+from .frontends.numpy_api.helpers import arange, asarray, full, host_call
+from .frontends.capture.spec import Spec
+from .frontends.numpy_api.state import State
+from .queues.ops.buffer import Buffer
+from .queues.ops.commands import CommandBuffer
 from .queues.fence import Fence, wait_any
 from .queues.pending import Pending
 from .queues.queue import Queue
-from .queues.semaphore import Semaphore
+from .queues.timeline.semaphore import Semaphore
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
 from .runtime.pipeline.interface import pipeline, stage
-from .runtime.tracing.session import trace
+from .runtime.profiling.session import trace
+from .runtime.saving.old_pickles import register_old_names as _register_old_names
 
 __all__ = [
     "Buffer",
@@ -59,3 +60,5 @@ __all__ = [
     "wait_any",
     "while_loop",
 ]
+
+_register_old_names()

@@ -1,5 +1,5 @@
 """A prometheus_client collector for a device. It needs the `metrics` extra."""
 
-from .runtime.tracing.metrics import Collector
+from .runtime.profiling.metrics import Collector
 
 __all__ = ["Collector"]

@@ -11,9 +11,9 @@ import pytest
 
 import timelane as tl
 from support.waiting import script
-from timelane.kernels import cache as shelves
-from timelane.kernels import libraries
-from timelane.kernels.native import entries
+from timelane import cache as shelves
+from timelane.kernels.codegen import libraries
+from timelane.kernels.cpu.executor.native import entries
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_shelf_drops_what_was_used_longest_ago(cache, monkeypatch):
 def test_processes_that_share_a_small_shelf_see_only_whole_entries(cache):
     source = """
         import contextlib, itertools
-        from timelane.kernels.cache import Shelf
+        from timelane.cache import Shelf
 
         shelf, hits = Shelf("shelf", 300_000), 0
         for key in itertools.islice(itertools.cycle("abacadaeaf"), 300):

@@ -21,7 +21,7 @@ from support import saved
 from support.onnx_models import normal, parse
 from timelane.runtime.cli.main import main
 from timelane.runtime.cli.plan import Plan
-from timelane.scheduler.pipeline import Options, schedule
+from timelane.scheduler.compile import Options, schedule
 
 COMMAND = Path(sys.executable).with_name("timelane")
 W, X, IDS = normal(64, 64), normal(3, 64), np.array([2, 0], "int32")

@@ -17,7 +17,7 @@ import pytest
 import timelane as tl
 from support.onnx_models import normal, parse
 from support.waiting import Gate, outcome, run_script, until
-from timelane.kernels.progress import watcher
+from timelane.progress import watcher
 from timelane.runtime.saving import onnx_cache
 
 X = normal(3, 8)
@@ -66,7 +66,7 @@ def test_neither_a_cold_nor_a_warm_load_imports_onnx(cache, model):
     source = f"""
         import sys
         import timelane as tl
-        from timelane.kernels.progress import watcher
+        from timelane.progress import watcher
 
         watcher.set((steps := set()).add)
         module = tl.compile({str(model)!r})

@@ -19,7 +19,7 @@ import timelane as tl
 from support import saved
 from support.oracle import floats
 from support.programs import Case
-from timelane.runtime.saving import backing, container, contents
+from timelane.runtime.tlm import backing, container, contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:no native kernels")
 TABLE = floats(2048, 600)

@@ -8,8 +8,8 @@ import scipy.special
 
 import timelane as tl
 from support.oracle import agree, floats
-from timelane.frontends import shaping
-from timelane.scheduler import dims
+from timelane.frontends.capture import shaping
+from timelane.scheduler.ir import dims
 
 NAMES = {"np": np, "tl": tl, "scipy": scipy, "W": floats(6, 50, seed=1), "V": floats(6, seed=2)}
 NAMES["windows"] = np.lib.stride_tricks.sliding_window_view

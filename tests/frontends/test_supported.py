@@ -8,9 +8,9 @@ import pytest
 import scipy.special
 
 import timelane as tl
+from timelane.frontends.capture.tracer import HANDLERS
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
-from timelane.frontends.tracer import HANDLERS
-from timelane.scheduler.elementwise import ELEMENTWISE
+from timelane.scheduler.ir.elementwise import ELEMENTWISE
 
 PAGE = Path(__file__).parents[2] / "docs/tracing.md"
 MARK = "<!-- Made by `python tests/frontends/test_supported.py`. -->\n"

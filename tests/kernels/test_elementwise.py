@@ -8,10 +8,11 @@ import scipy.special
 import timelane as tl
 from support.oracle import agree
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
-from timelane.kernels import arithmetic, elements, ordering
-from timelane.scheduler.elementwise import ELEMENTWISE
-from timelane.scheduler.ir import DTYPES
-from timelane.scheduler.ops import IN_PLACE, TENSOR_OPS, VIEWS
+from timelane.kernels.codegen import arithmetic, elements
+from timelane.kernels.cpu.emit import ordering
+from timelane.scheduler.ir.elementwise import ELEMENTWISE
+from timelane.scheduler.ir.ops import IN_PLACE, TENSOR_OPS, VIEWS
+from timelane.scheduler.ir.program import DTYPES
 
 UFUNCS = [
     getattr(np, name, None) or getattr(scipy.special, name)

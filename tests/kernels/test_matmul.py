@@ -6,9 +6,9 @@ import pytest
 
 import timelane as tl
 from support.oracle import agree, floats
-from timelane.kernels import libraries
-from timelane.kernels.spans import SpanLog
-from timelane.kernels.target import Target
+from timelane.kernels.codegen import libraries
+from timelane.kernels.codegen.target import Target
+from timelane.kernels.cpu.executor.spans import SpanLog
 
 ROWS = (0, 1, 5, 8, 13, 49, 150)
 

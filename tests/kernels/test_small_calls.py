@@ -7,7 +7,7 @@ import pytest
 
 import timelane as tl
 from support.oracle import agree, assert_close, floats
-from timelane.runtime.inline import MAX_PLANS
+from timelane.runtime.calls.inline import MAX_PLANS
 
 ROWS = tl.Spec(("n", 8), "float32")
 WEIGHT = floats(8, 8)

@@ -7,12 +7,12 @@ import pytest
 
 import timelane as tl
 from support.oracle import floats
-from timelane.frontends.capture import capture
-from timelane.kernels.dispatcher import write_dispatcher
-from timelane.kernels.generate import write_kernel
-from timelane.kernels.target import Target, listing
-from timelane.kernels.tiles import strip_for, write_multiply
-from timelane.scheduler.pipeline import Options, schedule
+from timelane.frontends.capture.functions import capture
+from timelane.kernels.codegen.target import Target, listing
+from timelane.kernels.cpu.emit.generate import write_kernel
+from timelane.kernels.cpu.emit.tiles import strip_for, write_multiply
+from timelane.kernels.cpu.executor.dispatcher import write_dispatcher
+from timelane.scheduler.compile import Options, schedule
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = Target(X86, "haswell", "+avx,+avx2,+fma,+sse2")

@@ -8,7 +8,7 @@ import pytest
 
 import timelane as tl
 from support.waiting import at_rest, closed_fence, outcome, recorded, turns
-from timelane.queues.budget import free
+from timelane.queues.memory.budget import free
 
 pytestmark = pytest.mark.anyio
 
@@ -198,7 +198,7 @@ def test_a_storage_that_is_freed_during_its_finalizer_comes_back_once(cpu, monke
     reference = weakref.ref(buffer._storage)
     gc.collect()
     with monkeypatch.context() as patch:
-        patch.setattr("timelane.queues.storage.from_finalizer", overtaken)
+        patch.setattr("timelane.queues.memory.storage.from_finalizer", overtaken)
         del buffer
     assert (cpu.stats().live_bytes, cpu.stats().idle_bytes) == (0, 4096)
 

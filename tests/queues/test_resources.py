@@ -5,7 +5,7 @@ import os
 import pytest
 
 import timelane as tl
-from timelane.queues import resources
+from timelane import platform as resources
 
 LAYOUTS = {
     "v2": ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000",

@@ -7,7 +7,7 @@ import pytest
 
 import timelane as tl
 from support.waiting import closed_fence, outcome, until
-from timelane.queues.callbacks import LOCK
+from timelane.queues.timeline.callbacks import LOCK
 
 pytestmark = pytest.mark.anyio
 

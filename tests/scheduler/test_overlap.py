@@ -6,11 +6,11 @@ import pytest
 import timelane as tl
 from support.oracle import agree, assert_close, floats
 from support.schedules import bytes_written, ops_named, scheduled
-from timelane.kernels.commands import place_of, waves_of
-from timelane.runtime.compiled import Compiled
+from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.loading import read_source
-from timelane.scheduler import dims
-from timelane.scheduler.pipeline import Options
+from timelane.scheduler.compile import Options
+from timelane.scheduler.ir import dims
+from timelane.scheduler.ir.commands import place_of, waves_of
 from timelane.testing import InjectedFailure, SimDevice
 
 ROWS = tl.Spec(("n", 128, 128))

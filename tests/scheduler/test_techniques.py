@@ -8,8 +8,8 @@ import pytest
 import timelane as tl
 from support.oracle import agree, assert_close, floats
 from support.schedules import bytes_written, ops_named, scheduled
-from timelane.scheduler import dims
-from timelane.scheduler.ir import walk
+from timelane.scheduler.ir import dims
+from timelane.scheduler.ir.program import walk
 
 MATRIX = tl.Spec((6, 40))
 

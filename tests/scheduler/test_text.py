@@ -7,10 +7,10 @@ import pytest
 
 import timelane as tl
 from support import damage
-from timelane.runtime.compiled import Compiled
-from timelane.scheduler.parser import parse, parse_source
-from timelane.scheduler.pipeline import Options
-from timelane.scheduler.printer import to_text
+from timelane.runtime.calls.compiled import Compiled
+from timelane.scheduler.compile import Options
+from timelane.scheduler.ir.parser import parse, parse_source
+from timelane.scheduler.ir.printer import to_text
 
 HEAD = 'public @main(%x: f32[n, 4], %i: i64[]) <inputs = ["x", "i"], outputs = []> {\n'
 KERNEL = 'executable @k(%a: f32[s]) <sizes = [s], access = ["readwrite"], workgroups = {}> {{\n}}\n'

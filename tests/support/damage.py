@@ -14,13 +14,13 @@ import numpy as np
 
 import timelane as tl
 from timelane.kernels import reference
-from timelane.runtime.compiled import Compiled
-from timelane.scheduler import dims, ops
-from timelane.scheduler.ir import walk
+from timelane.runtime.calls.compiled import Compiled
+from timelane.scheduler.compile import STAGES, Options, schedule
+from timelane.scheduler.ir import dims, ops
+from timelane.scheduler.ir.parser import parse_source
+from timelane.scheduler.ir.printer import Printer, to_text
+from timelane.scheduler.ir.program import walk
 from timelane.scheduler.opt import PASS_NAMES, run_passes
-from timelane.scheduler.parser import parse_source
-from timelane.scheduler.pipeline import STAGES, Options, schedule
-from timelane.scheduler.printer import Printer, to_text
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support.programs import Case

@@ -22,7 +22,7 @@ from safetensors.numpy import load_file
 
 import timelane as tl
 from support import saved
-from timelane.runtime.saving.container import write_container
+from timelane.runtime.tlm.container import write_container
 
 SECONDS, MEMORY = 60, 8 << 30
 NUMBERS = (0, 1, 2, 3, -1, 5, 64, 1000, 2**20, 2**31, 2**40, 2**62 - 1, 2**63, 10**30)

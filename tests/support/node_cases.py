@@ -19,7 +19,7 @@ from rich.progress import track
 import timelane as tl
 from support.onnx_models import peer
 from timelane.frontends.onnx_import.fallback import fallback_operators
-from timelane.scheduler.ir import DTYPE_NAMES
+from timelane.scheduler.ir.program import DTYPE_NAMES
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "onnx.md"
 MARKS = ("<!-- The table is generated. -->", "<!-- End of the generated table. -->")

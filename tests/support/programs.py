@@ -18,11 +18,11 @@ from collections import Counter
 import numpy as np
 
 import timelane as tl
-from timelane.runtime.compiled import Compiled
+from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.loading import read_source
-from timelane.scheduler.parser import parse
-from timelane.scheduler.pipeline import STAGES, Options, passes, schedule
-from timelane.scheduler.printer import to_text
+from timelane.scheduler.compile import STAGES, Options, passes, schedule
+from timelane.scheduler.ir.parser import parse
+from timelane.scheduler.ir.printer import to_text
 from timelane.testing import InjectedFailure, SimDevice
 
 OPTIONAL = [each.name for each in passes(Options()) if each.optimises]

@@ -13,7 +13,7 @@ import scipy.special
 from onnx import parser
 
 import timelane as tl
-from timelane.scheduler.ir import walk
+from timelane.scheduler.ir.program import walk
 
 VERSION1 = Path(__file__).parents[1] / "files" / "version1.tlm"
 WEIGHT = (np.arange(24, dtype="float32").reshape(4, 6) % 7 - 3) / 4

@@ -1,10 +1,10 @@
 """Looking at what the scheduler makes of a function."""
 
 import timelane as tl
-from timelane.scheduler import dims
-from timelane.scheduler.ir import walk
-from timelane.scheduler.parser import parse
-from timelane.scheduler.pipeline import Options, schedule
+from timelane.scheduler.compile import Options, schedule
+from timelane.scheduler.ir import dims
+from timelane.scheduler.ir.parser import parse
+from timelane.scheduler.ir.program import walk
 from timelane.testing import SimDevice
 
 

@@ -6,7 +6,7 @@ import anyio
 import numpy as np
 
 import timelane as tl
-from timelane.kernels.spans import SpanLog
+from timelane.kernels.cpu.executor.spans import SpanLog
 
 VOCABULARY, WIDTH = 50, 96
 IDS = tl.Spec(("length",), "int64")

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler import dims
-from ....scheduler.dims import Dim
-from ....scheduler.ir import Handle, TensorType, Value, walk
-from ...control import cond, scan
-from ...shaping import retype
-from ...trace import add_op, current, emit, require
-from ...tracer import Tracer, lift
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.program import Handle, TensorType, Value, walk
+from ...capture.builder import add_op, current, emit, require
+from ...capture.shaping import retype
+from ...capture.tracer import Tracer, lift
+from ...numpy_api.control import cond, scan
 from ..node import Node, NoLowering, known, operator
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler.ir import Array
+from ....scheduler.ir.program import Array
 from ...numpy_api.registry import axis_of
 from ..node import Node, NoLowering, operator
 from ..windows import Sliding, windows

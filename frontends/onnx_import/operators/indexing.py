@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler import dims
+from ....scheduler.ir import dims
+from ...capture.builder import require
+from ...capture.shaping import conform, piece
+from ...capture.tracer import Tracer, as_dim, as_size
 from ...numpy_api.arranging import full
 from ...numpy_api.registry import axes_of, axis_of
-from ...shaping import conform, piece
-from ...trace import require
-from ...tracer import Tracer, as_dim, as_size
 from ..node import Node, along, count_up, known, operator
 from ..sizes import checked_sizes, named
 

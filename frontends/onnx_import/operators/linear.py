@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler import dims
-from ....scheduler.dims import Dim
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
 from ..convolution import convolve, convolve_transposed
 from ..node import Node, along, operator, widened
 from ..windows import channels_first, channels_last, halves, per_axis, slidings

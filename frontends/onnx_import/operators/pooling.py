@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler.elementwise import identity
-from ...tracer import as_size
+from ....scheduler.ir.elementwise import identity
+from ...capture.tracer import as_size
 from ..node import Node, along, count_up, operator, widened
 from ..windows import Sliding, channels_first, channels_last, slidings, windows
 from .reductions import highest

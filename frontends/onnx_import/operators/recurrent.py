@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...control import scan
 from ...numpy_api.arranging import full
+from ...numpy_api.control import scan
 from ..node import Node, count_up, operator, widened
 from .elementwise import sigmoid, softplus
 

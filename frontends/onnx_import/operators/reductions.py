@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler.elementwise import identity
+from ....scheduler.ir.elementwise import identity
+from ...capture.builder import require
+from ...capture.shaping import piece
+from ...capture.tracer import Tracer, as_dim
 from ...numpy_api.registry import axis_of
-from ...shaping import piece
-from ...trace import require
-from ...tracer import Tracer, as_dim
 from ..node import OPERATORS, Node, along, count_up, operator, widened
 from ..sizes import named
 from .shapes import pad_axis

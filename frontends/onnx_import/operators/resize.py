@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler import dims
+from ....scheduler.ir import dims
+from ...capture.tracer import as_dim, as_size, lift
 from ...numpy_api.registry import axes_of
-from ...tracer import as_dim, as_size, lift
 from ..node import Node, along, count_up, known, operator, widened
 from ..sizes import checked_sizes
 from ..windows import channels_first, channels_last

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler import dims
-from ....scheduler.dims import Dim
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ...capture.builder import require
+from ...capture.shaping import piece
+from ...capture.tracer import Tracer, as_dim, as_size, lift
 from ...numpy_api.arranging import arange, full
 from ...numpy_api.registry import axis_of
-from ...shaping import piece
-from ...trace import require
-from ...tracer import Tracer, as_dim, as_size, lift
 from ..node import Node, count_up, dtype_of, known, operator, sizes_in, widened
 from ..sizes import checked_sizes, named
 

@@ -1,0 +1,1 @@
+"""The program under construction, and the values that stand in for arrays."""

@@ -1,0 +1,203 @@
+"""The program that is being built while a function is traced or a model is imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...errors import CompileError
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.ops import TENSOR_OPS, Invalid
+from ...scheduler.ir.program import (
+    DTYPE_NAMES,
+    MAX_RANK,
+    Array,
+    Block,
+    DType,
+    Namer,
+    Op,
+    Program,
+    TensorType,
+    Type,
+    Value,
+)
+
+MAX_NESTING = 32
+_LIBRARIES = ("timelane", "numpy", "scipy", "contextlib", "functools")
+
+
+@dataclass(eq=False)
+class Scope:
+    """A block that is being filled."""
+
+    block: Block
+    loops: bool = False
+    states: dict[Any, Value] = field(default_factory=dict)
+    """The current value of each state variable that was used here."""
+    first_states: dict[Any, Value] = field(default_factory=dict)
+    asked: dict[Value, Array] = field(default_factory=dict)
+    """The symbols that stand for the elements of tensors which the host has read."""
+    names: dict[Dim, Dim] = field(default_factory=dict)
+    """The symbols that were defined here to stand for long sizes."""
+    open: bool = True
+
+
+class Capture:
+    def __init__(self) -> None:
+        self.program = Program()
+        self.namer = Namer(self.program)
+        self.scopes: list[Scope] = []
+        self.location: str | None = None
+        """Where operations come from, if not from the line of Python that is running."""
+        self.copies_arrays = True
+        self.sizes: dict[str, Dim] = {}
+        """The named sizes of the function that is being built."""
+        self.known: dict[Value, Array | None] = {}
+        """What can be said of the contents of small tensors without running anything."""
+        self.state_names: dict[Any, str] = {}
+        self.callees: dict[object, str] = {}
+        self._snapshots: dict[object, Array] = {}
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @contextmanager
+    def active(self) -> Iterator[Capture]:
+        token = _active.set(self)
+        try:
+            yield self
+        finally:
+            _active.reset(token)
+
+    @contextmanager
+    def nested(self, loops: bool = False) -> Iterator[Scope]:
+        if len(self.scopes) > MAX_NESTING:
+            raise refuse(f"branches and loops are nested more than {MAX_NESTING} deep")
+        scope = Scope(Block(), loops)
+        self.scopes.append(scope)
+        try:
+            yield scope
+        finally:
+            self.scopes.pop().open = False
+
+    def snapshot(self, array: Array) -> Array:
+        """`array` as it is now, so that later changes to it do not change the module."""
+        dtype = supported(array.dtype)
+        if not self.copies_arrays and dtype == array.dtype:
+            return array
+        key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+        bits = f"u{dtype.itemsize}"
+        known = self._snapshots.get(key)
+        if known is None or not np.array_equal(known.view(bits), array.view(bits)):
+            known = self._snapshots[key] = np.array(array, dtype)
+        return known
+
+
+_active: ContextVar[Capture | None] = ContextVar("timelane_capture", default=None)
+
+
+def active_capture() -> Capture | None:
+    trace = _active.get()
+    return trace if trace is not None and trace.scopes else None
+
+
+def current() -> Capture:
+    trace = active_capture()
+    if trace is None:
+        raise refuse("a traced value was used after its function was compiled; return it instead")
+    return trace
+
+
+def location() -> str:
+    trace = _active.get()
+    if trace is not None and trace.location is not None:
+        return trace.location
+    frame: Any = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def refuse(message: str) -> CompileError:
+    return CompileError(f"{location()}: {message}")
+
+
+def supported(dtype: Any) -> DType:
+    native: DType = np.dtype(dtype).newbyteorder("=")
+    if native not in DTYPE_NAMES:
+        raise refuse(f"dtype {native} is not supported: use bool, an integer, or float16, 32 or 64")
+    return np.dtype(native.str)
+
+
+def add_op(
+    name: str,
+    operands: Iterable[Value] = (),
+    types: Iterable[Type] = (),
+    regions: Iterable[Block] = (),
+    /,
+    **attrs: Any,
+) -> Op:
+    op = Op(name, operands, types, attrs, regions, location())
+    current().scope.block.ops.append(op)
+    return op
+
+
+def emit(
+    name: str,
+    operands: Sequence[Value] = (),
+    shape: Sequence[Dim] = (),
+    dtype: DType | None = None,
+    /,
+    **attrs: Any,
+) -> Value:
+    """Add a tensor operation. `shape` and `dtype` matter only where its rule leaves them open."""
+    fallback = operands[0].dtype if operands else np.dtype(bool)
+    declared = TensorType(tuple(shape), fallback if dtype is None else dtype)
+    types = [operand.tensor for operand in operands]
+    try:
+        type = TENSOR_OPS[name].rule(types, attrs, declared)
+    except Invalid as error:
+        raise refuse(f"{name} of ({', '.join(map(str, types))}) {error}") from None
+    if len(type.shape) > MAX_RANK:
+        raise refuse(f"a tensor has at most {MAX_RANK} axes")
+    return add_op(name, operands, [type], **attrs).result
+
+
+def require(value: Dim, relation: str, *message: str | Dim) -> None:
+    """Insist that `value` is "==" or ">=" 0: now if that can be decided, or else in every call."""
+    if value == 0 or (relation == ">=" and dims.nonnegative(value)):
+        return
+    if isinstance(value, int):
+        raise refuse("".join(map(str, message)))
+    add_op("require", value=value, relation=relation, message=(f"{location()}: ", *message))
+
+
+def name_size(size: Dim) -> Dim:
+    """A symbol for `size`, which is not negative. One size always gets the same symbol."""
+    trace = current()
+    for scope in trace.scopes:
+        if size in scope.names:
+            return scope.names[size]
+    # What is the same throughout a call is named outside all loops, where they can see that.
+    top = trace.scopes[0]
+    inputs = (dim for argument in top.block.arguments for dim in argument.shape)
+    lasting = {*inputs, *top.names.values()}
+    scope = top if all(name.dim in lasting for name in dims.symbols(size)) else trace.scope
+    name = scope.names[size] = trace.namer.fresh("size")
+    attrs = {"value": dims.maximum(size, 0), "binds": (name,)}
+    scope.block.ops.append(Op("define", attrs=attrs, location=location()))
+    return name
+
+
+def show(shape: Sequence[Dim]) -> list[str | Dim]:
+    """`shape` as parts of a message."""
+    parts: list[str | Dim] = [part for size in shape for part in (", ", size)][1:]
+    return ["(", *parts, ",)" if len(shape) == 1 else ")"]

@@ -1,0 +1,136 @@
+"""What a traced function needs where NumPy gives a tracer no hook. All of it also runs untraced."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...errors import InputError
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import Array, DType, TensorType
+from ..capture.builder import active_capture, add_op, current, refuse
+from ..capture.spec import Spec
+from ..capture.tracer import Tracer, as_dim, is_traced, lift
+from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
+from . import arranging
+
+
+def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
+    """`array`, in a form that traced values can index or be written into.
+
+    Writing to the result never changes a plain array that was passed in while tracing.
+    """
+    if active_capture() is None:
+        return np.asarray(array, dtype)
+    tracer = lift(array if is_traced(array) else np.asarray(array, dtype))
+    return tracer.astype(tracer.dtype if dtype is None else dtype, copy=False)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Any:
+    """`np.arange`, whose ends may be sizes that vary."""
+    if stop is None:
+        start, stop = 0, start
+    if not is_traced([start, stop, step]):
+        return asarray(np.arange(start, stop, step, dtype=dtype))
+    if not isinstance(step, int | np.integer) or not step:
+        raise refuse("with ends that vary, the step of tl.arange must be a fixed, non-zero integer")
+    return asarray(arranging.arange(start, stop, int(step)), dtype)
+
+
+def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
+    """`np.full`, whose shape and value may vary."""
+    if active_capture() is None:
+        return np.full(shape, value, dtype)
+    return arranging.full(shape, value, dtype)
+
+
+class HostFunction:
+    """A user's callable, and how the arrays of a host call are nested for it."""
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+        self.fn = fn
+        self.__qualname__ = self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+        self._args = [None if is_traced(leaves(arg)) else (arg,) for arg in args]
+        self._nests = [rebuild(arg, [0] * len(leaves(arg))) for arg in args]
+        self._result = rebuild(result, [0] * len(leaves(result)))
+
+    def __call__(self, *arrays: Array) -> Any:
+        given = iter(arrays)
+        pairs = zip(self._args, self._nests, strict=True)
+        return self.fn(
+            *(rebuild(nest, given) if fixed is None else fixed[0] for fixed, nest in pairs)
+        )
+
+    def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
+        """Fresh arrays of the promised types. A size that is not an int matches any."""
+        if self._result is None:
+            return []
+        found = [returned] if self._result == 0 else matching_leaves(self._result, returned)
+        if found is None:
+            raise InputError(
+                f"the host call {self.__name__} must return {outline(self._result)}, "
+                f"but returned {outline(returned)}"
+            )
+        arrays = []
+        for item, (shape, dtype) in zip(found, types, strict=True):
+            array = np.asarray(item)
+            fits = array.ndim == len(shape) and all(
+                have == want or not isinstance(want, int)
+                for have, want in zip(array.shape, shape, strict=True)
+            )
+            if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
+                raise InputError(
+                    f"the host call {self.__name__} must return {dtype} of shape {shape}, "
+                    f"but returned {array.dtype} of shape {array.shape}"
+                )
+            arrays.append(np.array(array, dtype, order="C"))
+        return arrays
+
+
+def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
+    """Call any Python function, plain or async, as one operation. It gets copies of arrays.
+
+    `result` is the `Spec` of what it returns, a nest of them, or None. Host calls are ordered only
+    by the data that flows between them.
+    """
+    specs = leaves(result)
+    if not callable(fn) or not all(isinstance(spec, Spec) for spec in specs):
+        raise InputError("host_call takes a callable, and `result=` a Spec, a nest of them or None")
+    function = HostFunction(fn, args, result)
+    if active_capture() is None:
+        returned = fn(*map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, args))
+        if inspect.iscoroutine(returned):
+            returned = _run_alone(returned)
+        return rebuild(result, function.unpack(returned, [(s.shape, s.dtype) for s in specs]))
+    operands = [lift(leaf).value for arg in args if is_traced(leaves(arg)) for leaf in leaves(arg)]
+    types = [TensorType(tuple(map(_named_size, spec.shape)), spec.dtype) for spec in specs]
+    return rebuild(result, map(Tracer, add_op("host_call", operands, types, fn=function).results))
+
+
+def _run_alone(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        coroutine.close()
+        raise InputError(
+            "untraced, an async host call needs an event loop of its own, but this thread is "
+            "running one; use `await asyncio.to_thread(function, ...)`"
+        )
+    return asyncio.run(coroutine)
+
+
+def _named_size(size: Any) -> Dim:
+    if size is not None and not isinstance(size, str):
+        return as_dim(size)
+    sizes = current().sizes
+    if size not in sizes:
+        raise refuse(
+            f"the size {size!r} of a host call's result is not that of any input; use a number, "
+            f"`x.shape[i]` or one of {list(sizes)}"
+        )
+    return sizes[size]

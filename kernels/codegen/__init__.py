@@ -1,0 +1,1 @@
+"""Writing LLVM assembly for an executable's elements, and compiling it."""

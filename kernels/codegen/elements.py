@@ -1,0 +1,254 @@
+"""Writes the code for one element of any value in an executable, by asking for its operands'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.elementwise import ELEMENTWISE, identity
+from ...scheduler.ir.indexing import (
+    Index,
+    is_horizontal,
+    last_long_axis,
+    linearize,
+    operand_indices,
+    symbols_in,
+    through_views,
+    window_index,
+)
+from ...scheduler.ir.program import Function, Op, Value
+from ...scheduler.passes.flow.outline import checked_indices
+from .arithmetic import any_lane, apply, cast, kind_of
+from .assembly import Code, Register
+from .launch_args import Argument, LaunchArgs, Status
+from .scopes import Guard, Scopes
+
+Source = Callable[[Index], Register | None]
+
+
+class Context(NamedTuple):
+    """What a kernel is called with."""
+
+    launch: Register
+    arguments: Register
+    scratch: Register
+
+    def read(self, executable: Function) -> tuple[list[Register], list[Register]]:
+        """The address of each binding, and the value of each size."""
+        launch, words = self.launch, self.arguments.word(Argument.BINDINGS)
+        end = 3 * len(executable.body.arguments)
+        bases = [launch[words[n]] + launch[words[n + 1]] + words[n + 2] for n in range(0, end, 3)]
+        return bases, [launch[words[end + n]] for n in range(len(executable.attrs["sizes"]))]
+
+
+class Elements(Scopes):
+    """The elements of one executable, for one launch."""
+
+    def __init__(
+        self,
+        code: Code,
+        executable: Function,
+        lanes: int,
+        context: Context,
+        bases: Sequence[Register],
+        sizes: Sequence[Register],
+    ) -> None:
+        super().__init__(code, context.scratch)
+        self.context = context
+        self.lanes = lanes
+        self.sources: dict[Value, Source] = {}
+        """Values that a kernel has put in memory itself. A source may decline by giving None."""
+        self.on_reduce: dict[Op, Callable[[Index, Register], None]] = {}
+        """Told of each element that a reduction takes in."""
+        body = executable.body
+        checks = ((op, n) for op in body.ops for n in range(len(checked_indices(op))))
+        self._checks = {check: number for number, check in enumerate(checks)}
+        self.bases = dict(zip(body.arguments, bases, strict=True))
+        for size, value in zip(executable.attrs["sizes"], sizes, strict=True):
+            self.bind(value, name=dims.as_symbol(size))
+
+    def element(self, value: Value, index: Index, guard: Guard = ()) -> Register:
+        value, index = through_views(value, index)
+
+        def write() -> Register:
+            if value in self.sources and (found := self.sources[value](index)) is not None:
+                return found
+            if value.op is None:
+                return self.load(
+                    self.bases[value], linearize(index, value.shape), value.dtype, guard
+                )
+            return LOWERINGS[value.op.name](self, value.op, index, guard)
+
+        return self.once((value, index, guard), symbols_in((*index, *guard)), write)
+
+    def address(self, value: Value, index: Index) -> Register:
+        """Where an element of a view of a binding is."""
+        binding, at = through_views(value, index)
+        return (
+            self.bases[binding] + self.number(linearize(at, binding.shape)) * value.dtype.itemsize
+        )
+
+    def write(self, store: Op, index: Index, value: Register) -> None:
+        """Do `store` for the element of its patch at `index`."""
+        target = store.operands[0]
+        base = self.bases[target]
+        if store.name == "store":
+            self.store(
+                base, linearize(window_index(store, index), target.shape), target.dtype, value
+            )
+            return
+        at, guard = self._positions(store, index, ())
+        offset = linearize(at, target.shape)
+        if store.attrs.get("combine") is not None:
+            old = self.load(base, offset, target.dtype, guard)
+            value = apply(store.attrs["combine"], target.dtype, [old, value])
+        self.store(base, offset, target.dtype, value, guard)
+
+    def _positions(self, op: Op, index: Index, guard: Guard) -> tuple[Index, Guard]:
+        """Where a gather reads or a scatter writes, and the guard that keeps it in bounds."""
+        lookups = iter(enumerate(checked_indices(op)))
+        at: list[Dim] = []
+        in_bounds: list[Dim] = []
+        for size, axis in zip(op.operands[0].shape, op.attrs["axes"], strict=True):
+            if axis >= 0:
+                at.append(index[axis])
+                continue
+            number, lookup = next(lookups)
+            at.append(self._lookup(self._checks[op, number], lookup, index, size, guard))
+            # A bad index becomes 0. That is safe to read, unless the axis is empty.
+            if not dims.nonnegative(size - 1):
+                in_bounds.append(size - 1)
+        return tuple(at), (*guard, *in_bounds)
+
+    def _lookup(self, check: int, lookup: Value, index: Index, size: Dim, guard: Guard) -> Dim:
+        lookup, index = through_views(lookup, index)
+        names = symbols_in((*index, *guard))
+
+        def write() -> Dim:
+            given, bound = self.element(lookup, index, guard), self.number(size)
+            vector = self.vector_of(names)
+            given = given.widen(vector.lanes if vector else 0)
+            position = (given < 0).select(given + bound, given)
+            outside = position.binary("icmp uge", bound)
+            mask = self.allowed(guard, vector)
+            self._report(outside if mask is None else outside & mask, check, given, bound)
+            return self.bind(outside.select(0, position), size, vector)
+
+        return self.once((check, lookup, index, guard), names | dims.symbols(size), write)
+
+    def _report(self, bad: Register, check: int, given: Register, bound: Register) -> None:
+        code, launch = self.code, self.context.launch
+        with code.when(any_lane(bad)):
+            if given.lanes:
+                worst = bad.select(given, -(2**63))
+                given = code.call(f"llvm.vector.reduce.smax.{worst.suffix}", "i64", worst)
+            with code.when(
+                launch.word(LaunchArgs.STATUS).swap_if(Status.HEALTHY, Status.OUT_OF_RANGE)
+            ):
+                launch[LaunchArgs.FAULT_CHECK] = (
+                    self.context.arguments[Argument.FIRST_CHECK] + check
+                )
+                launch[LaunchArgs.FAULT_INDEX], launch[LaunchArgs.FAULT_SIZE] = given, bound
+
+    def _operands(self, op: Op, index: Index, guard: Guard) -> list[Register]:
+        return [self.element(operand, index, guard) for operand in op.operands]
+
+    def _gather(self, op: Op, index: Index, guard: Guard) -> Register:
+        return self.element(op.operands[0], *self._positions(op, index, guard))
+
+    def _concat(self, op: Op, index: Index, guard: Guard) -> Register:
+        axis = op.attrs["axis"]
+        result: Register | None = None
+        for number, (piece, at) in enumerate(operand_indices(op, index, "")):
+            begun = (at[axis],) * (number > 0)
+            unfinished = (piece.shape[axis] - 1 - at[axis],) * (number < len(op.operands) - 1)
+            value = self.element(piece, at, (*guard, *begun, *unfinished))
+            result = value if result is None else (self.number(at[axis]) >= 0).select(value, result)
+        assert result is not None
+        return result
+
+    def _reduce(self, op: Op, index: Index, guard: Guard) -> Register:
+        (source,) = op.operands
+        combine, dtype, shape = op.attrs["combine"], source.dtype, source.shape
+        outer = self.vector_of(symbols_in((*index, *guard)))
+        along = last_long_axis(shape) if outer is None and is_horizontal(op) else None
+        lanes = outer.lanes if outer else 0 if along is None else self.lanes
+        neutral = self.code.constant(identity(combine, dtype).item(), kind_of(dtype), lanes)
+        total = self.code.variable(neutral)
+        # Apart from the search for a NaN, an extreme is one instruction that waits for little.
+        apart = dtype.kind == "f" and combine in ("maximum", "minimum")
+        spoilt = self.code.variable(neutral.like(0))
+        at = list(index)
+
+        def take_in() -> None:
+            value = self.element(source, tuple(at), guard)
+            if op in self.on_reduce:
+                self.on_reduce[op](tuple(at), value)
+            vector = None if along is None else self.vector_of(dims.symbols(at[along]))
+            if vector is not None and vector.mask is not None:
+                value = vector.mask.select(value, neutral)
+            best, value = self.code.match(total.get(), value)
+            if apart:
+                total.set(
+                    (value > best if combine == "maximum" else value < best).select(value, best)
+                )
+                spoilt.set(value.differs(value).select(value, spoilt.get()))
+            else:
+                total.set(apply(combine, dtype, [best, value]))
+
+        with ExitStack() as loops:
+            for axis in op.attrs["axes"]:
+                if axis != along and shape[axis] != 1:
+                    at[axis] = loops.enter_context(
+                        self.loop(0, self.number(shape[axis]), shape[axis])
+                    )
+            if along is None:
+                take_in()
+            else:
+                length = shape[along]
+                whole = dims.divide_exactly(length, lanes) is not None
+                for at[along] in self.vector_loop(0, self.number(length), length, lanes, whole):
+                    take_in()
+        result, found = total.get(), spoilt.get()
+        result = found.differs(found).select(found, result) if apart else result
+        while along is not None and result.lanes > 1:
+            half = result.lanes // 2
+            halves = [result.shuffle(result, range(start, start + half)) for start in (0, half)]
+            result = apply(combine, dtype, halves)
+        return result if along is None else result.lane(0)
+
+
+def _elementwise(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
+    return apply(op.name, op.operands[0].dtype, elements._operands(op, index, guard))
+
+
+def _cast(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
+    (source,) = op.operands
+    return cast(elements.element(source, index, guard), source.dtype, op.result.dtype)
+
+
+def _where(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
+    condition, yes, no = elements._operands(op, index, guard)
+    return condition.select(yes, no)
+
+
+def _filled(elements: Elements, op: Op, index: Sequence[Dim], guard: Guard) -> Register:
+    number = op.attrs["value"].item() if op.name == "splat" else 0
+    return elements.code.constant(number, kind_of(op.result.dtype))
+
+
+LOWERINGS: dict[str, Callable[[Elements, Op, Index, Guard], Register]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    "cast": _cast,
+    "where": _where,
+    "splat": _filled,
+    "empty": _filled,
+    "size": lambda elements, op, index, guard: elements.number(op.attrs["value"]),
+    "iota": lambda elements, op, index, guard: elements.number(index[0]),
+    "concat": Elements._concat,
+    "gather": Elements._gather,
+    "reduce": Elements._reduce,
+}

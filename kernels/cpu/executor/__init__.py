@@ -1,0 +1,1 @@
+"""Recordings of command buffers, and the native lanes that run them."""

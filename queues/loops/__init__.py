@@ -1,0 +1,1 @@
+"""Event loops, threads and timers: everything that sleeps or wakes."""

@@ -1,0 +1,1 @@
+"""Device memory, and the budget that it is taken from."""

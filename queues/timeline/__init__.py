@@ -1,0 +1,1 @@
+"""Counters that only rise, and callbacks on them. Nothing here knows an event loop."""

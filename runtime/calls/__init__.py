@@ -1,0 +1,1 @@
+"""The life of a call, from its inputs to its results."""

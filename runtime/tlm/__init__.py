@@ -1,0 +1,1 @@
+"""The .tlm file format."""

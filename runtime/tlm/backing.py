@@ -1,0 +1,86 @@
+"""Keeps the weights of a loaded file at hand, but out of resident memory.
+
+Kernels read packed copies of most weights, while saving, pickling and inlining need the originals.
+Those are mapped from a private copy of the file, which has no name. A mapping of the file itself
+would crash the process as soon as someone truncated it, as `cp` does to its target.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import BinaryIO
+
+import numpy as np
+
+from ...cache import make_root
+from ...progress import report
+from ...queues.memory.blocks import ALIGNMENT
+from ...scheduler.ir.program import BYTE, Array, Program, walk
+
+MAPPED_FROM = 4 << 20
+"""Less than this is not worth the file descriptor that a mapping holds."""
+CHUNK = 64 << 20
+
+Span = tuple[int, int]
+"""Where some bytes start in a file, and how many they are."""
+
+
+class _Mapping(mmap.mmap):
+    pass
+
+
+def copy_spans(file: BinaryIO, spans: Sequence[Span]) -> list[Array]:
+    """Read-only bytes that no later change to `file` affects. Raises `EOFError` if it is short."""
+    if sum(size for _, size in spans) >= MAPPED_FROM:
+        # The cache comes first because the system's temporary folder is often in memory.
+        for folder in (make_root, tempfile.gettempdir):
+            with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder()) as copy:
+                return _map(file, spans, copy.fileno())
+    return [_read(file, *span) for span in spans]
+
+
+def _map(file: BinaryIO, spans: Sequence[Span], copy: int) -> list[Array]:
+    places = [0, *accumulate(size + -size % ALIGNMENT for _, size in spans)]
+    os.ftruncate(copy, places[-1])
+    for (start, size), place in zip(spans, places, strict=False):
+        os.lseek(copy, place, os.SEEK_SET)
+        while size:
+            report("reading weights")
+            if not (count := os.sendfile(copy, file.fileno(), start, min(size, CHUNK))):
+                raise EOFError
+            start, size = start + count, size - count
+    mapping = _Mapping(copy, places[-1], access=mmap.ACCESS_READ)
+    pairs = zip(spans, places, strict=False)
+    return [np.ndarray(size, BYTE, mapping, place) for (_, size), place in pairs]
+
+
+def _read(file: BinaryIO, start: int, size: int) -> Array:
+    array, done = np.empty(size, BYTE), 0
+    while done < size:
+        if not (count := os.preadv(file.fileno(), [array[done : done + CHUNK].data], start + done)):
+            raise EOFError
+        done += count
+    array.flags.writeable = False
+    return array
+
+
+def release_pages(*programs: Program) -> None:
+    """Take mapped weights out of resident memory. What is read again comes back by itself."""
+    functions = (each for program in programs for each in program.functions.values())
+    ops = (op for function in functions for op in walk(function.body))
+    mappings = set()
+    for owner in (op.attrs.get("value") for op in ops):
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, _Mapping):
+            mappings.add(owner)
+    for mapping in mappings:
+        with contextlib.suppress(OSError):  # The process has locked its memory.
+            mapping.madvise(mmap.MADV_DONTNEED)
+    # The C library of most systems would otherwise keep the scratch memory of packing for good.
+    if mappings and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

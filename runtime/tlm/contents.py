@@ -1,0 +1,79 @@
+"""The inside of a .tlm file: a program as named arrays, one of which is its text."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import CompileError
+from ...frontends.onnx_import.fallback import Fallback
+from ...scheduler.ir.parser import parse_source
+from ...scheduler.ir.printer import INLINE_ELEMENTS, Printer
+from ...scheduler.ir.program import BYTE, Array, Op, Program, walk
+from .container import Contents, damaged, replace_container
+
+TEXT = "program"
+MAX_TEXT_BYTES = 256 << 20
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> None:
+    replace_container(Path(path), to_arrays(program))
+
+
+class _ExactPrinter(Printer):
+    def attr(self, attr: Any) -> str:
+        if isinstance(attr, Fallback):
+            return super().attr((attr.operator, np.frombuffer(attr.model, BYTE)))
+        if isinstance(attr, np.ndarray) and attr.dtype.kind == "f" and not _reads_back(attr):
+            return "@" + self.weights.setdefault(id(attr), (f"w{len(self.weights)}", attr))[0]
+        return super().attr(attr)
+
+
+def _reads_back(array: Array) -> bool:
+    """Whether text keeps every bit. It loses the sign of a NaN, and obeys NumPy's print options."""
+    sample = array.flat[:INLINE_ELEMENTS]
+    with np.errstate(all="ignore"):
+        again = np.array([float(str(item)) for item in sample], array.dtype)
+    return again.tobytes() == sample.tobytes()
+
+
+def _host_calls(program: Program) -> list[Op]:
+    return [op for each in program.routines() for op in walk(each.body) if op.name == "host_call"]
+
+
+def to_arrays(program: Program) -> dict[str, Array]:
+    for op in _host_calls(program):
+        if not isinstance(op.attrs["fn"], Fallback):
+            raise CompileError(
+                f"{op.location}: the host call {op.attrs['fn'].__name__!r} cannot be saved, "
+                "because a saved module holds no Python code"
+            )
+    printer = _ExactPrinter()
+    text = printer.program(program).encode()
+    if len(text) > MAX_TEXT_BYTES:
+        raise CompileError(f"the program is too long to save: over {MAX_TEXT_BYTES} bytes of text")
+    return {TEXT: np.frombuffer(text, BYTE), **dict(printer.weights.values())}
+
+
+def read_program(contents: Contents) -> Program:
+    name, arrays, _ = contents
+    if TEXT not in arrays or arrays[TEXT].nbytes > MAX_TEXT_BYTES:
+        raise damaged(name, f"it needs a program, of at most {MAX_TEXT_BYTES} bytes")
+    try:
+        text = arrays[TEXT].tobytes().decode()
+    except UnicodeDecodeError:
+        raise damaged(name, "its program is not text") from None
+    try:
+        program = parse_source(text, TEXT, arrays)
+    except CompileError as error:
+        raise CompileError(f"{name} holds a program that is not valid: {error}") from None
+    if not program.of_kind("public"):
+        raise damaged(name, "it has no public function")
+    for op in _host_calls(program):
+        match op.attrs.get("fn"):
+            case (str() as operator, np.ndarray() as model):
+                op.attrs["fn"] = Fallback(operator, model.tobytes())
+            case _:
+                raise damaged(name, "it has a host call that is not an ONNX node")
+    return program

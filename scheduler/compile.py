@@ -1,0 +1,106 @@
+"""The passes that `compile` runs, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from .ir.program import Program
+from .ir.verifier import verify
+from .passes.flow.chain import chain_rows
+from .passes.flow.closures import simplify_closures
+from .passes.flow.distribute import distribute
+from .passes.flow.fold import fold
+from .passes.flow.fuse import fuse
+from .passes.flow.guard import guard_sizes
+from .passes.flow.inline import inline_calls
+from .passes.flow.legalize import legalize
+from .passes.flow.narrow import narrow_matmuls
+from .passes.flow.outline import outline
+from .passes.flow.prune import prune
+from .passes.flow.reductions import split_reductions
+from .passes.flow.save_overwritten import save_overwritten
+from .passes.flow.slices import fold_slices
+from .passes.flow.staging import stage_inputs
+from .passes.flow.tie import insert_copies
+from .passes.hal.legacy_sync import make_synchronous
+from .passes.hal.lower import lower_to_hal
+from .passes.stream.allocate import allocate
+from .passes.stream.awaits import fold_awaits
+from .passes.stream.elide import elide_timepoints
+from .passes.stream.regions import form_regions
+from .passes.stream.timepoints import place_timepoints
+from .passes.stream.transfers import pipeline_transfers
+from .passes.stream.waves import form_waves
+
+STAGES = ("flow", "stream", "hal")
+
+
+@dataclass(frozen=True)
+class Options:
+    favour: str = "concurrency"
+    blocking: bool = False
+    """Whether the device's queue can only block."""
+    disabled: frozenset[str] = frozenset()
+    """Optimising passes to leave out, which must not change any result."""
+    verify_each: bool = False
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    stage: str
+    run: Callable[[Program], None]
+    optimises: bool = False
+    plain: Callable[[Program], None] | None = None
+    """What must still be done when an optimising pass is left out."""
+
+
+def passes(options: Options) -> list[Pass]:
+    return [
+        # Make the program small and plain, so that fusion sees as much as it can.
+        Pass("inline", "flow", inline_calls, optimises=True),
+        Pass("fold", "flow", fold, optimises=True),
+        Pass("narrow", "flow", narrow_matmuls, optimises=True),
+        Pass("prune", "flow", prune, optimises=True),
+        # From here on, passes and kernels take it that every operation's sizes fit.
+        Pass("guard", "flow", guard_sizes),
+        Pass("split-reductions", "flow", split_reductions, optimises=True),
+        Pass("stage", "flow", stage_inputs, optimises=True),
+        Pass("journal", "flow", save_overwritten),
+        Pass("legalize", "flow", legalize),
+        # Fusion moves reads, so only after it is it known which writes can be in place.
+        Pass("fuse", "flow", fuse, optimises=True, plain=partial(fuse, enabled=False)),
+        Pass("fold-slices", "flow", fold_slices, optimises=True),
+        Pass("closures", "flow", simplify_closures, optimises=True),
+        Pass("tie", "flow", insert_copies),
+        # Outlining merges identical kernels, so that each is cut into workgroups once.
+        Pass("outline", "flow", outline),
+        Pass("distribute", "flow", distribute),
+        Pass("chain", "flow", chain_rows, optimises=True),
+        # Order the work safely first, then relax that order.
+        Pass("regions", "stream", form_regions),
+        Pass("waves", "stream", partial(form_waves, favour=options.favour), optimises=True),
+        Pass("timepoints", "stream", place_timepoints),
+        Pass("fold-awaits", "stream", fold_awaits, optimises=True),
+        Pass("allocate", "stream", allocate),
+        Pass("pipeline-transfers", "stream", pipeline_transfers, optimises=True),
+        # Last, because pipelining changes which waits imply which.
+        Pass("elide", "stream", elide_timepoints, optimises=True),
+        Pass("hal", "hal", lower_to_hal),
+        *[Pass("legacy-sync", "hal", make_synchronous)] * options.blocking,
+    ]
+
+
+def schedule(source: Program, options: Options, until: str = "hal") -> Program:
+    """A copy of `source`, taken to the end of the stage `until`."""
+    program = source.copy()
+    verify(program)
+    for each in passes(options):
+        if STAGES.index(each.stage) > STAGES.index(until):
+            break
+        run = each.plain if each.optimises and each.name in options.disabled else each.run
+        if run is not None:
+            run(program)
+            if options.verify_each:
+                verify(program)
+    return program

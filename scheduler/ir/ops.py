@@ -1,0 +1,353 @@
+"""The table of tensor operations: one shape rule and one NumPy meaning each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import dims
+from .dims import Expr, Symbol
+from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
+from .program import BOOL, INDEX, Array, Op, TensorType, map_attrs
+
+Attrs = Mapping[str, Any]
+Types = Sequence[TensorType]
+
+
+class Invalid(Exception):
+    """The IR breaks a rule."""
+
+
+class OutOfRange(Exception):
+    """An index, in the operation's index operand number `operand`, is outside its axis."""
+
+    def __init__(self, operand: int, index: int, size: int) -> None:
+        self.operand, self.index, self.size = operand, index, size
+
+
+@dataclass(frozen=True)
+class TensorOp:
+    rule: Callable[[Types, Attrs, TensorType], TensorType]
+    """The result's type. Where that is a free choice, the rule checks the declared one."""
+    reference: Callable[[Sequence[Array], Attrs, TensorType], Any]
+    """The result, given attributes and a result type whose sizes are numbers."""
+
+
+def check(condition: object, message: str) -> None:
+    if not condition:
+        raise Invalid(message)
+
+
+def is_dim(value: object) -> bool:
+    return isinstance(value, int | Expr) and not isinstance(value, bool)
+
+
+def _elementwise(entry: Elementwise) -> TensorOp:
+    def rule(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+        check(len(types) == entry.arity, f"takes {entry.arity} operands")
+        check(len(set(types)) == 1, "needs operands of one type")
+        check(types[0].dtype.kind in entry.kinds, f"does not take {types[0].dtype}")
+        return TensorType(types[0].shape, BOOL) if entry.predicate else types[0]
+
+    return TensorOp(rule, lambda arrays, attrs, result: entry.reference(*arrays))
+
+
+def _constant(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    check(not types and isinstance(attrs["value"], np.ndarray), "takes only an array, `value`")
+    return TensorType(attrs["value"].shape, attrs["value"].dtype)
+
+
+def _splat(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    scalar = _constant(types, attrs, declared)
+    check(scalar.shape == (), "needs a scalar value")
+    return TensorType(declared.shape, scalar.dtype)
+
+
+def _empty(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    check(not types, "takes no operands")
+    return declared
+
+
+def _size(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    check(not types and is_dim(attrs["value"]), "takes only a size, `value`")
+    return TensorType((), INDEX)
+
+
+def _iota(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    check(not types and len(declared.shape) == 1, "makes one axis out of nothing")
+    return TensorType(declared.shape, INDEX)
+
+
+def _cast(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    return TensorType(source.shape, declared.dtype)
+
+
+def _where(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    condition, left, right = types
+    check(condition == TensorType(left.shape, BOOL) and left == right, "has mismatched operands")
+    return left
+
+
+def _broadcast(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    for old, new in zip(source.shape, declared.shape, strict=True):
+        check(old in (1, new) or Expr in (type(old), type(new)), f"cannot stretch {old} to {new}")
+    return TensorType(declared.shape, source.dtype)
+
+
+def _reshape(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    change = source.size - declared.size
+    check(isinstance(change, Expr) or change == 0, "changes the number of elements")
+    return TensorType(declared.shape, source.dtype)
+
+
+def _transpose(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    check(sorted(attrs["axes"]) == list(range(len(source.shape))), "needs a permutation, `axes`")
+    return TensorType(tuple(source.shape[axis] for axis in attrs["axes"]), source.dtype)
+
+
+def check_window(whole: TensorType, part: TensorType, attrs: Attrs) -> None:
+    """Check a strided box inside `whole`. `part` lacks the `dropped` axes, which have size 1."""
+    check(whole.dtype == part.dtype, "changes the dtype")
+    shape = list(part.shape)
+    for axis in attrs.get("dropped", ()):
+        shape.insert(axis, 1)
+    for size, count, start, step in zip(
+        whole.shape, shape, attrs["starts"], attrs["steps"], strict=True
+    ):
+        check(is_dim(start) and isinstance(step, int) and step, "has a bad start or step")
+        if isinstance(count, int) and count > 0:
+            for end in (start, start + (count - 1) * step):
+                outside = dims.nonnegative(-1 - end) or dims.nonnegative(end - size)
+                check(not outside or Expr in (type(end), type(size)), "is out of bounds")
+
+
+def window(whole: Array, shape: Sequence[Any], attrs: Attrs) -> Array:
+    """The NumPy view of a strided box."""
+    counts = list(shape)
+    for axis in attrs.get("dropped", ()):
+        counts.insert(axis, 1)
+    spans: list[Any] = []
+    for count, start, step in zip(counts, attrs["starts"], attrs["steps"], strict=True):
+        stop = start + count * step
+        spans.append(slice(start, None if stop < 0 else stop, step) if count else slice(0, 0))
+    box: Array = whole[tuple([*spans, ...])]  # noqa: C409
+    return box.squeeze(tuple(attrs.get("dropped", ())))
+
+
+def _slice(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    check_window(source, declared, attrs)
+    return declared
+
+
+def _update(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    target, patch = types
+    check_window(target, patch, attrs)
+    return target
+
+
+def _run_update(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Array:
+    target = arrays[0].copy()
+    window(target, arrays[1].shape, attrs)[...] = arrays[1]
+    return target
+
+
+def _concat(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    axis = attrs["axis"]
+    check(0 <= axis < len(types[0].shape), "has no such axis")
+    rest = {(each.shape[:axis], each.shape[axis + 1 :], each.dtype) for each in types}
+    check(len(rest) == 1, "needs operands that differ along its axis only")
+    before, after, dtype = rest.pop()
+    return TensorType((*before, dims.total(each.shape[axis] for each in types), *after), dtype)
+
+
+def check_indexing(table: TensorType, part: TensorType, indices: Types, attrs: Attrs) -> None:
+    """Each axis of `table` follows an axis of `part`, or (for -1) the next index operand."""
+    check(table.dtype == part.dtype, "changes the dtype")
+    check(attrs["axes"].count(-1) == len(indices) > 0, "needs one index operand for each -1")
+    check(all(each == TensorType(part.shape, INDEX) for each in indices), "has mismatched indices")
+    for size, axis in zip(table.shape, attrs["axes"], strict=True):
+        check(axis == -1 or (axis >= 0 and part.shape[axis] == size), "has a mismatched axis")
+
+
+def positions(table: Array, indices: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
+    """The NumPy index of a gather or a scatter. Negative indices count from the end."""
+    grids = np.indices(indices[0].shape, sparse=True)
+    operands = iter(enumerate(indices))
+    found: list[Array] = []
+    for size, axis in zip(table.shape, attrs["axes"], strict=True):
+        if axis >= 0:
+            found.append(grids[axis])
+            continue
+        number, index = next(operands)
+        if (outside := (index < -size) | (index >= size)).any():
+            raise OutOfRange(number, int(index[outside][0]), size)
+        found.append(index)
+    return tuple(found)
+
+
+def _gather(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    result = TensorType(types[1].shape, types[0].dtype)
+    check_indexing(types[0], result, types[1:], attrs)
+    return result
+
+
+def _scatter(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    check_indexing(types[0], types[1], types[2:], attrs)
+    check(attrs.get("combine") in (None, *REDUCERS), "has an unknown `combine`")
+    return types[0]
+
+
+def scatter_into(target: Array, patch: Array, indices: Sequence[Array], attrs: Attrs) -> Array:
+    where = positions(target, indices, attrs)
+    if attrs.get("combine") is None:
+        target[where] = patch
+    else:
+        getattr(np, attrs["combine"]).at(target, where, patch)
+    return target
+
+
+def _check_combine(source: TensorType, attrs: Attrs) -> None:
+    check(attrs["combine"] in REDUCERS, "has an unknown `combine`")
+    check(source.dtype.kind in ELEMENTWISE[attrs["combine"]].kinds, f"cannot take {source.dtype}")
+
+
+def _reduce(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    axes = attrs["axes"]
+    _check_combine(source, attrs)
+    check(list(axes) == [a for a in range(len(source.shape)) if a in axes], "has bad `axes`")
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+    return TensorType(shape, source.dtype)
+
+
+def _run_reduce(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    start = identity(attrs["combine"], result.dtype)
+    reduce = getattr(np, attrs["combine"]).reduce
+    return reduce(arrays[0], attrs["axes"], result.dtype, keepdims=True, initial=start)
+
+
+def _along_axis(types: Types, attrs: Attrs) -> TensorType:
+    (source,) = types
+    check(attrs["axis"] in range(len(source.shape)), "has no such axis")
+    return source
+
+
+def _accumulate(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    _check_combine(types[0], attrs)
+    return _along_axis(types, attrs)
+
+
+_NARROW_PRODUCTS = {("int16", "int16"): 2, ("uint8", "int8"): 4}
+"""How many products of each pair of dtypes one instruction sums."""
+
+
+def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """The last `summed` axes of the left operand count as one.
+
+    int16 by int16, and uint8 by int8, are summed in int32.
+    """
+    left, right = types
+    together = _NARROW_PRODUCTS.get((left.dtype.name, right.dtype.name))
+    check(together or left.dtype == right.dtype, "needs operands of one dtype")
+    count = attrs.get("summed", 1)
+    rows, depth = left.shape[:-count], dims.product(left.shape[-count:])
+    check(count >= 1 and rows and depth == right.shape[-2], "has mismatched operands")
+    check(right.shape[:-2] in ((), rows[:-1]), "has mismatched batch axes")
+    check(count == 1 or attrs.get("packed"), "sums several axes only against a packed weight")
+    if together:
+        check(len(right.shape) == 2 and count == 1, f"takes {left.dtype} only against one matrix")
+        whole = isinstance(depth, int) and depth % together == 0
+        check(whole, f"takes {left.dtype} only in groups of {together}")
+    else:
+        check(left.dtype.itemsize >= 4, "needs int16 or a dtype of at least 32 bits")
+    dtype = np.dtype(np.int32) if together else left.dtype
+    return TensorType((*rows, right.shape[-1]), dtype)
+
+
+def _run_matmul(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    left, right = (array.astype(result.dtype, copy=False) for array in arrays)
+    return left.reshape(*_shape(result)[:-1], right.shape[-2]) @ right
+
+
+def _unfold(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """Windows along one axis: element [i, k] is at `i * step + k * dilation` of the operand."""
+    (source,) = types
+    axis, step, dilation = attrs["axis"], attrs["step"], attrs["dilation"]
+    check(axis in range(len(source.shape)), "has no such axis")
+    check(all(isinstance(n, int) and n > 0 for n in (step, dilation)), "has a bad step or dilation")
+    count, length = declared.shape[axis : axis + 2]
+    room = source.shape[axis] - 1 - (count - 1) * step - (length - 1) * dilation
+    check(isinstance(room, Expr) or room >= 0 or 0 in (count, length), "is out of bounds")
+    return TensorType(
+        (*source.shape[:axis], count, length, *source.shape[axis + 1 :]), source.dtype
+    )
+
+
+def _run_unfold(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    axis = attrs["axis"]
+    starts, offsets = map(np.arange, _shape(result)[axis : axis + 2])
+    return arrays[0].take(starts[:, None] * attrs["step"] + offsets * attrs["dilation"], axis)
+
+
+def _shape(result: TensorType) -> Any:
+    return result.shape
+
+
+TENSOR_OPS: dict[str, TensorOp] = {
+    **{name: _elementwise(entry) for name, entry in ELEMENTWISE.items()},
+    "constant": TensorOp(_constant, lambda a, at, r: at["value"]),
+    "splat": TensorOp(_splat, lambda a, at, r: np.broadcast_to(at["value"], _shape(r))),
+    "empty": TensorOp(_empty, lambda a, at, r: np.zeros(_shape(r), r.dtype)),
+    "size": TensorOp(_size, lambda a, at, r: at["value"]),
+    "iota": TensorOp(_iota, lambda a, at, r: np.arange(*_shape(r))),
+    "cast": TensorOp(_cast, lambda a, at, r: a[0].astype(r.dtype)),
+    "where": TensorOp(_where, lambda a, at, r: np.where(*a)),
+    "broadcast": TensorOp(_broadcast, lambda a, at, r: np.broadcast_to(a[0], _shape(r))),
+    "reshape": TensorOp(_reshape, lambda a, at, r: a[0].reshape(_shape(r))),
+    "transpose": TensorOp(_transpose, lambda a, at, r: a[0].transpose(at["axes"])),
+    "slice": TensorOp(_slice, lambda a, at, r: window(a[0], r.shape, at)),
+    "update": TensorOp(_update, _run_update),
+    "concat": TensorOp(_concat, lambda a, at, r: np.concatenate(a, at["axis"])),
+    "gather": TensorOp(_gather, lambda a, at, r: a[0][positions(a[0], a[1:], at)]),
+    "scatter": TensorOp(_scatter, lambda a, at, r: scatter_into(a[0].copy(), a[1], a[2:], at)),
+    "reduce": TensorOp(_reduce, _run_reduce),
+    "accumulate": TensorOp(
+        _accumulate,
+        lambda a, at, r: getattr(np, at["combine"]).accumulate(a[0], at["axis"], r.dtype),
+    ),
+    "argsort": TensorOp(
+        lambda types, attrs, declared: TensorType(_along_axis(types, attrs).shape, INDEX),
+        lambda a, at, r: np.argsort(a[0], at["axis"], kind="stable"),
+    ),
+    "matmul": TensorOp(_matmul, _run_matmul),
+    "unfold": TensorOp(_unfold, _run_unfold),
+}
+
+POINTWISE = frozenset((*ELEMENTWISE, "cast", "where"))
+VIEWS = frozenset(("broadcast", "reshape", "transpose", "slice", "unfold"))
+SOURCES = frozenset(("splat", "empty", "size", "iota"))
+"""Operations that make a tensor out of no other, for almost nothing."""
+IN_PLACE = frozenset(("update", "scatter"))
+ALONG_AXIS = frozenset(("accumulate", "argsort"))
+
+
+def concrete(type: TensorType, sizes: Mapping[Symbol, int]) -> TensorType:
+    return TensorType(tuple(dims.evaluate(dim, sizes) for dim in type.shape), type.dtype)
+
+
+def concrete_attrs(op: Op, sizes: Mapping[Symbol, int]) -> Attrs:
+    return map_attrs(op.attrs, lambda dim: dims.evaluate(dim, sizes))
+
+
+def run_reference(op: Op, arrays: Sequence[Array], sizes: Mapping[Symbol, int]) -> Array:
+    """What `op` computes, by NumPy. The result may be a view of an operand."""
+    result = concrete(op.result.tensor, sizes)
+    entry = TENSOR_OPS["slice" if op.name == "load" else op.name]
+    with np.errstate(all="ignore"):
+        return np.asarray(entry.reference(arrays, concrete_attrs(op, sizes), result), result.dtype)

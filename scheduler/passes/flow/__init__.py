@@ -1,0 +1,1 @@
+"""Passes from tensor operations to dispatches of kernels."""

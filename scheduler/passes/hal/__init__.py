@@ -1,0 +1,1 @@
+"""Passes that lower regions to command buffers and queue operations."""

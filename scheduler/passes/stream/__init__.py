@@ -1,0 +1,1 @@
+"""Passes that order dispatches and give them memory."""

@@ -1,0 +1,127 @@
+"""The per-user cache on disk.
+
+An entry appears whole, by a rename, and is never written again, so processes share the cache with
+no lock. Every failure to read or write it counts as a miss.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+MAX_ENTRIES = 1000
+"""On one shelf, all of which is listed whenever it gains an entry."""
+
+_PACKAGE = Path(__file__).parent
+_IMPORTED = time.time_ns()
+_DRAFT = "draft-"
+_ABANDONED_AFTER = 24 * 3600
+
+
+def root() -> Path:
+    if moved := os.environ.get("TIMELANE_CACHE"):
+        return Path(os.path.expanduser(moved)).absolute()
+    import platformdirs
+
+    # A user with no home, as in some containers, has no cache.
+    with contextlib.suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("timelane")).is_absolute():
+            return folder
+    return Path(os.devnull)
+
+
+def make_root() -> Path:
+    folder = root()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def changed_since(path: Path, moment: int) -> bool:
+    # A time in the future comes from another machine's clock, and says nothing.
+    return moment <= path.stat().st_ctime_ns <= time.time_ns()
+
+
+@functools.cache
+def source_digest(*layers: str) -> str | None:
+    """Names the code in some of the package's folders, for the keys of what that code makes.
+
+    It is None if the files may not be the code that this process runs, as after an upgrade.
+    """
+    paths = sorted(path for layer in layers for path in (_PACKAGE / layer).rglob("*.py"))
+    try:
+        contents = [xxhash.xxh3_128_digest(path.read_bytes()) for path in paths]
+        if not paths or any(changed_since(path, _IMPORTED) for path in paths):
+            return None
+    except OSError:
+        return None
+    return digest(*contents)
+
+
+class Shelf:
+    """A folder of the cache, which drops its least recently used entries beyond `limit` bytes."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._folder = root() / name
+        self._limit = limit
+
+    def open(self, key: str) -> BinaryIO:
+        """Raises `OSError` unless there is an entry that no other user can have written."""
+        file = open_regular(self._folder / key)
+        status = os.fstat(file.fileno())
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+            file.close()
+            raise PermissionError(f"another user can write {self._folder / key}")
+        with contextlib.suppress(OSError):
+            os.utime(file.fileno())
+        return file
+
+    @contextlib.contextmanager
+    def drafts(self) -> Iterator[Path]:
+        """A private folder for files that may become entries."""
+        make_root()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory("", _DRAFT, self._folder, True) as folder:
+            yield Path(folder)
+
+    def keep(self, draft: Path, key: str) -> None:
+        with contextlib.suppress(OSError):
+            if draft.stat().st_size <= self._limit:
+                draft.chmod(self._folder.stat().st_mode & 0o644)
+                draft.replace(self._folder / key)
+                self._evict()
+
+    def _evict(self) -> None:
+        found = []
+        for entry in os.scandir(self._folder):
+            with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
+                status = entry.stat()
+                if not entry.name.startswith(_DRAFT):
+                    found.append((status.st_mtime_ns, status.st_size, entry.path))
+                elif status.st_mtime < time.time() - _ABANDONED_AFTER:
+                    shutil.rmtree(entry.path, ignore_errors=True)
+        room = self._limit
+        for count, (_, size, path) in enumerate(sorted(found, reverse=True), 1):
+            room -= size
+            if room < 0 or count > MAX_ENTRIES:
+                Path(path).unlink(missing_ok=True)
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file to read. A pipe or a device, which could block or never end, is refused."""
+    file = open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError("it is not a regular file")
+    return file
