@@ -1,8 +1,8 @@
-"""The program that is being built while a function is traced or a model is imported."""
+"""The program that is being built while a function is captured or a model is imported."""
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -105,22 +105,22 @@ _active: ContextVar[Capture | None] = ContextVar("timelane_capture", default=Non
 
 
 def active_capture() -> Capture | None:
-    trace = _active.get()
-    return trace if trace is not None and trace.scopes else None
+    capture = _active.get()
+    return capture if capture is not None and capture.scopes else None
 
 
 def current() -> Capture:
-    trace = active_capture()
-    if trace is None:
+    capture = active_capture()
+    if capture is None:
         raise refuse("a traced value was used after its function was compiled; return it instead")
-    return trace
+    return capture
 
 
 def location() -> str:
-    trace = _active.get()
-    if trace is not None and trace.location is not None:
-        return trace.location
-    frame: Any = sys._getframe(1)
+    capture = _active.get()
+    if capture is not None and capture.location is not None:
+        return capture.location
+    frame: Any = inspect.currentframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -182,16 +182,16 @@ def require(value: Dim, relation: str, *message: str | Dim) -> None:
 
 def name_size(size: Dim) -> Dim:
     """A symbol for `size`, which is not negative. One size always gets the same symbol."""
-    trace = current()
-    for scope in trace.scopes:
+    capture = current()
+    for scope in capture.scopes:
         if size in scope.names:
             return scope.names[size]
     # What is the same throughout a call is named outside all loops, where they can see that.
-    top = trace.scopes[0]
+    top = capture.scopes[0]
     inputs = (dim for argument in top.block.arguments for dim in argument.shape)
     lasting = {*inputs, *top.names.values()}
-    scope = top if all(name.dim in lasting for name in dims.symbols(size)) else trace.scope
-    name = scope.names[size] = trace.namer.fresh("size")
+    scope = top if all(name.dim in lasting for name in dims.symbols(size)) else capture.scope
+    name = scope.names[size] = capture.namer.fresh("size")
     attrs = {"value": dims.maximum(size, 0), "binds": (name,)}
     scope.block.ops.append(Op("define", attrs=attrs, location=location()))
     return name

@@ -16,14 +16,14 @@ from .tracer import Tracer, lift
 
 
 def capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> Program:
-    trace = Capture()
+    building = Capture()
     for name in functions:
-        trace.program.functions[name] = None  # type: ignore[assignment]
+        building.program.functions[name] = None  # type: ignore[assignment]
     for name, (fn, examples) in functions.items():
         specs = [_spec(example) for example in examples]
         inputs = dict(zip(_parameter_names(fn, len(specs)), specs, strict=True))
-        trace_function(trace, name, inputs, lambda *args, fn=fn: _name_outputs(fn(*args)))
-    return trace.program
+        capture_function(building, name, inputs, lambda *args, fn=fn: _name_outputs(fn(*args)))
+    return building.program
 
 
 def _spec(example: Any) -> Spec:
@@ -71,24 +71,26 @@ def _name_outputs(returned: Any) -> Mapping[str, Any]:
     return outputs
 
 
-def trace_function(
-    trace: Capture, name: str, inputs: Mapping[str, Spec], run: Callable[..., Mapping[str, Any]]
+def capture_function(
+    capture: Capture, name: str, inputs: Mapping[str, Spec], run: Callable[..., Mapping[str, Any]]
 ) -> None:
     """Add the public function `name`, which does what `run` does to tracers of `inputs`."""
     # Names that start with "#" belong to the indices of loops.
     named = {
         s: s.replace("#", "_") for spec in inputs.values() for s in spec.shape if isinstance(s, str)
     }
-    trace.sizes = {label: dims.symbol(label) for label in named if "#" not in label}
-    trace.namer.reserve(trace.sizes)
-    trace.sizes.update((label, trace.namer.fresh(named[label])) for label in named if "#" in label)
+    capture.sizes = {label: dims.symbol(label) for label in named if "#" not in label}
+    capture.namer.reserve(capture.sizes)
+    capture.sizes.update(
+        (label, capture.namer.fresh(named[label])) for label in named if "#" in label
+    )
 
     def size_of(owner: str, axis: int, size: Any) -> Dim:
         if size is None:
-            return trace.namer.fresh(f"{owner}.{axis}".replace("#", "_"))
-        return trace.sizes[size] if isinstance(size, str) else int(size)
+            return capture.namer.fresh(f"{owner}.{axis}".replace("#", "_"))
+        return capture.sizes[size] if isinstance(size, str) else int(size)
 
-    with trace.active(), trace.nested() as scope:
+    with capture.active(), capture.nested() as scope:
         for owner, spec in inputs.items():
             shape = tuple(size_of(owner, axis, size) for axis, size in enumerate(spec.shape))
             scope.block.arguments.append(Value(TensorType(shape, spec.dtype)))
@@ -102,7 +104,7 @@ def trace_function(
         results = [lift(output).value for output in outputs.values()]
         for state, value in scope.states.items():
             if value is not scope.first_states[state]:
-                add_op("global.store", [value], name=trace.state_names[state])
+                add_op("global.store", [value], name=capture.state_names[state])
         add_op("return", results)
     attrs = {"inputs": tuple(inputs), "outputs": tuple(outputs)}
-    trace.program.add(Function(name, "public", scope.block, attrs))
+    capture.program.add(Function(name, "public", scope.block, attrs))

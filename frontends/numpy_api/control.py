@@ -53,11 +53,11 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     """
     if not is_traced(pred):
         return _private((if_true if pred else if_false)(*_private(args)))
-    trace, test = current(), _condition(pred)
-    with trace.nested() as first:
+    capture, test = current(), _condition(pred)
+    with capture.nested() as first:
         tree = if_true(*_private(args))
         left = [(x, x.value) for x in map(lift, leaves(tree))]
-    with trace.nested() as second:
+    with capture.nested() as second:
         other = if_false(*_private(args))
         right = [(x, x.value) for x in _like(tree, other, "the result of if_false")]
 
@@ -67,7 +67,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         if len(a.shape) != len(b.shape) or not (a.dtype == b.dtype or x.weak or y.weak):
             raise refuse(f"the branches must give like arrays, but give {a.type} and {b.type}")
         shape = [
-            p if p == q else trace.namer.fresh("size")
+            p if p == q else capture.namer.fresh("size")
             for p, q in zip(a.shape, b.shape, strict=True)
         ]
         binds += [size for size, p in zip(shape, a.shape, strict=True) if size != p]
@@ -79,15 +79,15 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         for s, v in scope.states.items()
         if v is not scope.first_states[s]
     }
-    before = [current_value(trace, state) for state in changed]
+    before = [current_value(capture, state) for state in changed]
     for scope, pairs in zip(scopes, (left, right), strict=True):
-        trace.scopes.append(scope)
+        capture.scopes.append(scope)
         values = [cast(value, type.dtype) for (_, value), type in zip(pairs, types, strict=True)]
         add_op(
             "yield",
             [*values, *(scope.states.get(s, v) for s, v in zip(changed, before, strict=True))],
         )
-        trace.scopes.pop()
+        capture.scopes.pop()
     results = [*types, *(value.type for value in before)]
     op = add_op(
         "if",
@@ -96,7 +96,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         [first.block, second.block],
         **({"binds": tuple(binds)} if binds else {}),
     )
-    trace.scope.states.update(zip(changed, op.results[len(types) :], strict=True))
+    capture.scope.states.update(zip(changed, op.results[len(types) :], strict=True))
     weak = [x.weak and y.weak for (x, _), (y, _) in zip(left, right, strict=True)]
     return rebuild(tree, map(Tracer, op.results, weak))
 
@@ -107,9 +107,9 @@ Step = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
 def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value], Any]:
     """Capture a body. Gives its scope, the first and next carry, and what `step` made of that."""
-    trace, first = current(), [lift(leaf) for leaf in leaves(carry)]
+    capture, first = current(), [lift(leaf) for leaf in leaves(carry)]
     while True:
-        with trace.nested(loops=True) as scope:
+        with capture.nested(loops=True) as scope:
             scope.block.arguments = [Value(x.value.type) for x in first]
             arguments = map(Tracer, scope.block.arguments, (x.weak for x in first))
             given, finish = step(rebuild(carry, arguments))
@@ -144,15 +144,15 @@ def _close_loop(
     name: str, scope: Scope, first: Sequence[Value], following: Sequence[Value], **attrs: Any
 ) -> Op:
     """Add the loop, which carries the state variables that its body uses too."""
-    trace, body = current(), scope.block
+    capture, body = current(), scope.block
     states = list(scope.states)
     body.arguments += [scope.first_states[state] for state in states]
     body.ops.append(Op("yield", [*following, *scope.states.values()]))
-    operands = [*first, *(current_value(trace, state) for state in states)]
+    operands = [*first, *(current_value(capture, state) for state in states)]
     op = add_op(name, operands, [argument.type for argument in body.arguments], [body], **attrs)
     for state, result in zip(reversed(states), reversed(op.results), strict=False):
         if scope.states[state] is not scope.first_states[state]:
-            trace.scope.states[state] = result
+            capture.scope.states[state] = result
     return op
 
 
@@ -227,10 +227,10 @@ def _scan_untraced(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tupl
     if ys:
         columns = zip(*(matching_leaves(ys[0], y) or () for y in ys), strict=True)
         return _private(carry), rebuild(ys[0], map(np.stack, columns))
-    # With no step to run, only a trace can tell what the steps would have given.
-    trace = Capture()
+    # With no step to run, only a capture can tell what the steps would have given.
+    capture = Capture()
     try:
-        with trace.active(), trace.nested():
+        with capture.active(), capture.nested():
             stacks = scan(body, carry, xs)[1]
     except CompileError as error:
         error.add_note("A scan with no steps traces its body, to learn the shapes of its results.")

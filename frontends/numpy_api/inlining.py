@@ -31,7 +31,7 @@ def call_program(
     program: Program, name: str, args: Sequence[Any], states: Mapping[str, State]
 ) -> list[Tracer]:
     """Call the public function `name` of `program`. `states` stand for its globals."""
-    trace, function = current(), program.functions[name]
+    capture, function = current(), program.functions[name]
     formal = [argument.tensor for argument in function.body.arguments]
     values = []
     for label, arg, type in zip(function.attrs["inputs"], args, formal, strict=True):
@@ -48,15 +48,15 @@ def call_program(
         kind: [states[op.attrs["name"]] for op in function.body.ops if op.name == kind]
         for kind in ("global.load", "global.store")
     }
-    operands += [current_value(trace, state) for state in used["global.load"]]
+    operands += [current_value(capture, state) for state in used["global.load"]]
 
-    callee = trace.program.functions[_import(program, name)]
+    callee = capture.program.functions[_import(program, name)]
     learnt: dict[Dim, Dim] = {}
 
     def outside(type: TensorType) -> Any:
         for dim in type.shape:
             if not dims.symbols(dim) <= sizes.keys() and dim not in learnt:
-                learnt[dim] = trace.namer.fresh("size")
+                learnt[dim] = capture.namer.fresh("size")
         known = map_type(type, sizes)
         assert isinstance(known, TensorType)
         return TensorType(
@@ -68,14 +68,14 @@ def call_program(
     binds = {"binds": tuple(learnt.values())} if learnt else {}
     results = add_op("call", operands, types, callee=callee.name, **binds).results
     count = len(function.attrs["outputs"])
-    trace.scope.states.update(zip(used["global.store"], results[count:], strict=True))
+    capture.scope.states.update(zip(used["global.store"], results[count:], strict=True))
     return [Tracer(result) for result in results[:count]]
 
 
 def _import(program: Program, name: str) -> str:
-    """Copy a function into the trace as a private one, which takes and gives state as values."""
-    trace = current()
-    if (program, name) not in trace.callees:
+    """Copy a function into the capture as a private one, which takes and gives state as values."""
+    capture = current()
+    if (program, name) not in capture.callees:
         body = copy_block(program.functions[name].body, {})
         for op in body.ops:
             if op.name == "global.load":
@@ -87,6 +87,6 @@ def _import(program: Program, name: str) -> str:
         for op in walk(body):
             if op.name == "call":
                 op.attrs["callee"] = _import(program, op.attrs["callee"])
-        imported = Function(unique_name(name, trace.program.functions), "private", body)
-        trace.callees[program, name] = trace.program.add(imported).name
-    return trace.callees[program, name]
+        imported = Function(unique_name(name, capture.program.functions), "private", body)
+        capture.callees[program, name] = capture.program.add(imported).name
+    return capture.callees[program, name]

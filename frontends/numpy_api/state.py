@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...scheduler.ir.program import DTYPE_NAMES, Op, TensorType, Value, unique_name
+from ...scheduler.ir.program import DTYPE_NAMES, Array, Op, TensorType, Value, unique_name
 from ..capture.builder import Capture, active_capture, refuse
 from ..capture.shaping import stretch
 from ..capture.tracer import Tracer
@@ -16,7 +16,7 @@ class State:
     """An array of fixed shape and dtype that a module keeps from call to call.
 
     Each module, and each `module.instance()`, starts with its own copy of `initial`. Outside a
-    trace the object keeps a value too, so that the same function runs as plain NumPy.
+    traced function it keeps a value too, so that the same function runs as plain NumPy.
     """
 
     def __init__(self, initial: Any) -> None:
@@ -26,15 +26,22 @@ class State:
         self._initial = np.array(array, np.dtype(array.dtype.newbyteorder("=").str), order="C")
         self._untraced = self._initial
 
+    @property
+    def initial(self) -> Array:
+        """What each module starts with. It is read-only."""
+        view = self._initial.view()
+        view.flags.writeable = False
+        return view
+
     def get(self) -> Any:
         """A copy of the current value. Changing a slice of it and `set` costs only that slice."""
-        trace = active_capture()
-        return self._untraced.copy() if trace is None else Tracer(current_value(trace, self))
+        capture = active_capture()
+        return self._untraced.copy() if capture is None else Tracer(current_value(capture, self))
 
     def set(self, value: Any) -> None:
         """Replace the value. `value` is broadcast, and converted if that keeps its kind."""
-        trace, initial = active_capture(), self._initial
-        if trace is None:
+        capture, initial = active_capture(), self._initial
+        if capture is None:
             fresh = np.empty_like(initial)
             try:
                 np.copyto(fresh, value, "same_kind")
@@ -46,21 +53,23 @@ class State:
             return
         if not np.can_cast(promoted([value, initial.dtype.type()]), initial.dtype, "same_kind"):
             raise refuse(f"cannot set state of {initial.dtype} to {value!r}; use `.astype`")
-        current_value(trace, self)
-        trace.scope.states[self] = stretch(convert(value, initial.dtype), initial.shape)
+        current_value(capture, self)
+        capture.scope.states[self] = stretch(convert(value, initial.dtype), initial.shape)
 
 
-def current_value(trace: Capture, state: State) -> Value:
+def current_value(capture: Capture, state: State) -> Value:
     """A function loads each state variable once, and passes it through its branches and loops."""
-    type = TensorType(state._initial.shape, state._initial.dtype)
+    type = TensorType(state.initial.shape, state.initial.dtype)
     value = None
-    for scope in trace.scopes:
+    for scope in capture.scopes:
         if state not in scope.states:
             if value is None:
-                if state not in trace.state_names:
-                    name = trace.state_names[state] = unique_name("state", trace.program.globals)
-                    trace.program.globals[name] = state._initial
-                load = Op("global.load", (), [type], {"name": trace.state_names[state]})
+                if state not in capture.state_names:
+                    name = capture.state_names[state] = unique_name(
+                        "state", capture.program.globals
+                    )
+                    capture.program.globals[name] = state.initial
+                load = Op("global.load", (), [type], {"name": capture.state_names[state]})
                 scope.block.ops.insert(0, load)
                 value = load.result
             elif scope.loops:

@@ -59,15 +59,15 @@ class Namespace:
             values=self.values.new_child({**values, **inputs}),
             declared={each.name: each.type for each in (*graph.value_info, *graph.output)},
         )
-        results = inner._run(graph.node, [output.name for output in graph.output])
+        results = inner.run_nodes(graph.node, [output.name for output in graph.output])
         return list(map(_traced, results))
 
-    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
-        trace = current()
-        outer = trace.location
+    def run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+        capture = current()
+        outer = capture.location
         for node in in_order(nodes):
             if not self.standard:
-                trace.location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
+                capture.location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
             if next(self.steps) > MAX_NODES:
                 raise refuse(f"the model expands to more than {MAX_NODES} nodes")
             inputs = [self._lookup(name) if name else None for name in node.input]
@@ -84,7 +84,7 @@ class Namespace:
                 onnx.checker.ValidationError,
             ) as error:
                 raise refuse(f"its inputs or attributes are malformed: {error}") from error
-        trace.location = outer
+        capture.location = outer
         return [self._lookup(name) for name in outputs]
 
     def _lookup(self, name: str) -> Any:
@@ -154,7 +154,7 @@ class Namespace:
             depth=self.depth + 1,
             standard=standard,
         )
-        results = iter(inner._run(function.node, [own for own, name in pairs if name]))
+        results = iter(inner.run_nodes(function.node, [own for own, name in pairs if name]))
         return [next(results) if name else None for _, name in pairs]
 
     def _decode(self, attribute: onnx.AttributeProto) -> Any:

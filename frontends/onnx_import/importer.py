@@ -9,7 +9,7 @@ from onnx import helper
 from ...errors import CompileError, InputError, OutOfMemory
 from ...scheduler.ir.program import Program
 from ..capture.builder import Capture, refuse
-from ..capture.functions import trace_function
+from ..capture.functions import capture_function
 from ..capture.spec import Spec
 from ..capture.tracer import Tracer
 from .checking import check_model
@@ -33,14 +33,14 @@ def import_model(model: onnx.ModelProto) -> Program:
                 raise refuse(f"the output {name!r} is not a tensor of bools, integers or floats")
         return outputs
 
-    trace = Capture()
-    trace.copies_arrays = False
-    trace.location = "the graph"
+    capture = Capture()
+    capture.copies_arrays = False
+    capture.location = "the graph"
     try:
-        trace_function(trace, "main", inputs, run)
+        capture_function(capture, "main", inputs, run)
     except MemoryError as error:
-        raise OutOfMemory(f"{trace.location}: there is not enough memory to import it") from error
-    return trace.program
+        raise OutOfMemory(f"{capture.location}: there is not enough memory to import it") from error
+    return capture.program
 
 
 def _spec(info: onnx.ValueInfoProto) -> Spec:

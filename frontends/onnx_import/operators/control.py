@@ -73,11 +73,11 @@ def _repeat(
 
     `step` gives whether to go on, the next carry, and the rows.
     """
-    trace = current()
+    capture = current()
     shapes: list[list[Dim]] = [list(item.value.shape) for item in first]
     varying: list[Dim] = []
     while True:
-        with trace.nested(loops=True) as scope:
+        with capture.nested(loops=True) as scope:
             body = scope.block
             body.arguments = [
                 Value(TensorType(tuple(shape), item.dtype))
@@ -90,7 +90,7 @@ def _repeat(
                     raise NoLowering(f"a loop cannot turn {old.value.type} into {new.value.type}")
                 for axis, size in enumerate(new.value.shape):
                     if size != shape[axis] and shape[axis] not in varying:
-                        shape[axis] = trace.namer.fresh("size")
+                        shape[axis] = capture.namer.fresh("size")
                         varying.append(shape[axis])
             if len(varying) > settled:
                 continue
@@ -112,12 +112,12 @@ def _stack(row: Any, inner: set[Dim], varying: list[Dim]) -> Any:
 
     `inner` are the sizes that exist only inside the loop. New ones are added to `varying`.
     """
-    trace, shape = current(), []
+    capture, shape = current(), []
     for size in (None, *row.value.shape):
         if size is None or any(name.dim in inner for name in dims.symbols(size)):
-            varying.append(size := trace.namer.fresh("size"))
+            varying.append(size := capture.namer.fresh("size"))
         shape.append(size)
-    trace.scope.block.arguments.append(earlier := Value(TensorType(tuple(shape), row.dtype)))
+    capture.scope.block.arguments.append(earlier := Value(TensorType(tuple(shape), row.dtype)))
     for old, new in zip(shape[1:], row.value.shape, strict=True):
         require(shape[0] * (old - new), "==", "what a loop stacks must keep its shape")
     return np.concatenate([Tracer(retype(earlier, (shape[0], *row.value.shape))), row[None]])
