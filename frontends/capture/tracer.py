@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Expr
 from ...scheduler.ir.program import DType, Value
-from .builder import current, emit, location, refuse
+from .builder import Scope, current, emit, location, refuse
 from .knowledge import sizes_in
 from .shaping import constant
 
@@ -34,6 +35,20 @@ class Memory:
         self.spoiler: Memory | None = None
         self.subscript: tuple[Tracer, Tracer, Any] | None = None
         """`(x[key], x, key)`, if that is what this was made for."""
+
+
+Read = Callable[[Value], Value]
+Write = Callable[[Value, Value], Value]
+
+
+@dataclass(eq=False, slots=True)
+class _Cell:
+    """An array's value as it was last read, and for a view, how to read it from its base again."""
+
+    value: Value
+    scope: Scope
+    version: int = 0
+    view: tuple[Tracer, _Cell, Read, Write | None] | None = None
 
 
 class _Numeric:
@@ -141,32 +156,23 @@ _ON_SIZES: dict[np.ufunc, Callable[..., Dim | None]] = {
     np.not_equal: lambda a, b: None if (same := _same(a, b)) is None else not same,
 }
 
-Read = Callable[[Value], Value]
-Write = Callable[[Value, Value], Value]
-
 
 class Tracer(_Numeric):
     """An array whose contents are known only when the module runs."""
 
-    __slots__ = ("_value", "weak", "_memory", "_version", "_view", "_scope")
+    __slots__ = ("weak", "_memory", "_cell")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         """A `weak` one stands for a Python number, and takes the dtype of what it meets."""
-        self._value = value
         self.weak = weak
         self._memory = Memory()
-        self._scope = self._memory.scope
-        self._version = 0
-        self._view: tuple[Tracer, Read, Write | None] | None = None
+        self._cell = _Cell(value, self._memory.scope)
 
     def view_by(self, read: Read, write: Write | None) -> Tracer:
         """A view. `write` gives this array's new value from its old one and the view's new one."""
         view = Tracer(read(self.value))
-        view._memory, view._version, view._view = (
-            self._memory,
-            self._memory.version,
-            (self, read, write),
-        )
+        view._memory = self._memory
+        view._cell.version, view._cell.view = self._memory.version, (self, self._cell, read, write)
         return view
 
     def view_or_copy(self, value: Value, key: Any = None) -> Tracer:
@@ -186,7 +192,7 @@ class Tracer(_Numeric):
     @property
     def value(self) -> Value:
         memory = self._memory
-        if not self._scope.open:
+        if not self._cell.scope.open:
             raise refuse(
                 "a traced value was used outside the function, branch or loop body that made it; "
                 "return it from there instead"
@@ -197,31 +203,31 @@ class Tracer(_Numeric):
                 f"{memory.spoilt}: a reshape, or indexing by a traced number, gives a view or a "
                 "copy depending on things that are not known yet; call `.copy()` on its result"
             )
-        stale, tracer = [], self
-        while tracer._view is not None and tracer._version != memory.version:
-            stale.append((tracer, tracer._view[1]))
-            tracer = tracer._view[0]
-        value = tracer._value
-        for view, read in reversed(stale):
+        stale, cell = [], self._cell
+        while cell.view is not None and cell.version != memory.version:
+            stale.append((cell, cell.view[2]))
+            cell = cell.view[1]
+        value = cell.value
+        for cell, read in reversed(stale):
             value = read(value)
-            if view._scope is current().scope:
-                view._value, view._version = value, memory.version
+            if cell.scope is current().scope:
+                cell.value, cell.version = value, memory.version
         return value
 
     def assign(self, value: Value) -> None:
         """Write the whole array in place."""
-        memory, tracer = self._memory, self
+        memory, cell = self._memory, self._cell
         if memory.scope is not current().scope:
             raise refuse(
                 "a branch or loop body cannot write an array from outside it; "
                 "pass the array in and return it"
             )
-        while tracer._view is not None:
-            tracer, _, write = tracer._view
+        while cell.view is not None:
+            base, cell, _, write = cell.view
             if write is None:
                 raise refuse("this view is read-only; write to a `.copy()` of it")
-            value = write(tracer.value, value)
-        tracer._value = value
+            value = write(base.value, value)
+        cell.value = value
         memory.version += 1
         others, memory.doubtful = memory.doubtful, []
         while others:
@@ -231,19 +237,19 @@ class Tracer(_Numeric):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(as_size, self._value.shape))
+        return tuple(map(as_size, self._cell.value.shape))
 
     @property
     def dtype(self) -> DType:
-        return self._value.dtype
+        return self._cell.value.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self._value.shape)
+        return len(self._cell.value.shape)
 
     @property
     def size(self) -> Any:
-        return as_size(self._value.tensor.size)
+        return as_size(self._cell.value.tensor.size)
 
     @property
     def itemsize(self) -> int:
@@ -251,7 +257,7 @@ class Tracer(_Numeric):
 
     @property
     def nbytes(self) -> Any:
-        return as_size(self._value.tensor.nbytes)
+        return as_size(self._cell.value.tensor.nbytes)
 
     def item(self) -> Any:
         """The one element, which like a Python number takes the dtype of what it meets."""
@@ -316,7 +322,7 @@ class Tracer(_Numeric):
         return id(self)
 
     def __repr__(self) -> str:
-        return f"<traced {self._value.type}>"
+        return f"<traced {self._cell.value.type}>"
 
 
 def _install_methods() -> None:
