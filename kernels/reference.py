@@ -14,6 +14,7 @@ from ..queues.ops.execution import Access, PythonExecutor, Step, Waves
 from ..scheduler.ir import dims
 from ..scheduler.ir.commands import place_of, waves_of
 from ..scheduler.ir.dims import Symbol
+from ..scheduler.ir.op_rules import checked_indices
 from ..scheduler.ir.ops import (
     OutOfRange,
     concrete,
@@ -23,7 +24,6 @@ from ..scheduler.ir.ops import (
     window,
 )
 from ..scheduler.ir.program import Array, Function, Op, Program, Value
-from ..scheduler.passes.flow.outline import checked_indices
 
 Sizes = Mapping[Symbol, int]
 

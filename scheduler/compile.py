@@ -6,18 +6,14 @@ from functools import partial
 
 from .ir.program import Program
 from .ir.verifier import verify
-from .passes.flow.chain import chain_rows
 from .passes.flow.closures import simplify_closures
-from .passes.flow.distribute import distribute
 from .passes.flow.fold import fold
 from .passes.flow.fuse import fuse
 from .passes.flow.guard import guard_sizes
 from .passes.flow.inline import inline_calls
 from .passes.flow.legalize import legalize
-from .passes.flow.narrow import narrow_matmuls
 from .passes.flow.outline import outline
 from .passes.flow.prune import prune
-from .passes.flow.reductions import split_reductions
 from .passes.flow.save_overwritten import save_overwritten
 from .passes.flow.slices import fold_slices
 from .passes.flow.staging import stage_inputs
@@ -32,7 +28,7 @@ from .passes.stream.timepoints import place_timepoints
 from .passes.stream.transfers import pipeline_transfers
 from .passes.stream.waves import form_waves
 
-STAGES = ("flow", "stream", "hal")
+LEVELS = ("flow", "stream", "hal")
 
 
 @dataclass(frozen=True)
@@ -48,26 +44,40 @@ class Options:
 @dataclass(frozen=True)
 class Pass:
     name: str
-    stage: str
+    level: str
     run: Callable[[Program], None]
     optimises: bool = False
     plain: Callable[[Program], None] | None = None
     """What must still be done when an optimising pass is left out."""
 
 
-def passes(options: Options) -> list[Pass]:
-    return [
+@dataclass(frozen=True)
+class Lowering:
+    """A backend's own passes, by their place among the others."""
+
+    name: str
+    """Tells one backend's scheduled programs from another's in a cache."""
+    rewrite: tuple[Pass, ...]
+    """Replace tensor operations by others. Constants are folded, and sizes not yet guarded."""
+    prepare: tuple[Pass, ...]
+    """Put operations into the forms that the backend's kernels take, just before fusion."""
+    tile: tuple[Pass, ...]
+    """Cut executables into workgroups. The first gives each its `workgroups` and its `work`."""
+
+
+def passes(options: Options, lowering: Lowering) -> list[Pass]:
+    listed = [
         # Make the program small and plain, so that fusion sees as much as it can.
         Pass("inline", "flow", inline_calls, optimises=True),
         Pass("fold", "flow", fold, optimises=True),
-        Pass("narrow", "flow", narrow_matmuls, optimises=True),
+        *lowering.rewrite,
         Pass("prune", "flow", prune, optimises=True),
         # From here on, passes and kernels take it that every operation's sizes fit.
         Pass("guard", "flow", guard_sizes),
-        Pass("split-reductions", "flow", split_reductions, optimises=True),
         Pass("stage", "flow", stage_inputs, optimises=True),
         Pass("journal", "flow", save_overwritten),
         Pass("legalize", "flow", legalize),
+        *lowering.prepare,
         # Fusion moves reads, so only after it is it known which writes can be in place.
         Pass("fuse", "flow", fuse, optimises=True, plain=partial(fuse, enabled=False)),
         Pass("fold-slices", "flow", fold_slices, optimises=True),
@@ -75,8 +85,7 @@ def passes(options: Options) -> list[Pass]:
         Pass("tie", "flow", insert_copies),
         # Outlining merges identical kernels, so that each is cut into workgroups once.
         Pass("outline", "flow", outline),
-        Pass("distribute", "flow", distribute),
-        Pass("chain", "flow", chain_rows, optimises=True),
+        *lowering.tile,
         # Order the work safely first, then relax that order.
         Pass("regions", "stream", form_regions),
         Pass("waves", "stream", partial(form_waves, favour=options.favour), optimises=True),
@@ -87,16 +96,18 @@ def passes(options: Options) -> list[Pass]:
         # Last, because pipelining changes which waits imply which.
         Pass("elide", "stream", elide_timepoints, optimises=True),
         Pass("hal", "hal", lower_to_hal),
-        *[Pass("legacy-sync", "hal", make_synchronous)] * options.blocking,
     ]
+    if options.blocking:
+        listed.append(Pass("legacy-sync", "hal", make_synchronous))
+    return listed
 
 
-def schedule(source: Program, options: Options, until: str = "hal") -> Program:
-    """A copy of `source`, taken to the end of the stage `until`."""
+def schedule(source: Program, options: Options, lowering: Lowering, until: str = "hal") -> Program:
+    """A copy of `source`, taken to the end of the level `until`."""
     program = source.copy()
     verify(program)
-    for each in passes(options):
-        if STAGES.index(each.stage) > STAGES.index(until):
+    for each in passes(options, lowering):
+        if LEVELS.index(each.level) > LEVELS.index(until):
             break
         run = each.plain if each.optimises and each.name in options.disabled else each.run
         if run is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..errors import CompileError, InputError
-from .compile import Options, passes
+from .compile import Lowering, Options, passes
 from .ir.op_rules import is_time
 from .ir.ops import TENSOR_OPS
 from .ir.parser import Parser
@@ -12,27 +12,34 @@ from .ir.program import Function, Op, Program, all_host_blocks
 from .ir.verifier import verify
 from .passes.stream.waves import FAVOURS
 
-PASS_NAMES = tuple(each.name for each in passes(Options(blocking=True)))
+
+def pass_names(lowering: Lowering) -> tuple[str, ...]:
+    return tuple(each.name for each in passes(Options(blocking=True), lowering))
 
 
 def run_passes(
-    text: str, names: Sequence[str], source: str = "<text>", favour: str = "concurrency"
+    text: str,
+    names: Sequence[str],
+    lowering: Lowering,
+    source: str = "<text>",
+    favour: str = "concurrency",
 ) -> str:
     """The program in `text` after the passes `names`. Errors call the text `source`."""
     if favour not in FAVOURS:
         raise InputError(f"favour is one of {list(FAVOURS)}, but got {favour!r}")
-    table = {each.name: each for each in passes(Options(favour, blocking=True))}
+    table = {each.name: each for each in passes(Options(favour, blocking=True), lowering)}
+    order = list(table)
     for name in names:
         if name not in table:
             raise InputError(f"there is no pass {name!r}; the passes are {', '.join(table)}")
     parser = Parser(text, source)
     program = parser.program()
     for name in names:
-        position = PASS_NAMES.index(name)
-        for subject, maker, remover in _marks_of_stage(program):
-            if maker is not None and position <= PASS_NAMES.index(maker):
+        position = order.index(name)
+        for subject, maker, remover in _marks_of_progress(program, lowering):
+            if maker is not None and position <= order.index(maker):
                 problem = f"comes from the pass {maker}, so it is too late to run {name}"
-            elif remover is not None and position > PASS_NAMES.index(remover):
+            elif remover is not None and position > order.index(remover):
                 problem = f"has to go through the pass {remover} before {name}"
             else:
                 continue
@@ -52,7 +59,9 @@ def _noun(subject: Op | Function) -> str:
     return subject.name if isinstance(subject, Op) else subject.kind
 
 
-def _marks_of_stage(program: Program) -> Iterator[tuple[Op | Function, str | None, str | None]]:
+def _marks_of_progress(
+    program: Program, lowering: Lowering
+) -> Iterator[tuple[Op | Function, str | None, str | None]]:
     """Parts of `program`, each with the pass that makes its kind and the one that replaces it."""
     for op in (op for block in all_host_blocks(program) for op in block.ops):
         if op.name.startswith(("queue.", "fence.")):
@@ -71,4 +80,4 @@ def _marks_of_stage(program: Program) -> Iterator[tuple[Op | Function, str | Non
             yield op, None, "fuse"
     for executable in program.of_kind("executable"):
         if "workgroups" not in executable.attrs:
-            yield executable, "outline", "distribute"
+            yield executable, "outline", lowering.tile[0].name

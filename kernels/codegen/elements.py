@@ -19,8 +19,8 @@ from ...scheduler.ir.indexing import (
     through_views,
     window_index,
 )
+from ...scheduler.ir.op_rules import checked_indices
 from ...scheduler.ir.program import Function, Op, Value
-from ...scheduler.passes.flow.outline import checked_indices
 from .arithmetic import any_lane, apply, cast, kind_of
 from .assembly import Code, Register
 from .launch_args import Argument, LaunchArgs, Status

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import InputError
+from ...kernels.cpu.passes import CPU_LOWERING
 from ...progress import report
-from ...scheduler.compile import STAGES, Options, schedule
+from ...scheduler.compile import LEVELS, Options, schedule
 from ...scheduler.ir.printer import to_text
 from ...scheduler.ir.program import CONTROL, Function, Program, walk
 from ...scheduler.vm_code import disassemble, lower_to_vm
@@ -46,11 +47,12 @@ class Compiled:
     def __init__(self, source: Program | Contents, device: Device, options: Options) -> None:
         self.device = device
         self.options = replace(options, blocking=device._blocking)
+        self.lowering = CPU_LOWERING
         if isinstance(source, Contents):
-            source, program = read_and_schedule(source, self.options)
+            source, program = read_and_schedule(source, self.options, self.lowering)
         else:
             report("scheduling")
-            program = schedule(source, self.options)
+            program = schedule(source, self.options, self.lowering)
         self.source = source
         commands = device._record(program)
         release_pages(source, program)
@@ -62,13 +64,15 @@ class Compiled:
 
     def text(self, stage: str) -> str:
         if stage == "vm":
-            return disassemble(lower_to_vm(schedule(self.source, self.options)).values())
+            return disassemble(
+                lower_to_vm(schedule(self.source, self.options, self.lowering)).values()
+            )
         if stage == "input":
             return to_text(self.source)
-        if stage not in STAGES:
-            names = ", ".join(map(repr, ("input", *STAGES, "vm")))
+        if stage not in LEVELS:
+            names = ", ".join(map(repr, ("input", *LEVELS, "vm")))
             raise InputError(f"a stage is one of {names}, but got {stage!r}")
-        return to_text(schedule(self.source, self.options, stage))
+        return to_text(schedule(self.source, self.options, self.lowering, stage))
 
 
 def _entry(

@@ -18,8 +18,9 @@ import typer
 from typer import Argument, Option
 
 from ...errors import Error, InputError
+from ...kernels.cpu.passes import CPU_LOWERING
 from ...scheduler.compile import schedule
-from ...scheduler.opt import PASS_NAMES, run_passes
+from ...scheduler.opt import pass_names, run_passes
 from ..devices import Device
 from ..module import Module
 from ..profiling.session import trace
@@ -202,7 +203,7 @@ def inspect(
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
         text = None if ir is None else module.ir(ir)
-        program = schedule(compiled.source, compiled.options)
+        program = schedule(compiled.source, compiled.options, compiled.lowering)
     specs = {label: spec for each in signatures.values() for label, spec in each.inputs.items()}
     chosen = arrays.parse_sizes(specs, size or (), shape or ())
     if text is None:
@@ -259,7 +260,7 @@ def bench(
             write_trace(invoke, max(levels), seconds, trace_path)
 
 
-@app.command(epilog=f"The passes, in the order of the pipeline: {', '.join(PASS_NAMES)}.")
+@app.command(epilog=f"The passes, in the order they run: {', '.join(pass_names(CPU_LOWERING))}.")
 def opt(
     file: Annotated[str, Argument(metavar="FILE", help="IR as text, or - for standard input.")],
     passes: Annotated[
@@ -281,7 +282,7 @@ def opt(
         column = error.start - data.rfind(b"\n", 0, error.start)
         raise InputError(f"{source}:{line}:{column}: this is not UTF-8 text") from None
     names = [name for group in passes or () for name in group.replace(",", " ").split()]
-    result = run_passes(text, names, source, favour)
+    result = run_passes(text, names, CPU_LOWERING, source, favour)
     if not result.strip():
         raise InputError(f"{source}:1:1: there is no program here")
     if output is None:

@@ -18,7 +18,7 @@ from numpy.lib.array_utils import byte_bounds
 from ...cache import Shelf, digest, source_digest
 from ...errors import CompileError
 from ...progress import report
-from ...scheduler.compile import Options, schedule
+from ...scheduler.compile import Lowering, Options, schedule
 from ...scheduler.ir.program import BYTE, Array, Program
 from ..tlm.container import Container, Contents, write_container
 from ..tlm.contents import read_program
@@ -28,16 +28,18 @@ _PICKLE = "pickle"
 _SMALL_BYTES = 4096
 
 
-def read_and_schedule(contents: Contents, options: Options) -> tuple[Program, Program]:
+def read_and_schedule(
+    contents: Contents, options: Options, lowering: Lowering
+) -> tuple[Program, Program]:
     """The program of a file, and its scheduled form."""
-    compiler = source_digest("frontends", "scheduler", "runtime/tlm", "runtime/saving")
-    key = digest(contents.checksum, options, compiler, np.__version__, sys.version)
+    compiler = source_digest("frontends", "scheduler", "kernels", "runtime/tlm", "runtime/saving")
+    key = digest(contents.checksum, options, lowering.name, compiler, np.__version__, sys.version)
     shelf = Shelf("schedules", MAX_CACHED_BYTES)
     if (programs := _cached(shelf, key, contents)) is not None:
         return programs
     report("scheduling")
     source = read_program(contents)
-    programs = source, schedule(source, options)
+    programs = source, schedule(source, options, lowering)
     if compiler is not None:
         with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:
             write_container(folder / key, _Pickler(contents.arrays).to_arrays(programs))

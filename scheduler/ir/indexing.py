@@ -201,3 +201,9 @@ def last_long_axis(shape: Shape) -> int | None:
 def is_horizontal(op: Op) -> bool:
     """Whether `op` reduces along its operand's innermost axis, which is where vectors lie."""
     return op.name == "reduce" and last_long_axis(op.operands[0].shape) in op.attrs["axes"]
+
+
+def under_views(value: Value) -> Value:
+    while value.op is not None and value.op.name in VIEWS:
+        value = value.op.operands[0]
+    return value

@@ -35,6 +35,11 @@ def is_time(value: Value) -> bool:
     return value.type in _TIME
 
 
+def checked_indices(op: Op) -> list[Value]:
+    """The operands of `op` that a kernel must check against the bounds of an axis."""
+    return op.operands[1:] if op.name == "gather" else op.operands[2:] if op.name in STORES else []
+
+
 def _kinds(values: Sequence[Value]) -> str:
     return "".join("T" if v.is_tensor else "t" if is_time(v) else "i" for v in values)
 

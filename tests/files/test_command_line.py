@@ -19,6 +19,7 @@ import pytest
 import timelane as tl
 from support import saved
 from support.onnx_models import normal, parse
+from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.cli.main import main
 from timelane.runtime.cli.plan import Plan
 from timelane.scheduler.compile import Options, schedule
@@ -143,7 +144,7 @@ def test_a_plan_has_the_lifetime_and_place_of_each_temporary(reference):
         return x
 
     source = tl.compile(deep, tl.Spec(("n", 64)), device=reference)._code().source
-    program = schedule(source, Options(disabled=frozenset(["chain"])))
+    program = schedule(source, Options(disabled=frozenset(["chain"])), CPU_LOWERING)
     (region,) = Plan(program, "main", {"n": 8}).regions
     tensors = region.temporaries
     assert [(each.first, each.last) for each in tensors] == [(0, 1), (1, 2), (2, 3), (3, 4)]

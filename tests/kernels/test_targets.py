@@ -12,6 +12,7 @@ from timelane.kernels.codegen.target import Target, listing
 from timelane.kernels.cpu.emit.generate import write_kernel
 from timelane.kernels.cpu.emit.tiles import strip_for, write_multiply
 from timelane.kernels.cpu.executor.dispatcher import write_dispatcher
+from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.scheduler.compile import Options, schedule
 
 X86 = "x86_64-unknown-linux-gnu"
@@ -52,7 +53,9 @@ def test_fused_kernels_are_vector_code(target):
         raised = np.exp(np.tanh(x @ weight))
         return np.log(raised / raised.sum(axis=-1, keepdims=True))
 
-    program = schedule(capture({"main": (layer, [tl.Spec(("n", 32), "float32")])}), Options())
+    program = schedule(
+        capture({"main": (layer, [tl.Spec(("n", 32), "float32")])}), Options(), CPU_LOWERING
+    )
     executables = program.of_kind("executable")
     assert executables
     for executable in executables:

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import timelane as tl
-from timelane.scheduler.opt import PASS_NAMES, run_passes
+from timelane.kernels.cpu.passes import CPU_LOWERING
+from timelane.scheduler import opt
 
 HERE = Path(__file__).parent
+PASS_NAMES = opt.pass_names(CPU_LOWERING)
 CASE = re.compile(r"// case: (.*?)\n// passes: (.*?)\n(.*?)// after\n(.*?)(?=\n// case: |\Z)", re.S)
 EXAMPLE = re.compile(r"```text\n(.*?)// after (.*?)\n(.*?)```", re.S)
 
@@ -21,6 +23,10 @@ MANUAL = {
     names.split()[-1]: (names.split(), before, after)
     for before, names, after in EXAMPLE.findall((HERE.parents[1] / "docs/scheduler.md").read_text())
 }
+
+
+def run_passes(text, names, source="<text>"):
+    return opt.run_passes(text, names, CPU_LOWERING, source)
 
 
 @pytest.mark.parametrize("title", [*CASES, *MANUAL])

@@ -14,13 +14,14 @@ import numpy as np
 
 import timelane as tl
 from timelane.kernels import reference
+from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
-from timelane.scheduler.compile import STAGES, Options, schedule
+from timelane.scheduler.compile import LEVELS, Options, schedule
 from timelane.scheduler.ir import dims, ops
 from timelane.scheduler.ir.parser import parse_source
 from timelane.scheduler.ir.printer import Printer, to_text
 from timelane.scheduler.ir.program import walk
-from timelane.scheduler.opt import PASS_NAMES, run_passes
+from timelane.scheduler.opt import pass_names, run_passes
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support.programs import Case
@@ -47,20 +48,27 @@ ODD = [
 def garble(seed, count):
     """Text of any stage with tokens moved about must be read, or refused with a place."""
     choices, outcomes = random.Random(seed), Counter()
-    source, stage = Case(seed).source, (None, *STAGES)[seed % 4]
-    text = to_text(source if stage is None else schedule(source, Options(), stage), False)
+    source, stage = Case(seed).source, (None, *LEVELS)[seed % 4]
+    text = to_text(
+        source if stage is None else schedule(source, Options(), CPU_LOWERING, stage), False
+    )
     spans = [match.span() for match in TOKEN.finditer(text)]
     for _ in range(count):
         (start, stop), (first, last) = choices.choice(spans), choices.choice(spans)
         middle = choices.choice([text[first:last], text[first:last], choices.choice(ODD), ""])
         damaged = text[:start] + middle + text[choices.choice([start, stop, stop, stop, last]) :]
         try:
-            printed = run_passes(damaged, choices.sample(PASS_NAMES, choices.randint(0, 1)), "file")
+            printed = run_passes(
+                damaged,
+                choices.sample(pass_names(CPU_LOWERING), choices.randint(0, 1)),
+                CPU_LOWERING,
+                "file",
+            )
         except tl.CompileError as error:
             assert re.match(r"file:\d+:\d+: ", str(error)), error
             outcomes["refused"] += 1
         else:
-            assert run_passes(printed, []) == printed
+            assert run_passes(printed, [], CPU_LOWERING) == printed
             outcomes["read"] += 1
     return outcomes
 

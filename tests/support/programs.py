@@ -18,14 +18,15 @@ from collections import Counter
 import numpy as np
 
 import timelane as tl
+from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.loading import read_source
-from timelane.scheduler.compile import STAGES, Options, passes, schedule
+from timelane.scheduler.compile import LEVELS, Options, passes, schedule
 from timelane.scheduler.ir.parser import parse
 from timelane.scheduler.ir.printer import to_text
 from timelane.testing import InjectedFailure, SimDevice
 
-OPTIONAL = [each.name for each in passes(Options()) if each.optimises]
+OPTIONAL = [each.name for each in passes(Options(), CPU_LOWERING) if each.optimises]
 WIDTH = 5
 
 # Matrices are (n, WIDTH) with n dynamic; vectors are (WIDTH,); k is a small integer.
@@ -257,8 +258,8 @@ class Case:
 
     def verified(self):
         """With the verifier after every pass, and the text of one stage read back."""
-        stage = STAGES[self.seed % len(STAGES)]
-        text = to_text(schedule(self.source, Options(), stage))
+        stage = LEVELS[self.seed % len(LEVELS)]
+        text = to_text(schedule(self.source, Options(), CPU_LOWERING, stage))
         assert to_text(parse(text)) == text
         with tl.Device("reference", lanes=2) as device:
             self.check(self.module(device, verify_each=True, favour="memory"), device)

@@ -1,6 +1,7 @@
 """Looking at what the scheduler makes of a function."""
 
 import timelane as tl
+from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.scheduler.compile import Options, schedule
 from timelane.scheduler.ir import dims
 from timelane.scheduler.ir.parser import parse
@@ -10,7 +11,7 @@ from timelane.testing import SimDevice
 
 def scheduled(source, *specs, until="hal", **options):
     text = tl.compile(source, *specs, device=SimDevice()).ir("input")
-    return schedule(parse(text), Options(verify_each=True, **options), until)
+    return schedule(parse(text), Options(verify_each=True, **options), CPU_LOWERING, until)
 
 
 def ops_named(program, *names, function="main"):

@@ -8,11 +8,11 @@ from ....scheduler.ir.indexing import find
 from ....scheduler.ir.ops import ALONG_AXIS
 from ....scheduler.ir.printer import Printer
 from ....scheduler.ir.program import Function, Op
-from ....scheduler.ir.windows import tiles_of
 from ...codegen.assembly import Code, Register
 from ...codegen.elements import Context, Elements
 from ...codegen.libraries import load
 from ...codegen.target import Library, Target, host
+from ..passes.winograd import tiles_of
 from .chains import write_chain
 from .loops import write_loops
 from .matmul import Matmul

@@ -11,9 +11,9 @@ from ....scheduler.ir.indexing import (
     variables,
 )
 from ....scheduler.ir.program import Function, Op, Value
-from ....scheduler.passes.flow.distribute import loop_index
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
+from ..passes.distribute import loop_index
 
 READ_AHEAD = 2048
 """A CPU's own prefetcher stops at the end of each page."""

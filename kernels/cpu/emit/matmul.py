@@ -17,13 +17,13 @@ from ....scheduler.ir.indexing import (
     variables,
 )
 from ....scheduler.ir.program import Function
-from ....scheduler.passes.flow.distribute import MAX_BYTE_DEPTH, MAX_COLUMNS, MAX_ROWS, ROW_TILE
 from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Code, Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES, SCRATCH_BYTES, Argument
 from ...codegen.scopes import Guard
 from ...codegen.target import Target
+from ..passes.distribute import MAX_BYTE_DEPTH, MAX_COLUMNS, MAX_ROWS, ROW_TILE
 from .loops import block_range, workgroup_ids
 from .tiles import strip_for
 

@@ -16,11 +16,11 @@ import numpy as np
 from ....scheduler.ir import dims
 from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import Array
-from ....scheduler.ir.windows import CHANNEL_STEP, tiles_of
-from ....scheduler.passes.flow.distribute import MAX_TILE_COLUMNS, MAX_TILES
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES, Argument
+from ..passes.distribute import MAX_TILE_COLUMNS, MAX_TILES
+from ..passes.winograd import CHANNEL_STEP, tiles_of
 from .matmul import ROWS, SUMS, Matmul, each_launch
 from .tiles import CACHE_LINE
 

@@ -18,11 +18,11 @@ from ...ir.indexing import (
     merges_axes,
     operand_indices,
     symbols_in,
+    under_views,
     variables,
 )
 from ...ir.ops import ALONG_AXIS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS
 from ...ir.program import Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
-from .legalize import under_views
 
 MAX_MEMBERS = 96
 MAX_REPEATS = 4

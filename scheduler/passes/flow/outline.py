@@ -1,7 +1,7 @@
 """Moves each dispatch region into an executable. Identical ones become one."""
 
 from ...ir import dims
-from ...ir.op_rules import STORES
+from ...ir.op_rules import checked_indices
 from ...ir.ops import POINTWISE, SOURCES, VIEWS
 from ...ir.printer import Printer
 from ...ir.program import Function, Op, Program, Value, copy_block, symbols_of, unique_name, walk
@@ -37,11 +37,6 @@ def _outline(op: Op, program: Program, known: dict[str, str], names: dict[Value,
     op.attrs = {"entry": known[text], "sizes": tuple(name.dim for name in sizes), **op.attrs}
     if checks:
         op.attrs["checks"] = checks
-
-
-def checked_indices(op: Op) -> list[Value]:
-    """The operands of `op` that a kernel must check against the bounds of an axis."""
-    return op.operands[1:] if op.name == "gather" else op.operands[2:] if op.name in STORES else []
 
 
 def _describe(op: Op, index: Value, bound: dict[Value, Value], names: dict[Value, str]) -> str:

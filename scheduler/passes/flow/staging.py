@@ -4,8 +4,8 @@ That array may be a file on disk. As work of its own, the copy can be done ahead
 """
 
 from ...ir import dims
+from ...ir.indexing import under_views
 from ...ir.program import Op, Program, Value, symbols_of, walk
-from .legalize import under_views
 
 STAGED_FROM = 64 << 10
 """Pieces that cannot have this many bytes are not worth a submission of their own."""

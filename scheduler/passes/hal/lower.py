@@ -1,6 +1,7 @@
 """Lowers regions to command buffers and queue operations, and timepoints to fences."""
 
 from ...ir import dims
+from ...ir.commands import work_of
 from ...ir.op_rules import QUEUE_OPS
 from ...ir.program import (
     Block,
@@ -15,7 +16,6 @@ from ...ir.program import (
     unique_name,
     walk,
 )
-from ..flow.distribute import work_of
 from ..flow.prune import remove_dead
 from ..stream.allocate import members
 

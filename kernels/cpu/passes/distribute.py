@@ -7,10 +7,10 @@ their number, and `work`, an estimate of its time in units of one floating-point
 from typing import Any
 
 from ....errors import CompileError
-from ...ir import dims
-from ...ir.dims import Dim, ceildiv, floordiv, maximum, minimum
-from ...ir.elementwise import ELEMENTWISE
-from ...ir.indexing import (
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
+from ....scheduler.ir.elementwise import ELEMENTWISE
+from ....scheduler.ir.indexing import (
     Index,
     delinearize,
     find,
@@ -22,9 +22,9 @@ from ...ir.indexing import (
     variables,
     window_index,
 )
-from ...ir.ops import ALONG_AXIS, VIEWS
-from ...ir.program import Block, Op, Program
-from ...ir.windows import suits_winograd, tiles_of
+from ....scheduler.ir.ops import ALONG_AXIS, VIEWS
+from ....scheduler.ir.program import Block, Op, Program
+from .winograd import suits_winograd, tiles_of
 
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
@@ -57,12 +57,6 @@ def grid(extents: tuple[Dim, ...], block: tuple[Dim, ...], work: Dim) -> dict[st
     block = tuple(maximum(size, 1) for size in block)
     counts = tuple(map(ceildiv, extents, block))
     return {"block": block, "workgroups": counts, "work": work}
-
-
-def work_of(dispatch: Op, program: Program) -> Dim:
-    attrs = program.functions[dispatch.attrs["entry"]].attrs
-    actual = zip(attrs["sizes"], dispatch.attrs["sizes"], strict=True)
-    return dims.substitute(attrs["work"], {s: size for dim, size in actual for s in dim.symbols})
 
 
 def _cost(op: Op) -> int:

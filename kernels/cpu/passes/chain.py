@@ -7,9 +7,10 @@ stages, so what passes between them stays in cache and needs no barrier.
 from collections import Counter
 from itertools import accumulate
 
-from ...ir import dims
-from ...ir.dims import Dim, Shape
-from ...ir.indexing import (
+from ....scheduler.ir import dims
+from ....scheduler.ir.commands import work_of
+from ....scheduler.ir.dims import Dim, Shape
+from ....scheduler.ir.indexing import (
     find,
     iteration_space,
     last_long_axis,
@@ -17,8 +18,8 @@ from ...ir.indexing import (
     trace_indices,
     variables,
 )
-from ...ir.printer import Printer
-from ...ir.program import (
+from ....scheduler.ir.printer import Printer
+from ....scheduler.ir.program import (
     CONTROL,
     Block,
     Function,
@@ -31,7 +32,7 @@ from ...ir.program import (
     symbols_of,
     unique_name,
 )
-from .distribute import LOOP_BLOCK, MAX_ROWS, ROW_TILE, grid, work_of
+from .distribute import LOOP_BLOCK, MAX_ROWS, ROW_TILE, grid
 
 PASSING_ELEMENTS = 48 << 10
 """The rows of one workgroup hold about this many elements between two stages."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from . import dims
-from .dims import Dim, Shape
-from .indexing import linearize, through_views, variables
-from .program import Value
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim, Shape
+from ....scheduler.ir.indexing import linearize, through_views, variables
+from ....scheduler.ir.program import Value
 
 CHANNEL_STEP = 16
 MIN_CHANNELS = 32

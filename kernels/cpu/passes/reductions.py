@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import dims
-from ...ir.dims import Dim
-from ...ir.elementwise import identity
-from ...ir.program import Op, Program, TensorType, Value, all_host_blocks
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.elementwise import identity
+from ....scheduler.ir.program import Op, Program, TensorType, Value, all_host_blocks
 
 CHUNK = 8192
 MIN_ROWS = 8

@@ -5,8 +5,17 @@ Sums are still taken in 32 bits, which wrap alike in any order, so no result cha
 
 import numpy as np
 
-from ...ir.ops import VIEWS
-from ...ir.program import BYTE, DTYPES, Array, Op, Program, TensorType, Value, all_host_blocks
+from ....scheduler.ir.ops import VIEWS
+from ....scheduler.ir.program import (
+    BYTE,
+    DTYPES,
+    Array,
+    Op,
+    Program,
+    TensorType,
+    Value,
+    all_host_blocks,
+)
 from .distribute import MAX_BYTE_DEPTH
 
 NARROW = DTYPES["i16"]
