@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .ir.program import Program
+from .ir.program import LEVEL_ORDER, Program
 from .ir.verifier import verify
 from .passes.flow.closures import simplify_closures
 from .passes.flow.fold import fold
@@ -28,7 +28,8 @@ from .passes.stream.timepoints import place_timepoints
 from .passes.stream.transfers import pipeline_transfers
 from .passes.stream.waves import form_waves
 
-LEVELS = ("flow", "stream", "hal")
+LEVELS = LEVEL_ORDER[1:]
+"""The levels that passes lead to."""
 
 
 @dataclass(frozen=True)
@@ -104,13 +105,15 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
 
 def schedule(source: Program, options: Options, lowering: Lowering, until: str = "hal") -> Program:
     """A copy of `source`, taken to the end of the level `until`."""
+    assert source.level == "input"
     program = source.copy()
     verify(program)
     for each in passes(options, lowering):
-        if LEVELS.index(each.level) > LEVELS.index(until):
+        if LEVEL_ORDER.index(each.level) > LEVEL_ORDER.index(until):
             break
         run = each.plain if each.optimises and each.name in options.disabled else each.run
         if run is not None:
+            program.level = each.level
             run(program)
             if options.verify_each:
                 verify(program)

@@ -8,7 +8,7 @@ from .ir.op_rules import is_time
 from .ir.ops import TENSOR_OPS
 from .ir.parser import Parser
 from .ir.printer import to_text
-from .ir.program import Function, Op, Program, all_host_blocks
+from .ir.program import LEVEL_ORDER, Function, Op, Program, all_host_blocks
 from .ir.verifier import verify
 from .passes.stream.waves import FAVOURS
 
@@ -45,6 +45,7 @@ def run_passes(
                 continue
             raise parser.error_at(subject, f"this {_noun(subject)} {problem}")
         try:
+            program.level = max(program.level, table[name].level, key=LEVEL_ORDER.index)
             table[name].run(program)
             verify(program)
         except Exception as error:

@@ -36,7 +36,7 @@ class Machine:
 
 def measure() -> Machine:
     target = host()
-    library = Library(machine_code(_probes(target.lanes), target), ("multiply", "read"), ())
+    library = Library(machine_code(_probes(target.vector_width), target), ("multiply", "read"), ())
     multiply, read = (
         ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.addresses[name])
         for name in ("multiply", "read")
@@ -54,18 +54,20 @@ def measure() -> Machine:
         return min(once() for _ in range(15))
 
     with ThreadPoolExecutor(CORES) as pool:
-        operations = CORES * steps * CHAINS * target.lanes * 2 / fastest(multiply, steps)
+        operations = CORES * steps * CHAINS * target.vector_width * 2 / fastest(multiply, steps)
         bandwidth = CORES * share / fastest(read, share)
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
     return Machine(f"{name} ({target.cpu})", CORES, 8 * target.vector_bytes, operations, bandwidth)
 
 
-def _probes(lanes: int) -> str:
-    code, step = Code(), 4 * lanes
+def _probes(vector_width: int) -> str:
+    code, step = Code(), 4 * vector_width
     with code.function("multiply", 2) as (address, count):
-        factor = address.load("float", lanes)
-        sums = [code.variable((address + n * step).load("float", lanes)) for n in range(CHAINS)]
+        factor = address.load("float", vector_width)
+        sums = [
+            code.variable((address + n * step).load("float", vector_width)) for n in range(CHAINS)
+        ]
         with code.loop(0, count):
             for each in sums:
                 each.set(each.get().intrinsic("fmuladd", factor, factor))
@@ -73,10 +75,10 @@ def _probes(lanes: int) -> str:
             (address + n * step).store(each.get())
     with code.function("read", 2) as (address, count):
         part = count // STREAMS
-        sums = [code.variable(code.constant(0, "i32", lanes)) for _ in range(STREAMS)]
+        sums = [code.variable(code.constant(0, "i32", vector_width)) for _ in range(STREAMS)]
         with code.loop(0, part, step) as offset:
             for n, each in enumerate(sums):
-                each.set(each.get() | (address + part * n + offset).load("i32", lanes))
+                each.set(each.get() | (address + part * n + offset).load("i32", vector_width))
         for each in sums:
-            address.store(each.get() | address.load("i32", lanes))
+            address.store(each.get() | address.load("i32", vector_width))
     return code.text()

@@ -19,19 +19,19 @@ def kind_of(dtype: DType) -> str:
 
 
 def _libm(name: str, signed: bool, *operands: Register) -> Register:
-    """Call the C library, one lane at a time."""
+    """Call the C library, one element at a time."""
     first = operands[0]
-    code, name = first.code, name + "f" * (first.kind == "float")
-    if not first.lanes:
+    code, name = first.code, f"{name}f" if first.kind == "float" else name
+    if not first.vector_width:
         return code.call(name, first.kind, *operands)
     width = bits_of(first.kind) // 8
-    spills = [code.words(first.lanes) for _ in operands]
+    spills = [code.words(first.vector_width) for _ in operands]
     for spill, operand in zip(spills, operands, strict=True):
         spill.store(operand)
-    with code.loop(0, first.lanes * width, width) as offset:
-        lane = [(spill + offset).load(first.kind) for spill in spills]
-        (spills[0] + offset).store(code.call(name, first.kind, *lane))
-    return spills[0].load(first.kind, first.lanes)
+    with code.loop(0, first.vector_width * width, width) as offset:
+        scalars = [(spill + offset).load(first.kind) for spill in spills]
+        (spills[0] + offset).store(code.call(name, first.kind, *scalars))
+    return spills[0].load(first.kind, first.vector_width)
 
 
 def _vectorised(name: str) -> Lowering:
@@ -44,13 +44,13 @@ def _circular(name: str, signed: bool, x: Register) -> Register:
         return _libm(name, signed, x)
     result = x.code.variable(functions.sine(x, quarters=int(name == "cos")))
     far = x.intrinsic("fabs") > functions.MAX_ANGLE
-    with x.code.when(any_lane(far)):
+    with x.code.when(any_true(far)):
         result.set(far.select(_libm(name, signed, x), result.get()))
     return result.get()
 
 
-def any_lane(mask: Register) -> Register:
-    if not mask.lanes:
+def any_true(mask: Register) -> Register:
+    if not mask.vector_width:
         return mask
     return mask.code.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", mask)
 
@@ -61,7 +61,7 @@ def _intrinsic(name: str) -> Lowering:
 
 def _compare(relation: str) -> Lowering:
     return lambda signed, x, y: x.binary(
-        f"fcmp o{relation}" if x.is_float else f"icmp {'us'[signed]}{relation}", y
+        f"fcmp o{relation}" if x.is_float else f"icmp {'s' if signed else 'u'}{relation}", y
     )
 
 
@@ -70,7 +70,7 @@ def _extreme(name: str, signed: bool, x: Register, y: Register) -> Register:
         # If either is NaN, so is the result.
         better = (y < x) if name == "min" else (y > x)
         return y.differs(y).select(y, better.select(y, x))
-    return x.intrinsic("us"[signed] + name, y)
+    return x.intrinsic(("s" if signed else "u") + name, y)
 
 
 def _absolute(signed: bool, x: Register) -> Register:
@@ -232,6 +232,6 @@ def cast(x: Register, source: DType, target: DType) -> Register:
         )
         if (target.kind, target.itemsize) == ("u", 8):
             wide = (x < 0).select(wide, x.convert("fptoui", "i64"))
-        x = x.code.emit(wide.kind, wide.lanes, f"freeze {wide}")
+        x = x.code.emit(wide.kind, wide.vector_width, f"freeze {wide}")
     extend = "sext" if source.kind == "i" else "zext"
     return x.convert(extend if bits_of(kind) > bits_of(x.kind) else "trunc", kind)

@@ -19,8 +19,8 @@ Operand: TypeAlias = "Register | int | float"
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
 
-def type_text(kind: str, lanes: int) -> str:
-    return f"<{lanes} x {kind}>" if lanes else kind
+def type_text(kind: str, vector_width: int) -> str:
+    return f"<{vector_width} x {kind}>" if vector_width else kind
 
 
 def bits_of(kind: str) -> int:
@@ -28,16 +28,16 @@ def bits_of(kind: str) -> int:
 
 
 class Register:
-    """An LLVM value: a scalar if `lanes` is 0, else a vector. Operators are signed."""
+    """An LLVM value: a scalar if `vector_width` is 0, else a vector. Operators are signed."""
 
-    __slots__ = ("code", "text", "kind", "lanes")
+    __slots__ = ("code", "text", "kind", "vector_width")
 
-    def __init__(self, code: Code, text: str, kind: str, lanes: int = 0) -> None:
-        self.code, self.text, self.kind, self.lanes = code, text, kind, lanes
+    def __init__(self, code: Code, text: str, kind: str, vector_width: int = 0) -> None:
+        self.code, self.text, self.kind, self.vector_width = code, text, kind, vector_width
 
     @property
     def type(self) -> str:
-        return type_text(self.kind, self.lanes)
+        return type_text(self.kind, self.vector_width)
 
     @property
     def is_float(self) -> bool:
@@ -46,8 +46,10 @@ class Register:
     @property
     def suffix(self) -> str:
         """How the name of an intrinsic spells this type."""
-        element = "p0" if self.kind == "ptr" else f"{'if'[self.is_float]}{bits_of(self.kind)}"
-        return f"v{self.lanes}{element}" if self.lanes else element
+        element = (
+            "p0" if self.kind == "ptr" else f"{'f' if self.is_float else 'i'}{bits_of(self.kind)}"
+        )
+        return f"v{self.vector_width}{element}" if self.vector_width else element
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
@@ -55,7 +57,7 @@ class Register:
     def binary(self, opcode: str, other: Operand) -> Register:
         left, right = self.code.match(self, other)
         kind = "i1" if "cmp" in opcode else left.kind
-        return self.code.emit(kind, left.lanes, f"{opcode} {left}, {right.text}")
+        return self.code.emit(kind, left.vector_width, f"{opcode} {left}, {right.text}")
 
     def __add__(self, other: Operand) -> Register:
         return self.binary("fadd" if self.is_float else "add", other)
@@ -98,7 +100,7 @@ class Register:
     def __neg__(self) -> Register:
         return self.code.emit(
             self.kind,
-            self.lanes,
+            self.vector_width,
             f"{'fneg' if self.is_float else 'sub'} "
             + (str(self) if self.is_float else f"{self.like(0)}, {self.text}"),
         )
@@ -122,34 +124,38 @@ class Register:
         return self.binary("fcmp une" if self.is_float else "icmp ne", other)
 
     def like(self, number: int | float) -> Register:
-        return self.code.constant(number, self.kind, self.lanes)
+        return self.code.constant(number, self.kind, self.vector_width)
 
     def convert(self, opcode: str, kind: str) -> Register:
         if kind == self.kind:
             return self
-        return self.code.emit(kind, self.lanes, f"{opcode} {self} to {type_text(kind, self.lanes)}")
+        return self.code.emit(
+            kind, self.vector_width, f"{opcode} {self} to {type_text(kind, self.vector_width)}"
+        )
 
-    def widen(self, lanes: int) -> Register:
-        """This value in each of `lanes` lanes."""
-        if self.lanes or not lanes:
+    def widen(self, vector_width: int) -> Register:
+        """This value in each element of a vector."""
+        if self.vector_width or not vector_width:
             return self
-        vector, code = type_text(self.kind, lanes), self.code
-        first = code.emit(self.kind, lanes, f"insertelement {vector} poison, {self}, i32 0")
-        return first.shuffle(first, [0] * lanes)
+        vector, code = type_text(self.kind, vector_width), self.code
+        first = code.emit(self.kind, vector_width, f"insertelement {vector} poison, {self}, i32 0")
+        return first.shuffle(first, [0] * vector_width)
 
     def shuffle(self, other: Register, order: Sequence[int]) -> Register:
-        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {at}' for at in order)}>"
         return self.code.emit(self.kind, len(order), f"shufflevector {self}, {other}, {mask}")
 
-    def lane(self, number: int) -> Register:
+    def element(self, number: int) -> Register:
         return self.code.emit(self.kind, 0, f"extractelement {self}, i32 {number}")
 
     def select(self, yes: Operand, no: Operand) -> Register:
         code = self.code
         left, right = code.match(yes, no)
-        lanes = self.lanes or left.lanes
+        vector_width = self.vector_width or left.vector_width
         return code.emit(
-            left.kind, lanes, f"select {self}, {left.widen(lanes)}, {right.widen(lanes)}"
+            left.kind,
+            vector_width,
+            f"select {self}, {left.widen(vector_width)}, {right.widen(vector_width)}",
         )
 
     def intrinsic(self, name: str, *others: Operand) -> Register:
@@ -157,7 +163,7 @@ class Register:
         operands = self.code.match(self, *others)
         first = operands[0]
         return self.code.call(
-            f"llvm.{name}.{first.suffix}", first.kind, *operands, lanes=first.lanes
+            f"llvm.{name}.{first.suffix}", first.kind, *operands, vector_width=first.vector_width
         )
 
     def min(self, other: Operand) -> Register:
@@ -171,9 +177,9 @@ class Register:
     def pointer(self) -> Register:
         return self.convert("inttoptr", "ptr")
 
-    def load(self, kind: str = "i64", lanes: int = 0) -> Register:
-        text = f"load {type_text(kind, lanes)}, {self.pointer()}, align 1"
-        return self.code.emit(kind, lanes, text)
+    def load(self, kind: str = "i64", vector_width: int = 0) -> Register:
+        text = f"load {type_text(kind, vector_width)}, {self.pointer()}, align 1"
+        return self.code.emit(kind, vector_width, text)
 
     def store(self, value: Register) -> None:
         self.code.add(f"store {value}, {self.pointer()}, align 1")
@@ -220,7 +226,7 @@ class Variable:
 
     def get(self) -> Register:
         like = self._like
-        return like.code.emit(like.kind, like.lanes, f"load {like.type}, {self._slot}")
+        return like.code.emit(like.kind, like.vector_width, f"load {like.type}, {self._slot}")
 
     def set(self, value: Operand) -> None:
         code = self._like.code
@@ -247,12 +253,12 @@ class Code:
     def add(self, line: str) -> None:
         self.lines.append(line)
 
-    def emit(self, kind: str, lanes: int, instruction: str) -> Register:
-        result = Register(self, self._fresh("%v"), kind, lanes)
+    def emit(self, kind: str, vector_width: int, instruction: str) -> Register:
+        result = Register(self, self._fresh("%v"), kind, vector_width)
         self.add(f"{result.text} = {instruction}")
         return result
 
-    def constant(self, number: int | float, kind: str = "i64", lanes: int = 0) -> Register:
+    def constant(self, number: int | float, kind: str = "i64", vector_width: int = 0) -> Register:
         if kind in FLOAT_BITS:
             exact = float(np.dtype(f"f{FLOAT_BITS[kind] // 8}").type(number))
             text = "0x" + struct.pack(">d", exact).hex()
@@ -261,10 +267,14 @@ class Code:
         else:
             half = 1 << (bits_of(kind) - 1)
             text = str((int(number) + half) % (2 * half) - half)
-        return Register(self, f"splat ({kind} {text})" if lanes else text, kind, lanes)
+        return Register(
+            self, f"splat ({kind} {text})" if vector_width else text, kind, vector_width
+        )
 
-    def iota(self, lanes: int, kind: str = "i64") -> Register:
-        return Register(self, f"<{', '.join(f'{kind} {n}' for n in range(lanes))}>", kind, lanes)
+    def iota(self, vector_width: int, kind: str = "i64") -> Register:
+        return Register(
+            self, f"<{', '.join(f'{kind} {n}' for n in range(vector_width))}>", kind, vector_width
+        )
 
     def match(self, *operands: Operand) -> list[Register]:
         """`operands` as registers of one type: numbers become constants, and scalars
@@ -272,9 +282,11 @@ class Code:
         """
         registers = [operand for operand in operands if isinstance(operand, Register)]
         kind = registers[0].kind if registers else "i64"
-        lanes = max((register.lanes for register in registers), default=0)
+        vector_width = max((register.vector_width for register in registers), default=0)
         return [
-            each.widen(lanes) if isinstance(each, Register) else self.constant(each, kind, lanes)
+            each.widen(vector_width)
+            if isinstance(each, Register)
+            else self.constant(each, kind, vector_width)
             for each in operands
         ]
 
@@ -292,18 +304,18 @@ class Code:
         return self.reserve(f"[{count} x i64]").convert("ptrtoint", "i64")
 
     def call(
-        self, callee: str | Register, kind: str, *operands: Operand, lanes: int = 0
+        self, callee: str | Register, kind: str, *operands: Operand, vector_width: int = 0
     ) -> Register:
         """Call a function by name or by address. `kind` is that of its result, or "void"."""
         arguments = [self.match(operand)[0] for operand in operands]
-        returns = type_text(kind, lanes)
+        returns = type_text(kind, vector_width)
         if isinstance(callee, str):
             declaration = f"declare {returns} @{callee}({', '.join(a.type for a in arguments)})"
             self._functions.setdefault(callee, declaration)
         target = f"@{callee}" if isinstance(callee, str) else callee.pointer().text
         instruction = f"call {returns} {target}({', '.join(map(str, arguments))})"
         if kind != "void":
-            return self.emit(kind, lanes, instruction)
+            return self.emit(kind, vector_width, instruction)
         self.add(instruction)
         return self.constant(0)
 
@@ -314,9 +326,8 @@ class Code:
         outer, self._entry = self._entry, []
         with self.into([]) as body:
             yield parameters
-        head = (
-            f"define i64 @{name}({', '.join(map(str, parameters))}) {'noinline' * (not inline)} #0"
-        )
+        flags = "#0" if inline else "noinline #0"
+        head = f"define i64 @{name}({', '.join(map(str, parameters))}) {flags}"
         self._functions[name] = "\n".join([head + " {", *self._entry, *body, "ret i64 0", "}"])
         self._entry = outer
 

@@ -21,7 +21,7 @@ from ...scheduler.ir.indexing import (
 )
 from ...scheduler.ir.op_rules import checked_indices
 from ...scheduler.ir.program import Function, Op, Value
-from .arithmetic import any_lane, apply, cast, kind_of
+from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
 from .launch_args import Argument, LaunchArgs, Status
 from .scopes import Guard, Scopes
@@ -51,14 +51,14 @@ class Elements(Scopes):
         self,
         code: Code,
         executable: Function,
-        lanes: int,
+        vector_width: int,
         context: Context,
         bases: Sequence[Register],
         sizes: Sequence[Register],
     ) -> None:
         super().__init__(code, context.scratch)
         self.context = context
-        self.lanes = lanes
+        self.vector_width = vector_width
         self.sources: dict[Value, Source] = {}
         """Values that a kernel has put in memory itself. A source may decline by giving None."""
         self.on_reduce: dict[Op, Callable[[Index, Register], None]] = {}
@@ -130,7 +130,7 @@ class Elements(Scopes):
         def write() -> Dim:
             given, bound = self.element(lookup, index, guard), self.number(size)
             vector = self.vector_of(names)
-            given = given.widen(vector.lanes if vector else 0)
+            given = given.widen(vector.vector_width if vector else 0)
             position = (given < 0).select(given + bound, given)
             outside = position.binary("icmp uge", bound)
             mask = self.allowed(guard, vector)
@@ -141,8 +141,8 @@ class Elements(Scopes):
 
     def _report(self, bad: Register, check: int, given: Register, bound: Register) -> None:
         code, launch = self.code, self.context.launch
-        with code.when(any_lane(bad)):
-            if given.lanes:
+        with code.when(any_true(bad)):
+            if given.vector_width:
                 worst = bad.select(given, -(2**63))
                 given = code.call(f"llvm.vector.reduce.smax.{worst.suffix}", "i64", worst)
             with code.when(
@@ -175,8 +175,8 @@ class Elements(Scopes):
         combine, dtype, shape = op.attrs["combine"], source.dtype, source.shape
         outer = self.vector_of(symbols_in((*index, *guard)))
         along = last_long_axis(shape) if outer is None and is_horizontal(op) else None
-        lanes = outer.lanes if outer else 0 if along is None else self.lanes
-        neutral = self.code.constant(identity(combine, dtype).item(), kind_of(dtype), lanes)
+        vector_width = outer.vector_width if outer else 0 if along is None else self.vector_width
+        neutral = self.code.constant(identity(combine, dtype).item(), kind_of(dtype), vector_width)
         total = self.code.variable(neutral)
         # Apart from the search for a NaN, an extreme is one instruction that waits for little.
         apart = dtype.kind == "f" and combine in ("maximum", "minimum")
@@ -209,16 +209,18 @@ class Elements(Scopes):
                 take_in()
             else:
                 length = shape[along]
-                whole = dims.divide_exactly(length, lanes) is not None
-                for at[along] in self.vector_loop(0, self.number(length), length, lanes, whole):
+                whole = dims.divide_exactly(length, vector_width) is not None
+                for at[along] in self.vector_loop(
+                    0, self.number(length), length, vector_width, whole
+                ):
                     take_in()
         result, found = total.get(), spoilt.get()
         result = found.differs(found).select(found, result) if apart else result
-        while along is not None and result.lanes > 1:
-            half = result.lanes // 2
+        while along is not None and result.vector_width > 1:
+            half = result.vector_width // 2
             halves = [result.shuffle(result, range(start, start + half)) for start in (0, half)]
             result = apply(combine, dtype, halves)
-        return result if along is None else result.lane(0)
+        return result if along is None else result.element(0)
 
 
 def _elementwise(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:

@@ -16,7 +16,7 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Apply, Atom, Dim, Expr, Symbol
 from ...scheduler.ir.indexing import symbols_in
 from ...scheduler.ir.program import DType
-from .arithmetic import any_lane, kind_of
+from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
 
 T = TypeVar("T")
@@ -33,16 +33,16 @@ class Scope:
 
 
 class Vector(NamedTuple):
-    """One step of a loop that takes `lanes` elements. `mask` is which of them exist, if not all."""
+    """One step of a loop over vectors. `mask` is which elements exist, if not all."""
 
-    lanes: int
+    vector_width: int
     mask: Register | None
 
 
 class _Binding(NamedTuple):
     scope: Scope
     value: Register
-    """For the variable of a vector loop, the value in the first lane."""
+    """For the variable of a vector loop, the value in the first element."""
     vector: Vector | None
 
 
@@ -85,26 +85,31 @@ class Scopes:
             yield self.bind(position, limit)
 
     def vector_loop(
-        self, start: Register | int, stop: Register, limit: Dim, lanes: int, whole: bool = False
+        self,
+        start: Register | int,
+        stop: Register,
+        limit: Dim,
+        vector_width: int,
+        whole: bool = False,
     ) -> Iterator[Expr]:
         """Yield the variable of a loop over vectors, then that of a masked one for what is left.
 
         `whole` promises that nothing is left.
         """
         code = self.code
-        if not lanes:
+        if not vector_width:
             with self.loop(start, stop, limit) as position:
                 yield position
             return
-        left = (stop - start).max(0) % lanes
+        left = (stop - start).max(0) % vector_width
         rest = stop if whole else stop - left
-        if not (isinstance(limit, int) and limit < lanes):
-            with code.loop(start, rest, lanes) as first, self.nested():
-                yield self.bind(first, limit, Vector(lanes, None))
+        if not (isinstance(limit, int) and limit < vector_width):
+            with code.loop(start, rest, vector_width) as first, self.nested():
+                yield self.bind(first, limit, Vector(vector_width, None))
         if not whole:
             with code.when(left > 0), self.nested():
-                mask = code.iota(lanes, "i32") < left.convert("trunc", "i32")
-                yield self.bind(rest, limit, Vector(lanes, mask))
+                mask = code.iota(vector_width, "i32") < left.convert("trunc", "i32")
+                yield self.bind(rest, limit, Vector(vector_width, mask))
 
     def once(self, key: Hashable, names: Iterable[Symbol], write: Callable[[], T]) -> T:
         """What `write` gives, written as far out as the symbols `names` allow."""
@@ -120,8 +125,8 @@ class Scopes:
     def vector_of(self, names: Iterable[Symbol]) -> Vector | None:
         return next((v for name in names if (v := self._bindings[name].vector)), None)
 
-    def number(self, dim: Dim, first_lane: bool = False) -> Register:
-        """The value of `dim`: a vector if it varies from lane to lane, unless `first_lane`."""
+    def number(self, dim: Dim, first_only: bool = False) -> Register:
+        """The value of `dim`: a vector if it varies along the vector, unless `first_only`."""
         if isinstance(dim, int):
             return self.code.constant(dim)
 
@@ -131,23 +136,23 @@ class Scopes:
             for atoms, factor in sorted(dim.terms, key=self._depth):
                 term = self.code.constant(factor)
                 for atom in atoms:
-                    term = term * self._atom(atom, first_lane)
+                    term = term * self._atom(atom, first_only)
                 result = result + term
             return result
 
-        return self.once((dim, first_lane), dim.symbols, write)
+        return self.once((dim, first_only), dim.symbols, write)
 
     def _depth(self, term: tuple[dims.Monomial, int]) -> int:
         return max((self._bindings[s].scope.depth for a in term[0] for s in a.symbols), default=0)
 
-    def _atom(self, atom: Atom, first_lane: bool) -> Register:
+    def _atom(self, atom: Atom, first_only: bool) -> Register:
         if isinstance(atom, Apply):
             return self.once(atom, atom.symbols, lambda: self._apply(atom))
         assert isinstance(atom, Symbol)
         _, value, vector = self._bindings[atom]
-        if vector is None or value.lanes or first_lane:
+        if vector is None or value.vector_width or first_only:
             return value
-        return value + self.code.iota(vector.lanes)
+        return value + self.code.iota(vector.vector_width)
 
     def _apply(self, atom: Apply) -> Register:
         left, right = self.number(atom.left), self.number(atom.right)
@@ -160,7 +165,7 @@ class Scopes:
         return ((left ^ flip) // divisor) ^ flip
 
     def allowed(self, guard: Guard, vector: Vector | None) -> Register | None:
-        """Which lanes may touch memory, or None for all."""
+        """Which elements may touch memory, or None for all."""
         mask = None if vector is None else vector.mask
         for dim in guard:
             holds = self.number(dim) >= 0
@@ -168,9 +173,9 @@ class Scopes:
         return mask
 
     def _stride(self, offset: Dim) -> Dim | None:
-        """How many elements apart the lanes of `offset` are, if that is regular."""
+        """How far apart the elements of the vector `offset` are, if that is regular."""
         varying = [name for name in dims.symbols(offset) if self._bindings[name].vector]
-        if any(self._bindings[name].value.lanes for name in varying):
+        if any(self._bindings[name].value.vector_width for name in varying):
             return None
         return dims.stride_in(offset, varying[0]) if varying else 0
 
@@ -181,7 +186,7 @@ class Scopes:
         if not isinstance(stride, Expr):
             return contiguous() if stride == 1 else scattered()
         # Each arm uses these, so they must be written in front of both.
-        self.number(offset), self.number(offset, first_lane=True)
+        self.number(offset), self.number(offset, first_only=True)
         unit = self.number(stride).equals(1)
         with self.code.when(unit):
             contiguous()
@@ -189,7 +194,7 @@ class Scopes:
             scattered()
 
     def load(self, base: Register, offset: Dim, dtype: DType, guard: Guard = ()) -> Register:
-        """The element `offset` after `base`. Lanes that may not touch memory get any value."""
+        """The element `offset` after `base`. Where the guard fails it is any value."""
         code, size = self.code, dtype.itemsize
         kind = "i8" if dtype.kind == "b" else kind_of(dtype)
         vector = self.vector_of(symbols_in((offset, *guard)))
@@ -197,23 +202,27 @@ class Scopes:
         if vector is None or self._stride(offset) == 0:
             address = base + self.number(offset) * size
             if guard and mask is not None:
-                address = any_lane(mask).select(address, self.scratch)
+                address = any_true(mask).select(address, self.scratch)
             value = address.load(kind)
         else:
-            lanes = vector.lanes
-            result = code.variable(nothing := code.constant(0, kind, lanes))
-            enabled = code.constant(1, "i1", lanes) if mask is None else mask.widen(lanes)
+            vector_width = vector.vector_width
+            result = code.variable(nothing := code.constant(0, kind, vector_width))
+            enabled = (
+                code.constant(1, "i1", vector_width) if mask is None else mask.widen(vector_width)
+            )
 
             def masked(name: str, address: Register) -> Register:
                 pointer = address.pointer()
                 callee = f"llvm.masked.{name}.{nothing.suffix}.{pointer.suffix}"
-                return code.call(callee, kind, pointer, enabled, nothing, lanes=lanes)
+                return code.call(callee, kind, pointer, enabled, nothing, vector_width=vector_width)
 
             def contiguous() -> None:
-                address = base + self.number(offset, first_lane=True) * size
+                address = base + self.number(offset, first_only=True) * size
                 if self.read_ahead:
                     (address + self.read_ahead).prefetch()
-                result.set(address.load(kind, lanes) if mask is None else masked("load", address))
+                result.set(
+                    address.load(kind, vector_width) if mask is None else masked("load", address)
+                )
 
             def scattered() -> None:
                 result.set(masked("gather", base + self.number(offset) * size))
@@ -233,8 +242,12 @@ class Scopes:
             with code.when(code.constant(1, "i1") if mask is None else mask):
                 (base + self.number(offset) * size).store(value)
             return
-        wide = value.widen(vector.lanes)
-        enabled = code.constant(1, "i1", vector.lanes) if mask is None else mask.widen(vector.lanes)
+        wide = value.widen(vector.vector_width)
+        enabled = (
+            code.constant(1, "i1", vector.vector_width)
+            if mask is None
+            else mask.widen(vector.vector_width)
+        )
 
         def masked(name: str, address: Register) -> None:
             pointer = address.pointer()
@@ -243,7 +256,7 @@ class Scopes:
             )
 
         def contiguous() -> None:
-            address = base + self.number(offset, first_lane=True) * size
+            address = base + self.number(offset, first_only=True) * size
             address.store(wide) if mask is None else masked("store", address)
 
         self._by_stride(

@@ -29,7 +29,7 @@ class Target:
         return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
 
     @property
-    def lanes(self) -> int:
+    def vector_width(self) -> int:
         """How many elements a loop takes at once: a register of float32."""
         return self.vector_bytes // 4
 

@@ -148,9 +148,14 @@ class Expr:
             return self._text
         text = ""
         for atoms, factor in sorted(self.terms, key=lambda term: not term[0]):
-            parts = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [a.text for a in atoms]
-            sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
-            text += sign + "*".join(parts)
+            parts = [atom.text for atom in atoms]
+            if abs(factor) != 1 or not atoms:
+                parts.insert(0, str(abs(factor)))
+            if text:
+                text += " - " if factor < 0 else " + "
+            elif factor < 0:
+                text = "-"
+            text += "*".join(parts)
         self._text = text
         return text
 
@@ -405,8 +410,8 @@ def to_python(dim: Dim, name: Callable[[Symbol], str]) -> str:
         safe = isinstance(atom.right, int) and atom.right > 0
         return f"(({left}) // {right if safe else f'max({right}, 1)'})"
 
-    parts = [
-        " * ".join([str(factor)] * (factor != 1 or not atoms) + [factor_of(a) for a in atoms])
-        for atoms, factor in terms(dim)
-    ]
+    parts = []
+    for atoms, factor in terms(dim):
+        number = [str(factor)] if factor != 1 or not atoms else []
+        parts.append(" * ".join([*number, *map(factor_of, atoms)]))
     return f"sum(({', '.join(parts)}))" if len(parts) > 50 else " + ".join(parts) or "0"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from . import dims
 from .dims import Symbol
-from .ops import check, check_indexing, check_window, is_dim
+from .ops import TENSOR_OPS, Trait, check, check_indexing, check_window, is_dim
 from .program import (
     Function,
     Handle,
@@ -17,6 +17,7 @@ from .program import (
     Type,
     Value,
     bind_shapes,
+    carried,
     map_type,
     types_of,
 )
@@ -88,15 +89,14 @@ def _if(op: Op, program: Program) -> None:
 
 def _loop(op: Op, program: Program) -> None:
     (body,) = op.regions
-    skip = op.name == "while"
     first, following = types_of(op.operands), _yielded(op)
-    if skip:
+    if op.name == "while":
         check(first[0] is following[0] is Handle.SCALAR, "needs an index as its condition")
     else:
         check(is_dim(op.attrs["count"]) and op.binds, "needs a count, and binds its counter first")
     check(types_of(body.arguments) == types_of(op.results), "has mismatched results")
-    for actual in (first, following):
-        _agree(types_of(op.results), actual[skip:], op.binds)
+    for actual in (op.operands, body.ops[-1].operands):
+        _agree(types_of(op.results), types_of(carried(op, actual)), op.binds)
 
 
 def callee(op: Op, program: Program, key: str, kind: str) -> Function:
@@ -167,12 +167,14 @@ def _bindings(op: Op, function: Function) -> list[Type]:
 def _dispatch(op: Op, program: Program) -> None:
     check(set(_kinds([*op.operands, *op.results])) <= {"T"}, "takes only tensors, never an index")
     tied = op.attrs.get("tied", ())
-    bound = types_of(op.inputs)
+    bound = types_of(op.operands)
     for result, operand in zip(op.results, tied, strict=True):
         if operand == -1:
             bound.append(result.type)
         else:
             check(operand >= 0 and bound[operand] == result.type, "has a mismatched tied result")
+    slots = range(len(op.operands))
+    check(all(slot in slots for slot in op.attrs.get("undo_operands", ())), "has a bad undo")
     if op.regions:
         (body,) = op.regions
         check_kernel(body.arguments, op.attrs)
@@ -291,3 +293,28 @@ RULES: dict[str, Rule] = {
     **_QUEUE_RULES,
     **{f"queue.{name}": rule for name, rule in _QUEUE_RULES.items()},
 }
+
+
+HOST_ATTRIBUTES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("yield", "return", "item"), ()),
+    **dict.fromkeys(("if", "while", "bind"), ("binds",)),
+    **dict.fromkeys(("global.load", "global.store"), ("name",)),
+    "for": ("binds", "count"),
+    "call": ("binds", "callee"),
+    "define": ("binds", "value"),
+    "require": ("value", "relation", "message"),
+    "host_call": ("fn",),
+}
+"""The operations here that a frontend may write, with the attributes that it may give them."""
+
+
+def first_level(op: Op) -> str:
+    """The earliest level at which a program can hold `op`."""
+    if op.name.startswith(("queue.", "fence.")) or op.name == "barrier":
+        return "hal"
+    if op.name in TENSOR_OPS:
+        return "flow" if Trait.INTERNAL in TENSOR_OPS[op.name].traits else "input"
+    if op.name in ("dispatch", "load", *STORES):
+        return "flow"
+    timed = any(map(is_time, (*op.operands, *op.results)))
+    return "input" if op.name in HOST_ATTRIBUTES and not timed else "stream"

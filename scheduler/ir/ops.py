@@ -1,7 +1,8 @@
-"""The table of tensor operations: one shape rule and one NumPy meaning each."""
+"""The table of tensor operations: their shape rules, NumPy meanings, attributes and traits."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .program import BOOL, INDEX, Array, Op, TensorType, map_attrs
 
 Attrs = Mapping[str, Any]
 Types = Sequence[TensorType]
+Rule = Callable[[Types, Attrs, TensorType], TensorType]
 
 
 class Invalid(Exception):
@@ -26,12 +28,38 @@ class OutOfRange(Exception):
         self.operand, self.index, self.size = operand, index, size
 
 
+class Trait(enum.Flag):
+    """What passes may assume of an operation."""
+
+    NONE = 0
+    POINTWISE = enum.auto()
+    """An element depends only on the operands' elements at the same index."""
+    VIEW = enum.auto()
+    """Each element is an element of the one operand."""
+    SOURCE = enum.auto()
+    """It makes a tensor out of no other, for almost nothing."""
+    IN_PLACE = enum.auto()
+    """Its result is its first operand, with some elements replaced by those of the second."""
+    UNDOABLE = enum.auto()
+    """It writes state. Its third operand holds the elements that it replaces."""
+    ALONG_AXIS = enum.auto()
+    """An element depends on the whole line through it along `axis`."""
+    CONTRACTION = enum.auto()
+    """It combines many elements for each result. A kernel holds one, and what follows pointwise."""
+    INTERNAL = enum.auto()
+    """Only passes make it, so a saved program cannot hold it."""
+
+
 @dataclass(frozen=True)
 class TensorOp:
-    rule: Callable[[Types, Attrs, TensorType], TensorType]
+    rule: Rule
     """The result's type. Where that is a free choice, the rule checks the declared one."""
     reference: Callable[[Sequence[Array], Attrs, TensorType], Any]
     """The result, given attributes and a result type whose sizes are numbers."""
+    attributes: tuple[str, ...] = ()
+    traits: Trait = Trait.NONE
+    promises: tuple[str, ...] = ()
+    """Attributes that one pass sets for a later one, and that a saved program cannot have."""
 
 
 def check(condition: object, message: str) -> None:
@@ -50,7 +78,9 @@ def _elementwise(entry: Elementwise) -> TensorOp:
         check(types[0].dtype.kind in entry.kinds, f"does not take {types[0].dtype}")
         return TensorType(types[0].shape, BOOL) if entry.predicate else types[0]
 
-    return TensorOp(rule, lambda arrays, attrs, result: entry.reference(*arrays))
+    return TensorOp(
+        rule, lambda arrays, attrs, result: entry.reference(*arrays), (), Trait.POINTWISE
+    )
 
 
 def _constant(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -155,6 +185,15 @@ def _run_update(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Ar
     target = arrays[0].copy()
     window(target, arrays[1].shape, attrs)[...] = arrays[1]
     return target
+
+
+def _undoable(rule: Rule) -> Rule:
+    def checked(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+        target, patch, replaced, *indices = types
+        check(replaced == patch, "needs the elements that it replaces")
+        return rule([target, patch, *indices], attrs, declared)
+
+    return checked
 
 
 def _concat(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -299,42 +338,75 @@ def _shape(result: TensorType) -> Any:
     return result.shape
 
 
+_BOX = ("starts", "steps", "dropped")
+
 TENSOR_OPS: dict[str, TensorOp] = {
     **{name: _elementwise(entry) for name, entry in ELEMENTWISE.items()},
-    "constant": TensorOp(_constant, lambda a, at, r: at["value"]),
-    "splat": TensorOp(_splat, lambda a, at, r: np.broadcast_to(at["value"], _shape(r))),
-    "empty": TensorOp(_empty, lambda a, at, r: np.zeros(_shape(r), r.dtype)),
-    "size": TensorOp(_size, lambda a, at, r: at["value"]),
-    "iota": TensorOp(_iota, lambda a, at, r: np.arange(*_shape(r))),
-    "cast": TensorOp(_cast, lambda a, at, r: a[0].astype(r.dtype)),
-    "where": TensorOp(_where, lambda a, at, r: np.where(*a)),
-    "broadcast": TensorOp(_broadcast, lambda a, at, r: np.broadcast_to(a[0], _shape(r))),
-    "reshape": TensorOp(_reshape, lambda a, at, r: a[0].reshape(_shape(r))),
-    "transpose": TensorOp(_transpose, lambda a, at, r: a[0].transpose(at["axes"])),
-    "slice": TensorOp(_slice, lambda a, at, r: window(a[0], r.shape, at)),
-    "update": TensorOp(_update, _run_update),
-    "concat": TensorOp(_concat, lambda a, at, r: np.concatenate(a, at["axis"])),
-    "gather": TensorOp(_gather, lambda a, at, r: a[0][positions(a[0], a[1:], at)]),
-    "scatter": TensorOp(_scatter, lambda a, at, r: scatter_into(a[0].copy(), a[1], a[2:], at)),
-    "reduce": TensorOp(_reduce, _run_reduce),
+    "clone": replace(_elementwise(ELEMENTWISE["clone"]), promises=("transfer",)),
+    "constant": TensorOp(_constant, lambda a, at, r: at["value"], ("value",)),
+    "splat": TensorOp(
+        _splat, lambda a, at, r: np.broadcast_to(at["value"], _shape(r)), ("value",), Trait.SOURCE
+    ),
+    "empty": TensorOp(_empty, lambda a, at, r: np.zeros(_shape(r), r.dtype), (), Trait.SOURCE),
+    "size": TensorOp(_size, lambda a, at, r: at["value"], ("value",), Trait.SOURCE),
+    "iota": TensorOp(_iota, lambda a, at, r: np.arange(*_shape(r)), (), Trait.SOURCE),
+    "cast": TensorOp(_cast, lambda a, at, r: a[0].astype(r.dtype), (), Trait.POINTWISE),
+    "where": TensorOp(_where, lambda a, at, r: np.where(*a), (), Trait.POINTWISE),
+    "broadcast": TensorOp(
+        _broadcast, lambda a, at, r: np.broadcast_to(a[0], _shape(r)), (), Trait.VIEW
+    ),
+    "reshape": TensorOp(_reshape, lambda a, at, r: a[0].reshape(_shape(r)), (), Trait.VIEW),
+    "transpose": TensorOp(
+        _transpose, lambda a, at, r: a[0].transpose(at["axes"]), ("axes",), Trait.VIEW
+    ),
+    "slice": TensorOp(_slice, lambda a, at, r: window(a[0], r.shape, at), _BOX, Trait.VIEW),
+    "unfold": TensorOp(_unfold, _run_unfold, ("axis", "step", "dilation"), Trait.VIEW),
+    "concat": TensorOp(_concat, lambda a, at, r: np.concatenate(a, at["axis"]), ("axis",)),
+    "gather": TensorOp(_gather, lambda a, at, r: a[0][positions(a[0], a[1:], at)], ("axes",)),
+    "update": TensorOp(_update, _run_update, _BOX, Trait.IN_PLACE),
+    "scatter": TensorOp(
+        _scatter,
+        lambda a, at, r: scatter_into(a[0].copy(), a[1], a[2:], at),
+        ("axes", "combine"),
+        Trait.IN_PLACE,
+    ),
+    "state.update": TensorOp(
+        _undoable(_update), _run_update, _BOX, Trait.IN_PLACE | Trait.UNDOABLE | Trait.INTERNAL
+    ),
+    "state.scatter": TensorOp(
+        _undoable(_scatter),
+        lambda a, at, r: scatter_into(a[0].copy(), a[1], a[3:], at),
+        ("axes", "combine"),
+        Trait.IN_PLACE | Trait.UNDOABLE | Trait.INTERNAL,
+    ),
+    "reduce": TensorOp(_reduce, _run_reduce, ("axes", "combine"), promises=("alone",)),
     "accumulate": TensorOp(
         _accumulate,
         lambda a, at, r: getattr(np, at["combine"]).accumulate(a[0], at["axis"], r.dtype),
+        ("axis", "combine"),
+        Trait.ALONG_AXIS,
     ),
     "argsort": TensorOp(
         lambda types, attrs, declared: TensorType(_along_axis(types, attrs).shape, INDEX),
         lambda a, at, r: np.argsort(a[0], at["axis"], kind="stable"),
+        ("axis",),
+        Trait.ALONG_AXIS,
     ),
-    "matmul": TensorOp(_matmul, _run_matmul),
-    "unfold": TensorOp(_unfold, _run_unfold),
+    "matmul": TensorOp(_matmul, _run_matmul, (), Trait.CONTRACTION, ("packed", "summed")),
 }
 
-POINTWISE = frozenset((*ELEMENTWISE, "cast", "where"))
-VIEWS = frozenset(("broadcast", "reshape", "transpose", "slice", "unfold"))
-SOURCES = frozenset(("splat", "empty", "size", "iota"))
-"""Operations that make a tensor out of no other, for almost nothing."""
-IN_PLACE = frozenset(("update", "scatter"))
-ALONG_AXIS = frozenset(("accumulate", "argsort"))
+
+def ops_with(trait: Trait) -> frozenset[str]:
+    return frozenset(name for name, entry in TENSOR_OPS.items() if trait in entry.traits)
+
+
+POINTWISE = ops_with(Trait.POINTWISE)
+VIEWS = ops_with(Trait.VIEW)
+SOURCES = ops_with(Trait.SOURCE)
+IN_PLACE = ops_with(Trait.IN_PLACE)
+UNDOABLE = ops_with(Trait.UNDOABLE)
+ALONG_AXIS = ops_with(Trait.ALONG_AXIS)
+CONTRACTIONS = ops_with(Trait.CONTRACTION)
 
 
 def concrete(type: TensorType, sizes: Mapping[Symbol, int]) -> TensorType:

@@ -10,8 +10,10 @@ import numpy as np
 from ...errors import CompileError
 from . import dims
 from .dims import Dim
+from .op_rules import first_level
 from .program import (
     DTYPES,
+    LEVEL_ORDER,
     MAX_RANK,
     Array,
     Block,
@@ -22,6 +24,7 @@ from .program import (
     TensorType,
     Type,
     Value,
+    walk,
 )
 from .source import verify_source
 from .verifier import VerifyError, verify
@@ -59,7 +62,7 @@ class Token(NamedTuple):
 
 
 def parse(text: str, source: str = "<text>") -> Program:
-    """Read and verify a program of any stage. Each weight gets a stand-in of zeros."""
+    """Read and verify a program of any level. Each weight gets a stand-in of zeros."""
     return Parser(text, source).program()
 
 
@@ -176,6 +179,9 @@ class Parser:
                 attrs = self._attrs()
                 function = Function(name, start.text, self._block(arguments), attrs)
                 self._starts[program.add(function)] = start
+        # The text does not say, so it is the earliest level that has all of its operations.
+        levels = (first_level(op) for f in program.functions.values() for op in walk(f.body))
+        program.level = max(levels, key=LEVEL_ORDER.index, default="input")
         return program
 
     def _weight(self, name: str, start: Token) -> Array:
@@ -293,7 +299,8 @@ class Parser:
         dtype, shape = self._static_type()
 
         def item() -> Any:
-            sign, token = "-" * self._accept("-"), self._next
+            sign = "-" if self._accept("-") else ""
+            token = self._next
             if token.kind not in ("number", "word"):
                 raise self._unexpected("a number")
             self._advance()
@@ -310,7 +317,9 @@ class Parser:
     def _dim(self) -> Dim:
         parts = [-self._term() if self._accept("-") else self._term()]
         while self._next.text in ("+", "-"):
-            parts.append(self._term() if self._accept("+") else self._accept("-") * -self._term())
+            sign = 1 if self._next.text == "+" else -1
+            self._advance()
+            parts.append(sign * self._term())
         return parts[0] if len(parts) == 1 else dims.total(parts)
 
     def _term(self) -> Dim:

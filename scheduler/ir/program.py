@@ -25,6 +25,8 @@ DTYPES: dict[str, DType] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, INDEX, BYTE = DTYPES["bool"], DTYPES["i64"], DTYPES["u8"]
 MAX_RANK = 32
+LEVEL_ORDER = ("input", "flow", "stream", "hal")
+"""Tensor operations; dispatches; regions and timepoints; command buffers and fences."""
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,6 @@ class Op:
         (result,) = self.results
         return result
 
-    @property
-    def inputs(self) -> list[Value]:
-        """The operands, without the last `journal` of them, which only have to exist by now."""
-        return self.operands[: len(self.operands) - self.attrs.get("journal", 0)]
-
     def add_result(self, type: Type) -> Value:
         self.results.append(Value(type, self))
         return self.results[-1]
@@ -162,6 +159,8 @@ class Program:
     functions: dict[str, Function] = field(default_factory=dict)
     globals: dict[str, Array | None] = field(default_factory=dict)
     """The first value of each state variable. None declares a timepoint alone."""
+    level: str = "input"
+    """How far along `LEVEL_ORDER` it is. Old pickles lack it, and get this default."""
 
     def add(self, function: Function) -> Function:
         self.functions[function.name] = function
@@ -180,7 +179,7 @@ class Program:
             name: Function(name, function.kind, copy_block(function.body, {}), dict(function.attrs))
             for name, function in self.functions.items()
         }
-        return Program(functions, dict(self.globals))
+        return Program(functions, dict(self.globals), self.level)
 
 
 CONTROL = ("if", "while", "for")
@@ -326,6 +325,14 @@ def bind_shapes(formal: Iterable[Type], actual: Iterable[Type]) -> dict[Symbol, 
 
 def types_of(values: Iterable[Value]) -> list[Type]:
     return [value.type for value in values]
+
+
+def carried(op: Op, values: list[Value]) -> list[Value]:
+    """Of the operands of a loop, or of what a region yields, those that become results.
+
+    A `while` has its condition in front of them.
+    """
+    return values[1:] if op.name == "while" else values
 
 
 def signature_symbols(function: Function) -> list[Symbol]:

@@ -5,10 +5,9 @@ Together with the pass that guards symbolic sizes, they keep every kernel inside
 
 from . import dims
 from .dims import MAX_WORD, Symbol
-from .op_rules import TERMINATORS, is_time
+from .op_rules import HOST_ATTRIBUTES, first_level
 from .ops import TENSOR_OPS, Invalid, check
 from .program import (
-    CONTROL,
     Function,
     Op,
     Program,
@@ -21,18 +20,8 @@ from .program import (
 )
 from .verifier import VerifyError
 
-_BINDERS = (*CONTROL, "call", "define", "bind")
 _COMPUTING = ("for", "define")
 _GLOBAL = ("global.load", "global.store")
-_HOST = ("require", "item", "host_call")
-_ALLOWED = frozenset((*TENSOR_OPS, *_BINDERS, *TERMINATORS, *_GLOBAL, *_HOST))
-_ATTRIBUTES = frozenset(
-    (
-        *("value", "axis", "axes", "combine", "starts", "steps", "dropped", "step", "dilation"),
-        *("binds", "count", "callee", "name", "relation", "message", "fn"),
-    )
-)
-"""Any other is a promise from one pass to a later one, which a file must not be able to make."""
 
 
 def verify_source(program: Program) -> None:
@@ -75,19 +64,20 @@ def _check_head(function: Function) -> None:
 
 
 def _check_op(op: Op, program: Program) -> None:
-    check(op.name in _ALLOWED, "cannot be part of a saved program")
-    check(not any(map(is_time, (*op.operands, *op.results))), "has been scheduled already")
-    check(_ATTRIBUTES.issuperset(op.attrs), "has an attribute that only the scheduler may set")
-    check("binds" not in op.attrs or op.name in _BINDERS, "cannot bind a size")
+    check(first_level(op) == "input", "cannot be part of a saved program")
+    allowed = TENSOR_OPS[op.name].attributes if op.name in TENSOR_OPS else HOST_ATTRIBUTES[op.name]
+    check("binds" not in op.attrs or "binds" in allowed, "cannot bind a size")
+    # Any other could be a promise from one pass to a later one, which a file must not make.
+    check(set(op.attrs) <= set(allowed), "has an attribute that only the scheduler may set")
     _check_names(op.binds)
     if op.name in TENSOR_OPS:
         check(all(map(_fits_word, op.attrs.values())), "has a number of more than 64 bits")
     if "dropped" in op.attrs:
-        rank = len(op.operands[0].shape) if op.name in ("slice", "update") else 0
+        rank = len(op.operands[0].shape)
         dropped = op.attrs["dropped"]
         check(isinstance(dropped, tuple), "has a bad `dropped`")
         check(dropped == tuple(a for a in range(rank) if a in dropped), "has a bad `dropped`")
-    if op.name in _BINDERS:
+    if "binds" in allowed:
         _check_binds(op)
     if op.name == "call":
         _check_learnt(op, program.functions[op.attrs["callee"]])
@@ -107,7 +97,7 @@ def _check_binds(op: Op) -> None:
     if op.name in ("define", "bind"):
         return
     types = types_of(op.results)
-    learnt = set(op.binds[op.name == "for" :])
+    learnt = set(op.binds[1:] if op.name == "for" else op.binds)
     check(learnt <= bind_shapes(types, types).keys(), "binds a size that none of its results has")
     shapes = (result.shape for result in op.results if result.is_tensor)
     used = {name for shape in shapes for size in shape for name in dims.symbols(size)}

@@ -3,9 +3,19 @@
 from ...errors import CompileError
 from . import dims
 from .dims import Symbol
-from .op_rules import RULES, STORES, TERMINATORS, check_kernel
+from .op_rules import RULES, STORES, TERMINATORS, check_kernel, first_level
 from .ops import TENSOR_OPS, Invalid, check
-from .program import Block, Function, Op, Program, Value, dims_of, signature_symbols, walk
+from .program import (
+    LEVEL_ORDER,
+    Block,
+    Function,
+    Op,
+    Program,
+    Value,
+    dims_of,
+    signature_symbols,
+    walk,
+)
 
 # A rule that meets a missing attribute, or one of the wrong type, raises one of these.
 _MALFORMED = (KeyError, IndexError, ValueError, TypeError, AttributeError, AssertionError)
@@ -30,18 +40,18 @@ def _explain(error: Exception) -> str:
 
 
 def verify(program: Program) -> None:
-    signatures = {}
+    heads = {}
     for function in program.functions.values():
         try:
-            signatures[function] = _signature(function)
+            heads[function] = _check_head(function)
         except _BROKEN as error:
             raise VerifyError(function, _explain(error)) from None
-    for function, sizes in signatures.items():
+    for function, sizes in heads.items():
         _Verifier(program, function, sizes).block(function.body, set(), set(sizes))
     callees_first(program)
 
 
-def _signature(function: Function) -> list[Symbol]:
+def _check_head(function: Function) -> list[Symbol]:
     """Check the head of `function`, and return the symbols that it defines."""
     body = function.body
     if function.kind in ("public", "private"):
@@ -84,6 +94,9 @@ class _Verifier:
 
     def _op(self, op: Op, block: Block, values: set[Value], sizes: set[Symbol]) -> None:
         check(op.name in TENSOR_OPS or op.name in RULES, "is not an operation")
+        level = self._program.level
+        early = LEVEL_ORDER.index(level) < LEVEL_ORDER.index(first_level(op))
+        check(not early, f"cannot be part of a program at the level {level!r}")
         check(
             all(operand in values for operand in op.operands), "uses a value that is not in scope"
         )
@@ -102,7 +115,7 @@ class _Verifier:
             RULES[op.name](op, self._program)
         else:
             declared = op.result.tensor
-            expected = TENSOR_OPS[op.name].rule([v.tensor for v in op.inputs], op.attrs, declared)
+            expected = TENSOR_OPS[op.name].rule([v.tensor for v in op.operands], op.attrs, declared)
             check(expected == declared and not op.regions, f"gives {expected}, not {declared}")
         if op.name == "dispatch" and op.regions:
             _check_access(op.regions[0], op.attrs["access"])

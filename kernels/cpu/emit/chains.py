@@ -53,4 +53,4 @@ def _stage_elements(
 ) -> Elements:
     addresses = [bases[operand] for operand in stage.operands]
     sizes = [outer.number(size) for size in stage.attrs["sizes"]]
-    return Elements(outer.code, executable, outer.lanes, outer.context, addresses, sizes)
+    return Elements(outer.code, executable, outer.vector_width, outer.context, addresses, sizes)

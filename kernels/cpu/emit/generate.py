@@ -38,7 +38,7 @@ def write_kernel(executable: Function, functions: Functions, target: Target) -> 
 
     def elements_of(launch: Register) -> Elements:
         context = Context(launch, arguments, scratch)
-        return Elements(code, executable, target.lanes, context, *context.read(executable))
+        return Elements(code, executable, target.vector_width, context, *context.read(executable))
 
     def matmul_of(executable: Function) -> Matmul:
         kind = Winograd if executable.attrs.get("winograd") else Matmul

@@ -60,8 +60,8 @@ def write_rows(
     rows, columns = dims.product(shape[:split]), dims.product(shape[split:])
     plan = _Plan(executable)
     few = isinstance(columns, int) and columns <= FEW_COLUMNS
-    lanes = elements.lanes if plan.vectorises and not few else 0
-    whole = lanes > 0 and dims.divide_exactly(columns, lanes) is not None
+    vector_width = elements.vector_width if plan.vectorises and not few else 0
+    whole = vector_width > 0 and dims.divide_exactly(columns, vector_width) is not None
     first, stop = part or (elements.code.constant(0), elements.number(columns))
 
     with elements.loop(top, bottom, rows) as row:
@@ -69,7 +69,7 @@ def write_rows(
         start = loop_index(shape, split, row, 0)
         for op, at in plan.per_row:
             elements.element(op.result, plan.instantiate(at, start))
-        for column in elements.vector_loop(first, stop, columns, lanes, whole):
+        for column in elements.vector_loop(first, stop, columns, vector_width, whole):
             index = loop_index(shape, split, row, column)
             if stash:
                 stash.only = index

@@ -135,11 +135,15 @@ class Matmul:
 
     def _widen_rows(self, count: Register, depth: int) -> None:
         """Replace each listed row of bytes by a copy in 16 bits."""
-        code, listed, lanes = self._code, self._scratch + ROWS, self._target.vector_bytes // 2
-        whole = depth - depth % lanes
+        code, listed, vector_width = (
+            self._code,
+            self._scratch + ROWS,
+            self._target.vector_bytes // 2,
+        )
+        whole = depth - depth % vector_width
         with code.loop(0, count) as slot:
             row, copy = listed[slot], self._scratch + _WIDENED + slot * (2 * depth)
-            for start, stop, step in ((0, whole, lanes), (whole, depth, 4)):
+            for start, stop, step in ((0, whole, vector_width), (whole, depth, 4)):
                 with code.loop(start, stop, step) as k:
                     (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
             listed[slot] = copy
@@ -249,10 +253,10 @@ class Matmul:
     def _finish_row(
         self, elements: Elements, row: Index, left: Register, right: Register, guard: Guard = ()
     ) -> None:
-        body, lanes = self._executable.body, elements.lanes
+        body, vector_width = self._executable.body, elements.vector_width
         space, order = iteration_space(body)
-        whole = dims.divide_exactly(self._columns, lanes) is not None
-        for column in elements.vector_loop(left, right, self._columns, lanes, whole):
+        whole = dims.divide_exactly(self._columns, vector_width) is not None
+        for column in elements.vector_loop(left, right, self._columns, vector_width, whole):
             positions = (at for at, _ in long_axes((*row, column), self._result.shape))
             index = tuple(0 if size == 1 else next(positions) for size in space.shape)
             value = elements.element(space, index, guard)
@@ -270,30 +274,32 @@ class Matmul:
         """Copy lines `start` to `stop` of some columns of the right operand into the strip."""
         code, operand, size = self._code, self._right, self._size
         depth, batch = operand.shape[-2], batch[: len(operand.shape) - 2]
-        lanes, kind = self._target.vector_bytes // size, kind_of(operand.dtype)
+        vector_width, kind = self._target.vector_bytes // size, kind_of(operand.dtype)
         strip = self._scratch + _STRIP
 
         def read(k: Dim, column: Dim) -> Register:
-            return elements.element(operand, (*batch, k, column)).widen(lanes)
+            return elements.element(operand, (*batch, k, column)).widen(vector_width)
 
         def place(k: Register, column: Register) -> Register:
             return strip + ((k - start) * self._width + column - left) * size
 
         if not self._is_transposed():
-            whole = dims.divide_exactly(self._columns, lanes) is not None
+            whole = dims.divide_exactly(self._columns, vector_width) is not None
             with elements.loop(start, stop, depth) as k:
-                for column in elements.vector_loop(left, right, self._columns, lanes, whole):
+                for column in elements.vector_loop(left, right, self._columns, vector_width, whole):
                     place(elements.number(k), elements.number(column, True)).store(read(k, column))
             return
 
-        square, line = self._scratch + _SQUARE, lanes * size
-        whole = dims.divide_exactly(depth, lanes) is not None
-        with code.loop(left, right, lanes) as first, elements.nested():
-            for k in elements.vector_loop(start, stop, depth, lanes, whole):
-                with code.loop(0, lanes) as lane, elements.nested():
-                    column = elements.bind((first + lane).min(right - 1), self._columns)
-                    (square + lane * line).store(read(k, column))
-                vectors = _transpose([(square + n * line).load(kind, lanes) for n in range(lanes)])
+        square, line = self._scratch + _SQUARE, vector_width * size
+        whole = dims.divide_exactly(depth, vector_width) is not None
+        with code.loop(left, right, vector_width) as first, elements.nested():
+            for k in elements.vector_loop(start, stop, depth, vector_width, whole):
+                with code.loop(0, vector_width) as offset, elements.nested():
+                    column = elements.bind((first + offset).min(right - 1), self._columns)
+                    (square + offset * line).store(read(k, column))
+                vectors = _transpose(
+                    [(square + n * line).load(kind, vector_width) for n in range(vector_width)]
+                )
                 for number, vector in enumerate(vectors):
                     place(elements.number(k, True) + number, first).store(vector)
 

@@ -46,8 +46,8 @@ def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
     if dtype == np.int8 and target.quad_product is None:
         dtype = np.dtype(np.int16)
-    lanes = target.vector_bytes // max(dtype.itemsize, 4)
-    widths = (n * lanes for n in range(1, target.tile[1] + 1))
+    vector_width = target.vector_bytes // max(dtype.itemsize, 4)
+    widths = (n * vector_width for n in range(1, target.tile[1] + 1))
     return Strip(dtype, max(width for width in widths if panel % width == 0))
 
 
@@ -84,8 +84,8 @@ def write_multiply(kind: Strip, target: Target) -> str:
     """
     code = Code()
     height = target.tile[0]
-    lanes = target.vector_bytes // kind.element.itemsize
-    full = kind.width // lanes
+    vector_width = target.vector_bytes // kind.element.itemsize
+    full = kind.width // vector_width
     shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
     shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
     for shape in shapes:
@@ -94,7 +94,7 @@ def write_multiply(kind: Strip, target: Target) -> str:
     with code.function(kind.symbol, 12) as parameters:
         addresses, count, skip, runs, gap, strip, depth, columns, sums, pitch = parameters[:-2]
         resume, cold = parameters[-2:]
-        needed = (columns + (lanes - 1)) // lanes
+        needed = (columns + (vector_width - 1)) // vector_width
         tiles = ((count + (height - 1)) // height).max(1)
         # Even tiles: 6 + 6 rows are faster than 8 + 4.
         least, extra = count // tiles, count % tiles
@@ -123,16 +123,21 @@ class _Tile:
         self._code, self._strip, self._target = code, kind, target
         self._height, self._width, self._spacing = height, width, spacing
         self._kind = kind_of(kind.element)
-        self._lanes = target.vector_bytes // kind.element.itemsize
+        self._vector_width = target.vector_bytes // kind.element.itemsize
 
     def write(self, *parameters: Register) -> None:
         addresses, skip, runs, gap, strip, depth, sums, pitch, resume, ahead, pace = parameters
-        code, kind, lanes, step = self._code, self._kind, self._lanes, self._target.vector_bytes
+        code, kind, vector_width, step = (
+            self._code,
+            self._kind,
+            self._vector_width,
+            self._target.vector_bytes,
+        )
         cells = [(row, column) for row in range(self._height) for column in range(self._width)]
-        totals = {cell: code.variable(code.constant(0, kind, lanes)) for cell in cells}
+        totals = {cell: code.variable(code.constant(0, kind, vector_width)) for cell in cells}
         with code.when(resume.differs(0)):
             for (row, column), total in totals.items():
-                total.set((sums + pitch * row + column * step).load(kind, lanes))
+                total.set((sums + pitch * row + column * step).load(kind, vector_width))
 
         # Counting costs instructions that a core shared with another thread cannot spare.
         line = self._strip.line_bytes
@@ -163,18 +168,23 @@ class _Tile:
         totals: dict[tuple[int, int], Variable],
     ) -> None:
         """Add the products for line `k + n`."""
-        code, kind, lanes, width = self._code, self._kind, self._lanes, self._strip.width
+        code, kind, vector_width, width = (
+            self._code,
+            self._kind,
+            self._vector_width,
+            self._strip.width,
+        )
 
         def element(start: Register, position: Register, offset: int) -> Register:
             base = code.emit("ptr", 0, f"getelementptr {kind}, {start}, {position}")
             return code.emit("ptr", 0, f"getelementptr {kind}, {base}, i64 {offset}")
 
         right = [
-            element(strip, k * width, n * width + column * lanes).load(kind, lanes)
+            element(strip, k * width, n * width + column * vector_width).load(kind, vector_width)
             for column in range(self._width)
         ]
         for row, start in enumerate(rows):
-            left = element(start, k, n).load(kind).widen(lanes)
+            left = element(start, k, n).load(kind).widen(vector_width)
             for column in range(self._width):
                 total = totals[row, column]
                 total.set(self._multiply_add(left, right[column], total.get()))
@@ -184,17 +194,21 @@ class _Tile:
             return left.intrinsic("fmuladd", right, total)
         if self._strip.dtype.itemsize >= 4:
             return left * right + total
-        code, lanes = self._code, self._lanes
+        code, vector_width = self._code, self._vector_width
         if self._strip.dtype == np.int8:
             assert self._target.quad_product is not None
-            return code.call(self._target.quad_product, "i32", total, left, right, lanes=lanes)
+            return code.call(
+                self._target.quad_product, "i32", total, left, right, vector_width=vector_width
+            )
         if (name := self._target.pair_product) is None:
             low = ((left << 16) >> 16) * ((right << 16) >> 16)
             return total + low + (left >> 16) * (right >> 16)
         halves = [
-            code.emit("i16", 2 * lanes, f"bitcast {each} to <{2 * lanes} x i16>")
+            code.emit("i16", 2 * vector_width, f"bitcast {each} to <{2 * vector_width} x i16>")
             for each in (left, right)
         ]
-        summed = total + code.call(name, "i32", *halves, lanes=lanes)
+        summed = total + code.call(name, "i32", *halves, vector_width=vector_width)
         # Left alone, LLVM regroups integer sums in a way that runs out of registers.
-        return code.emit("i32", lanes, f'call {summed.type} asm sideeffect "", "=v,0"({summed})')
+        return code.emit(
+            "i32", vector_width, f'call {summed.type} asm sideeffect "", "=v,0"({summed})'
+        )

@@ -124,13 +124,15 @@ class Winograd(Matmul):
             first, side = 2 * tile[axis], self._leading[axis]
             return [(first, 0), (first, 1), (first, 2), (dims.minimum(first + 1, side - 1), 2)]
 
-        lanes = self._target.lanes
+        vector_width = self._target.vector_width
         sources = [
             [elements.address(self._left, (*tile[:-2], y, x, i, j, 0)) for x, j in reach(-1)]
             for y, i in reach(-2)
         ]
-        with self._code.loop(0, 4 * block, 4 * lanes) as offset:
-            square = [[(s + channel * 4 + offset).load("float", lanes) for s in r] for r in sources]
+        with self._code.loop(0, 4 * block, 4 * vector_width) as offset:
+            square = [
+                [(s + channel * 4 + offset).load("float", vector_width) for s in r] for r in sources
+            ]
             mixed = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)
             for number, value in enumerate(mixed):
                 (target + plane * number + offset).store(value)
@@ -144,9 +146,13 @@ class Winograd(Matmul):
         left: Register,
         right: Register,
     ) -> None:
-        code, lanes, results = self._code, self._target.lanes, self._scratch + _RESULTS
-        with code.loop(0, (right - left) * 4, 4 * lanes) as offset:
-            loaded = [(sums + plane * n + offset).load("float", lanes) for n in range(16)]
+        code, vector_width, results = (
+            self._code,
+            self._target.vector_width,
+            self._scratch + _RESULTS,
+        )
+        with code.loop(0, (right - left) * 4, 4 * vector_width) as offset:
+            loaded = [(sums + plane * n + offset).load("float", vector_width) for n in range(16)]
             square = [loaded[start : start + 4] for start in range(0, 16, 4)]
             mixed = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], square)
             for (row, column), value in zip(product((0, 1), repeat=2), mixed, strict=True):

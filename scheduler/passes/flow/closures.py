@@ -1,7 +1,7 @@
 """Trims what each dispatch region binds."""
 
 from ...ir.op_rules import STORES
-from ...ir.program import Op, Program, Value, replace_uses, walk
+from ...ir.program import Op, Program, Value, replace_uses, resolve, walk
 from .prune import remove_dead
 
 
@@ -16,7 +16,7 @@ def simplify_closures(program: Program) -> None:
 
 def _simplify(op: Op, used: set[Value]) -> None:
     (body,) = op.regions
-    inputs, tied = op.inputs, op.attrs["tied"]
+    inputs, tied = op.operands, op.attrs["tied"]
     fresh = iter(body.arguments[len(inputs) :])
     outputs = [next(fresh) if slot == -1 else body.arguments[slot] for slot in tied]
     loaded = {each.operands[0] for each in body.ops if each.name == "load"}
@@ -44,11 +44,16 @@ def _simplify(op: Op, used: set[Value]) -> None:
     remove_dead(body)
 
     loaded = {each.operands[0] for each in body.ops if each.name == "load"}
-    kept = {b: v for b, v in zip(body.arguments, inputs, strict=False) if b in loaded | written}
+    for_undo = [resolve(body.arguments[slot], same) for slot in op.attrs.get("undo_operands", ())]
+    needed = {*loaded, *written, *for_undo}
+    kept = {b: v for b, v in zip(body.arguments, inputs, strict=False) if b in needed}
+    if for_undo:
+        op.attrs["undo_operands"] = tuple(map(list(kept).index, for_undo))
     body.arguments = [*kept, *(binding for binding in results.values() if binding not in kept)]
-    op.operands = [*kept.values(), *op.operands[len(inputs) :]]
+    op.operands = list(kept.values())
     op.results = list(results)
     op.attrs["tied"] = tuple(list(kept).index(b) if b in kept else -1 for b in results.values())
     op.attrs["access"] = tuple(
-        "read" * (binding in loaded) + "write" * (binding in written) for binding in body.arguments
+        "read" if binding not in written else "readwrite" if binding in loaded else "write"
+        for binding in body.arguments
     )

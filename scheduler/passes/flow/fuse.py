@@ -21,12 +21,13 @@ from ...ir.indexing import (
     under_views,
     variables,
 )
-from ...ir.ops import ALONG_AXIS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS
+from ...ir.ops import ALONG_AXIS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS, UNDOABLE
 from ...ir.program import Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
 
 MAX_MEMBERS = 96
 MAX_REPEATS = 4
 """How many different elements of one value a kernel may compute for one element of its result."""
+_SCATTERS = ("scatter", "state.scatter")
 
 
 def fuse(program: Program, enabled: bool = True) -> None:
@@ -49,6 +50,17 @@ class _Region:
         self.index = variables("i", self.space.shape)
         self.outer = symbols_in(self.index[: last_long_axis(self.space.shape) or 0])
         self.every = symbols_in(self.index)
+
+
+def _written_from(write: Op) -> list[Value]:
+    """The patch of an in-place write, and its indices."""
+    first_index = 3 if write.name in UNDOABLE else 2
+    return [write.operands[1], *write.operands[first_index:]]
+
+
+def _kept_for_undo(write: Op) -> list[Value]:
+    """The elements that a write to state replaces, and its indices."""
+    return write.operands[2:] if write.name in UNDOABLE else []
 
 
 def _is_source(op: Op) -> bool:
@@ -101,9 +113,9 @@ class _Fusion:
     def _open(self, op: Op, position: int) -> _Region:
         if op.name in IN_PLACE:
             region = _Region(op, position, op.operands[1])
-            self._stored.update((op.operands[0], *op.operands[len(op.inputs) :]))
+            self._stored.update((op.operands[0], *_kept_for_undo(op)))
             self._overwritten[under_views(op.operands[0])] = position
-            for operand in op.inputs[1:]:
+            for operand in _written_from(op):
                 self._need(operand, region, region.index)
         elif op.name == "transpose" and op.operands[0] in self._epilogue:
             region = _Region(op, position, op.operands[0], [op])
@@ -158,7 +170,7 @@ class _Fusion:
             aligned = long_axes(index, op.result.shape) == long_axes(
                 region.index, region.space.shape
             )
-            return aligned and not region.reduces and region.root.name != "scatter"
+            return aligned and not region.reduces and region.root.name not in _SCATTERS
         if op.name not in POINTWISE and op.name not in ("gather", "concat"):
             return False
         if op.name == "gather" and op.result in self._narrowed:
@@ -211,15 +223,17 @@ def _dispatch(region: _Region) -> Op:
 
     attrs: dict[str, Any] = {}
     if root.name in IN_PLACE:
-        sources = [read(operand) for operand in root.inputs[1:]]
-        where = {key: attr for key, attr in root.attrs.items() if key != "journal"}
-        name = "store" if root.name == "update" else "store.scatter"
-        store = Op(name, [bind(root.operands[0]), *sources], (), where, location=root.location)
-        attrs.update(
-            tied=(len(operands) - 1,), access=(*["read"] * (len(operands) - 1), "readwrite")
-        )
-        if "journal" in root.attrs:
-            attrs.update(journal=root.attrs["journal"], undo=tuple(where.items()))
+        sources = [read(operand) for operand in _written_from(root)]
+        name = "store.scatter" if root.name in _SCATTERS else "store"
+        store = Op(name, [bind(root.operands[0]), *sources], (), root.attrs, location=root.location)
+        target = len(operands) - 1
+        for value in _kept_for_undo(root):
+            bind(value)
+        access = ("readwrite" if slot == target else "read" for slot in range(len(operands)))
+        attrs.update(tied=(target,), access=tuple(access))
+        if root.name in UNDOABLE:
+            slots = tuple(range(target, len(operands)))
+            attrs.update(undo=tuple(root.attrs.items()), undo_operands=slots)
     else:
         body.arguments.append(Value(root.result.type))
         store = Op("store", [body.arguments[-1], inside[root.result]], (), _whole(root.result))
@@ -227,7 +241,6 @@ def _dispatch(region: _Region) -> Op:
     if root.attrs.get("transfer"):
         attrs["transfer"] = True
     body.ops.append(store)
-    operands += root.operands[len(root.inputs) :]
     return Op("dispatch", operands, (), attrs, [body], root.location).adopt(root.results)
 
 

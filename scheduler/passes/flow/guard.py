@@ -109,7 +109,8 @@ class _Guard:
         )
         for size, count, start, step in spans:
             if (start, count, step) != (0, size, 1):
-                low, high = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+                last = start + (count - 1) * step
+                low, high = (start, last) if step > 0 else (last, start)
                 yield from self._unless_empty(count, low)
                 yield from self._unless_empty(count, size - 1 - high)
 

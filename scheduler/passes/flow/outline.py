@@ -20,7 +20,7 @@ def outline(program: Program) -> None:
 
 def _outline(op: Op, program: Program, known: dict[str, str], names: dict[Value, str]) -> None:
     body = op.regions.pop()
-    bound = dict(zip(body.arguments, op.inputs, strict=False))
+    bound = dict(zip(body.arguments, op.operands, strict=False))
     checks = tuple(
         _describe(each, index, bound, names) for each in body.ops for index in checked_indices(each)
     )

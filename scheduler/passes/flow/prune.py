@@ -1,7 +1,7 @@
 """Removes what nothing uses, and loop variables that never change."""
 
 from ...ir.ops import TENSOR_OPS
-from ...ir.program import LOOPS, Block, Op, Program, Value, replace_uses, resolve, walk
+from ...ir.program import LOOPS, Block, Op, Program, Value, carried, replace_uses, resolve, walk
 
 PURE = frozenset(
     (
@@ -24,8 +24,8 @@ def prune(program: Program) -> None:
 
 def _drop_invariants(loop: Op, replacements: dict[Value, Value]) -> None:
     (body,) = loop.regions
-    skip = loop.name == "while"
     following = body.ops[-1].operands
+    skip = len(following) - len(carried(loop, following))
     for slot in reversed(range(len(loop.results))):
         first, argument = loop.operands[slot + skip], body.arguments[slot]
         if (

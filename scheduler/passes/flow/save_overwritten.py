@@ -1,7 +1,7 @@
 """Saves what an in-place write to state overwrites, so that a call which fails can be undone."""
 
 from ...ir.ops import IN_PLACE
-from ...ir.program import CONTROL, LOOPS, Block, Op, Program, Value
+from ...ir.program import CONTROL, LOOPS, Block, Op, Program, Value, carried
 
 
 def save_overwritten(program: Program) -> None:
@@ -9,7 +9,7 @@ def save_overwritten(program: Program) -> None:
         state: set[Value] = set()
         while _spread(function.body, state):
             pass
-        _journal(function.body, state)
+        _save(function.body, state)
 
 
 def _spread(block: Block, state: set[Value]) -> bool:
@@ -21,11 +21,10 @@ def _spread(block: Block, state: set[Value]) -> bool:
         elif op.name in (*IN_PLACE, "reshape") and op.operands[0] in state:
             state.add(op.result)
         elif op.name in CONTROL:
-            skip = op.name == "while"
             for region in op.regions:
-                sources = [region.ops[-1].operands[skip:]]
+                sources = [carried(op, region.ops[-1].operands)]
                 if op.name in LOOPS:
-                    sources.append(op.operands[skip:])
+                    sources.append(carried(op, op.operands))
                     state.update(
                         a for a, v in zip(region.arguments, sources[1], strict=True) if v in state
                     )
@@ -36,19 +35,18 @@ def _spread(block: Block, state: set[Value]) -> bool:
     return len(state) > before
 
 
-def _journal(block: Block, state: set[Value]) -> None:
+def _save(block: Block, state: set[Value]) -> None:
     ops = []
     for op in block.ops:
         for region in op.regions:
-            _journal(region, state)
+            _save(region, state)
         if op.name in IN_PLACE and op.operands[0] in state:
             target, patch, *indices = op.operands
             attrs = {key: attr for key, attr in op.attrs.items() if key != "combine"}
             name = "slice" if op.name == "update" else "gather"
             ops.append(Op(name, [target, *indices], [patch.type], attrs, location=op.location))
             kept = [ops[-1].result, *indices]
-            # Fusion turns these into operands that the write's kernel does not bind.
-            op.attrs["journal"] = len(kept)
+            op.name, op.operands = f"state.{op.name}", [target, patch]
             for value in kept:
                 ops.append(Op("clone", [value], [value.type], location=op.location))
                 op.operands.append(ops[-1].result)

@@ -66,9 +66,10 @@ def _record(execute: Op, function: Function, program: Program) -> None:
     for op in region.ops[:-1]:
         if members(op):
             barriers += 1
-            body.ops += [Op("barrier")] * bool(barriers)
+            if barriers:
+                body.ops.append(Op("barrier"))
         body.ops += members(op) or [op]
-        undo += [_undo(each, barriers, body) for each in members(op) if "journal" in each.attrs]
+        undo += [_undo(each, barriers, body) for each in members(op) if "undo" in each.attrs]
     sizes = tuple(name.dim for name in symbols_of([Op("", body.arguments), *body.ops]))
     dispatches = [op for op in walk(body) if op.name == "dispatch"]
     attrs = {
@@ -83,10 +84,8 @@ def _record(execute: Op, function: Function, program: Program) -> None:
 
 def _undo(dispatch: Op, wave: int, body: Block) -> tuple[object, ...]:
     """How to take back a write to state: after which wave, with which bindings, to which place."""
-    values = dispatch.operands[len(dispatch.inputs) - 1 :]
-    dispatch.operands = dispatch.inputs
+    values = [dispatch.operands[slot] for slot in dispatch.attrs.pop("undo_operands")]
     place = dispatch.attrs.pop("undo")
-    del dispatch.attrs["journal"]
     bindings = [value if value.op is None else value.op.operands[0] for value in values]
     slots = tuple(body.arguments.index(binding) for binding in bindings)
     return (wave, slots, values[0].shape, values[1].shape, str(values[0].dtype), place)

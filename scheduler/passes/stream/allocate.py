@@ -86,8 +86,9 @@ class _Region:
         lifetimes = [Lifetime(v.tensor.nbytes, *self._spans[v]) for v in temporaries]
         offsets, nbytes = lay_out(lifetimes, self._name)
 
-        types = [*types_of(own), *[TensorType((nbytes,), BYTE)] * bool(temporaries)]
-        pooled = (*[False] * len(own), *[True] * bool(temporaries))
+        slab = [TensorType((nbytes,), BYTE)] if temporaries else []
+        types = [*types_of(own), *slab]
+        pooled = (False,) * len(own) + (True,) * len(slab)
         if types:
             alloca = Op("alloca", [wait], [*types, TIMEPOINT], {"pooled": pooled})
             self._before.append(alloca)
@@ -131,12 +132,10 @@ class _Region:
             for op in members(wave):
                 tied = op.attrs.pop("tied")
                 fresh = [result for result, slot in zip(op.results, tied, strict=True) if slot < 0]
-                inputs, journal = op.inputs, op.operands[len(op.inputs) :]
-                if journal and self._memory(op.result) in self._spans:
+                if "undo" in op.attrs and self._memory(op.result) in self._spans:
                     # It writes a copy that this region made, so there is nothing to undo.
-                    journal = []
-                    del op.attrs["journal"], op.attrs["undo"]
-                op.operands = [view(value) for value in (*inputs, *fresh, *journal)]
+                    del op.attrs["undo"], op.attrs["undo_operands"]
+                op.operands = [view(value) for value in (*op.operands, *fresh)]
                 op.results = []
             if wave.name == "wave":
                 wave.results, wave.regions[0].ops[-1].operands = [], []

@@ -97,7 +97,8 @@ def _region(dispatches: list[Op], slot: int, users: dict[Value, set[int]]) -> Op
         writes += overwritten(dispatch)
         body.ops.append(copy_op(dispatch, inside))
         # What undoes a write to state must outlive the region.
-        escaping.update(dict.fromkeys(dispatch.operands[len(dispatch.inputs) :]))
+        for_undo = dispatch.attrs.get("undo_operands", ())[1:]
+        escaping.update((dispatch.operands[at], None) for at in for_undo)
         escaping.update((r, None) for r in dispatch.results if users.get(r, {slot}) != {slot})
     results = [value for value in escaping if inside[value].op is not None]
     body.ops.append(Op("yield", [inside[value] for value in results]))
