@@ -1,5 +1,14 @@
 """NumPy's functions for traced values. Importing this registers them."""
 
-from . import arranging, products, reductions, selecting, statistics, subscripts, ufuncs
+from . import arranging, products, reductions, searching, selecting, statistics, subscripts, ufuncs
 
-__all__ = ["arranging", "products", "reductions", "selecting", "statistics", "subscripts", "ufuncs"]
+__all__ = [
+    "arranging",
+    "products",
+    "reductions",
+    "searching",
+    "selecting",
+    "statistics",
+    "subscripts",
+    "ufuncs",
+]

@@ -9,7 +9,7 @@ import onnx
 from ...errors import CompileError
 from .node import OPERATORS
 from .reading import nested_nodes, subgraphs
-from .schemas import domain_of, opsets_of, schema_of
+from .schemas import domain_of, name_of, opsets_of, schema_of
 
 OLDEST_OPSET = 7
 MAX_NODES = 200_000
@@ -35,13 +35,32 @@ def check_model(model: onnx.ModelProto) -> None:
     parts = [(main, opsets)]
     parts += [(bodies[key], opsets | opsets_of(each)) for key, each in functions.items()]
     missing = {
-        ".".join(filter(None, called(node)[:2]))
+        name_of(node)
         for nodes, versions in parts
         for node in {called(node): node for node in nodes}.values()
         if called(node) not in functions and not _can_run(node, versions)
     }
     if missing:
-        raise CompileError(f"the model uses unsupported operators: {', '.join(sorted(missing))}")
+        ways = {_way_out(name): None for name in sorted(missing)}
+        raise CompileError(
+            f"the model uses unsupported operators: {', '.join(sorted(missing))}. {' '.join(ways)}"
+        )
+
+
+def _way_out(name: str) -> str:
+    if name.startswith("com.microsoft.nchwc."):
+        return (
+            "onnxruntime lays a model out for one CPU at its highest level of optimisation: load "
+            "the original, or save it at the level ORT_ENABLE_EXTENDED."
+        )
+    if name.endswith(("BeamSearch", "GreedySearch", ".Sampling")):
+        return "Export the decoder by itself, and loop over its steps in Python."
+    if name.startswith("com.microsoft."):
+        return "Load the model as it was before onnxruntime's tools rewrote it."
+    return (
+        "Export the model without those steps, or cut it before them with `outputs=`, and do "
+        "them in NumPy."
+    )
 
 
 def _check_opset(opsets: dict[str, int], nodes: Sequence[onnx.NodeProto]) -> None:
@@ -67,14 +86,12 @@ def _can_run(node: onnx.NodeProto, opsets: dict[str, int]) -> bool:
     if (schema := schema_of(node, opsets)) is None:
         return False
     has_body = schema.has_function or schema.has_context_dependent_function
-    if has_body or node.op_type in OPERATORS:
+    if has_body or name_of(node) in OPERATORS:
         return True
     from onnx.reference import ops
-    from onnx.reference.ops import aionnxml
 
-    load = aionnxml.load_op if schema.domain else ops.load_op
     try:
-        load(schema.domain, node.op_type, opsets[schema.domain])
+        ops.load_op(schema.domain, node.op_type, opsets[schema.domain])
     except (NotImplementedError, RuntimeError, ValueError):
         return False
     return True
@@ -98,11 +115,11 @@ def _check_size(
         raise CompileError(f"the model has more than {MAX_NODES} nodes")
 
 
-def _uses(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
     """The names from around `node` that it, or a graph within it, reads."""
     names = set(node.input)
     for graph in subgraphs(node):
-        inner = {output.name for output in graph.output}.union(*map(_uses, graph.node))
+        inner = {output.name for output in graph.output}.union(*map(names_read, graph.node))
         own = {each.name for each in (*graph.input, *graph.initializer)}
         names |= inner - own.union(*(each.output for each in graph.node))
     return names - {""}
@@ -112,7 +129,7 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """`nodes`, each after those that it reads from, and otherwise as they came."""
     makers = {name: number for number, node in enumerate(nodes) for name in node.output}
     needs = {
-        number: {makers[name] for name in _uses(node) if name in makers}
+        number: {makers[name] for name in names_read(node) if name in makers}
         for number, node in enumerate(nodes)
     }
     sorter = graphlib.TopologicalSorter(needs)

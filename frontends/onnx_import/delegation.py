@@ -17,6 +17,7 @@ from .fallback import Fallback
 from .node import NoLowering, dtype_of, known
 from .reading import subgraphs
 from .schemas import Opsets, domain_of, type_of
+from .sequence import Stack
 
 Outline = tuple[list[Dim | None], DType]
 
@@ -29,12 +30,10 @@ def delegate(
     reason: str,
 ) -> list[Any]:
     """`declared` is what the model says of each output, and `reason` why there is no lowering."""
-    if subgraphs(node) or any(isinstance(item, tuple) for item in inputs):
+    if subgraphs(node) or any(isinstance(item, tuple | Stack) for item in inputs):
         raise refuse(reason)
     model, operands, sizes = _isolate(node, opsets, inputs)
     inferred = shape_inference.infer_shapes(model, strict_mode=True).graph.output
-    if inferred and not inferred[0].type.tensor_type.HasField("shape"):
-        _infer_for_tables(node.op_type, inputs, inferred[0].type)
     hints = [hint for hint, name in zip(declared, node.output, strict=True) if name]
     try:
         outlines = [_outline(a.type, b, sizes) for a, b in zip(inferred, hints, strict=True)]
@@ -48,17 +47,6 @@ def delegate(
     )
     results = map(Tracer, call.results)
     return [next(results) if name else None for name in node.output]
-
-
-def _infer_for_tables(operator: str, inputs: Sequence[Any], result: onnx.TypeProto) -> None:
-    """Fill in `result` for those operators of ai.onnx.ml that onnx has no rule for."""
-    by_element = operator in ("Scaler", "Normalizer", "Imputer")
-    if by_element or operator.endswith("Regressor") or operator == "FeatureVectorizer":
-        dtype = inputs[0].dtype if operator == "Imputer" else np.dtype(np.float32)
-        shape = [None] * (inputs[0].ndim if by_element else 2)
-        result.CopyFrom(
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
-        )
 
 
 def _isolate(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,85 +11,134 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ...errors import Error
+from ...errors import Error, OutOfMemory
+from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import DTYPE_NAMES, Value
-from ..capture.builder import MAX_NESTING, current, refuse
+from ..capture.builder import MAX_NESTING, current, location, refuse
 from ..capture.tracer import Tracer, lift
 from . import operators
-from .checking import MAX_NODES, FunctionKey, called, in_order, local_functions
+from .branching import ADVICE, Diverges, fork
+from .checking import MAX_NODES, FunctionKey, called, in_order
+from .contrib import SCHEMAS
 from .delegation import delegate
+from .inputs import Inputs
 from .node import NEWEST_OPSET, OPERATORS, Node, NoLowering
+from .precision import in_float32
 from .reading import is_absurd, read_sparse_tensor, read_tensor
-from .schemas import Opsets, body_of, check_node, defaults_of, opsets_of, schema_of
+from .schemas import Opsets, body_of, check_node, defaults_of, name_of, opsets_of, schema_of
+from .sequence import Stack
 from .sizes import shortened
+from .strings import check_text_use, encoded, on_text
+from .values import Vocabulary
 
-__all__ = ["Namespace", "operators"]
+__all__ = ["Import", "Namespace", "operators"]
 
-_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+MAX_FORKS = 64
+_MALFORMED = (
+    *(TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError),
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+)
 """What NumPy, onnx and the lowerings raise when a node breaks the standard's rules."""
-_WIDENING = ("Cast", "DequantizeLinear")
+_WIDENING = (
+    *("Cast", "DequantizeLinear"),
+    *("com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"),
+)
 """Operators to which only the numbers in their inputs matter, however those are stored."""
+
+
+@dataclass
+class Import:
+    """What all the graphs of one model share."""
+
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    inputs: Inputs
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    nodes: int = 0
+    forks: int = 0
 
 
 @dataclass(frozen=True)
 class Namespace:
     """The names that one graph, or one call of a function, can see."""
 
-    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    shared: Import
     opsets: Opsets
-    steps: Iterator[int]
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
     """A weight stays an array, so that each branch or loop that uses it makes its own constant."""
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    sizes: Mapping[str, Dim] = field(default_factory=dict)
+    """What each name of a size stands for, by the inputs that are read on the way here."""
     depth: int = 0
     standard: bool = False
     """Whether the nodes are the standard's, and so mean nothing to the model's author."""
 
-    @staticmethod
-    def of(model: onnx.ModelProto) -> Namespace:
-        return Namespace(local_functions(model), opsets_of(model), itertools.count())
-
     def run_graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
-        values = {tensor.name: read_tensor(tensor) for tensor in graph.initializer}
+        values: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         values |= {each.values.name: read_sparse_tensor(each) for each in graph.sparse_initializer}
-        inner = replace(
-            self,
-            values=self.values.new_child({**values, **inputs}),
-            declared={each.name: each.type for each in (*graph.value_info, *graph.output)},
-        )
-        results = inner.run_nodes(graph.node, [output.name for output in graph.output])
-        return list(map(_traced, results))
+        visible, sizes = self.values.new_child({**values, **inputs}), dict(self.sizes)
+        visible.update(self.shared.inputs.tie(graph, visible, sizes))
+        declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
+        inner = replace(self, values=visible, declared=declared, sizes=sizes)
+        results = inner.run_nodes(in_order(graph.node), [output.name for output in graph.output])
+        return [encoded(_traced(result), self.shared.vocabulary) for result in results]
 
     def run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         capture = current()
-        outer = capture.location
-        for node in in_order(nodes):
-            if not self.standard:
-                capture.location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
-            if next(self.steps) > MAX_NODES:
-                raise refuse(f"the model expands to more than {MAX_NODES} nodes")
-            inputs = [self._lookup(name) if name else None for name in node.input]
-            try:
-                results = self._run_node(self._resolved(node), inputs)
-                for position, name in enumerate(node.output):
-                    if name:
-                        self.values[name] = _settled(results[position])
-            except Error:
-                raise
-            except (
-                *_MALFORMED,
-                onnx.shape_inference.InferenceError,
-                onnx.checker.ValidationError,
-            ) as error:
-                raise refuse(f"its inputs or attributes are malformed: {error}") from error
-        capture.location = outer
+        outer, ops = capture.location, capture.scope.block.ops
+        try:
+            for number, node in enumerate(nodes):
+                count = len(ops)
+                try:
+                    self._step(node)
+                except Diverges as arms:
+                    return self._fork(arms, nodes[number:], outputs)
+                self.shared.inputs.watch(ops[count:])
+        except MemoryError as error:
+            raise OutOfMemory(f"{location()}: there is not enough memory to import it") from error
+        finally:
+            capture.location = outer
         return [self._lookup(name) for name in outputs]
 
+    def _step(self, node: onnx.NodeProto) -> None:
+        if not self.standard:
+            current().location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
+        self.shared.nodes += 1
+        if self.shared.nodes > MAX_NODES:
+            raise refuse(f"the model expands to more than {MAX_NODES} nodes")
+        inputs = [self._lookup(name) if name else None for name in node.input]
+        try:
+            results = self._run_node(self._resolved(node), inputs)
+            for position, name in enumerate(node.output):
+                if name:
+                    self.values[name] = _settled(results[position])
+        except Error:
+            raise
+        except _MALFORMED as error:
+            raise refuse(f"its inputs or attributes are malformed: {error}") from error
+
+    def _fork(
+        self, arms: Diverges, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    ) -> list[Any]:
+        """Import the rest of the graph once for each branch of the If that `nodes` start with."""
+        self.shared.forks += 1
+        if self.shared.forks > MAX_FORKS:
+            raise refuse(f"branches differ in rank on more than {MAX_FORKS} paths; {ADVICE}")
+
+        def carry_on(results: list[Any]) -> list[Any]:
+            own = dict(zip(nodes[0].output, results, strict=False))
+            inner = replace(self, values=self.values.new_child(own))
+            return list(map(_traced, inner.run_nodes(nodes[1:], outputs)))
+
+        return fork(arms, carry_on, [self.declared.get(name) for name in outputs])
+
     def _lookup(self, name: str) -> Any:
-        if name not in self.values:
+        home = next((each for each in self.values.maps if name in each), None)
+        if home is None:
             raise refuse(f"nothing computes {name!r}")
-        return self.values[name]
+        if isinstance(home[name], onnx.TensorProto):
+            home[name] = read_tensor(home[name])
+        return home[name]
 
     def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
         """`node`, with the attributes that it takes from the function's caller filled in."""
@@ -108,21 +156,28 @@ class Namespace:
 
     def _run_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         given = {attribute.name: attribute for attribute in node.attribute}
-        if not self.standard and (function := self.functions.get(called(node))) is not None:
+        if not self.standard and (function := self.shared.functions.get(called(node))) is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, node, inputs, defaults | given, standard=False)
         schema = schema_of(node, self.opsets)
         if schema is None:
             raise refuse(f"{node.op_type} is not an operator of the opsets in use")
         check_node(node, schema)
-        opset, attributes = self.opsets[schema.domain], defaults_of(schema) | given
-        reason = "it has no native kernel"
+        check_text_use(name_of(node), inputs)
+        name, opset = name_of(node), self.opsets.get(schema.domain, 1)
+        attributes, reason = defaults_of(schema) | given, "it has no native kernel"
         try:
-            operands = [_operand(item, node.op_type in _WIDENING) for item in inputs]
-            if node.op_type in OPERATORS and schema.since_version <= NEWEST_OPSET:
-                decoded = {name: self._decode(each) for name, each in attributes.items()}
-                results = OPERATORS[node.op_type](Node(opset, decoded, len(node.output)), *operands)
-                return results if isinstance(results, list) else [results]
+            vocabulary = self.shared.vocabulary
+            operands = [_operand(encoded(item, vocabulary), name in _WIDENING) for item in inputs]
+            if name in OPERATORS and schema.since_version <= NEWEST_OPSET:
+                decoded = {key: self._decode(each) for key, each in attributes.items()}
+                described = Node(opset, decoded, len(node.output), vocabulary)
+
+                def lower(*operands: Any) -> list[Any]:
+                    results = OPERATORS[name](described, *operands)
+                    return results if isinstance(results, list) else [results]
+
+                return on_text(name, operands, lambda: in_float32(name, schema, lower, operands))
             values = [
                 operand.value if isinstance(operand, Tracer) else None for operand in operands
             ]
@@ -130,6 +185,8 @@ class Namespace:
                 return self._call(body, node, inputs, attributes, standard=True)
         except NoLowering as error:
             reason = str(error)
+        if name in SCHEMAS:
+            raise refuse(f"{reason}; load the model as it was before onnxruntime's tools ran")
         declared = [self.declared.get(name) for name in node.output]
         return delegate(node, self.opsets, inputs, declared, reason)
 
@@ -154,7 +211,9 @@ class Namespace:
             depth=self.depth + 1,
             standard=standard,
         )
-        results = iter(inner.run_nodes(function.node, [own for own, name in pairs if name]))
+        results = iter(
+            inner.run_nodes(in_order(function.node), [own for own, name in pairs if name])
+        )
         return [next(results) if name else None for _, name in pairs]
 
     def _decode(self, attribute: onnx.AttributeProto) -> Any:
@@ -185,11 +244,13 @@ def _operand(item: Any, widens: bool) -> Any:
 
 def _settled(result: Any) -> Any:
     """`result` as a plain tensor, which is no view of another and has a dtype of its own."""
-    if result is None or isinstance(result, np.ndarray):
+    if result is None or isinstance(result, np.ndarray | Stack):
         return result
     if isinstance(result, tuple):
         return tuple(map(_settled, result))
     value: Value = lift(result).value
     if is_absurd([size for size in value.shape if isinstance(size, int)]):
         raise refuse(f"its result has an impossible shape, {value.type}")
-    return Tracer(shortened(value))
+    short = shortened(value)
+    remembers = isinstance(result, Tracer) and type(result) is not Tracer
+    return result if remembers and short is value else Tracer(short)

@@ -1,63 +1,95 @@
 """Turns an ONNX model into a program."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import helper
 
 from ...errors import CompileError, InputError, OutOfMemory
 from ...scheduler.ir.program import Program
 from ..capture.builder import Capture, refuse
 from ..capture.functions import capture_function
-from ..capture.spec import Spec
 from ..capture.tracer import Tracer
-from .checking import check_model
-from .graphs import Namespace
-from .reading import check_text, is_absurd
+from .checking import check_model, in_order, local_functions, names_read
+from .graphs import Import, Namespace
+from .inputs import Inputs, SizesMeet
+from .reading import check_text
+from .schemas import opsets_of
+from .values import Maps, Text
 
 
-def import_model(model: onnx.ModelProto) -> Program:
+def import_model(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Program:
+    """`outputs` may name any tensors of the graph. Nodes that they do not need are left out."""
     check_text(model)
+    model = model if outputs is None else _cut(model, outputs)
     check_model(model)
-    graph = model.graph
-    weights = {each.name for each in graph.initializer}
-    weights |= {each.values.name for each in graph.sparse_initializer}
-    inputs = {each.name: _spec(each) for each in graph.input if each.name not in weights}
+    tied: set[str] = set()
+    while True:
+        inputs = Inputs(model.graph, tied)
+        try:
+            return _import(model, inputs)
+        except SizesMeet as met:
+            tied.update(met.args)
+        except CompileError:
+            if not inputs.loose:
+                raise
+            tied |= inputs.loose
+
+
+def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
+    graph, shared = model.graph, Import(local_functions(model), inputs)
+    outputs: dict[str, Any] = {}
 
     def run(*arguments: Any) -> Mapping[str, Any]:
-        results = Namespace.of(model).run_graph(graph, dict(zip(inputs, arguments, strict=True)))
-        outputs = dict(zip((each.name for each in graph.output), results, strict=True))
+        results = Namespace(shared, opsets_of(model)).run_graph(graph, inputs.bind(arguments))
+        outputs.update(zip((each.name for each in graph.output), results, strict=True))
         for name, output in outputs.items():
             if not isinstance(output, Tracer):
-                raise refuse(f"the output {name!r} is not a tensor of bools, integers or floats")
+                raise refuse(
+                    f"the output {name!r} is not a tensor of bools, integers, floats or labels; "
+                    "leave it out with `outputs=`"
+                )
+            if isinstance(output, Text) and output.foreign:
+                raise refuse(f"{name!r} repeats an input's strings; leave it out with `outputs=`")
+            if isinstance(output, Text | Maps) or inputs.texts:
+                raise refuse("strings and maps cannot be inputs or outputs")
         return outputs
 
     capture = Capture()
     capture.copies_arrays = False
     capture.location = "the graph"
     try:
-        capture_function(capture, "main", inputs, run)
+        capture_function(capture, "main", inputs.specs, run)
     except MemoryError as error:
-        raise OutOfMemory(f"{capture.location}: there is not enough memory to import it") from error
+        if isinstance(error, OutOfMemory):
+            raise
+        raise OutOfMemory("there is not enough memory to import the model") from error
+    notes = {
+        "metadata": tuple((each.key, each.value) for each in model.metadata_props),
+        "text_inputs": inputs.texts,
+        "text_outputs": tuple(name for name, x in outputs.items() if isinstance(x, Text)),
+        "vocabulary": tuple(shared.vocabulary),
+        "maps": tuple((name, x.keys) for name, x in outputs.items() if isinstance(x, Maps)),
+    }
+    capture.program.functions["main"].attrs.update((k, v) for k, v in notes.items() if v)
     return capture.program
 
 
-def _spec(info: onnx.ValueInfoProto) -> Spec:
-    tensor = info.type.tensor_type
-    if not info.type.HasField("tensor_type") or not tensor.HasField("shape"):
-        raise CompileError(f"input {info.name!r} must be a tensor with a known number of axes")
-    shape = [_size(dim) for dim in tensor.shape.dim]
-    if is_absurd([size for size in shape if isinstance(size, int)]):
-        raise CompileError(f"input {info.name!r} declares an impossible shape, {shape}")
-    try:
-        return Spec(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    except (InputError, KeyError) as error:
-        raise CompileError(f"input {info.name!r} has an unsupported type: {error}") from None
-
-
-def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    # Some exporters give every unknown size one of these, which says nothing of equality.
-    return None if dim.dim_param in ("", "?", "*", "None", "-1") else dim.dim_param
+def _cut(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+    graph = model.graph
+    infos = {each.name: each for each in (*graph.value_info, *graph.output)}
+    made = {name for node in graph.node for name in node.output if name}
+    own = [each.name for each in graph.output]
+    if unknown := [name for name in outputs if name not in made and name not in own]:
+        raise InputError(f"there is no output {unknown[0]!r}, only {own}")
+    needed, kept = set(outputs), []
+    for node in reversed(in_order(graph.node)):
+        if not needed.isdisjoint(node.output):
+            needed |= names_read(node)
+            kept.append(node)
+    cut = onnx.ModelProto()
+    cut.CopyFrom(model)
+    del cut.graph.node[:], cut.graph.output[:]
+    cut.graph.node.extend(reversed(kept))
+    cut.graph.output.extend(infos.get(name, onnx.ValueInfoProto(name=name)) for name in outputs)
+    return cut

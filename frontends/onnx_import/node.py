@@ -1,7 +1,7 @@
 """What the lowering of an operator is given, and the table that lowerings are entered in."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from ...scheduler.ir.program import DTYPE_NAMES, Array, DType
 from ..capture.knowledge import contents
 from ..capture.shaping import iota
 from ..capture.tracer import Tracer, as_dim, as_shape
+from .values import Rounded, Vocabulary
 
 NEWEST_OPSET = 29
 """An operator that changed after this may mean something that its lowering does not know of."""
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
-"""Each takes a `Node` and its inputs, and gives one output or a list of them.
+"""By domain and name. Each takes a `Node` and its inputs, and gives an output or a list of them.
 
 A tensor is a `Tracer`, a sequence is a tuple of them, and an input that was left out is None.
 """
@@ -33,12 +34,18 @@ class Node:
     attributes: dict[str, Any]
     """With the standard's defaults. A graph is a function from its inputs to its outputs."""
     outputs: int
+    vocabulary: Vocabulary
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise ValueError(f"it lacks the attribute {name!r}")
         return self.attributes[name]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
+
+    def with_attributes(self, **changes: Any) -> "Node":
+        return replace(self, attributes=self.attributes | changes)
 
     def integers(self, name: str, operand: Any) -> list[int] | None:
         """Constants that were the attribute `name` in early opsets, and are an input later."""
@@ -94,4 +101,11 @@ def along(vector: Any, axis: int, rank: int) -> Any:
 
 def widened(x: Any) -> Any:
     """`x` in float32 if it is float16, in which a chain of steps would lose too much."""
+    if isinstance(x, Rounded):
+        return x.wide
     return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def padded(inputs: Sequence[Any], count: int) -> list[Any]:
+    """`inputs`, with None for those that were left off the end."""
+    return [*inputs, *[None] * (count - len(inputs))]

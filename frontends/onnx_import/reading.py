@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -84,7 +85,9 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
     try:
         offset = int(entries.get("offset", 0))
         length = int(entries["length"]) if "length" in entries else None
-        needed = count * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        packed = re.match(r"[a-z]+([246])(_|$)", dtype.name)
+        needed = -(-count * (int(packed[1]) if packed else 8 * dtype.itemsize) // 8)
     except (ValueError, KeyError) as error:
         raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
     if offset < 0 or not 0 <= (length or 0) <= needed:
@@ -98,19 +101,28 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
 def _locate(location: str, model_path: Path) -> Path:
     """Where an external file is, which must be in or below the model's folder.
 
-    In the Hugging Face cache a model and its weights are both links into one folder of blobs, so
-    a link may also end in the folder that the model itself really lies in.
+    In the Hugging Face cache a model and its weights are both links into a store of blobs, so a
+    link may also end in the store that the model itself really lies in.
     """
     relative = PurePosixPath(location)
     folder = model_path.absolute().parent
     if location and "\0" not in location and not relative.is_absolute():
         real = Path(os.path.realpath(folder / relative))
-        homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(model_path)))
+        homes = [Path(os.path.realpath(folder)), Path(os.path.realpath(model_path)).parent]
+        homes += _hub_stores(folder)
         if ".." not in relative.parts and any(map(real.is_relative_to, homes)):
             return folder / relative
     raise CompileError(
         f"{model_path} keeps weights in {location!r}, which is outside the model's folder"
     )
+
+
+def _hub_stores(folder: Path) -> list[Path]:
+    """The blobs of the repository that `folder` is in a snapshot of, and those that all share."""
+    real = Path(os.path.realpath(folder))
+    snapshots = (each for each in real.parents if each.name == "snapshots")
+    repositories = [each.parent for each in snapshots if each.parent.name.startswith("models--")]
+    return [home / "blobs" for each in repositories for home in (each, each.parent)]
 
 
 def nested_nodes(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

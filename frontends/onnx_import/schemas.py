@@ -8,13 +8,20 @@ import onnx
 from onnx import defs, helper
 
 from ...scheduler.ir.program import Value
+from .contrib import SCHEMAS
 
 STANDARD_DOMAINS = ("", "ai.onnx.ml")
 Opsets = Mapping[str, int]
+_EARLY = {"LayerNormalization": 17}
+"""What onnxruntime's tools wrote for years before this opset took it in."""
 
 
 def domain_of(item: Any) -> str:
     return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (domain_of(node), node.op_type)))
 
 
 def opsets_of(item: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -22,13 +29,13 @@ def opsets_of(item: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Any:
-    """The schema of a standard operator, or else None."""
+    """The schema of a standard operator or of one of onnxruntime's, or else None."""
     domain = domain_of(node)
+    if name_of(node) in SCHEMAS:
+        return SCHEMAS[name_of(node)]
     if domain not in STANDARD_DOMAINS or not 0 < opsets.get(domain, 0) < 2**31:
         return None
-    # onnxruntime's tools wrote this operator for years before opset 17 took it in.
-    early = node.op_type == "LayerNormalization"
-    return _schema(node.op_type, max(opsets[domain], 17 * early), domain)
+    return _schema(node.op_type, max(opsets[domain], _EARLY.get(node.op_type, 0)), domain)
 
 
 @functools.lru_cache(1024)

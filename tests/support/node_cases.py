@@ -45,7 +45,7 @@ DIFFERENT = {
     # The case divides by a whole window where that hangs over the padding. PyTorch does not.
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnxruntime,
     # These graphs lose, in their own dtype, the digits that the case asks for.
-    "logsoftmax_small_log_probability_.*_expanded(_ver18)?": _by_the_evaluator,
+    "logsoftmax_small_log_probability_(?!float16).*_expanded(_ver18)?": _by_the_evaluator,
     # The case rounds to float16 after each step of its softmax.
     "attention_4d_causal_fp16(_expanded)?": _to_the_last_place,
     # Where the answer is 0, the case has the rounding error of a float32 FFT.

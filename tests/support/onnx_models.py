@@ -10,7 +10,8 @@ import timelane as tl
 
 def parse(text, opset=21, **weights):
     """A model from ONNX's text syntax. Its functions may be in the domain "local"."""
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>{text}')
+    others = '"local" : 1, "com.microsoft" : 1, "ai.onnx.ml" : 3'
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, {others}]>{text}')
     for name, array in weights.items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
     return model

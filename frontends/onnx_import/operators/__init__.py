@@ -2,10 +2,13 @@
 
 from . import (
     control,
+    detection,
     elementwise,
     fourier,
     indexing,
     linear,
+    microsoft,
+    ml,
     normalization,
     pooling,
     quantization,
@@ -19,10 +22,13 @@ from . import (
 
 __all__ = [
     "control",
+    "detection",
     "elementwise",
     "fourier",
     "indexing",
     "linear",
+    "microsoft",
+    "ml",
     "normalization",
     "pooling",
     "quantization",

@@ -1,25 +1,29 @@
 """Branches and loops."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
-from ....scheduler.ir.program import Handle, TensorType, Value, walk
+from ....scheduler.ir.program import BOOL, INDEX, Handle, TensorType, Value, walk
 from ...capture.builder import add_op, current, emit, require
 from ...capture.shaping import retype
 from ...capture.tracer import Tracer, lift
-from ...numpy_api.control import cond, scan
+from ...numpy_api.control import scan
+from ..branching import Draft, join
 from ..node import Node, NoLowering, known, operator
+from ..sequence import Stack
+from ..values import Text
 
 
 @operator("If")
 def if_(node: Node, condition: Any) -> Any:
     if (decided := known(condition)) is not None:
         return node["then_branch" if decided.item() else "else_branch"]()
-    return list(cond(condition, node["then_branch"], node["else_branch"]))
+    return join(condition, Draft(node["then_branch"]), Draft(node["else_branch"]))
 
 
 @operator("Scan")
@@ -35,7 +39,7 @@ def scan_(node: Node, *inputs: Any) -> Any:
         return zip(items, axes, (slice(None, None, -1 if t else 1) for t in turned), strict=True)
 
     def step(state: list[Any], rows: list[Any]) -> tuple[Any, Any]:
-        results = node["body"](*state, *rows)
+        results = _tensors(node["body"](*state, *rows))
         return results[:kept], results[kept:]
 
     sources = [np.moveaxis(x, axis, 0)[way] for x, axis, way in layouts("input", inputs[kept:])]
@@ -43,10 +47,67 @@ def scan_(node: Node, *inputs: Any) -> Any:
     return [*last, *(np.moveaxis(y[way], 0, axis) for y, axis, way in layouts("output", stacks))]
 
 
+def _tensors(items: Sequence[Any]) -> list[Any]:
+    if not all(isinstance(item, Tracer) and not isinstance(item, Text) for item in items):
+        raise NoLowering("its body must give tensors of numbers here")
+    return list(items)
+
+
 @operator("Loop")
 def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) -> Any:
-    if not all(isinstance(item, Tracer) for item in carried):
-        raise NoLowering("a loop can carry only tensors")
+    """A sequence goes round as the two tensors of a `Stack`."""
+    if not any(isinstance(item, tuple | Stack) for item in carried):
+        return _loop(node["body"], limit, condition, _tensors(carried))
+    first, count = _with_stacks(node["body"], carried), len(carried)
+
+    def flat(items: Sequence[Any]) -> list[Any]:
+        return [x for item in items for x in (item.parts if isinstance(item, Stack) else [item])]
+
+    def nested(tensors: Sequence[Any]) -> list[Any]:
+        rest = iter(tensors)
+        own = [
+            Stack(next(rest), next(rest), model.even) if isinstance(model, Stack) else next(rest)
+            for model in first
+        ]
+        return [*own, *rest]
+
+    def body(number: Any, flag: Any, *state: Any) -> list[Any]:
+        again, *results = node["body"](number, flag, *nested(state))
+        for at, old in enumerate(first):
+            if isinstance(old, Stack):
+                results[at] = new = Stack.of(results[at], old)
+                even[at] = tuple(map(all, zip(old.even, new.even, strict=True)))
+        return [again, *flat(results[:count]), *results[count:]]
+
+    def build() -> Any:
+        return _loop(body, limit, condition, _tensors(flat(first)))
+
+    while True:
+        even: dict[int, tuple[bool, ...]] = {}
+        draft = Draft(build)
+        if all(first[at].even == flags for at, flags in even.items()):
+            return nested(draft.commit())
+        first = [replace(x, even=even[at]) if at in even else x for at, x in enumerate(first)]
+
+
+def _with_stacks(body: Callable[..., list[Any]], carried: Sequence[Any]) -> list[Any]:
+    """Only a trial of the body tells what an empty sequence is going to hold."""
+    items = [Stack.of(item) if isinstance(item, tuple) and item else item for item in carried]
+    if not any(isinstance(item, tuple) for item in items):
+        return items
+
+    def step() -> list[Any]:
+        number, flag = (Tracer(emit("empty", (), (), dtype)) for dtype in (INDEX, BOOL))
+        pairs = zip(items, body(number, flag, *items)[1:], strict=False)
+        return [Stack.of(new) if isinstance(old, tuple) else None for old, new in pairs]
+
+    trial = Draft(step)
+    inner = {name for op in walk(trial.scope.block) for name in op.binds}
+    pairs = zip(items, trial.results, strict=True)
+    return [old if new is None else new.emptied(inner) for old, new in pairs]
+
+
+def _loop(body: Callable[..., list[Any]], limit: Any, condition: Any, carried: list[Any]) -> Any:
     going = lift(True) if condition is None else condition.reshape(())
     count = len(carried)
 
@@ -55,9 +116,7 @@ def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) ->
         return add_op("item", [both.value], [Handle.SCALAR]).result
 
     def step(number: Any, flag: Any, *state: Any) -> tuple[Value, list[Any], list[Any]]:
-        again, *results = node["body"](number, flag, *state)
-        if not all(isinstance(item, Tracer) for item in results):
-            raise NoLowering("a loop can carry only tensors")
+        again, *results = _tensors(body(number, flag, *state))
         # As in onnxruntime, this counts even if the loop began with no condition.
         flag = again.reshape(())
         return goes_on(number + 1, flag), [number + 1, flag, *results[:count]], results[count:]

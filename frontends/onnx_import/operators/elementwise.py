@@ -5,14 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 
+from ...capture.builder import refuse
 from ...numpy_api.arranging import full
 from ...numpy_api.ufuncs import pointwise
-from ..node import OPERATORS, Node, NoLowering, dtype_of, known, operator, widened
+from ..node import OPERATORS, Node, NoLowering, dtype_of, known, operator
+from ..values import Rounded, Text
 
 
 def sigmoid(x: Any) -> Any:
-    return (1 / (1 + np.exp(-widened(x)))).astype(x.dtype)
+    return 1 / (1 + np.exp(-x))
+
+
+def erf(x: Any) -> Any:
+    return pointwise("erf", x if x.dtype.kind == "f" else x * 1.0).astype(x.dtype)
 
 
 def softplus(x: Any) -> Any:
@@ -39,12 +46,11 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "LessOrEqual": np.less_equal,
     "Where": np.where,
     "Identity": lambda x: x,
-    "CastLike": lambda x, like: x.astype(like.dtype),
     "Max": lambda *inputs: functools.reduce(np.maximum, inputs),
     "Min": lambda *inputs: functools.reduce(np.minimum, inputs),
     "Sum": lambda *inputs: functools.reduce(np.add, inputs),
     "Mean": lambda *inputs: functools.reduce(np.add, inputs) / len(inputs),
-    "Erf": lambda x: pointwise("erf", x if x.dtype.kind == "f" else x * 1.0).astype(x.dtype),
+    "Erf": erf,
     "Relu": lambda x: np.maximum(x, 0),
     "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
     "Sigmoid": sigmoid,
@@ -61,8 +67,7 @@ OPERATORS.update({name: _without_attributes(function) for name, function in _PLA
 
 @operator("Pow")
 def power(node: Node, x: Any, y: Any) -> Any:
-    base = widened(x)
-    return np.power(base, y.astype(base.dtype) if x.dtype.kind == "f" else y).astype(x.dtype)
+    return np.power(x, y.astype(x.dtype) if x.dtype.kind == "f" else y).astype(x.dtype)
 
 
 @operator("Mod")
@@ -81,9 +86,23 @@ def is_inf(node: Node, x: Any) -> Any:
     return ((x == np.inf) & above) | ((x == -np.inf) & below)
 
 
-@operator("Cast")
-def cast(node: Node, x: Any) -> Any:
-    return x.astype(dtype_of(node["to"]))
+@operator("Cast", "CastLike")
+def cast(node: Node, x: Any, like: Any = None) -> Any:
+    if isinstance(x, Text):
+        if not isinstance(like, Text) and node.get("to") != onnx.TensorProto.STRING:
+            raise refuse("strings cannot be parsed in a model: pass numbers instead")
+        return x
+    dtype = dtype_of(node["to"]) if like is None else like.dtype
+    if x.dtype == dtype:
+        return x
+    source = x.wide if isinstance(x, Rounded) and not x.by_cast else x
+    return Rounded(source, by_cast=True) if dtype == np.float16 else source.astype(dtype)
+
+
+def gelu(x: Any, approximate: bool = False) -> Any:
+    if approximate:
+        return x * 0.5 * (1 + np.tanh(x * (x * x * 0.035677408136300125 + 0.7978845608028654)))
+    return x * 0.5 * (1 + erf(x * 0.5**0.5))
 
 
 @operator("Clip")

@@ -6,7 +6,8 @@ import numpy as np
 
 from ....scheduler.ir.program import Array
 from ...numpy_api.registry import axis_of
-from ..node import Node, NoLowering, operator
+from ..node import Node, NoLowering, count_up, dtype_of, operator
+from ..sizes import checked_sizes
 from ..windows import Sliding, windows
 from .shapes import pad_axis
 
@@ -67,3 +68,17 @@ def stft(node: Node, x: Any, step: Any, window: Any = None, length: Any = None) 
         frames = frames * window.reshape(count, 1)
     bins = count // 2 + 1 if node["onesided"] else count
     return _apply(frames, _turns(count, count, bins)).astype(x.dtype)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(node: Node, *inputs: Any) -> Any:
+    count, length, rate, low, high = (each.reshape(()) for each in inputs)
+    (bands,), (bins,) = checked_sizes(count), checked_sizes(length // 2 + 1)
+    low, high = (2595 * np.log10(1 + each.astype(np.float64) / 700) for each in (low, high))
+    mels = low + count_up(bands + 2) * ((high - low) / (count + 2))
+    edges = np.floor((length + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate)
+    left, centre, right = (edges[count_up(bands) + shift] for shift in range(3))
+    at = count_up(bins)[:, None]
+    slopes = np.where(at < centre, (at - left) / (centre - left), (right - at) / (right - centre))
+    weights = np.where(at == centre, 1, np.maximum(slopes, 0))
+    return weights.astype(dtype_of(node["output_datatype"]))

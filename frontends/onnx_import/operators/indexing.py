@@ -1,5 +1,6 @@
 """Operators that read or write elements by position."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from ...capture.shaping import conform, piece
 from ...capture.tracer import Tracer, as_dim, as_size
 from ...numpy_api.arranging import full
 from ...numpy_api.registry import axes_of, axis_of
+from ...numpy_api.searching import distinct
 from ..node import Node, along, count_up, known, operator
+from ..quantized import dequantized
 from ..sizes import checked_sizes, named
+from ..values import Dequantized
 
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -26,6 +30,8 @@ _COMBINERS: dict[str, np.ufunc] = {
 def slice_(
     node: Node, x: Any, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None
 ) -> Any:
+    if axes is not None and known(axes) is None:
+        return _slice_by_any_axes(x, starts, ends, axes, steps)
     chosen = node.integers("axes", axes)
     if steps is not None and known(steps) is None:
         for number, axis in enumerate(axes_of(chosen or range(len(starts)), x.ndim)):
@@ -43,6 +49,16 @@ def slice_(
     return x[tuple(key)]
 
 
+def _slice_by_any_axes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
+    bounds: Any = full((3, x.ndim), np.array([[0], [2**62], [1]]))
+    for row, given in enumerate((starts, ends, steps)):
+        if given is not None:
+            bounds[row, axes] = given
+    for axis in range(x.ndim):
+        x = _slice_by_any_step(x, axis, *bounds[:, axis])
+    return x
+
+
 def _slice_by_any_step(x: Any, axis: int, *bounds: Any) -> Any:
     size = x.shape[axis]
     start, end, step = (each.astype(np.int64) for each in bounds)
@@ -56,6 +72,9 @@ def _slice_by_any_step(x: Any, axis: int, *bounds: Any) -> Any:
 
 @operator("Gather")
 def gather(node: Node, x: Any, indices: Any) -> Any:
+    if isinstance(x, Dequantized) and x.source.axis is None:  # So that a table stays narrow.
+        rows = gather(node, x.source.levels, indices)
+        return dequantized(rows, x.source.scale, x.source.zero)
     if not indices.ndim and (index := known(indices)) is not None:
         size = x.shape[node["axis"]]
         # A view costs nothing, but only a gather can put off a bad index until it is reached.
@@ -157,3 +176,28 @@ def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
     times = along(count_up(x.shape[axis]), axis, x.ndim)
     ends = along(lengths, node["batch_axis"], x.ndim)
     return np.take_along_axis(x, np.where(times < ends, ends - 1 - times, times), axis)
+
+
+@operator("Unique")
+def unique(node: Node, x: Any) -> Any:
+    axis = node.get("axis")
+    x = x.reshape(-1) if axis is None else x
+    first, inverse, counts = distinct(np.moveaxis(x, axis or 0, 0))
+    if not node["sorted"]:
+        order = np.argsort(first)
+        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+    return [np.take(x, first, axis or 0), first, inverse, counts]
+
+
+@operator("MaxUnpool")
+def max_unpool(node: Node, x: Any, indices: Any, shape: Any = None) -> Any:
+    rank = x.ndim - 2
+    steps, pads = node.get("strides", [1] * rank), node.get("pads", [0] * 2 * rank)
+    sizes = [
+        (size - 1) * step + length - sum(pads[at::rank])
+        for at, (size, step, length) in enumerate(
+            zip(x.shape[2:], steps, node["kernel_shape"], strict=True)
+        )
+    ]
+    sizes = [*x.shape[:2], *sizes] if shape is None else checked_sizes(shape)
+    return _scatter(full(math.prod(sizes), 0, x.dtype), (indices,), x, "none").reshape(sizes)

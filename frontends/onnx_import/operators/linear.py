@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,24 @@ import numpy as np
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ..convolution import convolve, convolve_transposed
-from ..node import Node, along, operator, widened
+from ..node import Node, along, operator
+from ..quantized import byte_operands, real_product
 from ..windows import channels_first, channels_last, halves, per_axis, slidings
 from .shapes import pad_axis
 
 
+def product(a: Any, b: Any, transposed: bool = False) -> Any:
+    """`a @ b`, or `a @ b.T`. If both were bytes and `b` is a weight, the bytes are multiplied."""
+    pair = byte_operands(a, b, 0 if transposed else 1) if b.ndim == 2 else None
+    if pair is None:
+        return a @ (b.T if transposed else b)
+    left, right = pair
+    return real_product(left, replace(right, levels=right.levels.T) if transposed else right)
+
+
 @operator("MatMul")
 def matmul(node: Node, a: Any, b: Any) -> Any:
-    return a @ b
+    return product(a, b)
 
 
 @operator("Einsum")
@@ -24,12 +35,13 @@ def einsum(node: Node, *operands: Any) -> Any:
 
 @operator("Gemm")
 def gemm(node: Node, a: Any, b: Any, c: Any = None) -> Any:
-    left = a.mT if node["transA"] and a.ndim > 1 else a
-    result = widened(left) @ widened(b.T if node["transB"] else b)
+    if node.opset < 29 and max(a.ndim, b.ndim) > 2:
+        raise ValueError("it takes matrices")
+    result = product(a.mT if node["transA"] and a.ndim > 1 else a, b, node["transB"])
     if node["alpha"] != 1:
         result = result * node["alpha"]
     if c is not None and node["beta"] != 0:
-        addend = c if node["beta"] == 1 else widened(c) * node["beta"]
+        addend = c if node["beta"] == 1 else c * node["beta"]
         result = result + np.broadcast_to(addend, result.shape)
     return result.astype(a.dtype)
 
@@ -41,8 +53,7 @@ def _with_bias(x: Any, bias: Any) -> Any:
 @operator("Conv")
 def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
     axes = slidings(node, x.value.shape[2:], weight.value.shape[2:])
-    result = convolve(widened(x), widened(weight), axes, node["group"])
-    return _with_bias(result, bias).astype(x.dtype)
+    return _with_bias(convolve(x, weight, axes, node["group"]), bias).astype(x.dtype)
 
 
 @operator("ConvTranspose")
@@ -53,9 +64,7 @@ def conv_transpose(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
         per_axis(node, "pads", 2 * rank, 0, 0),
         per_axis(node, "output_padding", rank, 0, 0),
     )
-    result = channels_last(
-        convolve_transposed(widened(x), widened(weight), steps, dilations, node["group"])
-    )
+    result = channels_last(convolve_transposed(x, weight, steps, dilations, node["group"]))
     for axis, (size, length) in enumerate(zip(x.value.shape[2:], weight.shape[2:], strict=True)):
         whole = (size - 1) * steps[axis] + (length - 1) * dilations[axis] + 1 + extras[axis]
         before: Dim = 0 if mode == "VALID" else pads[axis]

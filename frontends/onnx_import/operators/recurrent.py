@@ -8,10 +8,10 @@ import numpy as np
 
 from ...numpy_api.arranging import full
 from ...numpy_api.control import scan
-from ..node import Node, count_up, operator, widened
+from ..node import Node, count_up, operator, padded
 from .elementwise import sigmoid, softplus
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "relu": (lambda x: np.maximum(x, 0), ()),
     "tanh": (np.tanh, ()),
     "sigmoid": (sigmoid, ()),
@@ -35,16 +35,18 @@ class _Direction:
     activations: Sequence[Callable[[Any], Any]]
 
 
-def _activations(node: Node, names: Sequence[str]) -> list[Callable[[Any], Any]]:
+def _activations(node: Node, names: Sequence[str], each: int) -> list[Callable[[Any], Any]]:
     given = [iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
     limit = node.get("clip")
 
-    def prepared(name: str) -> Callable[[Any], Any]:
-        function, defaults = _ACTIVATIONS[name.lower()]
+    def prepared(position: int, name: str) -> Callable[[Any], Any]:
+        function, defaults = ACTIVATIONS[name.lower()]
         parameters = list(map(next, given, defaults))
-        return lambda x: function(x if limit is None else np.clip(x, -limit, limit), *parameters)
+        if limit is None or position % each == 2:  # An LSTM's third one reads its cell, unclipped.
+            return lambda x: function(x, *parameters)
+        return lambda x: function(np.clip(x, -limit, limit), *parameters)
 
-    return list(map(prepared, names))
+    return [prepared(*pair) for pair in enumerate(names)]
 
 
 def _recur(
@@ -56,22 +58,24 @@ def _recur(
 ) -> list[Any]:
     """`cell` takes a direction, the inputs' share of the gates and the state. It gives the next."""
     x, weight, recurrence, bias, lengths = inputs
+    if any(each is not None and each.ndim != 3 for each in (x, weight, recurrence, *initial)):
+        raise ValueError("its input, weights and first state must each have 3 axes")
     ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[node["direction"]]
-    functions = _activations(node, node.get("activations") or defaults * len(ways))
+    functions = _activations(node, node.get("activations") or defaults * len(ways), len(defaults))
     batch_first, dtype = node.get("layout"), x.dtype
-    x = widened(np.swapaxes(x, 0, 1) if batch_first else x)
+    x = np.swapaxes(x, 0, 1) if batch_first else x
     zeros = full((len(ways), x.shape[1], recurrence.shape[-1]), 0, x.dtype)
     starts = [
-        zeros if each is None else widened(np.swapaxes(each, 0, 1) if batch_first else each)
+        zeros if each is None else (np.swapaxes(each, 0, 1) if batch_first else each)
         for each in initial
     ]
     if bias is None:
         bias = full((len(ways), 2 * weight.shape[1]), 0, x.dtype)
 
     def run(number: int, way: int) -> list[Any]:
-        input_bias, state_bias = np.split(widened(bias[number]), 2)
+        input_bias, state_bias = np.split(bias[number], 2)
         own = functions[number * len(defaults) :][: len(defaults)]
-        direction = _Direction(number, widened(recurrence[number]).T, state_bias, own)
+        direction = _Direction(number, recurrence[number].T, state_bias, own)
 
         def step(state: list[Any], row: tuple[Any, Any]) -> tuple[Any, Any]:
             following = cell(direction, row[0], *state)
@@ -81,7 +85,7 @@ def _recur(
             kept = [np.where(live, new, old) for new, old in zip(following, state, strict=True)]
             return kept, np.where(live, following[0], 0)
 
-        gates = x[::way] @ widened(weight[number]).T + input_bias
+        gates = x[::way] @ weight[number].T + input_bias
         state = [np.broadcast_to(start[number], zeros.shape[1:]) for start in starts]
         last, outputs = scan(step, state, (gates, count_up(x.shape[0])[::way]))
         if lengths is not None:
@@ -95,16 +99,12 @@ def _recur(
     return [result.astype(dtype) for result in results]
 
 
-def _padded(inputs: Sequence[Any], count: int) -> list[Any]:
-    return [*inputs, *[None] * (count - len(inputs))]
-
-
 @operator("RNN")
 def rnn(node: Node, *inputs: Any) -> Any:
     def cell(way: _Direction, gates: Any, hidden: Any) -> list[Any]:
         return [way.activations[0](gates + hidden @ way.recurrence + way.bias)]
 
-    *common, hidden = _padded(inputs, 6)
+    *common, hidden = padded(inputs, 6)
     return _recur(node, ["Tanh"], cell, common, [hidden])
 
 
@@ -121,13 +121,13 @@ def gru(node: Node, *inputs: Any) -> Any:
             recalled = (reset * hidden) @ way.recurrence[:, cut:] + way.bias[cut:]
         return [(1 - update) * squash(gates[:, cut:] + recalled) + update * hidden]
 
-    *common, hidden = _padded(inputs, 6)
+    *common, hidden = padded(inputs, 6)
     return _recur(node, ["Sigmoid", "Tanh"], cell, common, [hidden])
 
 
 @operator("LSTM")
 def lstm(node: Node, *inputs: Any) -> Any:
-    *common, hidden, memory, peepholes = _padded(inputs, 8)
+    *common, hidden, memory, peepholes = padded(inputs, 8)
 
     def cell(way: _Direction, gates: Any, hidden: Any, memory: Any) -> list[Any]:
         gate, squash, emit = way.activations

@@ -11,7 +11,7 @@ from ...capture.builder import require
 from ...capture.shaping import piece
 from ...capture.tracer import Tracer, as_dim
 from ...numpy_api.registry import axis_of
-from ..node import OPERATORS, Node, along, count_up, operator, widened
+from ..node import OPERATORS, Node, along, count_up, operator
 from ..sizes import named
 from .shapes import pad_axis
 
@@ -48,7 +48,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(node: Node, x: Any, axes: Any = None) -> Any:
         chosen = node.integers("axes", axes) or (() if node.get("noop_with_empty_axes") else None)
-        return function(widened(x), chosen, keepdims=bool(node["keepdims"])).astype(x.dtype)
+        return function(x, chosen, keepdims=bool(node["keepdims"])).astype(x.dtype)
 
     return reduce
 
@@ -69,7 +69,7 @@ def _running(function: Callable[..., Any], neutral: int) -> Callable[..., Any]:
         terms = np.flip(x, at) if node["reverse"] else x
         if node["exclusive"]:
             terms = pad_axis(terms, at, 1, -1, value=neutral)
-        totals = function(widened(terms), at).astype(x.dtype)
+        totals = function(terms, at).astype(x.dtype)
         return np.flip(totals, at) if node["reverse"] else totals
 
     return running
@@ -104,18 +104,21 @@ def _softmax_axes(node: Node, x: Any) -> tuple[int, ...]:
 
 @operator("Softmax")
 def softmax(node: Node, x: Any) -> Any:
-    axes, wide = _softmax_axes(node, x), widened(x)
-    powers = np.exp(wide - highest(wide, axes, keepdims=True))
-    return (powers / np.sum(powers, axes, keepdims=True)).astype(x.dtype)
+    return softmax_over(x, _softmax_axes(node, x))
+
+
+def softmax_over(x: Any, axes: Any) -> Any:
+    powers = np.exp(x - highest(x, axes, keepdims=True))
+    return powers / np.sum(powers, axes, keepdims=True)
 
 
 @operator("LogSoftmax")
 def log_softmax(node: Node, x: Any) -> Any:
-    axes, wide = _softmax_axes(node, x), widened(x)
-    shifted = wide - highest(wide, axes, keepdims=True)
+    axes = _softmax_axes(node, x)
+    shifted = x - highest(x, axes, keepdims=True)
     # The largest term is exactly 1, beside which the sum would lose the smallest.
     others = np.sum(np.where(shifted == 0, 0, np.exp(shifted)), axes, keepdims=True)
-    ties = np.sum(shifted == 0, axes, wide.dtype, keepdims=True) - 1
+    ties = np.sum(shifted == 0, axes, x.dtype, keepdims=True) - 1
     return (shifted - np.log1p(others + ties)).astype(x.dtype)
 
 

@@ -63,10 +63,12 @@ def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> lis
     return list(map(_Axis, olds, news, fractions, regions))
 
 
-def _sources(axis: _Axis, mode: str) -> Any:
+def _sources(axis: _Axis, mode: str, nearest: bool) -> Any:
     """Where in the old axis each new element lies."""
     at = count_up(axis.new).astype(np.float64)
     old, new, above, below = map(_real, (axis.old, axis.new, *axis.scale))
+    if nearest:  # In float32, as onnxruntime does: a scale of 0.33333334 is meant as a third.
+        at, above, below = at.astype(np.float32), (above / below).astype(np.float32), 1
     if mode == "asymmetric":
         return at * below / above
     if mode in ("align_corners", "tf_crop_and_resize"):
@@ -83,9 +85,11 @@ def _sources(axis: _Axis, mode: str) -> Any:
     return centres - {"half_pixel": 0.5, "tf_half_pixel_for_nn": 0}[mode]
 
 
+_TIE = 1e-6
+"""How near to halfway a position must be, to count as halfway."""
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(_real(x) - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda x: np.floor(_real(x) + (0.5 + _TIE)),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -137,7 +141,7 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     for at, axis in zip((order[at] for at in chosen), plan, strict=True):
         if axis.is_unchanged and not crops and mode != "tf_half_pixel_for_nn":
             continue
-        sources = _sources(axis, mode)
+        sources = _sources(axis, mode, node["mode"] == "nearest")
         if node["mode"] != "nearest":
             result = _interpolate(node, result, at, axis, sources)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Node, NoLowering, along, count_up, operator, widened
+from ..node import Node, NoLowering, along, count_up, operator
 from ..windows import channels_first, channels_last
 from .resize import cubic_weight
 
@@ -51,8 +51,8 @@ def _taps(node: Node, coordinate: Any, size: Any) -> list[tuple[Any, Any]]:
 def grid_sample(node: Node, x: Any, grid: Any) -> Any:
     if x.ndim > 5 or (x.dtype.kind != "f" and node["mode"] != "nearest"):
         raise NoLowering("it has more than three axes to sample, or blends integers")
-    image, batch = channels_last(widened(x)), along(count_up(x.shape[0]), 0, grid.ndim - 1)
-    coordinates = np.moveaxis(widened(grid), -1, 0)[::-1]
+    image, batch = channels_last(x), along(count_up(x.shape[0]), 0, grid.ndim - 1)
+    coordinates = np.moveaxis(grid, -1, 0)[::-1]
     axes = [_taps(node, *pair) for pair in zip(coordinates, x.shape[2:], strict=True)]
     total: Any = 0
     for corner in itertools.product(*axes):

@@ -13,7 +13,7 @@ from ...capture.shaping import piece
 from ...capture.tracer import Tracer, as_dim, as_size, lift
 from ...numpy_api.arranging import arange, full
 from ...numpy_api.registry import axis_of
-from ..node import Node, count_up, dtype_of, known, operator, sizes_in, widened
+from ..node import Node, count_up, dtype_of, known, operator, sizes_in
 from ..sizes import checked_sizes, named
 
 
@@ -40,7 +40,7 @@ def eye_like(node: Node, x: Any) -> Any:
 @operator("Range")
 def range_(node: Node, *inputs: Any) -> Any:
     dtype = inputs[0].dtype
-    start, limit, delta = (widened(each.reshape(())) for each in inputs)
+    start, limit, delta = (each.reshape(()) for each in inputs)
     if dtype.kind == "f":
         count = np.ceil((limit - start).astype(np.float64) / delta).astype(np.int64)
     elif (step := known(delta)) is not None:

@@ -49,6 +49,29 @@ def test_external_weights_load_through_the_links_of_the_hub_cache(tmp_path, monk
     assert read_model_and_files(snapshot / "model.onnx")[1] == [snapshot / "weights.bin"]
 
 
+def test_external_weights_load_from_the_blobs_that_hub_repositories_share(tmp_path):
+    snapshot = tmp_path / "models--a--b" / "snapshots" / "abc"
+    save_external(tmp_path / "blobs" / "11")
+    (tmp_path / "blobs" / "22").mkdir()
+    (tmp_path / "blobs" / "22" / "weights.bin").write_bytes(WEIGHT.tobytes())
+    snapshot.mkdir(parents=True)
+    for name in ("11/model.onnx", "22/weights.bin"):
+        (snapshot / name[3:]).symlink_to(tmp_path / "blobs" / name)
+    program = import_model(read_model(snapshot / "model.onnx"))
+    (weight,) = (op for op in program.functions["main"].body.ops if op.name == "constant")
+    np.testing.assert_array_equal(weight.attrs["value"], WEIGHT)
+
+
+def test_external_4_bit_weights_need_no_length(tmp_path, cpu):
+    model = parse("g (float s) => (y) { y = DequantizeLinear(w, s) }")
+    weight = model.graph.initializer.add(name="w", data_type=onnx.TensorProto.INT4, dims=[3])
+    weight.data_location = onnx.TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value="w.bin")
+    (tmp_path / "w.bin").write_bytes(b"\x21\x0f")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert tl.compile(read_model(tmp_path / "model.onnx"), device=cpu)(2.0).tolist() == [2, 4, -2]
+
+
 @pytest.mark.parametrize(
     "location", ["../outside.bin", "{}/outside.bin", "link.bin", "up/outside.bin", ""]
 )
@@ -122,7 +145,7 @@ CALL = "g (float[2] x) => (y) { y = local.F0(x) }"
         ("g (float[2] x) => (y) { y = Add(x) }", "Add node 'y': .* 1 inputs"),
         ("g (float[2] x) => (y) { y = Softmax<axis=1.5>(x) }", "'axis' is unknown or of the wrong"),
         ("g (float[1, 1, n] x) => (y) { y = MaxPool<kernel_shape=[99999999]>(x) }", "a window has"),
-        ("g (string[2] x) => (y) { y = Identity(x) }", "input 'x' has an unsupported type"),
+        ("g (complex64[2] x) => (y) { y = Identity(x) }", "input 'x' has an unsupported type"),
         (SQUARING, "a size has more than"),
         (CALL + function("F0", "b = local.F0(a)"), "'F0' calls itself"),
         (CALL + "".join(DOUBLING) + function("F30", "b = Neg(a)"), "more than 200000 nodes"),

@@ -142,12 +142,14 @@ def test_fallbacks_warn_once_and_feed_kernels(device):
             a = Det(x)
             b = Det(x)
             total = Add(a, b)
-            rounded = Round(total)
-            distinct = Unique(rounded)
-            y = Neg(distinct)
-        }"""
+            columns = Reshape(total, shape)
+            image = Col2Im(columns, one, one)
+            y = Neg(image)
+        }""",
+        shape=[-1, 1, 1],
+        one=[1, 1],
     )
-    with pytest.warns(RuntimeWarning, match="Det, Unique") as caught:
+    with pytest.warns(RuntimeWarning, match="Col2Im, Det") as caught:
         assert_matches(model, {"x": normal(9, 2, 2)}, {"x": normal(1, 2, 2)}, device=device)
     assert len(caught) == 1
 
@@ -157,16 +159,10 @@ def test_fallbacks_warn_once_and_feed_kernels(device):
     [
         ("(float[a, b] y) { y = ReduceSum(x, other) }", [1]),
         ("(float[a, b, c] y) { y = Reshape(x, other) }", [3, 1, -1]),
-        (
-            "(y) { y = ai.onnx.ml.LinearRegressor<coefficients=[1.,2.,3.], intercepts=[1.]>(x) }",
-            [0],
-        ),
-        ("(y) { y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) }", [0]),
     ],
 )
 def test_uses_that_have_no_lowering_fall_back(text, other, cpu):
     model = parse(f"g (float[n, 3] x, int64[k] other) => {text}")
-    model.opset_import.add(domain="ai.onnx.ml", version=3)
     with pytest.warns(RuntimeWarning, match="no native kernels"):
         assert_matches(model, {"x": normal(4, 3), "other": np.array(other)}, device=cpu)
 
@@ -192,13 +188,13 @@ def test_all_unsupported_operators_are_listed_at_once():
     model = parse(
         """g (bool c, float[2] x) => (y) {
             a = com.example.First(x)
-            b = Multinomial(a)
+            b = com.microsoft.BeamSearch(a)
             y = If(c) <then_branch = t () => (float[2] r) { r = Nonsense(b) },
                        else_branch = e () => (float[2] r) { r = local.Missing(b) }>
         }"""
     )
     with pytest.raises(
-        tl.CompileError, match=r"Multinomial, Nonsense, com\.example\.First, local\.Missing"
+        tl.CompileError, match=r"Nonsense, com\.example\.First, \S*BeamSearch, local\.Missing.*loop"
     ):
         tl.compile(model)
 
@@ -212,3 +208,90 @@ def test_sizes_stay_short_through_many_layers_that_slice_and_broadcast(make_devi
     model = parse(f"g (float[n] x0, float[m] y) => (x30) {{ {layers} }}", **constants)
     calls = ({"x0": normal(40), "y": normal(size)} for size in (1, 40))
     assert_matches(model, *calls, device=make_device("reference"))
+
+
+SQUEEZE = """shape = Shape(x) size = Gather(shape, last) unit = Equal(size, one)
+    rows = If(unit) <then_branch = a () => (p) { p = Squeeze(x, last) },
+                     else_branch = b () => (q) { q = Identity(x) }>"""
+
+
+def test_branches_of_different_rank_that_the_graph_takes_either_of(device):
+    text = f"g (float[b, 4, t] x) => (y) {{ {SQUEEZE} e = Exp(rows) y = Flatten(e) }}"
+    model = parse(text, last=[-1], one=[1])
+    assert_matches(model, {"x": normal(3, 4, 1)}, {"x": normal(3, 4, 2)}, device=device)
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"), [("Gemm(rows, w)", "Gemm node"), ("MatMul(rows, w)", "declared rank")]
+)
+def test_a_branch_that_the_graph_cannot_take_fails_only_the_calls_that_choose_it(rest, reason, cpu):
+    text = f"g (float[b, 4, t] x) => (float[b, 2] y) {{ {SQUEEZE} y = {rest} }}"
+    model = parse(text, last=[-1], one=[1], w=normal(4, 2))
+    assert_matches(model, {"x": normal(3, 4, 1)}, device=cpu)
+    with pytest.raises(tl.InputError, match=f"cannot take: .*{reason}"):
+        tl.compile(model, device=cpu)(normal(3, 4, 4))
+
+
+def test_an_output_of_no_fixed_rank_is_refused():
+    model = parse(f"g (float[b, t] x) => (rows) {{ {SQUEEZE} }}", last=[-1], one=[1])
+    with pytest.raises(tl.CompileError, match=r"different ranks .* export the model with"):
+        tl.compile(model)
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "end"),
+    [
+        ("SequenceEmpty()", "SequenceInsert(s, row)", "ConcatFromSequence<axis=1, new_axis=1>(t)"),
+        ("SequenceEmpty()", "SequenceInsert(s, part)", "ConcatFromSequence<axis=0>(t)"),
+        ("SequenceConstruct(x)", "SequenceInsert(s, part, zero)", "SequenceAt(t, two)"),
+        (
+            "SequenceConstruct(x, x)",
+            "SequenceInsert(s, part, last)",
+            "ConcatFromSequence<axis=0>(t)",
+        ),
+        ("SplitToSequence(x)", "SequenceErase(s, last)", "ConcatFromSequence<axis=1>(t)"),
+        ("SplitToSequence(x, two)", "SequenceInsert(s, part, i)", "ConcatFromSequence<axis=0>(t)"),
+        ("SplitToSequence<keepdims=0>(x)", "SequenceErase(s)", "SequenceLength(t)"),
+    ],
+)
+def test_a_loop_carries_a_sequence(start, step, end, device):
+    model = parse(
+        f"""g (int64 count, float[n, 3] x) => (y) {{
+            first = {start}
+            t = Loop(count, , first) <body =
+              b (int64 i, bool on, seq(float[]) s) => (bool go, seq(float[]) next) {{
+                go = Identity(on)
+                row = Gather(x, i)
+                upto = Range(zero, i, one)
+                part = Gather(x, upto)
+                next = {step}
+            }}>
+            y = {end}
+        }}""".replace(
+            "float[]", "float[?, ?]" if "row" not in step and "keep" not in start else "float[?]"
+        ),
+        **{name: np.int64(n) for name, n in {"zero": 0, "one": 1, "two": 2, "last": -1}.items()},
+    )
+    calls = ({"count": np.array(count), "x": normal(n, 3)} for count, n in ((2, 5), (4, 6)))
+    assert_matches(model, *calls, device=device)
+
+
+def test_sizes_that_share_a_name_need_be_equal_only_where_they_meet(cpu):
+    apart = parse("g (float[n] a, float[n] b) => (y) { y = Concat<axis=0>(a, b) }")
+    assert_matches(apart, {"a": normal(2), "b": normal(3)}, device=cpu)
+    added = tl.compile(parse("g (float[n] a, float[n] b) => (y) { y = Add(a, b) }"), device=cpu)
+    assert added.inputs["a"] == added.inputs["b"] == added.outputs["y"] == tl.Spec("n")
+
+
+def test_a_merged_decoder_takes_an_empty_cache_in_its_first_step(cpu):
+    model = parse(
+        """g (float[n, 4] hidden, float[n, 1] mask, float[n, 2] past, bool cached) => (y) {
+            y = If(cached) <then_branch = a () => (float[n, 2] p) { p = Mul(past, mask) },
+                            else_branch = b () => (float[n, 4] h) { h = Mul(hidden, mask) }>
+        }"""
+    )
+    common = {"hidden": normal(5, 4), "mask": normal(5, 1)}
+    calls = [common | {"past": normal(n, 2), "cached": np.array(n > 0)} for n in (0, 5, 3)]
+    assert_matches(model, *calls[:2], device=cpu)
+    with pytest.raises(tl.InputError, match="input 'past' has n = 3, but another has 5"):
+        tl.compile(model, device=cpu)(calls[2])

@@ -1,0 +1,129 @@
+"""What object detectors do with boxes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ...capture.builder import require
+from ...capture.shaping import conform
+from ...capture.tracer import Tracer, as_dim
+from ...numpy_api.arranging import full
+from ...numpy_api.control import while_loop
+from ..node import Node, count_up, operator
+from ..sizes import checked_sizes
+from ..windows import channels_first, channels_last
+from .reductions import highest
+
+MAX_SAMPLES = 4096
+"""The most samples along one side of a bin of RoiAlign."""
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(
+    node: Node, boxes: Any, scores: Any, limit: Any = None, overlap: Any = None, least: Any = None
+) -> Any:
+    """Each step of the loop keeps the best box that is left of every image and class."""
+    batch, _, count = scores.value.shape
+    boxes = Tracer(conform(boxes.value, (batch, count, 4), "the boxes"))
+    limit, overlap = (0 if each is None else each.reshape(()) for each in (limit, overlap))
+    eligible = scores == scores if least is None else scores > least.reshape(())
+    (length,) = checked_sizes(np.max(np.sum(eligible, 2), initial=0))
+    order = np.argsort(np.where(eligible, -scores, np.nan), 2)[..., count_up(length)]
+    sides = [np.take_along_axis(boxes[:, None, :, at], order, 2) for at in range(4)]
+    if node["center_point_box"]:
+        spans = [(sides[at] - sides[at + 2] / 2, sides[at] + sides[at + 2] / 2) for at in (0, 1)]
+    else:
+        spans = [(np.minimum(*sides[at::2]), np.maximum(*sides[at::2])) for at in (0, 1)]
+    areas, places = (spans[0][1] - spans[0][0]) * (spans[1][1] - spans[1][0]), count_up(length)
+
+    def keep_best(state: Any) -> Any:
+        alive, kept, step = state
+        best = np.min(np.where(alive, places, length - 1), 2, keepdims=True, initial=2**62)
+
+        def own(x: Any) -> Any:
+            return np.take_along_axis(x, best, 2)
+
+        height, width = (
+            np.maximum(np.minimum(high, own(high)) - np.maximum(low, own(low)), 0)
+            for low, high in spans
+        )
+        shared = height * width
+        covered = (shared > 0) & (shared / (areas + own(areas) - shared) > overlap)
+        return alive & ~covered & (places != best), kept | (alive & (places == best)), step + 1
+
+    alive = np.take_along_axis(eligible, order, 2)
+    _, kept, _ = while_loop(
+        lambda state: np.any(state[0]) & (state[2] < limit),
+        keep_best,
+        (alive, np.zeros_like(alive), full((), 0, np.int64)),
+    )
+    image, kind, rank = np.nonzero(kept)
+    return np.stack([image, kind, order[image, kind, rank]], 1)
+
+
+def _samples(node: Node, ends: Any, bins: int, size: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Along one axis: the two positions that each sample reads, with their weights.
+
+    Each is (regions, bins, samples). Also gives which samples count, as a region may take fewer.
+    """
+    centred = node.get("coordinate_transformation_mode") == "half_pixel"
+    start, end = (ends * node["spatial_scale"] - (0.5 if centred else 0)).T[:, :, None, None]
+    step = (end - start if centred else np.maximum(end - start, 1)) / bins
+    if node["sampling_ratio"] > 0:
+        most = node["sampling_ratio"]
+        each: Any = full(step.shape, most, ends.dtype)
+    else:
+        each = np.ceil(step)
+        (most,) = checked_sizes(np.max(each, initial=1).astype(np.int64))
+        require(MAX_SAMPLES - as_dim(most), ">=", "a region is far larger than the image")
+    numbers = count_up(most).astype(ends.dtype)
+    at = start + count_up(bins).astype(ends.dtype)[:, None] * step + (numbers + 0.5) * step / each
+    counted = np.broadcast_to(numbers < each, at.shape)
+    inside = counted & (at >= -1) & (at <= size)
+    at = np.where(inside, np.clip(at, 0, size - 1), 0)
+    low, fraction = at.astype(np.int64), at - np.floor(at)
+    taps = [(low, 1 - fraction), (np.minimum(low + 1, size - 1), fraction)]
+    return [(place, np.where(inside, weight, 0)) for place, weight in taps], counted
+
+
+@operator("RoiAlign")
+def roi_align(node: Node, x: Any, regions: Any, images: Any) -> Any:
+    regions = Tracer(conform(regions.value, (images.value.shape[0], 4), "the regions"))
+    rows, in_rows = _samples(node, regions[:, 1::2], node["output_height"], x.shape[2])
+    columns, in_columns = _samples(node, regions[:, 0::2], node["output_width"], x.shape[3])
+    # To (regions, height, width, samples down, samples across).
+    down, across = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
+    pixels, image = channels_last(x), images[:, None, None, None, None]
+    terms = [
+        pixels[image, row[down], column[across]] * (above[down] * beside[across])[..., None]
+        for row, above in rows
+        for column, beside in columns
+    ]
+    counted = (in_rows[down] & in_columns[across])[..., None]
+    count = np.sum(counted, (3, 4), x.dtype)
+    if node["mode"] == "avg":
+        return channels_first(np.sum(sum(terms[1:], terms[0]), (3, 4)) / np.maximum(count, 1))
+    best = highest(np.where(counted, functools.reduce(np.maximum, terms), -np.inf), (3, 4))
+    return channels_first(np.where(count > 0, best, 0))
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(node: Node, x: Any, regions: Any) -> Any:
+    scaled = regions[:, 1:] * node["spatial_scale"]
+    corners = np.trunc(scaled + np.copysign(0.5, scaled))
+
+    def within(ends: Any, bins: int, size: Any) -> Any:
+        """For each region, bin and place along one axis."""
+        start, end = ends.T[:, :, None, None]
+        step = np.maximum(end - start + 1, 1) / bins
+        numbers, places = count_up(bins).astype(step.dtype)[:, None], count_up(size) - start
+        return (places >= np.floor(numbers * step)) & (places < np.ceil((numbers + 1) * step))
+
+    height, width = node["pooled_shape"]
+    rows = within(corners[:, 1::2], height, x.shape[2])[:, None, :, None]
+    columns = within(corners[:, 0::2], width, x.shape[3])[:, None, None]
+    images = x[regions[:, 0].astype(np.int64)]
+    across = highest(np.where(columns, images[:, :, :, None], -np.inf), 4)
+    best = highest(np.where(rows, across.mT[:, :, None], -np.inf), 4)
+    return np.where(best == -np.inf, 0, best)

@@ -1,0 +1,147 @@
+"""GroupQueryAttention: a decoder's whole attention layer, with its cache and rotary positions."""
+
+from typing import Any
+
+import numpy as np
+
+from .....scheduler.ir import dims
+from ....capture.shaping import conform
+from ....capture.tracer import Tracer, as_dim, as_size
+from ....numpy_api.arranging import full
+from ...contrib import contrib
+from ...node import Node, NoLowering, count_up
+from ..reductions import highest, softmax_over
+from ..shapes import pad_axis
+from .attention import fitted_cache, join_heads, rotated, scaled_scores, split_heads
+from .norms import rms_normalized
+
+
+@contrib(
+    "GroupQueryAttention",
+    "TTTT",
+    num_heads=int,
+    kv_num_heads=int,
+    scale=0.0,
+    softcap=0.0,
+    causal=1,
+    local_window_size=-1,
+    do_rotary=0,
+    rotary_interleaved=0,
+    smooth_softmax=-1,
+    qk_output=0,
+    qk_norm_epsilon=1e-6,
+    q_norm_epsilon=float,
+    k_norm_epsilon=float,
+    sliding_window_cache=0,
+    kv_cache_bit_width=0,
+    k_quant_type="NONE",
+    v_quant_type="NONE",
+)
+def group_query_attention(
+    node: Node,
+    query: Any,
+    key: Any = None,
+    value: Any = None,
+    past_key: Any = None,
+    past_value: Any = None,
+    last_positions: Any = None,
+    total: Any = None,
+    cos: Any = None,
+    sin: Any = None,
+    positions: Any = None,
+    bias: Any = None,
+    sink: Any = None,
+    key_scale: Any = None,
+    value_scale: Any = None,
+    query_gain: Any = None,
+    key_gain: Any = None,
+    query_lengths: Any = None,
+) -> Any:
+    if {node["k_quant_type"], node["v_quant_type"]} != {"NONE"}:
+        raise NoLowering("its cache is quantised")
+    if node["sliding_window_cache"] or query_lengths is not None:
+        raise NoLowering("its cache is a ring, or its queries come in padded chunks")
+    query, key, value = _heads(node, query, key, value)
+    batch, _, length, _ = query.shape
+    if query_gain is not None:
+        query, key = (
+            rms_normalized(x, -1, node.get(f"{side}_norm_epsilon", node["qk_norm_epsilon"]))[0] * g
+            for x, g, side in ((query, query_gain, "q"), (key, key_gain, "k"))
+        )
+    ends = Tracer(conform(last_positions.reshape(-1).value, (as_dim(batch),), "seqlens_k"))
+    ends = ends.astype(np.int64)[:, None] + 1
+    # A first prompt starts at 0, even in a row that is padded and so ends early.
+    starts = np.maximum(ends - length, 0)
+    places = starts + count_up(length)
+    if node["do_rotary"]:
+        at = places if positions is None else positions
+        cos, sin = cos[at][:, None], sin[at][:, None]
+        query, key = (rotated(x, cos, sin, node["rotary_interleaved"]) for x in (query, key))
+    room = dims.maximum(as_dim(total), 0 if past_key is None else past_key.value.shape[2])
+    key, value = (
+        _cache(past, new, starts, as_size(room))
+        for past, new in ((past_key, key), (past_value, value))
+    )
+    result, scores = _attend(node, query, key, value, bias, sink, places, ends)
+    return [result, key, value, scores]
+
+
+def _heads(node: Node, query: Any, key: Any, value: Any) -> list[Any]:
+    heads, groups = node["num_heads"], node["kv_num_heads"]
+    if groups < 1 or heads % groups:
+        raise ValueError(f"its {heads} heads cannot share {groups} heads of keys")
+    if key is None:
+        return np.split(split_heads(query, heads + 2 * groups), [heads, heads + groups], 1)
+    return [split_heads(query, heads), split_heads(key, groups), split_heads(value, groups)]
+
+
+def _to_length(x: Any, axis: int, length: Any) -> Any:
+    return pad_axis(x, axis, 0, as_dim(length - x.shape[axis]))
+
+
+def _cache(past: Any, new: Any, starts: Any, room: Any) -> Any:
+    """For each row: its first `starts` entries of `past`, then `new`, then zeros."""
+    batch, groups, length, width = new.shape
+    if past is None:
+        cache: Any = full((batch, groups, room, width), 0, new.dtype)
+    else:
+        kept = _to_length(fitted_cache(past, new), 2, room)
+        cache = np.where((count_up(room) < starts)[:, None, :, None], kept, 0)
+    cache[count_up(batch)[:, None], :, starts + count_up(length)] = new.transpose(0, 2, 1, 3)
+    return cache
+
+
+def _attend(
+    node: Node, query: Any, key: Any, value: Any, bias: Any, sink: Any, places: Any, ends: Any
+) -> tuple[Any, Any]:
+    """The result, and the scores that `qk_output` asks for."""
+    batch, heads, length, width = query.shape
+    _, groups, room, _ = key.shape
+
+    def grouped(x: Any) -> Any:
+        split = (1, 1) if as_dim(x.shape[1]) == 1 else (groups, heads // groups)
+        return x.reshape(x.shape[0], *split, *x.shape[2:])
+
+    scores = scaled_scores(node, grouped(query), key[:, :, None])
+    if node["softcap"]:
+        scores = np.tanh(scores / node["softcap"]) * node["softcap"]
+    if bias is not None:
+        scores = scores + grouped(_to_length(bias, 3, room))
+    keys, places = count_up(room), places[:, :, None]
+    visible = keys < ends[:, :, None]
+    if node["causal"]:
+        visible = visible & (keys <= places)
+    if node["local_window_size"] > 0:
+        visible = visible & (keys > places - node["local_window_size"])
+    visible = visible[:, None, None]
+    masked = np.where(visible, scores, np.finfo(np.float32).min)
+    if sink is None and node["smooth_softmax"] != 1:
+        weights = softmax_over(masked, -1)
+    else:  # One more score, which has no value, takes a share.
+        extra = 0.0 if sink is None else sink.reshape(groups, heads // groups, 1, 1)
+        top = np.maximum(highest(masked, -1, keepdims=True), extra)
+        powers = np.exp(masked - top)
+        weights = powers / (np.sum(powers, -1, keepdims=True) + np.exp(extra - top))
+    result = (weights @ value[:, :, None]).reshape(batch, heads, length, width)
+    shown = weights if node["qk_output"] == 2 else np.where(visible, scores, 0)
+    return join_heads(result), shown.reshape(batch, heads, length, room)
