@@ -15,7 +15,6 @@ from huggingface_hub import hf_hub_download
 
 import timelane as tl
 from timelane.metrics import Collector
-from timelane.queues.observers import AUDIENCE
 
 SHAPES = {(1, 16): 40, (1, 128): 10, (8, 128): 3}
 """Tokens, and how many calls make one turn."""
@@ -41,7 +40,8 @@ MODES = {
 
 async def main(rounds):
     module = await tl.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    hook = min(timeit.repeat("for _ in AUDIENCE.observers: pass", globals=globals())) / 1e6
+    ledger = module.loaded.device.ledger
+    hook = min(timeit.repeat("for _ in ledger.observers: pass", globals={"ledger": ledger})) / 1e6
     for shape, calls in SHAPES.items():
         inputs = {name: np.ones(shape, np.int64) for name in module.inputs}
         times = {name: [] for name in MODES}
@@ -53,7 +53,7 @@ async def main(rounds):
                         start = time.perf_counter()
                         await module.invoke(inputs)
                         times[name].append(time.perf_counter() - start)
-                assert not AUDIENCE.observers
+                assert not ledger.observers
         off, *others = map(statistics.median, times.values())
         ratios = (f"{n} {t / off:.3f}x" for n, t in zip([*MODES][1:], others, strict=True))
         print(

@@ -3,14 +3,17 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, OutOfMemory
+from ..errors import OutOfMemory
+from ..queues.memory.allocator import Memory, bytes_of
 from ..queues.memory.storage import Storage
-from ..queues.ops.execution import Access, PythonExecutor, Step, Waves
+from ..queues.operation import Access
+from ..queues.ops.python_executor import Dispatch, PythonExecutor
 from ..scheduler.ir import dims
 from ..scheduler.ir.commands import place_of, waves_of
 from ..scheduler.ir.dims import Symbol
@@ -24,77 +27,86 @@ from ..scheduler.ir.ops import (
     window,
 )
 from ..scheduler.ir.program import Array, Function, Op, Program, Value
+from .backend import Recording
+from .cpu.passes import CPU_LOWERING
+from .host import HostBackend, out_of_range
 
 Sizes = Mapping[Symbol, int]
-
-
-def out_of_range(where: str, index: int, size: int) -> InputError:
-    return InputError(
-        f"{where}: index {index} is out of range for an axis of size {size}"
-        + (f" (expected {-size} to {size - 1})" if size else "")
-    )
 
 
 def _bind(formal: Sequence[Any], actual: Sequence[int]) -> Sizes:
     return {name: size for dim, size in zip(formal, actual, strict=True) for name in dim.symbols}
 
 
-class ReferenceRecording:
-    is_light = False
+class ReferenceBackend(HostBackend):
+    """It runs what the CPU's passes make, so a fault that both devices share is not a kernel's."""
 
+    name = "reference"
+    lowering = CPU_LOWERING
+
+    def record(self, program: Program) -> dict[str, Recording]:
+        return {each.name: _Recording(each, program) for each in program.of_kind("commands")}
+
+
+class _Recording:
     def __init__(self, commands: Function, program: Program) -> None:
         self._commands, self._program = commands, program
         self._waves = waves_of(commands)
 
-    def executor(
-        self, sizes: Sequence[int], storages: Sequence[Storage], ready: bool, patient: bool
-    ) -> PythonExecutor:
+    def prepare(self, sizes: Sequence[int]) -> "_Submission":
         known = _bind(self._commands.attrs["sizes"], sizes)
-        bound = dict(zip(self._commands.body.arguments, storages, strict=True))
+        return _Submission(self._program, self._commands.body.arguments, self._waves, known)
 
-        def waves() -> Waves:
-            return ([self._step(op, known, bound) for op in wave] for wave in self._waves)
 
-        return PythonExecutor(waves)
+@dataclass
+class _Submission:
+    program: Program
+    bindings: Sequence[Value]
+    waves: Sequence[Sequence[Op]]
+    sizes: Sizes
+    is_small: bool = False
 
-    def _step(self, dispatch: Op, sizes: Sizes, storages: Mapping[Value, Storage]) -> Step:
-        executable = self._program.functions[dispatch.attrs["entry"]]
-        places: list[tuple[Storage | Array, int, Any]] = []
+    def executor(
+        self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
+    ) -> PythonExecutor:
+        named = storages or [Storage(memory.nbytes) for memory in memories]
+        bound = dict(zip(self.bindings, zip(memories, named, strict=True), strict=True))
+        return PythonExecutor([self._dispatch(op, bound) for op in wave] for wave in self.waves)
+
+    def _dispatch(self, dispatch: Op, bound: Mapping[Value, tuple[Memory, Storage]]) -> Dispatch:
+        sizes = self.sizes
+        executable = self.program.functions[dispatch.attrs["entry"]]
+        places: list[tuple[Array, Any]] = []
         accesses = []
         for operand, access in zip(dispatch.operands, executable.attrs["access"], strict=True):
             base, offset = place_of(operand)
             type, start = concrete(operand.tensor, sizes), dims.evaluate(offset, sizes)
-            places.append(
-                (storages[base] if base.op is None else base.op.attrs["value"], start, type)
-            )
             if base.op is None:
+                memory, storage = bound[base]
                 stop = start + dims.evaluate(type.nbytes, {})
-                accesses.append(Access(storages[base], start, stop, access != "read"))
+                places.append((bytes_of(memory)[start:stop].view(type.dtype), type.shape))
+                accesses.append(Access(storage, start, stop, access != "read"))
+            else:
+                places.append((base.op.attrs["value"], type.shape))
         actual = [dims.evaluate(size, sizes) for size in dispatch.attrs["sizes"]]
         inner = _bind(executable.attrs["sizes"], actual)
         run = partial(
-            _run, self._program, executable, places, inner, dispatch.attrs.get("checks", ())
+            _run, self.program, executable, places, inner, dispatch.attrs.get("checks", ())
         )
         name = "transfer" if dispatch.attrs.get("transfer") else f"dispatch {executable.name}"
-        return Step(name, 1, run, accesses)
+        return Dispatch(name, 1, run, accesses)
 
 
 def _run(
     program: Program,
     executable: Function,
-    places: Sequence[tuple[Storage | Array, int, Any]],
+    places: Sequence[tuple[Array, Any]],
     sizes: Sizes,
     checks: Sequence[str],
     workgroup: int,
 ) -> None:
-    def view(base: Storage | Array, start: int, type: Any) -> Array:
-        if isinstance(base, Storage):
-            base = base.bytes()[start : start + type.nbytes].view(type.dtype)
-        return base.reshape(type.shape)
-
-    fault = _evaluate(program, executable, [view(*place) for place in places], sizes)
+    fault = _evaluate(program, executable, [base.reshape(shape) for base, shape in places], sizes)
     if fault is not None:
-        # Raised here, because a traceback that held the views would keep their memory from reuse.
         raise out_of_range(checks[fault[0]], *fault[1:])
 
 

@@ -4,42 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
-from collections.abc import Sequence
-from types import CodeType
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from ..errors import InputError
-from .fence import REACHED, Fence, failed_through, fence_of
-from .observers import AUDIENCE
-from .timeline.base import Point, Timeline
-from .timeline.callbacks import LOCK, Callback, Notice, deliver
-from .timeline.semaphore import Semaphore
+from ..errors import Cancelled, DeviceClosed, InputError, OutOfMemory
+from .ledger import CLOSED, Ledger
+from .loops.fence import Fence, failed_through, fence_of, instead_got
+from .loops.wakers import Waker
+from .memory.budget import Budget
+from .memory.storage import Storage
+from .states import NEW, READY, RETIRED, RUNNING, STOPPING, WAITING
+from .timeline.base import Point, Points, Timeline, first_failure
+from .timeline.counter import Counter
+from .timeline.sites import Site, describe_site
+from .timeline.steps import schedule
 
-if TYPE_CHECKING:
-    from .device import DeviceCore
-
-Site = tuple[CodeType, int] | None
-"""Code and an offset in it. Finding the line takes long, so that waits until someone asks."""
-
-WAITING, RUNNING, PARKED, RETIRED = "waiting", "running", "parked", "retired"
-
-
-def caller_site(depth: int = 2) -> Site:
-    """The place of whoever called the function that calls this."""
-    try:
-        frame = sys._getframe(depth)
-    except ValueError:
-        return None
-    return frame.f_code, frame.f_lasti
-
-
-def describe_site(site: Site) -> str:
-    if site is None:
-        return "<native code>"
-    code, offset = site
-    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
-    return f"{code.co_filename}:{next(lines, None) or code.co_firstlineno}"
+Keys = tuple[int | str, ...]
+Signals = Sequence[tuple[Counter, int]]
+DeviceLedger: TypeAlias = "Ledger[Operation, Observer]"
 
 
 class Operation(Timeline):
@@ -47,279 +30,296 @@ class Operation(Timeline):
 
     It is its own timeline, at 1 once it has succeeded. It *settles* when it succeeds or fails, and
     *retires* when its body can touch nothing any more. Cancelling settles it at once, which may be
-    long before it retires. It occupies nothing while WAITING for its fence, or PARKED for something
-    else; while RUNNING it counts as work that the device can finish by itself.
+    long before it retires. Whatever happens to it only notes the fact and pokes it, and `advance`
+    then does what the facts call for. Call its methods in a step, unless they say otherwise.
     """
 
     __slots__ = (
-        "device",
-        "site",
-        "owner",
-        "priority",
-        "state",
-        "result",
-        "wait",
-        "_signals",
-        "_listener",
-        "_watchers",
-        "_unmet",
-        "_inherited",
-        "_traceback",
+        *("ledger", "site", "wait", "signals", "priority", "owner", "serial", "state", "result"),
+        *("_met", "_is_midway", "_is_entered", "_is_inherited", "_traceback"),
     )
 
     kind: ClassVar[str] = "barrier"
 
-    def __init__(self, device: DeviceCore, site: Site, owner: Operation | None = None) -> None:
+    def __init__(
+        self, ledger: DeviceLedger, site: Site, wait: Points = (), owner: Operation | None = None
+    ) -> None:
         """`owner` is the call that this is part of; an operation without one is the user's own."""
-        self._value = 0
-        self._error = None
-        self.device = device
+        self.value = self.serial = self._met = 0
+        self.error = self.watchers = None
+        self._traceback: TracebackType | None = None
+        self.ledger = ledger
         self.site = site
-        self.owner = owner
+        self.wait = wait
+        self.signals: Signals = ()
         self.priority: int = 0 if owner is None else owner.priority
-        self.state = WAITING
+        self.owner = owner
+        self.state = NEW
         self.result: Any = None
-        self.wait = REACHED
-        self._signals: Sequence[tuple[Semaphore, int]] = ()
-        self._listener: Callback | None = None
-        """The first task that awaits the result. Usually nothing else watches."""
-        self._watchers: dict[Callback, None] | None = None
-        self._unmet = 0
-        self._inherited: BaseException | None = None
+        self._is_midway = self._is_entered = self._is_inherited = False
 
     @property
     def fence(self) -> Fence:
         return fence_of((self, 1))
 
     @property
-    def settled(self) -> bool:
-        return self._value == 1 or self._error is not None
+    def is_settled(self) -> bool:
+        return self.value == 1 or self.error is not None
 
-    def submit(
-        self, wait: Fence = REACHED, signal: Fence | None = None, also_waits: Fence = REACHED
-    ) -> None:
-        """Hand the operation to its device, or raise and change nothing.
-
-        `also_waits` is a fence that the body will wait for by itself.
-        """
-        device = self.device
-        with LOCK:
-            if signal is not None:
-                self._signals = check_signal(signal, Fence.join(wait, also_waits))
-            wait = self.admit(wait)
-            if signal is not None:
-                for semaphore, value in self._signals:
-                    semaphore._promise(value, self)
-            self.wait = wait
-            if AUDIENCE.observers:
-                for observer in AUDIENCE.observers:
-                    observer.submitted(self)
-            ready = wait is REACHED or not self._must_wait()
-            if ready:
-                self.state = RUNNING
-                device._running += 1
-        if ready:
-            self._begin()
-        elif signal is not None and device._budget.waiting:
-            device._review()  # Held memory may now be seen to depend on a request in line.
-
-    def _must_wait(self) -> bool:
-        for timeline, value in self.wait._points:
-            if timeline._value >= value:
-                continue
-            if timeline._error is None:
-                self._unmet += 1
-                timeline._watch(value, self._met)
-            elif self._inherited is None:
-                self._inherited = timeline._error
-        return self._unmet > 0
-
-    def admit(self, wait: Fence) -> Fence:
-        """Raise if the operation is refused, or else say what it waits for. The lock is held."""
-        self.device._admit(self)
-        return wait
-
-    def part_retired(self, notices: list[Notice]) -> None:
-        """An operation that this one owns has retired. The lock is held."""
-
-    def _met(self, error: BaseException | None) -> None:
-        with LOCK:
-            if self.state is not WAITING or self._error is not None:
-                return
-            if self._inherited is None:
-                self._inherited = error
-            self._unmet -= 1
-            if self._unmet:
-                return
-            self.state = RUNNING
-            self.device._running += 1
-        self._begin()
-
-    def _begin(self) -> None:
-        if AUDIENCE.observers:
-            for observer in AUDIENCE.observers:
-                observer.ready(self)
-        if self._inherited is not None:
-            self.retire(self._inherited)
-            return
+    def submit(self, signal: Fence | None = None) -> None:
+        """Hand the operation to its device, or raise and change nothing."""
+        if signal is not None:
+            self.signals = check_signal(signal, self.wait)
+        self.admit()
         try:
-            self.start()
-        except BaseException as error:
-            self.retire(error)
-            if not isinstance(error, Exception):
-                raise
+            self.state, self.serial = WAITING, self.ledger.submissions
+            for counter, value in self.signals:
+                counter.promise(value, self)
+            for observer in self.ledger.observers:
+                observer.submitted(self)
+            self.advance()
+        except BaseException:
+            schedule(self.advance)
+            self.fail(self._interruption())
+            raise
 
-    def start(self) -> None:
-        """Set the body going, without blocking. It must lead to `retire`."""
-        self.retire()
+    def poke(self, error: BaseException | None = None) -> None:
+        schedule(self.advance)
 
-    def stop(self) -> None:
-        """Ask a running body to end early. The operation has already failed."""
+    def fail(self, error: BaseException) -> None:
+        """Settle with `error`, and stop the body. It does nothing if the operation has settled."""
+        if not self.value and self.error is None and self.state is not NEW:
+            schedule(self.advance)
+            self.error, self._traceback = error, error.__traceback__
 
-    def release(self) -> None:
-        """Let go of everything the body needed. Called on every path, before signalling."""
+    def advance(self) -> None:
+        """Do whatever is due. Safe to repeat, even after an interruption at any point."""
+        if not self.value and self.error is None:
+            if self._is_midway:  # Going forward cannot be repeated, but winding down can.
+                self.fail(self._interruption())
+            else:
+                self._is_midway = True
+                try:
+                    if self.state is WAITING and (not self.wait or self._pass_waits()):
+                        self.state = READY
+                        for observer in self.ledger.observers:
+                            observer.ready(self)
+                    if self.state is not WAITING and self.proceed() and self.error is None:
+                        self.value = 1
+                    elif self.error is None:
+                        self._linger()
+                        self._is_midway = False
+                        return
+                except MemoryError as error:
+                    self.fail(error if isinstance(error, OutOfMemory) else _refused(error))
+                except Exception as error:
+                    self.fail(error)
+        if self.state is not RETIRED:
+            self._conclude()
 
-    def rescue(self) -> None:
-        """Get on without an event loop that has stopped. A closing device calls this."""
-
-    def park(self) -> None:
-        """Stop counting as running. Hold the lock, and afterwards deliver `device._rest`."""
-        self.state = PARKED
-
-    def unpark(self) -> bool:
-        """Count as running again, unless cancelled meanwhile. Hold the lock."""
-        if self.state is not PARKED or self._error is not None:
-            return False
-        self.state = RUNNING
-        self.device._running += 1
-        return True
-
-    def retire(self, error: BaseException | None = None) -> None:
-        """The body has ended, or will never start."""
-        with LOCK:
-            state, self.state = self.state, RETIRED
-            if state is RETIRED:
-                return
-            if state is WAITING:
-                for timeline, value in self.wait._points:
-                    timeline._unwatch(value, self._met)
-        self.release()
-        device = self.device
-        notices: list[Notice] = []
-        with LOCK:
-            self._settle(error, notices)
-            device._forget(self)
-            self.wait = REACHED
-            if self.owner is not None:
-                self.owner.part_retired(notices)
-        deliver(notices, device._rest if state is RUNNING else device._review)
-
-    def retire_after_fork(self) -> None:
-        """Retire, even if a thread that the child does not have had begun to."""
-        if self.state is RETIRED:
-            self.state = PARKED
-        self.retire()
-
-    def cancel(self, error: BaseException) -> bool:
-        """Fail with `error` at once and stop the body. Returns False if it had already settled."""
-        if self.settled:
-            return False
-        notices: list[Notice] = []
-        with LOCK:
-            if self.settled:
+    def _pass_waits(self) -> bool:
+        """It watches one point at a time, since it needs them all to settle anyway."""
+        wait = self.wait
+        while self._met < len(wait):
+            timeline, value = wait[self._met]
+            if timeline.value < value and timeline.error is None:
+                timeline.watch(value, self.poke)
                 return False
-            self._fail(error, notices)
-        deliver(notices)
+            self._met += 1
+        if (error := first_failure(wait)) is not None:
+            self._is_inherited = True
+            self.fail(error)
+        return error is None
+
+    def _linger(self) -> None:
+        ledger = self.ledger
+        if not self._is_entered:
+            self._is_entered = True
+            ledger.operations[self] = None
+            if self.owner is None:
+                ledger.pending.add(self)
+            self.linger()
+        ledger.note_change()
+
+    def _conclude(self) -> None:
+        ledger = self.ledger
+        if self.state is WAITING and self._met < len(self.wait):
+            timeline, value = self.wait[self._met]
+            timeline.unwatch(value, self.poke)
+        is_over = self.wind_down()
+        if self.state is not STOPPING:
+            for observer in ledger.observers:
+                observer.settled(self)
+            for counter, value in self.signals:
+                if self.error is None:
+                    counter.rise(0)
+                elif counter.value < value:
+                    counter.fail(self.error)
+            if self.watchers is not None:
+                self.notify()
+        if self._is_entered:
+            ledger.pending.discard(self)
+            if self.owner is not None:
+                self.owner.poke()
+        if not is_over:
+            if self.state is not STOPPING:
+                self._is_entered = True
+                ledger.operations[self] = None
+                self.linger()
+                self.state = STOPPING
+            return
+        if self._is_entered:
+            ledger.forget(self)
+        self.state, self.wait, self.signals = RETIRED, (), ()
+
+    def _interruption(self) -> Cancelled:
+        return Cancelled(f"{self.label()} was cancelled: its thread was interrupted")
+
+    # A kind of operation overrides some of these.
+
+    def admit(self) -> None:
+        """Raise if the operation is refused."""
+        if self.owner is None:
+            self.ledger.admit()
+        elif self.ledger.phase is CLOSED:
+            raise DeviceClosed("the device is closed")
+
+    def proceed(self) -> bool:
+        """Take the body as far as it can go without waiting, and say whether it has succeeded."""
         return True
 
-    def outcome(self, keys: Sequence[int | str] = ()) -> Any:
-        """The result of a settled operation, indexed by each of `keys`, or else its error."""
-        error = self._error
-        if error is None:
-            return functools.reduce(operator.getitem, keys, self.result) if keys else self.result
-        if error is self._inherited:
-            raise failed_through(error)
-        raise error.with_traceback(self._traceback)
+    def linger(self) -> None:
+        """It will outlast the step that submitted it. Must be safe to repeat."""
 
-    def _settle(self, error: BaseException | None, notices: list[Notice]) -> None:
-        if self._value or self._error is not None:
-            return
-        if error is None:
-            self._value = 1
-        else:
-            self._error, self._traceback, self.result = error, error.__traceback__, None
-        if self.owner is None:
-            self.device._unsettled -= 1
-        if AUDIENCE.observers:
-            for observer in AUDIENCE.observers:
-                observer.settled(self)
-        if self._watchers:
-            notices.append((self._watchers, error))
-        if self._listener is not None:
-            notices.append(((self._listener,), error))
-        self._watchers = self._listener = None
-        if self._signals:
-            for semaphore, value in self._signals:
-                if error is None:
-                    semaphore._keep_promise(notices)
-                elif semaphore._value < value:
-                    semaphore._fail(error, notices)
-            self._signals = ()
+    def wind_down(self) -> bool:
+        """It has settled. Stop the body, let go of what that no longer needs, and say whether it
+        is over. Must be safe to repeat.
+        """
+        return True
 
-    def _abandon(self, error: BaseException | None) -> None:
-        with LOCK:
-            running = self.state is RUNNING
-        if running:
-            self.stop()
-        else:
-            self.retire()
+    def orphan(self) -> None:
+        """The threads that were running its body are gone, as after a fork."""
 
-    def _fail(self, error: BaseException, notices: list[Notice]) -> None:
-        if not self.settled:
-            notices.append(((self._abandon,), error))
-            self._settle(error, notices)
+    def break_off(self) -> None:
+        """Its device has closed, and it has failed. End what would otherwise wait for ever."""
 
-    def _watch(self, value: int, callback: Callback) -> None:
-        if self._watchers is None:
-            self._watchers = {callback: None}
-        else:
-            self._watchers[callback] = None
-
-    def _unwatch(self, value: int, callback: Callback) -> None:
-        if self._listener is callback:
-            self._listener = None
-        elif self._watchers is not None:
-            self._watchers.pop(callback, None)
-
-    def _check_signal(self, value: int) -> None:
-        raise InputError(f"only {self._describe(value)} can signal its own fence")
+    def awaiting_loop(self) -> Waker | None:
+        """That of the task which waits for it from the start, if one does."""
+        return None if self.owner is None else self.owner.awaiting_loop()
 
     def label(self) -> str:
         return self.kind
 
-    def _describe(self, value: int) -> str:
+    def describe(self, value: int) -> str:
         running = ", ready or running" if self.state is RUNNING else ""
         return f"{self.label()} submitted at {describe_site(self.site)}{running}"
 
-    def _needs(self, value: int) -> Sequence[Point] | None:
-        return self.wait._points
+    def needs(self, value: int) -> Sequence[Point] | None:
+        return self.wait
+
+    # These are for a settled operation, and are called outside any step.
+
+    def check(self) -> None:
+        """Raise its error, if it has one."""
+        if self.error is not None:
+            if self._is_inherited:
+                raise failed_through(self.error)
+            raise self.error.with_traceback(self._traceback)
+
+    def outcome(self, keys: Keys = ()) -> Any:
+        """The result as the user gets it, indexed by each of `keys`."""
+        self.check()
+        return select(self.result, keys)
+
+    def argument(self, keys: Keys) -> Any:
+        """The result as a host call gets it."""
+        return self.outcome(keys)
+
+    def operand(self, keys: Keys) -> Any:
+        """The result as a module's call gets it, which nothing that the user does can change."""
+        return select(self.result, keys)
+
+    def expect_reader(self) -> None:
+        """A module's call will ask for `operand`. This is called at any time."""
 
 
-def check_signal(signal: Fence, wait: Fence) -> list[tuple[Semaphore, int]]:
+def select(result: Any, keys: Keys) -> Any:
+    return functools.reduce(operator.getitem, keys, result) if keys else result
+
+
+def _refused(error: MemoryError) -> OutOfMemory:
+    return OutOfMemory(f"the system refused memory: {error}")
+
+
+def check_signal(signal: Fence, wait: Points) -> Signals:
     """The members of `signal`, if an operation that waits for `wait` may signal them."""
     if not isinstance(signal, Fence):
-        hint = "; name a value with `semaphore.at(value)`" if isinstance(signal, Semaphore) else ""
-        raise InputError(f"signal= takes a Fence, but got {type(signal).__name__}{hint}")
-    waited = dict(wait._points)
+        raise InputError(f"signal= takes a Fence, {instead_got(signal)}")
+    waited = dict(wait)
     members = []
-    for timeline, value in signal._points:
-        if not isinstance(timeline, Semaphore):
-            raise InputError(f"only {timeline._describe(value)} can signal its own fence")
-        timeline._check_promise(value)
+    for timeline, value in signal.points:
+        if not isinstance(timeline, Counter):
+            raise InputError(f"only {timeline.describe(value)} can signal its own fence")
+        timeline.check_promise(value)
         if waited.get(timeline, 0) >= value:
             raise InputError(
                 f"an operation cannot wait on its own signal: it would signal {value} on "
-                f"{timeline._label()} only after that reaches {waited[timeline]}"
+                f"{timeline.label()} only after that reaches {waited[timeline]}"
             )
         members.append((timeline, value))
     return members
+
+
+class Access(NamedTuple):
+    """The bytes that a command or a view may touch."""
+
+    storage: Storage
+    start: int
+    stop: int
+    writes: bool
+
+
+class Batch(NamedTuple):
+    """A group of submissions that ran in lock-step."""
+
+    formed: int
+    """When, or 0 if it ran on its caller's thread."""
+    size: int
+
+
+class Observer:
+    """How traces, metrics and the simulator see what one device does.
+
+    It is called from any thread, mostly in a step, so each method must be quick and must not
+    submit. Times are `time.monotonic_ns`.
+    """
+
+    def submitted(self, operation: Operation) -> None:
+        """It was accepted, and has not started."""
+
+    def ready(self, operation: Operation) -> None:
+        """Its waits are met."""
+
+    def granted(self, operation: Operation) -> None:
+        """A call has the memory to start."""
+
+    def settled(self, operation: Operation) -> None:
+        """It has just succeeded or failed."""
+
+    def executed(self, operation: Operation, batch: Batch) -> None:
+        """Its kernels have stopped."""
+
+    def touching(self, operation: Operation, wave: Sequence[tuple[str, Sequence[Access]]]) -> None:
+        """These named commands are about to overlap. Raising fails the operation."""
+
+    def performing(self, operation: Operation, name: str) -> None:
+        """This thread is about to run a host call or a workgroup. Raising fails the operation."""
+
+    def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
+        """It has run that."""
+
+    def compiled(self, names: Mapping[int, tuple[str, str]]) -> None:
+        """A module was compiled. These are the kernel and the source of each logged dispatch."""
+
+    def memory_changed(self, budget: Budget) -> None:
+        """Memory was granted or taken back."""

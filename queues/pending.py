@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from functools import partial
 from typing import Any, Self
 
+from ..checks import check_timeout
 from ..errors import Cancelled, InputError
-from .fence import Fence, HasFence, block_until_settled, timed_out
-from .loops.blocking import call_helpers, helpers
-from .loops.wakers import current_waker, running_waker
-from .operation import Operation
-from .timeline.callbacks import LOCK, Callback, from_finalizer
+from .loops.fence import Fence, HasFence
+from .loops.waiting import block_until_settled, until_settled
+from .operation import Keys, Operation
+from .timeline.explain import timed_out
+from .timeline.steps import step
 
 
 class Pending(HasFence):
@@ -21,61 +21,48 @@ class Pending(HasFence):
     wait; `cancel` stops the work, and so does leaving a `with` block.
     """
 
-    __slots__ = ("_operation", "_keys")
+    __slots__ = ("operation", "path")
 
     # `p[0]` never raises IndexError before the result exists, so iterating would never end.
     __iter__ = None
 
-    def __init__(self, operation: Operation, keys: tuple[int | str, ...] = ()) -> None:
-        self._operation = operation
-        self._keys = keys
+    def __init__(self, operation: Operation, path: Keys = ()) -> None:
+        self.operation = operation
+        self.path = path
 
     @property
     def fence(self) -> Fence:
         """Reached when the result is valid."""
-        return self._operation.fence
+        return self.operation.fence
 
     def __await__(self) -> Generator[Any, None, Any]:
-        operation, sleeper = self._operation, None
-        with LOCK:
-            if not operation._value and operation._error is None:
-                sleeper = (running_waker() or current_waker()).sleeper()
-                wake = sleeper.wake
-                if operation._listener is None:
-                    operation._listener = wake
-                else:
-                    operation._watch(1, wake)
-        if sleeper is not None:
-            try:
-                if helpers:
-                    call_helpers(None)
-                yield from sleeper.sleep(None)
-            except BaseException:
-                from_finalizer(partial(_stop_listening, operation, wake))
-                raise
-        if operation._value and not self._keys:
-            return operation.result
-        return operation.outcome(self._keys)
+        operation = self.operation
+        if not operation.value and operation.error is None:
+            yield from until_settled((((operation, 1),),), None)
+        return operation.outcome(self.path)
 
     def result(self, timeout: float | None = None) -> Any:
         """Block until there is a result. A timeout ends the wait but not the work."""
-        block_until_settled(self.fence, timeout, "await pending")
-        if not self._operation.settled:
-            raise timed_out(timeout, self.fence)
-        return self._outcome()
+        points = self.fence.points
+        block_until_settled(points, check_timeout(timeout), "await pending")
+        if not self.operation.is_settled:
+            raise step(timed_out, timeout, points)
+        return self.operation.outcome(self.path)
 
     def cancel(self) -> bool:
         """Stop the work and fail its fence at once. Returns False if it had already ended."""
-        return self._operation.cancel(Cancelled(f"{self._operation.label()} was cancelled"))
+        operation = self.operation
+        if operation.is_settled:
+            return False
+        error = Cancelled(f"{operation.label()} was cancelled")
+        step(operation.fail, error)
+        return operation.error is error
 
     def __getitem__(self, key: int | str) -> Pending:
         """One part of the result, by position or name."""
         if not isinstance(key, int | str):
             raise InputError(f"a Pending is indexed by position or name, but got {key!r}")
-        return Pending(self._operation, (*self._keys, key))
-
-    def _outcome(self) -> Any:
-        return self._operation.outcome(self._keys)
+        return Pending(self.operation, (*self.path, key))
 
     def __enter__(self) -> Self:
         return self
@@ -84,11 +71,6 @@ class Pending(HasFence):
         self.cancel()
 
     def __repr__(self) -> str:
-        operation = self._operation
-        state = "done" if operation._value else "failed" if operation.settled else "unfinished"
+        operation = self.operation
+        state = "done" if operation.value else "failed" if operation.is_settled else "unfinished"
         return f"<Pending {operation.label()}: {state}>"
-
-
-def _stop_listening(operation: Operation, wake: Callback) -> None:
-    with LOCK:
-        operation._unwatch(1, wake)

@@ -1,43 +1,29 @@
 """The user's way to submit operations."""
 
-from __future__ import annotations
-
-import operator
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..checks import whole_number
 from ..errors import Cancelled, InputError
-from .fence import REACHED, Fence, Waitable, as_fence, block_until_settled
-from .loops.blocking import refuse_deadlock
+from .loops.blocking import deadlock_of
+from .loops.current import running_waker
+from .loops.fence import Fence, Waitable, points_of
 from .loops.lanes import ANY_LANE
-from .loops.wakers import current_actor, running_waker
-from .memory.storage import Storage
-from .operation import Operation, caller_site, check_signal
+from .loops.waiting import block_until_settled
+from .memory.storage import BufferStorage
+from .operation import DeviceLedger, Operation, check_signal
 from .ops.allocation import Alloca, Dealloca
 from .ops.buffer import Buffer
-from .ops.commands import CommandBuffer, bind
-from .ops.execution import Execute, PythonExecutor, Waves
+from .ops.commands import CommandBuffer, bind, check_unused
+from .ops.execution import Execute
 from .ops.host_call import HostCall
+from .ops.python_executor import PythonExecutor
 from .pending import Pending
-from .timeline.callbacks import LOCK, catch_up
-
-if TYPE_CHECKING:
-    from .device import DeviceCore
+from .timeline.sites import caller_site
+from .timeline.steps import step
 
 _NOT_BLOCKING = 'await on a Device("cpu")'
-
-
-def whole_number(name: str, value: Any, lowest: int | None = 0, highest: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise InputError(f"{name} must be an integer, but got {value!r}") from None
-    if lowest is not None and number < lowest:
-        raise InputError(f"{name} must be at least {lowest}, but got {number}")
-    if highest is not None and number > highest:
-        raise InputError(f"{name} must be at most {highest}, but got {number}")
-    return number
 
 
 def wrap_affinity(affinity: int, lanes: int) -> int:
@@ -60,9 +46,10 @@ class Queue:
     Every operation starts once `wait` is reached, and signals `signal` when it is done.
     """
 
-    def __init__(self, device: DeviceCore, affinity: int) -> None:
-        self._device = device
-        self._mask = wrap_affinity(affinity, device._lane_count)
+    def __init__(self, ledger: DeviceLedger, affinity: int, is_blocking: bool) -> None:
+        self._ledger = ledger
+        self._mask = wrap_affinity(affinity, ledger.lanes.width)
+        self._is_blocking = is_blocking
 
     def alloca(
         self, nbytes: int, pool: int = 0, *, wait: Waitable = None, signal: Fence | None = None
@@ -71,9 +58,11 @@ class Queue:
 
         Memory is reused within a `pool`; all pools share the device's limit.
         """
-        storage = Storage(whole_number("nbytes", nbytes), whole_number("pool", pool))
-        operation = Alloca(self._device, caller_site(), None, (storage,), current_actor())
-        self._submit(operation, as_fence(wait), signal)
+        ledger = self._ledger
+        size, pool = whole_number("nbytes", nbytes), whole_number("pool", pool)
+        storage = BufferStorage(size, pool, ledger.budget)
+        operation = Alloca(ledger, caller_site(), points_of(wait), storage)
+        self._submit(operation, signal, operation.submit)
         return Buffer(storage, 0, storage.nbytes), operation.fence
 
     def dealloca(
@@ -82,13 +71,10 @@ class Queue:
         """Free `buffer`, even if `wait` fails."""
         if not isinstance(buffer, Buffer):
             raise InputError(f"dealloca takes a Buffer, but got {type(buffer).__name__}")
-        storage, fence, device = buffer._storage, as_fence(wait), self._device
-        if buffer.nbytes != storage.nbytes:
+        if buffer.nbytes != buffer.storage.nbytes:
             raise InputError("dealloca takes the whole buffer that alloca gave, not a part of it")
-        operation = Dealloca(device, caller_site(), None, storage)
-        self._submit(operation, fence, signal)
-        if (budget := storage.budget) is not None and budget.waiting:
-            device._review()
+        operation = Dealloca(self._ledger, caller_site(), points_of(wait), buffer.storage)
+        self._submit(operation, signal, operation.submit)
         return operation.fence
 
     def execute(
@@ -99,27 +85,25 @@ class Queue:
         signal: Fence | None = None,
     ) -> Fence:
         """Run command buffers as if they were recorded as one. With none, this is a barrier."""
-        fence, site = as_fence(wait), caller_site()
-        with LOCK:
-            bound = bind(commands, tuple(bindings))
-            for recorded in commands:
-                recorded._submitted = True
+        ledger, points, site = self._ledger, points_of(wait), caller_site()
+        bound = bind(commands, tuple(bindings))
 
-        def waves() -> Waves:
-            return ([command.step(buffers) for command, buffers in wave] for wave in bound)
+        def prepare() -> PythonExecutor:
+            waves = ([command.dispatch(buffers) for command, buffers in wave] for wave in bound)
+            return PythonExecutor(waves, mask=self._mask)
+
+        def submit(signal: Fence | None) -> None:
+            check_unused(commands)
+            operation.submit(signal)
+            for each in commands:
+                each.recording.was_submitted = True
 
         if bound:
-            used = {b._storage: None for wave in bound for _, buffers in wave for b in buffers}
-            executor = PythonExecutor(waves)
-            operation: Operation = Execute(self._device, site, None, executor, [*used], self._mask)
+            used = {b.storage: None for wave in bound for _, buffers in wave for b in buffers}
+            operation: Operation = Execute(ledger, site, points, None, prepare, [*used])
         else:
-            operation = Operation(self._device, site)
-        try:
-            self._submit(operation, fence, signal)
-        except Exception:
-            for recorded in commands:
-                recorded._submitted = False
-            raise
+            operation = Operation(ledger, site, points)
+        self._submit(operation, signal, submit)
         return operation.fence
 
     def call(
@@ -133,34 +117,39 @@ class Queue:
 
         An argument that is a `Pending` is waited for, and replaced by its result.
         """
-        fence = REACHED if wait is None else as_fence(wait)
-        if args:
-            for argument in args:
-                if isinstance(argument, Pending):
-                    fence = Fence.join(fence, argument)
-        device = self._device
-        operation = HostCall(device, caller_site(), None, fn, args, copy_context(), running_waker())
-        if device._blocking:
-            self._submit(operation, fence, signal)
-        else:
-            operation.submit(fence, signal)
+        points = () if wait is None else points_of(wait)
+        for argument in args:
+            if type(argument) is Pending:
+                points += argument.fence.points
+        operation = HostCall(
+            self._ledger, caller_site(), points, None, fn, args, copy_context(), running_waker()
+        )
+        self._submit(operation, signal, operation.submit)
         return Pending(operation)
 
     def flush(self) -> None:
         """Hand over anything that this thread has not handed over yet. Progress never needs it."""
-        catch_up()
+        if (waker := running_waker()) is not None:
+            step(waker.stop_gathering)
 
-    def _submit(self, operation: Operation, wait: Fence, signal: Fence | None) -> None:
-        if not self._device._blocking:
-            operation.submit(wait, signal)
+    def _submit(
+        self, operation: Operation, signal: Fence | None, submit: Callable[[Fence | None], None]
+    ) -> None:
+        if not self._is_blocking:
+            step(submit, signal)
             return
-        if signal is not None:
-            with LOCK:
-                check_signal(signal, wait)
-        refuse_deadlock((*wait._points, (operation, 1)), None, _NOT_BLOCKING)
-        operation.submit(wait, signal)
+        points = operation.fence.points
+
+        def submit_if_safe() -> None:
+            if signal is not None:
+                check_signal(signal, operation.wait)
+            if error := deadlock_of(running_waker(), points, False, _NOT_BLOCKING):
+                raise error
+            submit(signal)
+
         try:
-            block_until_settled(operation.fence, None, _NOT_BLOCKING)
+            step(submit_if_safe)
+            block_until_settled(points, None, _NOT_BLOCKING)
         except BaseException:
-            operation.cancel(Cancelled("the blocking submission was interrupted"))
+            step(operation.fail, Cancelled("the blocking submission was interrupted"))
             raise

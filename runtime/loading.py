@@ -15,14 +15,15 @@ from ..frontends.capture.functions import capture
 from ..frontends.capture.spec import Spec
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..progress import watcher
-from ..queues.timeline.semaphore import Semaphore
+from ..queues.loops.semaphore import Semaphore
 from ..scheduler.compile import Options
 from ..scheduler.ir.program import Program
 from ..scheduler.passes.stream.waves import FAVOURS
-from .calls.compiled import Compiled
+from .calls.compiled import Compiled, options_for
 from .devices import Device, default_device
 from .module import Module
 from .saving.onnx_cache import import_file
+from .saving.schedules import read_and_schedule
 from .tlm.container import Container, Contents, is_container
 
 
@@ -81,7 +82,12 @@ def _prepare(source: Any, specs: Sequence[Any], device: Device | None, favour: s
     read = None
     try:
         read = read_source(source, specs)
-        return Compiled(read, device or default_device(), Options(favour))
+        device = device or default_device()
+        options = options_for(device, Options(favour))
+        if isinstance(read, Program):
+            return Compiled(read, device, options)
+        program, scheduled = read_and_schedule(read, options, device.backend.lowering)
+        return Compiled(program, device, options, scheduled)
     except Error:
         raise
     except MemoryError as error:

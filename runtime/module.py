@@ -8,31 +8,30 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..errors import Cancelled, DeviceClosed, InputError
+from ..errors import Cancelled
 from ..frontends.capture.builder import active_capture
 from ..frontends.capture.spec import Spec
 from ..frontends.numpy_api.inlining import call_program
 from ..frontends.numpy_api.state import State
-from ..queues.fence import REACHED, Fence, Waitable, as_fence, block_until_settled, check_timeout
-from ..queues.loops.blocking import call_helpers
-from ..queues.loops.wakers import Waker, current_waker, running_waker
-from ..queues.memory.storage import Storage
-from ..queues.observers import AUDIENCE, Shapes
-from ..queues.operation import Site, caller_site
+from ..queues.loops.current import awaiting_site, no_loop, running_waker
+from ..queues.loops.fence import Fence, Waitable, fence_of
+from ..queues.loops.waiting import block_until_settled, until_settled
 from ..queues.pending import Pending
-from ..queues.queue import whole_number
-from ..queues.timeline.callbacks import from_finalizer
+from ..queues.states import OFFERED
+from ..queues.timeline.sites import caller_site
+from ..queues.timeline.steps import from_finalizer, step
 from ..scheduler.compile import Options
 from ..scheduler.ir.program import Array, Program
-from .calls.call import Call, input_shapes
-from .calls.compiled import Compiled, Entry
-from .calls.inline import run_inline
-from .calls.instance import Instance
-from .devices import Device, default_device
+from .calls.call import Call
+from .calls.compiled import Compiled
+from .calls.entry import Entry
+from .calls.loaded import Loaded
+from .devices import default_device
 from .tlm.contents import save as save_program
+from .tlm.pickles import from_pickle, to_pickle
 
-MAX_PRIORITY = 2**31
-_PLAIN = (None, None, 0, None)
+READING_POLL = 0.0002
+"""Seconds between looks at whether the kernels of a failed call have left its inputs."""
 
 
 class Module:
@@ -41,23 +40,29 @@ class Module:
     It is tied to no event loop, and is safe from any thread.
     """
 
-    def __init__(self, compiled: Compiled) -> None:
-        self._compiled: Compiled | None = compiled
-        self._instance = Instance(compiled)
+    def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
+        self.loaded = Loaded(compiled, state or {})
         self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
         names = list(self._signatures)
-        self._default = "main" if "main" in names else names[0] if len(names) == 1 else None
+        self._described = self._signatures["main" if "main" in names else names[0]]
+        first = compiled.source.functions[names[0]]
+        self._metadata = dict(first.attrs.get("metadata", ()))
         self._states: dict[str, State] = {}
 
     @property
     def inputs(self) -> Mapping[str, Spec]:
         """The inputs of the default function, or else of the first, in order."""
-        return self._signatures[self._default or next(iter(self._signatures))].inputs
+        return self._described.inputs
 
     @property
     def outputs(self) -> Mapping[str, Spec]:
         """The outputs of the same function as `inputs`."""
-        return self._signatures[self._default or next(iter(self._signatures))].outputs
+        return self._described.outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What the model's file says about it. A saved module keeps this."""
+        return dict(self._metadata)
 
     async def invoke(
         self,
@@ -67,34 +72,43 @@ class Module:
         signal: Fence | None = None,
         priority: int = 0,
         timeout: float | None = None,
+        named: bool = False,
     ) -> Any:
         """Run a function on inputs given by position, or by name in one mapping.
 
         The inputs are borrowed until this returns or raises. Cancelling it cancels the work, and so
-        does `timeout`, which counts time spent queueing. A higher `priority` goes first.
+        does `timeout`, which counts time spent queueing. A higher `priority` goes first. With
+        `named`, the result is a dict, however many outputs there are.
         """
-        waker, entry = current_waker(), self._entry(function)
-        if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            run = run_observed if AUDIENCE.observers else run_inline
-            result = run(entry, self._instance.device, inputs)
-            if result is not None:
-                await waker.checkpoint()
-                return result
-        call = self._call(entry, caller_site(), waker, True, priority)
-        call.begin(inputs, False, REACHED if wait is None else as_fence(wait), signal, timeout)
+        waker = running_waker() or no_loop()
+        loaded = self.loaded
+        call = Call(loaded.instance, loaded.entry(function), inputs, waker)
+        call.task_loop = waker
+        if wait is not None or priority != 0 or timeout is not None:
+            call.set_options(wait, priority, timeout)
+        is_small = call.plan is not None and call.plan.is_small
+        if not is_small or call.ledger.observers:
+            call.site = awaiting_site(waker)
         try:
-            if call.settled:
+            step(call.submit, signal)
+            if not call.value and call.site is None:
+                call.site = awaiting_site(waker)
+            # Every call gives other tasks a turn. For a small one, that is usually all the wait.
+            if is_small or call.state is OFFERED or call.is_settled:
                 await waker.checkpoint()
-            else:
-                sleeper = waker.sleeper()
-                call_helpers(None)
-                await (sleeper.sleep(None) if call.listen(sleeper.wake) else waker.checkpoint())
-                call.accept()
-        except BaseException:
-            error = Cancelled(f"the task that awaited the {call.label()} was cancelled")
-            from_finalizer(partial(call.cancel, error))  # The collector ends a dead loop's tasks.
+            while not call.value and (choices := step(call.accept)):
+                await until_settled(choices, None)
+            if call.error is not None and step(call.is_reading):
+                await waker.pause_until(lambda: not step(call.is_reading), READING_POLL)
+        except GeneratorExit:  # The collector ends the tasks of a dead loop.
+            from_finalizer(partial(call.fail, Cancelled("the task of the call was destroyed")))
             raise
-        return call.outcome()
+        except BaseException:
+            step(call.fail, Cancelled(f"the task that awaited the {call.label()} was cancelled"))
+            if step(call.is_reading):
+                await waker.pause_until(lambda: not step(call.is_reading), READING_POLL)
+            raise
+        return call.hand_over(named)
 
     def submit(
         self,
@@ -106,9 +120,16 @@ class Module:
         timeout: float | None = None,
     ) -> Pending:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
-        call = self._call(self._entry(function), caller_site(), running_waker(), False, priority)
-        call.begin(inputs, True, as_fence(wait), signal, timeout)
-        return Pending(call)
+        call = Call(self.loaded.instance, self.loaded.entry(function), inputs, running_waker())
+        call.site = caller_site()
+        call.set_options(wait, priority, timeout)
+        call.take_snapshot()
+        try:
+            step(call.submit, signal)
+            return Pending(call)
+        except BaseException:
+            step(call.fail, Cancelled(f"the submission of the {call.label()} was interrupted"))
+            raise
 
     def __call__(
         self,
@@ -118,104 +139,87 @@ class Module:
         signal: Fence | None = None,
         priority: int = 0,
         timeout: float | None = None,
+        named: bool = False,
     ) -> Any:
         """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
-        entry = self._entry(function)
+        entry = self.loaded.entry(function)
         if active_capture() is not None:
-            return self._embed(entry, inputs)
-        if entry.may_inline and (wait, signal, priority, timeout) == _PLAIN:
-            run = run_observed if AUDIENCE.observers else run_inline
-            result = run(entry, self._instance.device, inputs)
-            if result is not None:
-                return result
-        call = self._call(entry, caller_site(), None, False, priority)
-        call.begin(inputs, False, as_fence(wait), signal, timeout)
+            return entry.signature.pack(self._inline(entry, inputs), named)
+        call = Call(self.loaded.instance, entry, inputs, None)
+        call.site = caller_site()
+        if wait is not None or priority != 0 or timeout is not None:
+            call.set_options(wait, priority, timeout)
         try:
-            if not call.settled:
-                block_until_settled(
-                    call.fence, None, "await module.invoke(...)", check_timeout(timeout)
-                )
+            step(call.submit, signal)
+            if not call.value:
+                points, instead = call.fence.points, "await module.invoke(...)"
+                block_until_settled(points, None, instead, expires=call.expires)
+                _block_while_reading(call)
         except BaseException:
-            call.cancel(Cancelled(f"the blocking {call.label()} was interrupted"))
+            step(call.fail, Cancelled(f"the blocking {call.label()} was interrupted"))
+            _block_while_reading(call)
             raise
-        return call.outcome()
+        return call.hand_over(named)
 
     def ir(self, stage: str = "flow") -> str:
         """The program as text: its "input", or after the stage "flow", "stream", "hal" or "vm"."""
-        return self._code().text(stage)
+        return self.loaded.compiled.text(stage)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the functions, weights and initial state to one .tlm file, atomically. Blocks."""
-        save_program(self._code().source, path)
+    def save(self, path: str | os.PathLike[str], state: bool = False) -> None:
+        """Write the functions, weights and initial state to one .tlm file, atomically. Blocks.
+
+        With `state`, the state that the calls so far leave takes the place of the initial one.
+        """
+        source = self.loaded.compiled.source
+        if state:
+            source = source.copy()
+            source.globals.update(self.loaded.read_state())
+        save_program(source, path)
 
     def instance(self) -> Module:
         """A module with the same code and weights but fresh state. Its calls batch with these."""
-        return Module(self._code())
+        return Module(self.loaded.compiled)
 
     def close(self) -> Fence:
         """Refuse new calls. The fence is reached once the others are over and all is freed."""
-        self._compiled, self._states = None, {}
-        return self._instance.close()
+        self._states = {}
+        return fence_of((self.loaded.close(), 1))
 
     def __repr__(self) -> str:
-        heads = (f"{name}({', '.join(s.input_names)})" for name, s in self._signatures.items())
-        return f"<Module {', '.join(heads)}{', closed' * (self._compiled is None)}>"
+        parts = [f"{name}({', '.join(s.input_names)})" for name, s in self._signatures.items()]
+        if self.loaded.is_closed:
+            parts.append("closed")
+        return f"<Module {', '.join(parts)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the state that the calls so far leave, and runs on the default device."""
-        compiled, variables = self._code(), self._instance.variables
-        state = {name: variable.copy_out() for name, variable in variables.items()}
-        return _restore, (compiled.source, compiled.options, state)
+        compiled = self.loaded.compiled
+        return _unpickle, (
+            to_pickle(compiled.source),
+            compiled.options.favour,
+            self.loaded.read_state(),
+        )
 
-    def _code(self) -> Compiled:
-        compiled = self._compiled
-        if compiled is None:
-            raise DeviceClosed("the module is closed")
-        return compiled
-
-    def _entry(self, function: str | None) -> Entry:
-        entries = self._code().entries
-        try:
-            return entries[self._default if function is None else function]  # type: ignore[index]
-        except (KeyError, TypeError):
-            raise InputError(
-                f"function= must be one of {list(entries)}, but got {function!r}"
-            ) from None
-
-    def _call(
-        self, entry: Entry, site: Site, waker: Waker | None, on_loop: bool, priority: int
-    ) -> Call:
-        call = Call(self._instance, entry, site, waker, on_loop)
-        if priority != 0:
-            call.priority = whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
-        return call
-
-    def _embed(self, entry: Entry, inputs: Sequence[Any]) -> Any:
-        source = self._code().source
+    def _inline(self, entry: Entry, inputs: Sequence[Any]) -> Sequence[Any]:
+        source = self.loaded.compiled.source
         for name, initial in source.globals.items():
             if name not in self._states:
                 self._states[name] = State(initial)
-        arranged = entry.signature.arrange(inputs)
-        return entry.signature.pack(call_program(source, entry.name, arranged, self._states))
+        return call_program(source, entry.name, entry.signature.arrange(inputs), self._states)
 
 
-def run_observed(entry: Entry, device: Device, args: Sequence[Any]) -> Any:
-    """`run_inline`, for when someone is watching."""
+def _block_while_reading(call: Call) -> None:
+    while call.error is not None and step(call.is_reading):
+        time.sleep(READING_POLL)
 
-    def shapes() -> Shapes:
-        return input_shapes(entry, entry.signature.arrange(args))
 
-    start = time.monotonic_ns()
-    result = run_inline(entry, device, args)
-    if result is not None:
-        end = time.monotonic_ns()
-        for observer in AUDIENCE.observers:
-            observer.ran_inline(device, entry.name, shapes, start, end)
-    return result
+# Pickles name these two, so they keep their names and their home.
+
+
+def _unpickle(saved: Any, favour: str, state: Mapping[str, Array]) -> Module:
+    return _restore(from_pickle(saved), Options(favour), state)
 
 
 def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:
-    module = Module(Compiled(source, default_device(), options))
-    for name, array in state.items():
-        module._instance.variables[name].commit(Storage.borrow(array.copy()), REACHED)
-    return module
+    """Release 0.1 pickled these arguments as they are."""
+    return Module(Compiled(source, default_device(), Options(options.favour)), state)

@@ -42,6 +42,9 @@ class Routine:
     parameters: int
     """The arguments, and after them the sizes that they define, arrive in the first registers."""
     code: list[Instruction]
+    tensors: frozenset[int]
+    """The registers that hold tensors. Each keeps its tensor's memory until it is dropped, written
+    over or returned."""
 
 
 def lower_to_vm(program: Program) -> dict[str, Routine]:
@@ -66,6 +69,15 @@ def disassemble(routines: Iterable[Routine]) -> str:
     return "\n".join(lines)
 
 
+def last_uses(block: Block) -> dict[Op, list[Value]]:
+    """For each operation, the block's own values that nothing after it uses."""
+    last_use = {value: op for op in block.ops for value in (*op.results, *inputs_of(op))}
+    dying: dict[Op, list[Value]] = {}
+    for value in (*block.arguments, *(result for op in block.ops for result in op.results)):
+        dying.setdefault(last_use.get(value, block.ops[-1]), []).append(value)
+    return dying
+
+
 class _Lowering:
     def __init__(self, program: Program, function: Function) -> None:
         self._program = program
@@ -73,11 +85,13 @@ class _Lowering:
         self._code: list[Instruction] = []
         self._labels = 0
         parameters = self._registers((*function.body.arguments, *signature_symbols(function)))
-        self._block(function.body)
+        held = self._block(function.body)
         ending = function.body.ops[-1].operands
+        self._drop(value for value in held if value not in ending)
         shapes = tuple(value.shape if value.is_tensor else () for value in ending)
         self._emit("return", (), ending, shapes=shapes)
-        self.routine = Routine(function.name, len(parameters), self._code)
+        tensors = (n for v, n in self._numbers.items() if isinstance(v, Value) and v.is_tensor)
+        self.routine = Routine(function.name, len(parameters), self._code, frozenset(tensors))
 
     def _registers(self, items: Iterable[Value | Symbol]) -> tuple[int, ...]:
         return tuple(self._numbers.setdefault(item, len(self._numbers)) for item in items)
@@ -109,10 +123,7 @@ class _Lowering:
 
     def _block(self, block: Block) -> list[Value]:
         """Lower all but the last operation. Returns the block's own values that are still held."""
-        last_use = {value: op for op in block.ops for value in (*op.results, *inputs_of(op))}
-        dying: dict[Op, list[Value]] = {}
-        for value in (*block.arguments, *(result for op in block.ops for result in op.results)):
-            dying.setdefault(last_use.get(value, block.ops[-1]), []).append(value)
+        dying = last_uses(block)
         for op in block.ops[:-1]:
             self._op(op)
             self._drop(dying.get(op, ()))
@@ -121,7 +132,8 @@ class _Lowering:
     def _pass(self, op: Op, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         """Move `sources` to `targets`, with the sizes that `op` learns from them."""
         found = bind_shapes(types_of(targets), types_of(sources))
-        if names := [name for name in op.binds[op.name == "for" :] if name in found]:
+        learnt = op.binds[1:] if op.name == "for" else op.binds  # The first is the counter.
+        if names := [name for name in learnt if name in found]:
             self._emit("size", names, values=tuple(found[name] for name in names))
         if targets:
             self._emit("move", targets, sources)
@@ -173,10 +185,11 @@ class _Lowering:
     def _loop(self, op: Op) -> None:
         (body,) = op.regions
         start, end = self._new_labels()
-        skip = op.name == "while"
+        tested = op.name == "while"
+        first = 1 if tested else 0  # A while loop's condition comes before what it carries.
         going = Symbol(f"#going{start}")
-        self._pass(op, body.arguments, op.operands[skip:])
-        if skip:
+        self._pass(op, body.arguments, op.operands[first:])
+        if tested:
             self._emit("move", [going], op.operands[:1])
         else:
             self._emit("size", [op.binds[0], going], values=(0, dims.maximum(op.attrs["count"], 0)))
@@ -184,10 +197,10 @@ class _Lowering:
         self._emit("jump.zero", (), [going], label=end)
         held = self._block(body)
         following = body.ops[-1].operands
-        if skip:
+        if tested:
             self._emit("move", [going], following[:1])
-        self._pass(op, body.arguments, following[skip:])
-        if not skip:
+        self._pass(op, body.arguments, following[first:])
+        if not tested:
             self._emit("size", [op.binds[0], going], values=(op.binds[0].dim + 1, going.dim - 1))
         self._drop(value for value in held if value not in body.arguments)
         self._emit("pace")

@@ -10,7 +10,6 @@ begins.
 """
 
 from enum import IntEnum
-from typing import NamedTuple
 
 
 class LaunchArgs(IntEnum):
@@ -29,7 +28,9 @@ class LaunchArgs(IntEnum):
     """When a lane formed its group, in nanoseconds of the monotonic clock; 0 if it ran inline."""
     GROUP_SIZE = 11
     """How many launches were in that group."""
-    VALUES = 12
+    QUEUED = 12
+    """Set once the lanes have it."""
+    VALUES = 13
     """The address of each binding, then the sizes and offsets that the recording asks for."""
 
 
@@ -83,30 +84,6 @@ class Span(IntEnum):
     WORDS = 5
 
 
-class Small(IntEnum):
-    """A submission that is small enough to be prepared once, and run on its callers' threads."""
-
-    FRAME = 0
-    SCRATCH = 1
-    LOG = 2
-    """The address of the word that holds the address of the log of spans."""
-    GET_ITEM = 3
-    """The address of `PyList_GetItem`."""
-    DATA = 4
-    """Where in a NumPy array object the address of its elements is."""
-    COUNT = 5
-    PATCHES = 6
-    """`COUNT` pairs of a launch slot and the position in a list of the array that it stands for."""
-
-
-class Binding(NamedTuple):
-    """In a small submission: one of the caller's arrays, or else a place in shared memory."""
-
-    array: int | None
-    offset: int
-
-
-SMALL_BYTES = 256 << 10
 LOG_HEADER = 2
 MAX_WAVE = 8
 """A wider wave is recorded as several."""

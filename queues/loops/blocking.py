@@ -1,23 +1,26 @@
 """Putting a whole thread to sleep, without stranding what depended on that thread."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ...errors import LoopError
 from ..timeline.base import Point
-from ..timeline.callbacks import LOCK, catch_up
 from ..timeline.explain import explain, upstream
-from .wakers import running_waker
+from ..timeline.steps import after_step, step
+from .current import running_waker
+from .wakers import Waker
 
 
 class _PerThread(threading.local):
-    on_block: Callable[[int], None] | None = None
-    """Set by a lane, which is told 1 as its thread blocks and -1 as it goes on."""
+    on_block: Callable[[bool], None] | None = None
+    """Set by a lane, which is told in a step whether its thread is blocked."""
 
 
-thread_state = _PerThread()
+this_thread = _PerThread()
 
 
 class Helper(Protocol):
@@ -32,39 +35,47 @@ helpers: dict[int, weakref.ref[Helper]] = {}
 class ThreadSleeper:
     """One blocking wait of one thread."""
 
-    __slots__ = ("_bell", "woken")
+    __slots__ = ("woken", "_bell", "_recheck")
 
-    def __init__(self) -> None:
-        self._bell = threading.Lock()
-        self._bell.acquire()
+    def __init__(self, recheck: Callable[[], object] = lambda: None) -> None:
+        """`recheck` is called now and then if the thread is that of a loop which work needs."""
         self.woken = False
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._recheck = recheck
 
     def wake(self, error: BaseException | None = None) -> None:
-        with LOCK:
-            if not self.woken:
-                self.woken = True
-                self._bell.release()
+        after_step(self._ring)
+        self.woken = True
+
+    def _ring(self) -> None:
+        self._bell.put(None)
 
     def sleep(self, timeout: float | None) -> None:
-        waker, on_block = running_waker(), thread_state.on_block
-        was_blocked = waker is not None and waker.blocked
+        waker = running_waker()
+        outer = None if waker is None else waker.blocked_in
         try:
-            if on_block is not None:
-                on_block(1)
-            if waker is not None:
-                with LOCK:
-                    waker.blocked = True
-                waker.run_portable()
-            catch_up()
+            step(self._mark, waker, self._recheck, True)
             call_helpers(self)
-            self._bell.acquire(timeout=-1 if timeout is None else timeout)
-        finally:
-            self.wake()
-            if waker is not None:
-                waker.blocked = was_blocked
-                call_helpers(None)
-            if on_block is not None:
-                on_block(-1)
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=timeout)
+            step(self._mark, waker, outer, False)
+        except BaseException:
+            step(self._mark, waker, outer, False)
+            raise
+        if waker is not None:
+            call_helpers(None)
+
+    def _mark(
+        self, waker: Waker | None, recheck: Callable[[], object] | None, asleep: bool
+    ) -> None:
+        if not asleep:
+            self.woken = True
+        if this_thread.on_block is not None:
+            this_thread.on_block(asleep)
+        if waker is not None:
+            waker.blocked_in = recheck
+            waker.stop_gathering()
+            waker.check_dependents()
 
 
 def call_helpers(sleeper: ThreadSleeper | None) -> None:
@@ -74,21 +85,22 @@ def call_helpers(sleeper: ThreadSleeper | None) -> None:
                 helper.help(sleeper)
 
 
-def refuse_deadlock(points: Iterable[Point], timeout: float | None, instead: str) -> None:
-    """Raise if this thread runs an event loop that `points` may need in order to settle.
+def deadlock_of(
+    waker: Waker | None, points: Iterable[Point], is_timed: bool, instead: str
+) -> LoopError | None:
+    """The error for blocking the loop of `waker`, if `points` may need it. Call in a step.
 
-    A value that nobody is due to signal may be one that a task on this loop would signal, so only a
-    wait with a timeout may block on it.
+    A value that nobody is due to signal may be one that a task on that loop would signal, so only a
+    wait that ends by itself may block on it. `instead` names the awaitable form.
     """
-    waker = running_waker()
     if waker is None:
-        return
-    with LOCK:
-        for point, needs in upstream(points):
-            timeline = point[0]
-            stranded = timeout is None and (needs is None or timeline._needs_host())
-            if stranded or timeline._needs_loop() is waker:
-                raise LoopError(
-                    f"blocking here would stop the event loop that this wait depends on; "
-                    f"use `{instead}` instead\n{explain([point])}"
-                )
+        return None
+    for point, needs in upstream(points):
+        timeline = point[0]
+        stranded = not is_timed and (needs is None or timeline.needs_host())
+        if stranded or timeline.needs_loop() is waker:
+            return LoopError(
+                f"blocking here would stop the event loop that this wait depends on; "
+                f"use `{instead}` instead\n{explain([point])}"
+            )
+    return None

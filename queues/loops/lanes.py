@@ -1,29 +1,69 @@
 """Threads that run Python tasks which are ready to run."""
 
+import contextlib
 import heapq
 import itertools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
+from functools import partial
+from queue import SimpleQueue
 from typing import Protocol
 
-from ..timeline.callbacks import LOCK
+from ...errors import Overloaded
+from ...platform import start_thread
+from ..timeline.steps import Action, after_step, step
 from . import blocking, wakers
+from .timers import Timer, is_set
 
-Task = Callable[[], object]
 ANY_LANE = -1
 HEAD_START = 1024
 """Each step of priority lets a task pass this many earlier ones, so none waits for ever."""
+RETRY_SECONDS = 0.05
+"""After the system has refused a thread, the time until one is asked for again."""
 
 
-class Lanes(Protocol):
-    """Where a device sends ready work. A task must not raise."""
+class Task(Protocol):
+    def claim(self) -> bool:
+        """In a step, as a lane takes it: whether it is still to run."""
 
-    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None: ...
+    def run(self) -> None:
+        """Outside any step. It must not raise."""
 
-    def close(self, patience: float = 0.0) -> None:
-        """Let the threads end once their tasks have, waiting up to `patience` seconds for that."""
+    def abandon(self, error: BaseException) -> None:
+        """In a step: it will never run, or was interrupted."""
+
+
+class Threads(Protocol):
+    """Whatever has threads on a device's behalf. Call these in a step."""
+
+    def close(self) -> Iterable[threading.Thread]:
+        """Let the threads end once their work has, and give them."""
+
+    def restart_after_fork(self) -> None:
+        """Forget the threads and their work, which a child process does not have."""
+
+
+class Lanes(Threads, Protocol):
+    """Where a device sends ready work."""
+
+    def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
+        """Call in a step."""
+
+
+def join_all(threads: Iterable[threading.Thread], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+class _Lane:
+    def __init__(self, bit: int) -> None:
+        self.bit = bit
+        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.ring = partial(self.bell.put, None)
+        self.thread: threading.Thread | None = None
 
 
 class ThreadLanes:
@@ -38,155 +78,135 @@ class ThreadLanes:
         self._width = width
         self._name = name
         self._elastic = elastic
-        self._ready: dict[int, list[tuple[int, int, Task]]] = {}
-        self._plain: deque[Task] = deque()
-        """Tasks in order of arrival, for as long as none has a priority or a mask."""
-        self._postponed: deque[Task] = deque()
         self._order = itertools.count()
-        self._bells: dict[int, threading.Lock] = {}
-        self._threads: dict[int, threading.Thread] = {}
-        self._busy = 0
-        self._roused = 0
         self._closed = False
+        self.restart_after_fork()
+
+    def restart_after_fork(self) -> None:
+        self._ready: dict[int, list[tuple[int, int, Task]]] = {}
+        """For each mask, a heap of tasks."""
+        self._lanes: dict[int, _Lane] = {}
+        self._busy = self._roused = self._blocked = 0
+        self._postponed: list[Action] = []
+        self._retry: Timer | None = None
 
     def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
-        if not priority and mask == ANY_LANE and not self._ready:
-            # No lock: a roused lane stops counting as such before it looks for work.
-            self._plain.append(task)
-            if self._roused:
-                return
+        rank = order = next(self._order)
+        if priority:
+            rank -= HEAD_START * max(min(priority, 64), -64)
+        if (heap := self._ready.get(mask)) is None:
+            self._ready[mask] = [(rank, order, task)]
         else:
-            with LOCK:
-                while self._plain and (earlier := self._take_plain()) is not None:
-                    self._rank(earlier, 0, ANY_LANE)
-                self._rank(task, priority, mask)
-        with LOCK:
-            unborn = self._rouse()
-        self._start(unborn)
+            heapq.heappush(heap, (rank, order, task))
+        if not mask & self._roused:
+            self._rouse(mask)
 
-    def _rank(self, task: Task, priority: int, mask: int) -> None:
-        order = next(self._order)
-        rank = order - HEAD_START * max(min(priority, 64), -64)
-        heapq.heappush(self._ready.setdefault(mask, []), (rank, order, task))
+    def close(self) -> list[threading.Thread]:
+        self._closed = True
+        for lane in self._lanes.values():
+            after_step(lane.ring)
+        return [lane.thread for lane in self._lanes.values() if lane.thread is not None]
 
-    def _take_plain(self) -> Task | None:
+    def _rouse_all(self) -> None:
+        for mask in tuple(self._ready):
+            if not mask & self._roused:
+                self._rouse(mask)
+
+    def _rouse(self, mask: int) -> None:
+        """Send a lane on its way to the tasks of `mask`, if one is free."""
+        width = self._width + (self._blocked.bit_count() if self._elastic else 0)
+        free = mask & ~self._busy & ((1 << width) - 1)
+        if not free:
+            return
+        bit = free & -free
+        if (lane := self._lanes.get(bit)) is not None:
+            after_step(lane.ring)
+            self._roused |= bit
+            return
+        lane = _Lane(bit)
+        name = f"{self._name}-{bit.bit_length() - 1}"
         try:
-            return self._plain.popleft()
-        except IndexError:
-            return None
+            lane.thread = start_thread(name, partial(self._work, lane))
+        except Overloaded as error:
+            self._do_without(mask, error)
+        else:
+            self._lanes[bit], self._roused = lane, self._roused | bit
 
-    def close(self, patience: float = 0.0) -> None:
-        with LOCK:
-            self._closed = True
-            for lane, bell in self._bells.items():
-                if not lane & (self._busy | self._roused):
-                    self._roused |= lane
-                    bell.release()
-            threads = list(self._threads.values())
-        deadline = time.monotonic() + patience
-        for thread in threads:
-            if patience and thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
+    def _do_without(self, mask: int, error: Overloaded) -> None:
+        """Leave the tasks to the lanes that there are, or fail them if none will come."""
+        able = [lane for bit, lane in self._lanes.items() if bit & mask & ~self._blocked]
+        if not able:
+            for _, _, task in self._ready[mask]:
+                task.abandon(error)
+            del self._ready[mask]
+        elif idle := next((lane for lane in able if not lane.bit & self._busy), None):
+            after_step(idle.ring)
+            self._roused |= idle.bit
+        elif not is_set(self._retry):
+            with contextlib.suppress(Overloaded):
+                self._retry = Timer(RETRY_SECONDS, self._rouse_all)
 
-    def _rouse(self) -> list[int]:
-        """See that a lane is on its way to each kind of task. Returns those that need a thread."""
-        unborn = []
-        for mask in (*self._ready, *[ANY_LANE] * bool(self._plain)):
-            free = mask & ~self._busy & ((1 << self._width) - 1)
-            if free and not mask & self._roused:
-                lane = free & -free
-                self._roused |= lane
-                if lane in self._bells:
-                    self._bells[lane].release()
-                else:
-                    self._bells[lane] = threading.Lock()
-                    self._bells[lane].acquire()
-                    unborn.append(lane)
-        return unborn
+    def _on_block(self, bit: int, blocked: bool) -> None:
+        self._blocked = self._blocked | bit if blocked else self._blocked & ~bit
+        self._rouse_all()
 
-    def _start(self, unborn: list[int]) -> None:
-        for lane in unborn:
-            name = f"{self._name}-{lane.bit_length() - 1}"
-            thread = threading.Thread(target=self._work, args=(lane,), name=name, daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:
-                # The system has no more threads. A lane that exists will get to the task.
-                with LOCK:
-                    self._roused &= ~lane
-                    del self._bells[lane]
-                    if not self._bells:
-                        self._ready.clear()
-                        self._plain.clear()
-                        raise
-                self._run_postponed()
-            else:
-                with LOCK:
-                    self._threads[lane] = thread
-
-    def _take(self, lane: int) -> Task | None:
-        if (task := self._take_plain()) is not None:
-            return task
-        best = None
-        for mask, heap in self._ready.items():
-            if mask & lane and (best is None or heap[0] < self._ready[best][0]):
-                best = mask
-        if best is None:
-            return None
-        task = heapq.heappop(self._ready[best])[2]
-        if not self._ready[best]:
-            del self._ready[best]
-        return task
-
-    def _widen(self, change: int) -> None:
-        with LOCK:
-            self._width += change
-            unborn = self._rouse()
-        self._start(unborn)
-
-    def _postpone(self, ring: Task) -> None:
+    def _postpone(self, ring: Action) -> None:
         """Wake a loop when this lane runs out of tasks or the next one arrives, whichever is first.
 
         So a burst of short tasks wakes it once, and one that blocks delays nobody: the next lane
         arrives as soon as this one lets go of the interpreter.
         """
-        self._postponed.append(ring)
-        if not self._roused:
-            self._run_postponed()
+        if self._roused:
+            self._postponed.append(ring)
+        else:
+            after_step(ring)
 
-    def _run_postponed(self) -> None:
-        while self._postponed:
-            try:
-                ring = self._postponed.popleft()
-            except IndexError:
-                return
-            ring()
+    def _take(self, lane: _Lane) -> Task | None:
+        bit, ready = lane.bit, self._ready
+        if self._lanes.get(bit) is not lane:  # Whoever started the thread was interrupted.
+            return None
+        arrives = not bit & self._busy
+        self._roused &= ~bit
+        task = None
+        while task is None:
+            best = None
+            for mask, heap in ready.items():
+                if mask & bit and (best is None or heap[0] < ready[best][0]):
+                    best = mask
+            if best is None:
+                break
+            task = heapq.heappop(ready[best])[2]
+            if not ready[best]:
+                del ready[best]
+            if not task.claim():
+                task = None
+        self._busy = self._busy & ~bit if task is None else self._busy | bit
+        if task is None and self._closed:
+            del self._lanes[bit]
+        if ready:
+            self._rouse_all()
+        if arrives or task is None:
+            while self._postponed:
+                after_step(self._postponed.pop())
+        return task
 
-    def _work(self, lane: int) -> None:
-        wakers.thread_state.postpone = self._postpone
-        if self._elastic:
-            blocking.thread_state.on_block = self._widen
-        bell = self._bells[lane]
-        while True:
-            with LOCK:
-                self._roused &= ~lane
-                task = self._take(lane)
-                if task is not None:
-                    self._busy |= lane
-                else:
-                    self._busy &= ~lane
-                unborn = self._rouse() if self._ready or self._plain else None
-                leaving = task is None and self._closed
-                if leaving:
-                    del self._bells[lane]
-            if unborn:
-                self._start(unborn)
-            self._run_postponed()
-            if leaving:
-                return
-            if task is None:
-                bell.acquire()
-            while task is not None:
-                task()
-                # While another lane is on its way, what is left needs no more to be roused.
-                task = self._take_plain() if self._roused else None
+    def _work(self, lane: _Lane) -> None:
+        wakers.this_thread.postpone = self._postpone
+        blocking.this_thread.on_block = partial(self._on_block, lane.bit)
+        try:
+            while True:
+                while (task := step(self._take, lane)) is not None:
+                    task.run()
+                if self._lanes.get(lane.bit) is not lane:
+                    return
+                lane.bell.get()
+        finally:
+            step(self._leave, lane)
+
+    def _leave(self, lane: _Lane) -> None:
+        """Make way for another thread, if this one has died, say for want of memory."""
+        if self._lanes.get(lane.bit) is lane:
+            del self._lanes[lane.bit]
+            self._busy &= ~lane.bit
+            self._roused &= ~lane.bit
+            self._rouse_all()

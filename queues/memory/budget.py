@@ -1,46 +1,101 @@
-"""A device's memory limit: who holds how much, and who is next in line."""
+"""A device's memory limit: who holds how much, and who is next in line.
+
+A call that takes memory piece by piece declares a *claim*, the most that it will hold at once. It
+gets a piece only while all the rest of its claim is free too. So whichever call got a piece last
+can always finish, and calls that each fit alone never deadlock. This is the banker's algorithm,
+with a test that needs no search.
+"""
 
 from __future__ import annotations
 
+import enum
 import heapq
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-import numpy as np
+from ...errors import OutOfMemory, Overloaded
+from ..timeline.steps import schedule
+from .allocator import Allocator, Memory
+from .pool import BlockPool
 
-from ...errors import OutOfMemory
-from ..observers import AUDIENCE
-from ..timeline.base import Timeline
-from ..timeline.callbacks import LOCK, deliver
-from .blocks import Block, BlockCache
-from .storage import FREED, LIVE, PROMISED, Storage
 
-if TYPE_CHECKING:
-    from ..operation import Operation
-    from ..ops.allocation import Alloca
+class Holding(enum.Enum):
+    """What an account's memory waits for before it comes back."""
 
-MAX_IDLE_BYTES = 1 << 30
+    BUFFER = "the user's dealloca"
+    UNSTARTED = "the start of its call"
+    PARTIAL = "the rest of its call, which may need more memory or the host"
+    FINAL = "kernels alone"
+    READ_AHEAD = "the consumer of a pipeline"
+
+
+class Owner(Protocol):
+    priority: int
+
+    def poke(self) -> None:
+        """Have another try at what it was waiting for."""
+
+
+Rank = tuple[int, int, int]
+
+
+class Account:
+    """The memory of one call, one buffer or one pipeline."""
+
+    __slots__ = (
+        "owner",
+        "holding",
+        "claim",
+        "used",
+        "wanted",
+        "rank",
+        "overtakes",
+        "is_nested",
+        "blocks",
+    )
+
+    def __init__(self, owner: Owner | None, holding: Holding, claim: int = 0) -> None:
+        self.owner = owner
+        self.holding = holding
+        self.claim = claim
+        self.used = 0
+        self.wanted = 0
+        """While it is in line, what it has asked for."""
+        self.rank: Rank | None = None
+        self.overtakes = False
+        """Set when memory can come back only if this gets what it has asked for."""
+        self.is_nested = False
+        """Whether it works for a host call of a call that holds memory."""
+        self.blocks: list[tuple[int, Memory]] = []
+        """Those that go back to the pool when it is closed, with their sizes."""
+
+    def remaining(self, nbytes: int) -> int:
+        """How much must be free for it to take `nbytes`."""
+        return max(self.claim - self.used, nbytes)
 
 
 class Budget:
-    """Grants memory in turn. Nobody overtakes a request that does not fit, so none is starved.
-
-    A holder is the call, task or thread on whose behalf memory was taken.
+    """Calls that are under way go first, the closest to its end first. The others go by priority
+    and arrival, and nobody overtakes one that does not fit, so none is starved. Use it in a step.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, allocator: Allocator, changed: Callable[[Budget], None]) -> None:
         self.limit = limit
         self.live = 0
         self.peak = 0
-        self.cache = BlockCache()
-        self.held: dict[object, int] = {}
-        self.claimed: dict[Storage, Operation] = {}
-        """The user's buffers that have memory and whose dealloca has been submitted."""
-        self.waiting: dict[object, dict[Alloca, None]] = {}
-        self._line: list[tuple[int, bool, int, Alloca]] = []
+        self.allocator = allocator
+        self.pool = BlockPool(allocator)
+        self.accounts: dict[Account, None] = {}
+        """All that hold memory or have a claim, oldest first."""
+        self.under_way: dict[Account, None] = {}
+        """Those of calls that have started."""
+        self.waiting: dict[Account, None] = {}
+        self._changed = changed
+        self._line: list[tuple[Rank, int, Account]] = []
         self._order = itertools.count()
-        self._withdrawn = 0
+        self._greediest: Account | None = None
+        """The account with the largest claim, or a closed one whose claim is no smaller."""
 
     def check_fits(self, nbytes: int) -> None:
         if nbytes > self.limit:
@@ -49,132 +104,159 @@ class Budget:
                 f"but the device's memory_limit is {self.limit} bytes"
             )
 
-    def fits(self, nbytes: int) -> bool:
-        return self.live + nbytes <= self.limit
+    def lend(self, nbytes: int) -> bool:
+        """Whether there is room for memory that will be back before this step ends."""
+        used = self.live + nbytes
+        if used > self.peak:
+            if used > self.limit:
+                return False
+            self.peak = used
+        return True
 
-    def grant(self, storages: Sequence[Storage], holder: object) -> None:
-        """Give memory to all of `storages`. Hold the lock, and have checked that they fit."""
-        for storage in storages:
-            if storage.state is not PROMISED:
-                continue
-            try:
-                if storage.pool is None:
-                    storage.adopt(np.empty(storage.nbytes, np.uint8))
-                else:
-                    block = storage.block = self.cache.take(storage.pool, storage.nbytes)
-                    storage.array, storage.address, storage.state = block.bytes, block.address, LIVE
-            except MemoryError as error:
-                raise OutOfMemory(f"the system refused {storage.nbytes} bytes: {error}") from None
-            if storage.nbytes:
-                storage.budget, storage.holder = self, holder
-                if storage.dealloca is not None:
-                    self.claimed[storage] = storage.dealloca
-                self.live += storage.nbytes
-                self.held[holder] = self.held.get(holder, 0) + storage.nbytes
+    def open(self, account: Account) -> None:
+        """Count `account` among those that will want memory. Call it again if its claim rises."""
+        if self._greediest is None or account.claim > self._greediest.claim:
+            self._greediest = account
+        self.accounts[account] = None
+
+    def try_take(self, account: Account, nbytes: int, holding: Holding) -> bool:
+        """Give `account` more memory, if that is safe and its turn."""
+        if not account.overtakes:
+            first = self.first_in_line()
+            if first is not None and first is not account:
+                assert first.rank is not None
+                if first.rank < self._rank(account, nbytes):
+                    return False
+            if not self.is_safe(account, nbytes):
+                return False
+        elif self.live + nbytes > self.limit:
+            account.overtakes = False
+            return False
+        self.withdraw(account)
+        account.holding = holding
+        self.set_used(account, account.used + nbytes)
+        return True
+
+    def take(self, account: Account, nbytes: int, holding: Holding) -> bool:
+        """`try_take`, or else join the line. The owner is poked when it should ask again."""
+        self.check_fits(nbytes)
+        if not nbytes or self.try_take(account, nbytes, holding):
+            return True
+        rank = self._rank(account, nbytes)
+        self.waiting[account] = None
+        if rank != account.rank:
+            schedule(self._serve)
+            heapq.heappush(self._line, (rank, next(self._order), account))
+        account.rank, account.wanted = rank, nbytes
+        return False
+
+    def has_room(self, account: Account, nbytes: int) -> bool:
+        """Whether `take` would succeed even if nobody gave anything back."""
+        return not self.waiting and account.remaining(nbytes) <= self.limit - self.live
+
+    def is_safe(self, account: Account, nbytes: int) -> bool:
+        free = self.limit - self.live
+        if account.remaining(nbytes) <= free:
+            return True
+        # A claim is an upper bound. With no call left to wait for, the call may as well try.
+        others = len(self.under_way) - (account in self.under_way)
+        return nbytes <= free and not others
+
+    def _rank(self, account: Account, nbytes: int) -> Rank:
+        arrival = next(self._order) if account.rank is None else account.rank[2]
+        if account.is_nested or account in self.under_way:
+            return 0, account.remaining(nbytes), arrival
+        return 1, 0 if account.owner is None else -account.owner.priority, arrival
+
+    def first_in_line(self) -> Account | None:
+        line = self._line
+        while line and line[0][0] != line[0][2].rank:
+            heapq.heappop(line)
+        return line[0][2] if line else None
+
+    def withdraw(self, account: Account) -> None:
+        """Leave the line. The entry stays in the heap until it surfaces or many have piled up."""
+        if account in self.waiting:
+            schedule(self._serve)
+            account.rank, account.wanted, account.overtakes = None, 0, False
+            del self.waiting[account]
+            if len(self._line) > 2 * len(self.waiting) + 16:
+                self._line = sorted(entry for entry in self._line if entry[0] == entry[2].rank)
+
+    def _serve(self) -> None:
+        first = self.first_in_line()
+        if first is not None and first.owner is not None and self.is_safe(first, first.wanted):
+            first.owner.poke()
+
+    def set_used(self, account: Account, used: int) -> None:
+        """Safe to repeat."""
+        if self.waiting:
+            schedule(self._serve)
+        self.accounts[account] = None
+        self.live, account.used = self.live + used - account.used, used
+        if used and account.holding in (Holding.PARTIAL, Holding.FINAL):
+            self.under_way[account] = None
         if self.live > self.peak:
             self.peak = self.live
-        if self.live + self.cache.nbytes > self.limit:
-            self.cache.shrink(self.limit - self.live)
-        for observer in AUDIENCE.observers:
-            observer.memory_changed(self)
+        self._changed(self)
 
-    def unclaimed(self) -> int:
-        """The bytes that no submitted work will give back. Hold the lock."""
-        users = sum(n for holder, n in self.held.items() if not isinstance(holder, Timeline))
-        return users - sum(storage.nbytes for storage in self.claimed)
+    def close(self, account: Account) -> None:
+        """Take back all that `account` has. Safe to repeat."""
+        self.withdraw(account)
+        while account.blocks:
+            self.pool.give(0, *account.blocks.pop())
+        if account.used:
+            self.set_used(account, 0)
+        elif self.waiting:
+            schedule(self._serve)
+        self.under_way.pop(account, None)
+        account.owner = None
+        self.accounts.pop(account, None)
 
-    def join_line(self, request: Alloca) -> None:
-        """Hold the lock. Calls that are already under way go before new ones."""
-        fresh = request.owner is None or request.holder not in self.held
-        heapq.heappush(self._line, (-request.priority, fresh, next(self._order), request))
-        self.waiting.setdefault(request.holder, {})[request] = None
+    def lend_blocks(self, account: Account, sizes: Sequence[int]) -> list[Memory]:
+        """Pooled memory for bytes that `account` has taken, until it is closed."""
+        account.blocks += [(nbytes, self.pool.take(0, nbytes)) for nbytes in sizes]
+        self.trim_idle()
+        return [block for _, block in account.blocks]
 
-    def is_waiting(self, request: Alloca) -> bool:
-        return request in self.waiting.get(request.holder, ())
+    def trim_idle(self) -> None:
+        """Idle blocks count against the limit too."""
+        if self.live + self.pool.at_most > self.limit:
+            self.pool.shrink(self.limit - self.live)
 
-    def leave_line(self, request: Alloca) -> None:
-        """Hold the lock. The entry stays in the heap until it surfaces or many have piled up."""
-        requests = self.waiting[request.holder]
-        del requests[request]
-        if not requests:
-            del self.waiting[request.holder]
-        self._withdrawn += 1
-        if 2 * self._withdrawn > len(self._line):
-            self._line = [entry for entry in self._line if self.is_waiting(entry[3])]
-            heapq.heapify(self._line)
-            self._withdrawn = 0
+    def check_room(self, nbytes: int) -> None:
+        """Raise unless a snapshot of `nbytes` fits now."""
+        self.check_fits(nbytes)
+        if self.live + nbytes > self.limit:
+            raise Overloaded(
+                f"a copy of the inputs needs {nbytes} bytes, but {self.live} of the "
+                f"memory_limit of {self.limit} bytes are in use"
+            )
 
-    def first_in_line(self) -> Alloca | None:
-        while self._line and not self.is_waiting(self._line[0][3]):
-            heapq.heappop(self._line)
-            self._withdrawn -= 1
-        return self._line[0][3] if self._line else None
+    def check_snapshot(self, nbytes: int, claim: int, can_start: bool) -> None:
+        """Raise unless a call may hold `nbytes` before it starts, and need `claim` more later.
 
-    def serve(self) -> None:
-        """Grant requests from the front of the line, for as long as they fit."""
-        served = []
-        with LOCK:
-            while (request := self.first_in_line()) is not None and self.fits(request.nbytes):
-                served.append(request.take_turn())
-        deliver(served)
-
-    def collect(self, storage: Storage) -> None:
-        """Free a storage that has lost its last reference.
-
-        Weak references still reach it during its finalizer, so another thread may free it too.
+        A snapshot cannot wait for room, and comes back only when its call has run. So snapshots
+        must leave room for the largest call that there is.
         """
-        free(storage)
-
-    def reclaim(self, holder: object, nbytes: int, pool: int | None, block: Block | None) -> None:
-        with LOCK:
-            self.live -= nbytes
-            if self.held[holder] == nbytes:
-                del self.held[holder]
-            else:
-                self.held[holder] -= nbytes
-            if block is not None and pool is not None:
-                self.cache.give(pool, block)
-                if self.cache.nbytes > MAX_IDLE_BYTES:
-                    self.cache.shrink(MAX_IDLE_BYTES)
-            for observer in AUDIENCE.observers:
-                observer.memory_changed(self)
-        if self.waiting:
-            self.serve()
-
-
-def use(storages: Sequence[Storage]) -> None:
-    """Keep `storages` from reuse until `unuse`. Raises if one has no contents."""
-    with LOCK:
-        for storage in storages:
-            if storage.state is not LIVE:
-                storage.require_live()
-        for storage in storages:
-            storage.users += 1
-
-
-def unuse(storages: Sequence[Storage]) -> None:
-    with LOCK:
-        for storage in storages:
-            storage.users -= 1
-    for storage in storages:
-        if storage.state is FREED:
-            free(storage)
-
-
-def free(storage: Storage) -> None:
-    """End the life of `storage`. Its memory comes back when its last user lets go."""
-    with LOCK:
-        storage.state = FREED
-        if storage.users:
+        self.check_room(nbytes)
+        free = self.limit - self.live - nbytes
+        if can_start and not self.waiting and claim <= free:
             return
-        block, storage.block, storage.array = storage.block, None, None
-    uncharge(storage, block)
+        greediest = self._greediest
+        if greediest is not None and greediest.claim > free and greediest not in self.accounts:
+            greediest = self._greediest = max(self.accounts, key=_claim, default=None)
+        needed = max(claim, 0 if greediest is None else greediest.remaining(0))
+        if needed > free:
+            # Buffers are the user's to free, and calls wait for that.
+            held = (Holding.UNSTARTED, Holding.PARTIAL)
+            pinned = sum(each.used for each in self.accounts if each.holding in held)
+            if pinned and pinned + nbytes + needed > self.limit:
+                raise Overloaded(
+                    f"a copy of the inputs needs {nbytes} bytes, which would leave too little of "
+                    f"the memory_limit of {self.limit} bytes to run the calls that are waiting"
+                )
 
 
-def uncharge(storage: Storage, block: Block | None = None) -> None:
-    """Take `storage` out of its budget. Unless it was freed, its contents stay."""
-    with LOCK:
-        budget, holder = storage.budget, storage.holder
-        storage.budget = storage.holder = None
-    if budget is not None:
-        budget.reclaim(holder, storage.nbytes, storage.pool, block)
+def _claim(account: Account) -> int:
+    return account.claim

@@ -1,91 +1,105 @@
-"""The memory behind a buffer, from before it is granted until after it is freed."""
+"""One allocation, from before it has memory until after it is freed."""
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...errors import InputError
-from ..timeline.callbacks import from_finalizer
-from .blocks import Block, Bytes
+from ..timeline.steps import from_finalizer
+from .allocator import Memory
+from .blocks import Bytes
+from .budget import Account, Budget, Holding, Owner
 
-if TYPE_CHECKING:
-    from ..operation import Operation
-    from .budget import Budget
-
-PROMISED, LIVE, FREED = "promised", "live", "freed"
-
-
-DATA_OFFSET = object.__basicsize__
-"""NumPy's C ABI puts the address of the elements first in an array."""
-_pointer_at = ctypes.c_size_t.from_address
-
-
-def address_of(array: NDArray[Any]) -> int:
-    """Where the elements start. Asking NumPy costs 8x more."""
-    return _pointer_at(id(array) + DATA_OFFSET).value
+_BYTE = np.dtype(np.uint8)
 
 
 class Storage:
-    """A run of bytes. It returns to its budget once it is freed and no running operation uses it.
+    """A run of bytes that operations can be recorded against. Use it in a step.
 
     `pool` is None for memory that may be handed to the user for good, and so is never reused.
     """
 
-    __slots__ = (
-        "nbytes",
-        "pool",
-        "state",
-        "budget",
-        "holder",
-        "block",
-        "array",
-        "address",
-        "users",
-        "dealloca",
-        "__weakref__",
-    )
+    __slots__ = ("nbytes", "pool", "memory", "__weakref__")
 
-    def __init__(self, nbytes: int, pool: int | None = None) -> None:
+    def __init__(self, nbytes: int, pool: int | None = None, memory: Memory = None) -> None:
         self.nbytes = nbytes
         self.pool = pool
-        self.state = PROMISED
-        self.budget: Budget | None = None
-        self.holder: Any = None
-        self.block: Block | None = None
-        self.array: NDArray[Any] | None = None
-        self.address = 0
-        self.users = 0
-        self.dealloca: Operation | None = None
+        self.memory = memory
 
-    @staticmethod
-    def borrow(array: NDArray[Any]) -> Storage:
-        """Storage that is a C-contiguous array, outside any budget."""
-        storage = Storage(array.nbytes)
-        storage.adopt(array)
-        return storage
+    def allocate(self, budget: Budget) -> None:
+        """Get memory for bytes that have been taken from `budget`."""
+        if self.pool is None:
+            self.memory = budget.allocator.allocate((self.nbytes,), _BYTE)
+        else:
+            self.memory = budget.pool.take(self.pool, self.nbytes)
+        budget.trim_idle()
 
-    def adopt(self, array: NDArray[Any]) -> None:
-        self.array = array
-        self.address = address_of(array)
-        self.state = LIVE
+    def recycle(self, budget: Budget) -> None:
+        """Let go of the memory. Safe to repeat."""
+        memory, self.memory = self.memory, None
+        if memory is not None and self.pool is not None:
+            budget.pool.give(self.pool, self.nbytes, memory)
+
+
+class BufferStorage(Storage):
+    """That of a user's buffer. It is freed by a dealloca, or with its last reference."""
+
+    __slots__ = ("budget", "account", "is_freed", "dealloca", "_users", "_view")
+
+    def __init__(self, nbytes: int, pool: int, budget: Budget) -> None:
+        super().__init__(nbytes, pool)
+        self.budget = budget
+        self.account = Account(None, Holding.BUFFER)
+        """Its owner is the alloca until that has ended, and then the dealloca, if there is one."""
+        self.is_freed = False
+        self.dealloca: Owner | None = None
+        self._users: set[object] = set()
+        self._view: weakref.ref[Bytes] | None = None
+
+    @property
+    def state(self) -> str:
+        return "freed" if self.is_freed else "promised" if self.memory is None else "live"
 
     def require_live(self) -> None:
-        if self.state is PROMISED:
-            raise InputError("the buffer has no contents yet: wait for the fence of its alloca")
-        if self.state is FREED:
+        if self.is_freed:
             raise InputError("the buffer has no contents any more: its dealloca has run")
+        if self.memory is None:
+            raise InputError("the buffer has no contents yet: wait for the fence of its alloca")
 
-    def bytes(self) -> Bytes:
-        """The contents, for someone who has seen the storage live or is counted as its user."""
-        assert self.array is not None
-        return self.array.reshape(-1).view(np.uint8)[: self.nbytes]
+    def view(self) -> Bytes:
+        """The contents. While any array that shows them lives, the memory is not reused."""
+        view = None if self._view is None else self._view()
+        if view is None:
+            # Going through a memoryview makes this array the base of all that are made from it.
+            view = np.frombuffer(self.budget.allocator.map(self.memory).data, np.uint8)
+            self._view = weakref.ref(view)
+        return view
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        budget = self.budget
-        if budget is not None and not finalizing():
-            from_finalizer(lambda: budget.collect(self))
+    def add_user(self, user: object) -> None:
+        """Keep the memory from reuse until `remove_user`. Raises if there is none."""
+        self.require_live()
+        self._users.add(user)
+
+    def remove_user(self, user: object) -> None:
+        self._users.discard(user)
+        if self.is_freed:
+            self.free()
+
+    def free(self) -> None:
+        """End its life. The memory comes back when its last user lets go. Safe to repeat."""
+        if self.account.owner is not None:  # An alloca that is still in line has nothing to do.
+            self.account.owner.poke()
+        self.is_freed, self.dealloca = True, None
+        if not self._users:
+            if self._view is not None and self._view() is not None:
+                self.memory = None
+            self.recycle(self.budget)
+            self.budget.close(self.account)
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self.is_freed and not finalizing():
+            from_finalizer(self.free)

@@ -10,31 +10,31 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...errors import InputError
+from ..loops.waiting import inside_host_call
 from ..memory.blocks import Bytes
-from ..memory.storage import Storage
-from ..timeline.callbacks import LOCK
-from .execution import Access
-from .host_call import inside_host_call
+from ..memory.storage import BufferStorage
+from ..operation import Access, Operation
+from ..timeline.steps import step
 
 
 class Buffer:
     """A range of bytes from `queue.alloca`. It has contents between its alloca and its dealloca."""
 
-    __slots__ = ("_storage", "_offset", "_nbytes", "_writable", "_pinned")
+    __slots__ = ("storage", "offset", "_nbytes", "writable", "_pinned")
 
     def __init__(
         self,
-        storage: Storage,
+        storage: BufferStorage,
         offset: int,
         nbytes: int,
         writable: bool = True,
         pinned: Bytes | None = None,
     ) -> None:
         """`pinned` is the whole storage, in a buffer that is handed to a running dispatch."""
-        self._storage = storage
-        self._offset = offset
+        self.storage = storage
+        self.offset = offset
         self._nbytes = nbytes
-        self._writable = writable
+        self.writable = writable
         self._pinned = pinned
 
     @property
@@ -57,12 +57,12 @@ class Buffer:
             raise InputError(
                 f"the range [{start}:{stop}] is out of bounds for a buffer of {self._nbytes} bytes"
             )
-        offset = self._offset + first
-        return Buffer(self._storage, offset, last - first, self._writable, self._pinned)
+        offset = self.offset + first
+        return Buffer(self.storage, offset, last - first, self.writable, self._pinned)
 
     def readonly(self) -> Buffer:
         """The same bytes, which no command and no view may write through this handle."""
-        return Buffer(self._storage, self._offset, self._nbytes, False, self._pinned)
+        return Buffer(self.storage, self.offset, self._nbytes, False, self._pinned)
 
     def numpy(
         self, dtype: DTypeLike = np.uint8, shape: int | Sequence[int] | None = None
@@ -70,16 +70,12 @@ class Buffer:
         """A view of the contents, not a copy. While it lives, the memory is not reused."""
         whole = self._pinned
         if whole is None:
-            with LOCK:
-                self._storage.require_live()
-                whole = self._storage.bytes()
-            if (call := inside_host_call.get()) is not None:
-                call.device._observe_view(call, self._access())
+            whole = step(self._view)
         try:
             kind = np.dtype(dtype)
             if kind.hasobject:
                 raise TypeError("device memory cannot hold Python objects")
-            flat = whole[self._offset : self._offset + self._nbytes]
+            flat = whole[self.offset : self.offset + self._nbytes]
             sizes = (-1,) if shape is None else tuple(np.atleast_1d(shape).tolist())
             if min(sizes, default=0) >= 0:
                 flat = flat[: math.prod(sizes) * kind.itemsize]
@@ -88,22 +84,33 @@ class Buffer:
             raise InputError(
                 f"cannot view {self._nbytes} bytes as dtype {dtype!r} with shape {shape}: {error}"
             ) from None
-        view.flags.writeable = self._writable
+        view.flags.writeable = self.writable
         return view
 
-    def _access(self) -> Access:
-        return Access(self._storage, self._offset, self._offset + self._nbytes, self._writable)
-
-    def _overlaps(self, other: Buffer) -> bool:
-        start = max(self._offset, other._offset)
-        stop = min(self._offset + self._nbytes, other._offset + other._nbytes)
-        return self._storage is other._storage and start < stop
-
-    def _pin(self) -> Buffer:
-        """For a user of the storage: a handle that stays valid if the dealloca runs meanwhile."""
-        whole = self._storage.bytes()
-        return Buffer(self._storage, self._offset, self._nbytes, self._writable, whole)
+    def _view(self) -> Bytes:
+        self.storage.require_live()
+        call = inside_host_call.get()
+        if isinstance(call, Operation) and call.is_running():
+            for observer in call.ledger.observers:
+                observer.touching(call, [(call.label(), [access_of(self)])])
+        return self.storage.view()
 
     def __repr__(self) -> str:
-        access = "" if self._writable else ", read-only"
-        return f"<Buffer of {self._nbytes} bytes, {self._storage.state}{access}>"
+        access = "" if self.writable else ", read-only"
+        return f"<Buffer of {self._nbytes} bytes, {self.storage.state}{access}>"
+
+
+def access_of(buffer: Buffer) -> Access:
+    return Access(buffer.storage, buffer.offset, buffer.offset + buffer.nbytes, buffer.writable)
+
+
+def overlap(left: Buffer, right: Buffer) -> bool:
+    start = max(left.offset, right.offset)
+    stop = min(left.offset + left.nbytes, right.offset + right.nbytes)
+    return left.storage is right.storage and start < stop
+
+
+def pinned(buffer: Buffer) -> Buffer:
+    """For a user of the storage, in a step: a handle that outlasts a dealloca."""
+    storage = buffer.storage
+    return Buffer(storage, buffer.offset, buffer.nbytes, buffer.writable, storage.view())

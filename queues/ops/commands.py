@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
 from typing import Any, Self
 
 import numpy as np
 
 from ...errors import InputError
-from .buffer import Buffer
-from .execution import Step
+from .buffer import Buffer, access_of, overlap, pinned
+from .python_executor import Dispatch
 
 Target = Buffer | int
 PATTERN_SIZES = (1, 2, 4, 8)
@@ -29,9 +29,18 @@ class Command:
     plan: Callable[..., tuple[int, Callable[[int], object]]]
     """From the buffers, the number of workgroups and the function that runs one."""
 
-    def step(self, buffers: Sequence[Buffer]) -> Step:
-        accesses = [buffer._access() for buffer in buffers]
-        return Step(self.name, *self.plan(*(buffer._pin() for buffer in buffers)), accesses)
+    def dispatch(self, buffers: Sequence[Buffer]) -> Dispatch:
+        return Dispatch(self.name, *self.plan(*buffers), [access_of(each) for each in buffers])
+
+
+@dataclass
+class Recording:
+    """What a `CommandBuffer` holds. None stands for a barrier."""
+
+    is_reusable: bool
+    commands: list[Command | None] = field(default_factory=list)
+    has_ended: bool = False
+    was_submitted: bool = False
 
 
 class CommandBuffer:
@@ -42,10 +51,7 @@ class CommandBuffer:
     """
 
     def __init__(self, reusable: bool = False) -> None:
-        self._reusable = reusable
-        self._commands: list[Command | None] = []
-        self._ended = False
-        self._submitted = False
+        self.recording = Recording(reusable)
 
     def fill(self, target: Target, pattern: int | bytes | np.generic) -> None:
         """Repeat a pattern: an int from 0 to 255, or bytes or a NumPy scalar of 1, 2, 4 or 8."""
@@ -53,15 +59,17 @@ class CommandBuffer:
 
         def check(target: Buffer | None) -> None:
             _check_writable("fill", target)
-            if target is not None and (len(target) % unit.size or target._offset % unit.size):
+            if target is not None and (len(target) % unit.size or target.offset % unit.size):
                 raise InputError(
                     f"a fill pattern of {unit.size} bytes does not tile {len(target)} bytes "
-                    f"at offset {target._offset}"
+                    f"at offset {target.offset}"
                 )
 
         def plan(target: Buffer) -> tuple[int, Callable[[int], object]]:
-            word = unit.view(f"u{unit.size}")
-            return _chunks(target), lambda index: _chunk(target, index).view(word.dtype).fill(*word)
+            allocator, memory = target.storage.budget.allocator, target.storage.memory
+            return _in_chunks(
+                len(target), lambda at, n: allocator.fill(memory, target.offset + at, n, unit)
+            )
 
         self._record(Command("fill", (target,), check, plan))
 
@@ -82,7 +90,11 @@ class CommandBuffer:
             _check_room("update", source.size, target)
 
         def plan(target: Buffer) -> tuple[int, Callable[[int], object]]:
-            return _transfer(source, target)
+            allocator, memory = target.storage.budget.allocator, target.storage.memory
+            return _in_chunks(
+                source.size,
+                lambda at, n: allocator.write(memory, target.offset + at, source[at : at + n]),
+            )
 
         self._record(Command("update", (target,), check, plan))
 
@@ -93,15 +105,12 @@ class CommandBuffer:
             _check_writable("copy", target)
             if source is not None and target is not None:
                 _check_room("copy", len(source), target)
-                if source._overlaps(target[: len(source)]):
+                if overlap(source, target[: len(source)]):
                     raise InputError("the source and the target of a copy overlap")
-
-        def plan(source: Buffer, target: Buffer) -> tuple[int, Callable[[int], object]]:
-            return _transfer(source.numpy(), target)
 
         if isinstance(source, int) and source == target:
             raise InputError("the source and the target of a copy overlap: they are one slot")
-        self._record(Command("copy", (source, target), check, plan))
+        self._record(Command("copy", (source, target), check, _plan_copy))
 
     def dispatch(
         self, fn: Callable[..., object], *buffers: Target, workgroups: Sequence[int] = (1,)
@@ -115,8 +124,10 @@ class CommandBuffer:
         grid = _grid(workgroups)
 
         def plan(*buffers: Buffer) -> tuple[int, Callable[[int], object]]:
+            views = [pinned(buffer) for buffer in buffers]
+
             def run(index: int) -> None:
-                fn(tuple(int(part) for part in np.unravel_index(index, grid)), *buffers)
+                fn(tuple(int(part) for part in np.unravel_index(index, grid)), *views)
 
             return math.prod(grid), run
 
@@ -130,11 +141,11 @@ class CommandBuffer:
     def end(self) -> Self:
         """Finish recording. Only then can the buffer be submitted."""
         self._check_open()
-        self._ended = True
+        self.recording.has_ended = True
         return self
 
     def _check_open(self) -> None:
-        if self._ended:
+        if self.recording.has_ended:
             raise InputError("this command buffer has ended, so nothing more can be recorded")
 
     def _record(self, command: Command | None) -> None:
@@ -145,10 +156,10 @@ class CommandBuffer:
                     continue
                 if not isinstance(operand, int) or operand < 0:
                     raise InputError(f"expected a Buffer or a binding slot, but got {operand!r}")
-                if not self._reusable:
+                if not self.recording.is_reusable:
                     raise InputError("binding slots need CommandBuffer(reusable=True)")
             command.check(*(None if isinstance(o, int) else o for o in command.operands))
-        self._commands.append(command)
+        self.recording.commands.append(command)
 
 
 Bound = tuple[Command, list[Buffer]]
@@ -160,14 +171,13 @@ def bind(recorded: Sequence[CommandBuffer], bindings: Sequence[Buffer]) -> list[
         if not isinstance(binding, Buffer):
             raise InputError(f"bindings must be Buffers, but got {type(binding).__name__}")
     waves: list[list[Bound]] = [[]]
-    for position, commands in enumerate(recorded):
+    for commands in recorded:
         if not isinstance(commands, CommandBuffer):
             raise InputError(f"execute takes CommandBuffers, but got {type(commands).__name__}")
-        if not commands._ended:
+        recording = commands.recording
+        if not recording.has_ended:
             raise InputError("a command buffer cannot be submitted before its end() is called")
-        if not commands._reusable and (commands._submitted or commands in recorded[:position]):
-            raise InputError("a one-shot command buffer runs once: record it with reusable=True")
-        for command in commands._commands:
+        for command in recording.commands:
             if command is None:
                 waves.append([])
                 continue
@@ -177,6 +187,14 @@ def bind(recorded: Sequence[CommandBuffer], bindings: Sequence[Buffer]) -> list[
                 buffers = [buffers[0].readonly(), buffers[1][: len(buffers[0])]]
             waves[-1].append((command, buffers))
     return [wave for wave in waves if wave]
+
+
+def check_unused(recorded: Sequence[CommandBuffer]) -> None:
+    """Call in the step that submits them."""
+    for position, commands in enumerate(recorded):
+        again = commands.recording.was_submitted or commands in recorded[:position]
+        if again and not commands.recording.is_reusable:
+            raise InputError("a one-shot command buffer runs once: record it with reusable=True")
 
 
 def _resolve(operand: Target, bindings: Sequence[Buffer]) -> Buffer:
@@ -210,7 +228,7 @@ def _grid(workgroups: Sequence[int]) -> tuple[int, ...]:
 
 
 def _check_writable(name: str, target: Buffer | None) -> None:
-    if target is not None and not target._writable:
+    if target is not None and not target.writable:
         raise InputError(f"the target of {name} is read-only")
 
 
@@ -221,18 +239,26 @@ def _check_room(name: str, nbytes: int, target: Buffer | None) -> None:
         )
 
 
-def _chunks(buffer: Buffer) -> int:
-    return -(-len(buffer) // CHUNK)
-
-
-def _chunk(buffer: Buffer, index: int) -> np.ndarray[Any, Any]:
-    return buffer.numpy()[index * CHUNK : (index + 1) * CHUNK]
-
-
-def _transfer(source: np.ndarray[Any, Any], target: Buffer) -> tuple[int, Callable[[int], object]]:
-    target = target[: source.size]
+def _in_chunks(
+    nbytes: int, transfer: Callable[[int, int], object]
+) -> tuple[int, Callable[[int], object]]:
+    """Workgroups that each call `transfer` with where their chunk starts, and its size."""
 
     def run(index: int) -> None:
-        _chunk(target, index)[:] = source[index * CHUNK : (index + 1) * CHUNK]
+        transfer(index * CHUNK, min(CHUNK, nbytes - index * CHUNK))
 
-    return _chunks(target), run
+    return -(-nbytes // CHUNK), run
+
+
+def _plan_copy(source: Buffer, target: Buffer) -> tuple[int, Callable[[int], object]]:
+    reader, writer = source.storage.budget.allocator, target.storage.budget.allocator
+    old, new = source.storage.memory, target.storage.memory
+
+    def copy(at: int, nbytes: int) -> None:
+        if reader is writer:
+            writer.copy(old, source.offset + at, new, target.offset + at, nbytes)
+        else:
+            reader.read(old, source.offset + at, staged := np.empty(nbytes, np.uint8))
+            writer.write(new, target.offset + at, staged)
+
+    return _in_chunks(len(source), copy)

@@ -1,165 +1,82 @@
-"""Running command buffers: what an executor must do, and an executor in Python."""
+"""Submissions of commands, and what an executor of them must do."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-from ..loops.lanes import ANY_LANE
-from ..memory.budget import unuse, use
-from ..memory.storage import Storage
-from ..observers import AUDIENCE
-from ..operation import Operation, Site
-from ..timeline.callbacks import LOCK
-
-if TYPE_CHECKING:
-    from ..device import DeviceCore
+from ..memory.storage import BufferStorage
+from ..operation import DeviceLedger, Operation
+from ..states import READY, RUNNING
+from ..timeline.base import Points
+from ..timeline.sites import Site
 
 
 class Executor(Protocol):
-    """Runs the commands of one submission."""
+    """Runs the commands of one submission. Call its methods in a step."""
 
     @property
     def progress(self) -> int:
-        """Once retired: the last wave that began before anything went wrong, or -1."""
+        """Once it is over: the last wave that began before anything went wrong, or -1."""
 
-    def launch(self, operation: Execute) -> None:
-        """Start, and call `operation.retire` once no command can touch its storages any more."""
+    def proceed(self, operation: Operation) -> bool:
+        """Start or go on, and say whether all has succeeded. If not yet, it will poke `operation`,
+        or fail it.
+        """
 
-    def stop(self) -> None:
-        """Start no more workgroups. May be called before `launch`, or after the end."""
+    def stop(self) -> bool:
+        """Start no more workgroups, and say whether it is over. If not, it will poke its
+        operation. Safe at any point, and to repeat.
+        """
+
+    def is_reading(self) -> bool:
+        """After `stop`: whether a workgroup may be touching its memory. Once False, it stays so."""
+
+    def orphan(self) -> None:
+        """The threads that were running it are gone."""
 
 
 class Execute(Operation):
     """A submission of commands, which keeps their storages from reuse while they run."""
 
-    __slots__ = ("executor", "storages", "mask", "has_begun")
+    __slots__ = ("executor", "storages", "_prepare")
 
     kind = "execute"
 
     def __init__(
         self,
-        device: DeviceCore,
+        ledger: DeviceLedger,
         site: Site,
+        wait: Points,
         owner: Operation | None,
-        executor: Executor,
-        storages: Sequence[Storage],
-        mask: int = ANY_LANE,
+        prepare: Callable[[], Executor],
+        storages: Sequence[BufferStorage] = (),
     ) -> None:
-        super().__init__(device, site, owner)
-        self.executor: Executor | None = executor
+        """`prepare` is called once the waits are met, and so the memory is there."""
+        super().__init__(ledger, site, wait, owner)
+        self.executor: Executor | None = None
         self.storages = storages
-        self.mask = mask
-        self.has_begun = False
+        self._prepare: Callable[[], Executor] | None = prepare
 
-    def start(self) -> None:
+    def proceed(self) -> bool:
+        if self.state is READY:
+            assert self._prepare is not None
+            self.state = RUNNING
+            for storage in self.storages:
+                storage.add_user(self)
+            self.executor = self._prepare()
         assert self.executor is not None
-        use(self.storages)
-        self.has_begun = True
-        self.executor.launch(self)
+        return self.executor.proceed(self)
 
-    def stop(self) -> None:
-        if (executor := self.executor) is not None:
-            executor.stop()
+    def wind_down(self) -> bool:
+        if self.executor is not None and not self.executor.stop():
+            return False
+        for storage in self.storages:
+            storage.remove_user(self)
+        self.storages, self.executor, self._prepare = (), None, None
+        return True
 
-    def release(self) -> None:
-        for observer in AUDIENCE.observers:
-            observer.executed(self)
-        storages, self.storages, self.executor = self.storages, (), None
-        if self.has_begun:
-            unuse(storages)
+    def orphan(self) -> None:
+        if self.executor is not None:
+            self.executor.orphan()
 
-
-class Access(NamedTuple):
-    storage: Storage
-    start: int
-    stop: int
-    writes: bool
-
-
-class Step(NamedTuple):
-    """One command, ready to run as `workgroups` independent calls of `run`."""
-
-    name: str
-    workgroups: int
-    run: Callable[[int], object]
-    accesses: Sequence[Access]
-
-
-Waves = Iterator[Sequence[Step]]
-
-
-class PythonExecutor:
-    """Walks waves of steps on the device's Python lanes, one workgroup to a task."""
-
-    def __init__(self, waves: Callable[[], Waves]) -> None:
-        """`waves` is called when the storages have their memory."""
-        self._make_waves = waves
-        self._work: Iterator[tuple[Step, int]] = iter(())
-        self._workers = 0
-        self.progress = -1
-        self._error: BaseException | None = None
-
-    def launch(self, operation: Execute) -> None:
-        self._waves = self._make_waves()
-        self._next_wave(operation)
-
-    def stop(self) -> None:
-        """Nothing to do: each task looks at the operation before it starts a workgroup."""
-
-    def _next_wave(self, operation: Execute) -> None:
-        device = operation.device
-        total = 0
-        while not total and not self._has_stopped(operation):
-            try:
-                wave = next(self._waves, None)
-                if wave is None:
-                    break
-                device._observe(operation, wave)
-            except Exception as error:
-                self._error = error
-            else:
-                self.progress += 1
-                total = sum(step.workgroups for step in wave)
-        if not total:
-            self._waves = self._work = iter(())
-            wave = None
-            operation.retire(self._error)
-            return
-        assert wave is not None
-        self._work = ((step, index) for step in wave for index in range(step.workgroups))
-        self._workers = workers = min(total, device._lane_count)
-        del wave
-        for _ in range(workers):
-            self._enlist(operation)
-
-    def _enlist(self, operation: Execute) -> None:
-        """Give one worker its next workgroup. The last one to find none goes on to the
-        next wave.
-        """
-        with LOCK:
-            work = None if self._has_stopped(operation) else next(self._work, None)
-            self._workers -= work is None
-            last = self._workers == 0
-        if work is not None:
-            task = partial(self._run_one, operation, [work])
-            operation.device._command_lanes.put(
-                task, operation.priority, operation.mask, work[0].name
-            )
-        elif last:
-            self._next_wave(operation)
-
-    def _has_stopped(self, operation: Execute) -> bool:
-        return self._error is not None or operation.settled
-
-    def _run_one(self, operation: Execute, work: list[tuple[Step, int]]) -> None:
-        # Nothing may refer to the step afterwards: its views would keep memory from reuse.
-        step, index = work.pop()
-        try:
-            if not self._has_stopped(operation):
-                operation.device._perform(operation, step.name, step.run, index)
-        except BaseException as error:
-            self._error = self._error or error
-        del step
-        self._enlist(operation)
+    def is_active(self) -> bool:
+        return self.executor is not None

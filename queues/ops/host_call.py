@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from inspect import CO_COROUTINE, iscoroutinefunction
 from types import CoroutineType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import Cancelled, InputError, LoopError
-from ..fence import REACHED
-from ..loops.wakers import Action, Waker
-from ..observers import AUDIENCE
-from ..operation import RETIRED, RUNNING, Operation, Site
+from ...nests import snapshot
+from ..ledger import CLOSED
+from ..loops.waiting import Wait, inside_host_call
+from ..loops.wakers import Waker
+from ..operation import DeviceLedger, Keys, Operation, select
 from ..pending import Pending
-from ..timeline.callbacks import LOCK
-
-if TYPE_CHECKING:
-    from ..device import DeviceCore
-
-inside_host_call: contextvars.ContextVar[HostCall | None] = contextvars.ContextVar(
-    "timelane_host_call", default=None
-)
+from ..states import READY, RUNNING
+from ..timeline.base import Point, Points
+from ..timeline.sites import Site
+from ..timeline.steps import Action, step
+from .python_executor import perform
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -40,137 +38,251 @@ class HostCall(Operation):
     Either sees the submitter's context variables. A `Pending` argument is replaced by its result.
     """
 
-    __slots__ = ("_fn", "_args", "_name", "_context", "_waker", "_on_loop", "_cancel_task")
+    __slots__ = (
+        *("fn", "args", "name", "_context", "_waker", "_is_async", "_cancel_task"),
+        *("_is_in_body", "_has_returned", "_waits", "_sharing"),
+    )
 
     kind = "call"
 
     def __init__(
         self,
-        device: DeviceCore,
+        ledger: DeviceLedger,
         site: Site,
+        wait: Points,
         owner: Operation | None,
         fn: Callable[..., Any],
-        args: tuple[Any, ...],
+        args: Sequence[Any],
         context: contextvars.Context,
         waker: Waker | None,
     ) -> None:
-        Operation.__init__(self, device, site, owner)
-        self._fn: Any = fn
-        self._args = args
+        Operation.__init__(self, ledger, site, wait, owner)
+        self.fn: Any = fn
+        self.args = args
         self._context: Any = context
         self._waker = waker
         self._cancel_task: Action | None = None
+        self._is_in_body = self._has_returned = False
+        self._waits: tuple[Wait, ...] = ()
+        self._sharing: _Sharing | None = None
         if type(fn) is FunctionType:
-            self._name = fn.__name__
-            self._on_loop = fn.__code__.co_flags & CO_COROUTINE != 0
+            self.name = fn.__name__
+            self._is_async = fn.__code__.co_flags & CO_COROUTINE != 0
         elif callable(fn):
-            self._name = str(getattr(fn, "__name__", type(fn).__name__))
-            self._on_loop = is_async(fn)
+            self.name = str(getattr(fn, "__name__", type(fn).__name__))
+            self._is_async = is_async(fn)
         else:
             raise InputError(f"call takes a callable, but got {type(fn).__name__}")
-        if self._on_loop and waker is None:
+        if self._is_async and waker is None:
             raise self._no_loop()
 
     def _no_loop(self) -> LoopError:
         return LoopError(
-            f"{self._name} is async, so it needs an event loop: submit it from a task, as in "
+            f"{self.name} is async, so it needs an event loop: submit it from a task, as in "
             "`await queue.call(...)` or `await module.invoke(...)`"
         )
 
-    def start(self) -> None:
-        if self._on_loop or AUDIENCE.observers:
-            self.device._host_start(self, self._move_to_loop if self._on_loop else self._run)
-        else:
-            self.device._host_lanes.put(self._run, self.priority)
+    def proceed(self) -> bool:
+        if self.state is READY:
+            self.state = RUNNING
+            lanes = self.ledger.lanes
+            target = lanes.before_loop if self._is_async else lanes.host
+            if target is None:
+                self._move_to_loop()
+            else:
+                target.put(self, self.priority, name=f"call {self.name}")
+        return self._has_returned
+
+    # On a lane.
+
+    def claim(self) -> bool:
+        self._is_in_body = self.error is None
+        return self._is_in_body
+
+    def run(self) -> None:
+        try:
+            if self._is_async:
+                perform(self, self.label(), step, self._move_to_loop)
+                return
+            result = perform(self, self.name, self._context.run, self._enter)
+            if type(result) is CoroutineType:  # Such as from `lambda: fetch(url)`.
+                step(self._continue_on_loop, result)
+            else:
+                self._report(result, None)
+        except BaseException as error:
+            step(self.abandon, error)
 
     def _enter(self) -> Any:
         inside_host_call.set(self)
-        if not self._args:
-            return self._fn()
-        return self._fn(*[a._outcome() if isinstance(a, Pending) else a for a in self._args])
+        if not self.args:
+            return self.fn()
+        return self.fn(
+            *[a.operation.argument(a.path) if type(a) is Pending else a for a in self.args]
+        )
 
-    def _run(self) -> None:
-        if self._error is not None:
-            self.retire()
-            return
+    def convert(self, returned: Any) -> Any:
+        """The result for what the callable has returned. This is called outside any step."""
+        return returned
+
+    def _report(self, returned: Any, error: BaseException | None) -> None:
+        if error is None:
+            try:
+                step(self._succeed, self.convert(returned))
+                return
+            except Exception as raised:
+                error = raised
+        step(self.abandon, error)
+
+    def _succeed(self, result: Any) -> None:
+        self.poke()
+        self.result = result if self.error is None else None
+        self._has_returned, self._is_in_body = True, False
+
+    def abandon(self, error: BaseException) -> None:
+        self.fail(error)
+        self.poke()
+        self._is_in_body = False
+
+    # On an event loop.
+
+    def _continue_on_loop(self, coroutine: Any) -> None:
+        self.fn, self.args, self._is_async = _Started(coroutine), (), True
+        self._move_to_loop()
+
+    def _move_to_loop(self) -> None:
+        self.poke()
+        self._is_in_body = False
+        if self._waker is None:
+            raise self._no_loop()
+        if self.error is None:
+            self._waker.add_dependent(self)
+            self._waker.post(functools.partial(self._spawn, self._waker))
+
+    def _spawn(self, waker: Waker) -> None:
         try:
-            if AUDIENCE.observers:  # The simulator is one.
-                result = self.device._perform(self, self._name, self._context.run, self._enter)
-            else:
-                result = self._context.run(self._enter)
+            if waker.closed:
+                step(self.check_loop, waker)
+            elif step(self.claim):
+                self._cancel_task = waker.spawn(self._enter, self._context, self._report)
         except BaseException as error:
-            self.retire(error)
-            return
-        if type(result) is CoroutineType:  # Such as from `lambda: fetch(url)`.
-            self._fn, self._args, self._on_loop = (lambda: result), (), True
-            self._move_to_loop(result.close)
-        elif self.owner is not None or AUDIENCE.observers or not self._succeed_alone(result):
-            self._finish(result, None)
+            step(self.abandon, error)
+            raise
 
-    def _succeed_alone(self, result: Any) -> bool:
-        """`retire` in one step, if nothing depends on this call but the task that awaits it."""
-        self.release()
-        device = self.device
-        LOCK.acquire()  # Half the cost of `with`, and no Ctrl-C can come between on a lane.
-        try:
-            if self._watchers or self._signals or self._error is not None:
-                return False
-            self.result, self._value, self.state = result, 1, RETIRED
-            listener, self._listener, self.wait = self._listener, None, REACHED
-            device._unsettled -= 1
-            del device._operations[self]
-        finally:
-            LOCK.release()
-        if listener is not None:
-            listener(None)
-        device._rest()
+    def _cancel_on_loop(self) -> None:
+        if self._cancel_task is not None and self._waker is not None and not self._waker.closed:
+            self._cancel_task()
+
+    def check_loop(self, waker: Waker) -> None:
+        if waker.closed or waker.has_ended():
+            self.abandon(Cancelled(f"the event loop that was to run {self.name} has ended"))
+
+    def wind_down(self) -> bool:
+        waker = self._waker
+        if self._is_in_body:
+            if self._is_async and waker is not None:
+                waker.post(self._cancel_on_loop)
+            return False
+        if self._is_async and waker is not None:
+            waker.remove_dependent(self)
+            if type(self.fn) is _Started:
+                self.fn.discard()
+        self.fn = self._context = self._waker = self._cancel_task = None
+        self.args = ()
         return True
 
-    def _move_to_loop(self, discard: Action = lambda: None) -> None:
-        waker = self._waker
+    def orphan(self) -> None:
+        self._is_in_body = False
 
-        def spawn() -> None:
-            if waker is None or waker.closed or self._error is not None:
-                discard()
-                ended = Cancelled(f"the event loop that was to run {self._name} has ended")
-                self.retire(self._no_loop() if waker is None else ended)
-            else:
-                start: Callable[[], Awaitable[Any]] = self._enter
-                self._cancel_task = waker.spawn(start, self._context, self._finish)
+    # What it waits for.
 
-        if waker is None:
-            spawn()
-        else:
-            waker.post(spawn)
+    def is_running(self) -> bool:
+        return self._is_in_body
 
-    def _finish(self, result: Any, error: BaseException | None) -> None:
-        if self._error is None:
-            self.result = result
-        self.retire(error)
+    def add_wait(self, wait: Wait) -> None:
+        if self._is_in_body:
+            if self.ledger.phase is CLOSED and not self._is_async:
+                raise self._closed()
+            self._waits += (wait,)
+            self.ledger.note_change()
 
-    def stop(self) -> None:
-        waker = self._waker
-        if self._on_loop and waker is not None:
+    def remove_wait(self, wait: Wait) -> None:
+        self._waits = tuple(each for each in self._waits if each is not wait)
 
-            def cancel_task() -> None:
-                if waker.closed:
-                    self.retire()
-                elif self._cancel_task is not None:
-                    self._cancel_task()
+    def break_off(self) -> None:
+        if not self._is_async:
+            for wait in self._waits:
+                wait.break_off(self._closed())
+        elif self._waker is not None and not self._waker.is_running():
+            self.abandon(self._closed())
 
-            waker.post(cancel_task)
+    def _closed(self) -> Cancelled:
+        return Cancelled(f"{self.label()} was cancelled: the device was closed")
 
-    def rescue(self) -> None:
-        waker = self._waker
-        if self._on_loop and self.state is RUNNING and waker and not waker.is_running():
-            self.retire(Cancelled(f"the event loop that was running {self._name} has stopped"))
+    def is_active(self) -> bool:
+        if self.state is not RUNNING and not self._is_in_body:
+            return False
+        if self._is_async and (self._waker is None or not self._waker.is_running()):
+            return False
+        return not self._waits or any(wait.is_timed for wait in self._waits)
 
-    def release(self) -> None:
-        self._fn = self._context = self._waker = self._cancel_task = None
-        self._args = ()
+    def needs(self, value: int) -> Sequence[Point] | None:
+        awaited = (point for wait in self._waits for points in wait.choices for point in points)
+        return [*self.wait, *awaited]
+
+    def needs_loop(self) -> object | None:
+        return self._waker if self._is_async else None
 
     def label(self) -> str:
-        return f"call {self._name}"
+        return f"call {self.name}"
 
-    def _needs_loop(self) -> object | None:
-        return self._waker if self._on_loop else None
+    # Its result.
+
+    def _share(self, with_reader: bool) -> _Sharing:
+        if self._sharing is None:
+            self._sharing = _Sharing(with_reader)
+        return self._sharing
+
+    def expect_reader(self) -> None:
+        sharing = step(self._share, True)
+        if not sharing.reader_came_first and not sharing.copies:
+            sharing.copies.append(snapshot(self.result))
+
+    def outcome(self, keys: Keys = ()) -> Any:
+        if self.error is not None:
+            self.check()
+        result = self.result
+        if result is not None and (sharing := step(self._share, False)).reader_came_first:
+            if not sharing.copies:
+                sharing.copies.append(snapshot(result))
+            result = sharing.copies[0]
+        return select(result, keys) if keys else result
+
+    def operand(self, keys: Keys) -> Any:
+        sharing = self._share(True)
+        return select(self.result if sharing.reader_came_first else sharing.copies[0], keys)
+
+
+class _Sharing:
+    """A result that both the user and a module's call want: whichever asks second gets a copy."""
+
+    __slots__ = ("reader_came_first", "copies")
+
+    def __init__(self, reader_came_first: bool) -> None:
+        self.reader_came_first = reader_came_first
+        self.copies: list[Any] = []
+        """Only the first counts. Threads that race each add their own."""
+
+
+class _Started:
+    """A coroutine that a plain callable has returned, as a callable that gives it once."""
+
+    def __init__(self, coroutine: Any) -> None:
+        self._coroutine = coroutine
+
+    def __call__(self) -> Any:
+        coroutine, self._coroutine = self._coroutine, None
+        return coroutine
+
+    def discard(self) -> None:
+        if (coroutine := self()) is not None:
+            coroutine.close()

@@ -1,9 +1,8 @@
-"""Walks of the graph of who waits for whom, and its description in words."""
+"""Walks of the graph of who waits for whom, and its description in words. Call them in a step."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from .base import Point, settled
-from .callbacks import LOCK
+from .base import Point, is_settled
 
 MAX_LINES = 40
 MAX_POINTS = 20_000
@@ -13,26 +12,25 @@ TIMEOUT_POINTS = 100
 
 
 def upstream(points: Iterable[Point]) -> Iterator[tuple[Point, Sequence[Point] | None]]:
-    """Each unsettled point that `points` depend on, with its own needs. Hold the lock."""
+    """Each unsettled point that `points` depend on, with its own needs."""
     stack = list(points)
     seen: set[Point] = set()
     while stack:
         point = stack.pop()
-        if point not in seen and not settled(point):
+        if point not in seen and not is_settled(point):
             seen.add(point)
-            needs = point[0]._needs(point[1])
+            needs = point[0].needs(point[1])
             yield point, needs
             stack.extend(needs or ())
 
 
 def explain(points: Iterable[Point], limit: int = MAX_POINTS) -> str:
     """A tree of what `points` wait for, followed by the causes that could make that a hang."""
-    with LOCK:
-        walk = _Walk(limit)
-        for point in points:
-            if len(walk.seen) >= limit:
-                break
-            walk.visit(point)
+    walk = _Walk(limit)
+    for point in points:
+        if len(walk.seen) >= limit:
+            break
+        walk.visit(point)
     lines = walk.lines[:MAX_LINES]
     if len(walk.lines) > MAX_LINES:
         lines.append(f"... and at least {len(walk.lines) - MAX_LINES} more")
@@ -41,8 +39,13 @@ def explain(points: Iterable[Point], limit: int = MAX_POINTS) -> str:
     return "\n".join(lines + walk.causes[:MAX_LINES])
 
 
+def timed_out(timeout: float | None, points: Iterable[Point]) -> TimeoutError:
+    text = explain(points, TIMEOUT_POINTS)
+    return TimeoutError(f"timed out after {timeout} s waiting for:\n{text}")
+
+
 def _name(point: Point) -> str:
-    return point[0]._describe(point[1])
+    return point[0].describe(point[1])
 
 
 class _Walk:
@@ -63,7 +66,7 @@ class _Walk:
                 path.popitem()
             elif point in path:
                 self._report_cycle([*path, point][list(path).index(point) :])
-            elif point not in self.seen and not settled(point):
+            elif point not in self.seen and not is_settled(point):
                 path[point] = self._enter(point, "waits for ", len(path))
 
     def _enter(self, point: Point, verb: str, depth: int) -> Iterator[Point]:
@@ -71,11 +74,11 @@ class _Walk:
         timeline, value = point
         line = f"{'  ' * min(depth, 12)}{verb}{_name(point)}"
         needs: Sequence[Point] | None = ()
-        if timeline._value >= value:
+        if timeline.value >= value:
             line += ": reached"
-        elif timeline._error is not None:
-            line += f": failed with {timeline._error!r}"
-        elif (needs := timeline._needs(value)) is None:
+        elif timeline.error is not None:
+            line += f": failed with {timeline.error!r}"
+        elif (needs := timeline.needs(value)) is None:
             self.causes.append(f"nobody is due to signal {_name(point)}")
         self.lines.append(line)
         return iter(needs or ())

@@ -1,96 +1,72 @@
 """A program made ready to run on one device."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 from ...errors import InputError
-from ...kernels.cpu.passes import CPU_LOWERING
 from ...progress import report
+from ...queues.timeline.steps import step
 from ...scheduler.compile import LEVELS, Options, schedule
 from ...scheduler.ir.printer import to_text
-from ...scheduler.ir.program import CONTROL, Function, Program, walk
+from ...scheduler.ir.program import Array, Program
 from ...scheduler.vm_code import disassemble, lower_to_vm
-from ..devices import Device, Recorded
-from ..saving.schedules import read_and_schedule
+from ..devices import Device
 from ..tlm.backing import release_pages
-from ..tlm.container import Contents
-from ..vm.translate import Frames, translate
-from .signature import Signature
-
-_EFFECTLESS = frozenset(
-    (
-        *("queue.alloca", "queue.execute", "queue.dealloca", "require", "define", "reshape"),
-        *("fence.none", "fence.import", "fence.join", "fence.await", "return"),
-    )
-)
+from ..vm.translate import translate
+from .entry import Entry, variables_of
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A public function."""
-
-    name: str
-    signature: Signature
-    routine: Callable[..., Frames]
-    variables: tuple[str, ...]
-    has_host_calls: bool
-    has_control_flow: bool
-    may_inline: bool
-    plans: dict[object, Any] = field(default_factory=dict, compare=False)
-    """What the inline path has worked out for the shapes that it has seen."""
+def options_for(device: Device, options: Options) -> Options:
+    return replace(options, blocking=device.backend.is_blocking)
 
 
 class Compiled:
     """The code and weights that all instances of a module share."""
 
-    def __init__(self, source: Program | Contents, device: Device, options: Options) -> None:
-        self.device = device
-        self.options = replace(options, blocking=device._blocking)
-        self.lowering = CPU_LOWERING
-        if isinstance(source, Contents):
-            source, program = read_and_schedule(source, self.options, self.lowering)
-        else:
+    def __init__(
+        self, source: Program, device: Device, options: Options, scheduled: Program | None = None
+    ) -> None:
+        """`scheduled` is `source` at the level "hal", if that is at hand."""
+        backend = device.backend
+        self.source, self.device = source, device
+        self.options, self.lowering = options_for(device, options), backend.lowering
+        if scheduled is None:
             report("scheduling")
-            program = schedule(source, self.options, self.lowering)
-        self.source = source
-        commands = device._record(program)
-        release_pages(source, program)
-        routines = translate(lower_to_vm(program), commands)
+            scheduled = schedule(source, self.options, self.lowering)
+        self.scheduled = scheduled
+        self.initial: dict[str, Array] = {n: a for n, a in source.globals.items() if a is not None}
+        recordings = backend.record(scheduled)
+        step(self._announce)
+        release_pages(source, scheduled)
+        routines = translate(lower_to_vm(scheduled), recordings, backend.allocator)
+        public = source.of_kind("public")
+        groups = _groups({f.name: variables_of(scheduled.functions[f.name]) for f in public})
+        self.groups = sorted({group for each in groups.values() for group in each})
         self.entries = {
-            each.name: _entry(each, program, routines[each.name], commands)
-            for each in source.of_kind("public")
+            each.name: Entry(each, scheduled, routines[each.name], backend, groups[each.name])
+            for each in public
         }
 
-    def text(self, stage: str) -> str:
-        if stage == "vm":
-            return disassemble(
-                lower_to_vm(schedule(self.source, self.options, self.lowering)).values()
-            )
-        if stage == "input":
+    def _announce(self) -> None:
+        for observer in self.device.ledger.observers:
+            observer.compiled(self.device.backend.dispatch_names())
+
+    def text(self, level: str) -> str:
+        if level == "vm":
+            return disassemble(lower_to_vm(self.scheduled).values())
+        if level == "input":
             return to_text(self.source)
-        if stage not in LEVELS:
+        if level not in LEVELS:
             names = ", ".join(map(repr, ("input", *LEVELS, "vm")))
-            raise InputError(f"a stage is one of {names}, but got {stage!r}")
-        return to_text(schedule(self.source, self.options, self.lowering, stage))
+            raise InputError(f"a stage is one of {names}, but got {level!r}")
+        return to_text(schedule(self.source, self.options, self.lowering, level))
 
 
-def _entry(
-    source: Function,
-    program: Program,
-    routine: Callable[..., Frames],
-    commands: Mapping[str, Recorded],
-) -> Entry:
-    own = list(walk(program.functions[source.name].body))
-    called = [op for each in program.of_kind("private") for op in walk(each.body)]
-    names = [op.name for op in own]
-    light = all(commands[op.attrs["commands"]].is_light for op in own if "commands" in op.attrs)
-    return Entry(
-        source.name,
-        Signature(source),
-        routine,
-        variables=tuple({op.attrs["name"]: None for op in own if op.name.startswith("global.")}),
-        has_host_calls=any(op.name == "queue.host_call" for op in (*own, *called)),
-        has_control_flow=names.count("fence.await") > 1 or bool({"call", *CONTROL} & set(names)),
-        may_inline=light and bool(source.result_types) and _EFFECTLESS.issuperset(names),
-    )
+def _groups(used: Mapping[str, tuple[str, ...]]) -> dict[str, list[int]]:
+    """For each function, the groups of its variables. The same functions use all of one group."""
+    users: dict[str, list[str]] = {}
+    for function, names in used.items():
+        for name in names:
+            users.setdefault(name, []).append(function)
+    groups = list({tuple(functions): None for functions in users.values()})
+    return {f: [number for number, group in enumerate(groups) if f in group] for f in used}

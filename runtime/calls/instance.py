@@ -1,44 +1,52 @@
 """What one module has of its own: its state, and its unfinished calls."""
 
-from ...errors import DeviceClosed
-from ...queues.fence import Fence
-from ...queues.operation import Operation
-from ...queues.timeline.callbacks import LOCK
-from ...queues.timeline.semaphore import Milestone
-from .compiled import Compiled
-from .variables import fresh_variables
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ...kernels.backend import Backend
+from ...queues.memory.allocator import Memory
+from ...queues.operation import DeviceLedger, Operation
+from ...queues.timeline.base import Milestone, Timeline
+from ...queues.timeline.steps import schedule
+from ...scheduler.ir.program import Array
 
 
 class Instance:
-    def __init__(self, compiled: Compiled) -> None:
-        self.device = compiled.device
-        self.variables = fresh_variables(compiled.source.globals)
+    """Use it in a step, unless a method says otherwise."""
+
+    def __init__(
+        self, ledger: DeviceLedger, backend: Backend, initial: Mapping[str, Array]
+    ) -> None:
+        self.ledger, self.backend, self.initial = ledger, backend, initial
+        self.memories: dict[str, Memory] = {}
+        """The committed value of each variable that a call has needed so far."""
+        self.latest: dict[int, Timeline] = {}
+        """For each group of variables, the transaction that joined its line last."""
         self.calls: dict[Operation, None] = {}
-        self._drained: Milestone | None = None
+        self.drained: Milestone | None = None
+        """Set once it is closed."""
 
-    def check_open(self) -> None:
-        if self._drained is not None:
-            raise DeviceClosed("the module is closed")
+    def materialise(self, names: Iterable[str]) -> None:
+        """Give variables their first value. Call it outside a step, as they may be large."""
+        memories, initial = self.memories, self.initial
+        for name in names:
+            if name not in memories and name in initial:
+                memory = self.backend.allocator.upload(np.array(initial[name], order="C"))
+                memories.setdefault(name, memory)
 
-    def close(self) -> Fence:
-        with LOCK:
-            first = self._drained is None
-            if self._drained is None:
-                causes = [(call, 1) for call in self.calls]
-                self._drained = Milestone("the end of a closed module's calls", causes)
-            idle = first and not self.calls
-        if idle:
-            self._free()
-        return self._drained.at(1)
+    def close(self) -> Milestone:
+        schedule(self._free_if_idle)
+        if self.drained is None:
+            self.drained = Milestone("the end of a closed module's calls", self.calls)
+        return self.drained
 
     def forget(self, call: Operation) -> None:
-        with LOCK:
-            self.calls.pop(call, None)
-            last = self._drained is not None and not self.calls
-        if last:
-            self._free()
+        self.calls.pop(call, None)
+        if self.drained is not None:
+            self._free_if_idle()
 
-    def _free(self) -> None:
-        assert self._drained is not None
-        self.variables = {}
-        self._drained.reach()
+    def _free_if_idle(self) -> None:
+        if self.drained is not None and not self.calls:
+            self.memories, self.initial = {}, {}
+            self.drained.rise(1)

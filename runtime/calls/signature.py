@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, OutOfMemory
+from ...errors import InputError
 from ...frontends.capture.spec import spec_of
-from ...queues.fence import REACHED, Fence
-from ...queues.memory.storage import Storage
+from ...queues.memory.allocator import Allocator, DeviceTensor
 from ...queues.pending import Pending
-from ...scheduler.ir.program import Array, DType, Function, signature_symbols
+from ...scheduler.ir.program import Array, Function, signature_symbols
+from .conversion import TINY_BYTES, HostInput, converted, is_usable, read
+
+Shape = tuple[int, ...]
 
 
 class Outputs(tuple[Any, ...]):
@@ -35,6 +37,13 @@ class Outputs(tuple[Any, ...]):
                 raise KeyError(f"there is no output {key!r}, only {list(self._fields)}")
             key = self._fields.index(key)
         return super().__getitem__(key)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._fields if isinstance(item, str) else super().__contains__(item)
+
+    def keys(self) -> list[str]:
+        """The names, which makes `dict(outputs)` work."""
+        return list(self._fields)
 
 
 class Signature:
@@ -75,158 +84,78 @@ class Signature:
             raise InputError(f"expected {len(names)} inputs, {list(names)}, but got {len(args)}")
         return args
 
-    def match(self, args: Sequence[Any]) -> list[Any] | None:
-        """The inputs followed by their sizes, if all are arrays that need no conversion."""
-        args = self.arrange(args)
-        for item, dtype in zip(args, self._dtypes):  # noqa: B905
-            if type(item) is not np.ndarray or item.dtype != dtype:
-                return None
-            flags = item.flags
-            if not (flags.c_contiguous and flags.aligned):
-                return None
-        return [*args, *self.measure(args)]
-
-    def accept(self, args: Sequence[Any]) -> tuple[list[Any], list[int], Fence]:
-        """The inputs in order, their sizes, and the fence of those that are still `Pending`."""
-        inputs: list[Any] = []
-        after = REACHED
-        for position, item in enumerate(self.arrange(args)):
-            if type(item) is Pending:
-                after = Fence.join(after, item)
-                inputs.append(item)
-            else:
-                inputs.append(self.convert(position, item))
-        arrays = inputs if after is REACHED else [None if type(i) is Pending else i for i in inputs]
-        return inputs, self.measure(arrays), after
-
-    def resolve(self, inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
-        """`inputs` with the result of each `Pending` in its place, and their sizes."""
-        resolved = list(inputs)
-        for position, item in enumerate(inputs):
-            if type(item) is Pending:
-                name = self.input_names[position]
-                try:
-                    result = item._outcome()
-                except (LookupError, TypeError) as error:
-                    raise InputError(f"input {name!r} is no part of its Pending: {error}") from None
-                if isinstance(result, Outputs):
-                    raise InputError(
-                        f"input {name!r} is a Pending with the outputs {list(result._fields)}: "
-                        "choose one, as in `pending[0]`"
-                    )
-                # A copy, because the same result is also its own caller's to change.
-                resolved[position] = self.convert(position, result).copy()
-        return resolved, self.measure([i.array if type(i) is Storage else i for i in resolved])
+    def accept(self, position: int, item: Any, allocator: Allocator) -> Any:
+        """An input as the device's own memory, or else as a `HostInput`; either has its shape."""
+        name, dtype = self.input_names[position], self._dtypes[position]
+        if type(item) is DeviceTensor:
+            if item.allocator is allocator and item.dtype == dtype:
+                return item
+            item = item.allocator.download(item.memory, item.shape, item.dtype)
+        array = read(name, item, dtype)
+        if allocator.shares_host_memory:
+            is_tiny = array.size * dtype.itemsize <= TINY_BYTES
+            if not is_usable(array, dtype):
+                if is_tiny:
+                    return converted(name, array, dtype)
+            elif is_tiny or array is item or not array.flags.owndata:
+                return array
+        return HostInput(name, item, array, dtype)
 
     def convert(self, position: int, item: Any) -> Array:
         """`item` as a contiguous array of the input's dtype. It is `item` itself if that is one."""
-        dtype = self._dtypes[position]
-        if type(item) is np.ndarray and item.dtype == dtype:
-            flags = item.flags
-            if flags.c_contiguous and flags.aligned:
-                return item
-        return _convert(self.input_names[position], item, dtype)
+        name, dtype = self.input_names[position], self._dtypes[position]
+        array = read(name, item, dtype)
+        return array if is_usable(array, dtype) else converted(name, array, dtype)
 
-    def measure(self, arrays: Sequence[Array | None]) -> list[int]:
-        """The value of each dynamic size, after checking the shape of every array that is there."""
+    def operand(self, position: int, pending: Pending) -> Any:
+        """What a `Pending` input that has succeeded stands for."""
+        name = self.input_names[position]
+        try:
+            result = pending.operation.operand(pending.path)
+        except (LookupError, TypeError) as error:
+            raise InputError(f"input {name!r} is no part of its Pending: {error}") from None
+        if isinstance(result, Outputs):
+            raise InputError(
+                f"input {name!r} is a Pending with the outputs {result.keys()}: "
+                "choose one, as in `pending[0]`"
+            )
+        return result
+
+    def measure(self, shapes: Sequence[Shape | None]) -> tuple[int, ...]:
+        """The value of each dynamic size, after checking every shape that is known."""
         sizes = [-1] * len(self._symbols)
-        for position, array in enumerate(arrays):
-            if array is None:
+        for position, shape in enumerate(shapes):
+            if shape is None:
                 continue
             pattern = self._patterns[position]
-            if array.ndim != len(pattern):
-                raise self._mismatch(position, array, f"{len(pattern)} axes, not {array.ndim}")
-            for want, size in zip(pattern, array.shape):  # noqa: B905 (strict costs time)
+            if len(shape) != len(pattern):
+                raise self._mismatch(position, shape, f"{len(pattern)} axes, not {len(shape)}")
+            for want, size in zip(pattern, shape):  # noqa: B905 (strict costs time)
                 if want < 0 and sizes[-1 - want] < 0:
                     sizes[-1 - want] = size
                 elif size != (want if want >= 0 else sizes[-1 - want]):
-                    raise self._mismatch(position, array, self._origin(want, sizes, arrays))
-        return sizes
+                    raise self._mismatch(position, shape, self._origin(want, sizes, shapes))
+        return tuple(sizes)
 
-    def _origin(self, want: int, sizes: list[int], arrays: Sequence[Array | None]) -> str:
+    def _origin(self, want: int, sizes: list[int], shapes: Sequence[Shape | None]) -> str:
         if want >= 0:
             return ""
         first = next(
-            at for at, p in enumerate(self._patterns) if want in p and arrays[at] is not None
+            at for at, p in enumerate(self._patterns) if want in p and shapes[at] is not None
         )
         name = self._symbols[-1 - want].name
         return f"{name} is {sizes[-1 - want]} in input {self.input_names[first]!r}"
 
-    def _mismatch(self, position: int, array: Array, detail: str) -> InputError:
+    def _mismatch(self, position: int, shape: Shape, detail: str) -> InputError:
         name = self.input_names[position]
         return InputError(
             f"input {name!r} must have shape {self.inputs[name].shape}"
-            f"{f' ({detail})' if detail else ''}, but has shape {array.shape}"
+            f"{f' ({detail})' if detail else ''}, but has shape {shape}"
         )
 
-    def pack(self, results: Sequence[Any]) -> Any:
+    def pack(self, results: Sequence[Any], named: bool = False) -> Any:
+        if named:
+            return dict(zip(self.output_names, results, strict=True))
         if len(results) == 1:
             return results[0]
         return Outputs(results, self.output_names) if results else None
-
-
-def _convert(name: str, item: Any, dtype: DType) -> Array:
-    if isinstance(item, np.ma.MaskedArray):
-        raise InputError(f"input {name!r} is a masked array: pass `.filled(value)` instead")
-    array = _as_array(name, item, dtype)
-    kinds = {"b": "b", "i": "iu", "u": "iu", "f": "f"}[dtype.kind]
-    # Python's own numbers have no dtype to keep: 1 may be a float, and [] may be anything.
-    untyped = isinstance(item, list | tuple | range | int) and (
-        array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "iu")
-    )
-    if array.dtype.kind not in kinds and not untyped:
-        raise InputError(f"input {name!r} must be {dtype}, but is {_describe(item, array)}")
-    try:
-        with np.errstate(all="ignore"):
-            converted = np.asarray(array, dtype, "C")
-    except (MemoryError, ValueError) as error:  # A broadcast view can stand for any size.
-        raise OutOfMemory(f"there is no room for a copy of input {name!r}: {error}") from None
-    if (lost := _overflowing(array, converted)) is not None:
-        raise InputError(
-            f"input {name!r} must be {dtype}, but is {array.dtype.name}, and holds {lost}, "
-            "which does not fit"
-        )
-    return converted if converted.flags.aligned else converted.copy()
-
-
-def _as_array(name: str, item: Any, dtype: DType) -> Array:
-    try:
-        if isinstance(item, np.ndarray | np.generic) or not hasattr(item, "__dlpack__"):
-            array = np.asarray(item)
-            # The short floats of ml_dtypes, such as bfloat16, are of no kind that NumPy knows.
-            short = array.dtype.kind == "V" and "float" in array.dtype.name
-            return array.astype(np.float32) if short and dtype.kind == "f" else array
-        if hasattr(item, "resolve_neg"):
-            # PyTorch negates some views lazily, and DLPack would lose that sign.
-            short = str(item.dtype) == "torch.bfloat16" and dtype.kind == "f"
-            return np.from_dlpack(item.float().resolve_neg() if short else item.resolve_neg())
-        return np.from_dlpack(item)
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
-        given = type(item).__name__ + (f" of {item.dtype}" if hasattr(item, "dtype") else "")
-        raise InputError(
-            f"input {name!r} must be an array of {dtype}, but this {given} cannot be read as "
-            f"one: {error}"
-        ) from None
-
-
-def _describe(item: Any, array: Array) -> str:
-    if array.dtype.kind in "biufc" or isinstance(item, np.ndarray):
-        return array.dtype.name
-    if not array.ndim and not isinstance(item, int):
-        return "None" if item is None else f"a {type(item).__name__}"
-    odd = next((each for each in array.flat if not isinstance(each, int | float)), 0)
-    if isinstance(odd, int):
-        return "an integer of more than 64 bits"
-    return f"a {type(item).__name__} that holds {type(odd).__name__.rstrip('_')}"
-
-
-def _overflowing(array: Array, converted: Array) -> Any:
-    """An element of `array` that the type of `converted` cannot hold, or None."""
-    if not array.size or np.can_cast(array.dtype, converted.dtype):
-        return None
-    if converted.dtype.kind != "f":
-        limits = np.iinfo(converted.dtype)
-        ends = int(array.min()), int(array.max())
-        return next((end for end in ends if not limits.min <= end <= limits.max), None)
-    infinite = np.isinf(converted)
-    return next(iter(array[infinite & np.isfinite(array)]), None) if infinite.any() else None

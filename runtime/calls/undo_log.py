@@ -1,84 +1,80 @@
 """How to take back the writes that one call has made to state."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ...queues.memory.storage import Storage
+from ...kernels.backend import Backend, Overwrite
+from ...queues.memory.allocator import Memory
 from ...queues.ops.execution import Executor
-from ...scheduler.ir.ops import scatter_into, window
-from ...scheduler.ir.program import Array
 
 ENTRY_BYTES = 2048
 """About what the objects that an entry keeps alive take."""
 MIN_BYTES = 1 << 16
 
+Bindings = Sequence[Memory] | Mapping[int, Memory]
+
 
 class _Entry(NamedTuple):
     executor: Executor
-    wave: int
-    storages: list[Storage]
-    """The target, what the write replaced, and any indices."""
-    how: Sequence[Any]
+    writes: Sequence[Overwrite]
+    bindings: Bindings
 
-    def undo(self, target: Array) -> None:
-        shape, part, dtype, place = self.how
-        saved, *indices = (storage.bytes() for storage in self.storages[1:])
-        whole, old = target.view(dtype).reshape(shape), saved.view(dtype).reshape(part)
-        attrs = {key: attr for key, attr in place if key != "combine"}
-        if indices:
-            lookups = [index.view(np.int64).reshape(part) for index in indices]
-            scatter_into(whole, old, lookups, attrs)
-        else:
-            window(whole, part, attrs)[...] = old
+
+class _Original(NamedTuple):
+    target: Memory
+    copy: Memory
+    nbytes: int
 
 
 class UndoLog:
-    """What each write replaced. Once that outgrows the state, one copy of the state replaces it."""
+    """What each write replaced. Once that outgrows the state, one copy of the state replaces it.
 
-    def __init__(self) -> None:
+    Use it in a step, and undo only while none of the call's kernels is running.
+    """
+
+    __slots__ = ("_backend", "_entries", "_originals", "nbytes")
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._entries: list[_Entry] = []
-        self._originals: dict[Storage, Array | None] = {}
-        """The state that the call has loaded, and the copy of each, if it has come to that."""
-        self._room = MIN_BYTES
+        self._originals: dict[int, _Original] = {}
+        """By the `id` of the state's memory."""
+        self.nbytes = 0
+        """Whoever may add entries without end keeps count here."""
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
+    def add(self, executor: Executor, writes: Sequence[Overwrite], bindings: Bindings) -> None:
+        """Call before `executor` starts."""
+        self._entries.append(_Entry(executor, writes, bindings))
 
-    def watch(self, state: Storage) -> None:
-        self._originals[state] = None
-        self._room += state.nbytes
-
-    def note(
-        self, executor: Executor, storages: Sequence[Storage], writes: Sequence[Sequence[Any]]
-    ) -> None:
-        for wave, slots, *how in writes:
-            target, *kept = (storages[slot] for slot in slots)
-            if target in self._originals and self._originals[target] is None:
-                self._entries.append(_Entry(executor, wave, [target, *kept], how))
-                self._room -= ENTRY_BYTES + sum(storage.nbytes for storage in kept)
-
-    @property
-    def is_full(self) -> bool:
-        return self._room < 0
+    def has_copy_of(self, target: Memory) -> bool:
+        return id(target) in self._originals
 
     def compact(self) -> None:
-        """All of the noted writes must have succeeded."""
-        for entry in reversed(self._entries):
-            target = entry.storages[0]
-            if (original := self._originals[target]) is None:
-                original = self._originals[target] = target.bytes().copy()
-            entry.undo(original)
-        self._entries = []
-        uncopied = (state for state, original in self._originals.items() if original is None)
-        self._room = MIN_BYTES + sum(state.nbytes for state in uncopied)
+        """All of the logged writes must have succeeded."""
+        allocator, made = self._backend.allocator, {}
+        for entry in self._entries:
+            for write in entry.writes:
+                if id(target := entry.bindings[write.target]) not in made:
+                    nbytes = int(np.prod(write.shape)) * write.dtype.itemsize
+                    copy = allocator.allocate(write.shape, write.dtype)
+                    allocator.copy(target, 0, copy, 0, nbytes)
+                    made[id(target)] = _Original(target, copy, nbytes)
+        self._undo({key: each.copy for key, each in made.items()})
+        originals = self._originals | made
+        self._entries, self._originals, self.nbytes = [], originals, 0
 
     def roll_back(self) -> None:
-        """None of the call's kernels may be running."""
-        for entry in reversed(self._entries):
-            if entry.executor.progress >= entry.wave:
-                entry.undo(entry.storages[0].bytes())
-        for state, original in self._originals.items():
-            if original is not None:
-                state.bytes()[...] = original
+        """Safe to repeat."""
+        self._undo({})
+        for target, copy, nbytes in self._originals.values():
+            self._backend.allocator.copy(copy, 0, target, 0, nbytes)
+
+    def _undo(self, stand_ins: Mapping[int, Memory]) -> None:
+        for executor, writes, bindings in reversed(self._entries):
+            for write in reversed(writes):
+                if executor.progress >= write.wave:
+                    target = bindings[write.target]
+                    kept = (bindings[slot] for slot in (write.saved, *write.indices))
+                    self._backend.undo(write, stand_ins.get(id(target), target), *kept)

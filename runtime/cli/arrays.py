@@ -29,7 +29,7 @@ def gather_inputs(
     if missing and arguments and not fill:
         raise InputError(f"no value for {', '.join(missing)}: give one, or add --random")
     arrays = {n: signature.convert(at, given[n]) for at, n in enumerate(specs) if n in given}
-    signature.measure([arrays.get(name) for name in specs])
+    signature.measure([arrays[name].shape if name in arrays else None for name in specs])
     sizes = complete_sizes(specs, _bind(specs, {n: a.shape for n, a in arrays.items()}, sizes))
     generator = np.random.default_rng(seed)
     for name in missing:

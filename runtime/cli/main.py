@@ -19,7 +19,6 @@ from typer import Argument, Option
 
 from ...errors import Error, InputError
 from ...kernels.cpu.passes import CPU_LOWERING
-from ...scheduler.compile import schedule
 from ...scheduler.opt import pass_names, run_passes
 from ..devices import Device
 from ..module import Module
@@ -97,16 +96,17 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(model: str, kind: str, lanes: int | None, favour: str) -> Iterator[Module]:
+def _loaded(model: str, kind: Kind, lanes: int | None, favour: str) -> Iterator[Module]:
     with Device(kind, lanes) as device:
         yield load_model(model, device, favour)
 
 
 def _function_of(module: Module, function: str | None) -> str:
-    names = list(module._code().entries)
-    if (function or module._default) not in names:
-        raise InputError(f"choose a function with --function: {', '.join(names)}")
-    return module._entry(function or None).name
+    try:
+        return module.loaded.entry(function or None).name
+    except InputError:
+        names = ", ".join(module.loaded.compiled.entries)
+        raise InputError(f"choose a function with --function: {names}") from None
 
 
 def _check_folders(*paths: Path | None) -> None:
@@ -141,7 +141,7 @@ def run(
     _check_folders(output, trace_path)
     with _loaded(model, device, lanes, favour) as module:
         name = _function_of(module, function)
-        signature = module._entry(name).signature
+        signature = module.loaded.entry(name).signature
         names = signature.output_names
         if output is not None:
             arrays.check_output_path(output, names)
@@ -199,11 +199,11 @@ def inspect(
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
     with _loaded(model, "reference", 1, favour) as module, working("scheduling"):
-        compiled = module._code()
+        compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
         text = None if ir is None else module.ir(ir)
-        program = schedule(compiled.source, compiled.options, compiled.lowering)
+        program = compiled.scheduled
     specs = {label: spec for each in signatures.values() for label, spec in each.inputs.items()}
     chosen = arrays.parse_sizes(specs, size or (), shape or ())
     if text is None:
@@ -249,7 +249,7 @@ def bench(
     _check_folders(trace_path)
     with _loaded(model, device, lanes, favour) as module:
         name = _function_of(module, function)
-        signature = module._entry(name).signature
+        signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
         given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
         invoke = functools.partial(module.invoke, *given, function=name)

@@ -106,7 +106,7 @@ class _Worker:
         if not isinstance(module, Module):
             raise InputError(f"the source must return a module, not {type(module).__name__}")
         self._module, self._function = module, function
-        self._signature: Signature = module._entry(function).signature
+        self._signature: Signature = module.loaded.entry(function).signature
 
     def _by_name(self, result: Any) -> dict[str, Array]:
         names = self._signature.output_names
@@ -121,7 +121,7 @@ class ModuleReplica(_Worker):
 
     async def stats(self) -> Any:
         """`Device.stats` of this replica."""
-        return self._module._instance.device.stats()
+        return self._module.loaded.device.stats()
 
     async def _answer(self, request: Any) -> Any:
         respond = _starlette("responses").JSONResponse

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
+from ...checks import check_priority, check_timeout, whole_number
 from ...errors import InputError
-from ...queues.fence import check_timeout
-from ...queues.loops.wakers import Waker, current_waker
-from ...queues.operation import Site, caller_site
-from ...queues.queue import whole_number
-from ..module import MAX_PRIORITY, Module
+from ...queues.loops.current import no_loop, running_waker
+from ...queues.loops.wakers import Waker
+from ...queues.timeline.sites import Site, caller_site
+from ..module import Module
 from .run import END, NOT_YET, Receiver, Run
 from .sources import start_reading
 from .stages import FunctionRunner, ModuleRunner, Runner, Stage
@@ -41,14 +40,14 @@ def stage(
     if not callable(target):
         raise InputError(f"a stage is a module or a function, but got {type(target).__name__}")
     if isinstance(target, Module):
-        target._entry(function)
+        target.loaded.entry(function)
     elif (function, priority, timeout) != (None, 0, None):
         raise InputError("function=, priority= and timeout= are only for a stage that is a module")
     return Stage(
         target,
         None if workers is None else whole_number("workers", workers, 1),
         function,
-        whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY),
+        check_priority(priority),
         check_timeout(timeout),
     )
 
@@ -100,7 +99,7 @@ class Pipeline:
     _cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     async def __aenter__(self) -> AsyncIterator[Any]:
-        waker = current_waker()
+        waker = running_waker() or no_loop()
         return _AsyncResults(self._start(lambda: waker), waker)
 
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
@@ -129,8 +128,9 @@ class Pipeline:
         if self._run is not None:
             raise InputError("this pipeline is running already")
         modules = [step.target for step in self._stages if isinstance(step.target, Module)]
-        limit = min((m._instance.device.stats().memory_limit for m in modules), default=math.inf)
-        run = Run(waker, self._window, limit, self._ordered, self._raises, self._with_source)
+        budgets = (module.loaded.device.ledger.budget for module in modules)
+        budget = min(budgets, key=lambda each: each.limit, default=None)
+        run = Run(waker, self._window, budget, self._ordered, self._raises, self._with_source)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(close)
             following: Receiver = run

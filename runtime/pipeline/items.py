@@ -1,15 +1,7 @@
 """What travels through a pipeline, and the lines that it waits in."""
 
-import copy
 from collections import deque
 from typing import Any
-
-import numpy as np
-
-SNAPSHOT_DEPTH = 4
-"""How far into nested tuples, lists and dicts arrays are looked for."""
-
-_HOLDERS = (np.ndarray, tuple, list, dict)
 
 
 class Item:
@@ -55,31 +47,3 @@ class Line:
     def clear(self) -> None:
         self._ready.clear()
         self._early.clear()
-
-
-def snapshot(value: Any, depth: int = SNAPSHOT_DEPTH) -> tuple[Any, int]:
-    """`value` with its arrays copied, and their size. What holds no array stays the same object."""
-    if not isinstance(value, _HOLDERS):
-        return value, 0
-    if isinstance(value, np.ndarray):
-        return value.copy(), value.nbytes
-    parts = value.values() if isinstance(value, dict) else value
-    if not depth or not any(issubclass(kind, _HOLDERS) for kind in set(map(type, parts))):
-        return value, 0
-    copies, sizes = zip(*(snapshot(part, depth - 1) for part in parts), strict=True)
-    return (_refill(value, copies) if any(sizes) else value), sum(sizes)
-
-
-def _refill(container: Any, parts: tuple[Any, ...]) -> Any:
-    """A container of the same type that holds `parts`."""
-    if isinstance(container, tuple):
-        # Subclasses, such as named tuples, each have a constructor of their own.
-        made = tuple.__new__(type(container), parts)
-        if hasattr(container, "__dict__"):
-            made.__dict__.update(container.__dict__)
-        return made
-    same = copy.copy(container)
-    keys = container if isinstance(container, dict) else range(len(parts))
-    for key, part in zip(keys, parts, strict=True):
-        same[key] = part
-    return same

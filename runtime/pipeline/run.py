@@ -9,10 +9,17 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from ...errors import Cancelled
+from ...nests import array_bytes, snapshot
 from ...queues.loops.wakers import Outcome, Waker
-from ...queues.timeline.callbacks import LOCK
-from .items import Item, Line, snapshot
-from .waiting import Condition
+from ...queues.memory.budget import Budget
+from ...queues.operation import Operation
+from ...queues.timeline.steps import step
+from .items import Item, Line
+from .read_ahead import ReadAhead
+from .waiting import LOCK, Condition
+
+RETRY_SECONDS = 0.005
+"""How long a pipeline waits before it asks again of a device that was full."""
 
 END: Any = object()
 NOT_YET: Any = object()
@@ -39,7 +46,7 @@ class Run:
         self,
         waker: Callable[[], Waker],
         window: int,
-        memory_limit: float,
+        budget: Budget | None,
         ordered: bool,
         raises: bool,
         with_source: bool,
@@ -53,11 +60,13 @@ class Run:
         self.cutoff = math.inf
         """The first item whose error will be raised. No work starts on those after it."""
         self.admitted = self.delivered = 0
-        self.room, self.results, self.idle = Condition(), Condition(), Condition()
+        self.calls: dict[Operation, None] = {}
+        """Those of modules that have not settled."""
+        self.room, self.results, self.idle = Condition(), Condition(self.calls.copy), Condition()
         self.work: dict[object, Callable[[], object] | None] = {}
         """All that is under way, each with what cancels it, if anything can."""
         self._raises, self._with_source = raises, with_source
-        self._free_bytes = memory_limit
+        self._read_ahead = ReadAhead(budget)
         self._finished = Line(ordered)
         self._source_ended = False
         self._source_error: BaseException | None = None
@@ -65,16 +74,21 @@ class Run:
     def may_read(self) -> bool:
         """Whether the source should go on: to read an item, or to see that it has to stop."""
         held = self.admitted - self.delivered
-        fits = held < self.window and (self._free_bytes > 0 or not held)
+        fits = held < self.window and not (held and self._read_ahead.is_full)
         return self.stopped or (fits and self.cutoff is math.inf)
 
-    def admit(self, value: Any) -> None:
-        value, nbytes = snapshot(value)
+    def admit(self, value: Any) -> bool:
+        """Take a copy of an item of the source. Returns False if there is no room for that yet."""
+        nbytes = array_bytes(value)
+        with LOCK:
+            if not self._read_ahead.add(nbytes, insist=self.admitted == self.delivered):
+                return False
+        value = snapshot(value) if nbytes else value
         with LOCK:
             item = Item(self.admitted, value if self._with_source else None, value, nbytes)
             self.admitted += 1
-            self._free_bytes -= nbytes
         self.first.offer(item)
+        return True
 
     def end_source(self, error: BaseException | None) -> None:
         with LOCK:
@@ -115,7 +129,7 @@ class Run:
                 error = item.error
                 if error is None or not self._is_raised(error):
                     self.delivered += 1
-                    self._free_bytes += item.nbytes
+                    self._read_ahead.remove(item.nbytes)
                     self.room.notify()
                     if self.has_news():
                         self.results.notify()
@@ -139,11 +153,11 @@ class Run:
             cancel = waker.spawn(start, self.context.copy(), done)
             with LOCK:
                 if key in self.work:
-                    self.work[key] = lambda: waker.post(cancel)
+                    self.work[key] = lambda: step(waker.post, cancel)
             if self.stopped:
                 cancel()
 
-        waker.post(begin)
+        step(waker.post, begin)
 
     def retire(self, key: object) -> None:
         """Something in `work` has ended."""
@@ -162,6 +176,7 @@ class Run:
                 return
             self.stopped = True
             self._finished.clear()
+            self._read_ahead.close()
             self.room.notify()
             self.results.notify()
             cancels = [cancel for cancel in self.work.values() if cancel is not None]

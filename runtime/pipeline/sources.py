@@ -1,12 +1,12 @@
 """Reads the source of a pipeline, as fast as its window allows."""
 
-import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from ...queues.timeline.callbacks import LOCK
-from .run import END, Run
+from ...platform import start_thread
+from .run import END, RETRY_SECONDS, Run
+from .waiting import LOCK
 
 
 def start_reading(run: Run, source: Any) -> None:
@@ -30,7 +30,7 @@ def start_reading(run: Run, source: Any) -> None:
     if isinstance(source, AsyncIterable):
         run.spawn(key, lambda: _read_async(run, aiter(source)), done)
     else:
-        threading.Thread(target=read_on_thread, name="timelane-source", daemon=True).start()
+        start_thread("source", read_on_thread)
 
 
 def _read(run: Run, iterator: Iterator[Any]) -> None:
@@ -41,7 +41,8 @@ def _read(run: Run, iterator: Iterator[Any]) -> None:
             elif run.stopped or (value := next(iterator, END)) is END:
                 return
             else:
-                run.admit(value)
+                while not run.admit(value):
+                    run.room.block(lambda: run.stopped, RETRY_SECONDS)
     finally:
         if isinstance(iterator, GeneratorType):
             iterator.close()
@@ -55,7 +56,8 @@ async def _read_async(run: Run, iterator: AsyncIterator[Any]) -> None:
             elif run.stopped or (value := await anext(iterator, END)) is END:
                 return
             else:
-                run.admit(value)
+                while not run.admit(value):
+                    await run.room.wait(lambda: run.stopped, RETRY_SECONDS)
     finally:
         if isinstance(iterator, AsyncGeneratorType):
             import anyio

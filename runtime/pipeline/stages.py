@@ -9,24 +9,20 @@ from types import CoroutineType
 from typing import Any
 
 from ...errors import Cancelled, Overloaded
-from ...queues.fence import REACHED, Watch
-from ...queues.loops.deadlines import Deadline
+from ...nests import snapshot
 from ...queues.loops.lanes import ThreadLanes
-from ...queues.observers import AUDIENCE
-from ...queues.operation import Site
+from ...queues.loops.timers import Timer
 from ...queues.ops.host_call import is_async
 from ...queues.pending import Pending
-from ...queues.timeline.callbacks import LOCK
+from ...queues.timeline.sites import Site
+from ...queues.timeline.steps import Action, after_step, step
 from ..calls.call import Call
-from ..calls.compiled import Entry
-from ..calls.inline import run_inline
+from ..calls.entry import Entry
 from ..calls.signature import Outputs
-from ..module import Module, run_observed
-from .items import Item, Line, snapshot
-from .run import Receiver, Run
-
-RETRY_SECONDS = 0.005
-"""How long a module stage waits before it submits again to a device that was full."""
+from ..module import Module
+from .items import Item, Line
+from .run import RETRY_SECONDS, Receiver, Run
+from .waiting import LOCK
 
 
 @dataclass(frozen=True)
@@ -77,16 +73,15 @@ class Runner:
             elif starts:
                 try:
                     self._start(item)
-                except Overloaded:
-                    self._postpone(item)
-                    return
                 except BaseException as error:
+                    if isinstance(error, Overloaded) and self._postpone(item):
+                        return
                     self._finish(item, None, error)
 
     def _start(self, item: Item) -> None:
         raise NotImplementedError
 
-    def _postpone(self, item: Item) -> None:
+    def _postpone(self, item: Item) -> bool:
         """The device is full. `_pumping` stays set meanwhile, so that no item overtakes."""
 
         def resume() -> None:
@@ -97,7 +92,11 @@ class Runner:
                 self._pumping = False
             self._pump()
 
-        Deadline(RETRY_SECONDS, resume)
+        try:
+            step(Timer, RETRY_SECONDS, _Afterwards(resume))
+        except Overloaded:
+            return False
+        return True
 
     def _finish(self, item: Item, result: Any, error: BaseException | None) -> None:
         if error is None:
@@ -129,13 +128,14 @@ class FunctionRunner(Runner):
         super().__init__(run, width, run.ordered and width == 1, following)
         self._function = stage.target
         self._is_async = is_async(stage.target)
-        self._lanes = ThreadLanes(width, "timelane-stage")
+        self._lanes = ThreadLanes(width, "stage")
 
     def _start(self, item: Item) -> None:
         if self._is_async:
             self._spawn(item, functools.partial(self._function, item.value))
         else:
-            self._lanes.put(functools.partial(self._call, item))
+            finish = functools.partial(self._finish, item, None)
+            step(self._lanes.put, _Job(functools.partial(self._call, item), finish))
 
     def _call(self, item: Item) -> None:
         if self._run.stopped:
@@ -166,11 +166,11 @@ class FunctionRunner(Runner):
 
     def _keep(self, item: Item, result: Any) -> Any:
         """A function may fill the same array again for its next item."""
-        return result if result is item.value else snapshot(result)[0]
+        return result if result is item.value else snapshot(result)
 
     def close(self) -> None:
         super().close()
-        self._lanes.close()
+        step(self._lanes.close)
 
 
 class ModuleRunner(Runner):
@@ -179,52 +179,84 @@ class ModuleRunner(Runner):
     def __init__(self, run: Run, stage: Stage, following: Receiver, site: Site) -> None:
         assert isinstance(stage.target, Module)
         self._module, self._stage, self._site = stage.target, stage, site
-        has_state = bool(self._module._entry(stage.function).variables)
+        has_state = bool(self._module.loaded.entry(stage.function).variables)
         ordered = run.ordered and (has_state or stage.workers == 1)
         super().__init__(run, stage.workers or run.window, ordered, following)
         self._chains = isinstance(following, ModuleRunner)
 
     def _start(self, item: Item) -> None:
-        module, stage, run = self._module, self._stage, self._run
-        entry = module._entry(stage.function)
-        inputs = _arguments(item.value, entry)
-        if entry.may_inline and not stage.priority and stage.timeout is None:
-            run_now = run_observed if AUDIENCE.observers else run_inline
-            result = run_now(entry, module._instance.device, inputs)
-            if result is not None:
-                self._finish(item, result, None)
-                return
+        loaded, stage, run = self._module.loaded, self._stage, self._run
+        entry = loaded.entry(stage.function)
         waker = run.waker() if entry.has_host_calls else None
-        call = run.context.copy().run(module._call, entry, self._site, waker, False, stage.priority)
         # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
-        call.begin(inputs, False, REACHED, None, stage.timeout)
-        chained = self._chains and not call.settled
-        if chained:
-            item.value = _promised(call, entry)
-        settled = functools.partial(self._settled, item, call, chained)
+        inputs = _arguments(item.value, entry)
+        call = run.context.copy().run(Call, loaded.instance, entry, inputs, waker)
+        call.site = self._site
+        call.set_options(None, stage.priority, stage.timeout)
+        step(call.submit)
+        if call.is_settled:
+            self._settled(item, call, chained=False)
+            return
         cancel = functools.partial(_cancel, call)
         with LOCK:
-            run.work[self, item] = cancel
-            over = call.settled
-            if not over:
-                Watch(call.fence, settled)
-        if chained:
+            run.work[self, item], run.calls[call] = cancel, None
+        if self._chains:
+            item.value = _promised(call, entry)
             self._following.offer(item)
-        if over:
-            settled(None)
-        elif run.stopped:
+        settled = functools.partial(self._settled, item, call, self._chains)
+        step(_when_settled, call, _Afterwards(settled))
+        if run.stopped:
             cancel()
 
-    def _settled(self, item: Item, call: Call, chained: bool, _: object) -> None:
+    def _settled(self, item: Item, call: Call, chained: bool) -> None:
+        self._run.calls.pop(call, None)
         if chained:
             self._release(item)
-        else:
-            # The root error, even if it arose in an earlier module: it is this item's own.
-            self._finish(item, call.result, call._error)
+        elif call.error is None:
+            self._finish(item, call.hand_over(), None)
+        else:  # The root error, even if it arose in an earlier module: it is this item's own.
+            self._finish(item, None, call.error)
+
+
+class _Afterwards:
+    """Is called in a step, and then runs `action` once, outside it."""
+
+    def __init__(self, action: Action) -> None:
+        self._actions = [action]
+
+    def __call__(self, error: BaseException | None = None) -> None:
+        after_step(self._run)
+
+    def _run(self) -> None:
+        if self._actions:
+            self._actions.pop()()
+
+
+class _Job:
+    """A plain function's work on one item, as a task for a lane."""
+
+    def __init__(self, run: Action, fail: Callable[[BaseException], object]) -> None:
+        self._run, self._fail = run, fail
+
+    def claim(self) -> bool:
+        return True
+
+    def run(self) -> None:
+        self._run()
+
+    def abandon(self, error: BaseException) -> None:
+        _Afterwards(functools.partial(self._fail, error))()
+
+
+def _when_settled(call: Call, watcher: _Afterwards) -> None:
+    if call.is_settled:
+        watcher()
+    else:
+        call.watch(1, watcher)
 
 
 def _cancel(call: Call) -> None:
-    call.cancel(Cancelled(f"the pipeline of the {call.label()} was left"))
+    step(call.fail, Cancelled(f"the pipeline of the {call.label()} was left"))
 
 
 def _promised(call: Call, entry: Entry) -> Any:
@@ -235,6 +267,6 @@ def _promised(call: Call, entry: Entry) -> Any:
 
 def _arguments(value: Any, entry: Entry) -> tuple[Any, ...]:
     names = entry.signature.input_names
-    if isinstance(value, Outputs) and set(value._fields) == set(names):
+    if isinstance(value, Outputs) and set(value.keys()) == set(names):
         return tuple(value[name] for name in names)
     return value if isinstance(value, tuple) else (value,)

@@ -1,53 +1,72 @@
 """How the two ends of a pipeline wait, and where async code runs if its user has no loop."""
 
 import asyncio
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-from ...queues.loops.blocking import ThreadSleeper, call_helpers
-from ...queues.loops.wakers import Waker, current_waker
-from ...queues.timeline.callbacks import LOCK, Callback
+from ...platform import start_thread
+from ...queues.loops.current import no_loop, running_waker
+from ...queues.loops.waiting import block_until_settled, until_settled
+from ...queues.loops.wakers import Waker
+from ...queues.timeline.base import Point, Timeline
+from ...queues.timeline.steps import step
+
+LOCK = threading.RLock()
+"""Guards the state of all pipelines. A thread may take a step while it holds this, but never takes
+this in a step. It is one lock because a step in one pipeline can end by moving another on."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+class _News(Timeline):
+    """Reached at the next `notify`. It shows what a host call that runs a pipeline needs."""
+
+    __slots__ = ("_calls",)
+
+    def __init__(self, calls: Callable[[], Iterable[Timeline]]) -> None:
+        super().__init__()
+        self._calls = calls
+
+    def describe(self, value: int) -> str:
+        return "a pipeline"
+
+    def needs(self, value: int) -> Sequence[Point] | None:
+        return [(call, 1) for call in self._calls()]
+
+    def is_active(self) -> bool:
+        return not self.needs(1)
 
 
 class Condition:
     """What tasks and threads sleep on. A wait sleeps at most once, and not if `met` says so."""
 
-    def __init__(self) -> None:
-        self._wakes: dict[Callback, None] = {}
+    def __init__(self, calls: Callable[[], Iterable[Timeline]] = tuple) -> None:
+        """`calls` gives the module calls that may have to end first."""
+        self._calls = calls
+        self._news: _News | None = None
 
     def notify(self) -> None:
         """Hold the lock."""
-        while self._wakes:
-            self._wakes.popitem()[0](None)
+        if self._news is not None:
+            step(self._news.rise, 1)
+            self._news = None
 
     async def wait(self, met: Callable[[], bool], timeout: float | None = None) -> None:
-        sleeper = current_waker().sleeper()
-        if self._enlist(met, sleeper.wake):
-            try:
-                call_helpers(None)
-                await sleeper.sleep(timeout)
-            finally:
-                self._leave(sleeper.wake)
+        if (news := self._unless(met)) is not None:
+            await until_settled((((news, 1),),), timeout)
 
     def block(self, met: Callable[[], bool], timeout: float | None = None) -> None:
-        sleeper = ThreadSleeper()
-        if self._enlist(met, sleeper.wake):
-            try:
-                sleeper.sleep(timeout)
-            finally:
-                self._leave(sleeper.wake)
+        if (news := self._unless(met)) is not None:
+            block_until_settled(((news, 1),), timeout, "async with tl.pipeline(...)", expires=True)
 
-    def _enlist(self, met: Callable[[], bool], wake: Callback) -> bool:
+    def _unless(self, met: Callable[[], bool]) -> _News | None:
         with LOCK:
             if met():
-                return False
-            self._wakes[wake] = None
-            return True
-
-    def _leave(self, wake: Callback) -> None:
-        with LOCK:
-            self._wakes.pop(wake, None)
+                return None
+            if self._news is None or self._news.value:
+                self._news = _News(self._calls)
+            return self._news
 
 
 class SpareLoop:
@@ -63,15 +82,13 @@ class SpareLoop:
         with self._lock:
             if self._started is None:
                 started: Future[Waker] = Future()
-                threading.Thread(
-                    target=self._run, args=(started,), name="timelane-pipeline-loop", daemon=True
-                ).start()
+                start_thread("pipeline-loop", lambda: self._run(started))
                 self._started = started
         return self._started.result()
 
     def _run(self, started: Future[Waker]) -> None:
         async def serve() -> None:
-            started.set_result(current_waker())
+            started.set_result(running_waker() or no_loop())
             if not self._closed:
                 await self._over.wait()
 
@@ -84,4 +101,4 @@ class SpareLoop:
         with self._lock:
             self._closed = True
         if self._started is not None and self._started.exception() is None:
-            self._started.result().post(self._over.set)
+            step(self._started.result().post, self._over.set)

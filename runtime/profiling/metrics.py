@@ -7,8 +7,8 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from time import monotonic_ns
-from typing import Any
 
 from prometheus_client import registry
 from prometheus_client.core import (
@@ -19,14 +19,11 @@ from prometheus_client.core import (
 )
 
 from ...errors import Cancelled, InputError
-from ...queues.device import DeviceCore
-from ...queues.observers import AUDIENCE, Observer
-from ...queues.operation import Operation
-from ...queues.ops.execution import Execute
-from ...queues.timeline.callbacks import LOCK
+from ...queues.device import Stats
+from ...queues.operation import Batch, Observer, Operation
+from ...queues.timeline.steps import from_finalizer, step
 from ..calls.call import Call
 from ..devices import Device, default_device
-from .batches import batch_of
 
 SECONDS = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5)]
 BATCH_SIZES = [2**power for power in range(8)]
@@ -47,38 +44,34 @@ class _Histogram:
 
 
 class _Tally(Observer):
-    def __init__(self, device: Device) -> None:
+    def __init__(self) -> None:
         self.failures = self.cancellations = 0
         self.seconds: dict[str, _Histogram] = defaultdict(lambda: _Histogram(SECONDS))
         self.batch_sizes = _Histogram(BATCH_SIZES)
-        self._device = device
         self._starts: dict[Operation, int] = {}
 
     def submitted(self, operation: Operation) -> None:
-        if type(operation) is Call and operation.device is self._device:
+        if type(operation) is Call:
             self._starts[operation] = monotonic_ns()
 
     def settled(self, operation: Operation) -> None:
-        if operation.owner is not None or operation.device is not self._device:
+        if operation.owner is not None:
             return
         start = self._starts.pop(operation, None)
-        if isinstance(operation._error, Cancelled):
+        if isinstance(operation.error, Cancelled):
             self.cancellations += 1
-        elif operation._error is not None:
+        elif operation.error is not None:
             self.failures += 1
         elif start is not None and isinstance(operation, Call):
             self.seconds[operation.function].add((monotonic_ns() - start) / 1e9)
 
-    def executed(self, operation: Execute) -> None:
-        if operation.device is self._device and (batch := batch_of(operation)):
-            with LOCK:
-                self.batch_sizes.add(batch[1])
+    def executed(self, operation: Operation, batch: Batch) -> None:
+        self.batch_sizes.add(batch.size)
 
-    def ran_inline(self, device: DeviceCore, name: str, inputs: Any, start: int, end: int) -> None:
-        if device is self._device:
-            with LOCK:
-                self.seconds[name].add((end - start) / 1e9)
-                self.batch_sizes.add(1)
+
+def _remove(observers: list[Observer], observer: Observer) -> None:
+    if observer in observers:
+        observers.remove(observer)
 
 
 class Collector(registry.Collector):
@@ -91,9 +84,10 @@ class Collector(registry.Collector):
         if device is not None and not isinstance(device, Device):
             raise InputError(f"Collector takes a tl.Device or None, but got {device!r}")
         self._device, self._namespace = device or default_device(), namespace
-        self._tally = _Tally(self._device)
-        AUDIENCE.add(self._tally)
-        weakref.finalize(self, AUDIENCE.remove, self._tally)
+        self._tally = _Tally()
+        observers = self._device.ledger.observers
+        step(observers.append, self._tally)
+        weakref.finalize(self, from_finalizer, partial(_remove, observers, self._tally))
 
     def collect(self) -> Iterator[Metric]:
         prefix, tally = self._namespace, self._tally
@@ -105,12 +99,14 @@ class Collector(registry.Collector):
         batches = HistogramMetricFamily(
             f"{prefix}_batch_size", "For each run of a call's kernels, how many calls ran together."
         )
-        with LOCK:
-            stats = self._device.stats()
-            failures, cancellations = tally.failures, tally.cancellations
+
+        def read() -> tuple[Stats, int, int]:
             for function, histogram in tally.seconds.items():
                 histogram.report(seconds, [function])
             tally.batch_sizes.report(batches, [])
+            return self._device.stats(), tally.failures, tally.cancellations
+
+        stats, failures, cancellations = step(read)
         for name, meaning, value in (
             ("pending", "Submissions that have not finished.", stats.pending),
             ("memory_live_bytes", "Memory that counts against the limit.", stats.live_bytes),

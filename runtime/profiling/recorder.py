@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import bisect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ...kernels.cpu.executor.spans import RECORDINGS, SpanLog
-from ...queues.device import DeviceCore
+from ...kernels.cpu.executor.spans import SpanLog
 from ...queues.memory.budget import Budget
-from ...queues.observers import Observer, Shapes
-from ...queues.operation import Operation, Site
-from ...queues.ops.execution import Execute
+from ...queues.operation import Batch, Observer, Operation
 from ...queues.timeline.base import Point, Timeline
-from ...queues.timeline.callbacks import LOCK
+from ...queues.timeline.sites import Site
 from ..calls.call import Call
-from .batches import batch_of
 
 MAX_EVENTS = 200_000
 """Of operations, of pieces of Python work, and of changes in memory, each."""
@@ -26,21 +22,21 @@ MAX_ERROR_LENGTH = 300
 
 
 class Record:
-    """One operation, inline call or signal. A moment that never came is 0."""
+    """One operation or signal. A moment that never came is 0."""
 
     __slots__ = (
         *("kind", "label", "site", "owner", "inputs", "causes", "error"),
-        *("submitted", "ready", "started", "ended", "batch", "group_size"),
+        *("submitted", "ready", "granted", "started", "ended", "batch", "group_size"),
     )
 
     def __init__(self, kind: str, label: str, submitted: int) -> None:
         self.kind, self.label, self.submitted = kind, label, submitted
         self.site: Site = None
         self.owner: Record | None = None
-        self.inputs: Shapes = ()
+        self.inputs: Sequence[tuple[str, object]] = ()
         self.causes: Sequence[Record] = ()
         self.error = ""
-        self.ready = self.started = self.ended = self.batch = self.group_size = 0
+        self.ready = self.granted = self.started = self.ended = self.batch = self.group_size = 0
 
 
 class PythonWork(NamedTuple):
@@ -62,7 +58,6 @@ class Recorder(Observer):
         self.dropped = 0
         self._known: WeakKeyDictionary[Timeline, Record] = WeakKeyDictionary()
         self._signals: WeakKeyDictionary[Timeline, list[tuple[int, Record]]] = WeakKeyDictionary()
-        self.compiled()
 
     def _keep(self, events: list[Any], event: object) -> bool:
         if len(events) >= MAX_EVENTS:
@@ -71,10 +66,8 @@ class Recorder(Observer):
         events.append(event)
         return True
 
-    def compiled(self) -> None:
-        with LOCK:
-            for recording in RECORDINGS:
-                self.log.names.update(recording.dispatches)
+    def compiled(self, names: Mapping[int, tuple[str, str]]) -> None:
+        self.log.names.update(names)
 
     def submitted(self, operation: Operation) -> None:
         record = Record(operation.kind, operation.label(), monotonic_ns())
@@ -87,13 +80,16 @@ class Recorder(Observer):
             self._known[operation] = record
 
     def ready(self, operation: Operation) -> None:
-        with LOCK:
-            if (record := self._known.get(operation)) is not None:
-                record.ready = monotonic_ns()
-                causes = (self._cause(*point) for point in operation.wait._points)
-                record.causes = [cause for cause in causes if cause is not None]
-                if operation._needs_loop() is not None:
-                    record.started = record.ready
+        if (record := self._known.get(operation)) is not None:
+            record.ready = monotonic_ns()
+            causes = (self._cause(*point) for point in operation.wait)
+            record.causes = [cause for cause in causes if cause is not None]
+            if operation.needs_loop() is not None:
+                record.started = record.ready
+
+    def granted(self, operation: Operation) -> None:
+        if (record := self._known.get(operation)) is not None:
+            record.granted = monotonic_ns()
 
     def _cause(self, timeline: Timeline, value: int) -> Record | None:
         signals = self._signals.get(timeline)
@@ -105,17 +101,15 @@ class Recorder(Observer):
     def settled(self, operation: Operation) -> None:
         if (record := self._known.get(operation)) is not None:
             record.ended = monotonic_ns()
-            if (error := operation._error) is not None:
+            if (error := operation.error) is not None:
                 # Not `str(error)`, which may be the user's code.
                 words = error.args[0] if error.args and type(error.args[0]) is str else ""
                 record.error = f"{type(error).__name__}: {words[:MAX_ERROR_LENGTH]}".strip(": ")
-                if isinstance(operation, Execute):
-                    self.executed(operation)
-            self._note_signals(operation._signals, record)
+            self._note_signals(operation.signals, record)
 
     def signalled(self, points: Sequence[Point]) -> None:
         if points:
-            names = "; ".join(timeline._describe(value) for timeline, value in points[:4])
+            names = "; ".join(timeline.describe(value) for timeline, value in points[:4])
             record = Record("signal", f"signal {names}", monotonic_ns())
             record.ready = record.ended = record.submitted
             if self._keep(self.records, record):
@@ -125,25 +119,18 @@ class Recorder(Observer):
         for semaphore, value in points:
             bisect.insort(self._signals.setdefault(semaphore, []), (value, record), key=_value)
 
-    def executed(self, operation: Execute) -> None:
-        if (record := self._known.get(operation)) and (batch := batch_of(operation)):
+    def executed(self, operation: Operation, batch: Batch) -> None:
+        if (record := self._known.get(operation)) is not None:
             record.batch, record.group_size = batch
-            record.started = record.batch or record.ready
+            record.started = record.batch or record.granted or record.ready
 
     def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
+        if operation.needs_loop() is not None:
+            return
         record = self._known.get(operation)
         if record is not None and not 0 < record.started < start:
             record.started = start
         self._keep(self.work, PythonWork(threading.current_thread().name, name, start, end, record))
-
-    def ran_inline(
-        self, device: DeviceCore, name: str, inputs: Callable[[], Shapes], start: int, end: int
-    ) -> None:
-        record = Record("module", f"call of {name!r}", start)
-        record.ready = record.started = start
-        record.ended, record.group_size = end, 1
-        if self._keep(self.records, record):
-            record.inputs = inputs()
 
     def memory_changed(self, budget: Budget) -> None:
         self._keep(self.memory, (monotonic_ns(), id(budget), budget.live))

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...kernels.cpu.executor.spans import Workgroup
-from ...queues.operation import describe_site
+from ...queues.timeline.sites import describe_site
 from .recorder import Record, Recorder
 
 RUNNING, QUEUED, MEMORY, FENCE = PHASES = (
@@ -170,7 +170,7 @@ class Report:
     def _add_python_lanes(self, recorder: Recorder) -> None:
         threads: dict[str, list[Span]] = defaultdict(list)
         for thread, name, start, end, record in sorted(recorder.work, key=lambda each: each.start):
-            if record is not None and record.kind == "execute":
+            if record is not None and record.kind in ("execute", "module"):
                 total = self._totals[name := name.removeprefix("dispatch "), "", 0]
                 total.runs.add(record)
                 total.nanoseconds += end - start
@@ -203,6 +203,11 @@ def _phases(record: Record, limit: int) -> list[Phase]:
     phases = [(FENCE, record.submitted, ready)]
     if record.kind == "alloca":
         phases.append((MEMORY, ready, end))
+    elif record.kind == "module":
+        granted = record.granted or end
+        phases.append((MEMORY, ready, granted))
+        if record.started:  # It was its own submission of kernels.
+            phases += [(QUEUED, granted, record.started), (RUNNING, record.started, end)]
     elif record.kind in ("execute", "call"):
         started = record.started or end
         phases += [(QUEUED, ready, started), (RUNNING, started, end)]

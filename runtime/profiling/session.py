@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import InputError
-from ...queues.observers import AUDIENCE
+from ...queues.registry import observe_all, stop_observing_all
+from ...queues.timeline.counter import signal_observers
+from ...queues.timeline.steps import step
+from ..devices import backends
 from .page import write_page
 from .perfetto import write_perfetto
 from .recorder import Recorder
@@ -30,13 +33,13 @@ class Trace:
         except BaseException:
             self._recorder.log.close()
             raise
-        AUDIENCE.add(self._recorder)
+        step(_attach, self._recorder)
         return self
 
     def __exit__(self, *exception: object) -> None:
         recorder = self._recorder
         del self._recorder
-        AUDIENCE.remove(recorder)
+        step(_detach, recorder)
         end = time.monotonic_ns()
         report = Report(recorder, recorder.log.close(), end)
         self.dispatches = report.dispatches
@@ -44,6 +47,18 @@ class Trace:
             write = write_page if self._path.suffix.lower() == ".html" else write_perfetto
             with self._path.open("w", encoding="utf-8") as file:
                 write(report, file)
+
+
+def _attach(recorder: Recorder) -> None:
+    observe_all(recorder)
+    signal_observers[recorder.signalled] = None
+    for backend in backends:
+        recorder.compiled(backend.dispatch_names())
+
+
+def _detach(recorder: Recorder) -> None:
+    stop_observing_all(recorder)
+    signal_observers.pop(recorder.signalled, None)
 
 
 def trace(path: str | os.PathLike[str] | None) -> Trace:

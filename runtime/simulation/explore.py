@@ -1,16 +1,15 @@
 """Runs one async test under many schedules."""
 
-import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import anyio
 
 from ...errors import InputError
-from ...queues.loops.wakers import current_waker
-from ...queues.timeline.callbacks import LOCK
+from ...internals import seeded_trio
+from ...queues.loops.current import no_loop, running_waker
+from ...queues.timeline.steps import step
 from ..devices import substitute_default
 from .device import SimDevice
 
@@ -31,7 +30,7 @@ async def explore(test: Test, seeds: int | Iterable[int] = 100, **sim_options: A
         failure: BaseException | None = None
         token = substitute_default.set(device)
         try:
-            with _seeded_trio(seed):
+            with seeded_trio(seed):
                 await _run(test, device)
         except Exception as error:
             failure = error
@@ -52,11 +51,9 @@ async def explore(test: Test, seeds: int | Iterable[int] = 100, **sim_options: A
 
 
 async def _run(test: Test, device: SimDevice) -> None:
-    waker = current_waker()
+    waker = running_waker() or no_loop()
     with anyio.CancelScope() as scope:
-        with LOCK:
-            device._on_deadlock = lambda: waker.post(scope.cancel)
-            device._watch()
+        step(device.simulator.watch, lambda: waker.post(scope.cancel))
         try:
             async with device:
                 await test(device)
@@ -68,21 +65,4 @@ async def _run(test: Test, device: SimDevice) -> None:
                 device.problems[-1].add_note(f"the test was waiting at {place}")
             raise
         finally:
-            device._on_deadlock = None
-
-
-@contextmanager
-def _seeded_trio(seed: int) -> Iterator[None]:
-    """Trio shuffles its tasks. This is the switch that its own Hypothesis plugin uses."""
-    scheduler: Any = sys.modules.get("trio._core._run")
-    if not hasattr(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING"):
-        yield
-        return
-    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r.seed(seed)
-    try:
-        yield
-    finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]
-        scheduler._r.setstate(before[1])
+            step(device.simulator.watch, None)

@@ -12,15 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from ...queues.fence import Fence
+from ...queues.loops.waiting import inside_host_call
 from ...queues.memory.storage import Storage
-from ...queues.observers import Observer
-from ...queues.operation import Operation, describe_site
-from ...queues.ops.execution import Access, Step
-from ...queues.ops.host_call import inside_host_call
+from ...queues.operation import Access, Operation
 from ...queues.timeline.base import Point, Timeline
-from ...queues.timeline.callbacks import LOCK
-from ..calls.issuer import Issuer
+from ...queues.timeline.sites import describe_site
+
+Wave = Sequence[tuple[str, Sequence[Access]]]
 
 
 @dataclass(eq=False)
@@ -50,8 +48,8 @@ class _Touch:
     words: str
 
 
-class RaceDetector(Observer):
-    """Follows the operations that are given to `track`. Hold the lock."""
+class RaceDetector:
+    """Follows the operations that are given to `track`. Use it in a step."""
 
     def __init__(self) -> None:
         self.performing: Operation | None = None
@@ -67,7 +65,7 @@ class RaceDetector(Observer):
         """What has happened before the code that is running."""
         history = _History(next(self._clock))
         actor = self.performing or inside_host_call.get()
-        if actor is not None and actor in self._histories:
+        if isinstance(actor, Operation) and actor in self._histories:
             history.follow(self._histories[actor])
         return history
 
@@ -75,7 +73,7 @@ class RaceDetector(Observer):
         history = self._histories[operation] = self._now()
         if operation.owner is not None:
             history.follow(self._histories[operation.owner])
-        for semaphore, value in operation._signals:
+        for semaphore, value in operation.signals:
             self._signallers.setdefault(semaphore, {})[value] = history
 
     def signalled(self, points: Sequence[Point]) -> None:
@@ -85,20 +83,17 @@ class RaceDetector(Observer):
             self._signallers.setdefault(semaphore, {})[value] = history
 
     def ready(self, operation: Operation) -> None:
-        with LOCK:
-            if operation in self._histories:
-                self._follow(self._histories[operation], operation.wait)
+        if operation in self._histories:
+            self._follow(self._histories[operation], operation.wait)
 
     def settled(self, operation: Operation) -> None:
         if (history := self._histories.get(operation)) is not None:
-            if isinstance(operation, Issuer):
-                self._follow(history, operation.imported)
             if operation.owner is not None:
                 self._histories[operation.owner].follow(history)
             history.ended = next(self._clock)
 
-    def _follow(self, history: _History, fence: Fence) -> None:
-        for timeline, value in fence._points:
+    def _follow(self, history: _History, points: Sequence[Point]) -> None:
+        for timeline, value in points:
             causes = self._causes(timeline, value)
             for cause in causes:
                 history.follow(cause)
@@ -114,12 +109,12 @@ class RaceDetector(Observer):
         first = min((each for each in over if each >= value), default=-1)
         return [cause for each, cause in over.items() if each <= first]
 
-    def check(self, operation: Operation, wave: Sequence[Step]) -> str | None:
+    def check(self, operation: Operation, wave: Wave) -> str | None:
         """Note what `wave` touches, and describe a race if it makes one."""
         history = self._histories[operation]
         history.bit = history.bit or 1 << next(self._bits)
         place = describe_site(operation.site)
-        accesses = [(step, access) for step in wave for access in step.accesses]
+        accesses = [(command, access) for command in wave for access in command[1]]
         for (left, a), (right, b) in itertools.combinations(accesses, 2):
             shared = a.storage is b.storage and max(a.start, b.start) < min(a.stop, b.stop)
             if left is not right and shared and (a.writes or b.writes):
@@ -127,8 +122,8 @@ class RaceDetector(Observer):
                     f"{_words(left, a, place)}, and {_words(right, b, place)}, "
                     "with no barrier between them"
                 )
-        for step, access in accesses:
-            touch = _Touch(history, access.start, access.stop, _words(step, access, place))
+        for command, access in accesses:
+            touch = _Touch(history, access.start, access.stop, _words(command, access, place))
             reads, writes = self._touches.setdefault(access.storage, ([], []))
             for other in (*writes, *reads) if access.writes else writes:
                 shared = max(touch.start, other.start) < min(touch.stop, other.stop)
@@ -144,8 +139,8 @@ class RaceDetector(Observer):
         return None
 
 
-def _words(step: Step, access: Access, place: str) -> str:
+def _words(command: tuple[str, Sequence[Access]], access: Access, place: str) -> str:
     return (
-        f"{step.name} submitted at {place} {'may write' if access.writes else 'reads'} bytes "
+        f"{command[0]} submitted at {place} {'may write' if access.writes else 'reads'} bytes "
         f"{access.start} to {access.stop} of a buffer of {access.storage.nbytes}"
     )

@@ -38,17 +38,22 @@ def _reads_back(array: Array) -> bool:
     return again.tobytes() == sample.tobytes()
 
 
-def _host_calls(program: Program) -> list[Op]:
+def host_calls(program: Program) -> list[Op]:
     return [op for each in program.routines() for op in walk(each.body) if op.name == "host_call"]
 
 
 def to_arrays(program: Program) -> dict[str, Array]:
-    for op in _host_calls(program):
+    for op in host_calls(program):
         if not isinstance(op.attrs["fn"], Fallback):
             raise CompileError(
                 f"{op.location}: the host call {op.attrs['fn'].__name__!r} cannot be saved, "
                 "because a saved module holds no Python code"
             )
+    return encode(program)
+
+
+def encode(program: Program) -> dict[str, Array]:
+    """A host call of the user's own comes out as its name alone."""
     printer = _ExactPrinter()
     text = printer.program(program).encode()
     if len(text) > MAX_TEXT_BYTES:
@@ -70,7 +75,7 @@ def read_program(contents: Contents) -> Program:
         raise CompileError(f"{name} holds a program that is not valid: {error}") from None
     if not program.of_kind("public"):
         raise damaged(name, "it has no public function")
-    for op in _host_calls(program):
+    for op in host_calls(program):
         match op.attrs.get("fn"):
             case (str() as operator, np.ndarray() as model):
                 op.attrs["fn"] = Fallback(operator, model.tobytes())

@@ -7,6 +7,7 @@ from .errors import (
     Error,
     ExecutionError,
     InputError,
+    LoopError,
     OutOfMemory,
     Overloaded,
 )
@@ -16,16 +17,18 @@ from .frontends.capture.spec import Spec
 from .frontends.numpy_api.state import State
 from .queues.ops.buffer import Buffer
 from .queues.ops.commands import CommandBuffer
-from .queues.fence import Fence, wait_any
+from .queues.loops.fence import Fence, wait_any
 from .queues.pending import Pending
 from .queues.queue import Queue
-from .queues.timeline.semaphore import Semaphore
+from .queues.loops.semaphore import Semaphore
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
 from .runtime.pipeline.interface import pipeline, stage
 from .runtime.profiling.session import trace
 from .runtime.saving.old_pickles import register_old_names as _register_old_names
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Buffer",
@@ -38,6 +41,7 @@ __all__ = [
     "ExecutionError",
     "Fence",
     "InputError",
+    "LoopError",
     "Module",
     "OutOfMemory",
     "Overloaded",

@@ -1,12 +1,26 @@
-"""How much of the machine this process may use."""
+"""What the system gives this process: CPUs, memory and threads."""
 
 import math
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from .errors import Overloaded
+from .internals import start_without_waiting
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a thread that does not hold up exit, or raise `Overloaded`."""
+    thread = threading.Thread(target=target, name=f"timelane-{name}", daemon=True)
+    try:
+        start_without_waiting(thread)
+    except (RuntimeError, MemoryError) as error:
+        raise Overloaded(f"the system refused to start a thread: {error}") from None
+    return thread
 
 
 def default_lanes() -> int:

@@ -13,13 +13,13 @@ import timelane as tl
 from support.waiting import script
 from timelane import cache as shelves
 from timelane.kernels.codegen import libraries
-from timelane.kernels.cpu.executor.native import entries
+from timelane.kernels.cpu.executor.recorder import dispatcher
 
 
 @pytest.fixture
 def compiles(cpu, monkeypatch):
     """Compiles as a new process would, checks the result, and says how many kernels were made."""
-    entries()
+    dispatcher()
 
     def count(addend=1):
         made, real = [], libraries.machine_code

@@ -143,7 +143,7 @@ def test_a_plan_has_the_lifetime_and_place_of_each_temporary(reference):
             x = np.tanh(x @ W)
         return x
 
-    source = tl.compile(deep, tl.Spec(("n", 64)), device=reference)._code().source
+    source = tl.compile(deep, tl.Spec(("n", 64)), device=reference).loaded.compiled.source
     program = schedule(source, Options(disabled=frozenset(["chain"])), CPU_LOWERING)
     (region,) = Plan(program, "main", {"n": 8}).regions
     tensors = region.temporaries

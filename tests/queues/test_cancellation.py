@@ -6,7 +6,7 @@ import pytest
 import uvloop
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, recorded, turns, until
+from support.waiting import at_rest, closed_fence, outcome, recorded, turns, until, watchers
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -20,7 +20,7 @@ async def test_cancelled_work_never_runs(async_device):
     assert isinstance(await outcome(pending), tl.Cancelled)
     for waitable in (done, follower):
         assert isinstance((await outcome(waitable)).__cause__, tl.Cancelled)
-    assert not start._points[0][0]._waiters
+    assert not watchers(start)
     start.signal()
     await at_rest(async_device)
     assert not ran
@@ -39,7 +39,7 @@ async def test_cancelling_a_wait_leaves_the_work_alone(async_device):
     pending = async_device.queue().call(int, "1", wait=start)
     with anyio.move_on_after(0.001) as scope:
         await pending
-    assert scope.cancelled_caught and pending._operation._listener is None
+    assert scope.cancelled_caught and not pending.operation.watchers
     with pytest.raises(TimeoutError):
         pending.result(timeout=0.001)
     start.signal()

@@ -1,14 +1,13 @@
 """Queue-ordered memory and the memory limit."""
 
 import gc
-import weakref
 
 import numpy as np
 import pytest
 
 import timelane as tl
 from support.waiting import at_rest, closed_fence, outcome, recorded, turns
-from timelane.queues.memory.budget import free
+from timelane.queues.timeline.steps import step
 
 pytestmark = pytest.mark.anyio
 
@@ -166,9 +165,9 @@ async def test_if_all_who_hold_memory_wait_for_more_the_youngest_fails(async_kin
 async def test_a_stream_of_buffers_stays_within_the_limit(async_kind, make_device):
     device = make_device(async_kind, memory_limit=1000)
     queue, start, ends = device.queue(), closed_fence(), []
-    for step in range(200):
-        buffer, ready = queue.alloca(100 + step)
-        done = queue.execute(recorded(("fill", buffer, step)), wait=[ready, start])
+    for number in range(200):
+        buffer, ready = queue.alloca(100 + number)
+        done = queue.execute(recorded(("fill", buffer, number)), wait=[ready, start])
         ends.append(queue.dealloca(buffer, wait=done))
     start.signal()
     await tl.Fence.join(ends)
@@ -189,17 +188,9 @@ async def test_a_forgotten_buffer_is_freed_with_its_last_reference(async_kind, m
     assert device.stats().live_bytes == 70
 
 
-def test_a_storage_that_is_freed_during_its_finalizer_comes_back_once(cpu, monkeypatch):
-    def overtaken(action):
-        free(reference())
-        action()
-
-    buffer, _ = cpu.queue().alloca(4096)
-    reference = weakref.ref(buffer._storage)
-    gc.collect()
-    with monkeypatch.context() as patch:
-        patch.setattr("timelane.queues.memory.storage.from_finalizer", overtaken)
-        del buffer
+def test_a_buffer_that_is_dropped_inside_a_step_comes_back_once(cpu):
+    buffers = [cpu.queue().alloca(4096)[0]]
+    step(buffers.clear)
     assert (cpu.stats().live_bytes, cpu.stats().idle_bytes) == (0, 4096)
 
 

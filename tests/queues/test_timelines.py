@@ -6,14 +6,14 @@ import anyio
 import pytest
 
 import timelane as tl
-from support.waiting import closed_fence, outcome, until
-from timelane.queues.timeline.callbacks import LOCK
+from support.waiting import closed_fence, outcome, recorded, until
+from timelane.queues.timeline.steps import in_step
 
 pytestmark = pytest.mark.anyio
 
 
 def registered(semaphore):
-    return sum(map(len, semaphore._waiters.values()))
+    return sum(map(len, semaphore._counter._waiting.values()))
 
 
 @pytest.mark.parametrize("value", [5, 4, 0, -1, 2**64, 6.0, "7", None])
@@ -95,7 +95,7 @@ async def test_a_join_keeps_the_highest_value_of_each_semaphore():
     a, b = tl.Semaphore(), tl.Semaphore()
     joined = tl.Fence.join(a.at(1), None, [a.at(3), b.at(2)], a.at(2), tl.Fence())
     assert joined == tl.Fence.join(b.at(2), a.at(3))
-    assert len(joined._points) == 2
+    assert len(joined.points) == 2
     assert tl.Fence().reached and tl.Fence.join().reached and tl.Fence.join(None).reached
     await tl.Fence()
 
@@ -180,13 +180,14 @@ async def test_awaiting_a_semaphore_waits_for_the_work_submitted_so_far(async_de
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_long_chain_takes_no_stack(make_device, fails):
     length = 50_000
-    queue = make_device(max_pending=length).queue()
+    device = make_device(max_pending=length)
+    queue = device.queue()
     last = first = closed_fence()
     for _ in range(length):
         last = queue.execute(wait=last)
     first.fail(KeyError()) if fails else first.signal()
     assert last.reached != fails
-    assert queue._device.stats().pending == 0
+    assert device.stats().pending == 0
 
 
 @pytest.mark.models
@@ -200,12 +201,10 @@ def test_a_chain_of_a_million_takes_no_stack(make_device, fails):
     assert (steps.value, device.stats().pending) == (0 if fails else 10**6 + 1, 0)
 
 
-def test_callbacks_run_outside_the_lock():
-    semaphore, held = tl.Semaphore(), []
-    semaphore._watch(1, lambda error: held.append(LOCK._is_owned()))
-    semaphore._watch(2, lambda error: held.append(LOCK._is_owned()))
-    semaphore.signal(1)
-    semaphore.fail(KeyError())
+def test_no_function_of_a_users_runs_inside_a_step(any_device):
+    queue, held = any_device.queue(), []
+    queue.call(lambda: held.append(in_step())).result()
+    queue.execute(recorded(("dispatch", lambda _: held.append(in_step())))).wait_blocking()
     assert held == [False, False]
 
 

@@ -136,7 +136,7 @@ def outcome(path, kind):
                 raise  # The verifier let through what a later step could not take.
             return "refused"
         result = "ran"
-        for name, entry in module._code().entries.items():
+        for name, entry in module.loaded.compiled.entries.items():
             specs = entry.signature.inputs.values()
             for rows in (3, 0, 1):
                 shapes = [[rows if isinstance(n, str) else n for n in s.shape] for s in specs]

@@ -273,16 +273,16 @@ class Case:
             module = self.module(device, disabled=frozenset(without))
             self.check(module.instance(), device)
             injected = []
-            roll = device._roll
-            device._roll = lambda name: injected.append(roll(name)) or injected[-1]
+            simulator, roll = device.simulator, device.simulator.roll
+            simulator.roll = lambda name: injected.append(roll(name)) or injected[-1]
             for call, expected in zip(self.calls, self.expected, strict=True):
                 injected.clear()
-                device._failure_rate = 0.08
+                simulator.failure_rate = 0.08
                 try:
                     result = module(*call)
                     assert not any(injected), "a failure was turned into a success"
                 except InjectedFailure:
-                    device._failure_rate = 0
+                    simulator.failure_rate = 0
                     result = module(*call)
                 same(result, expected)
         assert not device.problems and device.stats().live_bytes == 0

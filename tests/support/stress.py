@@ -20,6 +20,7 @@ import anyio.lowlevel
 import numpy as np
 
 import timelane as tl
+from timelane.queues.timeline.base import first_failure
 
 GRAPH_SIZE = 200
 MEMORY_LIMIT = 80_000
@@ -131,7 +132,7 @@ class Graph:
                 buffer.numpy()[:] = tag
             elif (buffer.numpy() != tag).any():
                 self.faults.append(f"{node} read what {node.alloca} never held")
-            if buffer._storage.budget is None:
+            if buffer.storage.memory is None:
                 self.faults.append(f"{node.alloca} was freed while {node} ran")
         if node.raises:
             raise node.failure
@@ -220,7 +221,7 @@ class Graph:
             async with anyio.create_task_group() as tasks:
                 for start in range(8):
                     tasks.start_soon(self._collect, order[start::8])
-            while self.device._operations or any(thread.is_alive() for thread in threads):
+            while self.device.ledger.operations or any(thread.is_alive() for thread in threads):
                 await anyio.sleep(0.0005)
         assert not scope.cancelled_caught, f"a hang:\n{self.device.explain()}"
 
@@ -244,7 +245,7 @@ class Graph:
         assert stats.peak_bytes <= MEMORY_LIMIT, f"over the limit: {stats}"
 
     def _check_point(self, point):
-        error = point.fence._failure()
+        error = first_failure(point.fence.points)
         if error is None:
             assert point.fence.reached, f"{point.fence} never settled"
             assert all(n.error is None for n in point.nodes), f"{point.fence} hid a failure"
@@ -253,7 +254,7 @@ class Graph:
 
     def _check_node(self, node):
         assert len(set(node.started)) == len(node.started), f"{node} ran twice"
-        inherited = [error for point in node.waits if (error := point.fence._failure())]
+        inherited = [error for point in node.waits if (error := first_failure(point.fence.points))]
         assert not (inherited and node.started), f"{node} ran though a wait failed"
         may_starve = node.kind in ("alloca", "module")
         if node.error is node.cancellation or (may_starve and type(node.error) is tl.OutOfMemory):

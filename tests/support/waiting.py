@@ -9,6 +9,7 @@ import anyio
 import anyio.lowlevel
 
 import timelane as tl
+from timelane.queues.timeline.steps import step
 
 
 class Gate:
@@ -40,6 +41,11 @@ def closed_fence(name="gate"):
     return tl.Semaphore(name=name).at(1)
 
 
+def watchers(fence):
+    """How many are registered with the semaphore of a fence from `closed_fence`."""
+    return sum(map(len, fence.points[0][0]._waiting.values()))
+
+
 def recorded(*commands, reusable=False):
     """A finished command buffer, from tuples of a method's name and its arguments."""
     buffer = tl.CommandBuffer(reusable=reusable)
@@ -60,7 +66,7 @@ async def until(condition):
 
 
 async def at_rest(device):
-    await until(lambda: not device._operations and not device._running)
+    await until(lambda: step(lambda: not device.ledger.operations))
 
 
 async def outcome(awaitable):

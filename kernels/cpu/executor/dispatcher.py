@@ -16,6 +16,7 @@ from ...codegen.launch_args import LaunchArgs, Status, Wave
 from ...codegen.target import Target
 from . import groups
 from .groups import MAX_LAUNCHES, Group, add_launch, is_healthy, reset, rewind, write_groups
+from .tables import Pool
 
 GROUP_WORK = 2 * 10**9, 12 * 10**9
 GROUP_FETCHES = 8
@@ -34,26 +35,7 @@ YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
 
-EXPORTS = ("open", "submit", "lane", "collect", "stop", "run_here", "run_small")
-
-
-class Pool(IntEnum):
-    # Room for a pthread mutex or condition on any system.
-    MUTEX = 0
-    WORK_ARRIVED = 16
-    LAUNCHES_DONE = 32
-    FLOWS = 48
-    DONE = 49
-    CLOSED = 50
-    AGING_DUE = 51
-    LOG = 52
-    """The address of a word that holds the address of the log of spans, or 0 if none is kept."""
-    SHARES = 53
-    """How many parts each wave is cut into: the number of lanes, up to a limit."""
-    SLEEPERS = 56
-    EPOCH = 57
-    """Changes when work arrives, to make lanes look up."""
-    WORDS = 64
+EXPORTS = ("open", "submit", "cancel", "lane", "collect", "stop", "bind", "run_here")
 
 
 class Flow(IntEnum):
@@ -101,6 +83,7 @@ def write_dispatcher(target: Target) -> str:
     for name, count, write in (
         ("open", 1, _Writer.open),
         ("submit", 2, _Writer.submit),
+        ("cancel", 2, _Writer.cancel),
         ("lane", 3, _Writer.lane),
         ("collect", 1, _Writer.collect),
         ("stop", 1, _Writer.stop),
@@ -185,7 +168,7 @@ class _Writer:
         code, pool = self.code, self.pool
         self._lock()
         with code.follow(first, LaunchArgs.NEXT) as launch:
-            launch[LaunchArgs.NEXT] = 0
+            launch[LaunchArgs.NEXT], launch[LaunchArgs.QUEUED] = 0, 1
             flow = self._flow_of(launch)
             with code.when(flow.equals(0)):
                 self._refuse(launch)
@@ -198,6 +181,19 @@ class _Writer:
         pool.word(Pool.EPOCH).update_shared("add", 1)
         self._unlock()
         self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+
+    def cancel(self, launch: Register) -> None:
+        """Start no more workgroups of `launch`. Gives 1 if a lane is still in one, or else 0."""
+        code, pool = self.code, self.pool
+        launch.word(LaunchArgs.STATUS).swap_if(Status.HEALTHY, Status.CANCELLED)
+        found = code.variable(0)
+        self._lock()  # No group is freed meanwhile.
+        with code.loop(0, pool[Pool.LANES]) as lane:
+            reading = pool.word(lane * 8 + Pool.READING).load_shared()
+            with code.loop(0, reading & 0xFF) as slot:
+                found.set((reading >> 8)[slot].equals(launch).select(1, found.get()))
+        self._unlock()
+        code.give(found.get())
 
     def _flow_of(self, launch: Register) -> Register:
         code, pool = self.code, self.pool
@@ -387,7 +383,8 @@ class _Writer:
             # A ticket that an earlier wave also had is still a fair claim on this one.
             with code.when(number < total), code.when(tickets.swap_if(ticket, ticket + 1)):
                 chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
-                code.call("run_workgroup", "i64", group, chosen, scratch, self.pool[Pool.LOG][0])
+                reading, log = self.pool.word(self._number * 8 + Pool.READING), self.pool[Pool.LOG]
+                code.call("run_workgroup", "i64", group, chosen, scratch, log[0], reading)
                 with code.when(
                     (group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total)
                 ):

@@ -1,22 +1,24 @@
 """Native code that takes a lock-step group of launches through the waves of one recording."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
+from ....internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
 from ...codegen.launch_args import (
     LOG_HEADER,
     MAX_WAVE,
     Dispatch,
     LaunchArgs,
-    Small,
     Span,
     Status,
     Wave,
 )
+from .tables import MAX_SHARES, Caller
 
 MAX_LAUNCHES = 128
-MAX_SHARES = 16
 
 
 class Group(IntEnum):
@@ -81,25 +83,37 @@ def _starts(group: Register, number: Register) -> Register:
 def write_groups(code: Code, tile_rows: int) -> None:
     with code.function("advance", 1) as (group,):
         _advance(code, group, tile_rows)
-    with code.function("run_workgroup", 4) as (group, ticket, scratch, log):
-        _run_workgroup(code, group, ticket, scratch, log)
-    with code.function("run_here", 3) as (launch, scratch, log):
-        group = code.words(Group.WORDS)
+    with code.function("run_workgroup", 5) as (group, ticket, scratch, log, reading):
+        _run_workgroup(code, group, ticket, scratch, log, reading)
+    # These two are built-in functions of Python, which take their arguments as an array.
+    with code.function("bind", 3) as (own, arguments, count):
+        _bind(code, _data_of(own), arguments, count)
+        code.give(code.call(_data_of(own)[Caller.TO_BOOL], "i64", 1))
+    with code.function("run_here", 3) as (own, arguments, count):
+        caller = _data_of(own)
+        launch = _bind(code, caller, arguments, count)
+        group, reading = code.words(Group.WORDS), code.words(1)
         reset(group, launch[LaunchArgs.RECORDING])
         add_launch(group, launch)
         with code.repeat() as leave_if:
             total = code.call("advance", "i64", group)
             leave_if(total.equals(0))
             with code.loop(0, total) as ticket:
-                code.call("run_workgroup", "i64", group, ticket, scratch, log)
-    with code.function("run_small", 2) as (small, arrays):
-        launch, patches = small[Small.FRAME], small.word(Small.PATCHES)
-        with code.loop(0, small[Small.COUNT] * 2, 2) as patch:
-            array = code.call(small[Small.GET_ITEM], "i64", arrays, patches[patch + 1])
-            launch[patches[patch]] = (array + small[Small.DATA]).load()
-        launch[LaunchArgs.STATUS] = Status.HEALTHY
-        code.call("run_here", "i64", launch, small[Small.SCRATCH], small[Small.LOG][0])
-        code.give(is_healthy(launch).convert("zext", "i64"))
+                scratch, log = caller[Caller.SCRATCH], caller[Caller.LOG][0]
+                code.call("run_workgroup", "i64", group, ticket, scratch, log, reading)
+        code.give(code.call(caller[Caller.TO_BOOL], "i64", is_healthy(launch).select(1, 0)))
+
+
+def _data_of(array: Register) -> Register:
+    return (array + ARRAY_DATA_OFFSET).load()
+
+
+def _bind(code: Code, caller: Register, arguments: Register, count: Register) -> Register:
+    """The first argument is the address of a launch, and each of the others an array to bind."""
+    launch = code.call(caller[Caller.TO_INTEGER], "i64", arguments[0])
+    with code.loop(1, count) as position:
+        launch[position + (LaunchArgs.VALUES - 1)] = _data_of(arguments[position])
+    return launch
 
 
 def _advance(code: Code, group: Register, tile_rows: int) -> None:
@@ -158,7 +172,12 @@ def _first(code: Code, words: Register, above: Register) -> Register:
 
 
 def _run_workgroup(
-    code: Code, group: Register, ticket: Register, scratch: Register, log: Register
+    code: Code,
+    group: Register,
+    ticket: Register,
+    scratch: Register,
+    log: Register,
+    reading: Register,
 ) -> None:
     number = _first(code, group.word(Group.ENDS), ticket)
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
@@ -167,22 +186,53 @@ def _run_workgroup(
     height = group[number + Group.HEIGHTS]
     first = own // columns * height
     stop = (first + height).min(starts[group[Group.COUNT]])
-    low, high = _first(code, starts.word(1), first), _first(code, starts.word(1), stop - 1)
-    launches = group.word(Group.LAUNCHES)
-    with code.loop(low, high + 1) as slot, code.when(is_healthy(launches[slot])):
-        work = launches.word(low), starts.word(low), first, stop, own % columns
-        start = code.variable(0)
-        with code.when(log.differs(0)):
-            start.set(now(code))
-        code.call(dispatch[Dispatch.RUN], "i64", *work, dispatch[Dispatch.ARGUMENTS], scratch)
-        with code.when(log.differs(0)):
-            place = log.update_shared("add", 1)
-            with code.when(place < log[1]):
-                span = log.word(place * Span.WORDS + LOG_HEADER)
-                span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
-                span[Span.GROUP], span[Span.START] = launches[slot][LaunchArgs.STARTED], start.get()
-                span[Span.END] = now(code)
-        code.give(0)
+    launches, position = group.word(Group.LAUNCHES), code.variable(first)
+    # A launch that has failed is left out, because its caller may have freed its inputs.
+    with code.repeat() as leave_if:
+        begin = position.get()
+        leave_if(begin >= stop)
+        low = _first(code, starts.word(1), begin)
+        high = _end_of_healthy(code, launches, starts, low, stop)
+        # Whoever cancels sets the status and then looks at this word, so one sees the other.
+        reading.update_shared("xchg", (launches.word(low) << 8) | (high - low))
+        with code.when(_end_of_healthy(code, launches, starts, low, stop).equals(high)):
+            position.set(starts[high.max(low + 1)])
+            with code.when(high > low):
+                work = launches.word(low), starts.word(low), begin, stop.min(starts[high])
+                with _logged(code, log, dispatch, scratch, launches[low]):
+                    arguments = own % columns, dispatch[Dispatch.ARGUMENTS], scratch
+                    code.call(dispatch[Dispatch.RUN], "i64", *work, *arguments)
+    reading.update_shared("xchg", 0)
+
+
+def _end_of_healthy(
+    code: Code, launches: Register, starts: Register, low: Register, stop: Register
+) -> Register:
+    """From `low` on, the first launch that has failed or has no unit before `stop`."""
+    slot = code.variable(low)
+    with code.repeat() as leave_if:
+        leave_if(starts[slot.get()] >= stop)
+        leave_if(~is_healthy(launches[slot.get()]))
+        slot.set(slot.get() + 1)
+    return slot.get()
+
+
+@contextmanager
+def _logged(
+    code: Code, log: Register, dispatch: Register, scratch: Register, launch: Register
+) -> Iterator[None]:
+    """Note in the log of spans, if one is kept, when the code in the block ran."""
+    start = code.variable(0)
+    with code.when(log.differs(0)):
+        start.set(now(code))
+    yield
+    with code.when(log.differs(0)):
+        place = log.update_shared("add", 1)
+        with code.when(place < log[1]):
+            span = log.word(place * Span.WORDS + LOG_HEADER)
+            span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
+            span[Span.GROUP], span[Span.START] = launch[LaunchArgs.STARTED], start.get()
+            span[Span.END] = now(code)
 
 
 def claim(

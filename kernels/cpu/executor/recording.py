@@ -9,7 +9,6 @@ import numpy as np
 
 from ....errors import OutOfMemory
 from ....queues.memory.blocks import Block
-from ....queues.timeline.callbacks import LOCK
 from ....scheduler.ir import dims
 from ....scheduler.ir.commands import place_of, waves_of
 from ....scheduler.ir.dims import Dim
@@ -18,7 +17,6 @@ from ...codegen.launch_args import MAX_WAVE, Dispatch, LaunchArgs, Wave
 from ..emit.generate import load_kernel, packed_matmul, strip_of
 from ..emit.tiles import Strip, pack
 from ..emit.winograd import transform_weight
-from .spans import RECORDINGS
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
@@ -80,8 +78,6 @@ class NativeRecording:
         header[LaunchArgs.WORK], header[LaunchArgs.PROGRESS] = commands.attrs["work"], -1
         launch = [*header, *[0] * len(self._bindings), *self._slots]
         self._words = _compile(launch, commands.attrs["sizes"])
-        with LOCK:
-            RECORDINGS.add(self)
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
         """The words of a launch for one submission, but for its bindings."""

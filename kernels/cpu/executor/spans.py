@@ -1,25 +1,18 @@
 """The log in which native lanes note when each workgroup ran."""
 
-from __future__ import annotations
-
 from array import array
-from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakSet
+from typing import NamedTuple
 
 import numpy as np
 
 from ....errors import InputError
-from ....queues.timeline.callbacks import LOCK
+from ....queues.timeline.steps import step
 from ...codegen.launch_args import LOG_HEADER, Span
-
-if TYPE_CHECKING:
-    from .recording import NativeRecording
 
 MAX_SPANS = 1_000_000
 
 LOG_ADDRESS = array("q", [0])
 """The one word that every lane reads before a workgroup."""
-RECORDINGS: WeakSet[NativeRecording] = WeakSet()
 
 # Never freed: a workgroup that began before a log was closed still writes to it afterwards.
 _memory: list[np.ndarray[tuple[int], np.dtype[np.int64]]] = []
@@ -35,28 +28,29 @@ class Workgroup(NamedTuple):
     end: int
 
 
+def _open() -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+    if LOG_ADDRESS[0]:
+        raise InputError("a trace is already being recorded in this process")
+    if not _memory:
+        _memory.append(np.zeros(LOG_HEADER + MAX_SPANS * Span.WORDS, np.int64))
+    words = _memory[0]
+    words[LOG_HEADER : LOG_HEADER + words[0] * Span.WORDS] = 0
+    words[:LOG_HEADER] = 0, MAX_SPANS
+    LOG_ADDRESS[0] = words.ctypes.data
+    return words
+
+
 class SpanLog:
     """Logs the workgroups of every device in the process, up to `MAX_SPANS`, until it is closed."""
 
     def __init__(self) -> None:
-        with LOCK:
-            if LOG_ADDRESS[0]:
-                raise InputError("a trace is already being recorded in this process")
-            if not _memory:
-                _memory.append(np.zeros(LOG_HEADER + MAX_SPANS * Span.WORDS, np.int64))
-            self._words = words = _memory[0]
-            words[LOG_HEADER : LOG_HEADER + words[0] * Span.WORDS] = 0
-            words[:LOG_HEADER] = 0, MAX_SPANS
-            LOG_ADDRESS[0] = words.ctypes.data
+        self._words = step(_open)
         self.dropped = 0
         self.names: dict[int, tuple[str, str]] = {}
-        """For dispatches whose modules may be gone by the time that the log is closed."""
+        """The kernel and source location of each dispatch. Whoever keeps the log fills it in."""
 
     def close(self) -> list[Workgroup]:
-        with LOCK:
-            LOG_ADDRESS[0] = 0
-            for recording in RECORDINGS:
-                self.names.update(recording.dispatches)
+        LOG_ADDRESS[0] = 0
         count = int(self._words[0])
         self.dropped = max(count - MAX_SPANS, 0)
         spans = self._words[LOG_HEADER:].reshape(-1, Span.WORDS)[:count]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, turns, until
+from support.waiting import at_rest, closed_fence, outcome, turns, until, watchers
 
 pytestmark = pytest.mark.anyio
 
@@ -155,7 +155,7 @@ async def test_a_call_that_does_not_succeed_fails_its_signal(any_device, how):
         assert how == "cancel" or "nobody is due to signal semaphore 'start'" in str(error)
     assert (await outcome(done)).__cause__ is root
     await at_rest(any_device)
-    assert any_device.stats().live_bytes == 0 and not start._points[0][0]._waiters
+    assert any_device.stats().live_bytes == 0 and not watchers(start)
 
 
 async def test_pendings_chain_with_no_host_wait(any_device):
@@ -265,7 +265,7 @@ async def test_a_higher_priority_gets_memory_first(async_kind, make_device):
 
     async with anyio.create_task_group() as tasks:
         for priority, fence in done.items():
-            fence._points[0][0]._watch(1, lambda _, priority=priority: order.append(priority))
+            fence.points[0][0].watch(1, lambda _, priority=priority: order.append(priority))
             tasks.start_soon(partial(module.invoke, LARGE, priority=priority, signal=fence))
         await until(lambda: device.stats().pending == 4)
         device.queue().dealloca(held)
@@ -294,14 +294,14 @@ async def test_invoke_waits_for_room_and_submit_is_refused(any_kind, make_device
     await tl.Fence.join(waiting)
 
 
-async def test_if_every_call_holds_memory_and_needs_more_the_youngest_fails(any_kind, make_device):
+async def test_snapshots_leave_room_to_run_the_calls_that_hold_them(any_kind, make_device):
     device, start = make_device(any_kind, memory_limit=3 * LARGE.nbytes), closed_fence()
     module = tl.compile(double, VECTOR, device=device)
-    calls = [module.submit(LARGE, wait=start) for _ in range(3)]
+    calls = [module.submit(LARGE, wait=start) for _ in range(2)]
+    with pytest.raises(tl.Overloaded, match="too little"):
+        module.submit(LARGE, wait=start)
     start.signal()
-    results = [await outcome(call) for call in calls]
-    assert [type(result) for result in results] == [np.ndarray, np.ndarray, tl.OutOfMemory]
-    await at_rest(device)
+    assert [(await call)[0] for call in calls] == [2, 2]
     assert device.stats().live_bytes == 0
 
 
@@ -321,7 +321,7 @@ async def test_max_pending_counts_calls_and_not_their_parts(any_kind, make_devic
 
 async def test_closing_a_module_drains_it_and_frees_its_weights(any_device):
     module, start = tl.compile(lambda x: x * ONES.cumsum(), ONES, device=any_device), closed_fence()
-    code = weakref.ref(module._compiled)
+    code = weakref.ref(module.loaded.compiled)
     pending = module.submit(ONES, wait=start)
     closed = module.close()
     with pytest.raises(tl.DeviceClosed):

@@ -163,7 +163,7 @@ def test_exit_does_not_wait_for_a_lock_that_a_stopped_thread_holds():
 
         atexit.register(stop_with_the_lock)
         import timelane as tl
-        from timelane.queues.timeline.callbacks import LOCK
+        from timelane.queues.timeline.steps import _lock as LOCK
         from timelane.testing import SimDevice
 
         async def abandoned(wait):

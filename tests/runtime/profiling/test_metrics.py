@@ -7,9 +7,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import timelane as tl
-from support.waiting import closed_fence, outcome, until
+from support.waiting import closed_fence, outcome, until, watchers
 from timelane.metrics import Collector
-from timelane.queues.observers import AUDIENCE
 
 NAME = 'odd "name"\n{x}'
 WEIGHT = np.eye(512, dtype=np.float32)
@@ -38,7 +37,7 @@ async def test_metrics_count_what_their_own_device_did(make_device):
     async with anyio.create_task_group() as tasks:
         for _ in range(4):
             tasks.start_soon(call)
-        await until(lambda: len(start._points[0][0]._waiters.get(1, ())) == 4)
+        await until(lambda: watchers(start) == 4)
         start.signal()
     await module.invoke(X)
     await outcome(device.queue().call(int, "x"))
@@ -66,10 +65,9 @@ async def test_metrics_count_what_their_own_device_did(make_device):
     assert figures["timelane_call_seconds_sum", NAME] > 0
 
 
-def test_a_collector_that_is_dropped_stops_listening():
-    collector = Collector()
-    tally = collector._tally
-    assert tally in AUDIENCE.observers
+def test_a_collector_that_is_dropped_stops_listening(cpu):
+    collector = Collector(cpu)
+    assert cpu.ledger.observers
     del collector
     gc.collect()
-    assert tally not in AUDIENCE.observers
+    assert not cpu.ledger.observers

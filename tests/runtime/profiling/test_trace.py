@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import closed_fence, outcome, recorded, until
-from timelane.queues.observers import AUDIENCE
+from support.waiting import closed_fence, outcome, recorded, until, watchers
 from timelane.runtime.profiling import recorder
 
 pytestmark = pytest.mark.anyio
@@ -109,7 +108,7 @@ async def test_calls_that_run_together_name_one_batch(make_device, tmp_path):
         async with anyio.create_task_group() as tasks:
             for _ in range(4):
                 tasks.start_soon(call)
-            await until(lambda: len(start._points[0][0]._waiters.get(1, ())) == 4)
+            await until(lambda: watchers(start) == 4)
             start.signal()
     loaded = Loaded(tmp_path / "run.json")
     assert [(c["args"]["batch"], c["args"]["batch size"]) for c in loaded.of("calls")] == [
@@ -182,8 +181,7 @@ def test_a_full_trace_drops_later_events_and_says_so(cpu, tmp_path, monkeypatch)
     assert (len(loaded.of("calls")), loaded.dropped) == (10, 15)
 
 
-def test_a_trace_that_cannot_start_leaves_nothing_behind(tmp_path):
-    before = set(AUDIENCE.observers)
+def test_a_trace_that_cannot_start_leaves_nothing_behind(cpu, tmp_path):
     with pytest.raises(FileNotFoundError), tl.trace(tmp_path / "missing" / "run.json"):
         pytest.fail("the block must not run")
     with (
@@ -192,4 +190,4 @@ def test_a_trace_that_cannot_start_leaves_nothing_behind(tmp_path):
         tl.trace(None),
     ):
         pytest.fail("the block must not run")
-    assert not Loaded(tmp_path / "empty.json").spans and set(AUDIENCE.observers) <= before
+    assert not Loaded(tmp_path / "empty.json").spans and not cpu.ledger.observers

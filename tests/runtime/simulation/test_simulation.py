@@ -60,7 +60,7 @@ def test_injected_failures_follow_the_seed():
     def failed(seed, rate):
         with SimDevice(seed, failure_rate=rate) as device:
             calls = [device.queue().call(int) for _ in range(100)]
-        return [isinstance(call.fence._failure(), InjectedFailure) for call in calls]
+        return [isinstance(call.operation.error, InjectedFailure) for call in calls]
 
     assert failed(1, 0.3) == failed(1, 0.3) != failed(2, 0.3)
     assert 15 < sum(failed(1, 0.3)) < 45 and not any(failed(1, 0)) and all(failed(1, 1))

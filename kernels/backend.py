@@ -1,0 +1,77 @@
+"""What a device needs of the hardware that runs its kernels."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from ..queues.loops.lanes import Threads
+from ..queues.memory.allocator import Allocator, Memory
+from ..queues.memory.storage import Storage
+from ..queues.ops.execution import Executor
+from ..scheduler.compile import Lowering
+from ..scheduler.ir.program import DType, Program
+
+SMALL_BYTES = 256 << 10
+
+
+class Submission(Protocol):
+    """A recording with its sizes filled in. It can be run any number of times, even at once."""
+
+    is_small: bool
+    """Whether its executors finish on the thread that starts them, as a hop would cost more."""
+
+    def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
+        """For one run, with a memory for each binding. `storages` name those to observers."""
+
+
+class Recording(Protocol):
+    """A command buffer of a scheduled program."""
+
+    def prepare(self, sizes: Sequence[int]) -> Submission: ...
+
+
+class Overwrite(NamedTuple):
+    """A write to state in a command buffer, and where an earlier one saved what it replaces."""
+
+    wave: int
+    target: int
+    """Like `saved` and `indices`, the number of a binding."""
+    saved: int
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
+    saved_shape: tuple[int, ...]
+    dtype: DType
+    place: dict[str, Any]
+    """The attributes of the write: its window, or the axes of its indices."""
+
+
+class Backend:
+    """Memory, passes, a recorder and a submitter. Each device has one of its own."""
+
+    name: ClassVar[str]
+    lowering: ClassVar[Lowering]
+    """Its own passes."""
+    is_blocking: ClassVar[bool] = False
+    """Whether its queue can only block."""
+
+    allocator: Allocator
+    submitter: Threads | None = None
+    """Its own lanes, unless its executors use the device's."""
+    small_slab: Memory = None
+    """`SMALL_BYTES` that small submissions may use while they run, if it has any of those."""
+
+    def __init__(self, lanes: int) -> None:
+        """Start no thread yet: the device may be used only for its queues."""
+
+    def record(self, program: Program) -> dict[str, Recording]:
+        """Compile the command buffers of a scheduled program."""
+        raise NotImplementedError
+
+    def undo(self, write: Overwrite, target: Memory, saved: Memory, *indices: Memory) -> None:
+        """Put back what `write` replaced, ahead of all later work. It is called in a step, and
+        perhaps again after an interruption.
+        """
+        raise NotImplementedError
+
+    def dispatch_names(self) -> dict[int, tuple[str, str]]:
+        """The kernel and source location of each dispatch that it logs for traces, by its key."""
+        return {}

@@ -1,0 +1,150 @@
+"""The Python side of the native lanes: their threads, and the launches that they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from array import array
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Protocol
+from weakref import WeakSet
+
+from ....errors import DeviceClosed, Overloaded
+from ....platform import start_thread
+from ....queues.loops.wakers import Waker, this_thread
+from ....queues.memory.blocks import Block
+from ....queues.timeline.steps import at_end_of_step, step
+from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs
+from .bridge import Bridge
+from .spans import LOG_ADDRESS
+from .tables import MAX_SHARES, Pool
+
+_NEXT, _QUEUED = int(LaunchArgs.NEXT), int(LaunchArgs.QUEUED)
+
+
+class Queued(Protocol):
+    address: int
+    args: array[int]
+
+    def finish(self) -> None:
+        """No lane will touch it again."""
+
+
+class Named(Protocol):
+    dispatches: dict[int, tuple[str, str]]
+
+
+class NativeLanes:
+    """Lanes that stay in native code, and one more thread that retires what they finish.
+
+    Use it in a step.
+    """
+
+    bridge: Bridge
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._recordings: WeakSet[Named] = WeakSet()
+        self._closed = False
+        self.restart_after_fork()
+
+    def restart_after_fork(self) -> None:
+        self._pool: Block | None = None
+        self._staged: dict[int, Queued] = {}
+        self._running: dict[int, Queued] = {}
+        self._threads: dict[int, threading.Thread] = {}
+        """The retiring thread is number -1."""
+
+    def connect(self, addresses: Mapping[str, int], recordings: Iterable[Named]) -> None:
+        """Get ready for new recordings. `addresses` are the dispatcher's."""
+        if not hasattr(self, "bridge"):
+            self.bridge = Bridge(addresses)
+        self._recordings.update(recordings)
+
+    def dispatch_names(self) -> dict[int, tuple[str, str]]:
+        return {key: name for each in self._recordings for key, name in each.dispatches.items()}
+
+    def put(self, launch: Queued, loop: Waker | None) -> None:
+        """If a task on `loop` awaits it, it may wait for what other tasks are about to submit."""
+        if self._closed:
+            raise DeviceClosed("the device is closed")
+        if len(self._threads) <= self._count:
+            self._start()
+        if loop is None or loop is not this_thread.waker or not loop.gather(self._hand_over):
+            at_end_of_step(self._hand_over)
+        self._staged[launch.address] = launch
+
+    def withdraw(self, launch: Queued) -> bool:
+        """Cancel `launch`, and say whether it is over. Safe to repeat."""
+        if launch.args[_QUEUED] and launch.address in self._running:
+            self.cancel(launch)
+            return False
+        self._staged.pop(launch.address, None)
+        self._running.pop(launch.address, None)
+        return True
+
+    def cancel(self, launch: Queued) -> bool:
+        """Start no more workgroups of `launch`, and say whether one is still running."""
+        if self._pool is None or launch.address not in self._running:
+            return False
+        return bool(self.bridge.cancel(self._pool.address, launch.address))
+
+    def _hand_over(self) -> None:
+        self._running.update(self._staged)
+        following = 0
+        for launch in reversed(self._staged.values()):
+            if not launch.args[_QUEUED]:
+                launch.args[_NEXT], following = following, launch.address
+        if following and self._pool is not None:
+            self.bridge.submit(self._pool.address, following)
+        self._staged.clear()
+
+    def _start(self) -> None:
+        """Start the threads that are missing. One lane is enough to make progress."""
+        if (pool := self._pool) is None:
+            pool = Block(8 * (Pool.READING + 8 * self._count))
+            pool.bytes.fill(0)
+            words = pool.bytes.view("i8")
+            words[Pool.LOG], words[Pool.LANES] = LOG_ADDRESS.buffer_info()[0], self._count
+            words[Pool.SHARES] = min(self._count, MAX_SHARES)
+            self.bridge.open(pool.address)
+            self._pool = pool
+        for number in (-1, 0):
+            self._start_one(pool, number)
+        with contextlib.suppress(Overloaded, MemoryError):
+            for number in range(1, self._count):
+                self._start_one(pool, number)
+
+    def _start_one(self, pool: Block, number: int) -> None:
+        if number not in self._threads:
+            # The scratch memory comes first, so that a thread which has started cannot fail.
+            scratch = None if number < 0 else Block(SCRATCH_BYTES)
+            name = "retire" if number < 0 else str(number)
+            self._threads[number] = start_thread(name, partial(self._work, pool, number, scratch))
+
+    def _work(self, pool: Block, number: int, scratch: Block | None) -> None:
+        # If whoever started this thread was interrupted, another will take its place.
+        if step(self._threads.get, number) is not threading.current_thread():
+            return
+        if scratch is not None:
+            self.bridge.lane(pool.address, scratch.address, number)
+            return
+        while latest := self.bridge.collect(pool.address):
+            step(self._retire, latest)
+
+    def _retire(self, address: int) -> None:
+        finished = []
+        while address:
+            finished.append(self._running[address])
+            address = finished[-1].args[_NEXT]
+        for launch in reversed(finished):
+            launch.finish()
+            del self._running[launch.address]
+
+    def close(self) -> list[threading.Thread]:
+        self._closed = True
+        self._hand_over()
+        if self._pool is not None:
+            self.bridge.stop(self._pool.address)
+        return list(self._threads.values())

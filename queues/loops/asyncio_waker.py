@@ -1,0 +1,89 @@
+"""The waker of an asyncio or uvloop loop."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, Generator
+from types import coroutine
+from typing import Any
+
+from ...errors import Cancelled
+from ...internals import StandInFuture, current_task, running_loop
+from ..timeline.steps import Action
+from .wakers import Outcome, Sleeper, Waker
+
+
+class _Sleeper(StandInFuture):
+    __slots__ = ("waker",)
+
+    waker: Waker
+
+    def wake(self, error: BaseException | None = None) -> None:
+        self.waker.post(self._resume_if_open)
+
+    def _resume_if_open(self) -> None:
+        if not self.waker.closed:
+            self.resume()
+
+
+class AsyncioWaker(Waker):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._loop = loop
+
+    def call_soon(self, action: Action) -> None:
+        if running_loop() is self._loop:
+            self._loop.call_soon(action)
+        else:
+            self._loop.call_soon_threadsafe(action)
+
+    def is_running(self) -> bool:
+        return self._loop.is_running()
+
+    def has_ended(self) -> bool:
+        return self._loop.is_closed()
+
+    def sleeper(self) -> Sleeper:
+        sleeper = _Sleeper(self._loop)
+        sleeper.waker = self
+        return sleeper
+
+    @coroutine
+    def checkpoint(self) -> Generator[None, None, None]:
+        yield
+
+    async def pause_until(self, is_over: Callable[[], bool], interval: float) -> None:
+        cancelled = None
+        while not is_over():
+            try:
+                await asyncio.sleep(interval)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled is not None:
+            raise cancelled
+
+    def task_name(self) -> str:
+        task = current_task(self._loop)
+        return "" if task is None else task.get_name()
+
+    def spawn(
+        self, start: Callable[[], Awaitable[Any]], context: contextvars.Context, done: Outcome
+    ) -> Action:
+        async def run() -> tuple[Any, BaseException | None]:
+            try:
+                return await start(), None
+            except (asyncio.CancelledError, GeneratorExit):
+                raise
+            except BaseException as error:
+                return None, error
+
+        def report(task: asyncio.Task[tuple[Any, BaseException | None]]) -> None:
+            if task.cancelled():
+                done(None, Cancelled("the task of an async host call was cancelled"))
+            elif (error := task.exception()) is not None:
+                done(None, error)
+            else:
+                done(*task.result())
+
+        task = self._loop.create_task(run(), context=context)
+        task.add_done_callback(report)
+        return task.cancel

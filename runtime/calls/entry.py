@@ -1,0 +1,106 @@
+"""A public function of a module, with its plans."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...kernels.backend import Backend
+from ...queues.pending import Pending
+from ...scheduler.ir.program import Function, Program, walk
+from ..vm.footprint import footprint
+from ..vm.translate import Frames
+from .conversion import HostInput
+from .plans import Interpretation, Plan, rehearse
+from .signature import Signature
+
+MAX_PLANS = 256
+"""For how many sets of shapes one function keeps a plan."""
+
+
+def variables_of(function: Function) -> tuple[str, ...]:
+    ops = walk(function.body)
+    return tuple({op.attrs["name"]: None for op in ops if op.name.startswith("global.")})
+
+
+class Entry:
+    """Safe from any thread: two that race for one plan each make their own."""
+
+    def __init__(
+        self,
+        source: Function,
+        program: Program,
+        routine: Callable[..., Frames],
+        backend: Backend,
+        groups: Sequence[int],
+    ) -> None:
+        """`program` is the scheduled one, and `groups` are those of the function's variables."""
+        self.name = source.name
+        self.signature = Signature(source)
+        self.groups = groups
+        function = program.functions[source.name]
+        self.variables = variables_of(function)
+        reachable = (function, *program.of_kind("private"))
+        ops = (op for each in reachable for op in walk(each.body))
+        self.has_host_calls = any(op.name == "queue.host_call" for op in ops)
+        self.plans: dict[object, Plan] = {}
+        """By the sizes of a call, and by the layouts of arrays that are known to need no checks."""
+        self._program, self._routine, self._backend = program, routine, backend
+
+    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None]:
+        """Check a call's inputs. Gives them in order, with the plan if they are usable as they are.
+
+        Without a plan, each has been through `Signature.accept`, or is a `Pending`.
+        """
+        is_arranged = not args or type(args[0]) is not np.ndarray
+        if is_arranged:
+            args = self.signature.arrange(args)
+        key: tuple[object, ...] | None = (None,)
+        for item in args:
+            if type(item) is not np.ndarray:
+                key = None
+                break
+            key += (item.shape, item.strides, item.dtype)  # type: ignore[operator]
+        if (plan := self.plans.get(key)) is not None:
+            return args, plan
+
+        signature, allocator = self.signature, self._backend.allocator
+        if not is_arranged:
+            args = signature.arrange(args)
+        inputs, are_usable = [], True
+        shapes: list[Any] = []
+        for position, item in enumerate(args):
+            if type(item) is Pending:
+                shapes.append(None)
+                are_usable = False
+            else:
+                given, item = item, signature.accept(position, item, allocator)
+                shapes.append(item.shape)
+                are_usable = are_usable and type(item) is not HostInput
+                key = key if item is given else None
+            inputs.append(item)
+        sizes = signature.measure(shapes)
+        if not are_usable:
+            return inputs, None
+        plan = self.plan(sizes, shapes)
+        if key is not None:
+            self.plans[key] = plan
+        return inputs, plan
+
+    def plan(self, sizes: tuple[int, ...], shapes: Sequence[Any]) -> Plan:
+        """`shapes` are those of the inputs, which `sizes` have been measured from."""
+        if len(self.plans) >= 2 * MAX_PLANS:
+            self.plans = {}
+        if (plan := self.plans.get(sizes)) is None:
+            signature = self.signature
+            plan = rehearse(
+                self._backend, self._routine, len(shapes), sizes, signature.output_dtypes
+            )
+            if plan is None:
+                claim = footprint(self._program, self._program.functions[self.name], sizes)
+                pairs = zip(shapes, signature.inputs.values(), strict=True)
+                nbytes = [math.prod(shape) * spec.dtype.itemsize for shape, spec in pairs]
+                plan = Interpretation(self._routine, sizes, nbytes, claim)
+            self.plans[sizes] = plan
+        return plan

@@ -1,0 +1,230 @@
+"""Plans: all that can be worked out about a call from the sizes of its inputs alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from ...errors import Error
+from ...frontends.numpy_api.helpers import HostFunction
+from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording
+from ...queues.memory.allocator import Memory
+from ...queues.memory.budget import Account, Holding
+from ...queues.memory.storage import Storage
+from ...queues.operation import Operation
+from ...queues.ops.execution import Executor
+from ...queues.timeline.base import Points
+from ...scheduler.ir.program import BYTE, DType
+from ..vm.translate import Frames, Shapes, Types
+from .invocation import Caller, Invocation
+from .transaction import Transaction
+
+
+class Plan:
+    claim: int
+    """The most memory that the call holds at once, beside copies of its inputs."""
+    upfront = 0
+    """How much of that it takes before it starts."""
+    holding = Holding.PARTIAL
+    is_small = False
+    """Whether it ends in the step that starts it, and so only borrows its memory."""
+    nested = 0
+    """The largest claim that a call made from one of its host calls has had."""
+
+    def start(
+        self,
+        call: Operation,
+        inputs: Sequence[Memory],
+        transaction: Transaction | None,
+        account: Account | None,
+        caller: Caller | None,
+    ) -> Executor:
+        """In a step. By the time that the executor succeeds, `call.result` is the memories and the
+        shapes of the outputs, and `transaction` has its stores.
+        """
+        raise NotImplementedError
+
+
+class Interpretation(Plan):
+    """The VM runs the function."""
+
+    def __init__(
+        self,
+        routine: Callable[..., Frames],
+        sizes: Sequence[int],
+        nbytes: Sequence[int],
+        claim: int,
+    ) -> None:
+        """`nbytes` are those of the inputs."""
+        self.claim = claim
+        self._routine, self._sizes, self._nbytes = routine, sizes, nbytes
+
+    def start(
+        self,
+        call: Operation,
+        inputs: Sequence[Memory],
+        transaction: Transaction | None,
+        account: Account | None,
+        caller: Caller | None,
+    ) -> Executor:
+        assert account is not None
+        invocation = Invocation(call, account, transaction, caller)
+        tensors = [Storage(n, None, each) for n, each in zip(self._nbytes, inputs, strict=True)]
+        invocation.begin(self._routine, tensors, self._sizes)
+        return invocation
+
+
+class Replay(Plan):
+    """The function is one submission, so what the VM would do has been worked out once for all.
+
+    A call lists its memories: the inputs, the outputs, what is the same for every call, the state,
+    other results, and slabs. The submission's bindings are picked from that list.
+    """
+
+    holding = Holding.FINAL
+
+    def __init__(
+        self,
+        backend: Backend,
+        rehearsal: Rehearsal,
+        inputs: Sequence[Storage],
+        outputs: Sequence[Storage],
+        shapes: Shapes,
+        dtypes: Sequence[DType],
+    ) -> None:
+        recording, sizes, bindings, overwrites = rehearsal.submissions[0]
+        self._submission = recording.prepare(sizes)
+        self.claim = self.upfront = sum(tensor.nbytes for tensor in rehearsal.allocated)
+        slabs = [tensor for tensor in rehearsal.allocated if tensor.pool is not None]
+        self.is_small = self._submission.is_small and self.claim <= SMALL_BYTES and len(slabs) <= 1
+        fixed = {tensor: tensor.memory for tensor in bindings if tensor.memory is not None}
+        if self.is_small:
+            fixed.update(dict.fromkeys(slabs, backend.small_slab))
+            slabs = []
+        others = [t for t in rehearsal.allocated if t.pool is None and t not in outputs]
+        listed = [*inputs, *outputs, *fixed, *rehearsal.loaded.values(), *others, *slabs]
+        places = {tensor: place for place, tensor in enumerate(listed)}
+
+        self._allocate = backend.allocator.allocate
+        self._outputs, self._shapes = list(zip(shapes, dtypes, strict=True)), shapes
+        self._fixed = list(fixed.values())
+        self._loaded = list(rehearsal.loaded)
+        self._others = [(tensor.nbytes,) for tensor in others]
+        self._slabs = [tensor.nbytes for tensor in slabs]
+        self._pick = _picker([places[tensor] for tensor in bindings])
+        self._stores = [(name, places[tensor]) for name, tensor in rehearsal.stored.items()]
+        state = rehearsal.loaded.values()
+        self._overwrites = [each for each in overwrites if bindings[each.target] in state]
+
+    def start(
+        self,
+        call: Operation,
+        inputs: Sequence[Memory],
+        transaction: Transaction | None,
+        account: Account | None,
+        caller: Caller | None,
+    ) -> Executor:
+        allocate, outputs = self._allocate, []
+        for shape, dtype in self._outputs:
+            outputs.append(allocate(shape, dtype))
+        call.result = outputs, self._shapes
+        memories = [*inputs, *outputs, *self._fixed]
+        if transaction is not None:
+            memories += map(transaction.instance.memories.__getitem__, self._loaded)
+        for shape in self._others:
+            memories.append(allocate(shape, BYTE))
+        if account is not None:
+            memories += call.ledger.budget.lend_blocks(account, self._slabs)
+        bindings = self._pick(memories)
+        executor = self._submission.executor(bindings)
+        if transaction is not None:
+            transaction.stores = [(name, memories[place]) for name, place in self._stores]
+            if self._overwrites:
+                transaction.log().add(executor, self._overwrites, bindings)
+        return executor
+
+
+def _picker(places: Sequence[int]) -> Callable[[list[Memory]], Sequence[Memory]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda memories: [memories[place] for place in places]
+
+
+class _NeedsTheVm(Exception):
+    pass
+
+
+class Rehearsal:
+    """A `Machine` that runs nothing, and notes what a routine asks for. Every fence is reached."""
+
+    def __init__(self) -> None:
+        self.allocated: list[Storage] = []
+        self.loaded: dict[str, Storage] = {}
+        self.stored: dict[str, Storage] = {}
+        self.submissions: list[
+            tuple[Recording, Sequence[int], Sequence[Storage], Sequence[Overwrite]]
+        ] = []
+
+    def hold(self, *tensors: Storage | None) -> None:
+        """Everything lasts as long as the one submission does."""
+
+    release = hold
+
+    def alloca(self, nbytes: Sequence[int], pooled: Sequence[bool], wait: Points) -> Sequence[Any]:
+        tensors = [Storage(size, 0 if reused else None) for size, reused in zip(nbytes, pooled)]  # noqa: B905
+        self.allocated += tensors
+        return (*tensors, ())
+
+    def execute(
+        self,
+        recording: Recording,
+        sizes: Sequence[int],
+        tensors: Sequence[Storage],
+        wait: Points,
+        overwrites: Sequence[Overwrite],
+    ) -> Points:
+        if self.submissions:
+            raise _NeedsTheVm
+        self.submissions.append((recording, sizes, tensors, overwrites))
+        return ()
+
+    def load(self, name: str) -> Storage:
+        return self.loaded.setdefault(name, Storage(0))
+
+    def store(self, name: str, tensor: Storage) -> None:
+        self.stored[name] = tensor
+
+    def host_call(
+        self, fn: HostFunction, tensors: Sequence[Storage], wait: Points, takes: Types, gives: Types
+    ) -> NoReturn:
+        raise _NeedsTheVm
+
+    def item(self, tensor: Storage, dtype: str) -> NoReturn:
+        raise _NeedsTheVm
+
+    def pace(self) -> NoReturn:
+        raise _NeedsTheVm
+
+
+def rehearse(
+    backend: Backend,
+    routine: Callable[..., Frames],
+    count: int,
+    sizes: Sequence[int],
+    dtypes: Sequence[DType],
+) -> Replay | None:
+    """The replay of a routine of `count` inputs, if it has one for these sizes."""
+    rehearsal, inputs = Rehearsal(), [Storage(0) for _ in range(count)]
+    try:
+        try:
+            routine(rehearsal, *inputs, *sizes).send(None)
+        except StopIteration as stop:
+            outputs, shapes = stop.value
+        fresh = {tensor for tensor in rehearsal.allocated if tensor.pool is None}
+        are_own = len(fresh.intersection(outputs)) == len(outputs)
+        if not rehearsal.submissions or not are_own:
+            return None
+        return Replay(backend, rehearsal, inputs, outputs, shapes, dtypes)
+    except (_NeedsTheVm, Error):  # An error is the call's own, which the VM will raise in its turn.
+        return None

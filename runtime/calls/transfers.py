@@ -1,0 +1,109 @@
+"""The copies that a call makes between the host and its device, as executors."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...queues.memory.allocator import Allocator, Memory, bytes_of
+from ...queues.operation import DeviceLedger, Operation
+from ...queues.ops.execution import Executor
+from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
+from ...scheduler.ir.program import Array
+from .conversion import HostInput, convert_into, is_usable, room_for
+
+AT_ONCE_BYTES = 256 << 10
+"""Copying this much takes no longer than handing it to a lane."""
+CHUNK_BYTES = 2 << 20
+"""Larger copies run as workgroups of about this size, so that they can be cancelled."""
+
+
+class _AtOnce:
+    """Does all of its work in the step that starts it."""
+
+    progress = -1
+
+    def __init__(self, waves: Waves) -> None:
+        self._waves = waves
+
+    def proceed(self, operation: Operation) -> bool:
+        for wave in self._waves:
+            for dispatch in wave:
+                for index in range(dispatch.workgroups):
+                    dispatch.run(index)
+        return True
+
+    def stop(self) -> bool:
+        return True
+
+    def is_reading(self) -> bool:
+        return False
+
+    def orphan(self) -> None:
+        """It has no threads to lose."""
+
+
+def _executor(ledger: DeviceLedger, waves: Waves, nbytes: int) -> Executor:
+    if nbytes <= AT_ONCE_BYTES:
+        return _AtOnce(waves)
+    return PythonExecutor(waves, ledger.lanes.service)
+
+
+def _once(action: Callable[[], object]) -> Dispatch:
+    return Dispatch("", 1, lambda index: action())
+
+
+def copy_inputs(ledger: DeviceLedger, inputs: list[Any], nbytes: int) -> Executor:
+    """Replaces each `HostInput` in `inputs` by memory on the device."""
+    allocator = ledger.budget.allocator
+
+    def waves() -> Waves:
+        for position, item in enumerate(inputs):
+            if type(item) is HostInput:
+                yield [_once(item.array)]
+                array = target = item.array()
+                if allocator.shares_host_memory or not is_usable(array, item.dtype):
+                    target = room_for(item.name, item.shape, item.dtype)
+                    chunks = list(_chunks(item.shape, CHUNK_BYTES // item.dtype.itemsize))
+                    convert = partial(_convert_chunk, item.name, array, target, chunks)
+                    yield [Dispatch("", len(chunks), convert)]
+                yield [_once(partial(_upload, allocator, target, inputs, position))]
+
+    return _executor(ledger, waves(), nbytes)
+
+
+def _chunks(shape: Sequence[int], most: int) -> Iterator[tuple[Any, ...]]:
+    """Subscripts that cover an array in pieces of at most `most` elements."""
+    if math.prod(shape) <= most:
+        yield (...,)
+    elif (rows := most // math.prod(shape[1:])) > 0:
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in _chunks(shape[1:], most))
+
+
+def _convert_chunk(name: str, array: Array, target: Array, chunks: list[Any], index: int) -> None:
+    convert_into(name, array[chunks[index]], target[chunks[index]])
+
+
+def _upload(allocator: Allocator, array: Array, inputs: list[Any], position: int) -> None:
+    inputs[position] = allocator.upload(array)
+
+
+def copy_arguments(
+    ledger: DeviceLedger, memories: Sequence[Memory], types: Sequence[Any], into: list[Array]
+) -> Executor:
+    """Adds to `into` a host array for each memory, of the shape and dtype given for it."""
+    into += [np.empty(shape, dtype) for shape, dtype in types]
+
+    def read(memory: Memory, flat: Array, index: int) -> None:
+        start = index * CHUNK_BYTES
+        ledger.budget.allocator.read(memory, start, flat[start : start + CHUNK_BYTES])
+
+    wave = [
+        Dispatch("", -(-array.nbytes // CHUNK_BYTES), partial(read, memory, bytes_of(array)))
+        for memory, array in zip(memories, into, strict=True)
+    ]
+    return _executor(ledger, iter([wave]), sum(array.nbytes for array in into))
