@@ -187,8 +187,8 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    x: Any = lift(a) if axis is not None else lift(a).reshape(-1)
-    return np.take_along_axis(x, argsort(x, axis or 0), axis or 0)  # type: ignore[arg-type]
+    x = lift(a) if axis is not None else lift(a).reshape(-1)
+    return Tracer(emit("sort", [x.value], axis=axis_of(axis or 0, x.ndim)))
 
 
 # A sorted array is partitioned at every position.

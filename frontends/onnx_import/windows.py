@@ -8,6 +8,7 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.program import Value
 from ..capture.builder import emit, require
 from ..capture.tracer import Tracer, as_size
 from .node import Node
@@ -82,11 +83,33 @@ def channels_first(x: Any) -> Any:
     return np.moveaxis(x, -1, 1)
 
 
+def _require_room(each: Sliding) -> None:
+    require(each.count - 1, ">=", f"a window of {each.reach} does not fit in ", each.size)
+
+
+def slide(
+    name: str, operands: Sequence[Value], axes: Sequence[Sliding], channels: Dim, **attrs: Any
+) -> Any:
+    """A convolution or a pool over (batch, *sizes, channels)."""
+    for each in axes:
+        _require_room(each)
+    result = emit(
+        name,
+        operands,
+        (operands[0].shape[0], *(each.count for each in axes), channels),
+        steps=tuple(each.step for each in axes),
+        dilations=tuple(each.dilation for each in axes),
+        before=tuple(each.before for each in axes),
+        **attrs,
+    )
+    return Tracer(result)
+
+
 def windows(x: Any, axes: Sequence[Sliding], filling: Any = 0) -> Any:
     """A view of (batch, *sizes, channels) as (batch, *counts, *lengths, channels)."""
     widths = []
     for each in axes:
-        require(each.count - 1, ">=", f"a window of {each.reach} does not fit in ", each.size)
+        _require_room(each)
         needed = (each.count - 1) * each.step + each.reach - each.before - each.size
         after = dims.maximum(needed, 0) if each.rounds_up else each.after
         widths.append((as_size(each.before), as_size(after)))

@@ -148,6 +148,11 @@ class Register:
     def element(self, number: int) -> Register:
         return self.code.emit(self.kind, 0, f"extractelement {self}, i32 {number}")
 
+    def bits(self) -> Register:
+        """A vector of up to 64 truths as one integer."""
+        kind = f"i{self.vector_width}"
+        return self.code.emit(kind, 0, f"bitcast {self} to {kind}").convert("zext", "i64")
+
     def select(self, yes: Operand, no: Operand) -> Register:
         code = self.code
         left, right = code.match(yes, no)
@@ -320,16 +325,21 @@ class Code:
         return self.constant(0)
 
     @contextmanager
-    def function(self, name: str, count: int, inline: bool = True) -> Iterator[list[Register]]:
+    def function(
+        self, name: str, count: int, inline: bool = True, cold: bool = False
+    ) -> Iterator[list[Register]]:
         """Define a function from `count` i64 values to one, which is 0 unless `give` is used."""
         parameters = [Register(self, self._fresh("%p"), "i64") for _ in range(count)]
         outer, self._entry = self._entry, []
         with self.into([]) as body:
             yield parameters
-        flags = "#0" if inline else "noinline #0"
+        flags = "cold noinline #0" if cold else "#0" if inline else "noinline #0"
         head = f"define i64 @{name}({', '.join(map(str, parameters))}) {flags}"
         self._functions[name] = "\n".join([head + " {", *self._entry, *body, "ret i64 0", "}"])
         self._entry = outer
+
+    def defines(self, name: str) -> bool:
+        return name in self._functions
 
     def give(self, value: Operand) -> None:
         """Return `value` from the function."""
@@ -372,6 +382,16 @@ class Code:
             leave_if(position >= stop)
             yield position
             counter.set(position.binary("add nsw", step))
+
+    @contextmanager
+    def each_bit(self, bits: Register) -> Iterator[Register]:
+        """Loop over the numbers of the bits that are set."""
+        left = self.variable(bits)
+        with self.repeat() as leave_if:
+            word = left.get()
+            leave_if(word.equals(0))
+            left.set(word & (word - 1))
+            yield self.call("llvm.cttz.i64", "i64", word, self.constant(1, "i1"))
 
     @contextmanager
     def follow(self, first: Register, link: int) -> Iterator[Register]:

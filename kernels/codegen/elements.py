@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.elementwise import ELEMENTWISE, identity
+from ...scheduler.ir.elementwise import ELEMENTWISE
 from ...scheduler.ir.indexing import (
     Index,
-    is_horizontal,
-    last_long_axis,
     linearize,
     operand_indices,
     symbols_in,
@@ -24,7 +21,11 @@ from ...scheduler.ir.program import Function, Op, Value
 from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
 from .launch_args import Argument, LaunchArgs, Status
+from .reductions import write_reduction
 from .scopes import Guard, Scopes
+
+STREAMED_BYTES = 256 << 10
+"""An operand that is surely smaller than this is not fetched ahead."""
 
 Source = Callable[[Index], Register | None]
 
@@ -56,9 +57,12 @@ class Elements(Scopes):
         bases: Sequence[Register],
         sizes: Sequence[Register],
     ) -> None:
-        super().__init__(code, context.scratch)
+        super().__init__(code, context.scratch, vector_width)
         self.context = context
-        self.vector_width = vector_width
+        self.streams = False
+        """Whether large operands are read from start to end, and are worth fetching ahead."""
+        self.pieces: dict[Op, int] = {}
+        """For some concats, the piece that the loop which is being written stays within."""
         self.sources: dict[Value, Source] = {}
         """Values that a kernel has put in memory itself. A source may decline by giving None."""
         self.on_reduce: dict[Op, Callable[[Index, Register], None]] = {}
@@ -77,9 +81,10 @@ class Elements(Scopes):
             if value in self.sources and (found := self.sources[value](index)) is not None:
                 return found
             if value.op is None:
-                return self.load(
-                    self.bases[value], linearize(index, value.shape), value.dtype, guard
-                )
+                small = dims.nonnegative(STREAMED_BYTES - value.tensor.nbytes)
+                streamed = value.tensor.size if self.streams and not small else 0
+                offset = linearize(index, value.shape)
+                return self.load(self.bases[value], offset, value.dtype, guard, streamed)
             return LOWERINGS[value.op.name](self, value.op, index, guard)
 
         return self.once((value, index, guard), symbols_in((*index, *guard)), write)
@@ -153,78 +158,53 @@ class Elements(Scopes):
                 )
                 launch[LaunchArgs.FAULT_INDEX], launch[LaunchArgs.FAULT_SIZE] = given, bound
 
-    def _operands(self, op: Op, index: Index, guard: Guard) -> list[Register]:
-        return [self.element(operand, index, guard) for operand in op.operands]
-
-    def _gather(self, op: Op, index: Index, guard: Guard) -> Register:
+    def gather(self, op: Op, index: Index, guard: Guard) -> Register:
         return self.element(op.operands[0], *self._positions(op, index, guard))
 
-    def _concat(self, op: Op, index: Index, guard: Guard) -> Register:
-        axis = op.attrs["axis"]
-        result: Register | None = None
-        for number, (piece, at) in enumerate(operand_indices(op, index, "")):
-            begun = (at[axis],) * (number > 0)
-            unfinished = (piece.shape[axis] - 1 - at[axis],) * (number < len(op.operands) - 1)
-            value = self.element(piece, at, (*guard, *begun, *unfinished))
-            result = value if result is None else (self.number(at[axis]) >= 0).select(value, result)
-        assert result is not None
-        return result
+    def concat(self, op: Op, index: Index, guard: Guard) -> Register:
+        """A piece is read in a branch of its own, so that no address outside it is ever used."""
+        code, axis = self.code, op.attrs["axis"]
+        pieces = list(operand_indices(op, index, ""))
+        if op in self.pieces:
+            return self.element(*pieces[self.pieces[op]], guard)
+        vector = self.vector_of(symbols_in((*index, *guard)))
+        width = vector.vector_width if vector else 0
+        result = code.variable(code.constant(0, kind_of(op.result.dtype), width))
+        for piece, at in pieces:
+            position, size = at[axis], piece.shape[axis]
+            bounds = position, size - 1 - position
+            if any(isinstance(bound, int) and bound < 0 for bound in bounds):
+                continue
+            across = self.vector_of(dims.symbols(position))
+            inside = self.allowed(bounds, across)
+            if inside is None:
+                result.set(self.element(piece, at, guard))
+                continue
+            with code.when(any_true(inside)), self.nested():
+                if across is None:
+                    within = self.bind(self.number(position), size)
+                    result.set(self.element(piece, (*at[:axis], within, *at[axis + 1 :]), guard))
+                else:
+                    value = self.element(piece, at, (*guard, *bounds, self.pin()))
+                    result.set(inside.select(value, result.get()))
+        return result.get()
 
-    def _reduce(self, op: Op, index: Index, guard: Guard) -> Register:
-        (source,) = op.operands
-        combine, dtype, shape = op.attrs["combine"], source.dtype, source.shape
-        outer = self.vector_of(symbols_in((*index, *guard)))
-        along = last_long_axis(shape) if outer is None and is_horizontal(op) else None
-        vector_width = outer.vector_width if outer else 0 if along is None else self.vector_width
-        neutral = self.code.constant(identity(combine, dtype).item(), kind_of(dtype), vector_width)
-        total = self.code.variable(neutral)
-        # Apart from the search for a NaN, an extreme is one instruction that waits for little.
-        apart = dtype.kind == "f" and combine in ("maximum", "minimum")
-        spoilt = self.code.variable(neutral.like(0))
-        at = list(index)
-
-        def take_in() -> None:
-            value = self.element(source, tuple(at), guard)
+    def reduce(self, op: Op, index: Index, guard: Guard) -> Register:
+        def term(at: Index) -> Register:
+            value = self.element(op.operands[0], at, guard)
             if op in self.on_reduce:
-                self.on_reduce[op](tuple(at), value)
-            vector = None if along is None else self.vector_of(dims.symbols(at[along]))
-            if vector is not None and vector.mask is not None:
-                value = vector.mask.select(value, neutral)
-            best, value = self.code.match(total.get(), value)
-            if apart:
-                total.set(
-                    (value > best if combine == "maximum" else value < best).select(value, best)
-                )
-                spoilt.set(value.differs(value).select(value, spoilt.get()))
-            else:
-                total.set(apply(combine, dtype, [best, value]))
+                self.on_reduce[op](at, value)
+            return value
 
-        with ExitStack() as loops:
-            for axis in op.attrs["axes"]:
-                if axis != along and shape[axis] != 1:
-                    at[axis] = loops.enter_context(
-                        self.loop(0, self.number(shape[axis]), shape[axis])
-                    )
-            if along is None:
-                take_in()
-            else:
-                length = shape[along]
-                whole = dims.divide_exactly(length, vector_width) is not None
-                for at[along] in self.vector_loop(
-                    0, self.number(length), length, vector_width, whole
-                ):
-                    take_in()
-        result, found = total.get(), spoilt.get()
-        result = found.differs(found).select(found, result) if apart else result
-        while along is not None and result.vector_width > 1:
-            half = result.vector_width // 2
-            halves = [result.shuffle(result, range(start, start + half)) for start in (0, half)]
-            result = apply(combine, dtype, halves)
-        return result if along is None else result.element(0)
+        return write_reduction(self, op, index, self.vector_of(symbols_in((*index, *guard))), term)
+
+
+def _operands(elements: Elements, op: Op, index: Index, guard: Guard) -> list[Register]:
+    return [elements.element(operand, index, guard) for operand in op.operands]
 
 
 def _elementwise(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
-    return apply(op.name, op.operands[0].dtype, elements._operands(op, index, guard))
+    return apply(op.name, op.operands[0].dtype, _operands(elements, op, index, guard))
 
 
 def _cast(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
@@ -233,7 +213,7 @@ def _cast(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
 
 
 def _where(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
-    condition, yes, no = elements._operands(op, index, guard)
+    condition, yes, no = _operands(elements, op, index, guard)
     return condition.select(yes, no)
 
 
@@ -250,7 +230,7 @@ LOWERINGS: dict[str, Callable[[Elements, Op, Index, Guard], Register]] = {
     "empty": _filled,
     "size": lambda elements, op, index, guard: elements.number(op.attrs["value"]),
     "iota": lambda elements, op, index, guard: elements.number(index[0]),
-    "concat": Elements._concat,
-    "gather": Elements._gather,
-    "reduce": Elements._reduce,
+    "concat": Elements.concat,
+    "gather": Elements.gather,
+    "reduce": Elements.reduce,
 }

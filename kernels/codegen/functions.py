@@ -69,6 +69,13 @@ def exp(x: Register) -> Register:
     return vanishes.select(0.0, result)
 
 
+def exp_of_negative(x: Register) -> Register:
+    """A shorter `exp` for a softmax. `x` is at most 0, and a subnormal result becomes 0."""
+    small, exponent = _exp_parts(x)
+    scale = _power_of_two(exponent)
+    return (x < -87.0).select(0.0, scale.intrinsic("fmuladd", small, scale))
+
+
 def expm1(x: Register) -> Register:
     small, exponent = _exp_parts(_at_most((x < -20.0).select(-20.0, x), 89.0))
     # The largest results need 2**128, which no float32 is.

@@ -66,7 +66,11 @@ class Dispatch(IntEnum):
 class Argument(IntEnum):
     FIRST_CHECK = 0
     PACKED = 1
-    BINDINGS = 2
+    PACKED_END = 2
+    ZEROS = 3
+    """For a convolution, the address of one pixel of padding."""
+    PHASE = 4
+    BINDINGS = 5
     """Three words each: two launch slots and a number, whose sum is its address. Then a launch slot
     for each size."""
 

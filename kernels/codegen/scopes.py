@@ -6,6 +6,7 @@ into the innermost of their loops, once. At most one of those loops takes a vect
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,16 +14,21 @@ from itertools import count
 from typing import NamedTuple, TypeVar
 
 from ...scheduler.ir import dims
-from ...scheduler.ir.dims import Apply, Atom, Dim, Expr, Symbol
-from ...scheduler.ir.indexing import symbols_in
+from ...scheduler.ir.dims import Apply, Atom, Dim, Expr, Shape, Symbol
+from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols_in
 from ...scheduler.ir.program import DType
 from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
 
 T = TypeVar("T")
 
+CACHE_LINE = 64
+PAGE = 4096
+READ_AHEAD = 2048
+"""A CPU's own prefetcher stops at the end of each page."""
+
 Guard = tuple[Dim, ...]
-"""An access happens only where none of these is negative."""
+"""An access happens only where none of these is negative, and within their symbols' scopes."""
 
 
 @dataclass(eq=False)
@@ -39,6 +45,26 @@ class Vector(NamedTuple):
     mask: Register | None
 
 
+class Extent(NamedTuple):
+    """What is known of the length of a range that is not empty."""
+
+    least: int
+    most: int | None
+    multiple: int
+
+    @classmethod
+    def of(cls, total: Dim, block: Dim | None = None, step: int = 1) -> Extent:
+        """For all of `total`, or a `block` of it. A block that varies is a multiple of `step`."""
+        if block is None or dims.nonnegative(block - total):
+            block, step = total, 0
+        if isinstance(total, int) and isinstance(block, int):
+            last = total % max(block, 1) or block
+            return cls(last, block, math.gcd(last, block))
+        step = block if isinstance(block, int) else step
+        multiple = math.gcd(step, *(factor for _, factor in dims.terms(total)))
+        return cls(multiple, total if isinstance(total, int) else None, multiple)
+
+
 class _Binding(NamedTuple):
     scope: Scope
     value: Register
@@ -47,11 +73,10 @@ class _Binding(NamedTuple):
 
 
 class Scopes:
-    def __init__(self, code: Code, scratch: Register) -> None:
+    def __init__(self, code: Code, scratch: Register, vector_width: int) -> None:
         self.code = code
         self.scratch = scratch
-        self.read_ahead = 0
-        """If not 0, a load of a vector also fetches what lies this many bytes further on."""
+        self.vector_width = vector_width
         self._root = self._current = Scope(code.lines, 0)
         self._bindings: dict[Symbol, _Binding] = {}
         self._numbers = count()
@@ -68,6 +93,10 @@ class Scopes:
         name = name or Symbol(f"#{next(self._numbers)}", limit)
         self._bindings[name] = _Binding(self._current, value, vector)
         return name.dim
+
+    def pin(self) -> Expr:
+        """A guard that always holds, and keeps what is computed under it in the present scope."""
+        return self.bind(self.code.constant(0))
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -110,6 +139,60 @@ class Scopes:
             with code.when(left > 0), self.nested():
                 mask = code.iota(vector_width, "i32") < left.convert("trunc", "i32")
                 yield self.bind(rest, limit, Vector(vector_width, mask))
+
+    def covering_loop(
+        self,
+        start: Register | int,
+        stop: Register,
+        limit: Dim,
+        extent: Extent,
+        registers: int = 1,
+        size: int = 4,
+    ) -> Iterator[Expr]:
+        """Like `vector_loop`, for code that may run twice on an element.
+
+        The last vector overlaps the one before it, so only a range shorter than a vector needs a
+        mask. A step takes up to so many `registers` of elements of `size` bytes, where
+        that wastes little.
+        """
+        code, width = self.code, self.vector_width * registers
+        width = width * 4 // max(size, 4)
+        while width > self.vector_width and extent.multiple % width and extent.least < 8 * width:
+            width //= 2
+        while extent.most is not None and width > max(extent.most, 1):
+            width //= 2
+        if width == 1 or extent.multiple % width == 0:
+            yield from self.vector_loop(start, stop, limit, 0 if width == 1 else width, whole=True)
+            return
+        length = stop - start
+        end = stop if extent.least >= width else (length >= width).select(stop, start)
+        with code.loop(start, end, width) as first, self.nested():
+            yield self.bind(first.min(stop - width), limit, Vector(width, None))
+        if extent.least < width:
+            with code.when((length > 0) & (length < width)), self.nested():
+                mask = code.iota(width, "i32") < length.convert("trunc", "i32")
+                yield self.bind(code.match(start)[0], limit, Vector(width, mask))
+
+    @contextmanager
+    def each_index(
+        self, start: Register, stop: Register, shape: Shape
+    ) -> Iterator[tuple[Index, Register]]:
+        """Loop over a range of the elements of `shape`, with the index and the number of each.
+
+        The innermost axis has a loop of its own, so that there is no division for each element.
+        """
+        axis = last_long_axis(shape) or 0
+        lines = dims.product(shape[:axis])
+        if lines == 1:
+            with self.loop(start, stop, dims.product(shape)) as flat:
+                yield delinearize(flat, shape), self.number(flat)
+            return
+        length = self.number(shape[axis]).max(1)
+        with self.loop(start // length, (stop + length - 1) // length, lines) as line:
+            before = self.number(line) * length
+            with self.loop((start - before).max(0), (stop - before).min(length), shape[axis]) as at:
+                index = (*delinearize(line, shape[:axis]), *delinearize(at, shape[axis:]))
+                yield index, before + self.number(at)
 
     def once(self, key: Hashable, names: Iterable[Symbol], write: Callable[[], T]) -> T:
         """What `write` gives, written as far out as the symbols `names` allow."""
@@ -167,7 +250,7 @@ class Scopes:
     def allowed(self, guard: Guard, vector: Vector | None) -> Register | None:
         """Which elements may touch memory, or None for all."""
         mask = None if vector is None else vector.mask
-        for dim in guard:
+        for dim in (dim for dim in guard if not dims.nonnegative(dim)):
             holds = self.number(dim) >= 0
             mask = holds if mask is None else mask & holds
         return mask
@@ -193,8 +276,13 @@ class Scopes:
         with self.code.when(~unit):
             scattered()
 
-    def load(self, base: Register, offset: Dim, dtype: DType, guard: Guard = ()) -> Register:
-        """The element `offset` after `base`. Where the guard fails it is any value."""
+    def load(
+        self, base: Register, offset: Dim, dtype: DType, guard: Guard = (), streamed: Dim = 0
+    ) -> Register:
+        """The element `offset` after `base`. Where the guard fails it is any value.
+
+        What lies a little further on is fetched too, up to `streamed` elements after `base`.
+        """
         code, size = self.code, dtype.itemsize
         kind = "i8" if dtype.kind == "b" else kind_of(dtype)
         vector = self.vector_of(symbols_in((offset, *guard)))
@@ -218,11 +306,14 @@ class Scopes:
 
             def contiguous() -> None:
                 address = base + self.number(offset, first_only=True) * size
-                if self.read_ahead:
-                    (address + self.read_ahead).prefetch()
-                result.set(
-                    address.load(kind, vector_width) if mask is None else masked("load", address)
-                )
+                if streamed != 0:
+                    last = base + self.number(streamed - 1) * size
+                    for line in range(0, vector_width * size, CACHE_LINE):
+                        (address + (READ_AHEAD + line)).min(last).prefetch()
+                if mask is None:
+                    result.set(address.load(kind, vector_width))
+                else:
+                    result.set(masked("load", _within_one_page(address, enabled, size)))
 
             def scattered() -> None:
                 result.set(masked("gather", base + self.number(offset) * size))
@@ -262,3 +353,24 @@ class Scopes:
         self._by_stride(
             offset, contiguous, lambda: masked("scatter", base + self.number(offset) * size)
         )
+
+
+def _within_one_page(address: Register, enabled: Register, size: int) -> Register:
+    """The address of the vector at `address`, or of a copy of it if it lies across two pages.
+
+    A masked load never faults. But one that reaches into a page which is not mapped, even with only
+    elements that are masked off, takes hundreds of cycles on most CPUs.
+    """
+    code, count = address.code, enabled.vector_width
+    name = f"copy_enabled_{size}"
+    if not code.defines(name):
+        with (
+            code.function(name, 3, cold=True) as (target, source, bits),
+            code.each_bit(bits) as bit,
+        ):
+            (target + bit * size).store((source + bit * size).load(f"i{8 * size}"))
+    chosen, copy = code.variable(address), code.words(-(-count * size // 8))
+    with code.when((address & (PAGE - 1)) > PAGE - count * size):
+        code.call(name, "i64", copy, address, enabled.bits())
+        chosen.set(copy)
+    return chosen.get()

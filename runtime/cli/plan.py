@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from ...kernels.cpu.passes.titles import title_of
 from ...scheduler.ir import dims
 from ...scheduler.ir.commands import place_of, waves_of
 from ...scheduler.ir.dims import Dim, Symbol
@@ -41,7 +42,7 @@ class Temporary:
 
 @dataclass
 class Region:
-    """One submission. Each wave lists the kernel and the source location of its dispatches."""
+    """One submission. Each wave lists the title and the source location of its dispatches."""
 
     depth: int
     name: str
@@ -107,7 +108,7 @@ class Plan:
         pairs = zip(commands.attrs["sizes"], execute.attrs["sizes"], strict=True)
         sizes = {min(name.symbols): self._number(size, outer) for name, size in pairs}
         waves = waves_of(commands)
-        names = [[(op.attrs["entry"], op.location) for op in wave] for wave in waves]
+        names = [[(title_of(op, self._program), op.location) for op in wave] for wave in waves]
         region = Region(depth, commands.name, names)
         for binding, operand in zip(commands.body.arguments, execute.operands, strict=False):
             if storage_of(operand) in self._slabs:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from . import dims
 from .dims import Dim, Shape, Symbol
-from .ops import VIEWS
+from .ops import CONTRACTIONS, VIEWS
 from .program import Block, Op, Value
 
 Index = tuple[Dim, ...]
@@ -113,6 +113,13 @@ def through_views(value: Value, index: Index) -> tuple[Value, Index]:
     return value, index
 
 
+def reduced_lengths(op: Op) -> dict[int, Dim]:
+    """For each axis of a reduction, how many elements along it go into one result at most."""
+    axes = op.attrs["axes"]
+    whole = [op.operands[0].shape[axis] for axis in axes]
+    return dict(zip(axes, op.attrs.get("chunks", whole), strict=True))
+
+
 def operand_indices(op: Op, index: Index, prefix: str) -> Iterator[tuple[Value, Index]]:
     """Each operand, and where it is read. Variables for what `op` ranges over get `prefix`."""
     operands = op.operands
@@ -138,14 +145,18 @@ def operand_indices(op: Op, index: Index, prefix: str) -> Iterator[tuple[Value, 
         yield from ((operand, index) for operand in operands[1:])
     elif op.name == "reduce":
         fresh = variables(prefix, operands[0].shape)
-        axes = op.attrs["axes"]
-        yield operands[0], tuple(fresh[a] if a in axes else at for a, at in enumerate(index))
-    elif op.name == "matmul":
-        summed = operands[0].shape[len(index) - 1 :]
-        inner = variables(prefix, summed)
-        line = linearize(inner, summed)
-        yield operands[0], (*index[:-1], *inner)
-        yield operands[1], (*index[: len(operands[1].shape) - 2], line, index[-1])
+        source = list(index)
+        for axis, length in reduced_lengths(op).items():
+            source[axis] = index[axis] * length + fresh[axis]
+        yield operands[0], tuple(source)
+    elif op.name in ("matmul", "attention"):
+        (inner,) = variables(prefix, operands[0].shape[-1:])
+        yield operands[0], (*index[:-1], inner)
+        yield operands[1], (*index[: len(operands[1].shape) - 2], inner, index[-1])
+    elif op.name in ("conv", "pool"):
+        yield operands[0], (index[0], *variables(prefix, operands[0].shape)[1:])
+        for weight in operands[1:]:
+            yield weight, (*variables(f"{prefix}w", weight.shape[:-1]), index[-1])
     else:
         yield from ((operand, index) for operand in operands)
 
@@ -164,26 +175,21 @@ def trace_indices(block: Block, roots: Sequence[Value], index: Index) -> dict[Va
 def iteration_space(body: Block) -> tuple[Value, list[int]]:
     """The value that a kernel computes element by element, and its axes in the order stored.
 
-    A matmul makes its result in its own order, so a transpose after it folds into the store.
+    A contraction makes its result in its own order, so a transpose after it folds into the store.
     """
     value = body.ops[-1].operands[1]
     order = list(range(len(value.shape)))
-    if value.op is not None and value.op.name == "transpose" and find(body, "matmul"):
+    if value.op is not None and value.op.name == "transpose" and find(body, *CONTRACTIONS):
         return value.op.operands[0], list(value.op.attrs["axes"])
     return value, order
 
 
-def contiguous_axes(value: Value, count: int) -> int:
-    """How many of the last `count` axes of a view lie in memory as one unbroken run."""
-    index = variables("i", value.shape)
-    base, at = through_views(value, index)
-    offset, expected = linearize(at, base.shape), dims.product(())
-    for found in range(count):
-        name = dims.as_symbol(index[-1 - found])
-        if name is not None and dims.stride_in(offset, name) != expected:
-            return found
-        expected = expected * value.shape[-1 - found]
-    return count
+def stride_of(view: Value, axis: int) -> Dim | None:
+    """How many elements apart in memory the neighbours along an axis are, if that is regular."""
+    index = variables("i", view.shape)
+    base, at = through_views(view, index)
+    name = dims.as_symbol(index[axis])
+    return 1 if name is None else dims.stride_in(linearize(at, base.shape), name)
 
 
 def find(body: Block, *names: str) -> Op | None:

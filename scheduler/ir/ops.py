@@ -1,6 +1,7 @@
 """The table of tensor operations: their shape rules, NumPy meanings, attributes and traits."""
 
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from . import dims
-from .dims import Expr, Symbol
+from .dims import Expr, Shape, Symbol
 from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
-from .program import BOOL, INDEX, Array, Op, TensorType, map_attrs
+from .program import BOOL, INDEX, Array, DType, Op, TensorType, map_attrs
+from .windows import run_conv, run_pool
 
 Attrs = Mapping[str, Any]
 Types = Sequence[TensorType]
 Rule = Callable[[Types, Attrs, TensorType], TensorType]
+
+MAX_POOL = 1024
+"""The most taps in the window of a pool. A reduction serves for larger ones."""
 
 
 class Invalid(Exception):
@@ -257,18 +262,25 @@ def _check_combine(source: TensorType, attrs: Attrs) -> None:
 
 
 def _reduce(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """With `chunks`, each run of that many elements along an axis has a result of its own."""
     (source,) = types
     axes = attrs["axes"]
     _check_combine(source, attrs)
     check(list(axes) == [a for a in range(len(source.shape)) if a in axes], "has bad `axes`")
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-    return TensorType(shape, source.dtype)
+    shape = list(source.shape)
+    for axis, chunk in zip(axes, attrs.get("chunks", [None] * len(axes)), strict=True):
+        shape[axis] = 1 if chunk is None else dims.ceildiv(shape[axis], chunk)
+    return TensorType(tuple(shape), source.dtype)
 
 
 def _run_reduce(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
-    start = identity(attrs["combine"], result.dtype)
-    reduce = getattr(np, attrs["combine"]).reduce
-    return reduce(arrays[0], attrs["axes"], result.dtype, keepdims=True, initial=start)
+    (source,), ufunc = arrays, getattr(np, attrs["combine"])
+    if "chunks" not in attrs:
+        start = identity(attrs["combine"], result.dtype)
+        return ufunc.reduce(source, attrs["axes"], result.dtype, keepdims=True, initial=start)
+    for axis, chunk in reversed(list(zip(attrs["axes"], attrs["chunks"], strict=True))):
+        source = ufunc.reduceat(source, np.arange(0, source.shape[axis], chunk), axis, result.dtype)
+    return source
 
 
 def _along_axis(types: Types, attrs: Attrs) -> TensorType:
@@ -282,25 +294,38 @@ def _accumulate(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     return _along_axis(types, attrs)
 
 
+def _sorted(types: Types, attrs: Attrs, dtype: DType) -> TensorType:
+    """Only the first `keep` are made. A `descending` order is the usual one read from its end."""
+    shape = list(_along_axis(types, attrs).shape)
+    shape[attrs["axis"]] = attrs.get("keep", shape[attrs["axis"]])
+    return TensorType(tuple(shape), dtype)
+
+
+def _run_sort(sort: Callable[..., Array]) -> Callable[[Sequence[Array], Attrs, TensorType], Any]:
+    def run(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+        axis = attrs["axis"]
+        ordered = sort(arrays[0], axis, kind="stable")
+        if attrs.get("descending"):
+            ordered = np.flip(ordered, axis)
+        return ordered[(*[slice(None)] * axis, slice(attrs.get("keep")))]
+
+    return run
+
+
 _NARROW_PRODUCTS = {("int16", "int16"): 2, ("uint8", "int8"): 4}
 """How many products of each pair of dtypes one instruction sums."""
 
 
 def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    """The last `summed` axes of the left operand count as one.
-
-    int16 by int16, and uint8 by int8, are summed in int32.
-    """
+    """int16 by int16, and uint8 by int8, are summed in int32."""
     left, right = types
     together = _NARROW_PRODUCTS.get((left.dtype.name, right.dtype.name))
     check(together or left.dtype == right.dtype, "needs operands of one dtype")
-    count = attrs.get("summed", 1)
-    rows, depth = left.shape[:-count], dims.product(left.shape[-count:])
-    check(count >= 1 and rows and depth == right.shape[-2], "has mismatched operands")
+    rows, depth = left.shape[:-1], left.shape[-1]
+    check(rows and depth == right.shape[-2], "has mismatched operands")
     check(right.shape[:-2] in ((), rows[:-1]), "has mismatched batch axes")
-    check(count == 1 or attrs.get("packed"), "sums several axes only against a packed weight")
     if together:
-        check(len(right.shape) == 2 and count == 1, f"takes {left.dtype} only against one matrix")
+        check(len(right.shape) == 2, f"takes {left.dtype} only against one matrix")
         whole = isinstance(depth, int) and depth % together == 0
         check(whole, f"takes {left.dtype} only in groups of {together}")
     else:
@@ -311,7 +336,54 @@ def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 
 def _run_matmul(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
     left, right = (array.astype(result.dtype, copy=False) for array in arrays)
-    return left.reshape(*_shape(result)[:-1], right.shape[-2]) @ right
+    return left @ right
+
+
+def _attention(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """The softmax of scores along their last axis, times values.
+
+    With `nan_as_zero`, a row whose softmax is NaN, as when all of it is masked, gives zeros.
+    """
+    check(types[0].dtype == np.float32, "needs float32")
+    return _matmul(types, attrs, declared)
+
+
+def _run_attention(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    scores, values = arrays
+    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    shares = powers / powers.sum(-1, keepdims=True)
+    return (np.nan_to_num(shares) if attrs.get("nan_as_zero") else shares) @ values
+
+
+def _slide(source: TensorType, lengths: Sequence[Any], attrs: Attrs, declared: TensorType) -> Shape:
+    """Check how windows slide over `source`, and give all sizes of the result but the last."""
+    rank = len(source.shape) - 2
+    check(rank >= 1 and len(declared.shape) == rank + 2, "needs axes to slide along")
+    for numbers in (lengths, attrs["steps"], attrs["dilations"]):
+        plain = all(type(number) is int and 0 < number < 2**31 for number in numbers)
+        check(plain and len(numbers) == rank, "needs a length, step and dilation for each axis")
+    check(len(attrs["before"]) == rank and all(map(is_dim, attrs["before"])), "has bad `before`")
+    return (source.shape[0], *declared.shape[1:-1])
+
+
+def _conv(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    source, weight = types
+    groups, (*lengths, depth, features) = attrs["groups"], weight.shape
+    check(source.dtype == weight.dtype, "needs operands of one dtype")
+    check(source.dtype.itemsize >= 4, "needs a dtype of at least 32 bits")
+    check(all(type(n) is int for n in (groups, depth, features)), "needs a weight of fixed shape")
+    check(groups >= 1 and features % groups == 0, "cannot cut its features into groups")
+    check(source.shape[-1] == depth * groups, "has mismatched channels")
+    return TensorType((*_slide(source, lengths, attrs, declared), features), source.dtype)
+
+
+def _pool(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    _check_combine(source, attrs)
+    leading = _slide(source, attrs["lengths"], attrs, declared)
+    check(math.prod(attrs["lengths"]) <= MAX_POOL, f"has a window of more than {MAX_POOL} taps")
+    check(source.dtype != BOOL, "does not take bool")
+    return TensorType((*leading, source.shape[-1]), source.dtype)
 
 
 def _unfold(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -339,6 +411,7 @@ def _shape(result: TensorType) -> Any:
 
 
 _BOX = ("starts", "steps", "dropped")
+_SLIDING = ("steps", "dilations", "before")
 
 TENSOR_OPS: dict[str, TensorOp] = {
     **{name: _elementwise(entry) for name, entry in ELEMENTWISE.items()},
@@ -379,7 +452,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         ("axes", "combine"),
         Trait.IN_PLACE | Trait.UNDOABLE | Trait.INTERNAL,
     ),
-    "reduce": TensorOp(_reduce, _run_reduce, ("axes", "combine"), promises=("alone",)),
+    "reduce": TensorOp(_reduce, _run_reduce, ("axes", "combine"), promises=("chunks", "alone")),
     "accumulate": TensorOp(
         _accumulate,
         lambda a, at, r: getattr(np, at["combine"]).accumulate(a[0], at["axis"], r.dtype),
@@ -387,12 +460,27 @@ TENSOR_OPS: dict[str, TensorOp] = {
         Trait.ALONG_AXIS,
     ),
     "argsort": TensorOp(
-        lambda types, attrs, declared: TensorType(_along_axis(types, attrs).shape, INDEX),
-        lambda a, at, r: np.argsort(a[0], at["axis"], kind="stable"),
+        lambda types, attrs, declared: _sorted(types, attrs, INDEX),
+        _run_sort(np.argsort),
         ("axis",),
         Trait.ALONG_AXIS,
+        ("keep", "descending"),
     ),
-    "matmul": TensorOp(_matmul, _run_matmul, (), Trait.CONTRACTION, ("packed", "summed")),
+    "sort": TensorOp(
+        lambda types, attrs, declared: _sorted(types, attrs, types[0].dtype),
+        _run_sort(np.sort),
+        ("axis",),
+        Trait.ALONG_AXIS,
+        ("keep", "descending"),
+    ),
+    "matmul": TensorOp(_matmul, _run_matmul, (), Trait.CONTRACTION, ("packed",)),
+    "conv": TensorOp(
+        _conv, run_conv, (*_SLIDING, "groups"), Trait.CONTRACTION, ("packed", "merged")
+    ),
+    "pool": TensorOp(_pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION),
+    "attention": TensorOp(
+        _attention, _run_attention, (), Trait.CONTRACTION | Trait.INTERNAL, ("nan_as_zero",)
+    ),
 }
 
 

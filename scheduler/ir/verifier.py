@@ -114,8 +114,8 @@ class _Verifier:
         if op.name in RULES:
             RULES[op.name](op, self._program)
         else:
-            declared = op.result.tensor
-            expected = TENSOR_OPS[op.name].rule([v.tensor for v in op.operands], op.attrs, declared)
+            declared, entry = op.result.tensor, TENSOR_OPS[op.name]
+            expected = entry.rule([v.tensor for v in op.operands], op.attrs, declared)
             check(expected == declared and not op.regions, f"gives {expected}, not {declared}")
         if op.name == "dispatch" and op.regions:
             _check_access(op.regions[0], op.attrs["access"])

@@ -9,9 +9,8 @@ import timelane as tl
 from support.oracle import agree
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.kernels.codegen import arithmetic, elements
-from timelane.kernels.cpu.emit import ordering
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
-from timelane.scheduler.ir.ops import IN_PLACE, TENSOR_OPS, VIEWS
+from timelane.scheduler.ir.ops import ALONG_AXIS, CONTRACTIONS, IN_PLACE, TENSOR_OPS, VIEWS
 from timelane.scheduler.ir.program import DTYPES
 
 UFUNCS = [
@@ -34,7 +33,7 @@ def edge_values(dtype):
 
 def test_every_operation_has_a_lowering():
     assert set(arithmetic.LOWERINGS) == set(ELEMENTWISE)
-    elsewhere = {*VIEWS, *IN_PLACE, *ordering.LOWERINGS, "matmul", "constant"}
+    elsewhere = {*VIEWS, *IN_PLACE, *ALONG_AXIS, *CONTRACTIONS, "constant"}
     assert set(elements.LOWERINGS) | elsewhere == set(TENSOR_OPS)
 
 

@@ -46,20 +46,33 @@ def test_batched_with_every_size_dynamic(cpu, transposed):
     agree(lambda x, y: x @ (y.swapaxes(1, 2) if transposed else y), specs, calls, cpu)
 
 
-def attention(q, k, v):
-    scores = q @ k.swapaxes(1, 2) / np.float32(5.0)
-    raised = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return raised / raised.sum(axis=-1, keepdims=True) @ v
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_matrix_and_a_vector_in_either_layout(cpu, dtype):
+    def products(a, x, y):
+        return a @ x, y @ a, a.T @ y, x @ a.T, a[None] @ x[None, :, None]
 
-
-def test_attention_is_one_dispatch(cpu):
-    specs = [tl.Spec((3, length, 32), "float32") for length in ("queries", "keys", "keys")]
+    specs = [tl.Spec(shape, dtype) for shape in (("m", "n"), "n", "m")]
     calls = [
-        (floats(3, queries, 32), floats(3, keys, 32, seed=1), floats(3, keys, 32, seed=2))
-        for queries, keys in [(1, 1), (1, 70), (12, 12), (150, 515), (30, 5000)]
+        [integers(-4, 5, shape, dtype) for shape in ((m, n), n, m)]
+        for m, n in [(1, 1), (0, 3), (5, 0), (70, 33), (700, 1001)]
     ]
-    module = agree(attention, specs, calls, cpu)
-    assert "@chain" in module.ir("flow")
+    assert "matmul(" not in agree(products, specs, calls, cpu).ir("flow")
+
+
+def test_a_deep_product_is_summed_in_chunks(cpu):
+    calls = [(integers(-3, 4, (n, 5), "float32"),) for n in (0, 1, 8192, 8193, 50_000)]
+    agree(lambda x: np.maximum(x.T @ x, 1), [tl.Spec(("n", 5))], calls, cpu)
+
+
+def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu):
+    def attend(q, k, v):
+        raised = np.exp(q @ k.swapaxes(1, 2) / 8)
+        return raised / raised.sum(axis=-1, keepdims=True) @ v
+
+    specs = [tl.Spec((3, length, 32)) for length in ("queries", 515, 515)]
+    keys, values = floats(3, 515, 32, seed=1), floats(3, 515, 32, seed=2)
+    calls = [(floats(3, queries, 32), keys, values) for queries in (1, 12, 150)]
+    assert "@chain" in agree(attend, specs, calls, cpu).ir("flow")
 
 
 @pytest.fixture(params=["this CPU", "no byte products"])

@@ -1,4 +1,4 @@
-"""Pools, each a reduction over windows."""
+"""Pools."""
 
 import functools
 import math
@@ -8,22 +8,36 @@ from typing import Any
 import numpy as np
 
 from ....scheduler.ir.elementwise import identity
+from ....scheduler.ir.ops import MAX_POOL
 from ...capture.tracer import as_size
 from ..node import Node, along, count_up, operator, widened
-from ..windows import Sliding, channels_first, channels_last, slidings, windows
+from ..windows import Sliding, channels_first, channels_last, slide, slidings, windows
 from .reductions import highest
 
 MAX_WINDOW = 2**24
 """Padding takes no memory, so nothing else bounds the work for one element of a result."""
 
 
-def _pool(node: Node, x: Any, filling: Any = 0) -> tuple[Any, list[Sliding], tuple[int, ...]]:
-    """The windows over `x`, how they slide, and the axes that lie within one."""
+def _slidings(node: Node, x: Any) -> list[Sliding]:
     if math.prod(node["kernel_shape"]) > MAX_WINDOW:
         raise ValueError(f"a window has at most {MAX_WINDOW} elements")
-    axes = slidings(node, x.value.shape[2:], node["kernel_shape"])
+    return slidings(node, x.value.shape[2:], node["kernel_shape"])
+
+
+def _patches(x: Any, axes: Sequence[Sliding], filling: Any) -> tuple[Any, tuple[int, ...]]:
+    """The windows over `x`, and the axes that lie within one."""
     within = tuple(range(1 + len(axes), 1 + 2 * len(axes)))
-    return windows(channels_last(x), axes, filling), axes, within
+    return windows(channels_last(x), axes, filling), within
+
+
+def _pool(x: Any, axes: Sequence[Sliding], combine: str) -> Any:
+    """The sum or the maximum of each window, with channels last."""
+    lengths = tuple(each.length for each in axes)
+    if math.prod(lengths) > MAX_POOL:
+        patches, within = _patches(x, axes, identity(combine, x.dtype))
+        return np.sum(patches, within) if combine == "add" else highest(patches, within)
+    source = channels_last(x).value
+    return slide("pool", [source], axes, source.shape[-1], lengths=lengths, combine=combine)
 
 
 def _starts(each: Sliding) -> Any:
@@ -32,12 +46,13 @@ def _starts(each: Sliding) -> Any:
 
 @operator("MaxPool")
 def max_pool(node: Node, x: Any) -> Any:
-    patches, _, within = _pool(node, x, identity("maximum", x.dtype))
+    axes = _slidings(node, x)
     if node.outputs == 1:
-        return channels_first(highest(patches, within))
+        return channels_first(_pool(x, axes, "maximum"))
+    patches, within = _patches(x, axes, identity("maximum", x.dtype))
     best = highest(patches, within, keepdims=True)
     order = count_up(x.size).reshape(x.shape)
-    places, _, _ = _pool(node, order, x.size)
+    places, _ = _patches(order, axes, x.size)
     hit = (patches == best) | (patches != patches)
     indices = channels_first(np.min(np.where(hit, places, x.size), within))
     if node.get("storage_order"):
@@ -62,22 +77,23 @@ def _members(each: Sliding, with_padding: bool) -> Any:
 
 @operator("AveragePool")
 def average_pool(node: Node, x: Any) -> Any:
-    patches, axes, within = _pool(node, widened(x))
+    axes = _slidings(node, x)
+    sums = _pool(widened(x), axes, "add")
     padded = bool(node.get("count_include_pad"))
     counts = [
         each.length
         if not each.rounds_up and (padded or each.before == each.after == 0)
-        else along(_members(each, padded).astype(patches.dtype), axis, x.ndim)
+        else along(_members(each, padded).astype(sums.dtype), axis, x.ndim)
         for axis, each in enumerate(axes, 1)
     ]
     divisor = functools.reduce(lambda a, b: a * b, counts)
-    return channels_first(np.sum(patches, within) / divisor).astype(x.dtype)
+    return channels_first(sums / divisor).astype(x.dtype)
 
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Any) -> Any:
-    patches, _, within = _pool(node, abs(widened(x)) ** node["p"])
-    return channels_first(np.sum(patches, within) ** (1 / node["p"])).astype(x.dtype)
+    sums = _pool(abs(widened(x)) ** node["p"], _slidings(node, x), "add")
+    return channels_first(sums ** (1 / node["p"])).astype(x.dtype)
 
 
 def _over_space(reduce: Any, x: Any) -> Any:

@@ -1,11 +1,13 @@
 """The inner loop of every matmul: a tile of sums held in registers.
 
-Each sum adds its products one by one in the order of k, whichever tile it falls in. So a result
-does not depend on how rows are grouped, or on what else is in a batch.
+Each sum adds its products one by one in the order of k, whichever tile it falls in, and is then
+added to that of the earlier blocks of k. So a result does not depend on how rows are grouped, or on
+what else is in a batch.
 
 A matmul of narrow integers takes two or four neighbours along k as one 32-bit element.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +15,13 @@ import numpy as np
 from ....queues.memory.blocks import Block
 from ....scheduler.ir.program import Array, DType
 from ...codegen.arithmetic import kind_of
-from ...codegen.assembly import Code, Register, Variable
+from ...codegen.assembly import Code, Operand, Register, Variable
+from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
+from .scratch import RUN_WORDS
 
-CACHE_LINE = 64
+MAX_HEIGHT = 8
+"""Each row of a tile needs a register for its address."""
 STREAM_DISTANCE = 4096
 """How far ahead a lone tile fetches the strip that it is reading."""
 SPARSE = 4
@@ -24,10 +29,15 @@ SPARSE = 4
 
 
 class Strip(NamedTuple):
-    """A kind of right operand: lines of `width` elements."""
+    """A kind of right operand: lines of so many `vectors`, each of `vector_width` elements."""
 
     dtype: DType
-    width: int
+    vectors: int
+    vector_width: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.vector_width
 
     @property
     def element(self) -> DType:
@@ -39,16 +49,22 @@ class Strip(NamedTuple):
 
     @property
     def symbol(self) -> str:
-        return f"multiply_{self.dtype}_{self.width}"
+        return f"multiply_{self.dtype}_{self.vectors}x{self.vector_width}"
 
 
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
     if dtype == np.int8 and target.quad_product is None:
         dtype = np.dtype(np.int16)
-    vector_width = target.vector_bytes // max(dtype.itemsize, 4)
-    widths = (n * vector_width for n in range(1, target.tile[1] + 1))
-    return Strip(dtype, max(width for width in widths if panel % width == 0))
+    vector_width = math.gcd(panel, target.vector_bytes // max(dtype.itemsize, 4))
+    count = panel // vector_width
+    most = 3 if count == 3 else target.tile[1]
+    return Strip(dtype, max(n for n in range(1, most + 1) if count % n == 0), vector_width)
+
+
+def tile_height(kind: Strip, target: Target) -> int:
+    rows, vectors = target.tile
+    return min(rows * vectors // kind.vectors, MAX_HEIGHT)
 
 
 def pack(weight: Array, kind: Strip) -> Block:
@@ -71,81 +87,95 @@ def pack(weight: Array, kind: Strip) -> Block:
     return block
 
 
-def write_multiply(kind: Strip, target: Target) -> str:
-    """`multiply(rows, count, skip, runs, gap, strip, depth, columns, sums, pitch, resume, cold)`.
+class Multiply(NamedTuple):
+    """The arguments of a strip's `multiply`."""
 
-    It multiplies `count` rows, whose addresses are at `rows`, by the first `columns` columns of the
-    lines at `strip`. From `skip` bytes on, a row has `runs` runs of `depth` elements, which start
-    `gap` bytes apart. The results go to lines `pitch` bytes apart at `sums`, and if `resume` is set
-    they start from what is there.
+    rows: Register
+    """A table with the address of each row, for each of `runs` runs. Runs are `RUN_WORDS` apart."""
+    height: Operand
+    skip: Operand
+    """How many bytes after its address a run starts."""
+    runs: Operand
+    strip: Register
+    depth: Operand
+    """The number of elements in each run."""
+    columns: Operand
+    """How many columns of the strip are wanted."""
+    sums: Register
+    pitch: Operand
+    """The bytes from one row of `sums` to the next."""
+    resume: Operand
+    """If not 0, the products are added to what is at `sums`."""
+    end: Operand = 0
+    """If not 0, the end of a weight that has to be fetched from memory.
 
-    With `cold`, the tiles share out the fetching of what follows the strip, so that memory is kept
-    busy all the time, and not only while the first tile runs.
+    The tiles then share out the fetching of what follows the strip, so that memory is kept busy all
+    the time, and not only while the first tile runs.
     """
+
+
+def write_multiply(kind: Strip, target: Target) -> str:
     code = Code()
-    height = target.tile[0]
-    vector_width = target.vector_bytes // kind.element.itemsize
-    full = kind.width // vector_width
+    height, full = tile_height(kind, target), kind.vectors
     shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
-    shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
+    shapes += [(height - 1, full, SPARSE), (height, full, SPARSE), (height, full, 0)]
     for shape in shapes:
-        with code.function("tile{}x{}x{}".format(*shape), 11, inline=False) as parameters:
+        with code.function("tile{}x{}x{}".format(*shape), 10, inline=False) as parameters:
             _Tile(code, kind, target, *shape).write(*parameters)
-    with code.function(kind.symbol, 12) as parameters:
-        addresses, count, skip, runs, gap, strip, depth, columns, sums, pitch = parameters[:-2]
-        resume, cold = parameters[-2:]
-        needed = (columns + (vector_width - 1)) // vector_width
+    with code.function(kind.symbol, len(Multiply._fields)) as parameters:
+        addresses, count, skip, runs, strip, depth, columns, sums, pitch, resume, end = parameters
+        needed = (columns + (kind.vector_width - 1)) // kind.vector_width
+        with code.when(end.equals(0) & needed.equals(full) & (count % height).equals(0)):
+            with code.loop(0, count, height) as first:
+                operands = addresses.word(first), skip, runs, strip, depth, sums + first * pitch
+                code.call(f"tile{height}x{full}x0", "i64", *operands, pitch, resume, 0, 0)
+            code.give(0)
         tiles = ((count + (height - 1)) // height).max(1)
         # Even tiles: 6 + 6 rows are faster than 8 + 4.
         least, extra = count // tiles, count % tiles
         sparse = (tiles >= SPARSE) & needed.equals(full) & (least >= height - 1)
-        spacing = sparse.select(SPARSE, 1)
-        span = cold.equals(0).select(0, runs * depth * kind.line_bytes)
+        spacing, cold = sparse.select(SPARSE, 1), end.differs(0)
+        span = cold.select(runs * depth * kind.line_bytes, 0)
         following = strip + tiles.equals(1).select(span.min(STREAM_DISTANCE), span)
-        share, pace = span // tiles, cold.equals(0).select(0, spacing * CACHE_LINE // tiles)
+        following = cold.select(following.min(end - span), strip)
+        share, pace = span // tiles, cold.select(spacing * CACHE_LINE // tiles, 0)
         with code.loop(0, tiles) as tile:
             first = tile * least + tile.min(extra)
             taken = least + (tile < extra).convert("zext", "i64")
-            operands = addresses.word(first), skip, runs, gap, strip, depth
-            results = sums + first * pitch, pitch, resume
+            operands = addresses.word(first), skip, runs, strip, depth, sums + first * pitch
             chosen = (taken * 8 + needed) * 8 + spacing
-            for rows, vectors, every in shapes:
+            for rows, vectors, every in shapes[:-1]:
                 with code.when(chosen.equals((rows * 8 + vectors) * 8 + every)):
                     ahead = following + tile * share, pace
-                    code.call(f"tile{rows}x{vectors}x{every}", "i64", *operands, *results, *ahead)
+                    name = f"tile{rows}x{vectors}x{every}"
+                    code.call(name, "i64", *operands, pitch, resume, *ahead)
     return code.text()
 
 
 class _Tile:
+    """With a `spacing` of 0 it fetches nothing ahead."""
+
     def __init__(
         self, code: Code, kind: Strip, target: Target, height: int, width: int, spacing: int
     ) -> None:
         self._code, self._strip, self._target = code, kind, target
         self._height, self._width, self._spacing = height, width, spacing
-        self._kind = kind_of(kind.element)
-        self._vector_width = target.vector_bytes // kind.element.itemsize
+        self._kind, self._vector_width = kind_of(kind.element), kind.vector_width
 
     def write(self, *parameters: Register) -> None:
-        addresses, skip, runs, gap, strip, depth, sums, pitch, resume, ahead, pace = parameters
-        code, kind, vector_width, step = (
-            self._code,
-            self._kind,
-            self._vector_width,
-            self._target.vector_bytes,
-        )
+        addresses, skip, runs, strip, depth, sums, pitch, resume, ahead, pace = parameters
+        code, kind, vector_width = self._code, self._kind, self._vector_width
         cells = [(row, column) for row in range(self._height) for column in range(self._width)]
         totals = {cell: code.variable(code.constant(0, kind, vector_width)) for cell in cells}
-        with code.when(resume.differs(0)):
-            for (row, column), total in totals.items():
-                total.set((sums + pitch * row + column * step).load(kind, vector_width))
 
         # Counting costs instructions that a core shared with another thread cannot spare.
-        line = self._strip.line_bytes
-        unroll = (8 if self._spacing > 1 else 4) if self._width * step == line else 1
-        fetches = -(-unroll * line // (CACHE_LINE * self._spacing))
+        line, step = self._strip.line_bytes, vector_width * self._strip.element.itemsize
+        unroll = (8 if self._spacing > 1 else 4) if self._width == self._strip.vectors else 1
+        fetches = -(-unroll * line // (CACHE_LINE * self._spacing)) if self._spacing else 0
         cursor, whole = code.variable(ahead), depth - depth % unroll
         with code.loop(0, runs) as run:
-            rows = [(addresses[row] + skip + run * gap).pointer() for row in range(self._height)]
+            table = addresses.word(run * RUN_WORDS)
+            rows = [(table[row] + skip).pointer() for row in range(self._height)]
             lines = (strip + run * depth * line).pointer()
             with code.loop(0, whole, unroll) as k:
                 for n in range(unroll):
@@ -156,6 +186,11 @@ class _Tile:
             if unroll > 1:
                 with code.loop(whole, depth) as k:
                     self._step(rows, lines, k, 0, totals)
+        with code.when(resume.differs(0)):
+            for (row, column), total in totals.items():
+                total.set(
+                    total.get() + (sums + pitch * row + column * step).load(kind, vector_width)
+                )
         for (row, column), total in totals.items():
             (sums + pitch * row + column * step).store(total.get())
 
@@ -168,12 +203,8 @@ class _Tile:
         totals: dict[tuple[int, int], Variable],
     ) -> None:
         """Add the products for line `k + n`."""
-        code, kind, vector_width, width = (
-            self._code,
-            self._kind,
-            self._vector_width,
-            self._strip.width,
-        )
+        code, kind, width = self._code, self._kind, self._strip.width
+        vector_width = self._vector_width
 
         def element(start: Register, position: Register, offset: int) -> Register:
             base = code.emit("ptr", 0, f"getelementptr {kind}, {start}, {position}")

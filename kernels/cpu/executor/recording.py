@@ -1,8 +1,9 @@
 """Records a command buffer as the tables that the native executor walks."""
 
+import math
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,50 +14,66 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.commands import place_of, waves_of
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.program import Array, Function, Op, Program, Value
-from ...codegen.launch_args import MAX_WAVE, Dispatch, LaunchArgs, Wave
-from ..emit.generate import load_kernel, packed_matmul, strip_of
+from ...codegen.launch_args import MAX_WAVE, Argument, Dispatch, LaunchArgs, Wave
+from ..emit.generate import load_kernel, strips_of
 from ..emit.tiles import Strip, pack
 from ..emit.winograd import transform_weight
+from ..passes.plan import Kind, Plan, main_op
+from ..passes.titles import title_of
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
 
 
-class _Form:
+class Form:
     """A constant as kernels read it. It keeps its source, whose address is what identifies it."""
 
     def __init__(self, source: Array, strip: Strip | None, winograd: bool) -> None:
-        lines = transform_weight(source) if winograd else source
-        form = pack(lines, strip) if strip else np.ascontiguousarray(lines)
-        self.address: int = form.address if isinstance(form, Block) else form.ctypes.data
+        if strip is None:
+            form: Array | Block = np.ascontiguousarray(source)
+            memory = np.asarray(form)
+        else:
+            lines = source.reshape(math.prod(source.shape[:-1]), source.shape[-1])
+            form = pack(transform_weight(lines) if winograd else lines, strip)
+            memory = form.bytes
+        self.address: int = memory.ctypes.data
+        self.end = self.address + memory.nbytes
         self._held = source, form
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
-_forms: WeakValueDictionary[tuple[object, ...], _Form] = WeakValueDictionary()
+_forms: WeakValueDictionary[tuple[object, ...], Form] = WeakValueDictionary()
 
 
 class Weights:
     """The constants of one module, in the forms that its kernels read, each made once."""
 
     def __init__(self) -> None:
-        self._held: set[_Form] = set()
+        self._held: set[Form] = set()
 
-    def address(self, value: Array, strip: Strip | None = None, winograd: bool = False) -> int:
-        """Where `value` is: contiguous, or packed for a matmul in strips of one kind."""
+    def form(self, value: Array, strip: Strip | None = None, winograd: bool = False) -> Form:
+        """`value`, contiguous or else packed for a matmul in strips of one kind."""
         start = value.__array_interface__["data"][0]
         key = (start, value.shape, value.strides, value.dtype, strip, winograd)
         if (form := _forms.get(key)) is None:
-            form = _forms[key] = _Form(value, strip, winograd)
+            form = _forms[key] = Form(value, strip, winograd)
         self._held.add(form)
-        return form.address
+        return form
+
+
+class _Step(NamedTuple):
+    """One phase of a dispatch."""
+
+    dispatch: Op
+    phase: int
+    first_check: int
 
 
 class NativeRecording:
     def __init__(self, commands: Function, program: Program, weights: Weights) -> None:
         self.checks: list[str] = []
         self.dispatches: dict[int, tuple[str, str]] = {}
-        """The kernel and source location of each dispatch, by the address of its record."""
+        """The title and source location of each dispatch, by the address of its record."""
         self.fixed_work = 0
         self._program, self._weights = program, weights
         self._held: list[object] = []
@@ -64,13 +81,13 @@ class NativeRecording:
         self._slots: dict[Dim, int] = {}
         words: list[int] = []
         for number, wave in enumerate(waves_of(commands)):
-            for part in (wave[start : start + MAX_WAVE] for start in range(0, len(wave), MAX_WAVE)):
+            for steps in self._steps(wave):
                 before = self.fixed_work
-                records = [word for dispatch in part for word in self._record(dispatch)]
-                words += [len(part), table := self._table(records), number, -before]
-                for place, dispatch in enumerate(part):
+                records = [word for step in steps for word in self._record(step)]
+                words += [len(steps), table := self._table(records), number, -before]
+                for place, (dispatch, _, _) in enumerate(steps):
                     address = table + 8 * Dispatch.WORDS * place
-                    self.dispatches[address] = (dispatch.attrs["entry"], dispatch.location)
+                    self.dispatches[address] = (title_of(dispatch, program), dispatch.location)
         for place in range(Wave.FETCHING, len(words), Wave.WORDS):
             words[place] += self.fixed_work
         header: list[Dim] = [0] * LaunchArgs.VALUES
@@ -105,43 +122,62 @@ class NativeRecording:
             return [
                 LaunchArgs.ZERO,
                 LaunchArgs.ZERO,
-                self._weights.address(base.op.attrs["value"]) + offset,
+                self._weights.form(base.op.attrs["value"]).address + offset,
             ]
         return [self._bindings[base], self._slot(offset), 0]
 
-    def _record(self, dispatch: Op) -> list[int]:
-        executable = self._program.functions[dispatch.attrs["entry"]]
-        body, attrs = executable.body, executable.attrs
+    def _steps(self, wave: list[Op]) -> Iterator[list[_Step]]:
+        """A wave as the executor's waves: one for each phase, or several if it is too wide."""
+        phases: dict[int, list[_Step]] = {}
+        for dispatch in wave:
+            count = Plan.of(self._program.functions[dispatch.attrs["entry"]]).phases
+            for phase in range(count):
+                # The last phases are the ones that always have work, so they run together.
+                phases.setdefault(phase - count, []).append(
+                    _Step(dispatch, phase, len(self.checks))
+                )
+            self.checks += dispatch.attrs.get("checks", ())
+        for _, steps in sorted(phases.items()):
+            yield from (steps[start : start + MAX_WAVE] for start in range(0, len(steps), MAX_WAVE))
+
+    def _record(self, step: _Step) -> list[int]:
+        executable = self._program.functions[step.dispatch.attrs["entry"]]
+        body, plan = executable.body, Plan.of(executable)
         kernel = load_kernel(executable, self._program.functions)
         self._held.append(kernel)
-        operands = dict(zip(body.arguments, dispatch.operands, strict=True))
+        operands = dict(zip(body.arguments, step.dispatch.operands, strict=True))
+        arguments = [0] * Argument.BINDINGS
+        arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
         grain = columns = 1
-        packed = 0
-        if (matmul := packed_matmul(executable)) is not None:
-            loaded = matmul.operands[1]
-            assert loaded.op is not None
-            binding = loaded.op.operands[0]
-            constant = place_of(operands[binding])[0].op
-            assert constant is not None
-            weight = constant.attrs["value"]
-            packed = self._weights.address(weight, strip_of(executable), "winograd" in attrs)
-            grain, columns = attrs["block"][0], attrs["workgroups"][1]
-            self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
-            if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
-                del operands[binding]  # Only its packed form is read.
-        arguments = [len(self.checks), packed]
+        if plan.kind in (Kind.PACKED, Kind.WINOGRAD):
+            grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
+            self._pack(executable, operands, arguments)
         for binding in body.arguments:
             unread = [int(LaunchArgs.ZERO)] * 3
             arguments += self._address(operands[binding]) if binding in operands else unread
-        arguments += [self._slot(size) for size in dispatch.attrs["sizes"]]
-        self.checks += dispatch.attrs.get("checks", ())
-        return [
-            kernel.addresses["units"],
-            kernel.addresses["run"],
-            grain,
-            columns,
-            self._table(arguments),
-        ]
+        arguments += [self._slot(size) for size in step.dispatch.attrs["sizes"]]
+        entries = kernel.addresses["units"], kernel.addresses["run"]
+        return [*entries, grain, columns, self._table(arguments)]
+
+    def _pack(self, executable: Function, operands: dict[Value, Value], words: list[int]) -> None:
+        """Put the packed weight in `words`. It leaves `operands` if only that form is read."""
+        body, product = executable.body, main_op(executable.body)
+        assert product is not None
+        source, loaded = product.operands
+        assert loaded.op is not None
+        binding = loaded.op.operands[0]
+        constant = place_of(operands[binding])[0].op
+        assert constant is not None
+        weight = constant.attrs["value"]
+        winograd = Plan.of(executable).kind is Kind.WINOGRAD
+        form = self._weights.form(weight, strips_of(executable)[0], winograd)
+        words[Argument.PACKED], words[Argument.PACKED_END] = form.address, form.end
+        if product.name == "conv":
+            self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
+            words[Argument.ZEROS] = zeros.ctypes.data
+        self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
+        if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
+            del operands[binding]
 
 
 def _compile(words: Sequence[Dim], sizes: Sequence[Dim]) -> Any:

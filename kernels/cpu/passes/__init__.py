@@ -1,16 +1,29 @@
 """The CPU's own passes. They need no LLVM, and the reference device runs what they make too."""
 
 from ....scheduler.compile import Lowering, Pass
+from .attention import form_attention
 from .chain import chain_rows
+from .convolutions import lower_convolutions
 from .distribute import distribute
 from .narrow import narrow_matmuls
+from .ordering import limit_argsorts, select_extremes
 from .pack import pack_weights
 from .reductions import split_reductions
+from .vectors import sum_vector_products
 
 CPU_LOWERING = Lowering(
     "cpu",
-    rewrite=(Pass("narrow", "flow", narrow_matmuls, optimises=True),),
+    rewrite=(
+        # First, because the matmuls that it makes may be narrowed.
+        Pass("convolutions", "flow", lower_convolutions),
+        Pass("narrow", "flow", narrow_matmuls, optimises=True),
+        Pass("attention", "flow", form_attention, optimises=True),
+        Pass("vector-products", "flow", sum_vector_products, optimises=True),
+    ),
     prepare=(
+        # After `guard`, which has checked that the part to keep lies within the line.
+        Pass("top-k", "flow", select_extremes, optimises=True),
+        Pass("limit-argsorts", "flow", limit_argsorts),
         Pass("split-reductions", "flow", split_reductions, optimises=True),
         Pass("pack", "flow", pack_weights),
     ),

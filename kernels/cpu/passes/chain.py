@@ -32,7 +32,8 @@ from ....scheduler.ir.program import (
     symbols_of,
     unique_name,
 )
-from .distribute import LOOP_BLOCK, MAX_ROWS, ROW_TILE, grid
+from .plan import WORKGROUP_WORK, Kind, Plan
+from .products import MAX_WEIGHT_ROWS, ROW_TILE
 
 PASSING_ELEMENTS = 48 << 10
 """The rows of one workgroup hold about this many elements between two stages."""
@@ -64,9 +65,9 @@ def _kernel(op: Op | None, program: Program) -> Function | None:
     if op is None or op.name != "dispatch" or op.attrs["tied"] != (-1,) or "checks" in op.attrs:
         return None
     executable = program.functions[op.attrs["entry"]]
-    product = find(executable.body, "matmul")
-    plain = product is None and executable.attrs.get("split") == len(op.result.shape) - 1
-    return executable if plain or (product and not product.attrs.get("packed")) else None
+    plan = Plan.of(executable)
+    by_rows = plan.kind is Kind.LOOPS and plan.split == len(op.result.shape) - 1
+    return executable if by_rows or plan.kind is Kind.BATCHED else None
 
 
 def _rows(executable: Function, op: Op) -> Shape:
@@ -143,6 +144,6 @@ def _blocks(body: Block, program: Program) -> dict[str, object]:
     *batch, height, length = body.ops[0].operands[-1].shape
     work = dims.total(work_of(stage, program) for stage in body.ops)
     fitting = dims.floordiv(PASSING_ELEMENTS // ROW_TILE, dims.maximum(length, 1)) * ROW_TILE
-    rows: Dim = dims.minimum(dims.maximum(fitting, ROW_TILE), MAX_ROWS)
-    together = dims.floordiv(LOOP_BLOCK // 512, dims.maximum((height + 8) * length, 1))
-    return grid((dims.product(batch), height), (together, rows), work) | {"rows": (*batch, height)}
+    rows: Dim = dims.minimum(dims.maximum(fitting, ROW_TILE), MAX_WEIGHT_ROWS)
+    together = dims.floordiv(WORKGROUP_WORK // 512, dims.maximum((height + 8) * length, 1))
+    return Plan.over(Kind.CHAIN, (dims.product(batch), height), (together, rows), work).attrs()

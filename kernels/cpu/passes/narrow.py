@@ -16,7 +16,7 @@ from ....scheduler.ir.program import (
     Value,
     all_host_blocks,
 )
-from .distribute import MAX_BYTE_DEPTH
+from .products import MAX_BYTE_DEPTH
 
 NARROW = DTYPES["i16"]
 LIMIT = 2**15 - 1

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...ir import dims
 from ...ir.dims import Dim, Shape
-from ...ir.indexing import window_index
-from ...ir.ops import POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
+from ...ir.indexing import under_views, window_index
+from ...ir.ops import CONTRACTIONS, POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
 from ...ir.program import (
     CONTROL,
     INDEX,
@@ -125,7 +125,7 @@ def _fold_constants(folder: _Folder, op: Op) -> Value | None:
     read = [dims.evaluate(operand.tensor.size, {}) for operand in op.operands]
     if type.size > max(stored, MAX_GROWTH) or max(read) > max(stored, MAX_SPREAD):
         return None
-    if op.name == "matmul" and read[0] * dims.evaluate(type.shape[-1], {}) > MAX_PRODUCTS:
+    if op.name in CONTRACTIONS and read[0] * dims.evaluate(type.shape[-1], {}) > MAX_PRODUCTS:
         return None
     try:
         return folder.make("constant", [], type, value=_evaluate(op))
@@ -178,6 +178,18 @@ def _sink_transposes(folder: _Folder, op: Op) -> Value | None:
     return folder.make("transpose", [inner], op.result.tensor, axes=axes)
 
 
+def _reduce(folder: _Folder, op: Op) -> Value | None:
+    """Reduce in the layout that the operand has in memory, and transpose the result."""
+    if (inner := op.operands[0].made_by("transpose")) is None:
+        return None
+    order, (source,) = inner.attrs["axes"], inner.operands
+    axes = tuple(sorted(order[axis] for axis in op.attrs["axes"]))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+    type = TensorType(shape, source.dtype)
+    reduced = folder.make("reduce", [source], type, axes=axes, combine=op.attrs["combine"])
+    return folder.make("transpose", [reduced], op.result.tensor, axes=order)
+
+
 def nested_window(outer: Op, inner: Op) -> dict[str, Any]:
     """The attributes of one box that names the same elements as `inner` does within `outer`."""
     kept = [a for a in range(len(outer.attrs["steps"])) if a not in outer.attrs.get("dropped", ())]
@@ -208,10 +220,21 @@ def _cuts_out(view: Op, update: Op) -> bool:
     return alike and _same_window(view.attrs, window)
 
 
+def _is_ordering(value: Value) -> bool:
+    return under_views(value).made_by("sort", "argsort") is not None
+
+
 def _slice(folder: _Folder, op: Op) -> Value | None:
     source = op.operands[0]
     if (outer := source.made_by("slice")) is not None:
         return folder.make("slice", outer.operands, op.result.tensor, **nested_window(outer, op))
+    if (pointwise := source.made_by(*POINTWISE)) and any(map(_is_ordering, pointwise.operands)):
+        # With the slice next to the sort, a backend can see that only a few elements are wanted.
+        parts = [
+            folder.make("slice", [each], TensorType(op.result.shape, each.dtype), **op.attrs)
+            for each in pointwise.operands
+        ]
+        return folder.make(pointwise.name, parts, op.result.tensor, **pointwise.attrs)
     update = source.made_by("update")
     if (
         update
@@ -314,5 +337,6 @@ _REWRITES: dict[str, Callable[[_Folder, Op], Value | None]] = {
     "slice": _slice,
     "update": _update,
     "power": _power,
+    "reduce": _reduce,
     "concat": _concat,
 }

@@ -21,7 +21,7 @@ from ...ir.indexing import (
     under_views,
     variables,
 )
-from ...ir.ops import ALONG_AXIS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS, UNDOABLE
+from ...ir.ops import ALONG_AXIS, CONTRACTIONS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS, UNDOABLE
 from ...ir.program import Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
 
 MAX_MEMBERS = 96
@@ -42,7 +42,9 @@ class _Region:
     space: Value
     """The value that the kernel's loops range over."""
     members: list[Op] = field(default_factory=list)
-    matmul: bool = False
+    contraction: Op | None = None
+    scores: Index | None = None
+    """Where an attention needs its scores, until a matmul that makes them has joined."""
     reduces: bool = False
     reduces_per_element: bool = False
 
@@ -61,6 +63,21 @@ def _written_from(write: Op) -> list[Value]:
 def _kept_for_undo(write: Op) -> list[Value]:
     """The elements that a write to state replaces, and its indices."""
     return write.operands[2:] if write.name in UNDOABLE else []
+
+
+def _read_from_memory(op: Op) -> list[Value]:
+    """The operands that `op` reads many times, or anywhere."""
+    if op.name == "attention":
+        return op.operands[1:]
+    if op.name in CONTRACTIONS:
+        return op.operands
+    return op.operands[:1] if op.name in ("gather", *ALONG_AXIS) else []
+
+
+def _keeps_rows(transpose: Op) -> bool:
+    """Whether the last axis stays last. Else a contraction would store element by element."""
+    source, result = (last_long_axis(v.shape) for v in (transpose.operands[0], transpose.result))
+    return result is None or transpose.attrs["axes"][result] == source
 
 
 def _is_source(op: Op) -> bool:
@@ -117,7 +134,7 @@ class _Fusion:
             self._overwritten[under_views(op.operands[0])] = position
             for operand in _written_from(op):
                 self._need(operand, region, region.index)
-        elif op.name == "transpose" and op.operands[0] in self._epilogue:
+        elif op.name == "transpose" and op.operands[0] in self._epilogue and _keeps_rows(op):
             region = _Region(op, position, op.operands[0], [op])
             self._need(op.operands[0], region, region.index)
         else:
@@ -136,16 +153,17 @@ class _Fusion:
             if op.name == "reduce":
                 region.reduces = True
                 region.reduces_per_element |= region.every <= symbols_in(index)
-        region.matmul |= op.name == "matmul"
+        if op.name in CONTRACTIONS:
+            region.contraction, region.scores = region.contraction or op, None
+        if op.name == "attention":
+            (_, region.scores), _ = operand_indices(op, next(iter(indices)), f"r{position}_")
         if op.name == "concat" or (op.result in self._guarded and op is not region.root):
             self._guarded.update(op.operands)
         if op.name in ("slice", "unfold") or (
             op.result in self._narrowed and op is not region.root
         ):
             self._narrowed.update(op.operands)
-        # These read their operands many times, or anywhere, so the operands must be in memory.
-        count = 2 if op.name == "matmul" else op.name in ("gather", *ALONG_AXIS)
-        for operand in op.operands[:count]:
+        for operand in _read_from_memory(op):
             while operand.op is not None and is_view(operand.op):
                 operand = operand.op.operands[0]
             if operand.op is not None and not _is_source(operand.op):
@@ -154,19 +172,25 @@ class _Fusion:
     def _may_join(self, op: Op, position: int, region: _Region, indices: dict[Index, None]) -> bool:
         if not self._enabled or len(region.members) >= MAX_MEMBERS or len(indices) > MAX_REPEATS:
             return False
-        if op.attrs.get("transfer") or op.attrs.get("alone"):
+        if op.attrs.get("transfer") or "chunks" in op.attrs:
             return False
         for operand in op.operands:
             # Moving a read past an in-place write would force a copy of the whole tensor.
             if position < self._overwritten.get(under_views(operand), -1) <= region.position:
                 return False
-        if op.name in ("matmul", "reduce"):
-            if region.matmul or len(indices) > 1 or op.result in self._guarded:
+        if op.name == "reduce" or op.name in CONTRACTIONS:
+            if len(indices) > 1 or op.result in self._guarded:
                 return False
             (index,) = indices
+            if region.contraction is not None:
+                scores = region.contraction.operands[0]
+                makes_scores = index == region.scores and op.result.shape == scores.shape
+                return op.name == "matmul" and makes_scores and not op.attrs.get("packed")
             if op.name == "reduce":
                 loops = {name for name in symbols_in(index) if name.limit is not None}
-                return region.outer <= loops <= region.every
+                # One that ends a split reduction is too long to repeat in each workgroup.
+                least = region.every if op.attrs.get("alone") else region.outer
+                return least <= loops <= region.every
             aligned = long_axes(index, op.result.shape) == long_axes(
                 region.index, region.space.shape
             )
@@ -176,19 +200,21 @@ class _Fusion:
         if op.name == "gather" and op.result in self._narrowed:
             return False  # Every index must be checked, not only those whose rows are used.
         if region.reduces and len(indices) > 1 and op.result in self._epilogue:
-            return False  # It is cheaper once, after its matmul, than in each pass over a row.
+            return False  # It is cheaper once, after its contraction, than in each pass over a row.
+        if op.result in self._epilogue and op.result in self._guarded:
+            return False  # Its contraction cannot join a concat, and has the operands in cache.
         loops_around = region.every if region.reduces_per_element else region.outer
         cheap = op.name not in ELEMENTWISE or ELEMENTWISE[op.name].cost == 1
         return cheap or all(loops_around <= symbols_in(index) for index in indices)
 
 
 def _epilogue_candidates(block: Block) -> set[Value]:
-    """The results of matmuls, and what follows from them pointwise before any reduction."""
+    """The results of contractions, and what follows from them pointwise before any reduction."""
     reduced = {op.operands[0] for op in block.ops if op.name == "reduce"}
     found: set[Value] = set()
     for op in block.ops:
         follows = op.name in POINTWISE and any(v in found and v not in reduced for v in op.operands)
-        if follows or op.name == "matmul":
+        if follows or op.name in CONTRACTIONS:
             found.add(op.result)
     return found
 

@@ -1,0 +1,128 @@
+"""The loops of a reduction.
+
+A long sum of float32 goes in blocks, whose sums are added in float64. Its error then does not grow
+with its length, and its order depends on its own shape alone.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.elementwise import identity
+from ...scheduler.ir.indexing import Index, is_horizontal, last_long_axis, reduced_lengths
+from ...scheduler.ir.program import DType, Op
+from .arithmetic import apply, kind_of
+from .assembly import Code, Register
+from .scopes import Scopes, Vector
+
+BLOCK_STEPS = 128
+"""The most additions in a row that one float32 takes."""
+
+
+class Total:
+    """A running sum, product or extreme, of scalars or of each element of vectors."""
+
+    def __init__(self, code: Code, combine: str, dtype: DType, vector_width: int) -> None:
+        self._combine, self._dtype = combine, dtype
+        self.neutral = code.constant(identity(combine, dtype).item(), kind_of(dtype), vector_width)
+        self._total = code.variable(self.neutral)
+        # Apart from the search for a NaN, an extreme is one instruction that waits for little.
+        self._apart = dtype.kind == "f" and combine in ("maximum", "minimum")
+        self._spoilt = code.variable(self.neutral.like(0))
+
+    def add(self, value: Register) -> None:
+        best, value = value.code.match(self._total.get(), value)
+        if self._apart:
+            better = value > best if self._combine == "maximum" else value < best
+            self._total.set(better.select(value, best))
+            self._spoilt.set(value.differs(value).select(value, self._spoilt.get()))
+        else:
+            self._total.set(apply(self._combine, self._dtype, [best, value]))
+
+    def get(self) -> Register:
+        result, found = self._total.get(), self._spoilt.get()
+        return found.differs(found).select(found, result) if self._apart else result
+
+
+def across(vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
+    """All elements of `vector` combined, in pairs."""
+    while vector.vector_width > 1:
+        half = vector.vector_width // 2
+        vector = combine(*(vector.shuffle(vector, range(at, at + half)) for at in (0, half)))
+    return vector.element(0)
+
+
+def write_reduction(
+    scopes: Scopes, op: Op, index: Index, outer: Vector | None, term: Callable[[Index], Register]
+) -> Register:
+    """The element of `op` at `index`, which is a vector if there is an `outer` loop over those."""
+    code, combine, dtype, shape = (
+        scopes.code,
+        op.attrs["combine"],
+        op.result.dtype,
+        op.operands[0].shape,
+    )
+    lengths = {axis: n for axis, n in reduced_lengths(op).items() if shape[axis] != 1}
+    along = last_long_axis(shape) if outer is None and is_horizontal(op) else None
+    width = outer.vector_width if outer else 0
+    if along is not None:
+        width = _width_for(lengths[along], scopes.vector_width)
+    steps = {axis: dims.ceildiv(n, width) if axis == along else n for axis, n in lengths.items()}
+    cut = _cut(steps) if combine == "add" and dtype == np.float32 else None
+    blocks = code.variable(code.constant(0, "double", width))
+    total, at = Total(code, combine, dtype, width), list(index)
+
+    def end_block(block: Total) -> None:
+        blocks.set(blocks.get() + block.get().convert("fpext", "double"))
+
+    with ExitStack() as loops:
+        ranges = {axis: _range(scopes, op, index, axis) for axis in lengths}
+        for axis, (start, stop) in ranges.items():
+            if cut is not None and axis == cut[0]:
+                size = cut[1] * (width if axis == along else 1)
+                start = loops.enter_context(code.loop(start, stop, size))
+                loops.enter_context(scopes.nested())
+                stop, total = (start + size).min(stop), Total(code, combine, dtype, width)
+                loops.callback(end_block, total)
+            if axis != along:
+                at[axis] = loops.enter_context(scopes.loop(start, stop, shape[axis]))
+                continue
+            sizes = shape[axis], lengths[axis]
+            whole = all(dims.divide_exactly(size, width) is not None for size in sizes)
+            for position in scopes.vector_loop(start, stop, shape[axis], width, whole):
+                at[axis] = position
+                value, vector = term(tuple(at)), scopes.vector_of(dims.symbols(at[axis]))
+                mask = None if vector is None else vector.mask
+                total.add(value if mask is None else mask.select(value, total.neutral))
+        if along is None:
+            total.add(term(tuple(at)))
+    result = total.get() if cut is None else blocks.get().convert("fptrunc", "float")
+    return result if along is None else across(result, lambda *two: apply(combine, dtype, two))
+
+
+def _width_for(length: Dim, vector_width: int) -> int:
+    """Two registers hide more of each other's latency. A short row gets no more than it fills."""
+    if not isinstance(length, int):
+        return vector_width
+    if length >= 16 * vector_width:
+        return 2 * vector_width
+    return min(vector_width, 1 << max(length - 1, 1).bit_length())
+
+
+def _cut(steps: dict[int, Dim]) -> tuple[int, int] | None:
+    """The axis along which a sum is cut into blocks, if one is needed, and the steps in a block."""
+    room = BLOCK_STEPS
+    for axis, count in reversed(steps.items()):
+        if not isinstance(count, int) or count > room:
+            return axis, room
+        room //= max(count, 1)
+    return None
+
+
+def _range(scopes: Scopes, op: Op, index: Index, axis: int) -> tuple[Register, Register]:
+    length, size = reduced_lengths(op)[axis], scopes.number(op.operands[0].shape[axis])
+    start = scopes.number(index[axis] * length)
+    return start, (start + scopes.number(length)).min(size)

@@ -1,0 +1,177 @@
+"""Matmuls of two operands that are not weights. The right one is packed a strip at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.indexing import Index, delinearize, stride_of
+from ....scheduler.ir.program import Function, Value
+from ...codegen.arithmetic import kind_of
+from ...codegen.assembly import Register
+from ...codegen.elements import Elements
+from ...codegen.target import Target
+from ..passes.plan import Plan, main_op
+from ..passes.products import DEPTH_CHUNK
+from .kernel import Kernel
+from .scratch import DEPTH_BLOCK, ROWS, STRIP, SUMS
+from .tiles import Multiply, Strip, strip_for
+from .transposes import Span, copy_transposed
+
+Range = tuple[Register, Register]
+
+
+class Product(NamedTuple):
+    """Some rows times a part of one matrix of `right`."""
+
+    right: Value
+    batch: Index
+    strip: Strip
+    rows: Register
+    """A table of their addresses, each that of the first element which is multiplied."""
+    height: Register
+    sums: Register
+    pitch: int
+
+    def write(
+        self, elements: Elements, lines: Range, columns: Range, resume: Register | int
+    ) -> None:
+        code, (first, last), (left, right) = elements.code, lines, columns
+        size, width = self.right.dtype.itemsize, self.strip.width
+        with (
+            code.loop(left, right, width) as column,
+            code.loop(first, last.max(first + 1), DEPTH_BLOCK) as start,
+            elements.nested(),
+        ):
+            stop, end = (start + DEPTH_BLOCK).min(last), (column + width).min(right)
+            self._pack(elements, (start, stop), (column, end))
+            operands = Multiply(
+                rows=self.rows,
+                height=self.height,
+                skip=(start - first) * size,
+                runs=1,
+                strip=elements.scratch + STRIP,
+                depth=stop - start,
+                columns=end - column,
+                sums=self.sums + (column - left) * size,
+                pitch=self.pitch,
+                resume=start - first + resume,
+            )
+            code.call(self.strip.symbol, "i64", *operands)
+
+    def _pack(self, elements: Elements, lines: Range, columns: Range) -> None:
+        operand, side = self.right, self.strip.vector_width
+        depth, count = operand.shape[-2:]
+
+        def read(k: Dim, column: Dim) -> Register:
+            return elements.element(operand, (*self.batch[: len(operand.shape) - 2], k, column))
+
+        def place(k: Register, column: Register) -> Register:
+            offset = (k - lines[0]) * self.strip.width + column - columns[0]
+            return elements.scratch + STRIP + offset * operand.dtype.itemsize
+
+        if depth != 1 and stride_of(operand, -2) == 1:
+            copy_transposed(elements, read, Span(*lines, depth), Span(*columns, count), side, place)
+            return
+        whole = dims.divide_exactly(count, side) is not None
+        with elements.loop(*lines, depth) as k:
+            for column in elements.vector_loop(*columns, count, side, whole):
+                target = place(elements.number(k), elements.number(column, first_only=True))
+                target.store(read(k, column).widen(side))
+
+
+def list_rows(
+    table: Register, rows: Range, elements: Elements, at: Callable[[Dim], Register]
+) -> None:
+    with elements.loop(*rows, None) as row:
+        table[elements.number(row) - rows[0]] = at(row)
+
+
+class Batched(Kernel):
+    """If the sums are long, a first phase leaves those of all chunks but one in the workspace."""
+
+    @classmethod
+    def strips(cls, executable: Function, target: Target) -> list[Strip]:
+        op = main_op(executable.body)
+        assert op is not None
+        return [strip_for(Plan.of(executable).panel, op.result.dtype, target)]
+
+    def _spare_chunks(self, elements: Elements) -> Register:
+        return (elements.number(self.op.operands[0].shape[-1]).max(1) - 1) // DEPTH_CHUNK
+
+    def _is_last_phase(self) -> Register:
+        return self.phase().equals(self.plan.phases - 1)
+
+    def units(self, elements: Elements) -> Register:
+        chunks = self._is_last_phase().select(1, self._spare_chunks(elements))
+        return super().units(elements) * chunks
+
+    def write_unit(self, elements: Elements, unit: Register) -> None:
+        code, (*batch, height, columns) = self.code, self.op.result.shape
+        count, each = dims.product(batch), super().units(elements)
+        chunk = self._is_last_phase().select(0, unit // each + 1)
+        matrices, rows, part = self.blocks(elements, unit % each, count, height, columns)
+        first = chunk * DEPTH_CHUNK
+        lines = first, (first + DEPTH_CHUNK).min(elements.number(self.op.operands[0].shape[-1]))
+        with elements.loop(*matrices, count) as matrix:
+            at = delinearize(matrix, batch)
+            self._multiply(elements, at, rows, lines, part)
+            with elements.loop(*rows, height) as row:
+                sums = self._sums(elements.number(row) - rows[0])
+                if self.plan.phases > 1:
+                    with code.when(self._spare_chunks(elements) > 0), elements.nested():
+                        self._exchange(elements, chunk, matrix * height + row, part, sums)
+                with code.when(self._is_last_phase()), elements.nested():
+                    self.write_epilogue(elements, (*at, row), *part, sums)
+
+    def write_matrix_rows(self, elements: Elements, batch: Index, rows: Range) -> None:
+        """As a stage of a chain: every column of some rows of one matrix."""
+        code, columns = self.code, elements.number(self.op.result.shape[-1])
+        lines = code.constant(0), elements.number(self.op.operands[0].shape[-1])
+        with code.loop(0, columns, self.plan.block[2]) as left, elements.nested():
+            part = left, (left + self.plan.block[2]).min(columns)
+            self._multiply(elements, batch, rows, lines, part)
+            with elements.loop(*rows, self.op.result.shape[-2]) as row:
+                sums = self._sums(elements.number(row) - rows[0])
+                self.write_epilogue(elements, (*batch, row), *part, sums)
+
+    def _sums(self, row: Register) -> Register:
+        pitch: int = self.plan.block[2] * self.op.result.dtype.itemsize
+        return self.scratch + SUMS + row * pitch
+
+    def _multiply(
+        self, elements: Elements, batch: Index, rows: Range, lines: Range, columns: Range
+    ) -> None:
+        (left, right), table, size = (
+            self.op.operands,
+            self.scratch + ROWS,
+            self.op.result.dtype.itemsize,
+        )
+        skip = lines[0] * size
+        list_rows(
+            table, rows, elements, lambda row: elements.address(left, (*batch, row, 0)) + skip
+        )
+        (strip,) = self.strips(self.executable, self.target)
+        sums, pitch = self.scratch + SUMS, self.plan.block[2] * size
+        product = Product(right, batch, strip, table, rows[1] - rows[0], sums, pitch)
+        product.write(elements, lines, columns, resume=0)
+
+    def _exchange(
+        self, elements: Elements, chunk: Register, row: Dim, columns: Range, sums: Register
+    ) -> None:
+        """Save one row of a later chunk's sums, or add all that were saved to the first chunk's."""
+        code, result = self.code, self.op.result
+        size, kind = result.dtype.itemsize, kind_of(result.dtype)
+        saved = self.workspace(elements) + elements.number(row * result.shape[-1]) * size
+        apart = elements.number(result.tensor.nbytes)
+        with code.loop(*columns) as column:
+            own, others = sums + (column - columns[0]) * size, saved + column * size
+            with code.when(chunk > 0):
+                (others + (chunk - 1) * apart).store(own.load(kind))
+            with code.when(chunk.equals(0)):
+                wide = "double" if kind == "float" else kind
+                total = code.variable(own.load(kind).convert("fpext", wide))
+                with code.loop(0, self._spare_chunks(elements)) as number:
+                    term = (others + number * apart).load(kind)
+                    total.set(total.get() + term.convert("fpext", wide))
+                own.store(total.get().convert("fptrunc", kind))

@@ -1,0 +1,115 @@
+"""What the writers of all kinds of kernel share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.indexing import Index, iteration_space, long_axes
+from ....scheduler.ir.program import Function, Value
+from ...codegen.assembly import Code, Register
+from ...codegen.elements import Context, Elements
+from ...codegen.launch_args import Argument
+from ...codegen.scopes import Extent
+from ...codegen.target import Target
+from ..passes.plan import Plan, main_op
+from .tiles import Strip
+
+
+class Site(NamedTuple):
+    """The function that a kernel's code goes into, and two of that function's parameters."""
+
+    code: Code
+    target: Target
+    arguments: Register
+    scratch: Register
+
+
+class Workgroup(NamedTuple):
+    """The units from `first` up to `stop`. `starts[i]` is the first unit of `launches[i]`."""
+
+    launches: Register
+    starts: Register
+    first: Register
+    stop: Register
+    column: Register
+
+
+class Kernel:
+    """Writes the code for one executable. Unless a kind says otherwise, a unit is a workgroup."""
+
+    def __init__(self, executable: Function, functions: Mapping[str, Function], site: Site) -> None:
+        self.executable, self.functions, self.site = executable, functions, site
+        self.code, self.target, self.arguments, self.scratch = site
+        self.plan, self.body = Plan.of(executable), executable.body
+        self.store = self.body.ops[-1]
+        self.op = main_op(self.body) or self.store
+
+    @classmethod
+    def strips(cls, executable: Function, target: Target) -> list[Strip]:
+        """Those whose `multiply` the kernel calls."""
+        return []
+
+    def elements(self, launch: Register) -> Elements:
+        context = Context(launch, self.arguments, self.scratch)
+        bound = context.read(self.executable)
+        return Elements(self.code, self.executable, self.target.vector_width, context, *bound)
+
+    def units(self, elements: Elements) -> Register:
+        return elements.number(dims.product(self.plan.workgroups))
+
+    def write(self, workgroup: Workgroup) -> None:
+        self.write_unit(self.elements(workgroup.launches[0]), workgroup.first - workgroup.starts[0])
+
+    def write_unit(self, elements: Elements, unit: Register) -> None:
+        raise NotImplementedError
+
+    def write_rows(self, elements: Elements, top: Register, bottom: Register) -> None:
+        """As a stage of a chain: every column of some rows, which all axes but the last number."""
+        raise NotImplementedError
+
+    def phase(self) -> Register:
+        return self.arguments[Argument.PHASE] if self.plan.phases > 1 else self.code.constant(0)
+
+    def workspace(self, elements: Elements) -> Register:
+        return elements.bases[self.body.arguments[-1]]
+
+    def blocks(
+        self, elements: Elements, unit: Register, *extents: Dim
+    ) -> list[tuple[Register, Register]]:
+        """The part of each axis of the grid that belongs to the workgroup number `unit`."""
+        ranges = []
+        for axis, extent in reversed(list(enumerate(extents))):
+            group = unit
+            if axis:
+                count = elements.number(self.plan.workgroups[axis])
+                group, unit = unit % count, unit // count
+            size = elements.number(self.plan.block[axis])
+            ranges.append((group * size, ((group + 1) * size).min(elements.number(extent))))
+        return ranges[::-1]
+
+    def write_epilogue(
+        self, elements: Elements, row: Index, left: Register, right: Register, sums: Register
+    ) -> None:
+        """Take some columns of one row of the main operation from `sums` to the kernel's result."""
+        result, (space, order) = self.op.result, iteration_space(self.body)
+        columns = result.shape[-1]
+        give_row(elements, result, sums - left * result.dtype.itemsize)
+        # With one column, no loop variable keeps the epilogue behind the code that made the sums.
+        guard = (elements.pin(),) if columns == 1 else ()
+        extent = Extent.of(columns, self.epilogue_block())
+        for column in elements.covering_loop(left, right, columns, extent, registers=2):
+            positions = (at for at, _ in long_axes((*row, column), result.shape))
+            index = tuple(0 if size == 1 else next(positions) for size in space.shape)
+            value = elements.element(space, index, guard)
+            elements.write(self.store, tuple(index[axis] for axis in order), value)
+
+    def epilogue_block(self) -> Dim:
+        """How many columns `write_epilogue` gets, except at the end of a row."""
+        block: Dim = self.plan.block[-1]
+        return block
+
+
+def give_row(elements: Elements, value: Value, origin: Register) -> None:
+    """Have the row of `value` that is asked for next read from `origin`."""
+    elements.sources[value] = lambda index: elements.load(origin, index[-1], value.dtype)

@@ -1,0 +1,105 @@
+"""A merge sort of signed integers, which takes a vector at each step through a bitonic network."""
+
+from ...codegen.assembly import Code, Register
+from ...codegen.target import Target
+
+
+class Merger:
+    """Defines the functions for records of `size` bytes, and calls them. Counts are of records."""
+
+    def __init__(self, code: Code, size: int, target: Target, longest: int | None) -> None:
+        self._code, self.size, self.kind = code, size, f"i{8 * size}"
+        self.width = 4 if size == 16 else 2 * target.vector_bytes // size
+        while longest is not None and self.width >= max(2 * longest, 4):
+            self.width //= 2
+        self.highest = code.constant(2 ** (8 * size - 1) - 1, self.kind)
+        """What runs are padded with."""
+        for name, count, write in (("merge", 6, self._merge), ("sort", 3, self._sort)):
+            with code.function(name, count, inline=False) as parameters:
+                write(*parameters)
+
+    def sort(self, records: Register, spare: Register, count: Register) -> Register:
+        """Sort, with as much room at `spare`, and give the one of the two that holds the result."""
+        return self._code.call("sort", "i64", records, spare, count)
+
+    def merge(
+        self, runs: list[tuple[Register, Register]], skip: Register, count: Register, out: Register
+    ) -> None:
+        """Of the merge of two runs, each a start and a count, write `count` after the first `skip`.
+
+        It reads and writes whole vectors, so each run needs a vector's room after it.
+        """
+        code, size, ((a, in_a), (b, in_b)) = self._code, self.size, runs
+        low, high = code.variable((skip - in_b).max(0)), code.variable(skip.min(in_a))
+        with code.repeat() as leave_if:
+            leave_if(low.get() >= high.get())
+            middle = (low.get() + high.get()) // 2
+            first, second = a + middle * size, b + (skip - 1 - middle) * size
+            more = first.load(self.kind) < second.load(self.kind)
+            low.set(more.select(middle + 1, low.get()))
+            high.set(more.select(high.get(), middle))
+        ranges = (
+            a + low.get() * size,
+            a + in_a * size,
+            b + (skip - low.get()) * size,
+            b + in_b * size,
+        )
+        code.call("merge", "i64", *ranges, out, out + count * size)
+
+    def padded(self, start: Register, end: Register) -> Register:
+        """The vector at `start`, with the highest record in place of those from `end` on."""
+        code = self._code
+        left = ((end - start).min(self.width * self.size) // self.size).convert("trunc", "i32")
+        inside = code.iota(self.width, "i32") < left
+        return inside.select(start.load(self.kind, self.width), self.highest)
+
+    def _exchange(self, vector: Register, flip: int) -> Register:
+        """Put in order each two elements whose positions differ in the bits of `flip`."""
+        count = vector.vector_width
+        other = vector.shuffle(vector, [n ^ flip for n in range(count)])
+        order = [n if n < n ^ flip else n + count for n in range(count)]
+        return vector.min(other).shuffle(vector.max(other), order)
+
+    def _clean(self, vector: Register, length: int) -> Register:
+        """Sort each `length` elements, which rise and then fall, or the reverse."""
+        while length := length // 2:
+            vector = self._exchange(vector, length)
+        return vector
+
+    def _merge(self, *addresses: Register) -> None:
+        code, (a, a_end, b, b_end, out, out_end) = self._code, addresses
+        step = self.width * self.size
+        held = code.variable(self.padded(a, a_end))
+        left, right = code.variable((a + step).min(a_end)), code.variable(b)
+        with code.loop(out, out_end, step) as target:
+            a, b = left.get(), right.get()
+            lower = a.load(self.kind) < b.load(self.kind)
+            from_a = (a < a_end) & ((b >= b_end) | lower)
+            start, end = from_a.select(a, b), from_a.select(a_end, b_end)
+            taken, following = self.padded(start, end), (start + step).min(end)
+            left.set(from_a.select(following, a))
+            right.set(from_a.select(b, following))
+            taken = taken.shuffle(taken, range(self.width)[::-1])
+            target.store(self._clean(held.get().min(taken), self.width))
+            held.set(self._clean(held.get().max(taken), self.width))
+
+    def _sort(self, records: Register, spare: Register, count: Register) -> None:
+        code, step = self._code, self.width * self.size
+        used = count * self.size
+        with code.loop(0, used, step) as offset:
+            vector = self.padded(records + offset, records + used)
+            for span in (2 << shift for shift in range(self.width.bit_length() - 1)):
+                vector = self._clean(self._exchange(vector, span - 1), span // 2)
+            (records + offset).store(vector)
+        source, target, run = code.variable(records), code.variable(spare), code.variable(step)
+        with code.repeat() as leave_if:
+            base, other, length = source.get(), target.get(), run.get()
+            leave_if(length >= used)
+            with code.loop(0, used, length * 2) as start:
+                middle, stop = (start + length).min(used), (start + length * 2).min(used)
+                runs = base + start, base + middle, base + middle, base + stop
+                code.call("merge", "i64", *runs, other + start, other + stop)
+            source.set(other)
+            target.set(base)
+            run.set(length * 2)
+        code.give(source.get())

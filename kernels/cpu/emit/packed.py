@@ -1,0 +1,187 @@
+"""Matmuls and convolutions by a weight. They multiply into scratch memory, then run the epilogue.
+
+A convolution makes no copy of its windows. For each tap it lists the address of the pixel that each
+row reads, or that of a pixel of zeros where the tap falls outside.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.indexing import Index, delinearize
+from ....scheduler.ir.program import Function
+from ....scheduler.ir.windows import windows_of
+from ...codegen.assembly import Register
+from ...codegen.elements import Elements
+from ...codegen.launch_args import PASSING_BYTES, Argument
+from ...codegen.target import Target
+from ..passes.plan import Plan, main_op
+from ..passes.products import MAX_BYTE_DEPTH, RESIDENT_BYTES, ROW_TILE
+from .kernel import Kernel, Workgroup
+from .scratch import MAX_RUNS, PASSING, ROWS, RUN_WORDS, SUMS
+from .tiles import Multiply, Strip, strip_for
+
+WEIGHT_BLOCK = 128 << 10
+"""The most bytes of a weight in one pass of the tiles. As many again are on their way, and both
+must stay in the second level of the cache."""
+MAX_LINES = 1024
+"""Nor does one pass have more terms than this, which bounds the error of its sums."""
+
+assert 2 * ROW_TILE * 2 * MAX_BYTE_DEPTH <= 2 * PASSING_BYTES
+
+
+class Rows(NamedTuple):
+    """The rows of one launch that are in a block. Its row 0 would have the place `origin` there."""
+
+    elements: Elements
+    low: Register
+    high: Register
+    origin: Register
+
+
+EachLaunch = Callable[[], AbstractContextManager[Rows]]
+
+
+class Packed(Kernel):
+    """A unit is a row. A workgroup takes a range of them, and one block of columns."""
+
+    @classmethod
+    def strips(cls, executable: Function, target: Target) -> list[Strip]:
+        op = main_op(executable.body)
+        assert op is not None
+        return [strip_for(Plan.of(executable).panel, op.operands[1].dtype, target)]
+
+    @cached_property
+    def strip(self) -> Strip:
+        return self.strips(self.executable, self.target)[0]
+
+    @cached_property
+    def weight_shape(self) -> list[int]:
+        return [dims.evaluate(size, {}) for size in self.op.operands[1].shape]
+
+    def row_shape(self) -> dims.Shape:
+        return self.op.result.shape[:-1]
+
+    def units(self, elements: Elements) -> Register:
+        return elements.number(dims.product(self.row_shape()))
+
+    def write(self, workgroup: Workgroup) -> None:
+        code, (launches, starts, first, stop, column) = self.code, workgroup
+        height = self.plan.height or self.plan.block[0]
+        with code.loop(first, stop, height) as top:
+            bottom = (top + height).min(stop)
+
+            @contextmanager
+            def each_launch() -> Iterator[Rows]:
+                number = code.variable(0)
+                with code.repeat() as leave_if:
+                    slot = number.get()
+                    start = starts[slot]
+                    leave_if(start >= bottom)
+                    low, high = top.max(start) - start, bottom.min(starts[slot + 1]) - start
+                    with code.when(low < high):
+                        yield Rows(self.elements(launches[slot]), low, high, start - top)
+                    number.set(slot + 1)
+
+            left = column * self.plan.block[1]
+            right = (left + self.plan.block[1]).min(self.weight_shape[-1])
+            self.write_block(each_launch, bottom - top, left, right)
+
+    @contextmanager
+    def each_row(self, each_launch: EachLaunch) -> Iterator[tuple[Elements, Index, Register]]:
+        """The index of each row of the block, and its place there."""
+        with (
+            each_launch() as (elements, low, high, origin),
+            elements.each_index(low, high, self.row_shape()) as (row, number),
+        ):
+            yield elements, row, number + origin
+
+    def write_block(
+        self, each_launch: EachLaunch, count: Register, left: Register, right: Register
+    ) -> None:
+        code, (*lengths, channels, _) = self.code, self.weight_shape
+        taps, size = math.prod(lengths), self.op.result.dtype.itemsize
+        lines = channels * self.strip.dtype.itemsize // size
+        most = min(WEIGHT_BLOCK // self.strip.line_bytes, MAX_LINES)
+        runs = _even(taps, min(most // max(lines, 1), MAX_RUNS), 1)
+        piece, pitch = _even(lines, most, 8), self.plan.block[1] * size
+        with code.loop(0, taps, runs) as tap:
+            taken = (-tap + taps).min(runs)
+            with code.loop(0, taken) as run:
+                self._list_rows(each_launch, tap + run, (self.scratch + ROWS).word(run * RUN_WORDS))
+            if self.strip.dtype != self.op.operands[1].dtype:
+                self._widen_rows(count, channels)
+            with (
+                code.loop(left, right, self.strip.width) as column,
+                code.loop(0, max(lines, 1), piece) as start,
+            ):
+                done = tap * lines + start
+                offset = column * (taps * lines) + done * self.strip.width
+                self.multiply(
+                    Multiply(
+                        rows=self.scratch + ROWS,
+                        height=count,
+                        skip=(self._first_channel(column) + start) * size,
+                        runs=taken,
+                        strip=self.arguments[Argument.PACKED] + offset * size,
+                        depth=(-start + lines).min(piece),
+                        columns=(right - column).min(self.strip.width),
+                        sums=self.scratch + SUMS + (column - left) * size,
+                        pitch=pitch,
+                        resume=done,
+                    )
+                )
+        with self.each_row(each_launch) as (elements, row, place):
+            self.write_epilogue(elements, row, left, right, self.scratch + SUMS + place * pitch)
+
+    def multiply(self, operands: Multiply) -> None:
+        if not dims.nonnegative(RESIDENT_BYTES - self.op.operands[1].tensor.nbytes):
+            operands = operands._replace(end=self.arguments[Argument.PACKED_END])
+        self.code.call(self.strip.symbol, "i64", *operands)
+
+    def _first_channel(self, column: Register) -> Register:
+        """The first of the channels that a column's group reads."""
+        channels, features = self.weight_shape[-2:]
+        groups: int = self.op.attrs.get("groups", 1)
+        return column // (features // groups) * channels if groups > 1 else column.like(0)
+
+    def _list_rows(self, each_launch: EachLaunch, tap: Register, table: Register) -> None:
+        with each_launch() as (elements, low, high, origin):
+            lengths = self.weight_shape[:-2]
+            offsets = delinearize(elements.bind(tap, math.prod(lengths)), lengths)
+            zeros = self.arguments[Argument.ZEROS]
+            with elements.each_index(low, high, self.row_shape()) as (row, number):
+                table[number + origin] = self.pixel(elements, row, offsets, zeros)
+
+    def pixel(self, elements: Elements, row: Index, taps: Index, zeros: Register) -> Register:
+        """The address of what one row reads for one tap."""
+        source = self.op.operands[0]
+        if self.op.name == "matmul":
+            return elements.address(source, (*row, 0))
+        positions: list[Dim] = []
+        inside = self.code.constant(1, "i1")
+        for axis, window, tap in zip(windows_of(self.op), row[1:], taps, strict=True):
+            positions.append(axis.position(window, tap))
+            inside &= elements.number(positions[-1]).binary("icmp ult", elements.number(axis.size))
+        return inside.select(elements.address(source, (row[0], *positions, 0)), zeros)
+
+    def _widen_rows(self, count: Register, depth: int) -> None:
+        """Replace each listed row of bytes by a copy in 16 bits."""
+        code, listed, vector_width = self.code, self.scratch + ROWS, self.target.vector_bytes // 2
+        whole = depth - depth % vector_width
+        with code.loop(0, count) as slot:
+            row, copy = listed[slot], self.scratch + PASSING + slot * (2 * depth)
+            for start, stop, step in ((0, whole, vector_width), (whole, depth, 4)):
+                with code.loop(start, stop, step) as k:
+                    (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
+            listed[slot] = copy
+
+
+def _even(total: int, most: int, multiple: int) -> int:
+    """The size of as few equal pieces as make up `total`, with about `most` in each."""
+    pieces = max(-(-total // max(most, 1)), 1)
+    return max(-(-total // (multiple * pieces)) * multiple, 1)

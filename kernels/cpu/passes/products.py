@@ -1,0 +1,185 @@
+"""Plans the kernels of matmuls, convolutions, pools and attention, for the sizes of the caches."""
+
+import math
+
+from ....errors import CompileError
+from ....scheduler.ir import dims
+from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
+from ....scheduler.ir.indexing import find
+from ....scheduler.ir.program import Block, Op
+from ....scheduler.ir.windows import windows_of
+from .loops import cost_of
+from .plan import WORKGROUP_WORK, Kind, Plan
+from .winograd import suits_winograd, tiles_of
+
+ROW_TILE = 24
+"""Blocks of rows are multiples of this, which every target's tile height divides."""
+MAX_ROWS = 288
+MAX_WEIGHT_ROWS = 144
+MAX_COLUMNS = 384
+"""A block of a product by a weight has at most `MAX_WEIGHT_ROWS` rows of this many columns."""
+LEFT_BYTES = 160 << 10
+"""A block of rows of about this size stays in cache while a weight streams past."""
+NEAR_BYTES = 16 << 10
+"""This much stays in the first level of the cache, beside what streams through it."""
+RESIDENT_BYTES = 64 << 10
+"""A weight of up to this size stays in cache from one block of rows to the next."""
+MAX_TILES = 72
+MAX_TILE_COLUMNS = 96
+"""These two bound a block of a convolution that goes by Winograd's rule."""
+MAX_BYTE_DEPTH = 8192
+"""Where bytes cannot be multiplied as they are, a block of rows is widened in scratch memory."""
+DEPTH_CHUNK = 8192
+"""A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
+KEY_BLOCK = 192
+MAX_VALUE_COLUMNS = 256
+ATTENTION_WORK = 1 << 27
+"""A workgroup of attention takes fewer queries if it would have more work than this."""
+WINDOW_TILE = 8
+"""The most neighbouring results that a depthwise convolution or a pool holds in registers."""
+MAX_WINDOW_CHANNELS = 127
+
+
+def panel_width(columns: Dim) -> int:
+    """The width, a whole number of vectors on every target, that wastes least on `columns`."""
+    if not isinstance(columns, int):
+        return 48
+    # Narrower panels do fewer multiplications for each load.
+    slowness = {16: 1.8, 32: 1.05, 48: 1.0}
+
+    def time(width: int) -> float:
+        whole, rest = divmod(columns, width)
+        last = -(-rest // 16) * 16
+        return whole * width * slowness[width] + last * slowness.get(last, 0)
+
+    return min(slowness, key=time)
+
+
+def _work(body: Block, op: Op, depth: Dim) -> Dim:
+    narrow = op.operands[0].dtype.itemsize < 4
+    return op.result.tensor.size * (depth * (1 if narrow else 2) + cost_of(body))
+
+
+def plan_packed(body: Block, op: Op) -> Plan:
+    left, weight = op.operands
+    *taps, channels, columns = (dims.evaluate(size, {}) for size in weight.shape)
+    depth, size = math.prod(taps) * channels, left.dtype.itemsize
+    if size == 1 and depth > MAX_BYTE_DEPTH:
+        raise CompileError(f"{op.location}: a matmul of 8 bits has at most {MAX_BYTE_DEPTH} terms")
+    if op.name == "conv" and suits_winograd(op):
+        return _plan_winograd(op, depth, columns, _work(body, op, depth))
+    groups, panel = op.attrs.get("groups", 1), panel_width(columns)
+    if groups > 1:
+        # No strip may hold columns of two groups.
+        panel = next(n for n in (48, 32, 24, 16, 12, 8, 4, 2, 1) if columns // groups % n == 0)
+    rows, row_bytes = dims.product(op.result.shape[:-1]), max(depth, 1) * max(size, 2)
+    if row_bytes * columns <= RESIDENT_BYTES:
+        # The epilogue is much of the work, so it runs while the sums are in the nearest cache.
+        width = _even_width(columns, panel, MAX_COLUMNS // panel)
+        fitting = min(NEAR_BYTES // (4 * width), LEFT_BYTES // row_bytes)
+        height = _whole_tiles(fitting, 1, MAX_WEIGHT_ROWS)
+        row_work = width * (2 * depth + cost_of(body))
+        grain = height * max(2 * WORKGROUP_WORK // (height * row_work), 1)
+    else:
+        panels = min(MAX_COLUMNS // panel, 2**17 // (row_bytes * panel))
+        few_rows = not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512
+        if few_rows:
+            panels = min(panels, columns // 8 // panel)
+        width = _even_width(columns, panel, panels)
+        # Windows overlap. With few rows at a time, memory cannot deliver a weight fast enough.
+        read = max(channels, 1) * max(size, 2) * min(math.prod(taps), 3)
+        grain = height = _whole_tiles(LEFT_BYTES // read, 3 if size > 1 else 2, MAX_WEIGHT_ROWS)
+    work = _work(body, op, depth)
+    return Plan.over(Kind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height)
+
+
+def _rows_of_an_item(op: Op) -> Dim:
+    """The rows of a result, if its first axis is a batch of one."""
+    first, *others = op.result.shape[:-1]
+    return dims.product(others) * (first if isinstance(first, int) else 1)
+
+
+def _whole_tiles(rows: int, least: int, most: int) -> int:
+    return min(max(rows // ROW_TILE, least) * ROW_TILE, most)
+
+
+def _even_width(columns: int, panel: int, most: int) -> int:
+    """The width of as few equal blocks as cover `columns`, with at most `most` panels each."""
+    panels = max(-(-columns // panel), 1)
+    return -(-panels // -(-panels // max(most, 1))) * panel
+
+
+def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+    # An even number of blocks keeps two lanes busy where there is only one block of tiles.
+    width = 64 if columns % 128 == 0 else MAX_TILE_COLUMNS
+    panel = 32 if width == 64 else panel_width(columns)
+    width = _even_width(columns, panel, width // panel)
+    # Many tiles at a time if the weight has to stream from memory, and else few.
+    height = MAX_TILES if depth * columns > 2**18 else ROW_TILE
+    extents = dims.product(tiles_of(op.result.shape)), columns
+    return Plan.over(Kind.WINOGRAD, extents, (height, width), floordiv(work, 2), panel=panel)
+
+
+def plan_batched(body: Block, op: Op) -> Plan:
+    if op.operands[0].dtype.itemsize < 4:
+        raise CompileError(
+            f"{op.location}: a matmul of 8 or 16 bits needs a constant right operand"
+        )
+    *batch, rows, columns = op.result.shape
+    depth, panel = op.operands[1].shape[-2], panel_width(columns)
+    height, width = minimum(rows, MAX_ROWS), minimum(columns, 2 * panel)
+    together = floordiv(WORKGROUP_WORK, maximum(2 * height * width * (depth + 16), 1))
+    # Equal blocks, as each packs the right operand anew.
+    even = ceildiv(rows, maximum(ceildiv(rows, MAX_ROWS), 1))
+    spare = floordiv(maximum(depth, 1) - 1, DEPTH_CHUNK)
+    return Plan.over(
+        Kind.BATCHED,
+        (dims.product(batch), rows, columns),
+        (together, even, 2 * panel),
+        _work(body, op, depth),
+        panel=panel,
+        phases=1 if spare == 0 else 2,
+        workspace=spare * op.result.tensor.nbytes,
+    )
+
+
+def plan_attention(body: Block, op: Op) -> Plan:
+    *batch, queries, keys = op.operands[0].shape
+    product, columns = find(body, "matmul"), op.result.shape[-1]
+    depth = 0 if product is None else product.operands[0].shape[-1]
+    row_work = keys * (2 * depth + 2 * columns + 64) + columns * cost_of(body)
+    most = minimum(maximum(floordiv(ATTENTION_WORK, maximum(row_work, 1)), ROW_TILE), MAX_ROWS)
+    height = ceildiv(queries, maximum(ceildiv(queries, most), 1))
+    together = floordiv(WORKGROUP_WORK // 2, maximum((queries + 8) * row_work, 1))
+    extents = dims.product(batch), queries
+    work = dims.product(extents) * row_work
+    return Plan.over(Kind.ATTENTION, extents, (together, height), work, panel=panel_width(columns))
+
+
+def window_tile(count: Dim) -> int:
+    """How many neighbouring results are computed together, in a line of `count`."""
+    if not isinstance(count, int) or count < 1:
+        return WINDOW_TILE
+    return -(-count // -(-count // WINDOW_TILE))
+
+
+def plan_window(body: Block, op: Op) -> Plan:
+    """A block is some lines of results, a part of their length, and some of their channels."""
+    *outer, inner = windows_of(op)
+    *lines, count, channels = op.result.shape
+    taps, tile = math.prod(axis.length for axis in (*outer, inner)), window_tile(count)
+    depth = 64
+    if isinstance(channels, int):
+        depth = _even_width(channels, 16, MAX_WINDOW_CHANNELS // 16 if taps <= 9 else 4)
+    # The lines that one line of results reads should still be near when the next reads them.
+    reach = math.prod(axis.length for axis in outer) * inner.step * depth * op.result.dtype.itemsize
+    each = 4 * taps + cost_of(body)
+    most = NEAR_BYTES * 3 // 2 // reach if outer else WORKGROUP_WORK // (depth * each)
+    length = max(most // tile, 1) * tile
+    if isinstance(count, int):
+        length = _even_width(count, tile, length // tile)
+    height = ceildiv(WORKGROUP_WORK, maximum(minimum(count, length) * depth * each, 1))
+    if outer and isinstance(side := outer[-1].windows, int) and isinstance(height, int):
+        height = _even_width(side, 1, height)
+    extents = dims.product(lines), count, channels
+    return Plan.over(Kind.WINDOW, extents, (height, length, depth), op.result.tensor.size * each)

@@ -1,0 +1,81 @@
+"""Sorts, the first few of a sort, and running totals, up to lengths that take several phases."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.onnx_models import assert_matches, single
+from support.oracle import agree
+from support.workloads import workgroups
+
+LENGTHS = (0, 1, 2, 31, 33, 1000, 16384, 16385, 70_001)
+
+
+def values(dtype, *shape):
+    """With many ties, and the ends of the dtype's range."""
+    random, dtype = np.random.default_rng(shape), np.dtype(dtype)
+    if dtype.kind == "f":
+        odd = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+    else:
+        odd = [False, True] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    pool = np.concatenate([np.array(odd * 9, dtype), random.integers(-999, 999, 500).astype(dtype)])
+    return random.choice(pool, shape)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint64", "bool"])
+def test_sorts_are_stable_and_put_nan_last(cpu, dtype):
+    calls = [(values(dtype, 2, length),) for length in LENGTHS]
+    agree(
+        lambda x: (np.sort(x), np.argsort(x, kind="stable")), [tl.Spec((2, "n"), dtype)], calls, cpu
+    )
+
+
+def test_a_short_axis_that_is_not_the_last(cpu):
+    x = values("int32", 3, 5, 7)
+    agree(lambda x: (np.sort(x, 0), np.argsort(x, 1, kind="stable")), [x], [(x,)], cpu)
+
+
+@pytest.mark.parametrize("count", [3, 20_000])
+def test_only_the_ends_that_are_used_are_sorted(device, count):
+    def ends(x):
+        return np.argsort(x, kind="stable")[-count:], np.sort(x)[:count]
+
+    calls = [(values("float32", length),) for length in LENGTHS]
+    calls.append((np.arange(40_000, dtype="float32"),))
+    assert agree(ends, [tl.Spec("n")], calls, device).ir("flow").count("keep =") == 2
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k(cpu, largest):
+    x = np.nan_to_num(values("float32", 3, 40_000))
+    model, feeds = single("TopK", x, np.array([50]), outputs=2, varying=(0, 1), largest=largest)
+    assert_matches(model, feeds, device=cpu, tolerance=0)
+    assert "keep = 50" in tl.compile(model, device=cpu).ir("flow")
+
+
+def test_running_totals(cpu):
+    shapes = (0, 3), (1, 1), (5, 70), (2500, 19), (2, 200_000)
+    calls = [(values("int32", *shape),) for shape in shapes]
+    spec = tl.Spec(("m", "n"), "int32")
+    agree(lambda x: (np.cumsum(x, 0), np.cumsum(x, 1), np.cumprod(x | 1, 0)), [spec], calls, cpu)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        np.median,
+        np.cumsum,
+        np.var,
+        lambda x: x @ x,
+        lambda x: x.reshape(-1, 4).T @ x.reshape(-1, 4),
+    ],
+    ids=["median", "cumsum", "var", "dot", "matmul"],
+)
+def test_a_long_line_is_many_workgroups(cpu, fn):
+    """Lanes look for cancellation and urgent work only between workgroups."""
+    module = tl.compile(fn, tl.Spec("n"), device=cpu)
+    with workgroups() as ran:
+        module(np.ones(1 << 20, np.float32))
+    assert max(collections.Counter(each.dispatch for each in ran).values()) >= 16
