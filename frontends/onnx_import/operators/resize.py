@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ....scheduler.ir import dims
-from ...capture.tracer import as_dim, as_size, lift
+from ...capture.builder import emit
+from ...capture.shaping import along as lay_along
+from ...capture.tracer import Tracer, as_dim, as_size, lift
 from ...numpy_api.registry import axes_of
 from ..node import Node, along, count_up, known, operator, widened
 from ..sizes import checked_sizes
@@ -123,6 +125,15 @@ def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
     return np.sum(np.where(weights == 0, 0, terms), at + 1)
 
 
+def _pick(x: Any, picks: dict[int, Any]) -> Any:
+    """The elements at the given positions along some axes, in one pass."""
+    axes = range(x.ndim)
+    shape = tuple((picks[at].value.shape[0] if at in picks else x.value.shape[at]) for at in axes)
+    indices = [lay_along(picks[at].value, at, shape) for at in sorted(picks)]
+    followed = tuple(-1 if at in picks else at for at in axes)
+    return Tracer(emit("gather", [x.value, *indices], axes=followed))
+
+
 @operator("Resize", "Upsample")
 def resize(node: Node, x: Any, *inputs: Any) -> Any:
     given = [None if each is None or each.value.tensor.size == 0 else each for each in inputs]
@@ -138,6 +149,7 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if x.ndim > 2 else range(x.ndim)
     result = channels_last(widened(x)) if x.ndim > 2 else widened(x)
     inside: Any = True
+    picks: dict[int, Any] = {}
     for at, axis in zip((order[at] for at in chosen), plan, strict=True):
         if axis.is_unchanged and not crops and mode != "tf_half_pixel_for_nn":
             continue
@@ -149,8 +161,10 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
                 nearest = _ROUNDINGS[node["nearest_mode"]](sources)
             else:
                 nearest = np.where(lift(axis.new) < axis.old, np.ceil(sources), np.floor(sources))
-            result = np.take(result, nearest.astype(np.int64), at, mode="clip")
+            picks[at] = np.clip(nearest.astype(np.int64), 0, axis.old - 1)
         inside = inside & along((sources >= 0) & (sources <= axis.old - 1), at, x.ndim)
+    if picks:
+        result = _pick(result, picks)
     if crops:
         result = np.where(inside, result, node["extrapolation_value"])
     if x.dtype.kind in "iu" and result.dtype.kind == "f":

@@ -12,6 +12,8 @@ from .convolutions import is_depthwise
 from .plan import Kind, Plan, main_op
 
 MAX_WORDS = 4
+MAX_NAME = 20
+"""A size whose name or formula is longer is shown as "?"."""
 _UNREMARKABLE = frozenset((*VIEWS, *SOURCES, "load", "store", "clone"))
 _REDUCTIONS = {"add": "sum", "multiply": "product", "maximum": "max", "minimum": "min"}
 
@@ -41,7 +43,7 @@ def title_of(dispatch: Op, program: Program) -> str:
 
 
 def _size(size: Dim) -> str:
-    return str(size) if isinstance(size, int) or dims.as_symbol(size) else "?"
+    return str(size) if dims.complexity(size) <= 1 and len(str(size)) <= MAX_NAME else "?"
 
 
 def _shape(shape: Iterable[Dim]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -151,12 +151,35 @@ def _transpose(folder: _Folder, op: Op) -> Value | None:
     return op.operands[0] if list(axes) == sorted(axes) else None
 
 
+def _under_transpose(folder: _Folder, view: Op) -> Value | None:
+    """A slice or a broadcast of a transpose as a transpose of one, which can sink further."""
+    inner = view.operands[0].made_by("transpose")
+    if inner is None or "dropped" in view.attrs:
+        return None
+    axes = inner.attrs["axes"]
+
+    def restored(items: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(items[axes.index(axis)] for axis in range(len(axes)))
+
+    type = TensorType(restored(view.result.shape), view.result.dtype)
+    attrs = {key: restored(attr) for key, attr in view.attrs.items()}
+    plain = folder.make(view.name, inner.operands, type, **attrs)
+    return folder.make("transpose", [plain], view.result.tensor, axes=axes)
+
+
+def _broadcast(folder: _Folder, op: Op) -> Value | None:
+    return _unchanged(folder, op) or _under_transpose(folder, op)
+
+
 def _is_spread(value: Value) -> bool:
     """Whether `value` repeats a smaller tensor, so that its layout hardly matters."""
     source = value.made_by("transpose")
-    return (value if source is None else source.operands[0]).made_by(
-        "broadcast", "splat"
-    ) is not None
+    op = (value if source is None else source.operands[0]).made_by("broadcast", "splat")
+    if op is None or op.name == "splat":
+        return op is not None
+    # Between sizes that are not known to be equal there is a broadcast too, which repeats nothing.
+    sizes = zip(op.operands[0].shape, op.result.shape, strict=True)
+    return any(old == 1 and new != 1 for old, new in sizes)
 
 
 def _sink_transposes(folder: _Folder, op: Op) -> Value | None:
@@ -242,7 +265,7 @@ def _slice(folder: _Folder, op: Op) -> Value | None:
         and update.operands[1].type == op.result.type
     ):
         return update.operands[1]
-    return source if _is_whole(op, op.result) else None
+    return source if _is_whole(op, op.result) else _under_transpose(folder, op)
 
 
 def _update(folder: _Folder, op: Op) -> Value | None:
@@ -330,7 +353,7 @@ def _concat(folder: _Folder, op: Op) -> Value | None:
 
 
 _REWRITES: dict[str, Callable[[_Folder, Op], Value | None]] = {
-    "broadcast": _unchanged,
+    "broadcast": _broadcast,
     "cast": _unchanged,
     "reshape": _reshape,
     "transpose": _transpose,

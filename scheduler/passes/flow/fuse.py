@@ -201,8 +201,9 @@ class _Fusion:
             return False  # Every index must be checked, not only those whose rows are used.
         if region.reduces and len(indices) > 1 and op.result in self._epilogue:
             return False  # It is cheaper once, after its contraction, than in each pass over a row.
-        if op.result in self._epilogue and op.result in self._guarded:
-            return False  # Its contraction cannot join a concat, and has the operands in cache.
+        repeated = not all(region.outer <= symbols_in(index) for index in indices)
+        if op.result in self._epilogue and (repeated or op.result in self._guarded):
+            return False  # Its contraction cannot follow it here, and has the operands in cache.
         loops_around = region.every if region.reduces_per_element else region.outer
         cheap = op.name not in ELEMENTWISE or ELEMENTWISE[op.name].cost == 1
         return cheap or all(loops_around <= symbols_in(index) for index in indices)
