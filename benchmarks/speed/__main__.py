@@ -2,10 +2,13 @@
 
 import argparse
 import asyncio
+import pickle
 
-from . import arrays, decoder, encoders, machine, report, vision
+from . import arrays, decoder, encoders, machine, models, report, vision
+from .peers import WORK
 
 ROWS = {
+    **{name: models.row(model) for name, model in models.MODELS.items()},
     "callers": encoders.many_callers,
     "one": encoders.one_caller,
     "corpus": encoders.corpus,
@@ -17,27 +20,41 @@ ROWS = {
 }
 
 
+SAVED = WORK.parent / "speed"
+"""The latest results of each row."""
+
+
 async def run(names, rounds):
-    return [result for name in names async for result in ROWS[name](rounds)]
+    SAVED.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        results = [result async for result in ROWS[name](rounds)]
+        (SAVED / name).write_bytes(pickle.dumps(results))
+
+
+def saved(names):
+    paths = (SAVED / name for name in names)
+    return [result for path in paths if path.exists() for result in pickle.loads(path.read_bytes())]
 
 
 def main():
     parser = argparse.ArgumentParser(description="Time Timelane beside its peers.")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; or all")
+    about = f"of {', '.join(ROWS)}; or models; or all"
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=about)
     parser.add_argument("--rounds", type=int, default=7, help="turns for each finalist")
-    parser.add_argument("--publish", action="store_true", help="rewrite the docs' table and chart")
+    about = "rewrite the docs' tables and chart, with the latest results of every row"
+    parser.add_argument("--publish", action="store_true", help=about)
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
+    groups = {"models": models.MODELS}
+    names = [name for row in options.rows or ROWS for name in groups.get(row, [row])]
+    if unknown := set(names) - set(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
-    if options.publish and options.rows:
-        parser.error("--publish needs every row, from one run")
 
     before = machine.measure()
-    results = asyncio.run(run(options.rows or ROWS, max(options.rounds, 2)))
-    text = report.tables(results, before.best_of(machine.measure()))
-    print(text)
+    asyncio.run(run(names, max(options.rounds, 2)))
+    limits = before.best_of(machine.measure())
+    print(report.tables(saved(names), limits))
     if options.publish:
-        report.publish(text, results)
+        report.publish(report.tables(saved(ROWS), limits), saved(ROWS))
 
 
 main()

@@ -35,6 +35,7 @@ Contender = Callable[[], Awaitable[Turn]]
 class Result:
     work: str
     target: float
+    """The ratio below which a run points the row out."""
     unit: str
     items: int
     """How many of `unit` one turn does."""
@@ -43,6 +44,8 @@ class Result:
     """The floating-point operations in one turn, if those are what limits it."""
     traffic: float = 0
     """The bytes that one turn must fetch from memory, if those are what limits it."""
+    callers: int = 0
+    """Set for the rows of the table of models."""
     heats: dict[str, float] = field(default_factory=dict)
 
     def median(self, name: str, figure: str = "seconds") -> float:
@@ -118,8 +121,12 @@ async def hold(
     agree: Callable[[Any, Any], None],
     rounds: int,
     always: Sequence[str] = (),
+    warm: bool = False,
 ) -> Result:
-    """Every peer runs heats. The fastest, and those named in `always`, then take turns with us."""
+    """Every peer runs heats. The fastest, and those named in `always`, then take turns with us.
+
+    Peers that are `warm` already run one heat each.
+    """
 
     async def run(name: str) -> Turn:
         gc.collect()
@@ -134,7 +141,7 @@ async def hold(
             agree(ours, theirs)
         result.heats[name] = first.seconds
         # The first heat warms it up, so any that is within sight of the best gets another.
-        if first.seconds < 2.5 * min(result.heats.values()):
+        if not warm and first.seconds < 2.5 * min(result.heats.values()):
             result.heats[name] = min(first.seconds, (await run(name)).seconds)
         rate = result.items / result.heats[name]
         print(f"  {rate:10.1f} {result.unit}/s  {name}", file=sys.stderr)
@@ -147,4 +154,6 @@ async def hold(
             result.turns.setdefault(name, []).append(turn)
     rate = result.items / result.median(OURS)
     print(f"  {rate:10.1f} {result.unit}/s  {OURS}: {result.ratio:.2f}x", file=sys.stderr)
+    if result.ratio < result.target:
+        print(f"  That is below {result.target:g}x.", file=sys.stderr)
     return result

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,57 @@ def onnxruntime_peers(
             in_pool(workers, narrow), CORES, size, batching
         )
     return {label + name: serve for name, serve in peers.items()}
+
+
+def openvino_peers(path: str | Path, example: dict[str, Any] | None = None) -> dict[str, Serve]:
+    """OpenVINO in float32 with each of its hints, or nothing if it cannot compile the model.
+
+    Given an `example`, it compiles for those shapes alone if it can, which is its fastest way.
+    """
+    sys.modules.setdefault("openvino_telemetry", None)  # Without this package it reports nothing.
+    import openvino
+
+    core, peers = openvino.Core(), {}
+    for hint in ("latency", "throughput"):
+        settings = {"PERFORMANCE_HINT": hint.upper(), "INFERENCE_PRECISION_HINT": "f32"}
+        for shapes in (example, None) if example else (None,):
+            try:
+                model = core.read_model(str(path))
+                if shapes:
+                    model.reshape({name: list(array.shape) for name, array in shapes.items()})
+                compiled = core.compile_model(model, "CPU", settings)
+            except RuntimeError:
+                continue
+            peers[f"OpenVINO, {hint} hint"] = _Requests(compiled)
+            break
+    if not peers:
+        print(f"  OpenVINO cannot compile {path}", file=sys.stderr)
+    return peers
+
+
+class _Requests:
+    """As many asynchronous requests as OpenVINO asks for, and one more to hide the hand-over."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._idle: asyncio.LifoQueue[Any] = asyncio.LifoQueue()
+        self._futures: dict[int, asyncio.Future] = {}
+        for number in range(compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") + 1):
+            request = compiled.create_infer_request()
+            request.set_callback(self._done, number)
+            self._idle.put_nowait((number, request))
+
+    def _done(self, number: int) -> None:
+        future = self._futures[number]
+        future.get_loop().call_soon_threadsafe(future.set_result, None)
+
+    async def __call__(self, feed: Any) -> Any:
+        number, request = await self._idle.get()
+        self._futures[number] = asyncio.get_running_loop().create_future()
+        request.start_async(feed, number, share_inputs=True)
+        await self._futures[number]
+        outputs = [tensor.data.copy() for tensor in request.output_tensors]
+        self._idle.put_nowait((number, request))
+        return outputs
 
 
 def fused_for_transformers(path: str, kind: str, heads: int, width: int) -> Path:
@@ -123,6 +175,9 @@ class Batcher:
 
 def iree_peer(path: str | Path, name: str) -> dict[str, Serve]:
     """IREE for this CPU on its local-task driver, or nothing if it cannot compile the model."""
+    if not find_spec("iree"):
+        print("  IREE is not installed", file=sys.stderr)
+        return {}
     import iree.runtime
 
     WORK.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The rows for ResNet-18."""
+"""The row for a batch of images."""
 
 import numpy as np
 
@@ -14,10 +14,10 @@ OPERATIONS = 2 * 1.814e9
 async def resnet(rounds):
     path = EXPORTS / "resnet18.onnx"
     serves = {OURS: tl.compile(path).invoke} | onnxruntime_peers(path) | iree_peer(path, "resnet18")
-    for batch, count in ((1, 25), (8, 4)):
-        images = np.random.default_rng(0).standard_normal((count, batch, 3, 224, 224), "float32")
-        requests = [{"pixel_values": each} for each in images]
-        result = Result(f"ResNet-18, batch {batch}", 1.0, "images", count * batch, {})
-        result.operations = result.items * OPERATIONS
-        contenders = {name: closed_loop(serve, requests, 1) for name, serve in serves.items()}
-        yield await hold(result, contenders, lambda a, b: close_to(1e-4)(a, b[0]), 2 * rounds)
+    batch, count = 8, 4
+    images = np.random.default_rng(0).standard_normal((count, batch, 3, 224, 224), "float32")
+    requests = [{"pixel_values": each} for each in images]
+    result = Result(f"ResNet-18, batch {batch}", 1.0, "images", count * batch, {})
+    result.operations = result.items * OPERATIONS
+    contenders = {name: closed_loop(serve, requests, 1) for name, serve in serves.items()}
+    yield await hold(result, contenders, lambda a, b: close_to(1e-4)(a, b[0]), 2 * rounds)

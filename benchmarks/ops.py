@@ -1,0 +1,301 @@
+"""Times single operations on awkward sizes, layouts and dtypes, to find the next cliff.
+
+python benchmarks/ops.py [WORD ...]
+
+Each row is Timelane's time over that of the faster of onnxruntime and NumPy, from turns in the same
+run. Words select the rows whose names hold them. It exits with 1 if a row whose peer takes more
+than 50 µs is more than twice as slow.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import timelane as tl
+
+CLIFF = 2.0
+LEAST_SECONDS = 50e-6
+TURNS, TURN_SECONDS = 3, 0.015
+random = np.random.default_rng(0)
+
+
+class Case(NamedTuple):
+    """Timelane compiles the `node` if there is no `function`. Every size of an input is named."""
+
+    name: str
+    inputs: list
+    function: Callable | None
+    node: tuple | None
+    """An ONNX operator, its constant inputs and its attributes."""
+    fixed: tuple[int, ...] = ()
+    """The axes whose sizes are numbers after all."""
+
+
+def array(*shape, dtype="float32"):
+    return (random.standard_normal(shape, "float32") * 40).astype(dtype)
+
+
+def show(*arrays):
+    return " by ".join(f"{each.dtype}[{'x'.join(map(str, each.shape))}]" for each in arrays)
+
+
+def convolutions():
+    for shape, features, side, stride, groups, dilation in [
+        ((1, 72, 57, 57), 72, (3, 3), 1, 72, 1),
+        ((1, 240, 29, 29), 240, (5, 5), 2, 240, 1),
+        ((2, 96, 28, 28), 96, (7, 7), 1, 96, 2),
+        ((1, 3, 300, 301), 3, (5, 5), 1, 3, 1),
+        ((1, 144, 1001), 144, (31,), 1, 144, 1),
+        ((1, 128, 28, 28), 128, (3, 3), 1, 32, 1),
+        ((1, 168, 15, 15), 168, (3, 3), 2, 7, 1),
+        ((1, 3, 225, 225), 24, (3, 3), 2, 1, 1),
+        ((1, 1, 160, 161), 10, (5, 5), 1, 1, 1),
+        ((1, 1, 16000), 100, (10,), 5, 1, 1),
+        ((1, 58, 29, 29), 58, (1, 1), 1, 1, 1),
+        ((1, 35, 41, 41), 19, (3, 3), 1, 1, 3),
+        ((1, 32, 100, 100), 1, (3, 3), 1, 1, 1),
+        ((1, 12, 9, 20, 20), 20, (3, 3, 3), 1, 1, 1),
+    ]:
+        x, weight = array(*shape), array(features, shape[1] // groups, *side) / 400
+        attributes = {"group": groups, "pads": [n // 2 * dilation for n in side] * 2}
+        attributes |= {"strides": [stride] * len(side), "dilations": [dilation] * len(side)}
+        name = f"conv {show(x, weight)}, stride {stride}, dilation {dilation}"
+        yield Case(name, [x], None, ("Conv", [weight], attributes), (1,))
+    x, weight = array(1, 24, 60, 81), array(24, 20, 4, 4) / 400
+    node = "ConvTranspose", [weight], {"strides": [2, 2], "pads": [1] * 4}
+    yield Case(f"conv, transposed, {show(x, weight)}", [x], None, node, (1,))
+
+
+def pools():
+    for operator, shape, side, stride in [
+        ("MaxPool", (1, 64, 113, 113), 3, 2),
+        ("MaxPool", (1, 250, 20, 20), 9, 1),
+        ("MaxPool", (1, 3, 480, 641), 2, 2),
+        ("AveragePool", (2, 100, 35, 35), 3, 1),
+    ]:
+        x = array(*shape)
+        attributes = {"kernel_shape": [side] * 2, "strides": [stride] * 2}
+        node = operator, [], attributes | {"pads": [(side - 1) // 2] * 4}
+        yield Case(f"pool, {operator} {side}, stride {stride}, {show(x)}", [x], None, node, (1,))
+    x = array(2, 120, 57, 57)
+    yield Case(f"pool, global, {show(x)}", [x], None, ("GlobalAveragePool", [], {}), (1,))
+    for mode in ("nearest", "linear"):
+        for x in (array(1, 40, 45, 61), array(1, 3, 240, 321)):
+            scales = [np.empty(0, "float32"), np.array([1, 1, 2, 2], "float32")]
+            node = "Resize", scales, {"mode": mode}
+            yield Case(f"resize, {mode}, {show(x)}", [x], None, node, (1,))
+
+
+def matmuls():
+    for left, right, dtype in [
+        ((2001,), (2001, 1999), "float32"),
+        ((2001, 1999), (1999,), "float32"),
+        ((1, 2001), (2001, 1999), "float32"),
+        ((2001, 1999), (1999, 1), "float32"),
+        ((3, 1000), (1000, 1001), "float32"),
+        ((1001, 1000), (1000, 3), "float32"),
+        ((513, 511), (511, 515), "float32"),
+        ((300, 301), (301, 299), "float64"),
+        ((100, 101), (101, 99), "int32"),
+        ((500, 9, 17), (500, 17, 9), "float32"),
+        ((7, 100_000), (100_000, 5), "float32"),
+        ((4_000_001,), (4_000_001,), "float32"),
+    ]:
+        pair = [array(*left, dtype=dtype), array(*right, dtype=dtype)]
+        yield Case(f"matmul {show(*pair)}", pair, np.matmul, ("MatMul", [], {}))
+    x = array(700, 301)
+    yield Case(f"matmul x.T @ x, {show(x)}", [x], lambda x: x.T @ x[::-1], None)
+    yield Case(f"matmul x @ x.T, {show(x)}", [x], lambda x: x @ x[::-1].T, None)
+
+
+def reductions():
+    for name, shape, axis, dtype in [
+        ("sum", (3001, 1001), 0, "float32"),
+        ("sum", (3001, 1001), 1, "float32"),
+        ("sum", (500_000, 3), 0, "float32"),
+        ("sum", (500_000, 3), 1, "float32"),
+        ("sum", (50, 301, 70), 1, "float64"),
+        ("max", (3001, 1001), 0, "float32"),
+        ("max", (100_000, 10), 1, "float32"),
+        ("max", (2001, 1001), 1, "uint8"),
+    ]:
+        x, reduce = array(*shape, dtype=dtype), getattr(np, name)
+        node = f"Reduce{name.title()}", [np.array([axis])], {"keepdims": 0}
+        yield Case(f"reduce, {name} {axis}, {show(x)}", [x], along(reduce, axis), node)
+    x = array(1001, 1001)
+    for axis in (0, 1):
+        node = "ArgMax", [], {"axis": axis, "keepdims": 0}
+        yield Case(f"reduce, argmax {axis}, {show(x)}", [x], along(np.argmax, axis), node)
+        yield Case(f"reduce, softmax {axis}, {show(x)}", [x], None, ("Softmax", [], {"axis": axis}))
+        node = "CumSum", [np.array(axis)], {}
+        yield Case(f"scan, cumsum {axis}, {show(x)}", [x], along(np.cumsum, axis), node)
+
+
+def along(function, axis):
+    return lambda x: function(x, axis)
+
+
+def movements():
+    for shape, order, dtype in [
+        ((1001, 1003), (1, 0), "float32"),
+        ((1024, 1024), (1, 0), "float64"),
+        ((1001, 1003), (1, 0), "uint8"),
+        ((480, 641, 3), (2, 0, 1), "float32"),
+        ((3, 480, 641), (1, 2, 0), "float32"),
+        ((4, 197, 12, 33), (0, 2, 1, 3), "float32"),
+        ((70, 81, 90), (2, 1, 0), "float32"),
+    ]:
+        x, node = array(*shape, dtype=dtype), ("Transpose", [], {"perm": order})
+        yield Case(f"transpose {order}, {show(x)}", [x], along(transposed, order), node)
+    for shape, axis, count in [
+        ((30_000, 65), 0, 9000),
+        ((301, 2000), 1, 999),
+        ((10**6,), 0, 10**5),
+    ]:
+        inputs = [array(*shape), random.integers(0, shape[axis], count)]
+        node = "Gather", [], {"axis": axis}
+        yield Case(f"gather {axis}, {show(*inputs)}", inputs, taking(axis), node)
+    for shapes, axis in [
+        ([(3, 1000, 65), (3, 1, 65)], 1),
+        ([(3001, 37), (3001, 5), (3001, 100)], 1),
+        ([(200_000, 1), (200_000, 2)], 1),
+    ]:
+        inputs, node = [array(*shape) for shape in shapes], ("Concat", [], {"axis": axis})
+        yield Case(f"concat {axis}, {show(*inputs)}", inputs, joining(axis), node)
+
+
+def transposed(x, order):
+    return x.transpose(order).copy()
+
+
+def taking(axis):
+    return lambda x, indices: np.take(x, indices, axis)
+
+
+def joining(axis):
+    return lambda *pieces: np.concatenate(pieces, axis)
+
+
+def sorts():
+    for function, shape, dtype in [
+        (np.sort, (1_000_001,), "float32"),
+        (np.sort, (500_001,), "float64"),
+        (np.sort, (1001, 1001), "int32"),
+        (np.sort, (50_000, 9), "float32"),
+        (np.argsort, (500_001,), "float32"),
+        (np.argsort, (301, 1001), "float64"),
+        (np.median, (1_000_001,), "float32"),
+    ]:
+        x = array(*shape, dtype=dtype)
+        yield Case(f"sort, {function.__name__}, {show(x)}", [x], along(function, -1), None)
+    for shape, count in [
+        ((1, 50_257), 50),
+        ((1, 1_000_001), 10),
+        ((1001, 1001), 5),
+        ((4, 8400), 300),
+    ]:
+        x, node = array(*shape), ("TopK", [np.array([count])], {})
+        yield Case(f"sort, top {count}, {show(x)}", [x], None, node)
+
+
+def shapes_of(case):
+    """Equal sizes share a name, so that the operation can tell that they fit."""
+    return [
+        [size if axis in case.fixed else f"n{size}" for axis, size in enumerate(each.shape)]
+        for each in case.inputs
+    ]
+
+
+def model_of(case):
+    operator, constants, attributes = case.node
+    inputs = [
+        helper.make_tensor_value_info(f"x{n}", helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+        for n, (x, shape) in enumerate(zip(case.inputs, shapes_of(case), strict=True))
+    ]
+    weights = [numpy_helper.from_array(each, f"w{n}") for n, each in enumerate(constants)]
+    outputs = ["y", "indices"] if operator == "TopK" else ["y"]
+    names = [each.name for each in (*inputs, *weights)]
+    node = helper.make_node(operator, names, outputs, **attributes)
+    results = [onnx.ValueInfoProto(name=name) for name in outputs]
+    graph = helper.make_graph([node], operator, inputs, results, weights)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+
+def contenders(case):
+    inputs, found = case.inputs, {}
+    if case.function is None:
+        module = tl.compile(model_of(case))
+    else:
+        specs = map(tl.Spec, map(tuple, shapes_of(case)), (each.dtype for each in inputs))
+        module = tl.compile(lambda *arrays: case.function(*arrays), *specs)
+        found["NumPy"] = lambda: case.function(*inputs)
+    if case.node is not None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = len(os.sched_getaffinity(0)), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(model_of(case).SerializeToString(), options)
+        feed = {f"x{n}": each for n, each in enumerate(inputs)}
+        found["onnxruntime"] = lambda: session.run(None, feed)[0]
+    return {"timelane": lambda: module(*inputs)} | found
+
+
+def check(case, runs):
+    ours, theirs = runs["timelane"](), list(runs.values())[-1]()
+    ours = ours[0] if isinstance(ours, tuple) else ours
+    if "argsort" in case.name:  # Equal elements may come in either order.
+        ours, theirs = (np.take_along_axis(case.inputs[0], each, -1) for each in (ours, theirs))
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max())
+
+
+def seconds(runs):
+    times = {name: [] for name in runs}
+    for _ in range(TURNS):
+        for name, run in runs.items():
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                run()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--check", action="store_true", help="only compile, and compare answers")
+    options, ratios, cliffs = parser.parse_args(), [], 0
+    for family in (convolutions, pools, matmuls, reductions, movements, sorts):
+        for case in family():
+            if options.words and not any(word in case.name for word in options.words):
+                continue
+            runs = contenders(case)
+            check(case, runs)
+            if options.check:
+                continue
+            times = seconds(runs)
+            ours, peer = times.pop("timelane"), min(times, key=times.get)
+            ratios.append(ours / times[peer])
+            cliff = ratios[-1] > CLIFF and times[peer] > LEAST_SECONDS
+            cliffs += cliff
+            mark = "!" if cliff else " "
+            print(
+                f"{ratios[-1]:5.2f}x{mark} {ours * 1e6:7.0f} µs  {peer:11}  {case.name}", flush=True
+            )
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(
+            f"{len(ratios)} rows, {mean:.2f}x the peer's time on average; {cliffs} over {CLIFF:g}x"
+        )
+    return cliffs > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
