@@ -30,7 +30,9 @@ from ...scheduler.ir.program import (
 )
 
 MAX_NESTING = 32
-_LIBRARIES = ("timelane", "numpy", "scipy", "contextlib", "functools")
+KEY = "#key"
+"""The last input of a function that draws random numbers. The runtime supplies it."""
+LIBRARIES = ("timelane", "numpy", "scipy", "contextlib", "functools")
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Capture:
         self.known: dict[Value, Array | None] = {}
         """What can be said of the contents of small tensors without running anything."""
         self.state_names: dict[Any, str] = {}
+        self.seed: int | None = None
         self.callees: dict[object, str] = {}
         self._snapshots: dict[object, Array] = {}
 
@@ -121,13 +124,21 @@ def location() -> str:
     if capture is not None and capture.location is not None:
         return capture.location
     frame: Any = inspect.currentframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def refuse(message: str) -> CompileError:
     return CompileError(f"{location()}: {message}")
+
+
+class NoContents(CompileError):
+    """NumPy or Python needed the contents of a traced value."""
+
+
+def no_contents(message: str) -> NoContents:
+    return NoContents(f"{location()}: {message}")
 
 
 def supported(dtype: Any) -> DType:

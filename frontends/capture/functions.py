@@ -9,9 +9,11 @@ import numpy as np
 from ...errors import CompileError, Error, InputError
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.program import Function, Program, TensorType, Value
-from .builder import Capture, add_op, refuse
+from ...scheduler.ir.program import Function, Program, TensorType, Value, unique_name
+from .builder import KEY, Capture, add_op, refuse
+from .reach import Reach
 from .spec import Spec
+from .surprises import warn_of_lost_writes, warn_of_unrolling, watching_for_draws
 from .tracer import Tracer, lift
 
 
@@ -21,21 +23,39 @@ def capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -
         building.program.functions[name] = None  # type: ignore[assignment]
     for name, (fn, examples) in functions.items():
         specs = [_spec(example) for example in examples]
-        inputs = dict(zip(_parameter_names(fn, len(specs)), specs, strict=True))
-        capture_function(building, name, inputs, lambda *args, fn=fn: _name_outputs(fn(*args)))
+        inputs = dict(zip(parameter_names(fn, len(specs)), specs, strict=True))
+        _capture_python(building, name, inputs, fn)
     return building.program
+
+
+def _capture_python(
+    building: Capture, name: str, inputs: Mapping[str, Spec], fn: Callable[..., Any]
+) -> None:
+    written: list[Value] = []
+
+    def run(*arguments: Tracer) -> Mapping[str, Any]:
+        outputs = _name_outputs(fn(*arguments))
+        if not outputs:
+            written.extend(argument.last_value for argument in arguments)
+        return outputs
+
+    with watching_for_draws(Reach(fn)):
+        capture_function(building, name, inputs, run)
+    body = building.program.functions[name].body
+    warn_of_lost_writes(body, written)
+    warn_of_unrolling(body)
 
 
 def _spec(example: Any) -> Spec:
     if isinstance(example, Spec):
-        return example
+        return Spec(example.shape, example.dtype)  # A module's own spec may stand for strings.
     if isinstance(example, tuple | str):
         raise InputError(f"each argument needs a tl.Spec or an example array, but got {example!r}")
     array = np.asarray(example)
     return Spec(array.shape, array.dtype)
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise CompileError(f"only a plain function can be traced, but got {fn!r}")
     try:
@@ -103,8 +123,11 @@ def capture_function(
             raise
         results = [lift(output).value for output in outputs.values()]
         for state, value in scope.states.items():
-            if value is not scope.first_states[state]:
+            if state is not KEY and value is not scope.first_states[state]:
                 add_op("global.store", [value], name=capture.state_names[state])
         add_op("return", results)
-    attrs = {"inputs": tuple(inputs), "outputs": tuple(outputs)}
+    attrs: dict[str, Any] = {"inputs": tuple(inputs), "outputs": tuple(outputs)}
+    if len(scope.block.arguments) > len(inputs):
+        attrs["inputs"] += (unique_name(KEY, inputs),)
+        attrs |= {"random": True, "seed": capture.seed}
     capture.program.add(Function(name, "public", scope.block, attrs))

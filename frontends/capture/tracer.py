@@ -12,12 +12,18 @@ import numpy as np
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Expr
 from ...scheduler.ir.program import DType, Value
-from .builder import Scope, current, emit, location, refuse
+from .builder import Scope, current, emit, location, no_contents, refuse
 from .knowledge import sizes_in
 from .shaping import constant
 
 HANDLERS: dict[object, Callable[..., Any]] = {}
 """What each NumPy function, and each hook of an array, does with traced values."""
+
+
+HOST_CALL = (
+    "`tl.host_call(fn, x, result=tl.Spec(shape, dtype))`, with None for a size that depends on "
+    "the data"
+)
 
 
 class Memory:
@@ -64,11 +70,11 @@ class _Numeric:
         return HANDLERS["function"](function, args, kwargs)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refuse(
+        raise no_contents(
             "a traced value has no contents yet, so NumPy cannot turn it into an array. To index "
             "or update a plain array with it, write `tl.asarray(array)[index]`; to build an array "
             "from traced values, use `tl.asarray` or `np.stack`; for a product of sizes use "
-            "`math.prod`; to run other code on it, use `tl.host_call`"
+            "`math.prod`; to run other code on it, use " + HOST_CALL
         )
 
     def __bool__(self) -> bool:
@@ -78,11 +84,11 @@ class _Numeric:
         )
 
     def _no_number(self, *args: Any) -> NoReturn:
-        raise refuse(
+        raise no_contents(
             "this number is known only when the module runs, so Python cannot use it here. For "
             "`np.arange`, `np.zeros` and `np.full` use `tl.arange` and `tl.full`; to index or "
-            "write a plain array use `tl.asarray(array)[index]`; for `range` use `tl.scan` or "
-            "`tl.while_loop`"
+            "write a plain array use `tl.asarray(array)[index]`; for `range(n)` use `tl.scan` "
+            "over `tl.arange(n)`; for `int`, `float` and `math` use `.astype` and NumPy"
         )
 
     __index__ = __int__ = __float__ = __round__ = _no_number
@@ -96,7 +102,7 @@ class _Numeric:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        raise refuse(f"`.{name}` is not supported on a traced value; try `tl.host_call`")
+        raise refuse(f"`.{name}` is not supported on a traced value; use {HOST_CALL}")
 
     __add__: Callable[..., Any]
     __radd__: Callable[..., Any]
@@ -107,6 +113,10 @@ class _Numeric:
     __truediv__: Callable[..., Any]
     __floordiv__: Callable[..., Any]
     __mod__: Callable[..., Any]
+
+
+class Compound(_Numeric):
+    """A traced array that is made of several tensors."""
 
 
 class Size(_Numeric):
@@ -214,6 +224,11 @@ class Tracer(_Numeric):
                 cell.value, cell.version = value, memory.version
         return value
 
+    @property
+    def last_value(self) -> Value:
+        """What was last stored here, even if a write elsewhere may have changed it since."""
+        return self._cell.value
+
     def assign(self, value: Value) -> None:
         """Write the whole array in place."""
         memory, cell = self._memory, self._cell
@@ -309,8 +324,16 @@ class Tracer(_Numeric):
     def __deepcopy__(self, memo: object) -> Any:
         return np.copy(self)
 
-    def flatten(self) -> Any:
-        return np.copy(np.ravel(self))
+    @property
+    def real(self) -> Any:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return np.zeros_like(self)
+
+    def flatten(self, order: Any = "C") -> Any:
+        return np.copy(np.ravel(self, order))
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -360,7 +383,7 @@ def _install_methods() -> None:
     for name in (
         *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
         *("cumsum", "cumprod", "argsort", "clip", "round", "dot", "take", "repeat", "nonzero"),
-        *("copy", "ravel", "squeeze", "swapaxes", "diagonal", "trace"),
+        *("copy", "ravel", "squeeze", "swapaxes", "diagonal", "trace", "searchsorted"),
     ):
         setattr(Tracer, name, method(getattr(np, name)))
 

@@ -1,9 +1,20 @@
 """NumPy's functions for traced values. Importing this registers them."""
 
-from . import arranging, products, reductions, searching, selecting, statistics, subscripts, ufuncs
+from . import (
+    arranging,
+    fourier,
+    products,
+    reductions,
+    searching,
+    selecting,
+    statistics,
+    subscripts,
+    ufuncs,
+)
 
 __all__ = [
     "arranging",
+    "fourier",
     "products",
     "reductions",
     "searching",

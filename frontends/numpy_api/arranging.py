@@ -12,7 +12,7 @@ from ...scheduler.ir.program import Value
 from ..capture import shaping
 from ..capture.builder import emit, refuse, require, supported
 from ..capture.shaping import cast, conform, iota, retype, stretch
-from ..capture.tracer import Tracer, as_dim, as_shape, as_size, lift
+from ..capture.tracer import Tracer, as_dim, as_shape, as_size, is_traced, lift
 from .registry import axes_of, axis_of, implements
 from .ufuncs import convert
 
@@ -21,10 +21,16 @@ implements(np.ndim)(lambda a: lift(a).ndim)
 implements(np.size)(lambda a, axis=None: lift(a).size if axis is None else lift(a).shape[axis])
 
 
+def _by_columns(order: str) -> bool:
+    if order not in ("C", "F"):
+        raise refuse(f'a traced array has no layout for the order {order!r}; use "C" or "F"')
+    return order == "F"
+
+
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Any:
-    if order != "C":
-        raise refuse('a traced reshape is in "C" order only; transpose before and after')
+    if _by_columns(order):
+        return transpose(reshape(transpose(a), [as_size(size) for size in as_shape(shape)[::-1]]))
     x = lift(a)
     old, result = x.value.shape, shaping.reshape(x.value, as_shape(shape))
     if any(len(merged) > 1 for merged, _ in reshape_groups(old, result.shape)):
@@ -33,8 +39,8 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
 
 
 @implements(np.ravel)
-def ravel(a: Any) -> Any:
-    x = lift(a)
+def ravel(a: Any, order: str = "C") -> Any:
+    x = transpose(a) if _by_columns(order) else lift(a)
     return x.view_or_copy(retype(x.value, (x.value.tensor.size,)))
 
 
@@ -189,11 +195,15 @@ def _between(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
     return x[(*[slice(None)] * axis, slice(start, stop, step))]
 
 
+def _is_count(sections: Any) -> bool:
+    return isinstance(sections, int | np.integer | np.ndarray) and not np.ndim(sections)
+
+
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     x, cuts = lift(ary), indices_or_sections
     at = axis_of(axis, x.ndim)
-    if isinstance(cuts, int | np.integer):
+    if _is_count(cuts):
         require(int(cuts) - 1, ">=", "the number of sections must be at least 1")
         each, extra = (
             dims.floordiv(x.value.shape[at], int(cuts)),
@@ -205,7 +215,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    if not isinstance(indices_or_sections, int | np.integer) or indices_or_sections < 1:
+    if not _is_count(indices_or_sections) or indices_or_sections < 1:
         return array_split(ary, indices_or_sections, axis)
     x, count = lift(ary), int(indices_or_sections)
     at = axis_of(axis, x.ndim)
@@ -258,9 +268,14 @@ def tile(A: Any, reps: Any) -> Tracer:
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x = lift(a) if axis is not None else ravel(a)
     at, shape = axis_of(axis or 0, x.ndim), x.value.shape
-    if isinstance(repeats, list | tuple | np.ndarray) and np.size(repeats) != 1:
+    if not is_traced(repeats) and np.size(repeats) != 1:
         require(shape[at] - len(repeats), "==", "repeat needs one count for each element")
         return np.take(x, np.repeat(np.arange(len(repeats)), repeats), at)
+    if is_traced(repeats) and as_dim(lift(repeats).size) != 1:
+        counts: Any = broadcast_to(lift(repeats).astype(np.int64), as_size(shape[at]))
+        require(as_dim(np.min(counts, initial=0)), ">=", "a count cannot be negative")
+        places = arange(0, np.sum(counts), 1)
+        return np.take(x, np.searchsorted(np.cumsum(counts), places, "right"), at)
     (count,) = checked_shape(repeats)
     before, after = shape[: at + 1], shape[at + 1 :]
     wide = stretch(retype(x.value, (*before, 1, *after)), (*before, count, *after))

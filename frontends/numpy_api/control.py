@@ -105,12 +105,21 @@ Step = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 """Traces one iteration. Gives the next carry, and what to do with that once it is checked."""
 
 
-def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value], Any]:
-    """Capture a body. Gives its scope, the first and next carry, and what `step` made of that."""
+def _loop_body(
+    carry: Any, step: Step, varying: list[Dim] | None = None
+) -> tuple[Scope, list[Tracer], list[Value], Any]:
+    """Capture a body. Gives its scope, the first and next carry, and what `step` made of that.
+
+    With `varying`, the carry may change its sizes, and the symbols for those are added to it.
+    """
     capture, first = current(), [lift(leaf) for leaf in leaves(carry)]
+    shapes = [list(x.value.shape) for x in first]
     while True:
         with capture.nested(loops=True) as scope:
-            scope.block.arguments = [Value(x.value.type) for x in first]
+            scope.block.arguments = [
+                Value(TensorType(tuple(shape), x.dtype))
+                for shape, x in zip(shapes, first, strict=True)
+            ]
             arguments = map(Tracer, scope.block.arguments, (x.weak for x in first))
             given, finish = step(rebuild(carry, arguments))
             following = _like(carry, given, "the carry that a loop body returns")
@@ -119,8 +128,12 @@ def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value]
                 (promoted([x, y]), y.weak) if x.weak else (x.dtype, False)
                 for x, y in zip(first, following, strict=True)
             ]
-            if settled == [(x.dtype, x.weak) for x in first]:
-                values = [_fit_carry(x, y) for x, y in zip(first, following, strict=True)]
+            loosened = varying is not None and _loosen(shapes, following, varying)
+            if settled == [(x.dtype, x.weak) for x in first] and not loosened:
+                values = [
+                    _fit_carry(x, y, shape, varying or ())
+                    for x, y, shape in zip(first, following, shapes, strict=True)
+                ]
                 extra = finish(rebuild(carry, map(Tracer, values, (x.weak for x in first))))
                 return scope, first, values, extra
         first = [
@@ -129,18 +142,35 @@ def _loop_body(carry: Any, step: Step) -> tuple[Scope, list[Tracer], list[Value]
         ]
 
 
-def _fit_carry(first: Tracer, following: Tracer) -> Value:
+def _loosen(shapes: list[list[Dim]], following: Sequence[Tracer], varying: list[Dim]) -> bool:
+    """Put a new symbol in `shapes` for each size that the body changes. False if there is none."""
+    capture, count = current(), len(varying)
+    inner = {*varying, *(name.dim for op in walk(capture.scope.block) for name in op.binds)}
+    for shape, new in zip(shapes, following, strict=True):
+        for axis, (old, size) in enumerate(zip(shape, new.value.shape, strict=False)):
+            change = size - old
+            differs = change != 0 and (dims.nonnegative(change) or dims.nonnegative(-change))
+            unknown = any(name.dim in inner for name in dims.symbols(change))
+            if (differs or unknown) and old not in varying:
+                shape[axis] = capture.namer.fresh("size")
+                varying.append(shape[axis])
+    return len(varying) > count
+
+
+def _fit_carry(
+    first: Tracer, following: Tracer, shape: Sequence[Dim], varying: Sequence[Dim]
+) -> Value:
     if (promoted([first, following]) if following.weak else following.dtype) != first.dtype:
         raise refuse(
             f"a carry must keep its dtype, but enters as {first.dtype} and comes back as "
             f"{following.dtype}; use `.astype`"
         )
-    return conform(
-        cast(following.value, first.dtype), first.value.shape, "the carry that comes back"
-    )
+    sizes = dict(enumerate(following.value.shape))
+    wanted = [sizes.get(axis, size) if size in varying else size for axis, size in enumerate(shape)]
+    return conform(cast(following.value, first.dtype), wanted, "the carry that comes back")
 
 
-def _close_loop(
+def close_loop(
     name: str, scope: Scope, first: Sequence[Value], following: Sequence[Value], **attrs: Any
 ) -> Op:
     """Add the loop, which carries the state variables that its body uses too."""
@@ -157,17 +187,20 @@ def _close_loop(
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any) -> Any:
-    """`while test(carry): carry = body(carry)`. The carry keeps its nesting, dtypes and shapes."""
+    """`while test(carry): carry = body(carry)`. The carry keeps its nesting, dtypes and ranks."""
     if active_capture() is None:
         while test(_private(carry)):
             carry = body(_private(carry))
         return _private(carry)
     going = _condition(test(_private(carry)))
     # The test comes at the end of the body, so that both are one submission.
+    varying: list[Dim] = []
     scope, first, following, again = _loop_body(
-        carry, lambda inner: (body(inner), lambda after: _condition(test(after)))
+        carry, lambda inner: (body(inner), lambda after: _condition(test(after))), varying
     )
-    op = _close_loop("while", scope, [going, *(x.value for x in first)], [again, *following])
+    operands = [going, *(x.value for x in first)]
+    binds = {"binds": tuple(varying)} if varying else {}
+    op = close_loop("while", scope, operands, [again, *following], **binds)
     return rebuild(carry, map(Tracer, op.results, (x.weak for x in first)))
 
 
@@ -209,7 +242,7 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any
 
     scope, first, following, (y, stacks) = _loop_body(carry, step)
     operands = [*(x.value for x in first), *(emit("empty", (), v.shape, v.dtype) for v in stacks)]
-    op = _close_loop("for", scope, operands, [*following, *stacks], count=count, binds=(counter,))
+    op = close_loop("for", scope, operands, [*following, *stacks], count=count, binds=(counter,))
     last = rebuild(carry, map(Tracer, op.results, (x.weak for x in first)))
     return last, rebuild(y, map(Tracer, op.results[len(first) :]))
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,15 @@ from numpy.typing import DTypeLike
 
 from ...errors import InputError
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.program import Array, DType, TensorType
+from ...scheduler.ir.program import Array, DType, TensorType, Value
 from ..capture.builder import active_capture, add_op, current, refuse
 from ..capture.spec import Spec
-from ..capture.tracer import Tracer, as_dim, is_traced, lift
+from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
 from . import arranging
+
+ABANDONED_SECONDS = 600
+"""Results that wait this long to be fetched belong to a call that was cancelled."""
 
 
 def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
@@ -93,8 +98,8 @@ class HostFunction:
 def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
     """Call any Python function, plain or async, as one operation. It gets copies of arrays.
 
-    `result` is the `Spec` of what it returns, a nest of them, or None. Host calls are ordered only
-    by the data that flows between them.
+    `result` is the `Spec` of what it returns, a nest of them, or None. A size of None may depend
+    on the data. Host calls are ordered only by the data that flows between them.
     """
     specs = leaves(result)
     if not callable(fn) or not all(isinstance(spec, Spec) for spec in specs):
@@ -106,8 +111,54 @@ def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
             returned = _run_alone(returned)
         return rebuild(result, function.unpack(returned, [(s.shape, s.dtype) for s in specs]))
     operands = [lift(leaf).value for arg in args if is_traced(leaves(arg)) for leaf in leaves(arg)]
+    if any(size is None for spec in specs for size in spec.shape):
+        return rebuild(result, _with_open_sizes(function, operands, specs))
     types = [TensorType(tuple(map(_named_size, spec.shape)), spec.dtype) for spec in specs]
     return rebuild(result, map(Tracer, add_op("host_call", operands, types, fn=function).results))
+
+
+class _Parked:
+    """Keeps the results of a host call from when their sizes are told until they have room."""
+
+    def __init__(self, function: HostFunction, specs: Sequence[Spec]) -> None:
+        self._function = function
+        self._types = [((None,) * len(spec.shape), spec.dtype) for spec in specs]
+        self._results: dict[int, tuple[float, list[Array]]] = {}
+
+    def run(self, *arrays: Array) -> tuple[int, list[np.uint64]]:
+        return self._park(self._function(*arrays))
+
+    async def run_async(self, *arrays: Array) -> tuple[int, list[np.uint64]]:
+        return self._park(await self._function(*arrays))
+
+    def _park(self, returned: Any) -> tuple[int, list[np.uint64]]:
+        arrays = self._function.unpack(returned, list(self._types))
+        ticket, now = secrets.randbits(63), time.monotonic()
+        for old, (since, _) in self._results.copy().items():
+            if now - since > ABANDONED_SECONDS:
+                self._results.pop(old, None)
+        self._results[ticket] = now, arrays
+        return ticket, [np.uint64(size) for array in arrays for size in array.shape]
+
+    def fetch(self, ticket: Array) -> list[Array]:
+        return self._results.pop(int(ticket))[1]
+
+
+def _with_open_sizes(
+    function: HostFunction, operands: Sequence[Value], specs: Sequence[Spec]
+) -> list[Any]:
+    """A host call's results get their memory before it runs, so this takes two of them."""
+    parked, fn = _Parked(function, specs), function.fn
+    is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    run, count = parked.run_async if is_async else parked.run, sum(len(s.shape) for s in specs)
+    told = Spec((), "int64"), [Spec((), "uint64")] * count
+    ticket, sizes = host_call(run, *map(Tracer, operands), result=told)
+    measured, closed = iter(sizes), []
+    for spec in specs:
+        pairs = zip(spec.shape, measured, strict=False)
+        shape = [as_size(as_dim(found)) if size is None else size for size, found in pairs]
+        closed.append(Spec(shape, spec.dtype))
+    return list(host_call(parked.fetch, ticket, result=closed))
 
 
 def _run_alone(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -125,12 +176,12 @@ def _run_alone(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _named_size(size: Any) -> Dim:
-    if size is not None and not isinstance(size, str):
+    if not isinstance(size, str):
         return as_dim(size)
     sizes = current().sizes
     if size not in sizes:
         raise refuse(
             f"the size {size!r} of a host call's result is not that of any input; use a number, "
-            f"`x.shape[i]` or one of {list(sizes)}"
+            f"`x.shape[i]`, one of {list(sizes)}, or None if it depends on the data"
         )
     return sizes[size]

@@ -23,6 +23,7 @@ from ...scheduler.ir.program import (
 from ..capture.builder import add_op, current, refuse
 from ..capture.shaping import conform
 from ..capture.tracer import Tracer, lift
+from .random import next_key
 from .state import State, current_value
 from .ufuncs import convert, promoted
 
@@ -33,6 +34,9 @@ def call_program(
     """Call the public function `name` of `program`. `states` stand for its globals."""
     capture, function = current(), program.functions[name]
     formal = [argument.tensor for argument in function.body.arguments]
+    args = [*args[:-1], next_key()] if function.attrs.get("random") else args
+    if texts := function.attrs.get("text_inputs"):
+        raise refuse(f"input {texts[0]!r} takes strings, so call this module outside the function")
     values = []
     for label, arg, type in zip(function.attrs["inputs"], args, formal, strict=True):
         arg = arg if isinstance(arg, int | float) else lift(arg)

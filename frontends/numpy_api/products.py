@@ -44,9 +44,14 @@ def matmul(x1: Any, x2: Any) -> Tracer:
     return Tracer(retype(product, shape))
 
 
+def _typed(x: Any) -> Any:
+    """To these functions a Python number is an array of the default dtype, and not weak."""
+    return Tracer(lift(x).value)
+
+
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Any:
-    a, b = lift(a), lift(b)
+    a, b = _typed(a), _typed(b)
     if not a.ndim or not b.ndim:
         return a * b
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
@@ -54,7 +59,7 @@ def dot(a: Any, b: Any) -> Any:
 
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Any:
-    a, b = lift(a), lift(b)
+    a, b = _typed(a), _typed(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 

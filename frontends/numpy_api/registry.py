@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..capture.builder import refuse
-from ..capture.tracer import HANDLERS
+from ..capture.tracer import HANDLERS, HOST_CALL
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
     if handler is None:
         raise refuse(
             f"{title(function)} is not supported on traced values. Write it with functions that "
-            "are, or run it on the host with `tl.host_call`"
+            f"are, or use {HOST_CALL}"
         )
     try:
         _signature(handler).bind(*args, **kwargs)
@@ -43,7 +43,7 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
             _signature(handler).bind(*args, **kwargs)
         except (TypeError, ValueError):
             problem = f"{title(function)} is not supported with these arguments: {error}"
-            raise refuse(f"{problem}; leave that out, or use `tl.host_call`") from None
+            raise refuse(f"{problem}; leave that out, or use {HOST_CALL}") from None
     return handler(*args, **kwargs)
 
 

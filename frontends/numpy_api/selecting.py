@@ -1,5 +1,6 @@
 """Functions that pick elements by position."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..capture.knowledge import count_of
 from ..capture.shaping import along, broadcast, iota, stretch
 from ..capture.tracer import Tracer, as_dim, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
-from .registry import axes_of, axis_of, implements
+from .registry import axis_of, implements
 from .subscripts import as_indices
 from .ufuncs import promoted
 
@@ -71,19 +72,22 @@ def nonzero(a: Any) -> tuple[Any, ...]:
 
 @implements(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = lift(a)
     if axis is None:
         return roll(ravel(a), shift, 0).reshape(a.shape)
-    axes = axes_of(axis, a.ndim)
-    for at, steps in zip(
-        axes, shift if isinstance(shift, tuple | list) else [shift] * len(axes), strict=True
-    ):
+    shifts = list(shift) if isinstance(shift, list | tuple) or lift(shift).ndim else [shift]
+    axes = [axis_of(at, a.ndim) for at in np.ravel(axis)]
+    if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
+        raise refuse("np.roll needs one shift for each axis")
+    for number in range(max(len(shifts), len(axes))):
+        at, steps = axes[number % len(axes)], lift(shifts[number % len(shifts)]).astype(INDEX)
         a = take(a, _count_up(a.value.shape[at]) - steps, at, mode="wrap")
     return a
 
 
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    x = moveaxis(a, (axis1, axis2), (-2, -1))
+    x, offset = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
     rows, columns = x.value.shape[-2:]
     top, left = max(-offset, 0), max(offset, 0)
     steps = _count_up(dims.maximum(dims.minimum(rows - top, columns - left), 0))
@@ -161,6 +165,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @implements(np.diag)
 def diag(v: Any, k: int = 0) -> Any:
+    k = operator.index(k)
     if v.ndim not in (1, 2):
         raise refuse(f"np.diag takes a vector or a matrix, but got {v!r}")
     if v.ndim == 2:
@@ -172,7 +177,7 @@ def diag(v: Any, k: int = 0) -> Any:
 
 @implements(np.argwhere)
 def argwhere(a: Any) -> Any:
-    return np.stack(nonzero(a), 1)
+    return np.stack(nonzero(a), 1)[:, : a.ndim]
 
 
 @implements(np.isin)

@@ -1,5 +1,6 @@
 """Variables that outlive a call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -58,23 +59,30 @@ class State:
 
 
 def current_value(capture: Capture, state: State) -> Value:
-    """A function loads each state variable once, and passes it through its branches and loops."""
-    type = TensorType(state.initial.shape, state.initial.dtype)
+    """A function loads each state variable once."""
+
+    def load() -> Value:
+        if state not in capture.state_names:
+            name = capture.state_names[state] = unique_name("state", capture.program.globals)
+            capture.program.globals[name] = state.initial
+        type = TensorType(state.initial.shape, state.initial.dtype)
+        op = Op("global.load", (), [type], {"name": capture.state_names[state]})
+        capture.scopes[0].block.ops.insert(0, op)
+        return op.result
+
+    return threaded(capture, state, load)
+
+
+def threaded(capture: Capture, variable: object, first: Callable[[], Value]) -> Value:
+    """The value here of a variable that is passed through all branches and loops.
+
+    `first` gives its value at the top of the function, if nothing has used it before.
+    """
     value = None
     for scope in capture.scopes:
-        if state not in scope.states:
-            if value is None:
-                if state not in capture.state_names:
-                    name = capture.state_names[state] = unique_name(
-                        "state", capture.program.globals
-                    )
-                    capture.program.globals[name] = state.initial
-                load = Op("global.load", (), [type], {"name": capture.state_names[state]})
-                scope.block.ops.insert(0, load)
-                value = load.result
-            elif scope.loops:
-                value = Value(type)
-            scope.states[state] = scope.first_states[state] = value
-        value = scope.states[state]
+        if variable not in scope.states:
+            value = first() if value is None else Value(value.type) if scope.loops else value
+            scope.states[variable] = scope.first_states[variable] = value
+        value = scope.states[variable]
     assert value is not None
     return value

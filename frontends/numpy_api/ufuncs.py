@@ -8,9 +8,9 @@ import numpy as np
 
 from ...scheduler.ir.elementwise import ELEMENTWISE
 from ...scheduler.ir.program import BOOL, DType, Value
-from ..capture.builder import emit, refuse, supported
+from ..capture.builder import emit, no_contents, refuse, supported
 from ..capture.shaping import broadcast, cast, splat, stretch
-from ..capture.tracer import HANDLERS, Size, Tracer, lift
+from ..capture.tracer import HANDLERS, HOST_CALL, Compound, Size, Tracer, lift
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -101,10 +101,17 @@ def pointwise(name: str, *operands: Any) -> Tracer:
     return Tracer(emit(name, broadcast([lift(operand).value for operand in operands])))
 
 
+def _is_complex(item: Any) -> bool:
+    typed = isinstance(item, np.ndarray | np.generic) and item.dtype.kind == "c"
+    return typed or isinstance(item, Compound | complex)
+
+
 @implements("operator")
 def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
     if any(operand is None or isinstance(operand, str) for operand in operands):
         return NotImplemented
+    if any(map(_is_complex, operands)):
+        return HANDLERS[complex](ufunc, operands)
     result = apply(ufunc, "__call__", operands, {})
     python = all(
         isinstance(promotion_key(x), type) for x in operands if not isinstance(x, np.ndarray)
@@ -116,20 +123,20 @@ def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
 
 @implements(np.ufunc)
 def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if any(map(_is_complex, inputs)) and method == "__call__" and not options:
+        return HANDLERS[complex](ufunc, inputs)
     options = dict(options)
     (out,) = options.pop("out", (None,))[:1]
     if out is not None and not isinstance(out, Tracer):
-        raise refuse(
+        raise no_contents(
             "a plain array cannot take traced values in place. Write `a = a + x` for `a += x`, or "
             "make it with `tl.full` or `tl.asarray`"
         )
     if (ufunc.__name__, method) in _METHODS:
         result = call(_METHODS[ufunc.__name__, method], inputs, {"axis": 0, **options})
     elif method == "outer" and not options:
-        left, right = map(lift, inputs)
-        result = ufunc(
-            left.reshape(*left.shape, *[1] * right.ndim, *[]) if left.ndim else left, right
-        )
+        left, right = map(copy, inputs)
+        result = ufunc(left.reshape((*left.shape, *[1] * right.ndim)), right)
     elif method == "at":
         return HANDLERS["at"](ufunc, *inputs)
     elif method != "__call__":
@@ -150,9 +157,7 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
     name, dtype = ufunc.__name__, options.pop("dtype", None)
     if options or not (name in ELEMENTWISE or name in COMPOSITES):
         detail = f" with `{next(iter(options))}=`" if options else ""
-        raise refuse(
-            f"{title(ufunc)}{detail} is not supported on traced values; try `tl.host_call`"
-        )
+        raise refuse(f"{title(ufunc)}{detail} is not supported on traced values; use {HOST_CALL}")
     inputs = [item if type(item) in (int, float) else lift(item) for item in inputs]
     keys = [promotion_key(item) for item in inputs]
     if name in _COMPARISONS and any(key is int for key in keys):
@@ -224,7 +229,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    result = copy(a) if a_min is a_max is min is max is None else lift(a)
+    bounds = [each for each in (a_min, a_max, min, max) if each is not None]
+    result = lift(a).astype(promoted([copy(a), *bounds]))
     for bound, limit in (
         (min if a_min is None else a_min, np.maximum),
         (max if a_max is None else a_max, np.minimum),
@@ -238,6 +244,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
     x, scale = lift(a), 10.0 ** abs(decimals)
+    x = x.astype(np.float16) if x.dtype == BOOL else x
     if x.dtype.kind != "f" and decimals >= 0:
         return copy(x)
     return (

@@ -51,8 +51,6 @@ def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
                 )
             if isinstance(output, Text) and output.foreign:
                 raise refuse(f"{name!r} repeats an input's strings; leave it out with `outputs=`")
-            if isinstance(output, Text | Maps) or inputs.texts:
-                raise refuse("strings and maps cannot be inputs or outputs")
         return outputs
 
     capture = Capture()

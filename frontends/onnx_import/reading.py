@@ -36,11 +36,23 @@ def read_model_and_files(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
     return model, list(files)
 
 
+def missing_files(path: Path) -> list[str]:
+    """The external files that the model at `path` names, and that are not below its folder."""
+    try:
+        model = _parse(_read(path, 0, None, MAX_FILE_BYTES), str(path))
+    except CompileError:
+        return []
+    entries = (entry for tensor in _external_tensors(model) for entry in tensor.external_data)
+    names = {str(entry.value) for entry in entries if entry.key == "location"}
+    inside = (name for name in names if not {"", ".."} & set(name.split("/")))
+    return sorted(name for name in inside if not os.path.exists(path.parent / name))
+
+
 def parse_model(data: bytes, name: str) -> onnx.ModelProto:
     """A model that must hold all its weights itself."""
     model = _parse(data, name)
     for tensor in _external_tensors(model):
-        raise CompileError(f"{name} refers to an external file for the tensor {tensor.name!r}")
+        raise CompileError(f"{name} keeps {tensor.name!r} in an external file: pass its path")
     return model
 
 

@@ -122,7 +122,7 @@ class Call(Operation):
         for position, item in enumerate(inputs):
             if type(item) is not Pending:
                 array = item.array() if type(item) is HostInput else item
-                copy = converted(self.signature.input_names[position], array, item.dtype)
+                copy = converted(self.signature.argument_names[position], array, item.dtype)
                 memory = allocator.upload(copy)
                 inputs[position] = DeviceTensor(allocator, memory, copy.shape, copy.dtype)
         self._inputs, self._is_staged = inputs, True
@@ -200,7 +200,7 @@ class Call(Operation):
         result = signature.operand(position, item)
         accepted = signature.accept(position, result, self.ledger.budget.allocator)
         if type(accepted) is np.ndarray:  # A host call may fill the same array again.
-            return HostInput(signature.input_names[position], accepted, accepted, accepted.dtype)
+            return HostInput(signature.argument_names[position], accepted, accepted, accepted.dtype)
         return accepted
 
     def _open_account(self, to_copy: int = 0) -> Account:
@@ -328,7 +328,7 @@ class Call(Operation):
     def input_shapes(self) -> list[tuple[str, object]]:
         """Only until it starts."""
         shapes = (getattr(item, "shape", "pending") for item in self._inputs)
-        return list(zip(self.signature.input_names, shapes, strict=True))
+        return list(zip(self.signature.argument_names, shapes, strict=True))
 
     # Its results, once it has settled. They stay on the device until the host asks for them.
 
@@ -338,7 +338,7 @@ class Call(Operation):
             self.check()
         memories, shapes = self.result
         download, signature = self.ledger.budget.allocator.download, self.signature
-        if len(memories) == 1 and not named:
+        if len(memories) == 1 and not named and not signature.has_labels:
             return download(memories[0], shapes[0], signature.output_dtypes[0])
         return signature.pack([*map(download, memories, shapes, signature.output_dtypes)], named)
 
@@ -364,7 +364,7 @@ class Call(Operation):
         return self._select(keys, self._copy)
 
     def operand(self, keys: Keys) -> Any:
-        is_whole = len(keys) <= 1
+        is_whole = len(keys) <= 1 and not self.signature.has_labels
         return self._select(keys, self._tensor if is_whole else self._view)
 
     def _tensor(self, index: int) -> DeviceTensor:
@@ -385,4 +385,5 @@ class Call(Operation):
         names = self.signature.output_names
         if not keys:
             return self.signature.pack([output(index) for index in range(len(names))])
-        return select(output(Outputs(range(len(names)), names)[keys[0]]), keys[1:])
+        index = Outputs(range(len(names)), names)[keys[0]]
+        return select(self.signature.decode(index, output(index)), keys[1:])

@@ -99,8 +99,8 @@ class Entry:
             )
             if plan is None:
                 claim = footprint(self._program, self._program.functions[self.name], sizes)
-                pairs = zip(shapes, signature.inputs.values(), strict=True)
-                nbytes = [math.prod(shape) * spec.dtype.itemsize for shape, spec in pairs]
+                pairs = zip(shapes, signature.argument_dtypes, strict=True)
+                nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in pairs]
                 plan = Interpretation(self._routine, sizes, nbytes, claim)
             self.plans[sizes] = plan
         return plan

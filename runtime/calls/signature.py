@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...frontends.capture.spec import spec_of
+from ...frontends.capture.spec import Spec, spec_of
 from ...queues.memory.allocator import Allocator, DeviceTensor
 from ...queues.pending import Pending
-from ...scheduler.ir.program import Array, Function, signature_symbols
+from ...scheduler.ir.program import Array, Function, Value, signature_symbols
 from .conversion import TINY_BYTES, HostInput, converted, is_usable, read
+from .edge import Keys, Labels, as_strings
 
 Shape = tuple[int, ...]
 
@@ -51,14 +52,17 @@ class Signature:
 
     def __init__(self, function: Function) -> None:
         arguments, results = function.body.arguments, function.body.ops[-1].operands
-        self.input_names: tuple[str, ...] = function.attrs["inputs"]
-        self.output_names: tuple[str, ...] = function.attrs["outputs"]
-        self.inputs, self.outputs = (
-            MappingProxyType({n: spec_of(v.tensor) for n, v in zip(names, values, strict=True)})
-            for names, values in ((self.input_names, arguments), (self.output_names, results))
-        )
+        attrs, self._labels = function.attrs, Labels(function.attrs)
+        self._keys = Keys(attrs.get("seed")) if attrs.get("random") else None
+        self.argument_names: tuple[str, ...] = attrs["inputs"]
+        """The inputs, and then the key of a function that draws random numbers."""
+        self.input_names = self.argument_names[: None if self._keys is None else -1]
+        self.output_names: tuple[str, ...] = attrs["outputs"]
+        self.has_labels = bool(self._labels.outputs)
+        self.inputs = self._specs(self.input_names, arguments, is_input=True)
+        self.outputs = self._specs(self.output_names, results, is_input=False)
         self.output_dtypes = [result.dtype for result in results]
-        self._dtypes = [argument.dtype for argument in arguments]
+        self.argument_dtypes = [argument.dtype for argument in arguments]
         # A fixed size stands for itself, and the size in register i for -1 - i.
         self._symbols = signature_symbols(function)
         self._patterns = [
@@ -66,8 +70,21 @@ class Signature:
             for v in arguments
         ]
 
+    def _specs(
+        self, names: Sequence[str], values: Sequence[Value], is_input: bool
+    ) -> Mapping[str, Spec]:
+        specs = zip(names, (spec_of(value.tensor) for value in values), strict=False)
+        return MappingProxyType({n: self._labels.describe(n, spec, is_input) for n, spec in specs})
+
     def arrange(self, args: Sequence[Any]) -> Sequence[Any]:
-        """The inputs in order, from positions or from one mapping."""
+        """The arguments in order, from inputs by position or in one mapping.
+
+        A key is no array, so a call that has one never skips this on the strength of its layouts.
+        """
+        inputs = self._in_order(args)
+        return inputs if self._keys is None else (*inputs, self._keys.draw())
+
+    def _in_order(self, args: Sequence[Any]) -> Sequence[Any]:
         names = self.input_names
         if len(args) == 1 and type(args[0]) is dict and tuple(args[0]) == names:
             return tuple(args[0].values())
@@ -86,8 +103,10 @@ class Signature:
 
     def accept(self, position: int, item: Any, allocator: Allocator) -> Any:
         """An input as the device's own memory, or else as a `HostInput`; either has its shape."""
-        name, dtype = self.input_names[position], self._dtypes[position]
-        if type(item) is DeviceTensor:
+        name, dtype = self.argument_names[position], self.argument_dtypes[position]
+        if name in self._labels.inputs:
+            item = self._labels.encode(name, item)
+        elif type(item) is DeviceTensor:
             if item.allocator is allocator and item.dtype == dtype:
                 return item
             item = item.allocator.download(item.memory, item.shape, item.dtype)
@@ -103,7 +122,9 @@ class Signature:
 
     def convert(self, position: int, item: Any) -> Array:
         """`item` as a contiguous array of the input's dtype. It is `item` itself if that is one."""
-        name, dtype = self.input_names[position], self._dtypes[position]
+        name, dtype = self.input_names[position], self.argument_dtypes[position]
+        if name in self._labels.inputs:
+            return as_strings(name, item)
         array = read(name, item, dtype)
         return array if is_usable(array, dtype) else converted(name, array, dtype)
 
@@ -153,7 +174,12 @@ class Signature:
             f"{f' ({detail})' if detail else ''}, but has shape {shape}"
         )
 
+    def decode(self, position: int, result: Any) -> Any:
+        return self._labels.decode(self.output_names[position], result)
+
     def pack(self, results: Sequence[Any], named: bool = False) -> Any:
+        if self.has_labels:
+            results = [self.decode(*pair) for pair in enumerate(results)]
         if named:
             return dict(zip(self.output_names, results, strict=True))
         if len(results) == 1:

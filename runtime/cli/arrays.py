@@ -41,7 +41,7 @@ def gather_inputs(
             values = generator.standard_normal(shape) if real else generator.integers(2, size=shape)
         except ValueError as error:
             raise InputError(f"cannot make input {name!r}: {error}") from None
-        arrays[name] = values.astype(dtype)
+        arrays[name] = values.astype(str if dtype.kind == "O" else dtype)
     return [arrays[name] for name in specs]
 
 
@@ -134,10 +134,25 @@ def _bind(
 
 
 def complete_sizes(specs: Specs, sizes: Mapping[str, int]) -> dict[str, int]:
-    """A value for every named size. One that leads a shape of several axes is taken for a batch."""
+    """A value for every named size. One that leads a shape of several axes is taken for a batch.
+
+    Exporters name some sizes as sums, such as "past + length", and "n.1" is another "n".
+    """
     batches = {spec.shape[0] for spec in specs.values() if len(spec.shape) > 1}
-    names = (size for spec in specs.values() for size in spec.shape if isinstance(size, str))
-    return {n: sizes.get(n, DEFAULT_BATCH if n in batches else DEFAULT_SIZE) for n in names}
+    names = [size for spec in specs.values() for size in spec.shape if isinstance(size, str)]
+
+    def value(name: str) -> int:
+        terms = [term.strip() for term in name.split("+")]
+        first, _, number = name.rpartition(".")
+        if name in sizes:
+            return sizes[name]
+        if number.isdecimal() and first in names:
+            return value(first)
+        if len(terms) > 1:
+            return sum(int(term) if term.isdecimal() else value(term) for term in terms)
+        return DEFAULT_BATCH if name in batches else DEFAULT_SIZE
+
+    return {name: value(name) for name in names}
 
 
 def check_output_path(path: Path, names: Sequence[str]) -> None:
@@ -145,6 +160,14 @@ def check_output_path(path: Path, names: Sequence[str]) -> None:
         raise InputError(f"--output must end in .npy or .npz, but got {path}")
     if path.suffix == ".npy" and len(names) != 1:
         raise InputError(f"an .npy file holds one array, but there are {len(names)}: use .npz")
+
+
+def plain(result: Any) -> Array:
+    """An array that a file can hold without pickling. A list of dicts becomes one of records."""
+    if isinstance(result, list):
+        fields = [(str(key), np.float32) for key in (result[0] if result else ())]
+        return np.array([tuple(row.values()) for row in result], fields)
+    return np.asarray(result, str if result.dtype == object else None)
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

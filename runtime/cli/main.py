@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import io
+import json
 import math
 import os
 import signal
@@ -21,12 +22,13 @@ from ...errors import Error, InputError
 from ...kernels.cpu.passes import CPU_LOWERING
 from ...scheduler.opt import pass_names, run_passes
 from ..devices import Device
+from ..loading import Favour as Preference
+from ..loading import compile
 from ..module import Module
 from ..profiling.session import trace
 from . import arrays, summary
 from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type, working
-from .models import load_model
 from .picture import draw
 from .plan import Plan
 
@@ -39,7 +41,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx file, a saved module, or hf:owner/name/file.")
+    str, Argument(metavar="MODEL", help="An .onnx, .tlm or .pt2 file, or hf:owner/name/file.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -75,9 +77,7 @@ TracePath = Annotated[
     Path | None,
     Option("--trace", help="Record a trace: a page if this ends in .html, else JSON for Perfetto."),
 ]
-Favour = Annotated[
-    Literal["concurrency", "memory"], Option(help="What to prefer when ordering kernels.")
-]
+Favour = Annotated[Preference, Option(help="What to prefer when ordering kernels.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -96,9 +96,11 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(model: str, kind: Kind, lanes: int | None, favour: str) -> Iterator[Module]:
+def _loaded(model: str, kind: Kind, lanes: int | None, favour: Preference) -> Iterator[Module]:
     with Device(kind, lanes) as device:
-        yield load_model(model, device, favour)
+        with working("loading the model"):
+            module = compile(model, device=device, favour=favour)
+        yield module
 
 
 def _function_of(module: Module, function: str | None) -> str:
@@ -150,6 +152,7 @@ def run(
         with working("running"), trace(trace_path) if trace_path else contextlib.nullcontext():
             returned = module(*given, function=name, timeout=timeout)
     results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
+    results = {label: arrays.plain(result) for label, result in results.items()}
     if output is not None:
         arrays.write_outputs(output, results)
     for label, result in results.items():
@@ -184,6 +187,7 @@ def inspect(
         Literal["input", "flow", "stream", "hal", "vm"] | None,
         Option(help="Print only the program, at this stage."),
     ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
     picture: Annotated[
         Path | None,
         Option("--schedule", metavar="OUT.svg", help="Draw the regions, waves and slab layout."),
@@ -195,6 +199,8 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, memory and fallback ops, its IR, or its schedule."""
     _check_folders(picture)
+    if as_json and ir is not None:
+        raise typer.BadParameter("the IR is text, so choose it or --json", param_hint="'--ir'")
     if picture is not None and picture.suffix.lower() != ".svg":
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
@@ -206,18 +212,20 @@ def inspect(
         program = compiled.scheduled
     specs = {label: spec for each in signatures.values() for label, spec in each.inputs.items()}
     chosen = arrays.parse_sizes(specs, size or (), shape or ())
-    if text is None:
-        summary.print_module(compiled.source)
-    else:
-        sys.stdout.write(text)
+    described = summary.describe_module(compiled.source)
     for name, signature in signatures.items():
         sizes = arrays.complete_sizes(signature.inputs, chosen)
         plan = Plan(program, name, sizes)
-        if text is None:
-            summary.print_function(name, signature, plan, sizes)
+        described["functions"][name] = summary.describe_function(signature, plan, sizes)
         if picture is not None:
             title = f"{name} in {model if model.startswith('hf:') else Path(model).name}"
-            picture.write_text(draw(plan, title, summary.conditions(plan, sizes)), "utf-8")
+            picture.write_text(draw(plan, title, summary.conditions(sizes, plan.assumed)), "utf-8")
+    if text is not None:
+        sys.stdout.write(text)
+    elif as_json:
+        print(json.dumps(described, indent=2))
+    else:
+        summary.print_summary(described)
 
 
 @app.command()

@@ -30,7 +30,10 @@ from ..tlm.contents import to_arrays
 from .messages import rebuild_error, repeat_warnings
 
 MAX_CACHED_BYTES = 8 << 30
-MODULE, FAILURE = "module.tlm", "failure.json"
+REQUEST, MODULE, FAILURE = "outputs.json", "module.tlm", "failure.json"
+
+Names = tuple[str, ...] | None
+"""The outputs to keep, or None for the model's own."""
 
 _POLL_SECONDS = 0.02
 _WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
@@ -60,21 +63,22 @@ def importer_digest() -> str | None:
     return source_digest("frontends", "scheduler", "runtime/tlm", "runtime/saving")
 
 
-def import_file(path: Path) -> Contents:
-    shelf, key = Shelf("models", MAX_CACHED_BYTES), _key(path)
+def import_file(path: Path, outputs: Names = None) -> Contents:
+    shelf, key = Shelf("models", MAX_CACHED_BYTES), _key(path, outputs)
     if (contents := _cached(shelf, key, path)) is not None:
         return contents
     # Another thread may have imported the same file while this one waited.
     with _turn():
-        return _cached(shelf, key, path) or _import(shelf, key, path)
+        return _cached(shelf, key, path) or _import(shelf, key, path, outputs)
 
 
-def _key(path: Path) -> str | None:
+def _key(path: Path, outputs: Names) -> str | None:
     importer = importer_digest()
     if importer is None:
         return None
     # The place counts too, because it decides which external files a model may use.
-    return digest(file_digest(path), path.absolute(), importer, _onnx_version(), np.__version__)
+    versions = importer, _onnx_version(), np.__version__
+    return digest(file_digest(path), path.absolute(), outputs, *versions)
 
 
 def _onnx_version() -> list[str]:
@@ -111,23 +115,24 @@ def _turn() -> Iterator[None]:
         turns.release()
 
 
-def _import(shelf: Shelf, key: str | None, path: Path) -> Contents:
+def _import(shelf: Shelf, key: str | None, path: Path, outputs: Names) -> Contents:
     # An application that embeds or freezes Python has no interpreter to start.
     interpreter = Path(sys.executable or "").name.lower().startswith("python")
     if interpreter and not any(map(path.absolute().is_relative_to, _OWN_FILES)):
         for workplace in (shelf.drafts, tempfile.TemporaryDirectory):
             with contextlib.suppress(OSError), workplace() as folder:
-                return _import_in(Path(folder), shelf, key, path)
+                return _import_in(Path(folder), shelf, key, path, outputs)
     from ...frontends.onnx_import.importer import import_model
     from ...frontends.onnx_import.reading import read_model
 
-    arrays = dense(to_arrays(import_model(read_model(path))))
+    arrays = dense(to_arrays(import_model(read_model(path), outputs)))
     return Contents(str(path), arrays, checksum(arrays, None))
 
 
-def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Contents:
+def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path, outputs: Names) -> Contents:
     """Raises `OSError` if it cannot start a process, or if `folder` has no room for the result."""
     started = time.time_ns()
+    (folder / REQUEST).write_text(json.dumps(outputs))
     _run_worker(path, folder)
     with open_regular(folder / MODULE) as file:
         container = Container(file, str(path))
@@ -136,7 +141,7 @@ def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path) -> Conte
     with contextlib.suppress(OSError):
         # If a file changed meanwhile, there is no telling which contents the worker saw.
         steady = not any(changed_since(Path(name), started) for name in (path, *notes["files"]))
-        steady &= _key(path) == key and notes["importer"] == importer_digest()
+        steady &= _key(path, outputs) == key and notes["importer"] == importer_digest()
         if key is not None and steady:
             shelf.keep(folder / MODULE, key)
     repeat_warnings(notes["warnings"])

@@ -13,14 +13,14 @@ from ...frontends.onnx_import.reading import read_model_and_files
 from ..tlm.container import write_container
 from ..tlm.contents import to_arrays
 from .messages import describe_error, describe_warnings
-from .onnx_cache import FAILURE, MODULE, file_digest, importer_digest
+from .onnx_cache import FAILURE, MODULE, REQUEST, file_digest, importer_digest
 
 
 def main() -> None:
     path, folder = map(Path, sys.argv[1:3])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        _convert(path, folder / MODULE)
+        _convert(path, folder / MODULE, json.loads((folder / REQUEST).read_text()))
     except Exception as error:
         (folder / FAILURE).write_text(json.dumps(describe_error(error, path)))
     os._exit(0)  # Tidying up would only keep the parent waiting.
@@ -31,10 +31,10 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _convert(path: Path, target: Path) -> None:
+def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
     with warnings.catch_warnings(record=True) as caught:
         model, files = read_model_and_files(path)
-        program = import_model(model)
+        program = import_model(model, outputs)
     del model
     notes = {
         "files": {str(file): file_digest(file) for file in files},

@@ -11,16 +11,17 @@ from .errors import (
     OutOfMemory,
     Overloaded,
 )
+from .frontends.capture.spec import Spec
 from .frontends.numpy_api.control import cond, scan, while_loop
 from .frontends.numpy_api.helpers import arange, asarray, full, host_call
-from .frontends.capture.spec import Spec
+from .frontends.numpy_api.random import normal, uniform
 from .frontends.numpy_api.state import State
+from .queues.loops.fence import Fence, wait_any
+from .queues.loops.semaphore import Semaphore
 from .queues.ops.buffer import Buffer
 from .queues.ops.commands import CommandBuffer
-from .queues.loops.fence import Fence, wait_any
 from .queues.pending import Pending
 from .queues.queue import Queue
-from .queues.loops.semaphore import Semaphore
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
@@ -57,10 +58,12 @@ __all__ = [
     "full",
     "host_call",
     "load",
+    "normal",
     "pipeline",
     "scan",
     "stage",
     "trace",
+    "uniform",
     "wait_any",
     "while_loop",
 ]

@@ -295,3 +295,24 @@ def test_a_reader_that_stops_early_causes_no_traceback(folder):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert done.returncode and not done.stderr
+
+
+def test_inspect_as_json(timelane):
+    described = json.loads(timelane("inspect layers.tlm --json --size batch=8").out)
+    assert (described["weight_bytes"], described["fallback_ops"]) == (W.nbytes, [])
+    main = described["functions"]["main"]
+    assert main["inputs"][0] == {"name": "x", "dtype": "float32", "shape": ["batch", 64]}
+    assert main["sizes"] == {"batch": 8, "picks": 16}
+    assert "choose it or --json" in timelane("inspect layers.tlm --json --ir flow", 2).err
+
+
+def test_a_size_that_is_named_as_a_sum_is_that_sum(timelane):
+    model = parse(
+        """g (float[1, a] x, float[1, b] y, float[1, c] z) => (w) {
+            joined = Concat<axis=1>(x, y)
+            w = Mul(joined, z)
+        }"""
+    )
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "a + b"
+    onnx.save(model, "sum.onnx")
+    assert "w: float32[1, 19]" in timelane("run sum.onnx --size a=3").out

@@ -247,3 +247,46 @@ def test_loads_of_one_file_at_once_share_the_cache(cache, model, reference, work
     assert (len(started), len(modules)) == (1, 4)
     for module in modules:
         np.testing.assert_allclose(module(X), X @ normal(8, 200), atol=1e-5)
+
+
+def test_a_model_or_a_saved_module_in_bytes(cpu, tmp_path):
+    weight = normal(8, 200)
+    model = linear(weight)
+    model.metadata_props.add(key='a "key"', value="two\nlines")
+    tl.compile(model.SerializeToString(), device=cpu).save(tmp_path / "saved.tlm")
+    module = tl.compile((tmp_path / "saved.tlm").read_bytes(), device=cpu)
+    np.testing.assert_allclose(module(X), X @ weight, atol=1e-5)
+    assert r'metadata = [["a \"key\"", "two\nlines"]]' in module.ir("input")
+    for data in (b"", b"model.onnx", (tmp_path / "saved.tlm").read_bytes()[:-9]):
+        with pytest.raises(tl.CompileError, match="the model in bytes"):
+            tl.compile(data)
+
+
+def test_outputs_cut_a_model_before_what_cannot_run(cpu, tmp_path):
+    text = "g (float[n, 8] x) => (y, z) { h = Neg(x) y = Abs(h) z = com.microsoft.Odd(y) }"
+    onnx.save(parse(text), tmp_path / "model.onnx")
+    for names, expected in ((["y", "h"], (abs(X), -X)), (["h"], -X)):
+        module = tl.compile(tmp_path / "model.onnx", device=cpu, outputs=names)
+        assert list(module.outputs) == names
+        np.testing.assert_array_equal(module(X), expected)
+
+
+def test_outputs_of_a_function_and_of_a_saved_module(cpu, tmp_path):
+    def fn(x):
+        return {"product": x @ normal(8, 200), "sum": x + 1}
+
+    tl.compile(fn, X, device=cpu).save(tmp_path / "saved.tlm")
+    for source, specs in ((fn, [X]), (tmp_path / "saved.tlm", [])):
+        module = tl.compile(source, *specs, device=cpu, outputs=["sum"])
+        np.testing.assert_array_equal(module(X), X + 1)
+        assert "matmul" not in module.ir("input")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [(["q"], "no output 'q', only"), ("y", "list of"), ([], "list of"), (["y", "y"], "different")],
+)
+def test_bad_outputs_are_refused(outputs, message):
+    for source, specs in ((linear(normal(8, 200)), []), (lambda x: -x, [X])):
+        with pytest.raises(tl.InputError, match=message):
+            tl.compile(source, *specs, outputs=outputs)

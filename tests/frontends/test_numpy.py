@@ -62,6 +62,15 @@ np.select([x > 1, y > 0], [x, -1], 3), np.diag(y[0], 1), np.diag(y, -1), np.allc
 np.column_stack([i, y]), np.append(y, y, 0), np.append(i, 1), *np.meshgrid(i, y[0], i)
 *np.hsplit(y, 2), *np.vsplit(y.T, [1]), np.fliplr(y), np.flipud(y), x[0, 0, 0].item() * x.nbytes + y
 windows(x, 3, -1).max(-1), windows(x, (1, 1, 4)), windows(x, (2, 2), (2, 2))
+np.abs(np.fft.rfft(x)), np.fft.irfft(np.fft.rfft(x, 9) * 1j, 9), np.fft.fft(y, 4, 0, "ortho").imag
+np.fft.ifft2(np.fft.fft2(x, (3, 6)).conj()).real, np.fft.fftshift(x)
+*np.unique(i, True, True, True), *np.unique(x > 0, return_counts=True, axis=1)
+np.unique(np.log(y)), np.abs(np.exp(1j * x) / (y - 2j)), np.digitize(x, [1, 0])
+np.searchsorted(np.sort(y[:, 0]), x), np.searchsorted(np.sort(V), y, "right")
+np.interp(x, np.sort(V), y[0]), np.interp(i, [-0.5, 2], [1, 2], 7), *np.histogram(x, 4)
+np.histogram(i)[0], np.angle(x), np.repeat(y, i + 2, 0)
+*np.histogram(x, 3, (-1, 1), True), *np.histogram(y, [-1, 0, 0.5], weights=y * y)
+x.flatten("F"), x.reshape((6, -1), order="F"), np.roll(x, (1, 2)), np.roll(x, [1, 2, 4], (0, 2, 2))
 np.vdot(y, y), np.vecdot(x, y), np.linalg.matmul(x, W), np.linalg.vector_norm(x, ord=1)
 """.strip().splitlines()
 
@@ -172,7 +181,7 @@ def branches_in_python(x):
 
 
 def calls_an_unsupported_function(x):
-    return np.fft.fft(x)
+    return np.linalg.inv(x)
 
 
 def indexes_a_plain_array(x):
@@ -192,7 +201,7 @@ def writes_a_row_that_may_be_a_view(x):
 
 
 def writes_into_a_plain_array(x):
-    np.zeros(3)[0] = x[0]
+    NAMES["V"][0] = x[0]
 
 
 def multiplies_wrong_shapes(x):
@@ -215,3 +224,12 @@ def test_an_error_gives_the_users_line_and_the_way_out(fn, line, way_out):
     place = f"test_numpy.py:{fn.__code__.co_firstlineno + line}: "
     with pytest.raises(tl.CompileError, match=f"{place}.*{way_out}"):
         tl.compile(fn, tl.Spec(6))
+
+
+@pytest.mark.parametrize("length", [400, 1024, 1031, 3000])
+def test_long_fourier_transforms(length, cpu):
+    def fn(x):
+        spectrum = np.fft.rfft(x, norm="ortho")
+        return spectrum.real, spectrum.imag, np.fft.irfft(spectrum, length, norm="ortho")
+
+    agree(fn, [tl.Spec(("n", length))], [(floats(2, length),)], cpu)

@@ -35,6 +35,7 @@ def listing():
         "Ufuncs in `scipy.special`": members(scipy.special, is_ufunc),
         "Functions in `numpy`": members(np, is_function),
         "In `numpy.linalg`": members(np.linalg, is_function),
+        "In `numpy.fft`": members(np.fft, is_function),
         "In `numpy.lib.stride_tricks`": ["sliding_window_view"],
     }
     paragraphs = (f"**{title}:** `{'`, `'.join(names)}`" for title, names in groups.items())

@@ -78,6 +78,11 @@ def as_array(item):
     return numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
 
 
+def _is_random(case):
+    draws = any(node.op_type in RANDOM for node in case.model.graph.node)
+    return draws or ("training_dropout" in case.name and "zero_ratio" not in case.name)
+
+
 def run_case(case, device):
     """Gives "native", "fallback" or "different". A wrong answer fails an assertion."""
     ((inputs, outputs),) = case.data_sets
@@ -100,9 +105,11 @@ def run_case(case, device):
         outputs, slack = other(model, feeds, outputs)
     for got, expected in zip(results, outputs, strict=True):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        if _is_random(case):
+            continue
         if expected.dtype.kind != "f":
             np.testing.assert_array_equal(got, expected)
-        elif not any(node.op_type in RANDOM for node in model.graph.node):
+        else:
             np.testing.assert_allclose(got, expected, case.rtol, case.atol + slack)
     if other is not None:
         return "different"

@@ -12,7 +12,7 @@ from ....scheduler.ir.program import BOOL, INDEX, Handle, TensorType, Value, wal
 from ...capture.builder import add_op, current, emit, require
 from ...capture.shaping import retype
 from ...capture.tracer import Tracer, lift
-from ...numpy_api.control import scan
+from ...numpy_api.control import close_loop, scan
 from ..branching import Draft, join
 from ..node import Node, NoLowering, known, operator
 from ..sequence import Stack
@@ -23,7 +23,7 @@ from ..values import Text
 def if_(node: Node, condition: Any) -> Any:
     if (decided := known(condition)) is not None:
         return node["then_branch" if decided.item() else "else_branch"]()
-    return join(condition, Draft(node["then_branch"]), Draft(node["else_branch"]))
+    return join(condition.reshape(()), Draft(node["then_branch"]), Draft(node["else_branch"]))
 
 
 @operator("Scan")
@@ -155,7 +155,7 @@ def _repeat(
                 continue
             inner = {*varying, *(name.dim for op in walk(body) for name in op.binds)}
             following += [_stack(row, inner, varying) for row in rows]
-            add_op("yield", [again, *(item.value for item in following)])
+            yielded = [item.value for item in following]
         types = [argument.tensor for argument in body.arguments]
         stacks = [
             emit("empty", (), [0 if size in varying else size for size in type.shape], type.dtype)
@@ -163,7 +163,8 @@ def _repeat(
         ]
         operands = [going, *(item.value for item in first), *stacks]
         binds = {"binds": tuple(varying)} if varying else {}
-        return list(map(Tracer, add_op("while", operands, types, [body], **binds).results))
+        op = close_loop("while", scope, operands, [again, *yielded], **binds)
+        return list(map(Tracer, op.results[: len(types)]))
 
 
 def _stack(row: Any, inner: set[Dim], varying: list[Dim]) -> Any:

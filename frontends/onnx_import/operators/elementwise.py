@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 
 from ...capture.builder import refuse
-from ...numpy_api.arranging import full
 from ...numpy_api.ufuncs import pointwise
-from ..node import OPERATORS, Node, NoLowering, dtype_of, known, operator
+from ..node import OPERATORS, Node, dtype_of, operator
 from ..values import Rounded, Text
 
 
@@ -113,11 +112,3 @@ def clip(node: Node, x: Any, low: Any = None, high: Any = None) -> Any:
 @operator("LeakyRelu")
 def leaky_relu(node: Node, x: Any) -> Any:
     return np.where(x < 0, x * node["alpha"], x)
-
-
-@operator("Dropout")
-def dropout(node: Node, x: Any, ratio: Any = None, training: Any = None) -> Any:
-    switches = (known(each) for each in (ratio, training) if each is not None)
-    if training is not None and all(each is None or each.any() for each in switches):
-        raise NoLowering("it may be in training mode")
-    return [x, full(x.shape, True, bool if node.opset >= 10 else x.dtype)]

@@ -1,59 +1,42 @@
-"""Short Fourier transforms, as products with the matrix of the transform."""
+"""Fourier transforms, and the mel scale."""
 
 from typing import Any
 
 import numpy as np
 
-from ....scheduler.ir.program import Array
+from ...numpy_api.complex import Complex
+from ...numpy_api.fourier import fourier
 from ...numpy_api.registry import axis_of
 from ..node import Node, NoLowering, count_up, dtype_of, operator
 from ..sizes import checked_sizes
 from ..windows import Sliding, windows
-from .shapes import pad_axis
-
-MAX_LENGTH = 2048
-"""The matrix grows as the square of the length, so longer transforms are left to NumPy's FFT."""
 
 
 def _length(node: Node, given: Any, default: Any) -> int:
     (length,) = node.integers("length", given) or [default]
-    if not isinstance(length, int) or not 0 < length <= MAX_LENGTH:
-        raise NoLowering("its length varies, or is large")
+    if not isinstance(length, int):
+        raise NoLowering("its length varies")
     return length
 
 
-def _turns(length: int, rows: int, columns: int) -> Array:
-    steps = np.outer(np.arange(rows), np.arange(columns)) % length
-    return np.exp(-2j * np.pi * steps / length)
-
-
-def _apply(x: Any, matrix: Array) -> Any:
+def _transformed(x: Any, length: int, axis: int, inverse: bool, onesided: bool) -> Any:
     """The last axis of `x` holds a real part and perhaps an imaginary one, as the result's does."""
-    *outer, rows, parts = x.shape
-    if not isinstance(parts, int) or parts not in (1, 2):
+    if not isinstance(x.shape[-1], int) or x.shape[-1] not in (1, 2):
         raise NoLowering("the last axis of its signal is not known to have size 1 or 2")
-    by_part = np.stack([matrix, matrix * 1j][:parts], 1)
-    real = np.stack([by_part.real, by_part.imag], -1).reshape(rows * parts, -1)
     # In float32 a long sum would leave far more noise in the empty bins than an FFT does.
-    flat = x.astype(np.float64).reshape(*outer, rows * parts)
-    return (flat @ real).reshape(*outer, matrix.shape[1], 2)
+    parts = np.unstack(x.astype(np.float64), axis=-1)
+    signal = Complex(*parts) if len(parts) == 2 else parts[0]
+    result = fourier(signal, length, axis, inverse, onesided)
+    parts = (result.real, result.imag) if isinstance(result, Complex) else (result,)
+    return np.stack(parts, -1).astype(x.dtype)
 
 
 @operator("DFT")
 def dft(node: Node, x: Any, length: Any = None, axis: Any = None) -> Any:
     (at,) = [node["axis"]] if node.opset < 20 else node.integers("axis", axis) or [-2]
-    at = axis_of(at, x.ndim)
-    size, to_real = x.shape[at], node["inverse"] and node["onesided"]
-    count = _length(node, length, 2 * (size - 1) if to_real else size)
-    half = count // 2 + 1
-    rows = half if to_real else count
-    signal = np.moveaxis(pad_axis(x, at, 0, rows - x.value.shape[at]), at, -2)
-    matrix = _turns(count, rows, half if node["onesided"] and not to_real else count)
-    if node["inverse"]:
-        matrix = matrix.conj() / count
-    if to_real:  # These bins stand for their mirror images too.
-        matrix[1 : (count + 1) // 2] *= 2
-    return np.moveaxis(_apply(signal, matrix)[..., : 1 if to_real else 2], -2, at).astype(x.dtype)
+    at, inverse, onesided = axis_of(at, x.ndim), bool(node["inverse"]), bool(node["onesided"])
+    count = _length(node, length, 2 * (x.shape[at] - 1) if inverse and onesided else x.shape[at])
+    return _transformed(x, count, at, inverse, onesided)
 
 
 @operator("STFT")
@@ -61,13 +44,12 @@ def stft(node: Node, x: Any, step: Any, window: Any = None, length: Any = None) 
     signal = x if x.ndim == 3 else x[..., None]
     (hop,) = node.integers("frame_step", step) or [0]
     count = _length(node, length, (signal.shape[1] if window is None else window.size))
-    if hop < 1:
-        raise ValueError("its frame_step must be positive")
+    if hop < 1 or count < 1:
+        raise ValueError("its frame_step and frame_length must be positive")
     frames = windows(signal, [Sliding(signal.value.shape[1], count, hop)])
     if window is not None:
         frames = frames * window.reshape(count, 1)
-    bins = count // 2 + 1 if node["onesided"] else count
-    return _apply(frames, _turns(count, count, bins)).astype(x.dtype)
+    return _transformed(frames, count, 2, False, bool(node["onesided"]))
 
 
 @operator("MelWeightMatrix")

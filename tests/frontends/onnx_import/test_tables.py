@@ -1,10 +1,11 @@
 """The operators of ai.onnx.ml: what random nodes leave out."""
 
+import numpy as np
 import pytest
 from onnx import helper
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse
+from support.onnx_models import assert_matches, normal, parse, peer
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 
@@ -61,3 +62,55 @@ def test_a_damaged_tree_is_refused_at_load(changes, message):
 def test_too_few_features_fail_the_call(cpu):
     with pytest.raises(tl.InputError, match="the trees need 2 features"):
         tl.compile(chain(2), device=cpu)(normal(3, 1))
+
+
+LABELLED = """g (string[n, 1] colour, float[n, 2] x) => (string[n] label, chances) {
+    hot = ai.onnx.ml.OneHotEncoder<cats_strings=["red", "grün"], zeros=0>(colour)
+    flat = Flatten(hot)
+    all = Concat<axis=1>(flat, x)
+    label, scores = ai.onnx.ml.LinearClassifier<classlabels_strings=["no", "red"],
+        coefficients=[3., -3., 1., 0., -3., 3., 0., 1.], intercepts=[0., 0.]>(all)
+    chances = ai.onnx.ml.ZipMap<classlabels_strings=["no", "red"]>(scores)
+}"""
+ROWS = {"colour": np.array([["red"], ["grün"]]), "x": np.array([[1, 2], [0.5, 0]], "f4")}
+
+
+@pytest.mark.anyio
+async def test_strings_and_maps_at_the_edge_of_a_saved_module(cpu, tmp_path):
+    model = parse(LABELLED)
+    labels, chances = peer(model).run(None, ROWS)
+    tl.compile(model, device=cpu).save(tmp_path / "saved.tlm")
+    module = await tl.load(tmp_path / "saved.tlm", device=cpu)
+    assert module.inputs["colour"].dtype == module.outputs["label"].dtype == object
+    pending = module.submit(ROWS["colour"].tolist(), ROWS["x"])
+    for result in (await module.invoke(ROWS), await module.invoke(*ROWS.values()), await pending):
+        np.testing.assert_array_equal(result["label"], labels, strict=True)
+        assert result["chances"] == chances
+    assert await pending["chances"][1] == chances[1]
+    encoder = parse(
+        'g (string[n] s) => (y) { y = ai.onnx.ml.OneHotEncoder<cats_strings=["red"]>(s) }'
+    )
+    hot = await tl.compile(encoder, device=cpu).invoke(module.submit(ROWS)["label"])
+    assert hot.tolist() == [[0], [1]]
+
+
+def test_strings_that_do_not_fit_are_refused(cpu):
+    module = tl.compile(parse(LABELLED), device=cpu)
+    with pytest.raises(tl.InputError, match="a category that the model does not know"):
+        module([["blue"]], normal(1, 2))
+    with pytest.raises(tl.InputError, match="'colour' must hold strings, but holds int"):
+        module(np.zeros((1, 1), int), normal(1, 2))
+    for step in ("Identity(a)", "Equal(a, b)", "StringConcat(a, b)", "Cast<to=1>(a)"):
+        with pytest.raises(tl.CompileError, match="strings"):
+            tl.compile(parse(f"g (string[n] a, string[n] b) => (y) {{ y = {step} }}"))
+
+
+def test_categories_map_to_numbers_and_back(cpu):
+    model = parse(
+        """g (string[n] a) => (numbers, words) <string[1] b = {"b"}> {
+            numbers = ai.onnx.ml.CategoryMapper<cats_strings=["a", "b"], cats_int64s=[4, 9]>(a)
+            names = ai.onnx.ml.LabelEncoder<keys_int64s=[4], values_strings=["four"]>(numbers)
+            words = Concat<axis=0>(names, b)
+        }"""
+    )
+    assert_matches(model, {"a": np.array(["b", "?", "a"])}, device=cpu)

@@ -1,0 +1,155 @@
+"""Reads each kind of thing that can be compiled, as a program or as a saved one."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..cache import open_regular
+from ..errors import CompileError, InputError
+from ..frontends import torch
+from ..frontends.capture.spec import Spec
+from ..frontends.numpy_api.stand_ins import capture_numpy
+from ..scheduler.ir.program import Function, Program
+from ..scheduler.passes.flow.prune import remove_dead
+from . import hub
+from .saving.onnx_cache import Names, import_file
+from .tlm.container import Container, Contents, is_container
+from .tlm.contents import read_program
+
+
+class ModelProto(Protocol):
+    """An `onnx.ModelProto`, described so that nothing has to import onnx."""
+
+    ir_version: int
+
+    def SerializeToString(self) -> bytes: ...
+
+
+Example = Spec | ArrayLike
+Functions = Mapping[str, tuple[Callable[..., Any], Sequence[Example] | Example]]
+Source = str | os.PathLike[str] | bytes | bytearray | ModelProto | Callable[..., Any] | Functions
+"""A `torch.nn.Module` and an `ExportedProgram` are callables."""
+
+
+def read_source(
+    source: object, specs: Sequence[Any], outputs: Sequence[str] | None = None
+) -> Program | Contents:
+    wanted = _checked_names(outputs)
+    if torch.is_module(source):
+        return _keep(torch.import_module(source, specs), wanted)
+    if callable(source) and not torch.is_exported(source):
+        return _keep(capture_numpy({"main": (source, specs)}), wanted)
+    if specs:
+        raise InputError("only a function or a torch.nn.Module takes specs: a model has its own")
+    if torch.is_exported(source):
+        return _keep(torch.import_exported(source), wanted)
+    if isinstance(source, Mapping):
+        if not source:
+            raise InputError("a module needs at least one function")
+        return _keep(capture_numpy({n: _function(n, item) for n, item in source.items()}), wanted)
+    if isinstance(source, str) and source.startswith(hub.PREFIX):
+        return _read_from_hub(source, wanted)
+    if isinstance(source, str | os.PathLike):
+        if "\0" in os.fsdecode(source):
+            raise InputError(f"a path cannot hold a null character, but got {source!r}")
+        return _read_file(Path(os.fsdecode(source)), wanted)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read_bytes(bytes(source), wanted)
+    if type(source).__name__ == "ModelProto":
+        return _import(source, wanted)
+    raise InputError(
+        "expected a path, bytes, an onnx.ModelProto, a PyTorch model, a function or a dict of "
+        f"functions, but got {type(source).__name__}"
+    )
+
+
+def with_seed(read: Program | Contents, seed: int) -> Program:
+    """Each function gets a seed of its own, or they would all draw the same numbers."""
+    program = _as_program(read)
+    for number, function in enumerate(program.of_kind("public")):
+        if function.attrs.get("random"):
+            function.attrs["seed"] = (seed + number * 0x9E3779B97F4A7C15) % 2**63
+    return program
+
+
+def _as_program(read: Program | Contents) -> Program:
+    return read_program(read) if isinstance(read, Contents) else read
+
+
+def _checked_names(outputs: object) -> Names:
+    if outputs is None:
+        return None
+    names = tuple(outputs) if isinstance(outputs, Sequence) and not isinstance(outputs, str) else ()
+    if not all(isinstance(name, str) for name in names) or not 0 < len(names) == len(set(names)):
+        raise InputError(f"outputs= takes a list of different names, but got {outputs!r}")
+    return names
+
+
+def _function(name: object, item: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
+    if not isinstance(name, str) or not isinstance(item, tuple | list) or len(item) != 2:
+        raise InputError(f"expected name -> (function, specs), but got {name!r} -> {item!r}")
+    function, specs = item
+    return function, [specs] if isinstance(specs, Spec | np.ndarray | np.generic) else list(specs)
+
+
+def _import(model: Any, outputs: Names) -> Program:
+    from ..frontends.onnx_import.importer import import_model
+
+    return import_model(model, outputs)
+
+
+def _read_bytes(data: bytes, outputs: Names) -> Program | Contents:
+    name = "the model in bytes"
+    if is_container(data[:16]):
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            return _keep(Container(file, name).read(), outputs)
+    from ..frontends.onnx_import.reading import parse_model
+
+    return _import(parse_model(data, name), outputs)
+
+
+def _read_file(path: Path, outputs: Names) -> Program | Contents:
+    try:
+        with open_regular(path) as file:
+            if path.suffix == ".pt2":
+                return _keep(torch.import_file(file, str(path)), outputs)
+            if path.suffix == ".tlm" or is_container(file.read(16)):
+                return _keep(Container(file, str(path)).read(), outputs)
+        return import_file(path, outputs)
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _read_from_hub(name: str, outputs: Names) -> Program | Contents:
+    path = hub.download(name)
+    if path.suffix == ".pt2":
+        raise InputError(f"loading {name} can run its author's code; if you trust it, pass {path}")
+    try:
+        return _read_file(path, outputs)
+    except CompileError:
+        # Only now is it worth parsing the model here, to see whether it needs further files.
+        if not hub.download_weights(name, path):
+            raise
+    return _read_file(path, outputs)
+
+
+def _keep(read: Program | Contents, outputs: Names) -> Program | Contents:
+    """`read`, with only these outputs of the function that `module.outputs` describes."""
+    if outputs is None:
+        return read
+    program = _as_program(read)
+    function: Function = program.functions.get("main") or program.of_kind("public")[0]
+    ending = function.body.ops[-1]
+    results = dict(zip(function.attrs["outputs"], ending.operands, strict=True))
+    if unknown := [name for name in outputs if name not in results]:
+        raise InputError(f"there is no output {unknown[0]!r}, only {list(results)}")
+    function.attrs["outputs"], ending.operands = outputs, [results[name] for name in outputs]
+    remove_dead(function.body)
+    return program
