@@ -25,6 +25,8 @@ import timelane as tl
 CLIFF = 2.0
 LEAST_SECONDS = 50e-6
 TURNS, TURN_SECONDS = 3, 0.015
+BLAS_REST = 0.15
+"""After a matmul, NumPy's threads spin for a while and take a core from whatever runs next."""
 random = np.random.default_rng(0)
 
 
@@ -256,10 +258,11 @@ def check(case, runs):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max())
 
 
-def seconds(runs):
+def seconds(runs, rest):
     times = {name: [] for name in runs}
     for _ in range(TURNS):
-        for name, run in runs.items():
+        time.sleep(rest)
+        for name, run in sorted(runs.items(), key=lambda each: each[0] == "NumPy"):
             end = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
                 run()
@@ -280,7 +283,7 @@ def main():
             check(case, runs)
             if options.check:
                 continue
-            times = seconds(runs)
+            times = seconds(runs, BLAS_REST if family is matmuls else 0)
             ours, peer = times.pop("timelane"), min(times, key=times.get)
             ratios.append(ours / times[peer])
             cliff = ratios[-1] > CLIFF and times[peer] > LEAST_SECONDS

@@ -13,6 +13,8 @@ from ..capture.builder import emit, require
 from ..capture.tracer import Tracer, as_size
 from .node import Node
 
+FEW_CHANNELS = 4
+
 
 @dataclass(frozen=True)
 class Sliding:
@@ -81,6 +83,12 @@ def channels_last(x: Any) -> Any:
 
 def channels_first(x: Any) -> Any:
     return np.moveaxis(x, -1, 1)
+
+
+def has_few_channels(x: Any) -> bool:
+    """Whether `x` has too few channels to fill a vector, so that vectors should lie along rows."""
+    channels = x.value.shape[1]
+    return isinstance(channels, int) and channels <= FEW_CHANNELS
 
 
 def _require_room(each: Sliding) -> None:

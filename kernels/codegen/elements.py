@@ -22,7 +22,7 @@ from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
 from .launch_args import Argument, LaunchArgs, Status
 from .reductions import write_reduction
-from .scopes import Guard, Scopes
+from .scopes import CACHE_LINE, Guard, Scopes
 
 STREAMED_BYTES = 256 << 10
 """An operand that is surely smaller than this is not fetched ahead."""
@@ -95,6 +95,16 @@ class Elements(Scopes):
         return (
             self.bases[binding] + self.number(linearize(at, binding.shape)) * value.dtype.itemsize
         )
+
+    def prefetch(self, value: Value, index: Index, count: int) -> None:
+        """Fetch ahead `count` elements from `index` on, if `value` is a view of a large binding."""
+        binding, at = through_views(value, index)
+        if binding.op is None and not dims.nonnegative(STREAMED_BYTES - binding.tensor.nbytes):
+            size = value.dtype.itemsize
+            first = self.number(linearize(at, binding.shape), first_only=True) * size
+            for line in range(0, count * size, CACHE_LINE):
+                offset = (first + line).min(self.number(binding.tensor.nbytes - 1))
+                (self.bases[binding] + offset).prefetch()
 
     def write(self, store: Op, index: Index, value: Register) -> None:
         """Do `store` for the element of its patch at `index`."""

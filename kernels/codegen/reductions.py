@@ -18,6 +18,8 @@ from .arithmetic import apply, kind_of
 from .assembly import Code, Register
 from .scopes import Scopes, Vector
 
+FEW_TERMS = 4
+"""A row of up to this many goes one by one, which is faster than a mostly empty vector."""
 BLOCK_STEPS = 128
 """The most additions in a row that one float32 takes."""
 
@@ -59,6 +61,31 @@ def write_reduction(
     scopes: Scopes, op: Op, index: Index, outer: Vector | None, term: Callable[[Index], Register]
 ) -> Register:
     """The element of `op` at `index`, which is a vector if there is an `outer` loop over those."""
+    along = last_long_axis(op.operands[0].shape) if outer is None and is_horizontal(op) else None
+    if along is None:
+        return _write_loops(scopes, op, index, term, None, outer.vector_width if outer else 0)
+    length = reduced_lengths(op)[along]
+    width = _width_for(length, scopes.vector_width * 4 // min(op.result.dtype.itemsize, 4))
+    if isinstance(length, int):
+        way = (along, width) if length > FEW_TERMS else (None, 0)
+        return _write_loops(scopes, op, index, term, *way)
+    code, few = scopes.code, scopes.number(op.operands[0].shape[along]) <= FEW_TERMS
+    result = code.variable(code.constant(0, kind_of(op.result.dtype)))
+    for condition, way in ((few, (None, 0)), (~few, (along, width))):
+        with code.when(condition), scopes.nested():
+            result.set(_write_loops(scopes, op, index, term, *way))
+    return result.get()
+
+
+def _write_loops(
+    scopes: Scopes,
+    op: Op,
+    index: Index,
+    term: Callable[[Index], Register],
+    along: int | None,
+    width: int,
+) -> Register:
+    """The totals are vectors of `width`, which lie along the axis `along` or else an outer loop."""
     code, combine, dtype, shape = (
         scopes.code,
         op.attrs["combine"],
@@ -66,10 +93,6 @@ def write_reduction(
         op.operands[0].shape,
     )
     lengths = {axis: n for axis, n in reduced_lengths(op).items() if shape[axis] != 1}
-    along = last_long_axis(shape) if outer is None and is_horizontal(op) else None
-    width = outer.vector_width if outer else 0
-    if along is not None:
-        width = _width_for(lengths[along], scopes.vector_width)
     steps = {axis: dims.ceildiv(n, width) if axis == along else n for axis, n in lengths.items()}
     cut = _cut(steps) if combine == "add" and dtype == np.float32 else None
     blocks = code.variable(code.constant(0, "double", width))
@@ -107,7 +130,7 @@ def _width_for(length: Dim, vector_width: int) -> int:
     """Two registers hide more of each other's latency. A short row gets no more than it fills."""
     if not isinstance(length, int):
         return vector_width
-    if length >= 16 * vector_width:
+    if length >= 16 * vector_width and vector_width < 64:
         return 2 * vector_width
     return min(vector_width, 1 << max(length - 1, 1).bit_length())
 

@@ -80,17 +80,25 @@ BLOCK = """block (float[n, 16, h, w] x) => (float[n, 24, a, b] y) {
     spatial = Conv<group = 72, pads = [2, 2, 2, 2], strides = [2, 2]>(active, depthwise)
     positive = Relu(spatial)
     narrow = Conv(positive, project)
-    y = Conv<pads = [1, 1, 1, 1]>(narrow, dense)
+    mixed = Conv<pads = [1, 1, 1, 1]>(narrow, dense)
+    mean = GlobalAveragePool(mixed)
+    scale = Softsign(mean)
+    scaled = Mul(mixed, scale)
+    y = Conv(scaled, last)
 }"""
 
 
 def test_calls_of_any_size_together_equal_solo_ones_and_profiles_name_their_kernels(cpu):
     shapes = {"expand": (72, 16, 1, 1), "depthwise": (72, 1, 5, 5), "project": (24, 72, 1, 1)}
     weights = {name: normal(*shape) for name, shape in shapes.items()}
-    model, gate = parse(BLOCK, **weights, dense=normal(24, 24, 3, 3)), tl.Semaphore()
-    inputs = [normal(n, 16, h, w) for n, h, w in [(1, 9, 11), (3, 1, 1), (2, 70, 45), (1, 3, 300)]]
+    model, gate = (
+        parse(BLOCK, **weights, dense=normal(24, 24, 3, 3), last=normal(24, 24, 1, 1)),
+        tl.Semaphore(),
+    )
+    inputs = [normal(n, 16, h, w) for n, h, w in [(1, 9, 11), (3, 1, 1), (2, 70, 45), (1, 9, 900)]]
     assert_matches(model, *({"x": x} for x in inputs), device=cpu)
     module = tl.compile(model, device=cpu)
+    assert module.ir("flow").count('kind = "block"') == 2
     together = [module.submit(x, wait=gate.at(1)) for x in inputs]
     gate.signal(1)
     with tl.trace(None) as traced:

@@ -13,7 +13,7 @@ from ...capture.tracer import Tracer, as_dim, as_size, lift
 from ...numpy_api.registry import axes_of
 from ..node import Node, along, count_up, known, operator, widened
 from ..sizes import checked_sizes
-from ..windows import channels_first, channels_last
+from ..windows import channels_first, channels_last, has_few_channels
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,9 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     chosen = axes_of(node.get("axes"), x.ndim)
     plan = _plan(node, [x.shape[at] for at in chosen], roi if crops else None, scales, sizes)
     # Images come from convolutions, and go to them, with their channels last.
-    order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if x.ndim > 2 else range(x.ndim)
-    result = channels_last(widened(x)) if x.ndim > 2 else widened(x)
+    turned = x.ndim > 2 and not has_few_channels(x)
+    order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if turned else range(x.ndim)
+    result = channels_last(widened(x)) if turned else widened(x)
     inside: Any = True
     picks: dict[int, Any] = {}
     for at, axis in zip((order[at] for at in chosen), plan, strict=True):
@@ -169,4 +170,4 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
         result = np.where(inside, result, node["extrapolation_value"])
     if x.dtype.kind in "iu" and result.dtype.kind == "f":
         result = np.clip(np.rint(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    return (channels_first(result) if x.ndim > 2 else result).astype(x.dtype)
+    return (channels_first(result) if turned else result).astype(x.dtype)

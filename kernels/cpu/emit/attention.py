@@ -18,8 +18,8 @@ from ...codegen.reductions import across
 from ...codegen.target import Target
 from ..passes.plan import Plan
 from ..passes.products import KEY_BLOCK, MAX_ROWS, MAX_VALUE_COLUMNS
-from .batched import Product, Range, list_rows
-from .kernel import Kernel, give_row
+from .batched import Product, list_rows
+from .kernel import Kernel, Range, give_row
 from .scratch import ROWS, RUN_WORDS, SUMS
 from .tiles import Strip, strip_for
 

@@ -13,12 +13,10 @@ from ...codegen.elements import Elements
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
 from ..passes.products import DEPTH_CHUNK
-from .kernel import Kernel
+from .kernel import LINES_AHEAD, Kernel, Range
 from .scratch import DEPTH_BLOCK, ROWS, STRIP, SUMS
 from .tiles import Multiply, Strip, strip_for
 from .transposes import Span, copy_transposed
-
-Range = tuple[Register, Register]
 
 
 class Product(NamedTuple):
@@ -39,8 +37,8 @@ class Product(NamedTuple):
         code, (first, last), (left, right) = elements.code, lines, columns
         size, width = self.right.dtype.itemsize, self.strip.width
         with (
-            code.loop(left, right, width) as column,
             code.loop(first, last.max(first + 1), DEPTH_BLOCK) as start,
+            code.loop(left, right, width) as column,
             elements.nested(),
         ):
             stop, end = (start + DEPTH_BLOCK).min(last), (column + width).min(right)
@@ -61,10 +59,10 @@ class Product(NamedTuple):
 
     def _pack(self, elements: Elements, lines: Range, columns: Range) -> None:
         operand, side = self.right, self.strip.vector_width
-        depth, count = operand.shape[-2:]
+        (depth, count), batch = operand.shape[-2:], self.batch[: len(operand.shape) - 2]
 
         def read(k: Dim, column: Dim) -> Register:
-            return elements.element(operand, (*self.batch[: len(operand.shape) - 2], k, column))
+            return elements.element(operand, (*batch, k, column))
 
         def place(k: Register, column: Register) -> Register:
             offset = (k - lines[0]) * self.strip.width + column - columns[0]
@@ -75,6 +73,8 @@ class Product(NamedTuple):
             return
         whole = dims.divide_exactly(count, side) is not None
         with elements.loop(*lines, depth) as k:
+            later = dims.minimum(k + LINES_AHEAD, depth - 1), elements.bind(columns[0], count)
+            elements.prefetch(operand, (*batch, *later), self.strip.width + side)
             for column in elements.vector_loop(*columns, count, side, whole):
                 target = place(elements.number(k), elements.number(column, first_only=True))
                 target.store(read(k, column).widen(side))

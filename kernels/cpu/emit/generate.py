@@ -10,9 +10,10 @@ from ...codegen.libraries import load
 from ...codegen.target import Library, Target, host
 from ..passes.plan import Kind, Plan
 from .attention import Attention
-from .chains import STAGES, Chain, stages_of
+from .batched import Batched
+from .chains import Block, Chain, stages_of
 from .kernel import Kernel, Site, Workgroup
-from .loops import Transpose
+from .loops import Loops, Transpose
 from .packed import Packed
 from .scans import Scan
 from .sorts import Sort
@@ -23,7 +24,8 @@ from .winograd import Winograd
 Functions = Mapping[str, Function]
 
 KERNELS: dict[Kind, type[Kernel]] = {
-    **STAGES,
+    Kind.LOOPS: Loops,
+    Kind.BATCHED: Batched,
     Kind.TRANSPOSE: Transpose,
     Kind.PACKED: Packed,
     Kind.WINOGRAD: Winograd,
@@ -32,6 +34,7 @@ KERNELS: dict[Kind, type[Kernel]] = {
     Kind.SCAN: Scan,
     Kind.SORT: Sort,
     Kind.CHAIN: Chain,
+    Kind.BLOCK: Block,
 }
 
 

@@ -15,6 +15,11 @@ from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
 from .tiles import Strip
 
+LINES_AHEAD = 12
+"""A loop that takes a little of each line of a matrix fetches this many lines ahead."""
+
+Range = tuple[Register, Register]
+
 
 class Site(NamedTuple):
     """The function that a kernel's code goes into, and two of that function's parameters."""
@@ -62,10 +67,6 @@ class Kernel:
         self.write_unit(self.elements(workgroup.launches[0]), workgroup.first - workgroup.starts[0])
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
-        raise NotImplementedError
-
-    def write_rows(self, elements: Elements, top: Register, bottom: Register) -> None:
-        """As a stage of a chain: every column of some rows, which all axes but the last number."""
         raise NotImplementedError
 
     def phase(self) -> Register:

@@ -15,6 +15,7 @@ from ....scheduler.ir.indexing import (
     symbols_in,
     trace_indices,
     variables,
+    window_index,
 )
 from ....scheduler.ir.program import Block, Op, Value
 from ...codegen.assembly import Register
@@ -50,6 +51,7 @@ class Loops(Kernel):
         self._write(elements, *rows, part, self.plan.block[1])
 
     def write_rows(self, elements: Elements, top: Register, bottom: Register) -> None:
+        """As a stage of a chain: every column of some rows."""
         columns = dims.product(self.store.operands[1].shape[self.plan.split :])
         self._write(elements, top, bottom, (top.like(0), elements.number(columns)), columns)
 
@@ -219,6 +221,9 @@ class Transpose(Kernel):
                 staged[binding] = self.scratch + STRIP + number * _STAGED_BYTES
                 self._stage(elements, binding, index_of, some, across, staged[binding])
             with elements.loop(*some) as row:
+                later = dims.minimum(row + side, shape[axis] - 1), elements.bind(part[0], columns)
+                target = window_index(self.store, index_of(*later))
+                elements.prefetch(self.store.operands[0], target, TRANSPOSE_COLUMNS)
                 before = (elements.number(row) - top) * TRANSPOSE_COLUMNS - part[0]
                 extent = Extent.of(columns, TRANSPOSE_COLUMNS)
                 for column in elements.covering_loop(*across, extent):
@@ -242,6 +247,7 @@ class Transpose(Kernel):
 
         def read(row: Dim, column: Dim) -> Register:
             (at,) = trace_indices(self.body, [space], index_of(row, column))[binding]
+            elements.prefetch(binding, (*at[:-1], at[-1] + 2 * self.target.vector_width), 1)
             value = elements.element(binding, at)
             return value.convert("zext", "i8") if value.kind == "i1" else value
 

@@ -91,6 +91,24 @@ class Packed(Kernel):
             right = (left + self.plan.block[1]).min(self.weight_shape[-1])
             self.write_block(each_launch, bottom - top, left, right)
 
+    def write_rows(
+        self, elements_of: Callable[[], Elements], first: Register, stop: Register
+    ) -> None:
+        """As a stage of a block: every column of some rows of one launch."""
+        code, height, width = self.code, self.plan.height, self.plan.block[1]
+        with (
+            code.loop(first, stop, height) as top,
+            code.loop(0, self.weight_shape[-1], width) as left,
+        ):
+            bottom = (top + height).min(stop)
+
+            @contextmanager
+            def one_launch() -> Iterator[Rows]:
+                yield Rows(elements_of(), top, bottom, -top)
+
+            right = (left + width).min(self.weight_shape[-1])
+            self.write_block(one_launch, bottom - top, left, right)
+
     @contextmanager
     def each_row(self, each_launch: EachLaunch) -> Iterator[tuple[Elements, Index, Register]]:
         """The index of each row of the block, and its place there."""

@@ -9,8 +9,7 @@ from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.scopes import Extent
 from ..passes.ordering import SCAN_COLUMNS, lines_of
-from .batched import Range
-from .kernel import Kernel
+from .kernel import LINES_AHEAD, Kernel, Range
 
 
 class Scan(Kernel):
@@ -46,6 +45,10 @@ class Scan(Kernel):
         def run(writes: bool) -> None:
             with elements.loop(*block, length) as position:
                 at = (*index[:axis], position, *index[axis + 1 :])
+                if vector is not None:
+                    later = dims.minimum(position + LINES_AHEAD, length - 1)
+                    for value in (op.operands[0], self.store.operands[0]):
+                        elements.prefetch(value, (*at[:axis], later, *at[axis + 1 :]), width)
                 total.set(
                     apply(combine, dtype, [total.get(), elements.element(op.operands[0], at)])
                 )

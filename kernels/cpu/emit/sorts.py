@@ -19,8 +19,7 @@ from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES
 from ..passes.ordering import SORT_BLOCK, SORT_SLACK, record_bytes
-from .batched import Range
-from .kernel import Kernel
+from .kernel import Kernel, Range
 from .merging import Merger
 from .scratch import SQUARE, SUMS
 

@@ -17,8 +17,7 @@ from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements
 from ...codegen.scopes import Extent
 from ..passes.products import window_tile
-from .batched import Range
-from .kernel import Kernel
+from .kernel import Kernel, Range
 from .scratch import SUMS
 
 MAX_HELD_TAPS = 7
@@ -30,6 +29,23 @@ class Windows(Kernel):
         *shape, count, channels = self.op.result.shape
         lines, part, columns = self.blocks(elements, unit, dims.product(shape), count, channels)
         with elements.loop(*lines, dims.product(shape)) as line:
+            self._write_line(elements, delinearize(line, shape), part, columns)
+
+    def write_lines(self, elements: Elements, lines: Range) -> None:
+        """As a stage of a block: all of some lines."""
+        code, (*shape, count, channels), (_, length, depth) = (
+            self.code,
+            self.op.result.shape,
+            self.plan.block,
+        )
+        with (
+            code.loop(0, elements.number(count), length) as first,
+            code.loop(0, elements.number(channels), depth) as left,
+            elements.nested(),
+            elements.loop(*lines, dims.product(shape)) as line,
+        ):
+            part = first, (first + length).min(elements.number(count))
+            columns = left, (left + depth).min(elements.number(channels))
             self._write_line(elements, delinearize(line, shape), part, columns)
 
     def _write_line(self, elements: Elements, line: Index, part: Range, columns: Range) -> None:

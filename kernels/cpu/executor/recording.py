@@ -151,16 +151,34 @@ class NativeRecording:
         grain = columns = 1
         if plan.kind in (Kind.PACKED, Kind.WINOGRAD):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
-            self._pack(executable, operands, arguments)
+            if unread := self._pack(executable, operands, arguments):
+                del operands[unread]
+        headers = self._stage_headers(executable, operands) if plan.kind is Kind.BLOCK else []
         for binding in body.arguments:
-            unread = [int(LaunchArgs.ZERO)] * 3
-            arguments += self._address(operands[binding]) if binding in operands else unread
+            nowhere = [int(LaunchArgs.ZERO)] * 3
+            arguments += self._address(operands[binding]) if binding in operands else nowhere
         arguments += [self._slot(size) for size in step.dispatch.attrs["sizes"]]
         entries = kernel.addresses["units"], kernel.addresses["run"]
-        return [*entries, grain, columns, self._table(arguments)]
+        return [*entries, grain, columns, self._table(arguments + headers)]
 
-    def _pack(self, executable: Function, operands: dict[Value, Value], words: list[int]) -> None:
-        """Put the packed weight in `words`. It leaves `operands` if only that form is read."""
+    def _stage_headers(self, block: Function, operands: dict[Value, Value]) -> list[int]:
+        """The words before `BINDINGS`, for each stage. Its small weight stays bound too."""
+        words = []
+        for stage in block.body.ops:
+            executable, header = (
+                self._program.functions[stage.attrs["entry"]],
+                [0] * Argument.BINDINGS,
+            )
+            if Plan.of(executable).kind is Kind.PACKED:
+                bound = zip(executable.body.arguments, stage.operands, strict=True)
+                self._pack(executable, {inner: operands[outer] for inner, outer in bound}, header)
+            words += header
+        return words
+
+    def _pack(
+        self, executable: Function, operands: dict[Value, Value], words: list[int]
+    ) -> Value | None:
+        """Put the packed weight in `words`. Gives its binding, if only that form is read."""
         body, product = executable.body, main_op(executable.body)
         assert product is not None
         source, loaded = product.operands
@@ -176,8 +194,8 @@ class NativeRecording:
             self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
             words[Argument.ZEROS] = zeros.ctypes.data
         self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
-        if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
-            del operands[binding]
+        uses = sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops)
+        return binding if uses == 2 else None
 
 
 def _compile(words: Sequence[Dim], sizes: Sequence[Dim]) -> Any:

@@ -2,6 +2,7 @@
 
 from ....scheduler.compile import Lowering, Pass
 from .attention import form_attention
+from .blocks import form_blocks
 from .chain import chain_rows
 from .convolutions import lower_convolutions
 from .distribute import distribute
@@ -30,5 +31,6 @@ CPU_LOWERING = Lowering(
     tile=(
         Pass("distribute", "flow", distribute),
         Pass("chain", "flow", chain_rows, optimises=True),
+        Pass("blocks", "flow", form_blocks, optimises=True),
     ),
 )

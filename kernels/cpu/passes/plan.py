@@ -31,6 +31,8 @@ class Kind(enum.Enum):
     SORT = "sort"
     CHAIN = "chain"
     """Other executables, which each block of rows goes through in turn."""
+    BLOCK = "block"
+    """The same for a band of an image, a depthwise convolution and the products around it."""
 
 
 @dataclass(frozen=True)

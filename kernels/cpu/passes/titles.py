@@ -24,8 +24,8 @@ def title_of(dispatch: Op, program: Program) -> str:
     pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
     body = copy_block(executable.body, {}, {s: size for dim, size in pairs for s in dim.symbols})
     kind, op = Plan.of(executable).kind, main_op(body)
-    if kind is Kind.CHAIN:
-        return ", then ".join(title_of(stage, program) for stage in body.ops)
+    if kind in (Kind.CHAIN, Kind.BLOCK):
+        return "; then ".join(title_of(stage, program) for stage in body.ops)
     if op is None:
         return _loops(body, kind)
     source = op.operands[0].shape

@@ -71,7 +71,12 @@ def _read_from_memory(op: Op) -> list[Value]:
         return op.operands[1:]
     if op.name in CONTRACTIONS:
         return op.operands
-    return op.operands[:1] if op.name in ("gather", *ALONG_AXIS) else []
+    if op.name == "gather":
+        # Indices that are repeated for each row or channel, as in a resize, are computed once.
+        table, *lookups = op.operands
+        sizes = {lookup: under_views(lookup).tensor.size for lookup in lookups}
+        return [table, *(each for each, size in sizes.items() if size not in (1, each.tensor.size))]
+    return op.operands if op.name in ALONG_AXIS else []
 
 
 def _keeps_rows(transpose: Op) -> bool:
