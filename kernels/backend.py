@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from ..queues.loops.lanes import Threads
 from ..queues.memory.allocator import Allocator, Memory
 from ..queues.memory.storage import Storage
-from ..queues.ops.execution import Executor
+from ..queues.ops.execution import Executor, InlineExecutor
 from ..scheduler.compile import Lowering
 from ..scheduler.ir.program import DType, Program
 
@@ -17,10 +17,21 @@ class Submission(Protocol):
     """A recording with its sizes filled in. It can be run any number of times, even at once."""
 
     is_small: bool
-    """Whether its executors finish on the thread that starts them, as a hop would cost more."""
+    """Whether it runs on the thread that starts it, as a hop to a lane would cost more."""
 
     def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
         """For one run, with a memory for each binding. `storages` name those to observers."""
+
+
+class SmallSubmission(Submission, Protocol):
+    """What one that `is_small` also offers."""
+
+    def executor(
+        self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
+    ) -> InlineExecutor: ...
+
+    def run(self, memories: Sequence[Memory]) -> None:
+        """Run it now, in a step, with no record of how far it got."""
 
 
 class Recording(Protocol):

@@ -85,7 +85,8 @@ class Ledger(Generic[OperationT, ObserverT]):
         self.operations.pop(operation, None)
         if self.when_empty is not None and not self.operations:
             self.when_empty()
-        self.note_change()
+        if self.budget.waiting:
+            self.note_change()
 
     def note_change(self) -> None:
         """Who waits for whom may have changed."""

@@ -35,19 +35,25 @@ class Operation(Timeline):
     """
 
     __slots__ = (
-        *("ledger", "site", "wait", "signals", "priority", "owner", "serial", "state", "result"),
-        *("_met", "_is_midway", "_is_entered", "_is_inherited", "_traceback"),
+        *("ledger", "site", "wait", "signals", "priority", "owner", "state", "result"),
+        *("serial", "_met", "_is_midway", "_is_known", "_is_inherited", "_traceback"),
     )
 
     kind: ClassVar[str] = "barrier"
+
+    # Most operations never need these, so they are set only when they come to matter.
+    serial: int
+    """Its place in the order of submission, once it has lingered."""
+    _is_inherited: bool
+    _traceback: TracebackType | None
 
     def __init__(
         self, ledger: DeviceLedger, site: Site, wait: Points = (), owner: Operation | None = None
     ) -> None:
         """`owner` is the call that this is part of; an operation without one is the user's own."""
-        self.value = self.serial = self._met = 0
+        self.value = self._met = 0
         self.error = self.watchers = None
-        self._traceback: TracebackType | None = None
+        self.result: Any = None
         self.ledger = ledger
         self.site = site
         self.wait = wait
@@ -55,8 +61,8 @@ class Operation(Timeline):
         self.priority: int = 0 if owner is None else owner.priority
         self.owner = owner
         self.state = NEW
-        self.result: Any = None
-        self._is_midway = self._is_entered = self._is_inherited = False
+        self._is_midway = self._is_known = False
+        """The second says whether anything but its submitter may have to be told of its end."""
 
     @property
     def fence(self) -> Fence:
@@ -72,78 +78,94 @@ class Operation(Timeline):
             self.signals = check_signal(signal, self.wait)
         self.admit()
         try:
-            self.state, self.serial = WAITING, self.ledger.submissions
-            for counter, value in self.signals:
-                counter.promise(value, self)
-            for observer in self.ledger.observers:
-                observer.submitted(self)
+            self.state = WAITING
+            if signal is not None or self.ledger.observers:
+                self._announce()
             self.advance()
         except BaseException:
-            schedule(self.advance)
-            self.fail(self._interruption())
+            if self.state is not NEW:
+                schedule(self.advance)
+                self.fail(self._interruption())
             raise
+
+    def _announce(self) -> None:
+        self._is_known = True
+        for counter, value in self.signals:
+            counter.promise(value, self)
+        for observer in self.ledger.observers:
+            observer.submitted(self)
 
     def poke(self, error: BaseException | None = None) -> None:
         schedule(self.advance)
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, is_inherited: bool = False) -> None:
         """Settle with `error`, and stop the body. It does nothing if the operation has settled."""
         if not self.value and self.error is None and self.state is not NEW:
             schedule(self.advance)
-            self.error, self._traceback = error, error.__traceback__
+            self._is_inherited, self._traceback = is_inherited, error.__traceback__
+            self.error, self._is_known = error, True
 
     def advance(self) -> None:
         """Do whatever is due. Safe to repeat, even after an interruption at any point."""
-        if not self.value and self.error is None:
-            if self._is_midway:  # Going forward cannot be repeated, but winding down can.
-                self.fail(self._interruption())
-            else:
-                self._is_midway = True
-                try:
-                    if self.state is WAITING and (not self.wait or self._pass_waits()):
-                        self.state = READY
-                        for observer in self.ledger.observers:
-                            observer.ready(self)
-                    if self.state is not WAITING and self.proceed() and self.error is None:
-                        self.value = 1
-                    elif self.error is None:
+        if self.value or self.error is not None:
+            pass
+        elif self._is_midway:  # Going forward cannot be repeated, but winding down can.
+            self.fail(self._interruption())
+        else:
+            self._is_midway = True
+            try:
+                if self.state is not WAITING:
+                    has_succeeded = self.proceed()
+                elif has_succeeded := not self.wait or self._pass_waits():
+                    self.state = READY
+                    for observer in self.ledger.observers:
+                        observer.ready(self)
+                    has_succeeded = self.proceed()
+                if self.error is None:
+                    if not has_succeeded:
                         self._linger()
                         self._is_midway = False
                         return
-                except MemoryError as error:
-                    self.fail(error if isinstance(error, OutOfMemory) else _refused(error))
-                except Exception as error:
-                    self.fail(error)
-        if self.state is not RETIRED:
+                    self.value = 1
+            except MemoryError as error:
+                self.fail(error if isinstance(error, OutOfMemory) else _refused(error))
+            except Exception as error:
+                self.fail(error)
+        if self.state is RETIRED:
+            return
+        if self._is_known:
             self._conclude()
+        else:
+            self.wind_down()
+            self.state = RETIRED
 
     def _pass_waits(self) -> bool:
         """It watches one point at a time, since it needs them all to settle anyway."""
         wait = self.wait
-        while self._met < len(wait):
-            timeline, value = wait[self._met]
+        for position in range(self._met, len(wait)):
+            timeline, value = wait[position]
             if timeline.value < value and timeline.error is None:
+                self._met = position
                 timeline.watch(value, self.poke)
                 return False
-            self._met += 1
         if (error := first_failure(wait)) is not None:
-            self._is_inherited = True
-            self.fail(error)
+            self.fail(error, is_inherited=True)
         return error is None
 
     def _linger(self) -> None:
         ledger = self.ledger
-        if not self._is_entered:
-            self._is_entered = True
+        if self not in ledger.operations:
+            self._is_known, self.serial = True, ledger.submissions
             ledger.operations[self] = None
             if self.owner is None:
                 ledger.pending.add(self)
             self.linger()
-        ledger.note_change()
+        if ledger.budget.waiting:
+            ledger.note_change()
 
     def _conclude(self) -> None:
         ledger = self.ledger
-        if self.state is WAITING and self._met < len(self.wait):
+        if self.state is WAITING and self.wait:
             timeline, value = self.wait[self._met]
             timeline.unwatch(value, self.poke)
         is_over = self.wind_down()
@@ -157,20 +179,17 @@ class Operation(Timeline):
                     counter.fail(self.error)
             if self.watchers is not None:
                 self.notify()
-        if self._is_entered:
+        if self.owner is None:
             ledger.pending.discard(self)
-            if self.owner is not None:
-                self.owner.poke()
-        if not is_over:
-            if self.state is not STOPPING:
-                self._is_entered = True
-                ledger.operations[self] = None
-                self.linger()
-                self.state = STOPPING
-            return
-        if self._is_entered:
+        else:
+            self.owner.poke()
+        if is_over:
             ledger.forget(self)
-        self.state, self.wait, self.signals = RETIRED, (), ()
+            self.state, self.wait, self.signals = RETIRED, (), ()
+        elif self.state is not STOPPING:
+            self.serial, ledger.operations[self] = ledger.submissions, None
+            self.linger()
+            self.state = STOPPING
 
     def _interruption(self) -> Cancelled:
         return Cancelled(f"{self.label()} was cancelled: its thread was interrupted")

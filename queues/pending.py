@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..checks import check_timeout
 from ..errors import Cancelled, InputError
 from .loops.fence import Fence, HasFence
-from .loops.waiting import block_until_settled, until_settled
+from .loops.waiting import block_until_settled, until_ended
 from .operation import Keys, Operation
 from .timeline.explain import timed_out
 from .timeline.steps import step
@@ -38,7 +38,7 @@ class Pending(HasFence):
     def __await__(self) -> Generator[Any, None, Any]:
         operation = self.operation
         if not operation.value and operation.error is None:
-            yield from until_settled((((operation, 1),),), None)
+            yield from until_ended(operation)
         return operation.outcome(self.path)
 
     def result(self, timeout: float | None = None) -> Any:

@@ -11,20 +11,18 @@ class State(enum.Enum):
     READY = "memory"
     COPYING = "copies of its inputs"
     RUNNING = "kernels and host calls"
-    OFFERED = "its task, to take the result"
     STOPPING = "the work that had begun when it failed"
     RETIRED = "nothing"
 
 
-NEW, WAITING, READY, COPYING, RUNNING, OFFERED, STOPPING, RETIRED = State
+NEW, WAITING, READY, COPYING, RUNNING, STOPPING, RETIRED = State
 
 TRANSITIONS: dict[State, tuple[State, ...]] = {
     NEW: (WAITING,),
     WAITING: (READY, RETIRED),
     READY: (COPYING, RUNNING, RETIRED),
     COPYING: (RUNNING, STOPPING, RETIRED),
-    RUNNING: (OFFERED, STOPPING, RETIRED),
-    OFFERED: (RETIRED,),
+    RUNNING: (STOPPING, RETIRED),
     STOPPING: (RETIRED,),
     RETIRED: (),
 }

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from ..errors import Cancelled
@@ -15,13 +13,13 @@ from ..frontends.numpy_api.inlining import call_program
 from ..frontends.numpy_api.state import State
 from ..queues.loops.current import awaiting_site, no_loop, running_waker
 from ..queues.loops.fence import Fence, Waitable, fence_of
-from ..queues.loops.waiting import block_until_settled, until_settled
 from ..queues.pending import Pending
-from ..queues.states import OFFERED
 from ..queues.timeline.sites import caller_site
-from ..queues.timeline.steps import from_finalizer, step
+from ..queues.timeline.steps import step
 from ..scheduler.compile import Options
 from ..scheduler.ir.program import Array, Program
+from .calls.awaiting import block_to_end, must_return, run_to_end
+from .calls.beginning import begin
 from .calls.call import Call
 from .calls.compiled import Compiled
 from .calls.entry import Entry
@@ -29,9 +27,6 @@ from .calls.loaded import Loaded
 from .devices import default_device
 from .tlm.contents import save as save_program
 from .tlm.pickles import from_pickle, to_pickle
-
-READING_POLL = 0.0002
-"""Seconds between looks at whether the kernels of a failed call have left its inputs."""
 
 
 class Module:
@@ -81,34 +76,23 @@ class Module:
         `named`, the result is a dict, however many outputs there are.
         """
         waker = running_waker() or no_loop()
-        loaded = self.loaded
-        call = Call(loaded.instance, loaded.entry(function), inputs, waker)
-        call.task_loop = waker
-        if wait is not None or priority != 0 or timeout is not None:
-            call.set_options(wait, priority, timeout)
-        is_small = call.plan is not None and call.plan.is_small
-        if not is_small or call.ledger.observers:
-            call.site = awaiting_site(waker)
-        try:
-            step(call.submit, signal)
-            if not call.value and call.site is None:
-                call.site = awaiting_site(waker)
-            # Every call gives other tasks a turn. For a small one, that is usually all the wait.
-            if is_small or call.state is OFFERED or call.is_settled:
-                await waker.checkpoint()
-            while not call.value and (choices := step(call.accept)):
-                await until_settled(choices, None)
-            if call.error is not None and step(call.is_reading):
-                await waker.pause_until(lambda: not step(call.is_reading), READING_POLL)
-        except GeneratorExit:  # The collector ends the tasks of a dead loop.
-            from_finalizer(partial(call.fail, Cancelled("the task of the call was destroyed")))
-            raise
-        except BaseException:
-            step(call.fail, Cancelled(f"the task that awaited the {call.label()} was cancelled"))
-            if step(call.is_reading):
-                await waker.pause_until(lambda: not step(call.is_reading), READING_POLL)
-            raise
-        return call.hand_over(named)
+        entry = self.loaded.entry(function)
+        if entry.groups and waker.is_cancellation_due():
+            await waker.checkpoint()
+        call = begin(self.loaded.instance, entry, inputs, waker, wait, signal, priority, timeout)
+        if isinstance(call, Call):
+            call.site, call.task_loop = awaiting_site(waker), waker
+            outputs = await run_to_end(call, signal, waker)
+        else:
+            outputs, transaction = call
+            try:
+                await waker.checkpoint()  # Every call gives other tasks a turn.
+            except BaseException as error:
+                if transaction is None or not must_return(transaction, waker, error):
+                    raise
+        if len(outputs) == 1 and not named and not entry.signature.has_labels:
+            return outputs[0]
+        return entry.signature.pack(outputs, named)
 
     def submit(
         self,
@@ -120,9 +104,12 @@ class Module:
         timeout: float | None = None,
     ) -> Pending:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
-        call = Call(self.loaded.instance, self.loaded.entry(function), inputs, running_waker())
+        instance, entry, waker = self.loaded.instance, self.loaded.entry(function), running_waker()
+        call = begin(
+            instance, entry, inputs, waker, wait, signal, priority, timeout, needs_handle=True
+        )
+        assert isinstance(call, Call)
         call.site = caller_site()
-        call.set_options(wait, priority, timeout)
         call.take_snapshot()
         try:
             step(call.submit, signal)
@@ -145,21 +132,11 @@ class Module:
         entry = self.loaded.entry(function)
         if active_capture() is not None:
             return entry.signature.pack(self._inline(entry, inputs), named)
-        call = Call(self.loaded.instance, entry, inputs, None)
+        call = begin(self.loaded.instance, entry, inputs, None, wait, signal, priority, timeout)
+        if not isinstance(call, Call):
+            return entry.signature.pack(call[0], named)
         call.site = caller_site()
-        if wait is not None or priority != 0 or timeout is not None:
-            call.set_options(wait, priority, timeout)
-        try:
-            step(call.submit, signal)
-            if not call.value:
-                points, instead = call.fence.points, "await module.invoke(...)"
-                block_until_settled(points, None, instead, expires=call.expires)
-                _block_while_reading(call)
-        except BaseException:
-            step(call.fail, Cancelled(f"the blocking {call.label()} was interrupted"))
-            _block_while_reading(call)
-            raise
-        return call.hand_over(named)
+        return entry.signature.pack(block_to_end(call, signal), named)
 
     def ir(self, stage: str = "flow") -> str:
         """The program as text: its "input", or after the stage "flow", "stream", "hal" or "vm"."""
@@ -206,11 +183,6 @@ class Module:
             if name not in self._states:
                 self._states[name] = State(initial)
         return call_program(source, entry.name, entry.signature.arrange(inputs), self._states)
-
-
-def _block_while_reading(call: Call) -> None:
-    while call.error is not None and step(call.is_reading):
-        time.sleep(READING_POLL)
 
 
 # Pickles name these two, so they keep their names and their home.

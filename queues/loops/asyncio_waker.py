@@ -7,7 +7,7 @@ from types import coroutine
 from typing import Any
 
 from ...errors import Cancelled
-from ...internals import StandInFuture, current_task, running_loop
+from ...internals import StandInFuture, current_task, is_from_anyio, running_loop
 from ..timeline.steps import Action
 from .wakers import Outcome, Sleeper, Waker
 
@@ -29,6 +29,7 @@ class AsyncioWaker(Waker):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
         self._loop = loop
+        self._postponed: set[asyncio.Task[Any]] = set()
 
     def call_soon(self, action: Action) -> None:
         if running_loop() is self._loop:
@@ -50,6 +51,30 @@ class AsyncioWaker(Waker):
     @coroutine
     def checkpoint(self) -> Generator[None, None, None]:
         yield
+
+    def postpone_cancellation(self, error: BaseException) -> bool:
+        task = current_task(self._loop)
+        if task is None or not isinstance(error, asyncio.CancelledError):
+            return False
+
+        def cancel_again() -> None:
+            # A timeout whose block has been left has taken its request back.
+            if task.cancelling() and task.cancel(*message):
+                task.uncancel()
+
+        message = error.args[:1]
+        if not is_from_anyio(error):  # That repeats its own for as long as it applies.
+            self._loop.call_soon(cancel_again)
+        self._postponed.add(task)
+        task.add_done_callback(self._postponed.discard)
+        return True
+
+    def is_cancellation_due(self) -> bool:
+        if not self._postponed or (task := current_task(self._loop)) not in self._postponed:
+            return False
+        self._postponed.discard(task)
+        task.remove_done_callback(self._postponed.discard)
+        return bool(task.cancelling())
 
     async def pause_until(self, is_over: Callable[[], bool], interval: float) -> None:
         cancelled = None

@@ -166,28 +166,34 @@ class ThreadLanes:
         if self._lanes.get(bit) is not lane:  # Whoever started the thread was interrupted.
             return None
         arrives = not bit & self._busy
-        self._roused &= ~bit
-        task = None
-        while task is None:
-            best = None
-            for mask, heap in ready.items():
-                if mask & bit and (best is None or heap[0] < ready[best][0]):
-                    best = mask
-            if best is None:
-                break
-            task = heapq.heappop(ready[best])[2]
-            if not ready[best]:
-                del ready[best]
-            if not task.claim():
-                task = None
-        self._busy = self._busy & ~bit if task is None else self._busy | bit
-        if task is None and self._closed:
-            del self._lanes[bit]
-        if ready:
+        if arrives:
+            self._roused &= ~bit
+            self._busy |= bit
+        while (task := self._pop(bit)) is not None and not task.claim():
+            pass
+        if task is None:
+            self._busy &= ~bit
+            if self._closed:
+                del self._lanes[bit]
+        # While another lane is on its way, tasks that any lane may take need no more.
+        if ready and (not self._roused or len(ready) > 1 or ANY_LANE not in ready):
             self._rouse_all()
         if arrives or task is None:
             while self._postponed:
                 after_step(self._postponed.pop())
+        return task
+
+    def _pop(self, bit: int) -> Task | None:
+        ready, best = self._ready, None
+        for mask in ready:
+            if mask & bit and (best is None or ready[mask][0] < ready[best][0]):
+                best = mask
+        if best is None:
+            return None
+        heap = ready[best]
+        task = heapq.heappop(heap)[2]
+        if not heap:
+            del ready[best]
         return task
 
     def _work(self, lane: _Lane) -> None:

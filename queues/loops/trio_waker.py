@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Awaitable, Callable, Generator
 from types import coroutine
 from typing import Any
@@ -68,6 +69,12 @@ class TrioWaker(Waker):
     def checkpoint(self) -> Awaitable[object]:
         turn: Awaitable[object] = self._trio.lowlevel.checkpoint()
         return turn
+
+    def postpone_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, self._trio.Cancelled)  # A cancelled scope stays so.
+
+    def is_cancellation_due(self) -> bool:
+        return bool(self._trio.current_effective_deadline() == -math.inf)
 
     async def pause_until(self, is_over: Callable[[], bool], interval: float) -> None:
         with self._trio.CancelScope(shield=True):

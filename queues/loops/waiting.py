@@ -1,13 +1,14 @@
-"""How a task or a thread waits for points. Every wait of the host is one of these."""
+"""How a task or a thread waits for points."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from contextvars import ContextVar
+from functools import partial
 from types import coroutine
 from typing import Any, Protocol
 
-from ..timeline.base import Point, Points
+from ..timeline.base import Point, Points, Timeline, Watcher
 from ..timeline.steps import from_finalizer, step
 from .blocking import ThreadSleeper, call_helpers, deadlock_of, helpers
 from .current import no_loop, running_waker
@@ -92,15 +93,15 @@ class Wait:
 
 
 @coroutine
-def until_settled(choices: Sequence[Points], timeout: float | None) -> Generator[Any, None, bool]:
-    """Suspend until a `Wait` would end or `timeout` has passed. Says whether it had to suspend."""
+def until_settled(choices: Sequence[Points], timeout: float | None) -> Generator[Any, None, None]:
+    """Suspend until a `Wait` would end or `timeout` has passed."""
     if timeout == 0:
-        return False
+        return
     sleeper = (running_waker() or no_loop()).sleeper()
     wait = Wait(choices, sleeper, timeout is not None)
     try:
         if not step(wait.open):
-            return False
+            return
         if helpers:
             call_helpers(None)
         yield from sleeper.sleep(timeout)
@@ -109,6 +110,29 @@ def until_settled(choices: Sequence[Points], timeout: float | None) -> Generator
             from_finalizer(wait.close)
     if wait.refusal is not None:
         raise wait.refusal
+
+
+@coroutine
+def until_ended(timeline: Timeline) -> Generator[Any, None, None]:
+    """`until_settled` for the end of one operation, which can be watched directly."""
+    if inside_host_call.get() is not None:
+        yield from until_settled((((timeline, 1),),), None)
+        return
+    sleeper = (running_waker() or no_loop()).sleeper()
+    try:
+        if step(_watch_unless_settled, timeline, sleeper.wake):
+            if helpers:
+                call_helpers(None)
+            yield from sleeper.sleep(None)
+    except BaseException:
+        from_finalizer(partial(timeline.unwatch, 1, sleeper.wake))
+        raise
+
+
+def _watch_unless_settled(timeline: Timeline, watcher: Watcher) -> bool:
+    if timeline.value or timeline.error is not None:
+        return False
+    timeline.watch(1, watcher)
     return True
 
 

@@ -185,6 +185,14 @@ class Waker:
         """Let other tasks have a turn, and raise if this one has been cancelled."""
         raise NotImplementedError
 
+    def postpone_cancellation(self, error: BaseException) -> bool:
+        """If `error` cancels this task, have the task's next wait raise it, and return True."""
+        raise NotImplementedError
+
+    def is_cancellation_due(self) -> bool:
+        """Whether this task has a postponed cancellation, which a checkpoint would raise."""
+        raise NotImplementedError
+
     async def pause_until(self, is_over: Callable[[], bool], interval: float) -> None:
         """Poll `is_over`. A cancellation takes effect only afterwards."""
         raise NotImplementedError

@@ -34,6 +34,32 @@ class Executor(Protocol):
         """The threads that were running it are gone."""
 
 
+class InlineExecutor:
+    """The base of executors that do all of their work in the step that starts them."""
+
+    __slots__ = ()
+
+    @property
+    def progress(self) -> int:
+        return -1
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    def proceed(self, operation: Operation) -> bool:
+        self.run()
+        return True
+
+    def stop(self) -> bool:
+        return True
+
+    def is_reading(self) -> bool:
+        return False
+
+    def orphan(self) -> None:
+        """It has no threads to lose."""
+
+
 class Execute(Operation):
     """A submission of commands, which keeps their storages from reuse while they run."""
 

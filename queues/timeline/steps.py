@@ -56,10 +56,9 @@ def step(action: Callable[[*Args], T], *args: *Args) -> T:
         return action(*args)
     afterwards: Sequence[Action] = ()
     try:
-        _acquire()
         try:
-            return action(*args)
-        finally:
+            _acquire()
+            result = action(*args)
             if _agenda or _at_end:
                 _work_off()
             if _afterwards:
@@ -70,9 +69,14 @@ def step(action: Callable[[*Args], T], *args: *Args) -> T:
                 each()
             if _agenda:  # A finalizer may have added to it at the last moment.
                 _step_unless_busy()
-    except BaseException:
+        except BaseException:
+            _finish(afterwards)
+            afterwards = ()
+            raise
+    except BaseException:  # The first may have been a refusal, and Ctrl-C have come on top.
         _finish(afterwards)
         raise
+    return result
 
 
 def _work_off() -> None:
@@ -122,9 +126,10 @@ def _step_unless_busy() -> None:
     try:
         if _acquire(False):
             _work_off()
-    finally:
-        if in_step():
             _finish(())
+    except BaseException:
+        _finish(())
+        raise
 
 
 def after_fork(action: Action) -> None:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextvars
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...checks import check_priority, check_timeout
-from ...errors import DeviceClosed, OutOfMemory
-from ...queues.loops.fence import Waitable, points_of
+from ...errors import OutOfMemory
 from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
-from ...queues.loops.wakers import STALL_SECONDS, Waker
+from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import DeviceTensor
 from ...queues.memory.budget import Account, Holding
 from ...queues.operation import Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
 from ...queues.pending import Pending
-from ...queues.states import COPYING, OFFERED, READY, RUNNING
-from ...queues.timeline.base import Milestone, Point, Points, are_reached
+from ...queues.states import COPYING, READY, RUNNING, WAITING
+from ...queues.timeline.base import Point, Points, are_reached
 from ...queues.timeline.counter import Counter
 from ...queues.timeline.explain import timed_out
 from ...queues.timeline.steps import step
@@ -31,6 +28,7 @@ from .conversion import HostInput, converted
 from .entry import Entry
 from .instance import Instance
 from .invocation import Caller, Invocation
+from .ordering import PlaceInLine
 from .plans import Plan
 from .signature import Outputs
 from .transaction import Transaction
@@ -38,50 +36,56 @@ from .transfers import copy_inputs
 
 
 class Call(Operation):
-    """It has a plan, an executor for its present state, an account for its memory, and a
-    transaction if its function has state. `queues/states.py` lists the states.
+    """It has a plan, an executor for its present state, an account for its memory, and, if its
+    function has state, a place in line and a transaction. `queues/states.py` lists the states.
 
-    Make it, and set its options, on the caller's thread. From `submit` on, use it in a step.
+    Make it on the caller's thread. From `submit` on, use it in a step.
     """
 
     __slots__ = (
-        *("function", "signature", "transaction", "plan", "task_loop", "_instance", "_entry"),
-        *("_inputs", "_caller", "_host_call", "_executor", "_account", "_snapshot_bytes"),
-        *("_timeout", "_timer", "_offer", "_offered_at", "_copies", "_is_staged"),
+        *("signature", "plan", "transaction", "task_loop", "timeout", "_instance", "_entry"),
+        *("_inputs", "_is_staged", "_snapshot_bytes", "_caller", "_host_call", "_executor"),
+        *("_account", "_place", "_timer", "_copies"),
     )
 
     kind = "module"
 
     def __init__(
-        self, instance: Instance, entry: Entry, args: Sequence[Any], waker: Waker | None
+        self,
+        instance: Instance,
+        entry: Entry,
+        inputs: Sequence[Any],
+        plan: Plan | None,
+        waker: Waker | None,
+        wait: Points,
+        priority: int,
+        timeout: float | None,
     ) -> None:
-        """`waker` is that of the loop on which async host calls are to run."""
-        Operation.__init__(self, instance.ledger, None)
+        """`inputs` and `plan` come from `Entry.bind`. Async host calls run on `waker`'s loop."""
+        Operation.__init__(self, instance.ledger, None, wait)
+        self.signature, self.plan = entry.signature, plan
+        self.priority, self.timeout = priority, timeout
+        self.transaction: Transaction | None = None
+        self.task_loop: Waker | None = None
+        """Set if a task there awaits the call from its start."""
         self._instance = instance
         self._entry: Any = entry
-        self.function, self.signature = entry.name, entry.signature
-        self._inputs, self.plan = entry.bind(args)
-        self._host_call = inside_host_call.get()
-        self._caller = Caller(waker, contextvars.copy_context()) if entry.has_host_calls else None
+        self._inputs = inputs
+        self._is_staged = plan is None
+        """Whether some inputs are not yet plain memories on the device."""
         self._snapshot_bytes = 0
-        self.task_loop: Waker | None = None
-        """Set if a task awaits the call, and so has the last word on changes to state."""
-        self.transaction: Transaction | None = None
+        self._caller = Caller(waker, contextvars.copy_context()) if entry.has_host_calls else None
+        self._host_call: object = inside_host_call.get()
         self._executor: Executor | None = None
         self._account: Account | None = None
-        self._timeout: float | None = None
+        self._place: PlaceInLine | None = None
         self._timer: Timer | None = None
-        self._offer: Milestone | None = None
-        self._offered_at: float | None
-        """In the state OFFERED, since when; None once the offer is taken."""
-        self._copies: dict[int, Array] | None = None
-        if entry.groups:
-            instance.materialise(entry.variables)
-            self.transaction = Transaction(instance, self, entry.groups)
-        self._is_staged = self.plan is None
-        """Whether some inputs are not yet plain memories on the device."""
-        if self._is_staged:
+        self._copies: dict[int, Array] = {}
+        """The outputs that have been given out through a `Pending`."""
+        if plan is None:
             self._expect_inputs()
+        if timeout == 0:
+            self.wait += ((Counter(0, "time to start"), 1),)
 
     def _expect_inputs(self) -> None:
         limit = self.ledger.budget.limit
@@ -94,25 +98,12 @@ class Call(Operation):
                     f"a copy of input {item.name!r} needs {item.nbytes} bytes, "
                     f"but the device's memory_limit is {limit} bytes"
                 )
-        if not self.wait:
+        if Pending not in map(type, self._inputs):
             self._make_plan()
 
     def _make_plan(self) -> None:
         shapes = [item.shape for item in self._inputs]
         self.plan = self._entry.plan(self.signature.measure(shapes), shapes)
-
-    def set_options(self, wait: Waitable, priority: int, timeout: float | None) -> None:
-        if wait is not None:
-            self.wait += points_of(wait)
-        if priority != 0:
-            self.priority = check_priority(priority)
-        self._timeout = check_timeout(timeout)
-        if self._timeout == 0:
-            self.wait += ((Counter(0, "time to start"), 1),)
-
-    @property
-    def expires(self) -> bool:
-        return self._timeout is not None
 
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
@@ -130,50 +121,50 @@ class Call(Operation):
     # Its way through the states.
 
     def admit(self) -> None:
-        if self._instance.drained is not None:
-            raise DeviceClosed("the module is closed")
-        if self.transaction is not None:
-            self.wait += self.transaction.earlier()
+        if self._entry.groups:
+            self._place = PlaceInLine(self._instance, self, self._entry.groups)
+            self.wait += self._place.earlier
         if self._snapshot_bytes:
-            claim = 0 if self.plan is None else self.plan.claim
-            self.ledger.budget.check_snapshot(self._snapshot_bytes, claim, are_reached(self.wait))
-        self.ledger.admit()
+            claim, can_start = 0 if self.plan is None else self.plan.claim, are_reached(self.wait)
+            self.ledger.budget.check_snapshot(self._snapshot_bytes, claim, can_start)
+        self._instance.admit()
 
     def linger(self) -> None:
-        if self.transaction is not None:
-            self.transaction.join_line()
+        if self._place is not None:
+            self._place.take()
         self._instance.calls[self] = None
         if self.error is not None:
             return
-        if self._executor is None:
+        if self.state is WAITING:
             self._open_account()
-            for item in self._inputs:
-                if type(item) is HostInput:
-                    item.let_go()
-        if self._timeout == 0:
+            self._let_go_of_copies()
+        if self.timeout == 0:
             self._expire()
-        elif self._timeout is not None:
-            self._timer = Timer(self._timeout, self._expire)
+        elif self.timeout is not None:
+            self._timer = Timer(self.timeout, self._expire)
+
+    def _let_go_of_copies(self) -> None:
+        for item in self._inputs:
+            if type(item) is HostInput:
+                item.let_go()
 
     def _expire(self) -> None:
-        self.fail(timed_out(self._timeout, ((self, 1),)))
+        self.fail(timed_out(self.timeout, ((self, 1),)))
 
     def proceed(self) -> bool:
         if self.state is READY:
             plan = self.plan
-            if self._is_staged or plan is None:
+            if plan is None or self._is_staged:
                 self._stage_inputs()
             elif (plan.is_small and self.ledger.budget.lend(plan.claim)) or self._reserve(plan, 0):
                 self._start(plan)
-        elif self.state is OFFERED:
-            return self._offered_at is None
         if self._executor is None or not self._executor.proceed(self):
             return False
         if self.state is COPYING:
             assert self.plan is not None
             self._start(self.plan)
             return self.proceed()
-        return self.transaction is None or not self._offer_to_task(self.transaction)
+        return True
 
     def _stage_inputs(self) -> None:
         if self.plan is None:
@@ -183,8 +174,7 @@ class Call(Operation):
         to_copy = [item for item in self._inputs if type(item) is HostInput]
         nbytes = sum(item.nbytes for item in to_copy)
         if not self._reserve(self.plan, nbytes):
-            for item in to_copy:
-                item.let_go()
+            self._let_go_of_copies()
             return
         inputs = [item.memory if type(item) is DeviceTensor else item for item in self._inputs]
         self._inputs = inputs
@@ -211,13 +201,13 @@ class Call(Operation):
                 budget.set_used(account, self._snapshot_bytes)
         if self.plan is not None:
             account.claim = self._snapshot_bytes + to_copy + self.plan.claim + self.plan.nested
-            self._tell_outer_call(account)
+            if self._host_call is not None:
+                self._tell_outer_call(self._host_call, account)
         budget.open(account)
         return account
 
-    def _tell_outer_call(self, account: Account) -> None:
+    def _tell_outer_call(self, host_call: object, account: Account) -> None:
         """If this is made in a call's host call, have later calls like that one leave it room."""
-        host_call = self._host_call
         if isinstance(host_call, Operation) and host_call.ledger is self.ledger:
             outer = host_call.owner
             if isinstance(outer, Call) and outer.plan is not None:
@@ -234,66 +224,42 @@ class Call(Operation):
         self.state = RUNNING
         for observer in self.ledger.observers:
             observer.granted(self)
+        if self._place is not None:
+            self.transaction = Transaction(self._instance)
         self._executor = plan.start(
             self, self._inputs, self.transaction, self._account, self._caller
         )
 
-    def _offer_to_task(self, transaction: Transaction) -> bool:
-        """Leave it to the awaiting task to change the state, as it may be cancelled until then."""
-        waker = self.task_loop
-        if waker is None or not transaction.stores or waker.is_held_up():
-            return False
-        waker.add_dependent(self)
-        if self._account is not None:
-            self.ledger.budget.close(self._account)
-        self.state, self._offered_at = OFFERED, time.monotonic()
-        if self._offer is not None:
-            self._offer.rise(1)
-        return True
-
-    def accept(self) -> Sequence[Points]:
-        """Take the call if it has been offered. Gives what to wait for before trying again."""
-        if self.state is OFFERED:
-            self.poke()
-            self._offered_at = None
-            return ()
-        if self.is_settled:
-            return ()
-        if self.transaction is None:
-            return (((self, 1),),)
-        self._offer = Milestone("the end of a call's kernels", (self,))
-        return ((self, 1),), ((self._offer, 1),)
-
-    def check_loop(self, waker: Waker) -> None:
-        """Take effect without the task if its loop is not coming, so that other calls can go on."""
-        if self.state is not OFFERED or self._offered_at is None:
-            return
-        is_stalled = time.monotonic() - self._offered_at > STALL_SECONDS
-        loops = (each.task_loop if type(each) is Call else None for each in self._instance.calls)
-        if waker.is_held_up() or (is_stalled and any(loop is not waker for loop in loops)):
-            self.accept()
-
     def wind_down(self) -> bool:
-        if self.error is not None:
-            if self._timer is not None:
-                self._timer.clear()
-            if self._executor is not None and not self._executor.stop():
-                return False
-            self.result = None
-        if self.transaction is not None:
-            self.transaction.end(commit=self.error is None)
-            if self.task_loop is not None:
-                self.task_loop.remove_dependent(self)
-        if self._account is not None:
-            self.ledger.budget.close(self._account)
         if self._timer is not None:
             self._timer.clear()
+        executor = self._executor
+        is_over = self.error is None or executor is None or executor.stop()
+        # The next call on the state does not wait for a host call that cannot be stopped.
+        if is_over or (isinstance(executor, Invocation) and executor.is_quiet):
+            self._end_transaction()
+        if not is_over:
+            return False
+        if self._account is not None:
+            self.ledger.budget.close(self._account)
         if self._instance.calls:
             self._instance.forget(self)
+        if self.error is not None:
+            self.result = None
         self._inputs = ()
         self._entry = self.plan = self._executor = self._caller = self._host_call = None
-        self._offer = None
         return True
+
+    def _end_transaction(self) -> None:
+        if (transaction := self.transaction) is not None:
+            if self.error is None:
+                transaction.commit()
+            else:
+                transaction.roll_back()
+            if self.task_loop is None:  # Only a task can still be cancelled.
+                self.transaction = None
+        if self._place is not None:
+            self._place.leave()
 
     def orphan(self) -> None:
         if self._executor is not None:
@@ -309,8 +275,7 @@ class Call(Operation):
         return self.task_loop
 
     def is_active(self) -> bool:
-        has_parts = isinstance(self._executor, Invocation) and self.state is not OFFERED
-        return self._executor is not None and not has_parts
+        return self._executor is not None and not isinstance(self._executor, Invocation)
 
     def needs(self, value: int) -> Sequence[Point] | None:
         parts = self._executor.parts.running if isinstance(self._executor, Invocation) else ()
@@ -320,7 +285,7 @@ class Call(Operation):
         return self._account is not None and waits_for_user(self.ledger.budget, self._account)
 
     def label(self) -> str:
-        return f"call of {self.function!r}"
+        return f"call of {self.signature.name!r}"
 
     def describe(self, value: int) -> str:
         return super().describe(value) + describe_line(self.ledger.budget, self._account)
@@ -332,32 +297,21 @@ class Call(Operation):
 
     # Its results, once it has settled. They stay on the device until the host asks for them.
 
-    def hand_over(self, named: bool = False) -> Any:
-        """The results themselves, for a caller who is the only one to have the call."""
-        if self.error is not None:
-            self.check()
-        memories, shapes = self.result
-        download, signature = self.ledger.budget.allocator.download, self.signature
-        if len(memories) == 1 and not named and not signature.has_labels:
-            return download(memories[0], shapes[0], signature.output_dtypes[0])
-        return signature.pack([*map(download, memories, shapes, signature.output_dtypes)], named)
+    def hand_over(self) -> list[Array]:
+        """The outputs themselves, for a caller who is the only one to have the call."""
+        self.check()
+        download = self.ledger.budget.allocator.download
+        return [*map(download, *self.result, self.signature.output_dtypes)]
 
     def outcome(self, keys: Keys = ()) -> Any:
         """A copy, the same one each time, as a later call may be chained to the original."""
         self.check()
-        if self._copies is None:
-            step(self._keep_copies)
         copies = self._copies
-        assert copies is not None
 
         def copy_of(index: int) -> Array:
             return copies[index] if index in copies else copies.setdefault(index, self._copy(index))
 
         return self._select(keys, copy_of)
-
-    def _keep_copies(self) -> None:
-        if self._copies is None:
-            self._copies = {}
 
     def argument(self, keys: Keys) -> Any:
         self.check()

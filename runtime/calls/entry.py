@@ -1,10 +1,10 @@
 """A public function of a module, with its plans."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
-
-import numpy as np
 
 from ...kernels.backend import Backend
 from ...queues.pending import Pending
@@ -17,6 +17,8 @@ from .signature import Signature
 
 MAX_PLANS = 256
 """For how many sets of shapes one function keeps a plan."""
+
+_layout = operator.attrgetter("__class__", "shape", "strides", "dtype")
 
 
 def variables_of(function: Function) -> tuple[str, ...]:
@@ -38,6 +40,7 @@ class Entry:
         """`program` is the scheduled one, and `groups` are those of the function's variables."""
         self.name = source.name
         self.signature = Signature(source)
+        self._names = self.signature.input_names
         self.groups = groups
         function = program.functions[source.name]
         self.variables = variables_of(function)
@@ -53,46 +56,46 @@ class Entry:
 
         Without a plan, each has been through `Signature.accept`, or is a `Pending`.
         """
-        is_arranged = not args or type(args[0]) is not np.ndarray
-        if is_arranged:
-            args = self.signature.arrange(args)
-        key: tuple[object, ...] | None = (None,)
-        for item in args:
-            if type(item) is not np.ndarray:
-                key = None
-                break
-            key += (item.shape, item.strides, item.dtype)  # type: ignore[operator]
-        if (plan := self.plans.get(key)) is not None:
-            return args, plan
+        arranged = args
+        key: tuple[object, ...] = ()
+        try:
+            if type(given := args[0]) is dict and len(args) == 1 and len(given) == len(self._names):
+                arranged = [*map(given.get, self._names)]
+            for item in arranged:
+                key += _layout(item)
+            return arranged, self.plans[key]
+        except (AttributeError, LookupError, TypeError):
+            pass
+        return self._check(self.signature.arrange(args))
 
+    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None]:
         signature, allocator = self.signature, self._backend.allocator
-        if not is_arranged:
-            args = signature.arrange(args)
-        inputs, are_usable = [], True
+        inputs: list[Any] = []
         shapes: list[Any] = []
+        are_usable = are_unchanged = True
         for position, item in enumerate(args):
             if type(item) is Pending:
+                inputs.append(item)
                 shapes.append(None)
                 are_usable = False
             else:
-                given, item = item, signature.accept(position, item, allocator)
-                shapes.append(item.shape)
-                are_usable = are_usable and type(item) is not HostInput
-                key = key if item is given else None
-            inputs.append(item)
+                inputs.append(accepted := signature.accept(position, item, allocator))
+                shapes.append(accepted.shape)
+                are_usable = are_usable and type(accepted) is not HostInput
+                are_unchanged = are_unchanged and accepted is item
         sizes = signature.measure(shapes)
         if not are_usable:
             return inputs, None
         plan = self.plan(sizes, shapes)
-        if key is not None:
-            self.plans[key] = plan
+        if are_unchanged:
+            self.plans[tuple(chain.from_iterable(map(_layout, args)))] = plan
         return inputs, plan
 
     def plan(self, sizes: tuple[int, ...], shapes: Sequence[Any]) -> Plan:
         """`shapes` are those of the inputs, which `sizes` have been measured from."""
         if len(self.plans) >= 2 * MAX_PLANS:
             self.plans = {}
-        if (plan := self.plans.get(sizes)) is None:
+        if (plan := self.plans.get((None, sizes))) is None:
             signature = self.signature
             plan = rehearse(
                 self._backend, self._routine, len(shapes), sizes, signature.output_dtypes
@@ -102,5 +105,5 @@ class Entry:
                 pairs = zip(shapes, signature.argument_dtypes, strict=True)
                 nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in pairs]
                 plan = Interpretation(self._routine, sizes, nbytes, claim)
-            self.plans[sizes] = plan
+            self.plans[None, sizes] = plan
         return plan

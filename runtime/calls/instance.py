@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from ...errors import DeviceClosed
 from ...kernels.backend import Backend
 from ...queues.memory.allocator import Memory
 from ...queues.operation import DeviceLedger, Operation
@@ -21,8 +22,10 @@ class Instance:
         self.ledger, self.backend, self.initial = ledger, backend, initial
         self.memories: dict[str, Memory] = {}
         """The committed value of each variable that a call has needed so far."""
-        self.latest: dict[int, Timeline] = {}
-        """For each group of variables, the transaction that joined its line last."""
+        self.version = 0
+        """Rises whenever a call begins to read the state, and whenever one commits."""
+        self.last_in_line: dict[int, Timeline] = {}
+        """For each group of variables."""
         self.calls: dict[Operation, None] = {}
         self.drained: Milestone | None = None
         """Set once it is closed."""
@@ -34,6 +37,12 @@ class Instance:
             if name not in memories and name in initial:
                 memory = self.backend.allocator.upload(np.array(initial[name], order="C"))
                 memories.setdefault(name, memory)
+
+    def admit(self) -> None:
+        """Count a call, or refuse it."""
+        if self.drained is not None:
+            raise DeviceClosed("the module is closed")
+        self.ledger.admit()
 
     def close(self) -> Milestone:
         schedule(self._free_if_idle)
@@ -48,5 +57,5 @@ class Instance:
 
     def _free_if_idle(self) -> None:
         if self.drained is not None and not self.calls:
-            self.memories, self.initial = {}, {}
+            self.memories, self.initial, self.version = {}, {}, -1
             self.drained.rise(1)

@@ -57,6 +57,8 @@ class Invocation:
         self.parts = parts = Parts(call, account)
         self.hold, self.release = parts.hold, parts.release
         self._call, self._transaction, self._caller = call, transaction, caller
+        self.is_quiet = False
+        """Set once it has stopped, but for plain host calls, which run to their end."""
         self._frames: Frames | None = None
         self._awaiting: Points = ()
         self._ending: Any = None
@@ -86,7 +88,8 @@ class Invocation:
         tensors, shapes = self._ending
         operation.result = [tensor.memory for tensor in tensors], shapes
         if self._transaction is not None:
-            self._transaction.stores = [(n, tensor.memory) for n, tensor in self._stores.items()]
+            values = [tensor.memory for tensor in self._stores.values()]
+            self._transaction.stores = list(self._stores), values
         self.parts.free()
         return True
 
@@ -94,9 +97,7 @@ class Invocation:
         assert self._call.error is not None
         self._frames = None
         if self.parts.cancel(self._call.error):
-            # A plain host call runs to its end, which the next call on the state need not wait for.
-            if self._transaction is not None:
-                self._transaction.end(commit=False)
+            self.is_quiet = True
             self.parts.free()
         return not self.parts.running
 

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from itertools import starmap
+from typing import Any, NoReturn, TypeVar
 
 from ...errors import Error
 from ...frontends.numpy_api.helpers import HostFunction
-from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording
+from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording, SmallSubmission
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Account, Holding
 from ...queues.memory.storage import Storage
 from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
 from ...queues.timeline.base import Points
-from ...scheduler.ir.program import BYTE, DType
+from ...scheduler.ir.program import BYTE, Array, DType
 from ..vm.translate import Frames, Shapes, Types
 from .invocation import Caller, Invocation
 from .transaction import Transaction
+
+E = TypeVar("E", bound=Executor)
 
 
 class Plan:
@@ -43,6 +46,10 @@ class Plan:
         """In a step. By the time that the executor succeeds, `call.result` is the memories and the
         shapes of the outputs, and `transaction` has its stores.
         """
+        raise NotImplementedError
+
+    def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
+        """If it `is_small`: all of the work, in this step. Gives the outputs on the host."""
         raise NotImplementedError
 
 
@@ -78,8 +85,8 @@ class Interpretation(Plan):
 class Replay(Plan):
     """The function is one submission, so what the VM would do has been worked out once for all.
 
-    A call lists its memories: the inputs, the outputs, what is the same for every call, the state,
-    other results, and slabs. The submission's bindings are picked from that list.
+    A call lists its memories: the inputs, the outputs, what is the same for every call, slabs,
+    other results, and the state. The submission's bindings are picked from that list.
     """
 
     holding = Holding.FINAL
@@ -103,17 +110,20 @@ class Replay(Plan):
             fixed.update(dict.fromkeys(slabs, backend.small_slab))
             slabs = []
         others = [t for t in rehearsal.allocated if t.pool is None and t not in outputs]
-        listed = [*inputs, *outputs, *fixed, *rehearsal.loaded.values(), *others, *slabs]
+        listed = [*inputs, *outputs, *fixed, *slabs, *others, *rehearsal.loaded.values()]
         places = {tensor: place for place, tensor in enumerate(listed)}
 
-        self._allocate = backend.allocator.allocate
+        allocator = backend.allocator
+        self._allocate = allocator.allocate
+        self._download = None if allocator.shares_host_memory else allocator.download
         self._outputs, self._shapes = list(zip(shapes, dtypes, strict=True)), shapes
         self._fixed = list(fixed.values())
         self._loaded = list(rehearsal.loaded)
-        self._others = [(tensor.nbytes,) for tensor in others]
+        self._others = [((tensor.nbytes,), BYTE) for tensor in others]
         self._slabs = [tensor.nbytes for tensor in slabs]
         self._pick = _picker([places[tensor] for tensor in bindings])
-        self._stores = [(name, places[tensor]) for name, tensor in rehearsal.stored.items()]
+        self._stored = list(rehearsal.stored)
+        self._pick_stores = _picker([places[tensor] for tensor in rehearsal.stored.values()])
         state = rehearsal.loaded.values()
         self._overwrites = [each for each in overwrites if bindings[each.target] in state]
 
@@ -125,30 +135,44 @@ class Replay(Plan):
         account: Account | None,
         caller: Caller | None,
     ) -> Executor:
-        allocate, outputs = self._allocate, []
-        for shape, dtype in self._outputs:
-            outputs.append(allocate(shape, dtype))
+        blocks = () if account is None else call.ledger.budget.lend_blocks(account, self._slabs)
+        outputs = [*starmap(self._allocate, self._outputs)]
         call.result = outputs, self._shapes
-        memories = [*inputs, *outputs, *self._fixed]
+        bindings = self._bind([*inputs, *outputs, *self._fixed, *blocks], transaction)
+        return self._logged(self._submission.executor(bindings), bindings, transaction)
+
+    def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
+        submission: SmallSubmission = self._submission  # type: ignore[assignment]
+        outputs = [*starmap(self._allocate, self._outputs)]
+        bindings = self._bind([*inputs, *outputs, *self._fixed], transaction)
+        if self._overwrites:
+            self._logged(submission.executor(bindings), bindings, transaction).run()
+        else:
+            submission.run(bindings)
+        if self._download is None:
+            return outputs
+        return [self._download(each, *type) for each, type in zip(outputs, self._outputs)]  # noqa: B905
+
+    def _bind(self, memories: list[Memory], transaction: Transaction | None) -> Sequence[Memory]:
+        if self._others:
+            memories += starmap(self._allocate, self._others)
         if transaction is not None:
             memories += map(transaction.instance.memories.__getitem__, self._loaded)
-        for shape in self._others:
-            memories.append(allocate(shape, BYTE))
-        if account is not None:
-            memories += call.ledger.budget.lend_blocks(account, self._slabs)
-        bindings = self._pick(memories)
-        executor = self._submission.executor(bindings)
-        if transaction is not None:
-            transaction.stores = [(name, memories[place]) for name, place in self._stores]
-            if self._overwrites:
-                transaction.log().add(executor, self._overwrites, bindings)
+            transaction.stores = self._stored, self._pick_stores(memories)
+        return self._pick(memories)
+
+    def _logged(
+        self, executor: E, bindings: Sequence[Memory], transaction: Transaction | None
+    ) -> E:
+        if self._overwrites and transaction is not None:
+            transaction.log().add(executor, self._overwrites, bindings)
         return executor
 
 
 def _picker(places: Sequence[int]) -> Callable[[list[Memory]], Sequence[Memory]]:
     if len(places) > 1:
         return operator.itemgetter(*places)
-    return lambda memories: [memories[place] for place in places]
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class _NeedsTheVm(Exception):

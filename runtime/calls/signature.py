@@ -52,6 +52,7 @@ class Signature:
 
     def __init__(self, function: Function) -> None:
         arguments, results = function.body.arguments, function.body.ops[-1].operands
+        self.name = function.name
         attrs, self._labels = function.attrs, Labels(function.attrs)
         self._keys = Keys(attrs.get("seed")) if attrs.get("random") else None
         self.argument_names: tuple[str, ...] = attrs["inputs"]
@@ -86,8 +87,6 @@ class Signature:
 
     def _in_order(self, args: Sequence[Any]) -> Sequence[Any]:
         names = self.input_names
-        if len(args) == 1 and type(args[0]) is dict and tuple(args[0]) == names:
-            return tuple(args[0].values())
         if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
             given = args[0]
             if len(given) == len(names) and all(name in given for name in names):

@@ -11,7 +11,7 @@ from ...queues.timeline.sites import caller_site
 from ...queues.timeline.steps import step
 from ...scheduler.ir.program import Array
 from .instance import Instance
-from .transaction import Transaction
+from .ordering import PlaceInLine
 
 
 def read_state(instance: Instance, groups: Sequence[int]) -> dict[str, Array]:
@@ -28,26 +28,28 @@ def read_state(instance: Instance, groups: Sequence[int]) -> dict[str, Array]:
 
 
 class _Reading(Operation):
-    __slots__ = ("_transaction",)
+    __slots__ = ("_instance", "_groups", "_place")
 
     kind = "reading of state"
 
     def __init__(self, instance: Instance, groups: Sequence[int]) -> None:
         super().__init__(instance.ledger, caller_site())
-        self._transaction = Transaction(instance, self, groups)
+        self._instance, self._groups = instance, groups
 
     def admit(self) -> None:
         """It is not refused by a device that is full or closed."""
-        if self._transaction.instance.drained is not None:
+        if self._instance.drained is not None:
             raise DeviceClosed("the module is closed")
-        self.wait = self._transaction.earlier()
+        self._place = PlaceInLine(self._instance, self, self._groups)
+        self.wait = self._place.earlier
 
     def linger(self) -> None:
-        self._transaction.instance.calls[self] = None
-        self._transaction.join_line()
+        self._instance.calls[self] = None
+        self._place.take()
 
     def proceed(self) -> bool:
-        instance = self._transaction.instance
+        instance = self._instance
+        instance.version += 1
         self.result = dict(instance.initial)
         for name, memory in tuple(instance.memories.items()):
             like = instance.initial[name]
@@ -56,6 +58,6 @@ class _Reading(Operation):
         return True
 
     def wind_down(self) -> bool:
-        self._transaction.end(commit=False)
-        self._transaction.instance.forget(self)
+        self._place.leave()
+        self._instance.forget(self)
         return True

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...queues.memory.allocator import Allocator, Memory, bytes_of
-from ...queues.operation import DeviceLedger, Operation
-from ...queues.ops.execution import Executor
+from ...queues.operation import DeviceLedger
+from ...queues.ops.execution import Executor, InlineExecutor
 from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
 from ...scheduler.ir.program import Array
 from .conversion import HostInput, convert_into, is_usable, room_for
@@ -20,29 +20,15 @@ CHUNK_BYTES = 2 << 20
 """Larger copies run as workgroups of about this size, so that they can be cancelled."""
 
 
-class _AtOnce:
-    """Does all of its work in the step that starts it."""
-
-    progress = -1
-
+class _AtOnce(InlineExecutor):
     def __init__(self, waves: Waves) -> None:
         self._waves = waves
 
-    def proceed(self, operation: Operation) -> bool:
+    def run(self) -> None:
         for wave in self._waves:
             for dispatch in wave:
                 for index in range(dispatch.workgroups):
                     dispatch.run(index)
-        return True
-
-    def stop(self) -> bool:
-        return True
-
-    def is_reading(self) -> bool:
-        return False
-
-    def orphan(self) -> None:
-        """It has no threads to lose."""
 
 
 def _executor(ledger: DeviceLedger, waves: Waves, nbytes: int) -> Executor:

@@ -16,6 +16,7 @@ from ...queues.ops.host_call import is_async
 from ...queues.pending import Pending
 from ...queues.timeline.sites import Site
 from ...queues.timeline.steps import Action, after_step, step
+from ..calls.beginning import begin
 from ..calls.call import Call
 from ..calls.entry import Entry
 from ..calls.signature import Outputs
@@ -190,9 +191,12 @@ class ModuleRunner(Runner):
         waker = run.waker() if entry.has_host_calls else None
         # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
         inputs = _arguments(item.value, entry)
-        call = run.context.copy().run(Call, loaded.instance, entry, inputs, waker)
+        options = None, None, stage.priority, stage.timeout
+        call = run.context.copy().run(begin, loaded.instance, entry, inputs, waker, *options)
+        if not isinstance(call, Call):
+            self._finish(item, entry.signature.pack(call[0]), None)
+            return
         call.site = self._site
-        call.set_options(None, stage.priority, stage.timeout)
         step(call.submit)
         if call.is_settled:
             self._settled(item, call, chained=False)
@@ -213,7 +217,7 @@ class ModuleRunner(Runner):
         if chained:
             self._release(item)
         elif call.error is None:
-            self._finish(item, call.hand_over(), None)
+            self._finish(item, call.signature.pack(call.hand_over()), None)
         else:  # The root error, even if it arose in an earlier module: it is this item's own.
             self._finish(item, None, call.error)
 

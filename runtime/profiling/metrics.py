@@ -63,7 +63,7 @@ class _Tally(Observer):
         elif operation.error is not None:
             self.failures += 1
         elif start is not None and isinstance(operation, Call):
-            self.seconds[operation.function].add((monotonic_ns() - start) / 1e9)
+            self.seconds[operation.signature.name].add((monotonic_ns() - start) / 1e9)
 
     def executed(self, operation: Operation, batch: Batch) -> None:
         self.batch_sizes.add(batch.size)

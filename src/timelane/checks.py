@@ -23,6 +23,8 @@ def whole_number(name: str, value: Any, lowest: int | None = 0, highest: int | N
 
 
 def check_priority(priority: int) -> int:
+    if type(priority) is int and -MAX_PRIORITY <= priority <= MAX_PRIORITY:
+        return priority
     return whole_number("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
 
 

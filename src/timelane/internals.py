@@ -116,6 +116,23 @@ async def _stand_in_future_holds() -> bool:
     return False
 
 
+def is_from_anyio(error: asyncio.CancelledError) -> bool:
+    """Whether one of anyio's cancel scopes asked for it. Its message is how anyio itself tells."""
+    return bool(error.args) and " cancel scope " in str(error.args[0])
+
+
+async def _anyio_message_holds() -> bool:
+    import anyio
+
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        try:
+            await anyio.sleep_forever()
+        except asyncio.CancelledError as error:
+            return is_from_anyio(error)
+    return False
+
+
 @contextmanager
 def seeded_trio(seed: int) -> Iterator[None]:
     """Trio shuffles its tasks. This is the switch that its own Hypothesis plugin uses."""
@@ -147,6 +164,7 @@ def self_check() -> list[str]:
             "the owner of an RLock": is_owned() and not other.submit(is_owned).result(),
             "the start of a thread": _starts_without_waiting(),
             "asyncio's futures": other.submit(asyncio.run, _stand_in_future_holds()).result(),
+            "anyio's cancellations": other.submit(asyncio.run, _anyio_message_holds()).result(),
         }
     if "trio" in sys.modules:
         findings["trio's random generator"] = _has_trio_switch(sys.modules.get("trio._core._run"))

@@ -92,6 +92,7 @@ def write_groups(code: Code, tile_rows: int) -> None:
     with code.function("run_here", 3) as (own, arguments, count):
         caller = _data_of(own)
         launch = _bind(code, caller, arguments, count)
+        launch[LaunchArgs.STATUS] = Status.HEALTHY
         group, reading = code.words(Group.WORDS), code.words(1)
         reset(group, launch[LaunchArgs.RECORDING])
         add_launch(group, launch)

@@ -8,9 +8,10 @@ from ....errors import OutOfMemory
 from ....queues.memory.allocator import Memory
 from ....queues.memory.storage import Storage
 from ....queues.operation import Batch, Operation
+from ....queues.ops.execution import Executor, InlineExecutor
 from ....queues.timeline.steps import step
 from ....scheduler.ir.program import Program
-from ...backend import Recording
+from ...backend import Recording, Submission
 from ...codegen.launch_args import LaunchArgs, Status
 from ...codegen.libraries import load
 from ...codegen.target import Library
@@ -41,84 +42,123 @@ class _Recording:
     def __init__(self, tables: NativeRecording, lanes: NativeLanes) -> None:
         self._tables, self._lanes = tables, lanes
 
-    def prepare(self, sizes: Sequence[int]) -> "_Submission":
-        return _Submission(self._tables, self._lanes, self._tables.launch_args(sizes))
+    def prepare(self, sizes: Sequence[int]) -> Submission:
+        args = self._tables.launch_args(sizes)
+        is_small = args[LaunchArgs.WORK] + self._tables.fixed_work < INLINE_WORK
+        return (_SmallSubmission if is_small else _Submission)(self._tables, self._lanes, args)
 
 
 class _Submission:
-    __slots__ = ("tables", "lanes", "args", "is_small")
+    is_small = False
 
     def __init__(self, tables: NativeRecording, lanes: NativeLanes, args: "array[int]") -> None:
         self.tables, self.lanes, self.args = tables, lanes, args
-        self.is_small = args[LaunchArgs.WORK] + tables.fixed_work < INLINE_WORK
 
-    def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> "Launch":
-        launch = Launch()  # An `__init__` would take twice as long.
-        launch.submission, launch.memories, launch.operation = self, memories, None
-        launch.args = args = self.args[:]
-        launch.address, launch.is_over = args.buffer_info()[0], False
-        return launch
+    def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
+        return _QueuedLaunch(self, memories)
+
+    def fault(self, args: "array[int]") -> Exception:
+        if args[_STATUS] == Status.OUT_OF_RANGE:
+            check, index, size = args[LaunchArgs.FAULT_CHECK : LaunchArgs.FAULT_SIZE + 1]
+            return out_of_range(self.tables.checks[check], index, size)
+        return OutOfMemory("the system has no memory left to schedule kernels")
 
 
-class Launch:
-    """The executor of one run of a submission."""
+class _SmallSubmission(_Submission):
+    is_small = True
 
-    __slots__ = ("submission", "args", "address", "memories", "operation", "is_over")
+    def __init__(self, tables: NativeRecording, lanes: NativeLanes, args: "array[int]") -> None:
+        super().__init__(tables, lanes, args)
+        self._run_here = lanes.bridge.run_here
+        self._shared = args[:]
+        """Every `run` uses these, which is safe because each is a step."""
+        self._address = self._shared.buffer_info()[0]
 
-    submission: _Submission
-    args: "array[int]"
-    address: int
-    memories: Sequence[Memory]
-    """Kept alive for as long as kernels may touch them."""
-    operation: Operation | None
-    """Set while it is with the lanes."""
-    is_over: bool
+    def executor(
+        self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
+    ) -> InlineExecutor:
+        return _InlineLaunch(self, memories)
+
+    def run(self, memories: Sequence[Memory]) -> None:
+        if not self._run_here(self._address, *memories):
+            raise self.fault(self._shared)
+
+
+class _Launch:
+    """One run of a submission."""
+
+    __slots__ = ("submission", "args", "memories")
+
+    def __init__(self, submission: _Submission, memories: Sequence[Memory]) -> None:
+        self.submission, self.args = submission, submission.args[:]
+        self.memories = memories
+        """Kept alive for as long as kernels may touch them."""
 
     @property
     def progress(self) -> int:
         return self.args[LaunchArgs.PROGRESS]
 
-    def proceed(self, operation: Operation) -> bool:
-        submission = self.submission
-        if submission.is_small:
-            submission.lanes.bridge.run_here(self.address, *self.memories)
-            self.is_over, self.memories = True, ()
-            if operation.ledger.observers:
-                self._report(operation)
-        elif self.operation is None and not self.is_over:
-            submission.lanes.bridge.bind(self.address, *self.memories)
-            self.args[_PRIORITY], self.operation = operation.priority, operation
-            submission.lanes.put(self, operation.awaiting_loop())
-        if self.is_over and self.args[_STATUS]:
-            raise self._fault()
-        return self.is_over
-
-    def finish(self) -> None:
-        if (operation := self.operation) is not None:
-            operation.poke()
-            self._report(operation)
-        self.is_over, self.memories, self.operation = True, (), None
-
     def _report(self, operation: Operation) -> None:
         args = self.args
-        if operation.ledger.observers and args[LaunchArgs.PROGRESS] >= 0:
+        if args[LaunchArgs.PROGRESS] >= 0:
             batch = Batch(args[LaunchArgs.STARTED], args[LaunchArgs.GROUP_SIZE] or 1)
             for observer in operation.ledger.observers:
                 observer.executed(operation, batch)
 
-    def _fault(self) -> Exception:
-        if self.args[_STATUS] == Status.OUT_OF_RANGE:
-            check, index, size = self.args[LaunchArgs.FAULT_CHECK : LaunchArgs.FAULT_SIZE + 1]
-            return out_of_range(self.submission.tables.checks[check], index, size)
-        return OutOfMemory("the system has no memory left to schedule kernels")
+
+class _InlineLaunch(_Launch, InlineExecutor):
+    __slots__ = ()
+
+    def run(self) -> None:
+        run_here = self.submission.lanes.bridge.run_here
+        has_succeeded = run_here(self.args.buffer_info()[0], *self.memories)
+        self.memories = ()
+        if not has_succeeded:
+            raise self.submission.fault(self.args)
+
+    def proceed(self, operation: Operation) -> bool:
+        try:
+            self.run()
+        finally:
+            if operation.ledger.observers:
+                self._report(operation)
+        return True
+
+
+class _QueuedLaunch(_Launch):
+    __slots__ = ("address", "_operation", "_is_over")
+
+    def __init__(self, submission: _Submission, memories: Sequence[Memory]) -> None:
+        super().__init__(submission, memories)
+        self.address = 0
+        self._operation: Operation | None = None
+        self._is_over = False
+
+    def proceed(self, operation: Operation) -> bool:
+        if not self.address:
+            lanes = self.submission.lanes
+            self.address, self._operation = self.args.buffer_info()[0], operation
+            self.args[_PRIORITY] = operation.priority
+            lanes.bridge.bind(self.address, *self.memories)
+            lanes.put(self, operation.awaiting_loop())
+        elif self._is_over and self.args[_STATUS]:
+            raise self.submission.fault(self.args)
+        return self._is_over
+
+    def finish(self) -> None:
+        if (operation := self._operation) is not None:
+            operation.poke()
+            if operation.ledger.observers:
+                self._report(operation)
+        self.orphan()
 
     def stop(self) -> bool:
-        if not self.is_over and self.submission.lanes.withdraw(self):
+        if not self._is_over and self.submission.lanes.withdraw(self):
             self.orphan()
-        return self.is_over
+        return self._is_over
 
     def is_reading(self) -> bool:
-        return not self.is_over and self.submission.lanes.cancel(self)
+        return not self._is_over and self.submission.lanes.cancel(self)
 
     def orphan(self) -> None:
-        self.is_over, self.memories, self.operation = True, (), None
+        self._is_over, self.memories, self._operation = True, (), None
