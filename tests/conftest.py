@@ -3,8 +3,8 @@ import os
 import pytest
 
 import timelane as tl
+from support.kinds import open_device
 from support.models import download
-from timelane.testing import SimDevice
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
 
@@ -25,7 +25,7 @@ def make_device():
     made = []
 
     def make(kind="cpu", **options):
-        made.append(SimDevice(**options) if kind == "sim" else tl.Device(kind, **options))
+        made.append(open_device(kind, **options))
         return made[-1]
 
     yield make

@@ -19,7 +19,7 @@ ROWS = Batching(
 )
 
 
-def _write_network():
+def write_network():
     generator = np.random.default_rng(0)
     shapes = {"w1": (64, 128), "b1": (128,), "w2": (128, 10), "b2": (10,)}
     weights = [
@@ -44,7 +44,7 @@ def _write_network():
 
 
 async def tiny(rounds):
-    path = _write_network()
+    path = write_network()
     serves = (
         {OURS: tl.compile(path).invoke} | onnxruntime_peers(path, ROWS) | iree_peer(path, "mlp")
     )

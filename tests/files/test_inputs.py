@@ -186,5 +186,8 @@ def test_several_outputs_are_a_tuple_that_takes_names(pair):
     outputs = pickle.loads(pickle.dumps(pair({"y": [10], "x": [[1, 2]]})))
     total, same = outputs
     assert (total, same, outputs["sum"], outputs[-1]) == ([13], [10], [13], [10])
+    assert dict(outputs).keys() == {"sum", "same"} and "sum" in outputs and "other" not in outputs
+    assert pair([[1, 2]], [10], named=True) == {"sum": [13], "same": [10]}
+    assert echo("f4", 0)(2, named=True) == {"output": 2}
     with pytest.raises(KeyError, match=r"only \['sum', 'same'\]"):
         outputs["other"]

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.kinds import open_device
 from support.waiting import at_rest, closed_fence, outcome, recorded, turns
 from timelane.queues.device import HOST_LANES
 from timelane.queues.queue import wrap_affinity
-from timelane.testing import SimDevice
 
 pytestmark = pytest.mark.anyio
 
@@ -105,7 +105,7 @@ async def test_the_work_keeps_what_it_needs(async_kind):
     start, done, seen = closed_fence(), closed_fence(), []
 
     def submit():
-        queue = (SimDevice(patience=100) if async_kind == "sim" else tl.Device(async_kind)).queue()
+        queue = open_device(async_kind).queue()
         buffer, ready = queue.alloca(4, wait=start)
         look = ("dispatch", lambda _, b: seen.extend(b.numpy().tolist()), buffer)
         queue.execute(recorded(("fill", buffer, 9), ("barrier",), look), wait=ready, signal=done)

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from support.call_stress import stress_calls
 from support.stress import stress
 
 
@@ -15,3 +16,9 @@ async def test_random_graphs_match_the_model(kind, seed):
     finally:
         sys.setswitchinterval(before)
     assert all(tally[outcome] for outcome in ("succeeded", "raised", "cancelled", "skipped"))
+
+
+@pytest.mark.anyio
+async def test_random_calls_leave_exact_state_and_no_leak():
+    tally, _ = await stress_calls(1500)
+    assert all(tally[outcome] for outcome in ("returned", "chained", "Refused", "forks"))

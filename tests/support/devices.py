@@ -6,12 +6,12 @@ from support.waiting import Gate
 from timelane.testing import SimDevice
 
 
-@pytest.fixture(params=["cpu", "reference", "sim", "sync"])
+@pytest.fixture(params=["cpu", "reference", "sim", "sync", "opaque"])
 def any_kind(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "reference", "sim"])
+@pytest.fixture(params=["cpu", "reference", "sim", "opaque"])
 def async_kind(request):
     """The devices whose submissions return before their work is done."""
     return request.param

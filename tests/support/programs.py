@@ -14,6 +14,7 @@ import sys
 import time
 import traceback
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from timelane.scheduler.compile import LEVELS, Options, passes, schedule
 from timelane.scheduler.ir.parser import parse
 from timelane.scheduler.ir.printer import to_text
 from timelane.testing import InjectedFailure, SimDevice
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support.kinds import open_device
 
 OPTIONAL = [each.name for each in passes(Options(), CPU_LOWERING) if each.optimises]
 WIDTH = 5
@@ -253,7 +257,7 @@ class Case:
         assert device.stats().live_bytes == 0
 
     def on(self, kind):
-        with tl.Device(kind, lanes=2) as device:
+        with open_device(kind, lanes=2) as device:
             self.check(self.module(device), device)
 
     def verified(self):
@@ -295,7 +299,7 @@ def same(results, expected):
 
 def checks_for(seed, everything):
     """Every program is simulated. The dearer checks take turns, unless `everything` is set."""
-    native = [("on", "cpu"), ("on", "sync")]
+    native = [("on", "cpu"), ("on", "sync"), ("on", "opaque")]
     reduced = [("simulated", name) for name in OPTIONAL]
     if everything:
         return [("simulated",), ("verified",), *native, *reduced]

@@ -1,6 +1,7 @@
 """Runs random graphs of queue operations on real lanes, and checks them against a simple model.
 
     python tests/support/stress.py --operations 1000000 --seed 0
+    python tests/support/stress.py --operations 1000000 --calls     # see call_stress.py
 
 The seed fixes each graph, its failures and its cancellations. The timing is the machine's own.
 """
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import anyio
 import anyio.lowlevel
@@ -21,6 +23,9 @@ import numpy as np
 
 import timelane as tl
 from timelane.queues.timeline.base import first_failure
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support import call_stress
 
 GRAPH_SIZE = 200
 MEMORY_LIMIT = 80_000
@@ -305,10 +310,15 @@ if __name__ == "__main__":
     parser.add_argument("--operations", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=60, help="seconds that make a hang")
+    parser.add_argument("--calls", action="store_true", help="module calls in place of graphs")
     options = parser.parse_args()
-    sys.setswitchinterval(1e-5)  # Threads then meet in many more places.
+    sys.setswitchinterval(2e-4 if options.calls else 1e-5)  # Threads then meet in many more places.
     for place, (name, loop) in enumerate(LOOPS.items()):
         share, seed = -(-options.operations // len(LOOPS)), options.seed + place * 10**6
-        print(
-            name, dict(anyio.run(stress, share, seed, "cpu", options.patience, **loop)), flush=True
-        )
+        arguments = share, seed, "cpu", options.patience
+        if not options.calls:
+            print(name, dict(anyio.run(stress, *arguments, **loop)), flush=True)
+            continue
+        tally, growth = anyio.run(call_stress.stress_calls, *arguments, **loop)
+        print(name, dict(tally), f"resident memory grew by {growth >> 20} MiB", flush=True)
+        assert growth <= call_stress.MEMORY_LIMIT + call_stress.MEMORY_MARGIN

@@ -26,6 +26,11 @@ def double(x):
     return x * 2
 
 
+def room_for_one(kind):
+    """For one call that doubles `LARGE`. A device with memory of its own holds the input too."""
+    return LARGE.nbytes * (2 if kind == "opaque" else 1)
+
+
 def hosted(fn):
     return lambda x: tl.host_call(fn, x * 2, result=VECTOR) + 1
 
@@ -257,9 +262,9 @@ async def test_calls_that_share_no_state_overlap(cpu, gate):
 
 
 async def test_a_higher_priority_gets_memory_first(async_kind, make_device):
-    device = make_device(async_kind, memory_limit=LARGE.nbytes)
+    device = make_device(async_kind, memory_limit=room_for_one(async_kind))
     module, order = tl.compile(double, VECTOR, device=device), []
-    held, _ = device.queue().alloca(LARGE.nbytes)
+    held, _ = device.queue().alloca(room_for_one(async_kind))
 
     done = {priority: closed_fence() for priority in (0, 2, -1, 1)}
 
@@ -363,11 +368,11 @@ async def test_a_blocking_call_that_needs_the_loop_raises(any_device):
 
 
 async def test_blocking_on_memory_that_only_the_loop_can_free_raises(any_kind, make_device):
-    device = make_device(any_kind, memory_limit=LARGE.nbytes)
+    device = make_device(any_kind, memory_limit=room_for_one(any_kind))
     module, queue = tl.compile(double, VECTOR, device=device), device.queue()
     held, _ = queue.alloca(1)
     with pytest.raises(tl.Error, match=r"await module\.invoke"):
         module(LARGE)
     with pytest.raises(tl.Error, match="await "):
-        queue.alloca(LARGE.nbytes)[1].wait_blocking()
+        queue.alloca(room_for_one(any_kind))[1].wait_blocking()
     queue.dealloca(held)

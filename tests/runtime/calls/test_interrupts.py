@@ -1,0 +1,156 @@
+"""Ctrl-C at any point of a call reaches the caller, and leaves all usable with nothing leaked."""
+
+import itertools
+
+import anyio
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.accounts import ledger_module, total_of
+from support.interrupts import interrupted
+from support.waiting import at_rest, closed_fence
+from timelane.queues.timeline.steps import in_step
+
+LARGE = np.ones(70_000, np.float64)
+"""Too large to run, or to be converted, on the caller's thread."""
+CALLS = {
+    "one": (1, 3),
+    "heavy": (2, 3, LARGE),
+    "loop": (3, 3),
+    "hosted": (4, 3),
+}
+PATIENCE = 30
+MOST_POINTS = 24
+"""The usual run tries a spread of this many, and every point of a small call on the CPU. The
+others take minutes, so `make test-models` tries them."""
+
+
+@pytest.fixture(
+    params=[MOST_POINTS, pytest.param(None, marks=[pytest.mark.models, pytest.mark.timeout(1800)])]
+)
+def most(request):
+    return request.param
+
+
+def points(count, most):
+    return itertools.count(1, 1 if most is None else count // most + 1)
+
+
+class Books:
+    """Checks that an interrupted call has taken effect wholly or not at all."""
+
+    def __init__(self, device):
+        self.device, self.module, self.total = device, ledger_module(device), 0
+
+    def check(self, place, was_interrupted):
+        assert was_interrupted == (place is not None), f"the interrupt at {place} was lost"
+        assert not in_step(), place
+        try:
+            before, self.total = (
+                self.total,
+                total_of(self.module(function="read", timeout=PATIENCE)),
+            )
+        except TimeoutError as error:
+            pytest.fail(f"a hang after an interrupt at {place}: {error}", pytrace=False)
+        assert self.total - before in ((0, 3) if was_interrupted else (3,)), place
+
+    def check_nothing_is_left(self):
+        budget, stats = self.device.ledger.budget, self.device.stats()
+        assert (stats.live_bytes, stats.pending) == (0, 0)
+        assert not budget.accounts and not budget.under_way and not budget.waiting
+        assert not self.module.loaded.instance.calls
+
+
+def blocking(module, function):
+    module(*CALLS[function], function=function, timeout=60)
+
+
+def submitted(module, function):
+    module.submit(*CALLS[function], function=function, signal=closed_fence()).result()
+
+
+@pytest.mark.parametrize("way", [blocking, submitted])
+@pytest.mark.parametrize("function", CALLS)
+def test_a_blocking_caller_is_interrupted_at_each_point(any_device, function, way, most):
+    books = Books(any_device)
+    if function == "one" and "'cpu'" in repr(any_device):
+        most = None
+    for at in itertools.chain([0, 0], spread := []):
+        was_interrupted = False
+        try:
+            with interrupted(at) as interrupter:
+                way(books.module, function)
+        except KeyboardInterrupt:
+            was_interrupted = True
+        books.check(interrupter.place, was_interrupted)
+        if not at:
+            count = interrupter.count
+            spread[:] = itertools.takewhile(count.__ge__, points(count, most))
+    assert len(spread) > 10
+    anyio.run(at_rest, any_device)
+    books.check_nothing_is_left()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("function", CALLS)
+async def test_a_task_is_interrupted_at_each_point(any_device, function, most):
+    books = Books(any_device)
+
+    class OnlyInTheTask:
+        """The loop's own callbacks are left alone: what Ctrl-C does there is up to the loop."""
+
+        def __init__(self, at):
+            self.at, self.count, self.place = at, 0, None
+
+        def __await__(self):
+            call = books.module.invoke(*CALLS[function], function=function, timeout=60)
+            sent = None
+            while True:
+                try:
+                    with interrupted(self.at - self.count) as interrupter:
+                        waited_for = call.send(sent)
+                except StopIteration:
+                    return
+                finally:
+                    self.count += interrupter.count
+                    self.place = self.place or interrupter.place
+                sent = yield waited_for
+
+    for at in itertools.chain([0, 0], spread := []):
+        was_interrupted, run = False, OnlyInTheTask(at)
+        try:
+            await run
+        except KeyboardInterrupt:
+            was_interrupted = True
+        books.check(run.place, was_interrupted)
+        if not at:
+            spread[:] = itertools.takewhile(run.count.__ge__, points(run.count, most and most // 3))
+    await at_rest(any_device)
+    books.check_nothing_is_left()
+
+
+def test_an_interrupted_signal_strands_nobody(async_device, most):
+    books = Books(async_device)
+    for at in points(1500, most):
+        start = closed_fence()
+        calls = [
+            books.module.submit(*CALLS[name], function=name, wait=start) for name in ("one", "loop")
+        ]
+        try:
+            with interrupted(at) as interrupter:
+                start.signal()
+        except KeyboardInterrupt:
+            if not start.reached:
+                start.signal()
+        for call in calls:
+            try:
+                call.result(30)
+                books.total += 3
+            except tl.Cancelled:
+                assert interrupter.place is not None
+        assert total_of(books.module(function="read")) == books.total, interrupter.place
+        if interrupter.place is None:
+            break
+    anyio.run(at_rest, async_device)
+    books.check_nothing_is_left()
