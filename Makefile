@@ -3,8 +3,9 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
+TORCH_TESTS := tests/frontends/test_torch.py
 
-.PHONY: demo test lint check-wheel bench test-models test-ray exports clean
+.PHONY: demo test lint check-wheel bench bench-published test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -25,7 +26,11 @@ bench: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.speed $(ARGS)
 
 test-models: $(UV) exports
-	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models
+	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models --ignore $(TORCH_TESTS)
+	build/exporter/bin/pytest -m models $(TORCH_TESTS)
+
+bench-published: $(UV) exports
+	$(RUN) python benchmarks/published.py $(ARGS)
 
 # Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)
@@ -34,14 +39,28 @@ test-ray: $(UV)
 
 # PyTorch only exports models, so it gets an environment of its own. timm would bring in
 # torchvision, which the export does not need.
-exports: build/exporter/ready
+exports: build/exporter/tools build/optimum/ready
 	build/exporter/bin/python tests/support/exports.py build/models
+	build/exporter/bin/python tests/support/published.py build/models
 
 build/exporter/ready:
 	$(PYTHON) -m venv build/exporter
 	build/exporter/bin/pip install --quiet torch==2.13.0
 	build/exporter/bin/pip install --quiet "transformers>=5.27,<6" onnx pillow
 	build/exporter/bin/pip install --quiet --no-deps "timm>=1.0.32,<2"
+	touch $@
+
+# The quantisers and converters, and Timelane itself for the tests that hand it PyTorch models.
+build/exporter/tools: build/exporter/ready
+	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
+		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout -e .
+	touch $@
+
+# Optimum needs an older transformers than onnxruntime-genai does.
+build/optimum/ready:
+	$(PYTHON) -m venv build/optimum
+	build/optimum/bin/pip install --quiet torch==2.13.0
+	build/optimum/bin/pip install --quiet "optimum-onnx[onnxruntime]" onnxscript
 	touch $@
 
 $(UV):

@@ -54,7 +54,10 @@ def _state(generator: Any) -> bytes | None:
 
 def _first_draw(reach: Reach, names: set[str]) -> str | None:
     """Where one of `names` is read, or a generator is made without a seed."""
-    if not names and not any(set(_GENERATORS) & set(names_in(each)) for each in reach.functions):
+    mentioned = {name for each in reach.functions for name in names_in(each)}
+    # What a host call runs is free to make a generator.
+    makers = set() if "host_call" in mentioned else mentioned.intersection(_GENERATORS)
+    if not names and not makers:
         return None
     for file, instructions in reach.instructions():
         steps = [each for each in instructions if each.opname not in ("PUSH_NULL", "PRECALL")]
@@ -62,7 +65,7 @@ def _first_draw(reach: Reach, names: set[str]) -> str | None:
         for step, following in itertools.pairwise(steps):
             unseeded = (following.opname, following.arg) == ("CALL", 0)
             drawn = not seeds and not names.isdisjoint(_loaded(step))
-            if step.positions and (drawn or (unseeded and set(_GENERATORS) & set(_loaded(step)))):
+            if step.positions and (drawn or (unseeded and makers.intersection(_loaded(step)))):
                 return f"{file}:{step.positions.lineno or 0}"
     return None
 

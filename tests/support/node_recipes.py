@@ -70,7 +70,7 @@ DEPARTURES = {
         or ("base_values" in named and len(set(named["target_ids"])) < named["n_targets"])
     ),
     "TreeEnsembleClassifier": lambda named, *_: (
-        len(named["classlabels_int64s"]) == len(set(named["class_ids"])) == 2
+        (len(named["classlabels_int64s"]), len(set(named["class_ids"]))) not in ((2, 1), (3, 3))
     ),
 }
 """The nodes on which onnxruntime departs from the standard. docs/onnx.md lists them."""

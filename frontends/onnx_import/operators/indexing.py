@@ -33,6 +33,10 @@ def slice_(
     if axes is not None and known(axes) is None:
         return _slice_by_any_axes(x, starts, ends, axes, steps)
     chosen = node.integers("axes", axes)
+    if starts is not None and not isinstance(starts.size + ends.size, int):
+        if chosen is None:
+            return _slice_by_any_axes(x, starts, ends, count_up(starts.size), steps)
+        starts, ends = starts.reshape(len(chosen)), ends.reshape(len(chosen))
     if steps is not None and known(steps) is None:
         for number, axis in enumerate(axes_of(chosen or range(len(starts)), x.ndim)):
             x = _slice_by_any_step(x, axis, starts[number], ends[number], steps[number])

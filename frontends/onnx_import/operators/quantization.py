@@ -12,6 +12,7 @@ from ..quantized import (
     dequantized,
     dynamic_levels,
     integer_product,
+    quantized,
     saturated,
     spread,
 )
@@ -69,14 +70,19 @@ def quantized_matmul(node: Node, *inputs: Any) -> Any:
 
 @operator("ConvInteger")
 def conv_integer(
-    node: Node, x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None, bias: Any = None
+    node: Node, x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None
 ) -> Any:
-    return conv(node, centred(x, x_zero, 1), centred(weight, weight_zero, 0), bias)
+    return conv(node, centred(x, x_zero, 1), centred(weight, weight_zero, 0))
 
 
 @operator("QLinearConv")
 def quantized_conv(node: Node, *inputs: Any) -> Any:
+    """In float32, for which convolution has far better kernels than for integers."""
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
-    sums = conv_integer(node, x, weight, x_zero, weight_zero, *bias).astype(np.float32)
-    factor = x_scale.reshape(()) * spread(weight_scale, sums, 1) / scale.reshape(())
-    return saturated(sums * factor, zero.reshape(()), zero.dtype)
+    result = conv(
+        node,
+        dequantized(x, x_scale.reshape(()), x_zero),
+        dequantized(weight, weight_scale, weight_zero),
+        *(each.astype(np.float32) * (x_scale * weight_scale) for each in bias if each is not None),
+    )
+    return quantized(result, scale, zero, x)

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 import timelane as tl
 from support.models import download, tokens
 from support.onnx_models import assert_matches, normal, peer
+from support.random_nodes import assert_alike
 
 pytestmark = [pytest.mark.filterwarnings("error:no native kernels"), pytest.mark.timeout(900)]
 
@@ -94,3 +95,77 @@ def test_exported_decoder_with_its_cache(cpu):
 
     calls = (call(1, 0, 7), call(1, 7, 1), call(2, 20, 3), call(3, 0, 1))
     assert_matches(exported("distilgpt2"), *calls, device=cpu, tolerance=1e-4)
+
+
+def published(name):
+    return exported(f"{name}/model")
+
+
+def pairs():
+    ids = np.random.default_rng(1).integers(1000, 20000, (48, 24))
+    ids[:, 0], ids[:, [7, -1]] = 101, 102
+    mask = np.arange(24) < np.arange(48)[:, None] % 12 + 13
+    segments = np.broadcast_to(np.arange(24) > 7, ids.shape)
+    return {"input_ids": ids, "attention_mask": mask * 1, "token_type_ids": segments * 1}
+
+
+def decoder_step(past, length):
+    names = [f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value")]
+    return {
+        "input_ids": np.random.default_rng(past).integers(0, 20000, (2, length)),
+        "attention_mask": np.ones((2, past + length), np.int64),
+        **{name: normal(2, 3, past, 64, seed=at) for at, name in enumerate(names)},
+    }
+
+
+FORMS = ("optimised", "int8", "qdq", "float16", "nbits", "int4")
+DERIVED = [(f"{base}_{form}", pairs) for base in ("optimum", "dynamo") for form in FORMS]
+DERIVED += [("optimum_optimised_int8", pairs), ("smollm2_nbits", lambda: decoder_step(0, 12))]
+DERIVED += [
+    (f"resnet50_{form}", lambda: {"pixel_values": normal(2, 3, 224, 224)})
+    for form in ("qdq", "qlinear")
+]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("name", "make_feeds"), DERIVED, ids=[name for name, _ in DERIVED])
+def test_a_published_form_is_as_near_its_original_as_in_onnxruntime(name, make_feeds, cpu):
+    feeds, original = make_feeds(), name.partition("_")[0]
+    truth, theirs = (peer(published(n)).run(["logits"], feeds)[0] for n in (original, name))
+    ours = tl.compile(published(name), device=cpu)(feeds, named=True)["logits"]
+    errors = [np.linalg.norm(each - truth) / np.linalg.norm(truth) for each in (ours, theirs)]
+    print(f"{name}: Timelane's error is {errors[0]:.2g}, and onnxruntime's {errors[1]:.2g}")
+    assert errors[0] <= 1.5 * errors[1] + 1e-5
+
+
+@pytest.mark.models
+def test_a_decoder_from_the_model_builder(cpu):
+    calls = decoder_step(0, 5), decoder_step(5, 1)
+    assert_matches(published("smollm2"), *calls, device=cpu, tolerance=1e-4)
+
+
+@pytest.mark.models
+def test_a_merged_decoder_with_and_without_its_cache(cpu):
+    path = published("whisper_merged")
+    names = [each.name for each in peer(path).get_inputs()]
+
+    def call(past, length):
+        feeds = {
+            "input_ids": np.full((2, length), 50257),
+            "encoder_hidden_states": normal(2, 30, 384),
+            "use_cache_branch": np.array([past > 0]),
+            "cache_position": np.arange(past, past + length),
+        }
+        sizes = {name: 30 * bool(past) if "encoder" in name else past for name in names}
+        return {name: feeds.get(name, normal(2, 6, sizes[name], 64)) for name in names}
+
+    assert_matches(path, call(0, 3), call(3, 1), device=cpu, tolerance=1e-4)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["forest", "xgboost", "lightgbm"])
+def test_an_ensemble_of_trees(name, cpu):
+    rows, path = normal(300, 20), published(name)
+    results = tl.compile(path, device=cpu)(rows)
+    for got, expected in zip(results, peer(path).run(None, {"X": rows}), strict=True):
+        assert_alike(got, expected, 1e-5, 0)

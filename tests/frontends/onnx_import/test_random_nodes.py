@@ -1,11 +1,14 @@
 """Random nodes of every operator at every opset, against onnxruntime."""
 
+import itertools
 import random
 from collections import Counter
 
 import pytest
+from onnx import numpy_helper
 
-from support.random_nodes import compare, subjects
+import timelane as tl
+from support.random_nodes import compare, random_model, subjects
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -34,3 +37,44 @@ def test_many_on_native_kernels(cpu):
 def test_a_sample_on_native_kernels(cpu):
     others = [subject for subject in subjects() if subject[0]]
     assert_most_agree([(subject, 1) for subject in random.Random(0).sample(others, 12)], cpu)
+
+
+def damage(model, chance):
+    """Spoil one attribute, input or weight of the model's node."""
+    (node,), weights = model.graph.node, model.graph.initializer
+    number, kind = chance.choice([-1, 0, 1, 7, 2**31, 2**62]), chance.randrange(4)
+    if kind < 2 and node.attribute:
+        attribute = chance.choice(node.attribute)
+        items = attribute.ints or attribute.floats or attribute.strings
+        if items and kind:
+            del items[chance.randrange(len(items)) :]
+        elif attribute.ints:
+            items[chance.randrange(len(items))] = number
+        elif attribute.type == attribute.INT:
+            attribute.i = number
+        else:
+            node.attribute.remove(attribute)
+    elif kind == 2 and weights:
+        weight = chance.choice(weights)
+        array = numpy_helper.to_array(weight)
+        other = chance.choice([array.ravel()[1:], array[None], array.T, array.astype("i8")])
+        weight.CopyFrom(numpy_helper.from_array(other, weight.name))
+    else:
+        node.input[chance.randrange(len(node.input))] = chance.choice(["", "x0"])
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(60, marks=pytest.mark.models)])
+def test_damaged_nodes_run_or_give_an_error(count, make_device):
+    device, outcomes = make_device("reference"), Counter()
+    for subject, seed in itertools.product((s for s in subjects() if s[0]), range(count)):
+        model, feeds = random_model(*subject, seed)
+        damage(model, random.Random(f"{subject} {seed}"))
+        try:
+            tl.compile(model, device=device)(feeds, timeout=20)
+        except tl.Error:
+            outcomes["refused"] += 1
+        except Exception as error:
+            outcomes[f"{subject} {seed}: {error!r}"] += 1
+        else:
+            outcomes["ran"] += 1
+    assert outcomes.keys() == {"refused", "ran"}, "\n".join(outcomes)

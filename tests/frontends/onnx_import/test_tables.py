@@ -39,6 +39,14 @@ def test_a_tree_of_any_depth(depth, cpu):
     assert_matches(chain(depth), {"x": normal(40, 2)}, {"x": normal(1, 3)}, device=cpu)
 
 
+def test_thresholds_are_exact_over_the_whole_range_of_floats(cpu):
+    limits = np.array([-3e38, -1, -1e-45, 0, 1e-39, 1 / 3, 3e38, np.inf], np.float32)
+    near = [limits, *(np.nextafter(limits, np.float32(way)) for way in (-np.inf, np.inf))]
+    x = np.append(near, np.float32([-0.0, -np.inf, np.nan])).repeat(2).reshape(-1, 2)
+    model = chain(len(limits), nodes_values=[*limits.tolist(), *[0.0] * 9])
+    assert_matches(model, {"x": x}, device=cpu)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

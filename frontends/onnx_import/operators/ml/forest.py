@@ -17,6 +17,7 @@ from ....numpy_api.arranging import full
 from ....numpy_api.control import while_loop
 
 LEQ, LT, GTE, GT, EQ, NEQ = range(6)
+_MISSING = 2**31 - 1
 MAX_UNROLLED_LEVELS = 48
 """Deeper trees are walked in a loop, which ends once every row is at a leaf."""
 
@@ -64,6 +65,15 @@ class Forest:
         return levels
 
 
+def _ordered(x: Any, nan: int) -> Any:
+    """Integers that compare as the float32 `x` does: its bits, which the IR has no op to get."""
+    size, exponent = np.minimum(abs(x).astype(np.float64), 2.0**128) * 2.0**149, 0.0
+    for step in (128, 64, 32, 16, 8, 4, 2, 1):
+        large = size >= 2.0 ** (23 + step)
+        size, exponent = np.where(large, size * 2.0**-step, size), exponent + large * float(step)
+    return np.where(x != x, nan, np.copysign(exponent * 2**23 + size, x)).astype(np.int32)
+
+
 def reach_leaves(forest: Forest, x: Any) -> tuple[Any, Array]:
     """For each row and tree, the slot that it ends in. Also the leaf that each slot holds, or -1.
 
@@ -86,32 +96,45 @@ def reach_leaves(forest: Forest, x: Any) -> tuple[Any, Array]:
         limits = forest.thresholds.astype(x.dtype)
         below = np.where(limits == -np.inf, np.nan, np.nextafter(limits, -np.inf))
     # No feature is at most NaN, so a leaf always moves to its "second child", which is itself.
-    thresholds = lift(by_slot(np.where(np.isin(modes, (LT, GTE)), below, limits), np.nan))
+    limits = by_slot(np.where(np.isin(modes, (LT, GTE)), below, limits), np.nan)
     equals = np.isin(modes, (EQ, NEQ))
     nan_first = (forest.missing_is_true.astype(bool) | (modes == NEQ)) != swapped
     bits = features.bit_length() + 2
     words = by_slot(forest.features << 2 | equals << 1 | nan_first, 0)
     words |= by_slot(2 * np.arange(len(modes)) + 1, np.arange(len(slots))) << bits
-    records = lift(words.astype(np.int32 if words.max() < 2**31 else np.int64))
+    # Lookups are nearly all the cost, so where it fits, one word holds the threshold too.
+    packs = x.dtype == np.float32 and words.max() < 2**31
+    if packs:
+        x = _ordered(x, _MISSING)
+        words |= _ordered(limits, -_MISSING).astype(np.int64) << 32
+    records, thresholds = lift(words), None if packs else lift(limits)
     rows = np.broadcast_to(x[:, None], (x.shape[0], len(forest.roots), x.shape[1]))
 
     def descend(at: Any, levels: int) -> Any:
         for _ in range(levels):
-            record, threshold = records[at], thresholds[at]
-            column = (record & (2**bits - 1)) >> 2
+            record = records[at]
+            if thresholds is None:
+                record, threshold = record.astype(np.int32), (record >> 32).astype(np.int32)
+            else:
+                threshold = thresholds[at]
+            column = np.broadcast_to((record & (2**bits - 1)) >> 2, rows.shape[:2])
             value = np.take_along_axis(rows, column[..., None], 2)[..., 0]
             first = value <= threshold
             if equals.any():
                 first = np.where((record & 2) != 0, value == threshold, first)
             if nan_first.any():
-                first = first | ((value != value) & ((record & 1) != 0))
+                missing = value == _MISSING if packs else value != value
+                first = first | (missing & ((record & 1) != 0))
             at = (record >> bits) - first.astype(record.dtype)
         return at
 
-    at = full(rows.shape[:2], np.arange(2 * len(modes), len(slots)), records.dtype)
-    if depth <= MAX_UNROLLED_LEVELS:
+    # The first step is the same for all rows, so its lookup is made once, at load.
+    at = lift(np.arange(2 * len(modes), len(slots)))
+    if not depth:
+        at = full(rows.shape[:2], at)
+    elif depth <= MAX_UNROLLED_LEVELS:
         at = descend(at, depth)
     else:
         tests = lift(is_test)
-        at = while_loop(lambda at: np.any(tests[at]), lambda at: descend(at, 8), at)
+        at = while_loop(lambda at: np.any(tests[at]), lambda at: descend(at, 8), descend(at, 1))
     return at, np.where(is_test, -1, ~slots)

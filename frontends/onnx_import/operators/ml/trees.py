@@ -60,7 +60,8 @@ def _scores(
     if routes is not None:
         scores = found[0] @ (routes[:, None] == np.arange(targets)).astype(dtype)
     else:
-        scores = combine.reduce(found, 2).T
+        # In float64 the order of the sum cannot break a tie between classes.
+        scores = combine.reduce(found.astype(np.float64), 2).T.astype(dtype)
     if aggregate == "AVERAGE":
         return scores / len(forest.roots)
     return np.where(scores == neutral, 0, scores) if neutral else scores
