@@ -2,8 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Generator
-from types import coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import Cancelled
@@ -23,6 +22,13 @@ class _Sleeper(StandInFuture):
     def _resume_if_open(self) -> None:
         if not self.waker.closed:
             self.resume()
+
+
+class _Turn:
+    """Yields None once, as `asyncio.sleep(0)` does, but runs no Python code to do so."""
+
+    __slots__ = ()
+    __await__ = (None,).__iter__
 
 
 class AsyncioWaker(Waker):
@@ -48,9 +54,7 @@ class AsyncioWaker(Waker):
         sleeper.waker = self
         return sleeper
 
-    @coroutine
-    def checkpoint(self) -> Generator[None, None, None]:
-        yield
+    checkpoint: Any = _Turn
 
     def postpone_cancellation(self, error: BaseException) -> bool:
         task = current_task(self._loop)

@@ -138,13 +138,18 @@ class Replay(Plan):
         blocks = () if account is None else call.ledger.budget.lend_blocks(account, self._slabs)
         outputs = [*starmap(self._allocate, self._outputs)]
         call.result = outputs, self._shapes
-        bindings = self._bind([*inputs, *outputs, *self._fixed, *blocks], transaction)
+        memories = [*inputs, *outputs, *self._fixed, *blocks]
+        self._extend(memories, transaction)
+        bindings = self._pick(memories)
         return self._logged(self._submission.executor(bindings), bindings, transaction)
 
     def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
         submission: SmallSubmission = self._submission  # type: ignore[assignment]
         outputs = [*starmap(self._allocate, self._outputs)]
-        bindings = self._bind([*inputs, *outputs, *self._fixed], transaction)
+        memories = [*inputs, *outputs, *self._fixed]
+        if transaction is not None or self._others:
+            self._extend(memories, transaction)
+        bindings = self._pick(memories)
         if self._overwrites:
             self._logged(submission.executor(bindings), bindings, transaction).run()
         else:
@@ -153,13 +158,12 @@ class Replay(Plan):
             return outputs
         return [self._download(each, *type) for each, type in zip(outputs, self._outputs)]  # noqa: B905
 
-    def _bind(self, memories: list[Memory], transaction: Transaction | None) -> Sequence[Memory]:
+    def _extend(self, memories: list[Memory], transaction: Transaction | None) -> None:
         if self._others:
             memories += starmap(self._allocate, self._others)
         if transaction is not None:
             memories += map(transaction.instance.memories.__getitem__, self._loaded)
             transaction.stores = self._stored, self._pick_stores(memories)
-        return self._pick(memories)
 
     def _logged(
         self, executor: E, bindings: Sequence[Memory], transaction: Transaction | None
