@@ -12,9 +12,11 @@ from ....scheduler.ir.rewriting import Rewriter, rewrite
 
 CHUNK = 16384
 """About how many elements one chunk reads."""
-MIN_TERMS = 64
-"""A chunk has at least this many for each result, so that its results are few to write."""
+MIN_TERMS = 16
+"""A chunk has at least this many for each result, so that its results are few to write. More rows
+of a wide matrix at once would be more than the CPU can fetch ahead."""
 MIN_CHUNKS = 4
+MIN_LENGTH = 256
 MIN_ROWS = 8
 
 
@@ -35,7 +37,7 @@ def _split(new: Rewriter, op: Op, spread: set[Value]) -> Value | None:
         return None
     length, rows = dims.product(shape[axis] for axis in long), dims.product(shape[: long[0]])
     terms = maximum(floordiv(CHUNK, maximum(dims.product(shape[long[-1] + 1 :]), 1)), MIN_TERMS)
-    if dims.nonnegative(MIN_CHUNKS * terms - length):
+    if dims.nonnegative(maximum(MIN_CHUNKS * terms, MIN_LENGTH) - length):
         return None
     # As in a softmax: rows of unknown length are shared out whole, each through all of its passes.
     many_rows = not isinstance(rows, int) or rows >= MIN_ROWS
