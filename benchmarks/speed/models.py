@@ -49,13 +49,6 @@ def classifier(title, name):
     return Model(title, lambda: EXPORTS / f"{name}.onnx", noise("pixel_values", 1, 3, 224, 224))
 
 
-def page(random):
-    """Dark strokes on white, so that the detector has something to find."""
-    ink = np.kron(random.random((120, 320)) < 0.4, np.ones((4, 2)))
-    ink *= (np.arange(480) % 64 < 24)[:, None]
-    return {"x": np.broadcast_to(1 - 2 * ink, (1, 3, 480, 640)).astype("float32", order="C")}
-
-
 def sound(random):
     state = np.zeros((2, 1, 128), "float32")
     return noise("input", 1, 576)(random) | {"state": state, "sr": np.array(16000)}
@@ -86,7 +79,7 @@ MODELS = {
     "convnext": classifier("ConvNeXt-Tiny", "convnext_tiny"),
     "deit": classifier("DeiT-Tiny", "deit_tiny_patch16_224"),
     "detector": Model(
-        "PP-OCRv4 detector, 480x640", lambda: OCR / "ch_PP-OCRv4_det_infer.onnx", page
+        "PP-OCRv4 detector, 480x640", lambda: OCR / "ch_PP-OCRv4_det_infer.onnx", noise("x", 1, 3, 480, 640)
     ),
     "recogniser": Model(
         "PP-OCRv4 recogniser, 48x320",

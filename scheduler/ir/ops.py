@@ -362,7 +362,8 @@ def _slide(source: TensorType, lengths: Sequence[Any], attrs: Attrs, declared: T
     for numbers in (lengths, attrs["steps"], attrs["dilations"]):
         plain = all(type(number) is int and 0 < number < 2**31 for number in numbers)
         check(plain and len(numbers) == rank, "needs a length, step and dilation for each axis")
-    check(len(attrs["before"]) == rank and all(map(is_dim, attrs["before"])), "has bad `before`")
+    fits = (isinstance(n, Expr) or (is_dim(n) and 0 <= n < 2**31) for n in attrs["before"])
+    check(len(attrs["before"]) == rank and all(fits), "has a bad `before`")
     return (source.shape[0], *declared.shape[1:-1])
 
 

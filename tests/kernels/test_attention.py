@@ -41,3 +41,8 @@ def test_scores_that_come_from_memory(cpu):
     calls = [(floats(5, keys), floats(keys, 16)) for keys in (1, 200)]
     specs = [tl.Spec((5, "keys")), tl.Spec(("keys", 16))]
     agree(lambda scores, v: np.tanh(softmax(scores) @ v).T, specs, calls, cpu)
+
+
+def test_a_product_in_another_dtype_stays_a_kernel_of_its_own(cpu):
+    arrays = floats(5, 8).astype("float64"), floats(20, 8).astype("float64"), floats(20, 4)
+    agree(lambda q, k, v: softmax((q @ k.T).astype("float32")) @ v, arrays, [arrays], cpu)

@@ -64,6 +64,19 @@ def test_a_deep_product_is_summed_in_chunks(cpu):
     agree(lambda x: np.maximum(x.T @ x, 1), [tl.Spec(("n", 5))], calls, cpu)
 
 
+def test_a_deep_product_written_into_state(cpu):
+    table = tl.State(np.zeros((3, 2, 2), np.float32))
+
+    def record(x):
+        rows = table.get()
+        rows[1] = x.T @ x
+        table.set(rows)
+        return rows.sum((1, 2))
+
+    module = tl.compile(record, tl.Spec(("n", 2)), device=cpu)
+    assert module(np.ones((20_000, 2), np.float32)).tolist() == [0, 80_000, 0]
+
+
 def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu):
     def attend(q, k, v):
         raised = np.exp(q @ k.swapaxes(1, 2) / 8)

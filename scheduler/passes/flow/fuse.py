@@ -189,7 +189,7 @@ class _Fusion:
             (index,) = indices
             if region.contraction is not None:
                 scores = region.contraction.operands[0]
-                makes_scores = index == region.scores and op.result.shape == scores.shape
+                makes_scores = index == region.scores and op.result.type == scores.type
                 return op.name == "matmul" and makes_scores and not op.attrs.get("packed")
             if op.name == "reduce":
                 loops = {name for name in symbols_in(index) if name.limit is not None}

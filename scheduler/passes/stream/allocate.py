@@ -132,7 +132,7 @@ class _Region:
             for op in members(wave):
                 tied = op.attrs.pop("tied")
                 fresh = [result for result, slot in zip(op.results, tied, strict=True) if slot < 0]
-                if "undo" in op.attrs and self._memory(op.result) in self._spans:
+                if "undo" in op.attrs and self._memory(op.results[0]) in self._spans:
                     # It writes a copy that this region made, so there is nothing to undo.
                     del op.attrs["undo"], op.attrs["undo_operands"]
                 op.operands = [view(value) for value in (*op.operands, *fresh)]
