@@ -79,7 +79,9 @@ MODELS = {
     "convnext": classifier("ConvNeXt-Tiny", "convnext_tiny"),
     "deit": classifier("DeiT-Tiny", "deit_tiny_patch16_224"),
     "detector": Model(
-        "PP-OCRv4 detector, 480x640", lambda: OCR / "ch_PP-OCRv4_det_infer.onnx", noise("x", 1, 3, 480, 640)
+        "PP-OCRv4 detector, 480x640",
+        lambda: OCR / "ch_PP-OCRv4_det_infer.onnx",
+        noise("x", 1, 3, 480, 640),
     ),
     "recogniser": Model(
         "PP-OCRv4 recogniser, 48x320",
