@@ -156,7 +156,7 @@ class Call(Operation):
             plan = self.plan
             if plan is None or self._is_staged:
                 self._stage_inputs()
-            elif (plan.is_small and self.ledger.budget.lend(plan.claim)) or self._reserve(plan, 0):
+            elif (plan.is_small and self.ledger.budget.lend(plan.claim)) or self._reserve(plan):
                 self._start(plan)
         if self._executor is None or not self._executor.proceed(self):
             return False
@@ -171,15 +171,14 @@ class Call(Operation):
             self._inputs = [self._resolved(*each) for each in enumerate(self._inputs)]
             self._make_plan()
         assert self.plan is not None
-        to_copy = [item for item in self._inputs if type(item) is HostInput]
-        nbytes = sum(item.nbytes for item in to_copy)
-        if not self._reserve(self.plan, nbytes):
+        if not self._reserve(self.plan):
             self._let_go_of_copies()
             return
         inputs = [item.memory if type(item) is DeviceTensor else item for item in self._inputs]
         self._inputs = inputs
-        if to_copy:
-            self.state, self._executor = COPYING, copy_inputs(self.ledger, inputs, nbytes)
+        if HostInput in map(type, inputs):
+            self.state = COPYING
+            self._executor = copy_inputs(self.ledger, inputs, self._bytes_to_copy())
         else:
             self._start(self.plan)
 
@@ -193,14 +192,19 @@ class Call(Operation):
             return HostInput(signature.argument_names[position], accepted, accepted, accepted.dtype)
         return accepted
 
-    def _open_account(self, to_copy: int = 0) -> Account:
+    def _bytes_to_copy(self) -> int:
+        inputs = self._inputs if self._is_staged else ()
+        return sum(item.nbytes for item in inputs if type(item) is HostInput)
+
+    def _open_account(self) -> Account:
         budget, account = self.ledger.budget, self._account
         if account is None:
             account = self._account = Account(self, Holding.UNSTARTED)
             if self._snapshot_bytes:
                 budget.set_used(account, self._snapshot_bytes)
         if self.plan is not None:
-            account.claim = self._snapshot_bytes + to_copy + self.plan.claim + self.plan.nested
+            copies = self._snapshot_bytes + self._bytes_to_copy()
+            account.claim = copies + self.plan.claim + self.plan.nested
             if self._host_call is not None:
                 self._tell_outer_call(self._host_call, account)
         budget.open(account)
@@ -215,10 +219,10 @@ class Call(Operation):
                 if outer.plan is not self.plan:
                     outer.plan.nested = max(outer.plan.nested, account.claim)
 
-    def _reserve(self, plan: Plan, to_copy: int) -> bool:
-        budget, nbytes = self.ledger.budget, to_copy + plan.upfront
+    def _reserve(self, plan: Plan) -> bool:
+        budget, nbytes = self.ledger.budget, self._bytes_to_copy() + plan.upfront
         budget.check_fits(self._snapshot_bytes + nbytes)
-        return budget.take(self._open_account(to_copy), nbytes, plan.holding)
+        return budget.take(self._open_account(), nbytes, plan.holding)
 
     def _start(self, plan: Plan) -> None:
         self.state = RUNNING

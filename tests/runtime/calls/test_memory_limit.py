@@ -82,6 +82,18 @@ async def test_a_copy_of_an_input_is_charged_and_not_made_while_waiting(
     assert X.nbytes <= device.stats().peak_bytes <= 2 * X.nbytes
 
 
+async def test_snapshots_leave_room_for_the_copies_of_a_call_that_is_waiting(make_device):
+    device, start = make_device(memory_limit=3 * X.nbytes + 1000), closed_fence()
+    module = tl.compile(np.negative, VECTOR, device=device)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(partial(module.invoke, X.astype("float64"), wait=start))
+        await until(lambda: device.stats().pending)
+        module.submit(X, wait=start)
+        with pytest.raises(tl.Overloaded, match="too little"):
+            module.submit(X, wait=start)
+        start.signal()
+
+
 async def test_the_arguments_of_a_host_call_are_charged(make_device, gate):
     device = make_device(memory_limit=3 * X.nbytes + 100)
     head = tl.Spec(())
