@@ -35,13 +35,11 @@ helpers: dict[int, weakref.ref[Helper]] = {}
 class ThreadSleeper:
     """One blocking wait of one thread."""
 
-    __slots__ = ("woken", "_bell", "_recheck")
+    __slots__ = ("woken", "_bell")
 
-    def __init__(self, recheck: Callable[[], object] = lambda: None) -> None:
-        """`recheck` is called now and then if the thread is that of a loop which work needs."""
+    def __init__(self) -> None:
         self.woken = False
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._recheck = recheck
 
     def wake(self, error: BaseException | None = None) -> None:
         after_step(self._ring)
@@ -50,11 +48,12 @@ class ThreadSleeper:
     def _ring(self) -> None:
         self._bell.put(None)
 
-    def sleep(self, timeout: float | None) -> None:
+    def sleep(self, timeout: float | None, recheck: Callable[[], object] = lambda: None) -> None:
+        """`recheck` is called now and then if the thread is that of a loop which work needs."""
         waker = running_waker()
         outer = None if waker is None else waker.blocked_in
         try:
-            step(self._mark, waker, self._recheck, True)
+            step(self._mark, waker, recheck, True)
             call_helpers(self)
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=timeout)

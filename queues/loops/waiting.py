@@ -156,11 +156,11 @@ def block_until_settled(
         if wait.is_open and (error := deadlock_of(waker, points, True, instead)):
             wait.break_off(error)
 
-    sleeper = ThreadSleeper(recheck)
+    sleeper = ThreadSleeper()
     wait = Wait((points,), sleeper, timeout is not None)
     try:
         if step(open_wait):
-            sleeper.sleep(timeout)
+            sleeper.sleep(timeout, recheck)
     finally:
         if wait.is_open:
             step(wait.close)

@@ -1,5 +1,6 @@
 """Whose memory an input or a result is, and for how long."""
 
+import gc
 import threading
 
 import anyio
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.accounts import ledger_module
 from support.waiting import at_rest, closed_fence, outcome, run_script, turns
 from timelane.kernels import reference
 
@@ -152,6 +154,27 @@ async def test_results_cross_between_devices_of_different_backends(make_device):
         last = tl.compile(double, VECTOR, device=(device := make_device(kind))).submit(last)
     assert (await last).tolist() == [16] * 4
     await at_rest(device)
+
+
+@pytest.mark.parametrize("function", ["one", "heavy", "loop", "hosted"])
+async def test_a_finished_call_leaves_nothing_for_the_collector(cpu, function):
+    """Or else results and weights would stay in memory long after their last use."""
+    module = ledger_module(cpu)
+    args = (0, 20, np.ones(70_000)) if function == "heavy" else (0, 20)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        module(*args, function=function, timeout=60)
+        module.submit(*args, function=function).result()
+        await module.invoke(*args, function=function, timeout=60)
+        await at_rest(cpu)
+        gc.collect()
+        kinds = {type(each) for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    layers = "timelane.queues", "timelane.runtime"
+    assert not [kind for kind in kinds if kind.__module__.startswith(layers)]
 
 
 def test_threads_do_not_share_the_scratch_memory_of_small_calls(cpu):
