@@ -23,6 +23,8 @@ check-wheel: $(UV)
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-wheel
 
 bench: $(UV) exports
+	build/exporter/bin/python benchmarks/speed/exports.py build/models
+	$(UV) pip install --no-deps --target build/wheels rapidocr-onnxruntime==1.4.4 silero-vad==6.3
 	$(RUN) --group bench python -m benchmarks.speed $(ARGS)
 
 test-models: $(UV) exports
