@@ -110,6 +110,8 @@ class HostCall(Operation):
             else:
                 self._report(result, None)
         except BaseException as error:
+            if self._has_returned:  # Ctrl-C, on a simulated lane. No failure would carry it now.
+                raise
             step(self.abandon, error)
 
     def _enter(self) -> Any:

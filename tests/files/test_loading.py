@@ -162,7 +162,7 @@ def test_warnings_cross_cold_and_warm(cache, tmp_path, reference, worker):
     started = worker(
         "import warnings, timelane.frontends.onnx_import.importer as i\n"
         "class Odd(FutureWarning): pass\n"
-        "i.import_model = lambda m, real=i.import_model: warnings.warn('odd', Odd) or real(m)"
+        "i.import_model = lambda *a, real=i.import_model: warnings.warn('odd', Odd) or real(*a)"
     )
     for _ in ("cold", "warm"):
         with pytest.warns(Warning) as caught:
