@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import numpy.ma  # Now, because a fork during NumPy's lazy import of it would hang the child.
 
 from ...errors import InputError, OutOfMemory
 from ...scheduler.ir.program import Array, DType

@@ -247,3 +247,15 @@ def test_a_timeout_names_the_users_line_or_else_the_task(cpu, run):
 
     direct, in_task = map(str, run(main()))
     assert "waiting.py" in direct and "task 'scorer'" in in_task and "asyncio" not in in_task
+
+
+def test_a_first_call_imports_none_of_numpy():
+    """A child that is forked during an import waits forever for that import's lock."""
+    source = """
+        import sys, timelane as tl
+        module = tl.compile(lambda x: x + 1, tl.Spec(2))
+        before = set(sys.modules)
+        module([1.0, 2.0])
+        print(sorted(name for name in set(sys.modules) - before if name.startswith("numpy")))
+    """
+    assert run_script(source) == "[]"
