@@ -26,6 +26,11 @@ def register(ledger: DeviceLedger) -> None:
     weakref.finalize(ledger, from_finalizer, lambda: _close_lanes(lanes)).atexit = False
 
 
+def all_ledgers() -> list[DeviceLedger]:
+    """Call in a step."""
+    return list(_ledgers)
+
+
 def observe_all(observer: Observer) -> None:
     """Call in a step."""
     _observers.append(observer)
@@ -65,7 +70,7 @@ def shut(ledger: DeviceLedger, reason: str) -> None:
 
 @atexit.register
 def _shut_all() -> None:
-    for ledger in step(list, _ledgers):
+    for ledger in step(all_ledgers):
         step(shut, ledger, "the process is exiting")
         join_all(step(_close_lanes, ledger.lanes), EXIT_PATIENCE)
 

@@ -1,6 +1,5 @@
 """From what users hand over to a module."""
 
-import contextvars
 import threading
 from collections.abc import Sequence
 from numbers import Integral
@@ -9,6 +8,7 @@ from typing import Literal
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..progress import watcher
+from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
 from ..scheduler.compile import Options
 from ..scheduler.ir.program import Program
@@ -76,7 +76,7 @@ async def load(
             outcome.append(error)
         done.signal(1)
 
-    threading.Thread(None, contextvars.copy_context().run, "timelane-load", [work]).start()
+    (running_waker() or no_loop()).start_thread("load", work)
     try:
         await done.wait(1)
     finally:

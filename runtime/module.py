@@ -23,7 +23,7 @@ from .calls.beginning import begin
 from .calls.call import Call
 from .calls.compiled import Compiled
 from .calls.entry import Entry
-from .calls.loaded import Loaded
+from .calls.loaded import Loaded, stand_ins
 from .devices import default_device
 from .tlm.contents import save as save_program
 from .tlm.pickles import from_pickle, to_pickle
@@ -36,13 +36,17 @@ class Module:
     """
 
     def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
-        self.loaded = Loaded(compiled, state or {})
+        self._loaded = Loaded(compiled, state or {})
         self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
         names = list(self._signatures)
         self._described = self._signatures["main" if "main" in names else names[0]]
         first = compiled.source.functions[names[0]]
         self._metadata = dict(first.attrs.get("metadata", ()))
         self._states: dict[str, State] = {}
+
+    @property
+    def loaded(self) -> Loaded:
+        return stand_ins[0](self._loaded) if stand_ins else self._loaded
 
     @property
     def inputs(self) -> Mapping[str, Spec]:

@@ -35,10 +35,11 @@ helpers: dict[int, weakref.ref[Helper]] = {}
 class ThreadSleeper:
     """One blocking wait of one thread."""
 
-    __slots__ = ("woken", "_bell")
+    __slots__ = ("woken", "timeout", "_bell")
 
     def __init__(self) -> None:
         self.woken = False
+        self.timeout: float | None = None
         self._bell: SimpleQueue[None] = SimpleQueue()
 
     def wake(self, error: BaseException | None = None) -> None:
@@ -50,7 +51,7 @@ class ThreadSleeper:
 
     def sleep(self, timeout: float | None, recheck: Callable[[], object] = lambda: None) -> None:
         """`recheck` is called now and then if the thread is that of a loop which work needs."""
-        waker = running_waker()
+        waker, self.timeout = running_waker(), timeout
         outer = None if waker is None else waker.blocked_in
         try:
             step(self._mark, waker, recheck, True)

@@ -162,6 +162,10 @@ class Waker:
             if self._gathered is not None:
                 self.after_tasks(lambda: step(self.stop_gathering))
 
+    def start_thread(self, name: str, work: Action) -> None:
+        """Do `work` for a task of this loop, on a new thread. `explore` schedules that itself."""
+        threading.Thread(None, contextvars.copy_context().run, f"timelane-{name}", [work]).start()
+
     # The rest depends on the kind of loop.
 
     def call_soon(self, action: Action) -> None:

@@ -1,6 +1,6 @@
 """What is inside a module: code that it shares, and an instance of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ...errors import DeviceClosed, InputError
 from ...queues.timeline.base import Milestone
@@ -10,6 +10,9 @@ from .compiled import Compiled
 from .entry import Entry
 from .instance import Instance
 from .state_reading import read_state
+
+stand_ins: list[Callable[["Loaded"], "Loaded"]] = []
+"""Empty until `explore` is used. Then it holds what gives a module's inside during a test."""
 
 
 class Loaded:
