@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Literal
 
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
+from ..frontends.carry import Carry, checked_carry, with_carry
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..progress import watcher
 from ..queues.loops.current import no_loop, running_waker
@@ -17,7 +18,7 @@ from .calls.compiled import Compiled, options_for
 from .devices import Device, default_device
 from .module import Module
 from .saving.schedules import read_and_schedule
-from .sources import Example, Source, read_source, with_seed
+from .sources import Example, Source, read_carrying, read_source, with_seed
 from .tlm.container import Contents
 
 Favour = Literal["concurrency", "memory"]
@@ -30,6 +31,7 @@ def compile(
     favour: Favour = "concurrency",
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
+    carry: Carry = None,
 ) -> Module:
     """Make a module that runs on `device`, or on the default device that modules share.
 
@@ -41,10 +43,11 @@ def compile(
     - a dict of name -> (function, specs).
 
     `outputs` keeps only those, in that order. In an ONNX model it may name any tensor.
+    `carry` maps inputs to the outputs that feed them in the next call. "auto" finds a decoder's.
     `seed` makes the random numbers of successive calls the same from run to run.
     `favour` is "concurrency" or "memory": which to prefer when ordering independent kernels.
     """
-    compiled = _prepare(source, specs, device, favour, outputs, seed)
+    compiled = _prepare(source, specs, device, favour, outputs, seed, carry)
     warn_of_fallbacks(compiled.source)
     return Module(compiled)
 
@@ -56,6 +59,7 @@ async def load(
     favour: Favour = "concurrency",
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
+    carry: Carry = None,
 ) -> Module:
     """`compile`, on another thread so that the event loop goes on.
 
@@ -71,7 +75,7 @@ async def load(
     def work() -> None:
         watcher.set(watch)
         try:
-            outcome.append(_prepare(source, specs, device, favour, outputs, seed))
+            outcome.append(_prepare(source, specs, device, favour, outputs, seed, carry))
         except BaseException as error:
             outcome.append(error)
         done.signal(1)
@@ -94,6 +98,7 @@ def _prepare(
     favour: str,
     outputs: Sequence[str] | None,
     seed: int | None,
+    carry: Carry,
 ) -> Compiled:
     if device is not None and not isinstance(device, Device):
         raise InputError(f"device= takes a tl.Device, but got {device!r}")
@@ -101,15 +106,18 @@ def _prepare(
         raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
-    read = None
+    read, wanted = None, checked_carry(carry)
     try:
-        read = read_source(source, specs, outputs)
+        if wanted and outputs is not None:
+            read, wanted = read_carrying(source, specs, outputs, wanted)
+        else:
+            read = read_source(source, specs, outputs)
         read = read if seed is None else with_seed(read, int(seed))
         device = device or default_device()
         options = options_for(device, Options(favour))
         if isinstance(read, Program):
-            return Compiled(read, device, options)
-        program, scheduled = read_and_schedule(read, options, device.backend.lowering)
+            return Compiled(with_carry(read, wanted), device, options)
+        program, scheduled = read_and_schedule(read, options, device.backend.lowering, wanted)
         return Compiled(program, device, options, scheduled)
     except Error:
         raise

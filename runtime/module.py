@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import Cancelled
-from ..frontends.capture.builder import active_capture
+from ..frontends.capture.builder import active_capture, refuse
 from ..frontends.capture.spec import Spec
 from ..frontends.numpy_api.inlining import call_program
 from ..frontends.numpy_api.state import State
@@ -183,6 +183,11 @@ class Module:
 
     def _inline(self, entry: Entry, inputs: Sequence[Any]) -> Sequence[Any]:
         source = self.loaded.compiled.source
+        if entry.carrier is not None:
+            raise refuse(
+                "a module with `carry=` cannot be part of a traced function: load it without, "
+                "call it there, and give `carry=` when you compile that function"
+            )
         for name, initial in source.globals.items():
             if name not in self._states:
                 self._states[name] = State(initial)

@@ -13,8 +13,10 @@ from ..cache import open_regular
 from ..errors import CompileError, InputError
 from ..frontends import torch
 from ..frontends.capture.spec import Spec
+from ..frontends.carry import Wanted, with_carry
 from ..frontends.numpy_api.stand_ins import capture_numpy
-from ..scheduler.ir.program import Function, Program
+from ..scheduler.ir.carry import Pairs
+from ..scheduler.ir.program import Program
 from ..scheduler.passes.flow.prune import remove_dead
 from . import hub
 from .saving.onnx_cache import Names, import_file
@@ -66,6 +68,19 @@ def read_source(
         "expected a path, bytes, an onnx.ModelProto, a PyTorch model, a function or a dict of "
         f"functions, but got {type(source).__name__}"
     )
+
+
+def read_carrying(
+    source: object, specs: Sequence[Any], outputs: Sequence[str], carry: Wanted
+) -> tuple[Program | Contents, Pairs]:
+    """With those `outputs`, and the ones that are carried. Gives what `carry` comes to as well."""
+    whole = with_carry(_as_program(read_source(source, specs)), carry)
+    attrs = whole.default_function.attrs
+    fed = (output for _, output in attrs["carry"] if output is not None)
+    names = tuple(dict.fromkeys((*(_checked_names(outputs) or ()), *fed)))
+    if set(names) <= set(attrs["outputs"]):
+        return _keep(whole, names), attrs["carry"]
+    return read_source(source, specs, names), attrs["carry"]
 
 
 def with_seed(read: Program | Contents, seed: int) -> Program:
@@ -145,11 +160,13 @@ def _keep(read: Program | Contents, outputs: Names) -> Program | Contents:
     if outputs is None:
         return read
     program = _as_program(read)
-    function: Function = program.functions.get("main") or program.of_kind("public")[0]
+    function = program.default_function
     ending = function.body.ops[-1]
     results = dict(zip(function.attrs["outputs"], ending.operands, strict=True))
     if unknown := [name for name in outputs if name not in results]:
         raise InputError(f"there is no output {unknown[0]!r}, only {list(results)}")
+    fed = (output for _, output in function.attrs.get("carry", ()) if output is not None)
+    outputs = tuple(dict.fromkeys((*outputs, *fed)))
     function.attrs["outputs"], ending.operands = outputs, [results[name] for name in outputs]
     remove_dead(function.body)
     return program

@@ -6,6 +6,8 @@ from functools import partial
 
 from .ir.program import LEVEL_ORDER, Program
 from .ir.verifier import verify
+from .passes.flow.caches import expand_cache_writes
+from .passes.flow.carry import carry_state
 from .passes.flow.closures import simplify_closures
 from .passes.flow.fold import fold
 from .passes.flow.fuse import fuse
@@ -70,6 +72,8 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
     listed = [
         # Make the program small and plain, so that fusion sees as much as it can.
         Pass("inline", "flow", inline_calls, optimises=True),
+        Pass("carry", "flow", carry_state),
+        Pass("caches", "flow", expand_cache_writes),
         Pass("fold", "flow", fold, optimises=True),
         *lowering.rewrite,
         Pass("prune", "flow", prune, optimises=True),

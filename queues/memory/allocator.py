@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import Block, Bytes
+from .blocks import Block, Bytes, untouched
 
 Memory = Any
 """A backend's handle on one allocation, which lives as long as the handle does."""
@@ -26,6 +26,9 @@ class Allocator(Protocol):
 
     def allocate_block(self, nbytes: int) -> Memory:
         """Memory that is worth keeping for reuse."""
+
+    def reserve(self, nbytes: int) -> Memory:
+        """Room for a tensor to grow in. Only the part that is written counts against the limit."""
 
     def upload(self, array: Array) -> Memory:
         """Memory that holds a C-contiguous array. It may be that array."""
@@ -67,6 +70,7 @@ class HostAllocator:
     shares_host_memory = True
     allocate: Any = staticmethod(np.empty)
     map = staticmethod(bytes_of)
+    reserve = staticmethod(untouched)
 
     def allocate_block(self, nbytes: int) -> Array:
         return Block(nbytes).bytes

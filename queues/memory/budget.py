@@ -27,6 +27,7 @@ class Holding(enum.Enum):
     UNSTARTED = "the start of its call"
     PARTIAL = "the rest of its call, which may need more memory or the host"
     FINAL = "kernels alone"
+    CARRIED = "the end of a stream"
     READ_AHEAD = "the consumer of a pipeline"
 
 
@@ -41,7 +42,7 @@ Rank = tuple[int, int, int]
 
 
 class Account:
-    """The memory of one call, one buffer or one pipeline."""
+    """The memory of one call, buffer, stream or pipeline."""
 
     __slots__ = (
         "owner",
@@ -84,6 +85,8 @@ class Budget:
         self.limit = limit
         self.live = 0
         self.peak = 0
+        self.carried = 0
+        """The part of `live` that streams hold. Nothing waits for it: they may all be waiting."""
         self.allocator = allocator
         self.pool = BlockPool(allocator)
         self.accounts: dict[Account, None] = {}
@@ -98,10 +101,11 @@ class Budget:
         """The account with the largest claim, or a closed one whose claim is no smaller."""
 
     def check_fits(self, nbytes: int) -> None:
-        if nbytes > self.limit:
+        if nbytes > self.limit - self.carried:
+            carried = f", of which streams carry {self.carried}" if self.carried else ""
             raise OutOfMemory(
                 f"{nbytes} bytes were asked for at once, "
-                f"but the device's memory_limit is {self.limit} bytes"
+                f"but the device's memory_limit is {self.limit} bytes{carried}"
             )
 
     def lend(self, nbytes: int) -> bool:
@@ -185,7 +189,9 @@ class Budget:
 
     def _serve(self) -> None:
         first = self.first_in_line()
-        if first is not None and first.owner is not None and self.is_safe(first, first.wanted):
+        if first is None or first.owner is None:
+            return
+        if self.is_safe(first, first.wanted) or first.wanted > self.limit - self.carried:
             first.owner.poke()
 
     def set_used(self, account: Account, used: int) -> None:
@@ -193,7 +199,9 @@ class Budget:
         if self.waiting:
             schedule(self._serve)
         self.accounts[account] = None
-        self.live, account.used = self.live + used - account.used, used
+        more = used - account.used
+        carried = self.carried + more if account.holding is Holding.CARRIED else self.carried
+        self.live, self.carried, account.used = self.live + more, carried, used
         if used and account.holding in (Holding.PARTIAL, Holding.FINAL):
             self.under_way[account] = None
         if self.live > self.peak:

@@ -112,7 +112,8 @@ def _find_way_out(budget: Budget, graph: _Graph) -> bool:
             request.owner.poke()
             request.overtakes = True
             return True
-    if not graph.stuck or stuck_bytes + min(each.wanted for each in needed) <= budget.limit:
+    room = budget.limit - budget.carried - stuck_bytes
+    if not graph.stuck or min(each.wanted for each in needed) <= room:
         return False
     youngest = max(graph.stuck, key=lambda account: graph.stuck[account][0].serial)
     holder, blocker = graph.stuck[youngest]

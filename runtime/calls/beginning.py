@@ -14,6 +14,7 @@ from .entry import Entry
 from .instance import Instance
 from .ordering import earlier_calls
 from .plans import Plan
+from .staging import Staging
 from .transaction import Transaction
 
 Finished = tuple[list[Any], Transaction | None]
@@ -36,9 +37,9 @@ def begin(
     An operation exists so that others can wait for a call, watch it or stop it. A small call with
     nothing in its way is over before anyone could, and making one would double its cost.
     """
-    inputs, plan = entry.bind(args)
+    inputs, plan, are_usable = entry.bind(args)
     points: Points = ()
-    may_finish = signal is None and not needs_handle
+    may_finish = are_usable and signal is None and not needs_handle
     if wait is not None:
         may_finish &= are_reached(points := points_of(wait))
     if priority != 0:
@@ -54,7 +55,8 @@ def begin(
         and (done := step(_run, instance, entry, plan, inputs))
     ):
         return done
-    return Call(instance, entry, inputs, plan, waker, points, priority, timeout)
+    staging = None if are_usable else Staging(entry, inputs, plan)
+    return Call(instance, entry, inputs, plan, staging, waker, points, priority, timeout)
 
 
 def _run(instance: Instance, entry: Entry, plan: Plan, inputs: Sequence[Memory]) -> Finished | None:

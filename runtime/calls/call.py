@@ -6,33 +6,27 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from ...errors import OutOfMemory
 from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
 from ...queues.loops.wakers import Waker
-from ...queues.memory.allocator import DeviceTensor
+from ...queues.memory.allocator import DeviceTensor, Memory
 from ...queues.memory.budget import Account, Holding
 from ...queues.operation import Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
-from ...queues.pending import Pending
 from ...queues.states import COPYING, READY, RUNNING, WAITING
 from ...queues.timeline.base import Point, Points, are_reached
 from ...queues.timeline.counter import Counter
 from ...queues.timeline.explain import timed_out
-from ...queues.timeline.steps import step
 from ...scheduler.ir.program import Array
-from .conversion import HostInput, converted
 from .entry import Entry
 from .instance import Instance
 from .invocation import Caller, Invocation
 from .ordering import PlaceInLine
 from .plans import Plan
 from .signature import Outputs
+from .staging import Staging
 from .transaction import Transaction
-from .transfers import copy_inputs
 
 
 class Call(Operation):
@@ -44,8 +38,8 @@ class Call(Operation):
 
     __slots__ = (
         *("signature", "plan", "transaction", "task_loop", "timeout", "_instance", "_entry"),
-        *("_inputs", "_is_staged", "_snapshot_bytes", "_caller", "_host_call", "_executor"),
-        *("_account", "_place", "_timer", "_copies"),
+        *("_inputs", "_staging", "_caller", "_host_call", "_executor", "_account", "_place"),
+        *("_timer", "_copies"),
     )
 
     kind = "module"
@@ -56,67 +50,43 @@ class Call(Operation):
         entry: Entry,
         inputs: Sequence[Any],
         plan: Plan | None,
+        staging: Staging | None,
         waker: Waker | None,
         wait: Points,
         priority: int,
         timeout: float | None,
     ) -> None:
-        """`inputs` and `plan` come from `Entry.bind`. Async host calls run on `waker`'s loop."""
+        """`inputs` and `plan` come from `Entry.bind`. There is a `staging` unless the inputs are
+        usable as they are. Async host calls run on `waker`'s loop.
+        """
         Operation.__init__(self, instance.ledger, None, wait)
-        self.signature, self.plan = entry.signature, plan
+        self.signature = entry.signature
+        self.plan: Any = plan
         self.priority, self.timeout = priority, timeout
         self.transaction: Transaction | None = None
         self.task_loop: Waker | None = None
         """Set if a task there awaits the call from its start."""
-        self._instance = instance
+        self._instance: Any = instance
         self._entry: Any = entry
-        self._inputs = inputs
-        self._is_staged = plan is None
-        """Whether some inputs are not yet plain memories on the device."""
-        self._snapshot_bytes = 0
+        self._inputs, self._staging = inputs if staging is None else (), staging
         self._caller = Caller(waker, contextvars.copy_context()) if entry.has_host_calls else None
         self._host_call: object = inside_host_call.get()
         self._executor: Executor | None = None
         self._account: Account | None = None
         self._place: PlaceInLine | None = None
         self._timer: Timer | None = None
-        self._copies: dict[int, Array] = {}
+        self._copies: dict[int, Array] | None = None
         """The outputs that have been given out through a `Pending`."""
-        if plan is None:
-            self._expect_inputs()
+        if staging is not None:
+            self.wait += staging.expect(self.ledger.budget.limit)
         if timeout == 0:
             self.wait += ((Counter(0, "time to start"), 1),)
 
-    def _expect_inputs(self) -> None:
-        limit = self.ledger.budget.limit
-        for item in self._inputs:
-            if type(item) is Pending:
-                item.operation.expect_reader()
-                self.wait += item.fence.points
-            elif type(item) is HostInput and item.nbytes > limit:
-                raise OutOfMemory(
-                    f"a copy of input {item.name!r} needs {item.nbytes} bytes, "
-                    f"but the device's memory_limit is {limit} bytes"
-                )
-        if Pending not in map(type, self._inputs):
-            self._make_plan()
-
-    def _make_plan(self) -> None:
-        shapes = [item.shape for item in self._inputs]
-        self.plan = self._entry.plan(self.signature.measure(shapes), shapes)
-
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
-        inputs, allocator = list(self._inputs), self.ledger.budget.allocator
-        self._snapshot_bytes = sum(item.nbytes for item in inputs if type(item) is not Pending)
-        step(self.ledger.budget.check_room, self._snapshot_bytes)
-        for position, item in enumerate(inputs):
-            if type(item) is not Pending:
-                array = item.array() if type(item) is HostInput else item
-                copy = converted(self.signature.argument_names[position], array, item.dtype)
-                memory = allocator.upload(copy)
-                inputs[position] = DeviceTensor(allocator, memory, copy.shape, copy.dtype)
-        self._inputs, self._is_staged = inputs, True
+        self._staging = self._staging or Staging(self._entry, self._inputs, self.plan)
+        self._staging.take_snapshot(self.ledger)
+        self._inputs, self._copies = (), {}
 
     # Its way through the states.
 
@@ -124,9 +94,9 @@ class Call(Operation):
         if self._entry.groups:
             self._place = PlaceInLine(self._instance, self, self._entry.groups)
             self.wait += self._place.earlier
-        if self._snapshot_bytes:
+        if self._staging is not None and (nbytes := self._staging.snapshot_bytes):
             claim, can_start = 0 if self.plan is None else self.plan.claim, are_reached(self.wait)
-            self.ledger.budget.check_snapshot(self._snapshot_bytes, claim, can_start)
+            self.ledger.budget.check_snapshot(nbytes, claim, can_start)
         self._instance.admit()
 
     def linger(self) -> None:
@@ -137,73 +107,51 @@ class Call(Operation):
             return
         if self.state is WAITING:
             self._open_account()
-            self._let_go_of_copies()
+            if self._staging is not None:
+                self._staging.let_go()
         if self.timeout == 0:
             self._expire()
         elif self.timeout is not None:
             self._timer = Timer(self.timeout, self._expire)
 
-    def _let_go_of_copies(self) -> None:
-        for item in self._inputs:
-            if type(item) is HostInput:
-                item.let_go()
-
     def _expire(self) -> None:
         self.fail(timed_out(self.timeout, ((self, 1),)))
 
     def proceed(self) -> bool:
+        staging = self._staging
         if self.state is READY:
-            plan = self.plan
-            if plan is None or self._is_staged:
-                self._stage_inputs()
-            elif (plan.is_small and self.ledger.budget.lend(plan.claim)) or self._reserve(plan):
-                self._start(plan)
+            if staging is not None:
+                self._stage(staging)
+            elif (
+                self.plan.is_small and self.ledger.budget.lend(self.plan.claim)
+            ) or self._reserve():
+                self._start(self._inputs)
         if self._executor is None or not self._executor.proceed(self):
             return False
-        if self.state is COPYING:
-            assert self.plan is not None
-            self._start(self.plan)
-            return self.proceed()
+        if staging is not None:
+            if self.state is COPYING:
+                self._start(staging.inputs)
+                return self.proceed()
+            staging.finish(self, self.transaction)
         return True
 
-    def _stage_inputs(self) -> None:
-        if self.plan is None:
-            self._inputs = [self._resolved(*each) for each in enumerate(self._inputs)]
-            self._make_plan()
-        assert self.plan is not None
-        if not self._reserve(self.plan):
-            self._let_go_of_copies()
-            return
-        inputs = [item.memory if type(item) is DeviceTensor else item for item in self._inputs]
-        self._inputs = inputs
-        if HostInput in map(type, inputs):
-            self.state = COPYING
-            self._executor = copy_inputs(self.ledger, inputs, self._bytes_to_copy())
+    def _stage(self, staging: Staging) -> None:
+        self.plan = staging.resolve(self._instance)
+        if not self._reserve():
+            staging.let_go()
+        elif (executor := staging.copy(self.ledger)) is not None:
+            self.state, self._executor = COPYING, executor
         else:
-            self._start(self.plan)
-
-    def _resolved(self, position: int, item: Any) -> Any:
-        if type(item) is not Pending:
-            return item
-        signature = self.signature
-        result = signature.operand(position, item)
-        accepted = signature.accept(position, result, self.ledger.budget.allocator)
-        if type(accepted) is np.ndarray:  # A host call may fill the same array again.
-            return HostInput(signature.argument_names[position], accepted, accepted, accepted.dtype)
-        return accepted
-
-    def _bytes_to_copy(self) -> int:
-        inputs = self._inputs if self._is_staged else ()
-        return sum(item.nbytes for item in inputs if type(item) is HostInput)
+            self._start(staging.inputs)
 
     def _open_account(self) -> Account:
-        budget, account = self.ledger.budget, self._account
+        budget, account, staging = self.ledger.budget, self._account, self._staging
         if account is None:
             account = self._account = Account(self, Holding.UNSTARTED)
-            if self._snapshot_bytes:
-                budget.set_used(account, self._snapshot_bytes)
+            if staging is not None and staging.snapshot_bytes:
+                budget.set_used(account, staging.snapshot_bytes)
         if self.plan is not None:
-            copies = self._snapshot_bytes + self._bytes_to_copy()
+            copies = 0 if staging is None else staging.snapshot_bytes + staging.nbytes
             account.claim = copies + self.plan.claim + self.plan.nested
             if self._host_call is not None:
                 self._tell_outer_call(self._host_call, account)
@@ -219,19 +167,20 @@ class Call(Operation):
                 if outer.plan is not self.plan:
                     outer.plan.nested = max(outer.plan.nested, account.claim)
 
-    def _reserve(self, plan: Plan) -> bool:
-        budget, nbytes = self.ledger.budget, self._bytes_to_copy() + plan.upfront
-        budget.check_fits(self._snapshot_bytes + nbytes)
-        return budget.take(self._open_account(), nbytes, plan.holding)
+    def _reserve(self) -> bool:
+        budget, account, plan = self.ledger.budget, self._open_account(), self.plan
+        nbytes = plan.upfront + (0 if self._staging is None else self._staging.nbytes)
+        budget.check_fits(account.used + nbytes)
+        return budget.take(account, nbytes, plan.holding)
 
-    def _start(self, plan: Plan) -> None:
-        self.state = RUNNING
+    def _start(self, inputs: Sequence[Memory]) -> None:
+        self.state, self._inputs = RUNNING, inputs
         for observer in self.ledger.observers:
             observer.granted(self)
         if self._place is not None:
             self.transaction = Transaction(self._instance)
-        self._executor = plan.start(
-            self, self._inputs, self.transaction, self._account, self._caller
+        self._executor = self.plan.start(
+            self, inputs, self.transaction, self._account, self._caller
         )
 
     def wind_down(self) -> bool:
@@ -239,19 +188,21 @@ class Call(Operation):
             self._timer.clear()
         executor = self._executor
         is_over = self.error is None or executor is None or executor.stop()
+        # First, so that what the call hands on to its instance is never counted twice.
+        if is_over and self._account is not None:
+            self.ledger.budget.close(self._account)
         # The next call on the state does not wait for a host call that cannot be stopped.
         if is_over or (isinstance(executor, Invocation) and executor.is_quiet):
             self._end_transaction()
         if not is_over:
             return False
-        if self._account is not None:
-            self.ledger.budget.close(self._account)
-        if self._instance.calls:
+        if self._instance is not None and self._instance.calls:
             self._instance.forget(self)
         if self.error is not None:
             self.result = None
         self._inputs = ()
-        self._entry = self.plan = self._executor = self._caller = self._host_call = None
+        self._instance = self._entry = self._staging = self.plan = None
+        self._executor = self._caller = self._host_call = None
         return True
 
     def _end_transaction(self) -> None:
@@ -296,13 +247,15 @@ class Call(Operation):
 
     def input_shapes(self) -> list[tuple[str, object]]:
         """Only until it starts."""
-        shapes = (getattr(item, "shape", "pending") for item in self._inputs)
-        return list(zip(self.signature.argument_names, shapes, strict=True))
+        inputs = self._inputs if self._staging is None else self._staging.inputs
+        given = zip(self.signature.argument_names, inputs, strict=False)
+        return [(name, getattr(x, "shape", "pending")) for name, x in given if x is not None]
 
     # Its results, once it has settled. They stay on the device until the host asks for them.
 
     def hand_over(self) -> list[Array]:
         """The outputs themselves, for a caller who is the only one to have the call."""
+        self.transaction = None
         self.check()
         download = self.ledger.budget.allocator.download
         return [*map(download, *self.result, self.signature.output_dtypes)]
@@ -310,7 +263,7 @@ class Call(Operation):
     def outcome(self, keys: Keys = ()) -> Any:
         """A copy, the same one each time, as a later call may be chained to the original."""
         self.check()
-        copies = self._copies
+        copies = {} if self._copies is None else self._copies
 
         def copy_of(index: int) -> Array:
             return copies[index] if index in copies else copies.setdefault(index, self._copy(index))

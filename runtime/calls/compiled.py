@@ -14,6 +14,7 @@ from ..devices import Device
 from ..tlm.backing import release_pages
 from ..vm.translate import translate
 from .entry import Entry, variables_of
+from .planner import planner
 
 
 def options_for(device: Device, options: Options) -> Options:
@@ -42,8 +43,12 @@ class Compiled:
         public = source.of_kind("public")
         groups = _groups({f.name: variables_of(scheduled.functions[f.name]) for f in public})
         self.groups = sorted({group for each in groups.values() for group in each})
+        planners = {
+            each.name: planner(scheduled, each, routines[each.name], backend)
+            for each in scheduled.of_kind("public")
+        }
         self.entries = {
-            each.name: Entry(each, scheduled, routines[each.name], backend, groups[each.name])
+            each.name: Entry(each, scheduled, planners, backend.allocator, groups[each.name])
             for each in public
         }
 

@@ -1,29 +1,29 @@
 """A public function of a module, with its plans."""
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from ...kernels.backend import Backend
+from ...queues.memory.allocator import Allocator
 from ...queues.pending import Pending
 from ...scheduler.ir.program import Function, Program, walk
-from ..vm.footprint import footprint
-from ..vm.translate import Frames
+from .carrier import Carrier, Variant
 from .conversion import HostInput
-from .plans import Interpretation, Plan, rehearse
+from .planner import MAX_PLANS, Planner
+from .plans import Plan
 from .signature import Signature
 
-MAX_PLANS = 256
-"""For how many sets of shapes one function keeps a plan."""
+CARRIED = ""
+"""Stands for all that a function carries, among the names of its variables."""
 
 _layout = operator.attrgetter("__class__", "shape", "strides", "dtype")
 
 
 def variables_of(function: Function) -> tuple[str, ...]:
     ops = walk(function.body)
-    return tuple({op.attrs["name"]: None for op in ops if op.name.startswith("global.")})
+    names = {op.attrs["name"]: None for op in ops if op.name.startswith("global.")}
+    return (*names, CARRIED) if "variables" in function.attrs else tuple(names)
 
 
 class Entry:
@@ -33,8 +33,8 @@ class Entry:
         self,
         source: Function,
         program: Program,
-        routine: Callable[..., Frames],
-        backend: Backend,
+        planners: Mapping[str, Planner],
+        allocator: Allocator,
         groups: Sequence[int],
     ) -> None:
         """`program` is the scheduled one, and `groups` are those of the function's variables."""
@@ -44,17 +44,26 @@ class Entry:
         self.groups = groups
         function = program.functions[source.name]
         self.variables = variables_of(function)
-        reachable = (function, *program.of_kind("private"))
+        variants = {True: function}
+        if "without_past" in function.attrs:
+            variants[False] = program.functions[function.attrs["without_past"]]
+        reachable = (*variants.values(), *program.of_kind("private"))
         ops = (op for each in reachable for op in walk(each.body))
         self.has_host_calls = any(op.name == "queue.host_call" for op in ops)
-        self.plans: dict[object, Plan] = {}
-        """By the sizes of a call, and by the layouts of arrays that are known to need no checks."""
-        self._program, self._routine, self._backend = program, routine, backend
+        self.plan = planners[source.name]
+        self.carrier: Carrier | None = None
+        if self.signature.optional:
+            made = {key: Variant(each, planners[each.name]) for key, each in variants.items()}
+            self.carrier = Carrier(self.signature, made)
+        self._usable: dict[object, Plan] = {}
+        """The plans for the layouts of arrays that are known to need no checks."""
+        self._allocator = allocator
 
-    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None]:
-        """Check a call's inputs. Gives them in order, with the plan if they are usable as they are.
+    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
+        """Check a call's inputs. Gives them in order, the plan if their shapes are all known, and
+        whether they are usable as they are.
 
-        Without a plan, each has been through `Signature.accept`, or is a `Pending`.
+        If not, each has been through `Signature.accept`, or is a `Pending`, or is left out as None.
         """
         arranged = args
         key: tuple[object, ...] = ()
@@ -63,47 +72,30 @@ class Entry:
                 arranged = [*map(given.get, self._names)]
             for item in arranged:
                 key += _layout(item)
-            return arranged, self.plans[key]
+            return arranged, self._usable[key], True
         except (AttributeError, LookupError, TypeError):
             pass
         return self._check(self.signature.arrange(args))
 
-    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None]:
-        signature, allocator = self.signature, self._backend.allocator
-        inputs: list[Any] = []
-        shapes: list[Any] = []
+    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
+        signature, allocator = self.signature, self._allocator
+        inputs = list(args)
+        shapes: list[Any] = [None] * len(args)
         are_usable = are_unchanged = True
         for position, item in enumerate(args):
-            if type(item) is Pending:
-                inputs.append(item)
-                shapes.append(None)
-                are_usable = False
-            else:
-                inputs.append(accepted := signature.accept(position, item, allocator))
-                shapes.append(accepted.shape)
+            if type(item) is not Pending and (
+                item is not None or position not in signature.optional
+            ):
+                inputs[position] = accepted = signature.accept(position, item, allocator)
+                shapes[position] = accepted.shape
                 are_usable = are_usable and type(accepted) is not HostInput
                 are_unchanged = are_unchanged and accepted is item
         sizes = signature.measure(shapes)
-        if not are_usable:
-            return inputs, None
-        plan = self.plan(sizes, shapes)
-        if are_unchanged:
-            self.plans[tuple(chain.from_iterable(map(_layout, args)))] = plan
-        return inputs, plan
-
-    def plan(self, sizes: tuple[int, ...], shapes: Sequence[Any]) -> Plan:
-        """`shapes` are those of the inputs, which `sizes` have been measured from."""
-        if len(self.plans) >= 2 * MAX_PLANS:
-            self.plans = {}
-        if (plan := self.plans.get((None, sizes))) is None:
-            signature = self.signature
-            plan = rehearse(
-                self._backend, self._routine, len(shapes), sizes, signature.output_dtypes
-            )
-            if plan is None:
-                claim = footprint(self._program, self._program.functions[self.name], sizes)
-                pairs = zip(shapes, signature.argument_dtypes, strict=True)
-                nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in pairs]
-                plan = Interpretation(self._routine, sizes, nbytes, claim)
-            self.plans[None, sizes] = plan
-        return plan
+        if self.carrier is not None or None in shapes:
+            return inputs, None, False
+        plan = self.plan(sizes)
+        if are_usable and are_unchanged:
+            if len(self._usable) >= MAX_PLANS:
+                self._usable = {}
+            self._usable[tuple(chain.from_iterable(map(_layout, args)))] = plan
+        return inputs, plan, are_usable

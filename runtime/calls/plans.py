@@ -32,6 +32,8 @@ class Plan:
     holding = Holding.PARTIAL
     is_small = False
     """Whether it ends in the step that starts it, and so only borrows its memory."""
+    shapes: Shapes | None = None
+    """Those of its results, if they are known before it runs."""
     nested = 0
     """The largest claim that a call made from one of its host calls has had."""
 
@@ -99,7 +101,9 @@ class Replay(Plan):
         outputs: Sequence[Storage],
         shapes: Shapes,
         dtypes: Sequence[DType],
+        owned: Sequence[int],
     ) -> None:
+        """The results are `outputs`, and then the inputs at the positions `owned`."""
         recording, sizes, bindings, overwrites = rehearsal.submissions[0]
         self._submission = recording.prepare(sizes)
         self.claim = self.upfront = sum(tensor.nbytes for tensor in rehearsal.allocated)
@@ -116,7 +120,8 @@ class Replay(Plan):
         allocator = backend.allocator
         self._allocate = allocator.allocate
         self._download = None if allocator.shares_host_memory else allocator.download
-        self._outputs, self._shapes = list(zip(shapes, dtypes, strict=True)), shapes
+        self._outputs, self.shapes = list(zip(shapes, dtypes, strict=True))[: len(outputs)], shapes
+        self._owned = owned
         self._fixed = list(fixed.values())
         self._loaded = list(rehearsal.loaded)
         self._others = [((tensor.nbytes,), BYTE) for tensor in others]
@@ -137,7 +142,7 @@ class Replay(Plan):
     ) -> Executor:
         blocks = () if account is None else call.ledger.budget.lend_blocks(account, self._slabs)
         outputs = [*starmap(self._allocate, self._outputs)]
-        call.result = outputs, self._shapes
+        call.result = [*outputs, *map(inputs.__getitem__, self._owned)], self.shapes
         memories = [*inputs, *outputs, *self._fixed, *blocks]
         self._extend(memories, transaction)
         bindings = self._pick(memories)
@@ -241,18 +246,25 @@ def rehearse(
     count: int,
     sizes: Sequence[int],
     dtypes: Sequence[DType],
+    owned: Sequence[int],
 ) -> Replay | None:
-    """The replay of a routine of `count` inputs, if it has one for these sizes."""
+    """The replay of a routine of `count` inputs, if it has one for these sizes.
+
+    Its last results are the inputs at the positions `owned`, unless it has had to copy one.
+    """
     rehearsal, inputs = Rehearsal(), [Storage(0) for _ in range(count)]
     try:
         try:
             routine(rehearsal, *inputs, *sizes).send(None)
         except StopIteration as stop:
             outputs, shapes = stop.value
+        if list(outputs[len(outputs) - len(owned) :]) != [inputs[at] for at in owned]:
+            return None
+        outputs = outputs[: len(outputs) - len(owned)]
         fresh = {tensor for tensor in rehearsal.allocated if tensor.pool is None}
         are_own = len(fresh.intersection(outputs)) == len(outputs)
         if not rehearsal.submissions or not are_own:
             return None
-        return Replay(backend, rehearsal, inputs, outputs, shapes, dtypes)
+        return Replay(backend, rehearsal, inputs, outputs, shapes, dtypes, owned)
     except (_NeedsTheVm, Error):  # An error is the call's own, which the VM will raise in its turn.
         return None

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...frontends.capture.spec import Spec, spec_of
 from ...queues.memory.allocator import Allocator, DeviceTensor
 from ...queues.pending import Pending
+from ...scheduler.ir.carry import named_outputs
 from ...scheduler.ir.program import Array, Function, Value, signature_symbols
 from .conversion import TINY_BYTES, HostInput, converted, is_usable, read
 from .edge import Keys, Labels, as_strings
@@ -51,14 +52,24 @@ class Signature:
     """What one public function takes and gives."""
 
     def __init__(self, function: Function) -> None:
-        arguments, results = function.body.arguments, function.body.ops[-1].operands
+        arguments = function.body.arguments
         self.name = function.name
         attrs, self._labels = function.attrs, Labels(function.attrs)
         self._keys = Keys(attrs.get("seed")) if attrs.get("random") else None
         self.argument_names: tuple[str, ...] = attrs["inputs"]
         """The inputs, and then the key of a function that draws random numbers."""
         self.input_names = self.argument_names[: None if self._keys is None else -1]
-        self.output_names: tuple[str, ...] = attrs["outputs"]
+        carry, flag = dict(attrs.get("carry", ())), attrs.get("past_flag")
+        self.past_flag = None if flag is None else self.input_names.index(flag)
+        self.optional = frozenset(
+            at for at, name in enumerate(self.input_names) if name in carry or name == flag
+        )
+        """The positions of the inputs that a call may leave out."""
+        self.required_names = tuple(
+            name for at, name in enumerate(self.input_names) if at not in self.optional
+        )
+        outputs = {n: v for n, v in named_outputs(function).items() if n not in carry.values()}
+        self.output_names, results = tuple(outputs), list(outputs.values())
         self.has_labels = bool(self._labels.outputs)
         self.inputs = self._specs(self.input_names, arguments, is_input=True)
         self.outputs = self._specs(self.output_names, results, is_input=False)
@@ -86,19 +97,23 @@ class Signature:
         return inputs if self._keys is None else (*inputs, self._keys.draw())
 
     def _in_order(self, args: Sequence[Any]) -> Sequence[Any]:
-        names = self.input_names
+        names, required = self.input_names, self.required_names
         if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
             given = args[0]
-            if len(given) == len(names) and all(name in given for name in names):
-                return [given[name] for name in names]
-            problems = [f"input {name!r} is missing" for name in names if name not in given]
+            if all(map(given.__contains__, required)) and all(map(self.inputs.__contains__, given)):
+                return [*map(given.get, names)]
+            problems = [f"input {name!r} is missing" for name in required if name not in given]
             problems += [f"there is no input {key!r}" for key in given if key not in names]
             raise InputError(
-                f"{'; '.join(problems)}: expected {list(names)}, but got {list(given)}"
+                f"{'; '.join(problems)}: expected {list(required)}, but got {list(given)}"
             )
-        if len(args) != len(names):
-            raise InputError(f"expected {len(names)} inputs, {list(names)}, but got {len(args)}")
-        return args
+        if len(args) == len(names):
+            return args
+        if len(args) != len(required):
+            raise InputError(
+                f"expected {len(required)} inputs, {list(required)}, but got {len(args)}"
+            )
+        return [*map(dict(zip(required, args, strict=True)).get, names)]
 
     def accept(self, position: int, item: Any, allocator: Allocator) -> Any:
         """An input as the device's own memory, or else as a `HostInput`; either has its shape."""
@@ -156,6 +171,10 @@ class Signature:
                 elif size != (want if want >= 0 else sizes[-1 - want]):
                     raise self._mismatch(position, shape, self._origin(want, sizes, shapes))
         return tuple(sizes)
+
+    def shape_of(self, position: int, sizes: Sequence[int]) -> Shape:
+        """That of an input, with -1 where `measure` has found no size."""
+        return tuple(want if want >= 0 else sizes[-1 - want] for want in self._patterns[position])
 
     def _origin(self, want: int, sizes: list[int], shapes: Sequence[Shape | None]) -> str:
         if want >= 0:

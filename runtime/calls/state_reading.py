@@ -9,7 +9,9 @@ from ...queues.loops.waiting import block_until_settled
 from ...queues.operation import Operation
 from ...queues.timeline.sites import caller_site
 from ...queues.timeline.steps import step
+from ...scheduler.ir.carry import saved_name
 from ...scheduler.ir.program import Array
+from .carried import read
 from .instance import Instance
 from .ordering import PlaceInLine
 
@@ -55,6 +57,9 @@ class _Reading(Operation):
             like = instance.initial[name]
             value = instance.backend.allocator.download(memory, like.shape, like.dtype)
             self.result[name] = np.array(value)
+        if (carried := instance.carried) is not None:
+            for number, pair in enumerate(zip(carried.memories, carried.layouts, strict=True)):
+                self.result[saved_name(number)] = read(instance.backend.allocator, *pair)
         return True
 
     def wind_down(self) -> bool:

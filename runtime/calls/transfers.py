@@ -12,6 +12,7 @@ from ...queues.operation import DeviceLedger
 from ...queues.ops.execution import Executor, InlineExecutor
 from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
 from ...scheduler.ir.program import Array
+from .carried import Move
 from .conversion import HostInput, convert_into, is_usable, room_for
 
 AT_ONCE_BYTES = 256 << 10
@@ -41,8 +42,10 @@ def _once(action: Callable[[], object]) -> Dispatch:
     return Dispatch("", 1, lambda index: action())
 
 
-def copy_inputs(ledger: DeviceLedger, inputs: list[Any], nbytes: int) -> Executor:
-    """Replaces each `HostInput` in `inputs` by memory on the device."""
+def copy_inputs(
+    ledger: DeviceLedger, inputs: list[Any], moves: Sequence[Move], nbytes: int
+) -> Executor:
+    """Replaces each `HostInput` in `inputs` by memory on the device, and then makes `moves`."""
     allocator = ledger.budget.allocator
 
     def waves() -> Waves:
@@ -56,6 +59,8 @@ def copy_inputs(ledger: DeviceLedger, inputs: list[Any], nbytes: int) -> Executo
                     convert = partial(_convert_chunk, item.name, array, target, chunks)
                     yield [Dispatch("", len(chunks), convert)]
                 yield [_once(partial(_upload, allocator, target, inputs, position))]
+        for move in moves:
+            yield from move.waves(allocator, inputs)
 
     return _executor(ledger, waves(), nbytes)
 

@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ...cache import Shelf, digest, source_digest
 from ...errors import CompileError
+from ...frontends.carry import Wanted, with_carry
 from ...progress import report
 from ...scheduler.compile import Lowering, Options, schedule
 from ...scheduler.ir.program import BYTE, Array, Program
@@ -29,16 +30,17 @@ _SMALL_BYTES = 4096
 
 
 def read_and_schedule(
-    contents: Contents, options: Options, lowering: Lowering
+    contents: Contents, options: Options, lowering: Lowering, carry: Wanted = ()
 ) -> tuple[Program, Program]:
     """The program of a file, and its scheduled form."""
     compiler = source_digest("frontends", "scheduler", "kernels", "runtime/tlm", "runtime/saving")
-    key = digest(contents.checksum, options, lowering.name, compiler, np.__version__, sys.version)
+    versions = compiler, np.__version__, sys.version
+    key = digest(contents.checksum, options, carry, lowering.name, *versions)
     shelf = Shelf("schedules", MAX_CACHED_BYTES)
     if (programs := _cached(shelf, key, contents)) is not None:
         return programs
     report("scheduling")
-    source = read_program(contents)
+    source = with_carry(read_program(contents), carry)
     programs = source, schedule(source, options, lowering)
     if compiler is not None:
         with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:

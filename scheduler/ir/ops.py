@@ -210,6 +210,30 @@ def _concat(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     return TensorType((*before, dims.total(each.shape[axis] for each in types), *after), dtype)
 
 
+def _cache_write(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """For each item of a batch: its first `starts` rows of a cache, the new rows, and zeros.
+
+    The result is as long as the cache, or as `total` if that is more.
+    """
+    past, rows, starts = types
+    axis, shape = attrs["axis"], list(_concat([past, rows], attrs, declared).shape)
+    check(axis > 0 and starts == TensorType(past.shape[:1], INDEX), "needs a start for each item")
+    check(is_dim(attrs["total"]), "needs a size, `total`")
+    shape[axis] = dims.maximum(attrs["total"], past.shape[axis])
+    return TensorType(tuple(shape), past.dtype)
+
+
+def _run_cache_write(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Array:
+    written = np.zeros(_shape(result), result.dtype)
+    cache, past, rows = (np.moveaxis(each, attrs["axis"], 1) for each in (written, *arrays[:2]))
+    for item, start in enumerate(arrays[2].tolist()):
+        kept = past[item, : max(start, 0)]
+        cache[item, : len(kept)] = kept
+        places, room = start + np.arange(rows.shape[1]), np.empty(cache.shape[1], BOOL)
+        cache[item][positions(room, [places], {"axes": (-1,)})] = rows[item]
+    return written
+
+
 def check_indexing(table: TensorType, part: TensorType, indices: Types, attrs: Attrs) -> None:
     """Each axis of `table` follows an axis of `part`, or (for -1) the next index operand."""
     check(table.dtype == part.dtype, "changes the dtype")
@@ -436,6 +460,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
     "slice": TensorOp(_slice, lambda a, at, r: window(a[0], r.shape, at), _BOX, Trait.VIEW),
     "unfold": TensorOp(_unfold, _run_unfold, ("axis", "step", "dilation"), Trait.VIEW),
     "concat": TensorOp(_concat, lambda a, at, r: np.concatenate(a, at["axis"]), ("axis",)),
+    "cache.write": TensorOp(_cache_write, _run_cache_write, ("axis", "total")),
     "gather": TensorOp(_gather, lambda a, at, r: a[0][positions(a[0], a[1:], at)], ("axes",)),
     "update": TensorOp(_update, _run_update, _BOX, Trait.IN_PLACE),
     "scatter": TensorOp(

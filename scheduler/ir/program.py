@@ -169,6 +169,12 @@ class Program:
     def of_kind(self, *kinds: str) -> list[Function]:
         return [function for function in self.functions.values() if function.kind in kinds]
 
+    @property
+    def default_function(self) -> Function:
+        """The one that `module.inputs` describes."""
+        main = self.functions.get("main")
+        return main if main is not None and main.kind == "public" else self.of_kind("public")[0]
+
     def routines(self) -> list[Function]:
         """The functions that the VM runs."""
         return self.of_kind("public", "private")

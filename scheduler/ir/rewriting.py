@@ -24,6 +24,9 @@ class Rewriter:
         dtype = operands[0].dtype if operands else attrs["value"].dtype
         types = [operand.tensor for operand in operands]
         type = TENSOR_OPS[name].rule(types, attrs, TensorType(tuple(shape), dtype))
+        return self.add(name, operands, type, **attrs)
+
+    def add(self, name: str, operands: Sequence[Value], type: TensorType, /, **attrs: Any) -> Value:
         self._ops.append(Op(name, operands, [type], attrs, location=self._location))
         return self._ops[-1].result
 

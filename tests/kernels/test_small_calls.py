@@ -7,7 +7,7 @@ import pytest
 
 import timelane as tl
 from support.oracle import agree, assert_close, floats
-from timelane.runtime.calls.entry import MAX_PLANS
+from timelane.runtime.calls.planner import MAX_PLANS
 
 ROWS = tl.Spec(("n", 8), "float32")
 WEIGHT = floats(8, 8)
@@ -17,16 +17,13 @@ def two_layers(x):
     return np.tanh(x @ WEIGHT) @ WEIGHT
 
 
-def plans_of(module):
-    return module.loaded.compiled.entries["main"].plans
-
-
 def test_a_plan_serves_other_arrays_and_leaves_old_results_alone(cpu):
     module = tl.compile(two_layers, ROWS, device=cpu)
     inputs = [floats(3, 8, seed=seed) for seed in range(4)]
     for x, result in zip(inputs, list(map(module, inputs)), strict=True):
         assert_close(result, two_layers(x))
-    assert [plan.is_small for plan in set(plans_of(module).values())] == [True]
+    plans = {module.loaded.entry(None).bind([x])[1] for x in inputs}
+    assert [plan.is_small for plan in plans] == [True]
 
 
 def test_a_plan_is_not_used_for_another_layout_or_dtype(cpu):
@@ -64,7 +61,8 @@ def test_plans_are_bounded_and_shared_by_threads(cpu):
     with ThreadPoolExecutor(4) as threads:
         for x, result in zip(inputs, threads.map(module, inputs), strict=True):
             assert_close(result, two_layers(x))
-    assert len(plans_of(module)) <= 2 * MAX_PLANS + 8
+    entry = module.loaded.entry(None)
+    assert entry.plan.cache_info().currsize == MAX_PLANS and len(entry._usable) <= MAX_PLANS + 4
 
 
 def test_work_too_large_to_count_is_refused(cpu):

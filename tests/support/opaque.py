@@ -34,6 +34,8 @@ class OpaqueAllocator:
     def allocate_block(self, nbytes):
         return DeviceMemory(nbytes)
 
+    reserve = allocate_block
+
     def upload(self, array):
         assert array.flags.c_contiguous
         self.write(memory := DeviceMemory(array.nbytes), 0, array.reshape(-1).view(np.uint8))

@@ -7,7 +7,7 @@ raises the highest score, the sums are scaled down to match.
 import numpy as np
 
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.dims import Dim, Shape
 from ....scheduler.ir.indexing import Index, delinearize, find
 from ....scheduler.ir.program import Function
 from ...codegen.assembly import Register
@@ -17,7 +17,7 @@ from ...codegen.launch_args import SCRATCH_BYTES
 from ...codegen.reductions import across
 from ...codegen.target import Target
 from ..passes.plan import Plan
-from ..passes.products import KEY_BLOCK, MAX_ROWS, MAX_VALUE_COLUMNS
+from ..passes.products import KEY_BLOCK, MAX_ROWS, MAX_VALUE_COLUMNS, attention_axes
 from .batched import Product, list_rows
 from .kernel import Kernel, Range, give_row
 from .scratch import ROWS, RUN_WORDS, SUMS
@@ -47,22 +47,28 @@ class Attention(Kernel):
         return self.op.result.shape[-1]
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
-        *batch, queries, _ = self.op.result.shape
+        batch, queries = attention_axes(self.body, self.op)
         count = dims.product(batch)
-        matrices, rows = self.blocks(elements, unit, count, queries)
+        matrices, rows = self.blocks(elements, unit, count, dims.product(queries))
         with elements.loop(*matrices, count) as matrix:
-            self._attend(elements, delinearize(matrix, batch), rows)
+            self._attend(elements, delinearize(matrix, batch), queries, rows)
 
-    def _attend(self, elements: Elements, batch: Index, rows: Range) -> None:
+    def _attend(self, elements: Elements, outer: Index, axes: Shape, rows: Range) -> None:
+        """`rows` count the queries along `axes`, which all have the same keys and values."""
         code, scratch, (scores, values) = self.code, self.scratch, self.op.operands
         for_keys, for_values = self.strips(self.executable, self.target)
-        product, (queries, keys) = find(self.body, "matmul"), scores.shape[-2:]
+        product, queries, keys = find(self.body, "matmul"), dims.product(axes), scores.shape[-1]
+        batch = (*outer, *[0] * (len(axes) - 1))
+
+        def query(row: Dim) -> Index:
+            return (*outer, *delinearize(row, axes))
+
         zero, columns = code.constant(0), elements.number(values.shape[-1])
         height, pitch = rows[1] - rows[0], self._result_pitch()
         query_rows, score_rows = scratch + ROWS, (scratch + ROWS).word(RUN_WORDS)
         if product is not None:
             left = product.operands[0]
-            list_rows(query_rows, rows, elements, lambda r: elements.address(left, (*batch, r, 0)))
+            list_rows(query_rows, rows, elements, lambda r: elements.address(left, (*query(r), 0)))
         with code.loop(0, height) as slot:
             score_rows[slot] = scratch + _SCORES + slot * _SCORE_PITCH
             # Not -inf, so that a block in which every key is masked has powers of 0.
@@ -78,7 +84,7 @@ class Attention(Kernel):
                     elements, (zero, elements.number(right.shape[-2])), block, resume=0
                 )
             with elements.loop(*rows, queries) as row:
-                self._soften(elements, (*batch, row), elements.number(row) - rows[0], block)
+                self._soften(elements, query(row), elements.number(row) - rows[0], block)
             Product(values, batch, for_values, score_rows, height, scratch + _RESULTS, pitch).write(
                 elements, block, (zero, columns), resume=first
             )
@@ -91,7 +97,7 @@ class Attention(Kernel):
                 empty |= ~(total > 0.0)
             self._scale(slot, total.like(1) / total, empty)
             self.write_epilogue(
-                elements, (*batch, row), zero, columns, scratch + _RESULTS + slot * pitch
+                elements, query(row), zero, columns, scratch + _RESULTS + slot * pitch
             )
 
     def _result_pitch(self) -> int:

@@ -10,6 +10,7 @@ from .narrow import narrow_matmuls
 from .ordering import limit_argsorts, select_extremes
 from .pack import pack_weights
 from .reductions import split_reductions
+from .shared_keys import share_keys
 from .vectors import sum_vector_products
 
 CPU_LOWERING = Lowering(
@@ -19,6 +20,7 @@ CPU_LOWERING = Lowering(
         Pass("convolutions", "flow", lower_convolutions),
         Pass("narrow", "flow", narrow_matmuls, optimises=True),
         Pass("attention", "flow", form_attention, optimises=True),
+        Pass("share-keys", "flow", share_keys, optimises=True),
         Pass("vector-products", "flow", sum_vector_products, optimises=True),
     ),
     prepare=(

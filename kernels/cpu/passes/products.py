@@ -4,8 +4,8 @@ import math
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import find
+from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
+from ....scheduler.ir.indexing import find, stride_of
 from ....scheduler.ir.program import Block, Op
 from ....scheduler.ir.windows import windows_of
 from .loops import cost_of
@@ -143,8 +143,19 @@ def plan_batched(body: Block, op: Op) -> Plan:
     )
 
 
+def attention_axes(body: Block, op: Op) -> tuple[Shape, Shape]:
+    """The axes that count sets of keys and values, and those that count the queries of a set."""
+    *batch, queries, _ = op.result.shape
+    product = find(body, "matmul")
+    shared = [op.operands[1], *(() if product is None else product.operands[1:])]
+    if batch and all(len(v.shape) == 2 or stride_of(v, len(batch) - 1) == 0 for v in shared):
+        return tuple(batch[:-1]), (batch[-1], queries)
+    return tuple(batch), (queries,)
+
+
 def plan_attention(body: Block, op: Op) -> Plan:
-    *batch, queries, keys = op.operands[0].shape
+    (batch, rows), keys = attention_axes(body, op), op.operands[0].shape[-1]
+    queries = dims.product(rows)
     product, columns = find(body, "matmul"), op.result.shape[-1]
     depth = 0 if product is None else product.operands[0].shape[-1]
     row_work = keys * (2 * depth + 2 * columns + 64) + columns * cost_of(body)

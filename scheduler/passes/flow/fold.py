@@ -17,6 +17,7 @@ from ...ir.program import (
     INDEX,
     Array,
     Block,
+    Function,
     Op,
     Program,
     TensorType,
@@ -34,7 +35,11 @@ MAX_PRODUCTS = 1 << 34
 
 def fold(program: Program) -> None:
     for function in program.routines():
-        _Folder().block(function.body)
+        fold_function(function)
+
+
+def fold_function(function: Function) -> None:
+    _Folder().block(function.body)
 
 
 def scalar_of(value: Value) -> Array | None:

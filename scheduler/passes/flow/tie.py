@@ -15,7 +15,8 @@ def insert_copies(program: Program) -> None:
         ops = list(walk(function.body))
         replaced = {op.attrs["name"] for op in ops if op.name == "global.store"}
         state = (op for op in ops if op.name == "global.load" and op.attrs["name"] in replaced)
-        _visit(function.body, {op.results[0] for op in state})
+        caches = (function.body.arguments[slot] for slot in function.attrs.get("owned", ()))
+        _visit(function.body, {*(op.results[0] for op in state), *caches})
 
 
 def _consumed(op: Op) -> list[int]:

@@ -35,10 +35,11 @@ def scaled_scores(node: Node, query: Any, key: Any) -> Any:
     return (query @ key.mT) * (node["scale"] or query.shape[-1] ** -0.5)
 
 
-def fitted_cache(past: Any, new: Any) -> Any:
+def fitted_cache(past: Any, new: Any, length: Any = None) -> Any:
     """`past`, which must be like `new` in all but its length. Models leave its width open."""
     batch, heads, _, width = new.value.shape
-    return Tracer(conform(past.value, (batch, heads, past.value.shape[2], width), "the cache"))
+    length = past.value.shape[2] if length is None else length
+    return Tracer(conform(past.value, (batch, heads, length, width), "the cache"))
 
 
 def _appended(past: Any, new: Any) -> Any:

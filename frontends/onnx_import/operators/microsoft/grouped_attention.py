@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from .....scheduler.ir import dims
+from ....capture.builder import emit
 from ....capture.shaping import conform
-from ....capture.tracer import Tracer, as_dim, as_size
+from ....capture.tracer import Tracer, as_dim
 from ....numpy_api.arranging import full
 from ...contrib import contrib
 from ...node import Node, NoLowering, count_up
 from ..reductions import highest, softmax_over
 from ..shapes import pad_axis
-from .attention import fitted_cache, join_heads, rotated, scaled_scores, split_heads
+from .attention import fitted_cache, rotated, scaled_scores, split_heads
 from .norms import rms_normalized
 
 
@@ -77,9 +77,11 @@ def group_query_attention(
         at = places if positions is None else positions
         cos, sin = cos[at][:, None], sin[at][:, None]
         query, key = (rotated(x, cos, sin, node["rotary_interleaved"]) for x in (query, key))
-    room = dims.maximum(as_dim(total), 0 if past_key is None else past_key.value.shape[2])
+    if past_key is not None:
+        past_key = fitted_cache(past_key, key)
+        past_value = fitted_cache(past_value, value, past_key.value.shape[2])
     key, value = (
-        _cache(past, new, starts, as_size(room))
+        _cache(past, new, starts[:, 0], total)
         for past, new in ((past_key, key), (past_value, value))
     )
     result, scores = _attend(node, query, key, value, bias, sink, places, ends)
@@ -99,16 +101,11 @@ def _to_length(x: Any, axis: int, length: Any) -> Any:
     return pad_axis(x, axis, 0, as_dim(length - x.shape[axis]))
 
 
-def _cache(past: Any, new: Any, starts: Any, room: Any) -> Any:
-    """For each row: its first `starts` entries of `past`, then `new`, then zeros."""
-    batch, groups, length, width = new.shape
-    if past is None:
-        cache: Any = full((batch, groups, room, width), 0, new.dtype)
-    else:
-        kept = _to_length(fitted_cache(past, new), 2, room)
-        cache = np.where((count_up(room) < starts)[:, None, :, None], kept, 0)
-    cache[count_up(batch)[:, None], :, starts + count_up(length)] = new.transpose(0, 2, 1, 3)
-    return cache
+def _cache(past: Any, new: Any, starts: Any, total: Any) -> Any:
+    batch, groups, _, width = new.shape
+    past = full((batch, groups, 0, width), 0, new.dtype) if past is None else past
+    operands = [past.value, new.value, starts.value]
+    return Tracer(emit("cache.write", operands, axis=2, total=as_dim(total)))
 
 
 def _attend(
@@ -142,6 +139,6 @@ def _attend(
         top = np.maximum(highest(masked, -1, keepdims=True), extra)
         powers = np.exp(masked - top)
         weights = powers / (np.sum(powers, -1, keepdims=True) + np.exp(extra - top))
-    result = (weights @ value[:, :, None]).reshape(batch, heads, length, width)
+    result = (weights @ value[:, :, None]).transpose(0, 3, 1, 2, 4)
     shown = weights if node["qk_output"] == 2 else np.where(visible, scores, 0)
-    return join_heads(result), shown.reshape(batch, heads, length, room)
+    return result.reshape(batch, length, heads * width), shown.reshape(batch, heads, length, room)
