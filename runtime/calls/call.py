@@ -211,7 +211,7 @@ class Call(Operation):
                 transaction.commit()
             else:
                 transaction.roll_back()
-            if self.task_loop is None:  # Only a task can still be cancelled.
+            if self.task_loop is None or self.error is not None:  # Else it may be revoked.
                 self.transaction = None
         if self._place is not None:
             self._place.leave()
@@ -255,8 +255,8 @@ class Call(Operation):
 
     def hand_over(self) -> list[Array]:
         """The outputs themselves, for a caller who is the only one to have the call."""
-        self.transaction = None
         self.check()
+        self.transaction = None
         download = self.ledger.budget.allocator.download
         return [*map(download, *self.result, self.signature.output_dtypes)]
 

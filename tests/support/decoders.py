@@ -130,7 +130,8 @@ def grouped():
     size = Gather(sizes, second)
     total = Cast<to = {TensorProto.INT32}>(size)
     joined, present_key, present_value = com.microsoft.GroupQueryAttention
-        <num_heads = {HEADS}, kv_num_heads = {GROUPS}>(q0, k0, v0, past_key, past_value, ends, total)
+        <num_heads = {HEADS}, kv_num_heads = {GROUPS}>
+        (q0, k0, v0, past_key, past_value, ends, total)
     {_LOGITS}"""
     inputs = f'int64["batch", "total"] attention_mask, {cache} past_key, {cache} past_value'
     return _model(inputs, _OUTPUTS, body, _names())

@@ -40,7 +40,7 @@ _APPENDS = ("concat", "cache.write")
 def carry_state(program: Program) -> None:
     namer = Namer(program)
     for function in program.of_kind("public"):
-        if pairs := pairs_of(function):
+        if "carry" in function.attrs and (pairs := pairs_of(function)):
             variants = [_Variant(each, pairs) for each in _by_flag(program, function)]
             found = zip(*(variant.growing_axes() for variant in variants), strict=True)
             axes = [next((axis for axis in each if axis is not None), None) for each in found]

@@ -254,7 +254,8 @@ async def test_a_stream_that_runs_out_of_room_fails_alone(any_kind, make_device)
     async def fill(stream):
         held = 0
         while not isinstance(result := await outcome(stream.invoke(rows(4))), tl.OutOfMemory):
-            assert result == (held := held + 4)
+            held += 4
+            assert result == held
         assert "streams carry" in str(result)
         return held
 
