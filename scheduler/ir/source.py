@@ -21,6 +21,8 @@ from .program import (
 from .verifier import VerifyError
 
 _COMPUTING = ("for", "define")
+_PROMISES = {"owned", "variables", "without_past"}
+"""What the pass `carry` says of a function. The first would let it write to its caller's input."""
 _GLOBAL = ("global.load", "global.store")
 
 
@@ -49,6 +51,7 @@ def _check_names(names: list[Symbol]) -> None:
 
 def _check_head(function: Function) -> None:
     check(function.kind in ("public", "private"), "has been scheduled already")
+    check(_PROMISES.isdisjoint(function.attrs), "has an attribute that only the scheduler may set")
     _check_names(signature_symbols(function))
     sides = {"inputs": function.body.arguments, "outputs": function.body.ops[-1].operands}
     for key, values in sides.items():
