@@ -7,6 +7,7 @@ import onnx
 
 from ...errors import CompileError, InputError, OutOfMemory
 from ...scheduler.ir.program import Program
+from ...scheduler.passes.flow.prune import remove_dead
 from ..capture.builder import Capture, refuse
 from ..capture.functions import capture_function
 from ..capture.tracer import Tracer
@@ -62,6 +63,8 @@ def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
         if isinstance(error, OutOfMemory):
             raise
         raise OutOfMemory("there is not enough memory to import the model") from error
+    # A weight that was given a narrower form is not to be saved in the other as well.
+    remove_dead(capture.program.functions["main"].body)
     notes = {
         "metadata": tuple((each.key, each.value) for each in model.metadata_props),
         "text_inputs": inputs.texts,

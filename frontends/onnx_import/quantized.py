@@ -125,5 +125,6 @@ def byte_operands(x: Any, weight: Any, axis: int) -> tuple[Levels, Levels] | Non
     if not (isinstance(x, Dequantized) and isinstance(weight, Dequantized)):
         return None
     fits = x.source.axis is None and weight.source.axis in (None, axis)
+    fits = fits and not weight.source.block
     constant = known(weight.source.levels) is not None
     return (x.source, weight.source) if fits and constant else None

@@ -29,7 +29,7 @@ class Rounded(Tracer):
 
     def __init__(self, wide: Any, by_cast: bool = False) -> None:
         super().__init__(wide.astype(np.float16).value)
-        self.wide = Tracer(wide.astype(np.float32).value)
+        self.wide = wide if isinstance(wide, Dequantized) else Tracer(wide.astype(np.float32).value)
         self.by_cast = by_cast
         """Whether the model asked for the rounding, so that casting back must not undo it."""
 
@@ -43,6 +43,8 @@ class Levels:
     zero: Any
     axis: int | None = None
     """None if the whole tensor has one scale."""
+    block: int = 0
+    """If not 0, there is a scale for each run of this many elements along `axis`."""
 
 
 class Dequantized(Tracer):

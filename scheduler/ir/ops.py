@@ -11,12 +11,23 @@ import numpy as np
 from . import dims
 from .dims import Expr, Shape, Symbol
 from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
-from .program import BOOL, INDEX, Array, DType, Op, TensorType, map_attrs
+from .encodings import (
+    BITS,
+    BLOCKS,
+    HALVES,
+    RECORD_TAIL,
+    row_block,
+    run_block_matmul,
+    run_quantize_rows,
+    widened,
+)
+from .program import BOOL, BYTE, INDEX, Array, DType, Op, TensorType, map_attrs
 from .windows import run_conv, run_pool
 
 Attrs = Mapping[str, Any]
 Types = Sequence[TensorType]
 Rule = Callable[[Types, Attrs, TensorType], TensorType]
+Reference = Callable[[Sequence[Array], Attrs, TensorType], Any]
 
 MAX_POOL = 1024
 """The most taps in the window of a pool. A reduction serves for larger ones."""
@@ -48,7 +59,7 @@ class Trait(enum.Flag):
     UNDOABLE = enum.auto()
     """It writes state. Its third operand holds the elements that it replaces."""
     ALONG_AXIS = enum.auto()
-    """An element depends on the whole line through it along `axis`."""
+    """An element depends on the whole line through it along `axis`, or else the last axis."""
     CONTRACTION = enum.auto()
     """It combines many elements for each result. A kernel holds one, and what follows pointwise."""
     INTERNAL = enum.auto()
@@ -59,7 +70,7 @@ class Trait(enum.Flag):
 class TensorOp:
     rule: Rule
     """The result's type. Where that is a free choice, the rule checks the declared one."""
-    reference: Callable[[Sequence[Array], Attrs, TensorType], Any]
+    reference: Reference
     """The result, given attributes and a result type whose sizes are numbers."""
     attributes: tuple[str, ...] = ()
     traits: Trait = Trait.NONE
@@ -325,7 +336,7 @@ def _sorted(types: Types, attrs: Attrs, dtype: DType) -> TensorType:
     return TensorType(tuple(shape), dtype)
 
 
-def _run_sort(sort: Callable[..., Array]) -> Callable[[Sequence[Array], Attrs, TensorType], Any]:
+def _run_sort(sort: Callable[..., Array]) -> Reference:
     def run(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
         axis = attrs["axis"]
         ordered = sort(arrays[0], axis, kind="stable")
@@ -340,9 +351,26 @@ _NARROW_PRODUCTS = {("int16", "int16"): 2, ("uint8", "int8"): 4}
 """How many products of each pair of dtypes one instruction sums."""
 
 
+def _as_multiplied(weight: TensorType, attrs: Attrs) -> TensorType:
+    """A packed weight of float32 may be stored in 16 bits."""
+    is_narrow = attrs.get("packed") and weight.dtype in HALVES
+    return TensorType(weight.shape, np.dtype(np.float32)) if is_narrow else weight
+
+
+def _with_wide_weight(run: Reference) -> Reference:
+    def widening(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+        left, weight, *rest = arrays
+        return run(
+            [left, widened(weight) if weight.dtype in HALVES else weight, *rest], attrs, result
+        )
+
+    return widening
+
+
 def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     """int16 by int16, and uint8 by int8, are summed in int32."""
-    left, right = types
+    left, stored = types
+    right = _as_multiplied(stored, attrs)
     together = _NARROW_PRODUCTS.get((left.dtype.name, right.dtype.name))
     check(together or left.dtype == right.dtype, "needs operands of one dtype")
     rows, depth = left.shape[:-1], left.shape[-1]
@@ -361,6 +389,37 @@ def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 def _run_matmul(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
     left, right = (array.astype(result.dtype, copy=False) for array in arrays)
     return left @ right
+
+
+def _record_bytes(depth: int, block: int) -> int:
+    return depth // block * (block + RECORD_TAIL)
+
+
+def _quantize_rows(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    block, depth = attrs["block"], source.shape[-1]
+    check(source.dtype == np.float32 and len(source.shape) > 1, "takes rows of float32")
+    check(type(block) is int and block in map(row_block, BLOCKS), "has a bad `block`")
+    check(isinstance(depth, int) and depth > 0 and depth % block == 0, "needs whole blocks")
+    return TensorType((*source.shape[:-1], _record_bytes(dims.evaluate(depth, {}), block)), BYTE)
+
+
+def _block_matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """Rows, of float32 or quantised, times a matrix in blocks. `encodings` describes both."""
+    left, levels, scales, *zeros = types
+    bits = attrs["bits"]
+    check(type(bits) is int and bits in BITS, "has a bad `bits`")
+    check(all(type(n) is int and n > 0 for n in levels.shape), "needs levels of a fixed shape")
+    columns, blocks, size = (dims.evaluate(n, {}) for n in levels.shape)
+    block = size * 8 // bits
+    check(levels.dtype == BYTE and block in BLOCKS, f"needs blocks of one of the sizes {BLOCKS}")
+    check(_as_multiplied(scales, attrs).dtype == np.float32, "needs scales of float32")
+    check([each.dtype for each in zeros] in ([], [BYTE], [np.float32]), "has bad zeros")
+    check({each.shape for each in (scales, *zeros)} == {(columns, blocks)}, "has mismatched blocks")
+    depth = blocks * block
+    lengths = {np.dtype(np.float32): depth, BYTE: _record_bytes(depth, row_block(block))}
+    check(len(left.shape) > 1 and left.shape[-1] == lengths.get(left.dtype), "has mismatched rows")
+    return TensorType((*left.shape[:-1], columns), np.dtype(np.float32))
 
 
 def _attention(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -392,7 +451,8 @@ def _slide(source: TensorType, lengths: Sequence[Any], attrs: Attrs, declared: T
 
 
 def _conv(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    source, weight = types
+    source, stored = types
+    weight = _as_multiplied(stored, attrs)
     groups, (*lengths, depth, features) = attrs["groups"], weight.shape
     check(source.dtype == weight.dtype, "needs operands of one dtype")
     check(source.dtype.itemsize >= 4, "needs a dtype of at least 32 bits")
@@ -499,9 +559,17 @@ TENSOR_OPS: dict[str, TensorOp] = {
         Trait.ALONG_AXIS,
         ("keep", "descending"),
     ),
-    "matmul": TensorOp(_matmul, _run_matmul, (), Trait.CONTRACTION, ("packed",)),
+    "quantize_rows": TensorOp(_quantize_rows, run_quantize_rows, ("block",), Trait.ALONG_AXIS),
+    "matmul": TensorOp(_matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed",)),
+    "block_matmul": TensorOp(
+        _block_matmul, run_block_matmul, ("bits",), Trait.CONTRACTION, ("packed",)
+    ),
     "conv": TensorOp(
-        _conv, run_conv, (*_SLIDING, "groups"), Trait.CONTRACTION, ("packed", "merged")
+        _conv,
+        _with_wide_weight(run_conv),
+        (*_SLIDING, "groups"),
+        Trait.CONTRACTION,
+        ("packed", "merged"),
     ),
     "pool": TensorOp(_pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION),
     "attention": TensorOp(

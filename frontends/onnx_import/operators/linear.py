@@ -7,20 +7,27 @@ import numpy as np
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
+from ..blocks import can_multiply, from_levels
 from ..convolution import convolve, convolve_transposed
 from ..node import Node, along, operator
 from ..quantized import byte_operands, real_product
+from ..values import Dequantized
 from ..windows import channels_first, channels_last, halves, per_axis, slidings
 from .shapes import pad_axis
 
 
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     """`a @ b`, or `a @ b.T`. If both were bytes and `b` is a weight, the bytes are multiplied."""
-    pair = byte_operands(a, b, 0 if transposed else 1) if b.ndim == 2 else None
-    if pair is None:
-        return a @ (b.T if transposed else b)
-    left, right = pair
-    return real_product(left, replace(right, levels=right.levels.T) if transposed else right)
+    if isinstance(b, Dequantized) and b.ndim == 2:
+        if (pair := byte_operands(a, b, 0 if transposed else 1)) is not None:
+            left, right = pair
+            return real_product(
+                left, replace(right, levels=right.levels.T) if transposed else right
+            )
+        fits = can_multiply(a, *(b.shape[::-1] if transposed else b.shape))
+        if fits and (weight := from_levels(b.source, transposed)) is not None:
+            return weight.product(a)
+    return a @ (b.T if transposed else b)
 
 
 @operator("MatMul")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ...numpy_api.registry import axis_of
 from ..contrib import contrib
 from ..node import Node, dtype_of, operator, widened
 from ..quantized import (
@@ -16,7 +17,7 @@ from ..quantized import (
     saturated,
     spread,
 )
-from ..values import Rounded
+from ..values import Dequantized, Levels, Rounded
 from .linear import conv
 
 
@@ -44,6 +45,10 @@ def dequantize_linear(node: Node, x: Any, scale: Any, zero: Any = None) -> Any:
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     if node.get("block_size"):
         real = blockwise(dequantized, x, axis, node["block_size"], scale, zero)
+        if x.dtype.itemsize == 1 and scale.ndim == x.ndim:
+            real = Dequantized(
+                real, Levels(x, scale, zero, axis_of(axis, x.ndim), node["block_size"])
+            )
     else:
         real = dequantized(x, scale, zero, axis)
     return Rounded(real) if dtype == np.float16 else real.astype(dtype, copy=False)

@@ -10,26 +10,24 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.encodings import HALVES
 from ....scheduler.ir.indexing import Index, delinearize
-from ....scheduler.ir.program import Function
+from ....scheduler.ir.program import BYTE, Function, Op
 from ....scheduler.ir.windows import windows_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES, Argument
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
-from ..passes.products import MAX_BYTE_DEPTH, RESIDENT_BYTES, ROW_TILE
+from ..passes.products import MAX_BYTE_DEPTH, RESIDENT_BYTES, ROW_TILE, weight_shape
+from .encoded import Blocks, ByteBlocks, Halves
 from .kernel import Kernel, Workgroup
-from .scratch import MAX_RUNS, PASSING, ROWS, RUN_WORDS, SUMS
+from .scratch import MAX_RUNS, PASSING, ROWS, RUN_WORDS, STRIP, SUMS
 from .tiles import Multiply, Strip, strip_for
-
-WEIGHT_BLOCK = 128 << 10
-"""The most bytes of a weight in one pass of the tiles. As many again are on their way, and both
-must stay in the second level of the cache."""
-MAX_LINES = 1024
-"""Nor does one pass have more terms than this, which bounds the error of its sums."""
 
 assert 2 * ROW_TILE * 2 * MAX_BYTE_DEPTH <= 2 * PASSING_BYTES
 
@@ -53,7 +51,7 @@ class Packed(Kernel):
     def strips(cls, executable: Function, target: Target) -> list[Strip]:
         op = main_op(executable.body)
         assert op is not None
-        return [strip_for(Plan.of(executable).panel, op.operands[1].dtype, target)]
+        return [_strip_of(op, Plan.of(executable).panel, target)]
 
     @cached_property
     def strip(self) -> Strip:
@@ -61,7 +59,7 @@ class Packed(Kernel):
 
     @cached_property
     def weight_shape(self) -> list[int]:
-        return [dims.evaluate(size, {}) for size in self.op.operands[1].shape]
+        return weight_shape(self.op)
 
     def row_shape(self) -> dims.Shape:
         return self.op.result.shape[:-1]
@@ -124,28 +122,28 @@ class Packed(Kernel):
         code, (*lengths, channels, _) = self.code, self.weight_shape
         taps, size = math.prod(lengths), self.op.result.dtype.itemsize
         lines = channels * self.strip.dtype.itemsize // size
-        most = min(WEIGHT_BLOCK // self.strip.line_bytes, MAX_LINES)
+        most = self.strip.most_lines
         runs = _even(taps, min(most // max(lines, 1), MAX_RUNS), 1)
-        piece, pitch = _even(lines, most, 8), self.plan.block[1] * size
+        piece, pitch = _even(lines, most, self.strip.lines_together), self.plan.block[1] * size
         with code.loop(0, taps, runs) as tap:
             taken = (-tap + taps).min(runs)
             with code.loop(0, taken) as run:
                 self._list_rows(each_launch, tap + run, (self.scratch + ROWS).word(run * RUN_WORDS))
-            if self.strip.dtype != self.op.operands[1].dtype:
+            if self.strip.dtype == np.int16 and self.op.operands[0].dtype == BYTE:
                 self._widen_rows(count, channels)
             with (
                 code.loop(left, right, self.strip.width) as column,
                 code.loop(0, max(lines, 1), piece) as start,
             ):
                 done = tap * lines + start
-                offset = column * (taps * lines) + done * self.strip.width
+                before = column // self.strip.width * (taps * lines) + done
                 self.multiply(
                     Multiply(
                         rows=self.scratch + ROWS,
                         height=count,
-                        skip=(self._first_channel(column) + start) * size,
+                        skip=self.strip.row_bytes(self._first_channel(column) + start),
                         runs=taken,
-                        strip=self.arguments[Argument.PACKED] + offset * size,
+                        strip=self.arguments[Argument.PACKED] + self.strip.nbytes(before),
                         depth=(-start + lines).min(piece),
                         columns=(right - column).min(self.strip.width),
                         sums=self.scratch + SUMS + (column - left) * size,
@@ -158,8 +156,10 @@ class Packed(Kernel):
 
     def multiply(self, operands: Multiply) -> None:
         if not dims.nonnegative(RESIDENT_BYTES - self.op.operands[1].tensor.nbytes):
-            operands = operands._replace(end=self.arguments[Argument.PACKED_END])
-        self.code.call(self.strip.symbol, "i64", *operands)
+            span = self.strip.nbytes(self.code.match(operands.depth)[0] * operands.runs)
+            end = self.arguments[Argument.PACKED_END]
+            operands = operands._replace(stored=operands.strip, span=span, end=end)
+        self.code.call(self.strip.symbol, "i64", *operands._replace(spare=self.scratch + STRIP))
 
     def _first_channel(self, column: Register) -> Register:
         """The first of the channels that a column's group reads."""
@@ -178,7 +178,7 @@ class Packed(Kernel):
     def pixel(self, elements: Elements, row: Index, taps: Index, zeros: Register) -> Register:
         """The address of what one row reads for one tap."""
         source = self.op.operands[0]
-        if self.op.name == "matmul":
+        if self.op.name != "conv":
             return elements.address(source, (*row, 0))
         positions: list[Dim] = []
         inside = self.code.constant(1, "i1")
@@ -197,6 +197,20 @@ class Packed(Kernel):
                 with code.loop(start, stop, step) as k:
                     (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
             listed[slot] = copy
+
+
+def _strip_of(op: Op, panel: int, target: Target) -> Strip:
+    left, weight, *parameters = op.operands
+    if op.name != "block_matmul" and weight.dtype not in HALVES:
+        return strip_for(panel, weight.dtype, target)
+    wide = strip_for(panel, op.result.dtype, target)
+    shape = wide.dtype, wide.vectors, wide.vector_width
+    if op.name != "block_matmul":
+        return Halves(*shape, weight.dtype)
+    (scales, *zeros), bits = (each.dtype for each in parameters), op.attrs["bits"]
+    block = dims.evaluate(weight.shape[-1], {}) * 8 // bits
+    kind = ByteBlocks if left.dtype == BYTE else Blocks
+    return kind(*shape, bits, block, scales, zeros[0] if zeros else None)
 
 
 def _even(total: int, most: int, multiple: int) -> int:

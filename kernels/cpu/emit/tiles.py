@@ -8,7 +8,8 @@ A matmul of narrow integers takes two or four neighbours along k as one 32-bit e
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import astuple, dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Code, Operand, Register, Variable
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
+from .dots import add_pairs, add_quads
 from .scratch import RUN_WORDS
 
 MAX_HEIGHT = 8
@@ -26,9 +28,17 @@ STREAM_DISTANCE = 4096
 """How far ahead a lone tile fetches the strip that it is reading."""
 SPARSE = 4
 """From this many tiles on, each issues this many times fewer prefetches."""
+WEIGHT_BLOCK = 128 << 10
+"""The most bytes of a weight in one pass of the tiles. As many again are on their way, and both
+must stay in the second level of the cache."""
+MAX_LINES = 1024
+"""Nor does one pass have more terms than this, which bounds the error of its sums."""
+
+Count = TypeVar("Count", int, Register)
 
 
-class Strip(NamedTuple):
+@dataclass(frozen=True)
+class Strip:
     """A kind of right operand: lines of so many `vectors`, each of `vector_width` elements."""
 
     dtype: DType
@@ -49,7 +59,61 @@ class Strip(NamedTuple):
 
     @property
     def symbol(self) -> str:
-        return f"multiply_{self.dtype}_{self.vectors}x{self.vector_width}"
+        return "_".join(map(str, ("multiply", type(self).__name__, *astuple(self))))
+
+    @property
+    def imports(self) -> tuple["Strip", ...]:
+        """Those whose `multiply` its own calls."""
+        return ()
+
+    @property
+    def most_lines(self) -> int:
+        """How many lines one call of its `multiply` should take."""
+        return min(WEIGHT_BLOCK // self.line_bytes, MAX_LINES)
+
+    @property
+    def lines_together(self) -> int:
+        """A call starts at a multiple of this many lines."""
+        return 8
+
+    def nbytes(self, lines: Count) -> Count:
+        return lines * self.line_bytes
+
+    def row_bytes(self, lines: Count) -> Count:
+        """How much of a row of the left operand goes with so many lines."""
+        return lines * self.element.itemsize
+
+    def pack(self, *arrays: Array) -> Block:
+        """A weight as strips, each contiguous; the last is padded with zeros."""
+        (weight,) = arrays
+        weight = weight.reshape(math.prod(weight.shape[:-1]), weight.shape[-1])
+        if (count := 4 // self.dtype.itemsize) > 1:
+            neighbours = [weight[n::count] for n in range(count)]
+            weight = np.stack(neighbours, -1, dtype=self.dtype).view(np.int32)[..., 0]
+        (depth, columns), width = weight.shape, self.width
+        strips = -(-columns // width)
+        block = Block(strips * self.nbytes(depth))
+        packed = block.bytes.view(weight.dtype).reshape(strips, depth, width)
+        # In pieces, so that the other threads of a process that is loading a model get the GIL.
+        for first in range(0, strips, 16):
+            part = weight[:, first * width : (first + 16) * width]
+            in_strips(part, width, packed[first : first + 16])
+        return block
+
+    def write(self, target: Target) -> str:
+        """The code of its `multiply`."""
+        return write_multiply(self, target)
+
+
+def in_strips(matrix: Array, width: int, strips: Array | None = None) -> Array:
+    """(lines, columns) as (strips, lines, `width`), padded with zeros."""
+    lines, (whole, rest) = len(matrix), divmod(matrix.shape[1], width)
+    if strips is None:
+        strips = np.empty((whole + (rest > 0), lines, width), matrix.dtype)
+    strips[:whole] = matrix[:, : whole * width].reshape(lines, whole, width).swapaxes(0, 1)
+    strips[whole:] = 0
+    strips[whole:, :, :rest] = matrix[:, whole * width :]
+    return strips
 
 
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
@@ -65,26 +129,6 @@ def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
 def tile_height(kind: Strip, target: Target) -> int:
     rows, vectors = target.tile
     return min(rows * vectors // kind.vectors, MAX_HEIGHT)
-
-
-def pack(weight: Array, kind: Strip) -> Block:
-    """`weight` as strips, each contiguous; the last is padded with zeros."""
-    width = kind.width
-    if (count := 4 // kind.dtype.itemsize) > 1:
-        neighbours = [weight[n::count] for n in range(count)]
-        weight = np.stack(neighbours, -1, dtype=kind.dtype).view(np.int32)[..., 0]
-    depth, columns = weight.shape
-    whole, strips = columns // width, -(-columns // width)
-    block = Block(strips * depth * width * weight.itemsize)
-    packed = block.bytes.view(weight.dtype).reshape(strips, depth, width)
-    # In pieces, so that the other threads of a process that is loading a model get the GIL.
-    for first in range(0, whole, 64):
-        count = min(64, whole - first)
-        part = weight[:, first * width : (first + count) * width]
-        packed[first : first + count] = part.reshape(depth, count, width).swapaxes(0, 1)
-    packed[whole:] = 0
-    packed[whole:, :, : columns - whole * width] = weight[:, whole * width :]
-    return block
 
 
 class Multiply(NamedTuple):
@@ -106,12 +150,16 @@ class Multiply(NamedTuple):
     """The bytes from one row of `sums` to the next."""
     resume: Operand
     """If not 0, the products are added to what is at `sums`."""
+    stored: Operand = 0
+    span: Operand = 0
     end: Operand = 0
     """If not 0, the end of a weight that has to be fetched from memory.
 
-    The tiles then share out the fetching of what follows the strip, so that memory is kept busy all
-    the time, and not only while the first tile runs.
+    The tiles then share out the fetching of what follows the `span` bytes that are `stored` for
+    this call, so that memory is kept busy all the time, and not only while the first tile runs.
     """
+    spare: Operand = 0
+    """Room for a widened copy of the strip, if it is narrow."""
 
 
 def write_multiply(kind: Strip, target: Target) -> str:
@@ -123,7 +171,10 @@ def write_multiply(kind: Strip, target: Target) -> str:
         with code.function("tile{}x{}x{}".format(*shape), 10, inline=False) as parameters:
             _Tile(code, kind, target, *shape).write(*parameters)
     with code.function(kind.symbol, len(Multiply._fields)) as parameters:
-        addresses, count, skip, runs, strip, depth, columns, sums, pitch, resume, end = parameters
+        addresses, count, skip, runs, strip, depth, columns, sums, pitch, resume, *cache = (
+            parameters
+        )
+        stored, span, end, _ = cache
         needed = (columns + (kind.vector_width - 1)) // kind.vector_width
         with code.when(end.equals(0) & needed.equals(full) & (count % height).equals(0)):
             with code.loop(0, count, height) as first:
@@ -135,10 +186,10 @@ def write_multiply(kind: Strip, target: Target) -> str:
         least, extra = count // tiles, count % tiles
         sparse = (tiles >= SPARSE) & needed.equals(full) & (least >= height - 1)
         spacing, cold = sparse.select(SPARSE, 1), end.differs(0)
-        span = cold.select(runs * depth * kind.line_bytes, 0)
-        following = strip + tiles.equals(1).select(span.min(STREAM_DISTANCE), span)
+        following = stored + tiles.equals(1).select(span.min(STREAM_DISTANCE), span)
         following = cold.select(following.min(end - span), strip)
-        share, pace = span // tiles, cold.select(spacing * CACHE_LINE // tiles, 0)
+        read = (runs * depth * kind.line_bytes).max(1)
+        share, pace = span // tiles, spacing * CACHE_LINE * span // (tiles * read)
         with code.loop(0, tiles) as tile:
             first = tile * least + tile.min(extra)
             taken = least + (tile < extra).convert("zext", "i64")
@@ -225,21 +276,5 @@ class _Tile:
             return left.intrinsic("fmuladd", right, total)
         if self._strip.dtype.itemsize >= 4:
             return left * right + total
-        code, vector_width = self._code, self._vector_width
-        if self._strip.dtype == np.int8:
-            assert self._target.quad_product is not None
-            return code.call(
-                self._target.quad_product, "i32", total, left, right, vector_width=vector_width
-            )
-        if (name := self._target.pair_product) is None:
-            low = ((left << 16) >> 16) * ((right << 16) >> 16)
-            return total + low + (left >> 16) * (right >> 16)
-        halves = [
-            code.emit("i16", 2 * vector_width, f"bitcast {each} to <{2 * vector_width} x i16>")
-            for each in (left, right)
-        ]
-        summed = total + code.call(name, "i32", *halves, vector_width=vector_width)
-        # Left alone, LLVM regroups integer sums in a way that runs out of registers.
-        return code.emit(
-            "i32", vector_width, f'call {summed.type} asm sideeffect "", "=v,0"({summed})'
-        )
+        add = add_quads if self._strip.dtype == np.int8 else add_pairs
+        return add(self._target, left, right, total)

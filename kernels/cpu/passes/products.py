@@ -6,7 +6,7 @@ from ....errors import CompileError
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.indexing import find, stride_of
-from ....scheduler.ir.program import Block, Op
+from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from .loops import cost_of
 from .plan import WORKGROUP_WORK, Kind, Plan
@@ -55,16 +55,38 @@ def panel_width(columns: Dim) -> int:
     return min(slowness, key=time)
 
 
+def weight_operands(op: Op) -> list[Value]:
+    """The constants that are packed for a product."""
+    return op.operands[1:] if op.name == "block_matmul" else op.operands[1:2]
+
+
+def weight_shape(op: Op) -> list[int]:
+    """That of the weight which a product's operands stand for."""
+    shape = [dims.evaluate(size, {}) for size in op.operands[1].shape]
+    if op.name != "block_matmul":
+        return shape
+    columns, blocks, size = shape
+    return [blocks * size * 8 // op.attrs["bits"], columns]
+
+
+def plan_quantize(body: Block, op: Op) -> Plan:
+    *rows, depth = op.operands[0].shape
+    row_work = depth * 48
+    together = floordiv(WORKGROUP_WORK, row_work)
+    return Plan.over(
+        Kind.QUANTIZE, (dims.product(rows),), (together,), dims.product(rows) * row_work
+    )
+
+
 def _work(body: Block, op: Op, depth: Dim) -> Dim:
     narrow = op.operands[0].dtype.itemsize < 4
     return op.result.tensor.size * (depth * (1 if narrow else 2) + cost_of(body))
 
 
 def plan_packed(body: Block, op: Op) -> Plan:
-    left, weight = op.operands
-    *taps, channels, columns = (dims.evaluate(size, {}) for size in weight.shape)
-    depth, size = math.prod(taps) * channels, left.dtype.itemsize
-    if size == 1 and depth > MAX_BYTE_DEPTH:
+    *taps, channels, columns = weight_shape(op)
+    depth, size = math.prod(taps) * channels, op.operands[0].dtype.itemsize
+    if op.name == "matmul" and size == 1 and depth > MAX_BYTE_DEPTH:
         raise CompileError(f"{op.location}: a matmul of 8 bits has at most {MAX_BYTE_DEPTH} terms")
     if op.name == "conv" and suits_winograd(op):
         return _plan_winograd(op, depth, columns, _work(body, op, depth))

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from .....scheduler.ir.encodings import BITS, BLOCKS, fields_of
+from .....scheduler.ir.program import Array
 from ....capture.tracer import lift
 from ....numpy_api.registry import axis_of
+from ...blocks import BlockWeight, can_multiply, weights_of
 from ...contrib import WINDOW, contrib
 from ...node import OPERATORS, Node, NoLowering, padded, widened
 from ...quantized import (
@@ -26,6 +29,8 @@ from ..quantization import quantized_conv
 from ..recurrent import lstm
 from ..reductions import softmax
 
+IN_BYTES = 4
+"""The `accuracy_level` at which a model asks for its activations to be rounded to int8."""
 _NORMAL_FLOAT4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
     *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
@@ -52,6 +57,10 @@ def matmul_n_bits(
         result = np.zeros_like(x, shape=(*x.shape[:-1], width))
         return result if bias is None else result + bias
     blocks = -(-depth // block)
+    suits = groups is None and bits in BITS and block in BLOCKS and can_multiply(x, depth, width)
+    if suits and (arrays := weights_of(packed, scales, zeros)) is not None:
+        result = _block_weight(node, blocks, *arrays).product(x, node["accuracy_level"] == IN_BYTES)
+        return result if bias is None else result + bias
     levels = unpacked(packed.reshape(width, blocks * block * bits // 8), bits)
     scales = scales.reshape(width, blocks)
     if zeros is None:
@@ -66,6 +75,18 @@ def matmul_n_bits(
         own = (each[:, groups[:depth]] if each.ndim else each for each in (scales, zeros))
         weight = dequantized(levels[:, :depth], *own)
     return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+def _block_weight(node: Node, blocks: int, packed: Array, scales: Array, zeros: Any) -> BlockWeight:
+    width, bits = node["N"], node["bits"]
+    shape = width, blocks, node["block_size"] * bits // 8
+    if zeros is not None and zeros.dtype == np.uint8:
+        zeros = fields_of(zeros.reshape(width, -1), bits)[:, :blocks]
+    elif zeros is not None:
+        zeros = zeros.reshape(width, blocks)
+    # An array that is left as it is, is saved once even if an embedding shares it.
+    levels = packed if packed.shape == shape else packed.reshape(shape)
+    return BlockWeight(node["K"], bits, levels, scales.reshape(width, blocks), zeros)
 
 
 @contrib("MatMulBnb4", K=int, N=int, block_size=int, quant_type=int, transB=1, training_mode=0)
