@@ -49,6 +49,16 @@ class Target:
         return f"llvm.x86.{name}" if self._has(feature) else None
 
     @property
+    def byte_pair_product(self) -> str | None:
+        """The same for uint8 by int8. Its sums are int16, and saturate."""
+        feature, name = {
+            64: ("avx512bw", "avx512.pmaddubs.w.512"),
+            32: ("avx2", "avx2.pmadd.ub.sw"),
+            16: ("ssse3", "ssse3.pmadd.ub.sw.128"),
+        }[self.vector_bytes]
+        return f"llvm.x86.{name}" if self._has(feature) else None
+
+    @property
     def quad_product(self) -> str | None:
         """The intrinsic, if any, that adds products of four uint8 and four int8 to each int32."""
         usable = self._has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")

@@ -15,9 +15,10 @@ from .chains import Block, Chain, stages_of
 from .kernel import Kernel, Site, Workgroup
 from .loops import Loops, Transpose
 from .packed import Packed
+from .rounding import QuantizeRows
 from .scans import Scan
 from .sorts import Sort
-from .tiles import Strip, write_multiply
+from .tiles import Strip
 from .windows import Windows
 from .winograd import Winograd
 
@@ -31,6 +32,7 @@ KERNELS: dict[Kind, type[Kernel]] = {
     Kind.WINOGRAD: Winograd,
     Kind.WINDOW: Windows,
     Kind.ATTENTION: Attention,
+    Kind.QUANTIZE: QuantizeRows,
     Kind.SCAN: Scan,
     Kind.SORT: Sort,
     Kind.CHAIN: Chain,
@@ -54,9 +56,15 @@ def load_kernel(executable: Function, functions: Functions) -> Library:
     unnamed = (Function("kernel", part.kind, part.body, part.attrs) for part in parts)
     key = "\n".join(map(Printer(locations=False).function, unnamed))
     strips = {strip: None for part in parts for strip in strips_of(part)}
-    imports = [load(s.symbol, functools.partial(write_multiply, s), (s.symbol,)) for s in strips]
+    imports = list(map(_load_multiply, strips))
     write = functools.partial(write_kernel, executable, functions)
     return load(key, write, ("units", "run"), imports)
+
+
+def _load_multiply(strip: Strip) -> Library:
+    return load(
+        strip.symbol, strip.write, (strip.symbol,), list(map(_load_multiply, strip.imports))
+    )
 
 
 def strips_of(executable: Function) -> list[Strip]:

@@ -39,7 +39,7 @@ def _block_of(channels: int) -> int:
 
 def transform_weight(weight: Array) -> Array:
     """The 16 matrices, with their lines in the order in which the kernel reads them."""
-    block, columns = _block_of(len(weight) // 9), weight.shape[1]
+    block, columns = _block_of(weight.shape[-2]), weight.shape[-1]
     taps = weight.reshape(3, 3, -1, block, columns)
     result = np.empty((taps.shape[2], 4, 4, block, columns), np.float32)
 

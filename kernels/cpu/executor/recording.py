@@ -1,6 +1,5 @@
 """Records a command buffer as the tables that the native executor walks."""
 
-import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +15,10 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.program import Array, Function, Op, Program, Value
 from ...codegen.launch_args import MAX_WAVE, Argument, Dispatch, LaunchArgs, Wave
 from ..emit.generate import load_kernel, strips_of
-from ..emit.tiles import Strip, pack
+from ..emit.tiles import Strip
 from ..emit.winograd import transform_weight
 from ..passes.plan import Kind, Plan, main_op
+from ..passes.products import weight_operands
 from ..passes.titles import title_of
 
 WORK_PER_WEIGHT_BYTE = 8
@@ -26,19 +26,19 @@ WORK_PER_WEIGHT_BYTE = 8
 
 
 class Form:
-    """A constant as kernels read it. It keeps its source, whose address is what identifies it."""
+    """A constant as kernels read it. It keeps its sources, whose addresses identify it."""
 
-    def __init__(self, source: Array, strip: Strip | None, winograd: bool) -> None:
+    def __init__(self, sources: Sequence[Array], strip: Strip | None, winograd: bool) -> None:
         if strip is None:
-            form: Array | Block = np.ascontiguousarray(source)
+            form: Array | Block = np.ascontiguousarray(sources[0])
             memory = np.asarray(form)
         else:
-            lines = source.reshape(math.prod(source.shape[:-1]), source.shape[-1])
-            form = pack(transform_weight(lines) if winograd else lines, strip)
+            matrix = transform_weight(*sources) if winograd else sources[0]
+            form = strip.pack(matrix, *sources[1:])
             memory = form.bytes
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
-        self._held = source, form
+        self._held = sources, form
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
@@ -51,12 +51,12 @@ class Weights:
     def __init__(self) -> None:
         self._held: set[Form] = set()
 
-    def form(self, value: Array, strip: Strip | None = None, winograd: bool = False) -> Form:
-        """`value`, contiguous or else packed for a matmul in strips of one kind."""
-        start = value.__array_interface__["data"][0]
-        key = (start, value.shape, value.strides, value.dtype, strip, winograd)
+    def form(self, *arrays: Array, strip: Strip | None = None, winograd: bool = False) -> Form:
+        """One array made contiguous, or else those of a weight packed in strips of one kind."""
+        places = ((a.__array_interface__["data"][0], a.shape, a.strides, a.dtype) for a in arrays)
+        key = (*places, strip, winograd)
         if (form := _forms.get(key)) is None:
-            form = _forms[key] = Form(value, strip, winograd)
+            form = _forms[key] = Form(arrays, strip, winograd)
         self._held.add(form)
         return form
 
@@ -151,7 +151,7 @@ class NativeRecording:
         grain = columns = 1
         if plan.kind in (Kind.PACKED, Kind.WINOGRAD):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
-            if unread := self._pack(executable, operands, arguments):
+            for unread in self._pack(executable, operands, arguments):
                 del operands[unread]
         headers = self._stage_headers(executable, operands) if plan.kind is Kind.BLOCK else []
         for binding in body.arguments:
@@ -177,25 +177,27 @@ class NativeRecording:
 
     def _pack(
         self, executable: Function, operands: dict[Value, Value], words: list[int]
-    ) -> Value | None:
-        """Put the packed weight in `words`. Gives its binding, if only that form is read."""
+    ) -> set[Value]:
+        """Put the packed weight in `words`. Gives the bindings that are read only in that form."""
         body, product = executable.body, main_op(executable.body)
         assert product is not None
-        source, loaded = product.operands
-        assert loaded.op is not None
-        binding = loaded.op.operands[0]
-        constant = place_of(operands[binding])[0].op
-        assert constant is not None
-        weight = constant.attrs["value"]
+        source, arrays, unread = product.operands[0], [], set()
+        for loaded in weight_operands(product):
+            assert loaded.op is not None
+            binding = loaded.op.operands[0]
+            constant = place_of(operands[binding])[0].op
+            assert constant is not None
+            arrays.append(constant.attrs["value"])
+            if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
+                unread.add(binding)
         winograd = Plan.of(executable).kind is Kind.WINOGRAD
-        form = self._weights.form(weight, strips_of(executable)[0], winograd)
+        form = self._weights.form(*arrays, strip=strips_of(executable)[0], winograd=winograd)
         words[Argument.PACKED], words[Argument.PACKED_END] = form.address, form.end
         if product.name == "conv":
             self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
             words[Argument.ZEROS] = zeros.ctypes.data
-        self.fixed_work += weight.nbytes * WORK_PER_WEIGHT_BYTE
-        uses = sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops)
-        return binding if uses == 2 else None
+        self.fixed_work += sum(each.nbytes for each in arrays) * WORK_PER_WEIGHT_BYTE
+        return unread
 
 
 def _compile(words: Sequence[Dim], sizes: Sequence[Dim]) -> Any:

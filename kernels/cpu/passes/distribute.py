@@ -5,13 +5,14 @@ from ....scheduler.ir.program import BYTE, Block, Program, TensorType, Value, wa
 from .loops import plan_loops
 from .ordering import plan_scan, plan_sort
 from .plan import Plan, main_op
-from .products import plan_attention, plan_batched, plan_packed, plan_window
+from .products import plan_attention, plan_batched, plan_packed, plan_quantize, plan_window
 
 _PLANNERS = {
     "matmul": plan_batched,
     "conv": plan_window,
     "pool": plan_window,
     "attention": plan_attention,
+    "quantize_rows": plan_quantize,
     "accumulate": plan_scan,
     "sort": plan_sort,
     "argsort": plan_sort,

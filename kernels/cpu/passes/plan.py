@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     WINDOW = "window"
     """A depthwise convolution, or a pool."""
     ATTENTION = "attention"
+    QUANTIZE = "quantize"
     SCAN = "scan"
     SORT = "sort"
     CHAIN = "chain"

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import find
 from ....scheduler.ir.ops import SOURCES, VIEWS
 from ....scheduler.ir.program import Block, Op, Program, copy_block
 from ....scheduler.ir.windows import windows_of
 from .convolutions import is_depthwise
 from .plan import Kind, Plan, main_op
+from .products import weight_shape
 
 MAX_WORDS = 4
 MAX_NAME = 20
@@ -32,9 +34,14 @@ def title_of(dispatch: Op, program: Program) -> str:
     if op.name in ("conv", "pool"):
         return _sliding(op) + (", by Winograd" if kind is Kind.WINOGRAD else "")
     if op.name == "matmul":
-        narrow = op.operands[1].dtype.itemsize < 4
-        name = f"{op.operands[1].dtype} matmul" if narrow else "matmul"
+        stored = op.operands[1].dtype
+        narrow = "bfloat16" if stored == BFLOAT16 else stored.name
+        name = f"{narrow} matmul" if stored.itemsize < 4 else "matmul"
         return f"{name} {_shape(source)} by {_shape(op.operands[1].shape)}"
+    if op.name == "block_matmul":
+        return f"{op.attrs['bits']}-bit matmul by {_shape(weight_shape(op))}"
+    if op.name == "quantize_rows":
+        return f"rounding to bytes of {_shape(source)}"
     if op.name == "attention":
         return f"attention, scores {_shape(source)}, {op.result.shape[-1]} columns"
     name = f"running {_REDUCTIONS[op.attrs['combine']]}" if op.name == "accumulate" else op.name
