@@ -1,22 +1,37 @@
-"""`pipeline` and `stage`, and the blocks that run them."""
+"""`pipeline`, and the blocks that run one."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
+import os
+import time
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from ...checks import check_priority, check_timeout, whole_number
+from ...checks import whole_number
 from ...errors import InputError
 from ...queues.loops.current import no_loop, running_waker
+from ...queues.loops.lanes import Lanes, ThreadLanes
 from ...queues.loops.wakers import Waker
 from ...queues.timeline.sites import Site, caller_site
-from ..module import Module
-from .run import END, NOT_YET, Receiver, Run
-from .sources import start_reading
-from .stages import FunctionRunner, ModuleRunner, Runner, Stage
-from .waiting import SpareLoop
+from ...queues.timeline.steps import step
+from ..devices import Device, substitute_default
+from .batches import Batcher
+from .checkpoint import Checkpoint
+from .delivery import AsyncResults, Delivery, Results
+from .expansions import Expander
+from .functions import FunctionRunner
+from .meters import Meters
+from .modules import ModuleRunner
+from .options import Batch, Kind, Stage, stage
+from .run import Run
+from .runners import MapRunner
+from .sources import Source
+from .waiting import SpareLoop, join_idle
+from .windows import Window
 
 DEFAULT_WINDOW = 32
 GRACE_SECONDS = 1.0
@@ -24,49 +39,24 @@ GRACE_SECONDS = 1.0
 it may be waiting for something that happens only after the block."""
 
 
-def stage(
-    target: Callable[..., Any],
-    workers: int | None = None,
-    *,
-    function: str | None = None,
-    priority: int = 0,
-    timeout: float | None = None,
-) -> Stage:
-    """A pipeline stage with options.
-
-    `workers` is how many items it has at once: by default one for a function, and the whole window
-    for a module. The other options are those of `Module.invoke`, and only for a module.
-    """
-    if not callable(target):
-        raise InputError(f"a stage is a module or a function, but got {type(target).__name__}")
-    if isinstance(target, Module):
-        target.loaded.entry(function)
-    elif (function, priority, timeout) != (None, 0, None):
-        raise InputError("function=, priority= and timeout= are only for a stage that is a module")
-    return Stage(
-        target,
-        None if workers is None else whole_number("workers", workers, 1),
-        function,
-        check_priority(priority),
-        check_timeout(timeout),
-    )
-
-
 def pipeline(
     source: Iterable[Any] | AsyncIterable[Any],
-    *stages: Stage | Callable[..., Any],
+    *stages: Stage | Batch | Callable[..., Any],
     window: int | None = None,
     ordered: bool = True,
     on_error: Literal["raise", "return"] = "raise",
     with_source: bool = False,
     progress: bool | str = False,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """Send each item of `source` through `stages`, which overlap. Use it in `async with` or `with`.
 
-    A stage is a module, a plain function (run on a thread) or an async function. At most `window`
-    items are between the source and the consumer. Results come in the source's order, or if not
+    A stage is a module, a plain function (run on a thread), an async function, or what `stage`,
+    `flat_map`, `filter` or `batch` gives. At most `window` items are between the source and the
+    consumer, not counting those in batches. Results come in the source's order, or if not
     `ordered`, as they finish. With `on_error="return"`, an error takes the place of its item's
     result. `with_source` gives (source item, result). `progress` shows a bar, and may be its label.
+    The file `checkpoint` records which source items are done, and a later run skips those.
 
     Leaving the block cancels whatever is in flight.
     """
@@ -75,12 +65,43 @@ def pipeline(
         raise InputError(f"the source must be an iterable, but got {type(source).__name__}{hint}")
     if on_error not in ("raise", "return"):
         raise InputError(f"on_error= is 'raise' or 'return', but got {on_error!r}")
-    steps = [each if isinstance(each, Stage) else stage(each) for each in stages]
+    if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
+        raise InputError(f"checkpoint= takes a path, but got {type(checkpoint).__name__}")
+    steps = [each if isinstance(each, Stage | Batch) else stage(each) for each in stages]
     if window is None:
-        window = max(DEFAULT_WINDOW, 2 * sum(step.workers or 1 for step in steps))
-    window = whole_number("window", window, 1)
-    raises = on_error == "raise"
-    return Pipeline(source, steps, window, ordered, raises, with_source, progress, caller_site())
+        window = max(DEFAULT_WINDOW, 2 * _workers(steps))
+    return Pipeline(
+        source,
+        steps,
+        whole_number("window", window, 1),
+        ordered,
+        on_error == "raise",
+        with_source,
+        progress,
+        None if checkpoint is None else Path(checkpoint).absolute(),
+        caller_site(),
+    )
+
+
+def _workers(stages: Iterable[Stage | Batch]) -> int:
+    return sum(each.workers or 1 for each in stages if isinstance(each, Stage))
+
+
+def _window_sizes(stages: list[Stage | Batch], window: int) -> list[int]:
+    """That of the source's window, and of the one after each `flat_map` and `batch`.
+
+    A batch counts as all its members, but there are always enough for the workers and the consumer.
+    """
+    sizes, members = [window], 1
+    for place, each in enumerate(stages):
+        if isinstance(each, Batch):
+            members *= each.size
+            needed = _workers(stages[place + 1 :]) + 1
+            sizes.append(min(max(window // members, needed), window))
+        elif each.kind is Kind.FLAT_MAP:
+            members = 1
+            sizes.append(window)
+    return sizes
 
 
 @dataclass(repr=False, eq=False)
@@ -88,19 +109,20 @@ class Pipeline:
     """What `pipeline` returns. Nothing runs until its block is entered."""
 
     _source: Any
-    _stages: list[Stage]
+    _stages: list[Stage | Batch]
     _window: int
     _ordered: bool
     _raises: bool
     _with_source: bool
     _progress: bool | str
+    _checkpoint: Path | None
     _site: Site
     _run: Run | None = None
     _cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
-    async def __aenter__(self) -> AsyncIterator[Any]:
+    async def __aenter__(self) -> AsyncResults:
         waker = running_waker() or no_loop()
-        return _AsyncResults(self._start(lambda: waker), waker)
+        return AsyncResults(*self._start(lambda: waker), waker)
 
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         import anyio
@@ -109,9 +131,9 @@ class Pipeline:
             if run is not None:
                 await run.idle.wait(run.is_idle, GRACE_SECONDS)
 
-    def __enter__(self) -> Iterator[Any]:
+    def __enter__(self) -> Results:
         loop = SpareLoop()
-        return _BlockingResults(self._start(loop.waker, loop.close))
+        return Results(*self._start(loop.waker, loop.close))
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         with self._leaving(kind) as run:
@@ -124,35 +146,66 @@ class Pipeline:
     def __aiter__(self) -> NoReturn:
         raise InputError("a pipeline runs in a block: `async with tl.pipeline(...) as results:`")
 
-    def _start(self, waker: Callable[[], Waker], close: Callable[[], None] = lambda: None) -> Run:
+    def _start(
+        self, waker: Callable[[], Waker], close_loop: Callable[[], None] = lambda: None
+    ) -> tuple[Run, Delivery]:
         if self._run is not None:
             raise InputError("this pipeline is running already")
-        modules = [step.target for step in self._stages if isinstance(step.target, Module)]
-        budgets = (module.loaded.device.ledger.budget for module in modules)
+        functions = [each for each in self._stages if isinstance(each, Stage)]
+        devices = [each.module.loaded.device for each in functions if each.module is not None]
+        budgets = (device.ledger.budget for device in devices)
         budget = min(budgets, key=lambda each: each.limit, default=None)
-        run = Run(waker, self._window, budget, self._ordered, self._raises, self._with_source)
+        run = Run(waker, _simulated(devices), self._ordered, self._raises, Meters(time.monotonic))
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(close)
-            following: Receiver = run
-            for step in reversed(self._stages):
-                following = runner = self._runner(run, step, following)
-                cleanup.callback(runner.close)
-            run.first = following
+            cleanup.callback(close_loop)
+            checkpoint = None
+            if self._checkpoint is not None:
+                checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages])
+                cleanup.callback(checkpoint.close)
+            windows: list[Window] = []
+            cleanup.callback(_clear, run, windows)
+            delivery = self._connect(run, windows)
+            source = Source(run, windows[0], self._source, self._with_source, budget, checkpoint)
+            windows[0].feeder = source
+            cleanup.callback(step, source.close)
             if self._progress:
-                from .progress import Bar
+                from .display import Display
 
                 label = self._progress if isinstance(self._progress, str) else ""
                 total = len(self._source) if isinstance(self._source, Sized) else None
-                cleanup.enter_context(Bar(label, total, lambda: run.delivered))
-            cleanup.callback(run.stop)
-            start_reading(run, self._source)
+                cleanup.enter_context(Display(label, total, run.meters))
+            if isinstance(self._source, AsyncIterable) or any(each.is_async for each in functions):
+                waker()
+            step(source.start)
             self._run, self._cleanup = run, cleanup.pop_all()
-        return run
+        return run, delivery
 
-    def _runner(self, run: Run, step: Stage, following: Receiver) -> Runner:
-        if isinstance(step.target, Module):
-            return ModuleRunner(run, step, following, self._site)
-        return FunctionRunner(run, step, following)
+    def _connect(self, run: Run, windows: list[Window]) -> Delivery:
+        """Make the windows, each with the stages that its items go through."""
+        for size in _window_sizes(self._stages, self._window):
+            windows.append(Window(run, size, windows[-1] if windows else None))
+        window, *later = windows
+        for each in self._stages:
+            if isinstance(each, Batch) or each.kind is Kind.FLAT_MAP:
+                output = later.pop(0)
+                output.feeder = feeder = (
+                    Batcher(run, window, each, output, self._with_source)
+                    if isinstance(each, Batch)
+                    else Expander(run, window, each, output)
+                )
+                window.receivers.append(feeder)
+                window = output
+            elif each.module is not None:
+                window.receivers.append(ModuleRunner(run, window, each, each.module, self._site))
+            else:
+                window.receivers.append(FunctionRunner(run, window, each))
+        delivery = Delivery(run, window, self._with_source, self._checkpoint is not None)
+        window.receivers.append(delivery)
+        for window in windows:
+            for runner, following in pairwise(window.receivers):
+                assert isinstance(runner, MapRunner)
+                runner.following = following
+        return delivery
 
     @contextlib.contextmanager
     def _leaving(self, kind: type[BaseException] | None) -> Iterator[Run | None]:
@@ -160,40 +213,26 @@ class Pipeline:
         run, self._run = self._run, None
         assert run is not None
         with self._cleanup:
-            run.stop()
+            step(run.stop)
             yield None if kind in (KeyboardInterrupt, GeneratorExit) else run
 
 
-class _AsyncResults:
-    def __init__(self, run: Run, waker: Waker) -> None:
-        self._run, self._waker = run, waker
-
-    def __aiter__(self) -> _AsyncResults:
-        return self
-
-    async def __anext__(self) -> Any:
-        # Before the result is taken, so that a cancellation cannot lose it.
-        run = self._run
-        if run.has_news():
-            await self._waker.checkpoint()
-        while (result := run.take()) is NOT_YET:
-            await run.results.wait(run.has_news)
-        if result is END:
-            raise StopAsyncIteration
-        return result
+def _simulated(devices: list[Device]) -> Lanes | None:
+    """The lanes of the simulator that the pipeline runs under, if there is one."""
+    hosts = (each.ledger.lanes.host for each in (substitute_default.get(), *devices) if each)
+    return next((lanes for lanes in hosts if not isinstance(lanes, ThreadLanes)), None)
 
 
-class _BlockingResults:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+def _clear(run: Run, windows: list[Window]) -> None:
+    """Let go of the items, and of the threads. Those that have no work are gone on return."""
 
-    def __iter__(self) -> _BlockingResults:
-        return self
+    def clear() -> None:
+        run.stop()
+        for window in windows:
+            for receiver in window.receivers:
+                receiver.clear()
 
-    def __next__(self) -> Any:
-        run = self._run
-        while (result := run.take()) is NOT_YET:
-            run.results.block(run.has_news)
-        if result is END:
-            raise StopIteration
-        return result
+    step(clear)
+    threads = step(run.close_lanes)
+    if run.is_idle():
+        join_idle(threads, GRACE_SECONDS)

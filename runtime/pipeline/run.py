@@ -1,32 +1,31 @@
-"""The state of one run of a pipeline. It knows no event loop, and is safe from any thread."""
+"""What all parts of one run of a pipeline share. Like them, it changes only in steps."""
 
 from __future__ import annotations
 
 import contextvars
-import math
 import sys
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+import threading
+from collections.abc import Callable
+from typing import Protocol
 
-from ...errors import Cancelled
-from ...nests import array_bytes, snapshot
-from ...queues.loops.wakers import Outcome, Waker
-from ...queues.memory.budget import Budget
+from ...errors import ExecutionError
+from ...queues.loops.lanes import Lanes, ThreadLanes
+from ...queues.loops.wakers import Waker
 from ...queues.operation import Operation
-from ...queues.timeline.steps import step
-from .items import Item, Line
-from .read_ahead import ReadAhead
-from .waiting import LOCK, Condition
+from .meters import Meters
+from .waiting import Condition
 
 RETRY_SECONDS = 0.005
 """How long a pipeline waits before it asks again of a device that was full."""
 
-END: Any = object()
-NOT_YET: Any = object()
+
+class BrokenStage(ExecutionError):
+    """A stage can do no item at all, so its error ends the run whatever `on_error` says."""
 
 
-class Receiver(Protocol):
-    def offer(self, item: Item) -> None: ...
+class Work(Protocol):
+    def stop(self) -> None:
+        """End as soon as possible, and retire then."""
 
 
 def _portable_context() -> contextvars.Context:
@@ -38,148 +37,64 @@ def _portable_context() -> contextvars.Context:
 
 
 class Run:
-    """Admits items while the window has room, and holds finished ones for the consumer."""
-
-    first: Receiver
-
     def __init__(
         self,
         waker: Callable[[], Waker],
-        window: int,
-        budget: Budget | None,
+        simulated: Lanes | None,
         ordered: bool,
         raises: bool,
-        with_source: bool,
+        meters: Meters,
     ) -> None:
-        """`waker` gives that of the loop on which async code is to run."""
+        """`waker` gives that of the loop on which async code is to run. Its first call may start
+        that loop, so it must come outside any step. `simulated` lanes take the place of threads.
+        """
         self.waker = waker
-        self.window = window
         self.ordered = ordered
+        self.meters = meters
         self.context = _portable_context()
         self.stopped = False
-        self.cutoff = math.inf
-        """The first item whose error will be raised. No work starts on those after it."""
-        self.admitted = self.delivered = 0
+        self.failure: BaseException | None = None
+        """What stopped it, if that was no item's error and the consumer has yet to hear of it."""
         self.calls: dict[Operation, None] = {}
         """Those of modules that have not settled."""
-        self.room, self.results, self.idle = Condition(), Condition(self.calls.copy), Condition()
-        self.work: dict[object, Callable[[], object] | None] = {}
-        """All that is under way, each with what cancels it, if anything can."""
-        self._raises, self._with_source = raises, with_source
-        self._read_ahead = ReadAhead(budget)
-        self._finished = Line(ordered)
-        self._source_ended = False
-        self._source_error: BaseException | None = None
+        self.results, self.idle = Condition(self.calls.copy), Condition()
+        self.work: dict[Work, None] = {}
+        """All that is under way, oldest first."""
+        self.is_simulated = simulated is not None
+        self._simulated, self._raises = simulated, raises
+        self._lanes: list[ThreadLanes] = []
 
-    def may_read(self) -> bool:
-        """Whether the source should go on: to read an item, or to see that it has to stop."""
-        held = self.admitted - self.delivered
-        fits = held < self.window and not (held and self._read_ahead.is_full)
-        return self.stopped or (fits and self.cutoff is math.inf)
+    def lanes(self, width: int, name: str) -> Lanes:
+        """Where plain functions run. The threads are not the device's shared ones, because users
+        count on a generator, or a stage with one worker, staying on one thread.
+        """
+        if self._simulated is not None:
+            return self._simulated
+        self._lanes.append(lanes := ThreadLanes(width, name))
+        return lanes
 
-    def admit(self, value: Any) -> bool:
-        """Take a copy of an item of the source. Returns False if there is no room for that yet."""
-        nbytes = array_bytes(value)
-        with LOCK:
-            if not self._read_ahead.add(nbytes, insist=self.admitted == self.delivered):
-                return False
-        value = snapshot(value) if nbytes else value
-        with LOCK:
-            item = Item(self.admitted, value if self._with_source else None, value, nbytes)
-            self.admitted += 1
-        self.first.offer(item)
-        return True
+    def close_lanes(self) -> list[threading.Thread]:
+        return [thread for lanes in self._lanes for thread in lanes.close()]
 
-    def end_source(self, error: BaseException | None) -> None:
-        with LOCK:
-            self._source_ended, self._source_error = True, error
-            self.results.notify()
+    def is_fatal(self, error: BaseException) -> bool:
+        """Whether an item's error is to be raised, and not returned."""
+        return self._raises or not isinstance(error, Exception) or isinstance(error, BrokenStage)
 
-    def fail(self, item: Item, error: BaseException) -> None:
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            # Raised as it is, it would end the consumer's loop as if all had gone well.
-            cause, error = error, RuntimeError(f"a stage raised {type(error).__name__}")
-            error.__cause__ = cause
-        item.value, item.error = None, error
-        if self._is_raised(error):
-            with LOCK:
-                self.cutoff = min(self.cutoff, item.index)
-
-    def _is_raised(self, error: BaseException) -> bool:
-        return self._raises or not isinstance(error, Exception)
-
-    def offer(self, item: Item) -> None:
-        with LOCK:
-            if not self.stopped:
-                self._finished.add(item)
-                if self._finished.is_ready():
-                    self.results.notify()
-
-    def has_news(self) -> bool:
-        over = self._source_ended and self.delivered == self.admitted
-        return self.stopped or over or self._finished.is_ready()
-
-    def take(self) -> Any:
-        """The next result, `NOT_YET` or `END`. Raising an error stops the run."""
-        with LOCK:
-            if not self.has_news():
-                return NOT_YET
-            if self._finished.is_ready():
-                item = self._finished.take()
-                error = item.error
-                if error is None or not self._is_raised(error):
-                    self.delivered += 1
-                    self._read_ahead.remove(item.nbytes)
-                    self.room.notify()
-                    if self.has_news():
-                        self.results.notify()
-                    result = item.value if error is None else error
-                    return (item.source, result) if self._with_source else result
-            elif self.stopped or self._source_error is None:
-                return END
-            else:
-                error = self._source_error
-        self.stop()
-        raise error
-
-    def spawn(self, key: object, start: Callable[[], Awaitable[Any]], done: Outcome) -> None:
-        """Run `start` as a task that `stop` cancels. `key` must be in `work` already."""
-        waker = self.waker()
-
-        def begin() -> None:
-            if self.stopped or waker.closed:
-                done(None, Cancelled("the pipeline or its event loop has ended"))
-                return
-            cancel = waker.spawn(start, self.context.copy(), done)
-            with LOCK:
-                if key in self.work:
-                    self.work[key] = lambda: step(waker.post, cancel)
-            if self.stopped:
-                cancel()
-
-        step(waker.post, begin)
-
-    def retire(self, key: object) -> None:
-        """Something in `work` has ended."""
-        with LOCK:
-            del self.work[key]
-            if not self.work:
-                self.idle.notify()
+    def retire(self, work: Work) -> None:
+        self.work.pop(work, None)
+        if self.stopped and not self.work:
+            self.idle.notify()
 
     def is_idle(self) -> bool:
         return not self.work
 
-    def stop(self) -> None:
+    def stop(self, failure: BaseException | None = None) -> None:
         """Start nothing more, and cancel what can be."""
-        with LOCK:
-            if self.stopped:
-                return
-            self.stopped = True
-            self._finished.clear()
-            self._read_ahead.close()
-            self.room.notify()
-            self.results.notify()
-            cancels = [cancel for cancel in self.work.values() if cancel is not None]
+        if self.stopped:
+            return
+        self.stopped, self.failure = True, failure
+        self.meters.freeze()
+        self.results.notify()
         # The youngest first, so that none starts in the place of one that has been cancelled.
-        for cancel in reversed(cancels):
-            cancel()
+        for work in reversed(tuple(self.work)):
+            work.stop()

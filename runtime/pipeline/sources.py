@@ -1,66 +1,148 @@
 """Reads the source of a pipeline, as fast as its window allows."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from types import AsyncGeneratorType, GeneratorType
+from __future__ import annotations
+
+from collections.abc import AsyncIterable
+from functools import partial
+from time import monotonic_ns
 from typing import Any
 
-from ...platform import start_thread
-from .run import END, RETRY_SECONDS, Run
-from .waiting import LOCK
+from ...errors import InputError
+from ...nests import array_bytes, snapshot
+from ...queues.memory.budget import Budget
+from ...queues.timeline.steps import after_step, step
+from .checkpoint import Checkpoint
+from .digests import digest
+from .items import Item
+from .read_ahead import ReadAhead
+from .readers import Reader
+from .run import RETRY_SECONDS, Run
+from .windows import Window
+from .work import Delay
+
+LEAST_CHARGED = 4096
+"""A smaller copy costs less to make than to count among a device's memory."""
 
 
-def start_reading(run: Run, source: Any) -> None:
-    """An async source is read by a task, and a plain one by a thread, as it may block."""
-    key = object()
+class _SourceItem(Item):
+    __slots__ = ("position", "digest", "nbytes", "is_copied")
 
-    def done(_: object, error: BaseException | None) -> None:
-        run.end_source(error)
-        run.retire(key)
+    position: int
+    """Its place in the source, where items that are skipped count too."""
+    digest: int
+    nbytes: int
+    """What its copy is charged as."""
+    is_copied: bool
 
-    def read_on_thread() -> None:
-        try:
-            run.context.copy().run(_read, run, iter(source))
-        except BaseException as error:
-            done(None, error)
+
+class Source:
+    """Feeds the first window, and notes which of the source's items are done."""
+
+    def __init__(
+        self,
+        run: Run,
+        window: Window,
+        source: Any,
+        with_source: bool,
+        budget: Budget | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._run, self._window, self._meter = run, window, run.meters.source
+        self._source, self._with_source, self._checkpoint = source, with_source, checkpoint
+        self._read_ahead = ReadAhead(budget)
+        self._position = self._pulled_at = 0
+        self._is_waiting_for_memory = False
+
+    def start(self) -> None:
+        run, source = self._run, self._source
+        lanes, is_async = run.lanes(1, "source"), isinstance(source, AsyncIterable)
+        self._reader = Reader(run, lanes, "source", self, lambda: source, is_async)
+        self._meter.note(1, False)
+        self.pump()
+
+    def close(self) -> None:
+        self._read_ahead.close()
+
+    def pump(self) -> None:
+        window, reader = self._window, self._reader
+        if self._run.stopped:
+            return
+        is_idle = not (reader.is_pulling or window.has_ended or self._is_waiting_for_memory)
+        if is_idle and window.has_room() and not (self._read_ahead.is_full and window.held):
+            self._pulled_at = monotonic_ns()
+            reader.pull()
+        if window.is_held_up is reader.is_pulling:  # It has just paused, or resumed.
+            self._meter.note(reader.is_pulling, not reader.is_pulling)
+            window.note_feeder(not reader.is_pulling)
+
+    def prepare(self, value: Any) -> Any:
+        item = _SourceItem(None, value)
+        item.position, self._position = self._position, self._position + 1
+        if self._checkpoint is not None:
+            item.digest = digest(item.position, value)
+            if self._checkpoint.was_done(item.position, item.digest):
+                return None
+        item.nbytes = array_bytes(value)
+        item.is_copied = not item.nbytes or self._copy(item)
+        return item
+
+    def _copy(self, item: _SourceItem) -> bool:
+        """Outside any step: copy the item's arrays, if the device has room for them."""
+        if item.nbytes < LEAST_CHARGED:
+            item.nbytes = 0
+        elif not step(self._read_ahead.add, item.nbytes, not self._window.held):
+            return False
+        item.value = snapshot(item.value)
+        return True
+
+    def receive(self, item: _SourceItem | None) -> None:
+        if self._run.stopped:
+            return
+        self._is_waiting_for_memory = False
+        if item is None:
+            self._run.meters.skipped += 1
+        elif item.is_copied:
+            if self._with_source:
+                item.source = item.value
+            self._meter.count(self._pulled_at, 1, None)
+            self._window.admit(item)
         else:
-            done(None, None)
+            self._is_waiting_for_memory = True
+            Delay(self._run, RETRY_SECONDS, partial(after_step, partial(self._ask_again, item)))
+        self.pump()
 
-    with LOCK:
-        run.work[key] = None
-    if isinstance(source, AsyncIterable):
-        run.spawn(key, lambda: _read_async(run, aiter(source)), done)
-    else:
-        start_thread("source", read_on_thread)
+    def _ask_again(self, item: _SourceItem) -> None:
+        try:
+            item.is_copied = self._copy(item)
+            step(self.receive, item)
+        except MemoryError as error:
+            step(self.end, error)
 
+    def end(self, error: BaseException | None) -> None:
+        if error is None and self._checkpoint is not None:
+            try:
+                self._checkpoint.check_length(self._position)
+            except InputError as refusal:
+                error = refusal
+        self._meter.errors += error is not None
+        self._window.end(error)
+        self.pump()
 
-def _read(run: Run, iterator: Iterator[Any]) -> None:
-    try:
-        while not run.stopped:
-            if not run.may_read():
-                run.room.block(run.may_read)
-            elif run.stopped or (value := next(iterator, END)) is END:
-                return
-            else:
-                while not run.admit(value):
-                    run.room.block(lambda: run.stopped, RETRY_SECONDS)
-    finally:
-        if isinstance(iterator, GeneratorType):
-            iterator.close()
+    def released(self, item: Item) -> None:
+        assert isinstance(item, _SourceItem)
+        if item.nbytes:
+            self._read_ahead.remove(item.nbytes)
 
+    def done(self, item: Item) -> None:
+        assert isinstance(item, _SourceItem)
+        self._run.meters.done += 1
+        if self._checkpoint is not None:
+            after_step(self._record)
+            self._checkpoint.add(item.position, item.digest)
 
-async def _read_async(run: Run, iterator: AsyncIterator[Any]) -> None:
-    try:
-        while not run.stopped:
-            if not run.may_read():
-                await run.room.wait(run.may_read)
-            elif run.stopped or (value := await anext(iterator, END)) is END:
-                return
-            else:
-                while not run.admit(value):
-                    await run.room.wait(lambda: run.stopped, RETRY_SECONDS)
-    finally:
-        if isinstance(iterator, AsyncGeneratorType):
-            import anyio
-
-            with anyio.CancelScope(shield=True):
-                await iterator.aclose()
+    def _record(self) -> None:
+        assert self._checkpoint is not None
+        try:
+            self._checkpoint.flush()
+        except OSError as error:
+            step(self._run.stop, error)

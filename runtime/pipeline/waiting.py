@@ -1,22 +1,18 @@
 """How the two ends of a pipeline wait, and where async code runs if its user has no loop."""
 
 import asyncio
-import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 from ...platform import start_thread
 from ...queues.loops.current import no_loop, running_waker
+from ...queues.loops.lanes import join_all
 from ...queues.loops.waiting import block_until_settled, until_settled
 from ...queues.loops.wakers import Waker
 from ...queues.timeline.base import Point, Timeline
 from ...queues.timeline.steps import step
-
-LOCK = threading.RLock()
-"""Guards the state of all pipelines. A thread may take a step while it holds this, but never takes
-this in a step. It is one lock because a step in one pipeline can end by moving another on."""
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class _News(Timeline):
@@ -47,26 +43,36 @@ class Condition:
         self._news: _News | None = None
 
     def notify(self) -> None:
-        """Hold the lock."""
+        """Call in a step."""
         if self._news is not None:
-            step(self._news.rise, 1)
+            self._news.rise(1)
             self._news = None
 
     async def wait(self, met: Callable[[], bool], timeout: float | None = None) -> None:
-        if (news := self._unless(met)) is not None:
+        if (news := step(self._unless, met)) is not None:
             await until_settled((((news, 1),),), timeout)
 
     def block(self, met: Callable[[], bool], timeout: float | None = None) -> None:
-        if (news := self._unless(met)) is not None:
+        if (news := step(self._unless, met)) is not None:
             block_until_settled(((news, 1),), timeout, "async with tl.pipeline(...)", expires=True)
 
     def _unless(self, met: Callable[[], bool]) -> _News | None:
-        with LOCK:
-            if met():
-                return None
-            if self._news is None or self._news.value:
-                self._news = _News(self._calls)
-            return self._news
+        if met():
+            return None
+        if self._news is None or self._news.value:
+            self._news = _News(self._calls)
+        return self._news
+
+
+def join_idle(threads: Iterable[threading.Thread], patience: float) -> None:
+    """Wait for lanes that are closed and have no work. Some may not even have begun to run."""
+    deadline = time.monotonic() + patience
+    for thread in threads:
+        while not thread.is_alive() and thread in threading.enumerate():
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0)
+        join_all([thread], deadline - time.monotonic())
 
 
 class SpareLoop:

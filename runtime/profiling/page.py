@@ -1,6 +1,7 @@
 """A report as one web page that needs no other file."""
 
 import json
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any, TextIO
 
@@ -29,6 +30,7 @@ def write_page(report: Report, file: TextIO) -> None:
             for samples in report.memory.values()
         ],
         "dispatches": report.dispatches,
+        "pipelines": [[asdict(row) for row in stats.rows] for stats in report.pipelines],
     }
     before, after = files(__package__).joinpath("page.html").read_text("utf-8").split("TRACE_DATA")
     # With no "<" left, no name can end the script element that holds the data.

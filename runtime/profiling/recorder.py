@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...kernels.cpu.executor.spans import SpanLog
+from ...progress import PipelineMeters
 from ...queues.memory.budget import Budget
 from ...queues.operation import Batch, Observer, Operation
 from ...queues.timeline.base import Point, Timeline
@@ -17,7 +18,7 @@ from ...queues.timeline.sites import Site
 from ..calls.call import Call
 
 MAX_EVENTS = 200_000
-"""Of operations, of pieces of Python work, and of changes in memory, each."""
+"""Of operations, pieces of Python work, items of stages, and changes in memory, each."""
 MAX_ERROR_LENGTH = 300
 
 
@@ -47,6 +48,14 @@ class PythonWork(NamedTuple):
     record: Record | None
 
 
+class StageWork(NamedTuple):
+    pipeline: int
+    stage: str
+    start: int
+    end: int
+    error: str
+
+
 class Recorder(Observer):
     def __init__(self) -> None:
         self.log = SpanLog()
@@ -55,6 +64,9 @@ class Recorder(Observer):
         self.work: list[PythonWork] = []
         self.memory: list[tuple[int, int, int]] = []
         """The moment, the budget's `id`, and its live bytes."""
+        self.stage_work: list[StageWork] = []
+        self.pipelines: dict[PipelineMeters, int] = {}
+        """Each with its number, from 1."""
         self.dropped = 0
         self._known: WeakKeyDictionary[Timeline, Record] = WeakKeyDictionary()
         self._signals: WeakKeyDictionary[Timeline, list[tuple[int, Record]]] = WeakKeyDictionary()
@@ -101,10 +113,7 @@ class Recorder(Observer):
     def settled(self, operation: Operation) -> None:
         if (record := self._known.get(operation)) is not None:
             record.ended = monotonic_ns()
-            if (error := operation.error) is not None:
-                # Not `str(error)`, which may be the user's code.
-                words = error.args[0] if error.args and type(error.args[0]) is str else ""
-                record.error = f"{type(error).__name__}: {words[:MAX_ERROR_LENGTH]}".strip(": ")
+            record.error = _describe(operation.error)
             self._note_signals(operation.signals, record)
 
     def signalled(self, points: Sequence[Point]) -> None:
@@ -134,6 +143,22 @@ class Recorder(Observer):
 
     def memory_changed(self, budget: Budget) -> None:
         self._keep(self.memory, (monotonic_ns(), id(budget), budget.live))
+
+    def stage_worked(
+        self, meters: PipelineMeters, stage: str, start: int, end: int, error: BaseException | None
+    ) -> None:
+        number = self.pipelines.get(meters, len(self.pipelines) + 1)
+        work = StageWork(number, stage, max(start, self.start), end, _describe(error))
+        if self._keep(self.stage_work, work):
+            self.pipelines[meters] = number
+
+
+def _describe(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    # Not `str(error)`, which may be the user's code.
+    words = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return f"{type(error).__name__}: {words[:MAX_ERROR_LENGTH]}".strip(": ")
 
 
 def _value(signal: tuple[int, Record]) -> int:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ...kernels.cpu.executor.spans import Workgroup
 from ...queues.timeline.sites import describe_site
-from .recorder import Record, Recorder
+from ...queues.timeline.steps import step
+from .recorder import Record, Recorder, StageWork
 
 RUNNING, QUEUED, MEMORY, FENCE = PHASES = (
     "running",
@@ -89,6 +90,8 @@ class Report:
                 self._members[record.batch].append(self._number(record))
         self._batches = {batch: number for number, batch in enumerate(sorted(self._members), 1)}
 
+        self.pipelines = [step(meters.read) for meters in recorder.pipelines]
+        self._add_stages(recorder.stage_work)
         self._add_native_lanes(workgroups, [r for r in records if r.group_size and not r.batch])
         self._add_python_lanes(recorder)
         spans = {record: self._span(record) for record in records}
@@ -135,6 +138,26 @@ class Report:
         for row, members in enumerate(rows):
             label = name if name and not row else f"{name or group} {row + 1}"
             self._add_track(group, label, members)
+
+    def _add_stages(self, work: Iterable[StageWork]) -> None:
+        """For each pipeline, a span that holds its totals, and then the items of each stage."""
+        spans: dict[int, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
+        for number, stage, start, end, error in sorted(work, key=lambda each: each.start):
+            span = Span(stage, start, max(end, start + SHORTEST), {"error": error} if error else {})
+            spans[number][stage].append(span)
+        for number, stats in enumerate(self.pipelines, 1):
+            group, stages = f"pipeline {number}", spans[number]
+            start = min(each[0].start for each in stages.values())
+            end = max(span.end for each in stages.values() for span in each)
+            totals: dict[str, str | int] = {
+                row.name: f"{row.items} items, {row.errors} errors, {row.busy:.3f} s busy, "
+                f"{row.starved:.3f} s starved, {row.blocked:.3f} s blocked"
+                for row in stats.rows
+            }
+            whole = Span(f"bottleneck: {stats.bottleneck}", start, end, totals)
+            self._add_track(group, group, [whole])
+            for row in stats.rows:
+                self._add_rows(group, stages[row.name], row.name)
 
     def _add_native_lanes(self, workgroups: Sequence[Workgroup], inline: list[Record]) -> None:
         """Neighbouring workgroups of one run of a dispatch become one span."""

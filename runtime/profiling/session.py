@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import InputError
+from ...progress import PipelineStats, pipeline_observers
 from ...queues.registry import observe_all, stop_observing_all
 from ...queues.timeline.counter import signal_observers
 from ...queues.timeline.steps import step
@@ -19,10 +20,13 @@ from .report import DispatchTime, Report
 
 
 class Trace:
-    """What `trace` gives. After its block, `dispatches` lists them, the slowest first."""
+    """What `trace` gives. After its block, `dispatches` lists them, the slowest first, and
+    `pipelines` has the stats of each pipeline that ran.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.dispatches: list[DispatchTime] = []
+        self.pipelines: list[PipelineStats] = []
         self._path = path
 
     def __enter__(self) -> Self:
@@ -42,7 +46,7 @@ class Trace:
         step(_detach, recorder)
         end = time.monotonic_ns()
         report = Report(recorder, recorder.log.close(), end)
-        self.dispatches = report.dispatches
+        self.dispatches, self.pipelines = report.dispatches, report.pipelines
         if self._path is not None and self._process == os.getpid():
             write = write_page if self._path.suffix.lower() == ".html" else write_perfetto
             with self._path.open("w", encoding="utf-8") as file:
@@ -51,7 +55,7 @@ class Trace:
 
 def _attach(recorder: Recorder) -> None:
     observe_all(recorder)
-    signal_observers[recorder.signalled] = None
+    signal_observers[recorder.signalled] = pipeline_observers[recorder] = None
     for backend in backends:
         recorder.compiled(backend.dispatch_names())
 
@@ -59,6 +63,7 @@ def _attach(recorder: Recorder) -> None:
 def _detach(recorder: Recorder) -> None:
     stop_observing_all(recorder)
     signal_observers.pop(recorder.signalled, None)
+    pipeline_observers.pop(recorder, None)
 
 
 def trace(path: str | os.PathLike[str] | None) -> Trace:

@@ -25,12 +25,15 @@ from .queues.queue import Queue
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
-from .runtime.pipeline.interface import pipeline, stage
+from .runtime.pipeline.interface import pipeline
+from .runtime.pipeline.options import batch, flat_map, stage
+from .runtime.pipeline.options import filter as filter
 from .runtime.profiling.session import trace
 from .runtime.saving.old_pickles import register_old_names as _register_old_names
 
 __version__ = "0.2.0"
 
+# Not `filter`: `from timelane import *` would hide Python's own.
 __all__ = [
     "Buffer",
     "Cancelled",
@@ -53,8 +56,10 @@ __all__ = [
     "State",
     "arange",
     "asarray",
+    "batch",
     "compile",
     "cond",
+    "flat_map",
     "full",
     "host_call",
     "load",
