@@ -19,7 +19,8 @@ from ..calls.signature import Signature
 from ..devices import Device, substitute_default
 from ..loading import compile
 from ..module import Module
-from ..pipeline.interface import pipeline, stage
+from ..pipeline.interface import pipeline
+from ..pipeline.options import stage
 
 try:
     # Typed as Any, so that type checks come out the same whether or not Ray is installed.

@@ -23,6 +23,8 @@ def array_bytes(value: Any, depth: int = MAX_DEPTH) -> int:
     """How much `snapshot` would copy."""
     if isinstance(value, np.ndarray):
         return value.nbytes
+    if not isinstance(value, _HOLDERS):
+        return 0
     return sum(array_bytes(part, depth - 1) for part in _parts(value, depth))
 
 
@@ -30,6 +32,8 @@ def snapshot(value: Any, depth: int = MAX_DEPTH) -> Any:
     """`value` with its arrays copied. What holds no array stays the same object."""
     if isinstance(value, np.ndarray):
         return value.copy()
+    if not isinstance(value, _HOLDERS):
+        return value
     parts = _parts(value, depth)
     copies = tuple(snapshot(part, depth - 1) for part in parts)
     unchanged = all(new is old for new, old in zip(copies, parts, strict=True))
