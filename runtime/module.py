@@ -79,12 +79,12 @@ class Module:
         does `timeout`, which counts time spent queueing. A higher `priority` goes first. With
         `named`, the result is a dict, however many outputs there are.
         """
-        waker = running_waker() or no_loop()
-        entry = self.loaded.entry(function)
+        waker, loaded = running_waker() or no_loop(), self.loaded
+        entry = loaded.entry(function)
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()
-        call = begin(self.loaded.instance, entry, inputs, waker, wait, signal, priority, timeout)
-        if isinstance(call, Call):
+        call = begin(loaded.instance, entry, inputs, waker, wait, signal, priority, timeout)
+        if type(call) is not tuple:
             call.site, call.task_loop = awaiting_site(waker), waker
             outputs = await run_to_end(call, signal, waker)
         else:
