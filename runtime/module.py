@@ -79,7 +79,7 @@ class Module:
         does `timeout`, which counts time spent queueing. A higher `priority` goes first. With
         `named`, the result is a dict, however many outputs there are.
         """
-        waker, loaded = running_waker() or no_loop(), self.loaded
+        waker, loaded = running_waker() or no_loop(), self.loaded if stand_ins else self._loaded
         entry = loaded.entry(function)
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()

@@ -61,14 +61,14 @@ def begin(
 
 def _run(instance: Instance, entry: Entry, plan: Plan, inputs: Sequence[Memory]) -> Finished | None:
     ledger = instance.ledger
-    if ledger.observers or not ledger.budget.lend(plan.claim):
+    if ledger.observers or instance.drained is not None or not ledger.budget.lend(plan.claim):
         return None
     if not entry.groups:
-        instance.admit()
+        ledger.admit()
         return plan.run(inputs, None), None
     if instance.calls and earlier_calls(instance, entry.groups):
         return None
-    instance.admit()
+    ledger.admit()
     transaction = Transaction(instance)
     try:
         outputs = plan.run(inputs, transaction)

@@ -65,11 +65,13 @@ class Entry:
 
         If not, each has been through `Signature.accept`, or is a `Pending`, or is left out as None.
         """
-        arranged = args
+        arranged: Any = args
         key: tuple[object, ...] = ()
         try:
             if type(given := args[0]) is dict and len(args) == 1 and len(given) == len(self._names):
-                arranged = [*map(given.get, self._names)]
+                arranged = []
+                for name in self._names:
+                    arranged.append(given[name])
             for item in arranged:
                 key += _layout(item)
             return arranged, self._usable[key], True

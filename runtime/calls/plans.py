@@ -150,7 +150,9 @@ class Replay(Plan):
 
     def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
         submission: SmallSubmission = self._submission  # type: ignore[assignment]
-        outputs = [*starmap(self._allocate, self._outputs)]
+        outputs = []
+        for shape, dtype in self._outputs:  # A comprehension or a map would add a tenth to this.
+            outputs.append(self._allocate(shape, dtype))
         memories = [*inputs, *outputs, *self._fixed]
         if transaction is not None or self._others:
             self._extend(memories, transaction)
