@@ -1,11 +1,12 @@
 """Runs the command buffers of a scheduled program with NumPy, in the very same memory."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from ..errors import OutOfMemory
 from ..queues.memory.allocator import Memory, bytes_of
 from ..queues.memory.storage import Storage
 from ..queues.operation import Access
-from ..queues.ops.python_executor import Dispatch, PythonExecutor
+from ..queues.ops.python_executor import Dispatch, InnerWave, PythonExecutor, Waves
 from ..scheduler.ir import dims
-from ..scheduler.ir.commands import place_of, waves_of
+from ..scheduler.ir.commands import bind_sizes, miss_of, place_of, steps_of, violation
 from ..scheduler.ir.dims import Symbol
 from ..scheduler.ir.op_rules import checked_indices
 from ..scheduler.ir.ops import (
@@ -26,16 +27,12 @@ from ..scheduler.ir.ops import (
     scatter_into,
     window,
 )
-from ..scheduler.ir.program import Array, Function, Op, Program, Value
+from ..scheduler.ir.program import Array, Block, Function, Op, Program, Value, carried
 from .backend import Recording
 from .cpu.passes import CPU_LOWERING
 from .host import HostBackend, out_of_range
 
 Sizes = Mapping[Symbol, int]
-
-
-def _bind(formal: Sequence[Any], actual: Sequence[int]) -> Sizes:
-    return {name: size for dim, size in zip(formal, actual, strict=True) for name in dim.symbols}
 
 
 class ReferenceBackend(HostBackend):
@@ -51,18 +48,16 @@ class ReferenceBackend(HostBackend):
 class _Recording:
     def __init__(self, commands: Function, program: Program) -> None:
         self._commands, self._program = commands, program
-        self._waves = waves_of(commands)
 
     def prepare(self, sizes: Sequence[int]) -> "_Submission":
-        known = _bind(self._commands.attrs["sizes"], sizes)
-        return _Submission(self._program, self._commands.body.arguments, self._waves, known)
+        known = bind_sizes(self._commands.attrs["sizes"], sizes)
+        return _Submission(self._program, self._commands.body, known)
 
 
 @dataclass
 class _Submission:
     program: Program
-    bindings: Sequence[Value]
-    waves: Sequence[Sequence[Op]]
+    commands: Block
     sizes: Sizes
     is_small: bool = False
 
@@ -70,44 +65,93 @@ class _Submission:
         self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
     ) -> PythonExecutor:
         named = storages or [Storage(memory.nbytes) for memory in memories]
-        bound = dict(zip(self.bindings, zip(memories, named, strict=True), strict=True))
-        return PythonExecutor([self._dispatch(op, bound) for op in wave] for wave in self.waves)
+        places = (_Place(*each, 0) for each in zip(memories, named, strict=True))
+        bound = dict(zip(self.commands.arguments, places, strict=True))
+        return PythonExecutor(_Walk(self.program, bound, dict(self.sizes)).waves(self.commands))
 
-    def _dispatch(self, dispatch: Op, bound: Mapping[Value, tuple[Memory, Storage]]) -> Dispatch:
-        sizes = self.sizes
+
+class _Place(NamedTuple):
+    memory: Memory
+    storage: Storage
+    start: int
+
+
+_NO_WORK = Dispatch("", 1, lambda workgroup: None)
+
+
+@dataclass
+class _Walk:
+    """One run of a command buffer."""
+
+    program: Program
+    places: dict[Value, _Place]
+    """Those of the bindings, and of what loops carry."""
+    sizes: dict[Symbol, int]
+
+    def waves(self, block: Block) -> Waves:
+        for op in block.ops:
+            if op.name == "require" and dims.evaluate(miss_of(op), self.sizes):
+                raise violation(op, self.sizes)
+        for step in steps_of(block):
+            if isinstance(step, list):
+                yield [self._dispatch(op) for op in step]
+            elif step.name == "if":
+                arm = step.regions[0 if self._array(step.operands[0]) else 1]
+                yield from map(InnerWave, self.waves(arm))
+            else:
+                yield from map(InnerWave, self._loop(step))
+
+    def _loop(self, loop: Op) -> Waves:
+        (body,), operands = loop.regions, loop.operands
+        for counter in itertools.count():
+            if loop.name == "for":
+                goes_on = counter < dims.evaluate(loop.attrs["count"], self.sizes)
+                self.sizes[loop.binds[0]] = counter
+            else:
+                goes_on = bool(self._array(operands[0]))
+            buffers = [self._place(value) for value in carried(loop, operands)]
+            self.places.update(
+                zip(body.arguments if goes_on else loop.results, buffers, strict=True)
+            )
+            if not goes_on:
+                return
+            waves = self.waves(body)
+            # Even a step with nothing to do takes a turn on a lane, so that it can be stopped.
+            yield next(waves, [_NO_WORK])
+            yield from waves
+            operands = body.ops[-1].operands
+
+    def _place(self, operand: Value) -> _Place:
+        base, offset = place_of(operand)
+        memory, storage, start = self.places[base]
+        return _Place(memory, storage, start + dims.evaluate(offset, self.sizes))
+
+    def _array(self, operand: Value) -> Array:
+        shape = [dims.evaluate(size, self.sizes) for size in operand.shape]
+        if (constant := place_of(operand)[0].made_by("constant")) is not None:
+            value: Array = constant.attrs["value"]
+            return value.reshape(shape)
+        memory, _, start = self._place(operand)
+        stop = start + math.prod(shape) * operand.dtype.itemsize
+        return bytes_of(memory)[start:stop].view(operand.dtype).reshape(shape)
+
+    def _dispatch(self, dispatch: Op) -> Dispatch:
         executable = self.program.functions[dispatch.attrs["entry"]]
-        places: list[tuple[Array, Any]] = []
         accesses = []
         for operand, access in zip(dispatch.operands, executable.attrs["access"], strict=True):
-            base, offset = place_of(operand)
-            type, start = concrete(operand.tensor, sizes), dims.evaluate(offset, sizes)
-            if base.op is None:
-                memory, storage = bound[base]
-                stop = start + dims.evaluate(type.nbytes, {})
-                places.append((bytes_of(memory)[start:stop].view(type.dtype), type.shape))
+            if place_of(operand)[0] in self.places:
+                _, storage, start = self._place(operand)
+                stop = start + dims.evaluate(operand.tensor.nbytes, self.sizes)
                 accesses.append(Access(storage, start, stop, access != "read"))
-            else:
-                places.append((base.op.attrs["value"], type.shape))
-        actual = [dims.evaluate(size, sizes) for size in dispatch.attrs["sizes"]]
-        inner = _bind(executable.attrs["sizes"], actual)
-        run = partial(
-            _run, self.program, executable, places, inner, dispatch.attrs.get("checks", ())
-        )
         name = "transfer" if dispatch.attrs.get("transfer") else f"dispatch {executable.name}"
-        return Dispatch(name, 1, run, accesses)
+        return Dispatch(name, 1, partial(self._run, dispatch, executable), accesses)
 
-
-def _run(
-    program: Program,
-    executable: Function,
-    places: Sequence[tuple[Array, Any]],
-    sizes: Sizes,
-    checks: Sequence[str],
-    workgroup: int,
-) -> None:
-    fault = _evaluate(program, executable, [base.reshape(shape) for base, shape in places], sizes)
-    if fault is not None:
-        raise out_of_range(checks[fault[0]], *fault[1:])
+    def _run(self, dispatch: Op, executable: Function, workgroup: int) -> None:
+        actual = [dims.evaluate(size, self.sizes) for size in dispatch.attrs["sizes"]]
+        sizes = bind_sizes(executable.attrs["sizes"], actual)
+        arrays = [self._array(operand) for operand in dispatch.operands]
+        if (fault := _evaluate(self.program, executable, arrays, sizes)) is not None:
+            raise out_of_range(dispatch.attrs["checks"][fault[0]], *fault[1:])
 
 
 def _evaluate(
@@ -121,7 +165,7 @@ def _evaluate(
             arrays = [values[operand] for operand in op.operands]
             if op.name == "dispatch":
                 stage = program.functions[op.attrs["entry"]]
-                inner = _bind(stage.attrs["sizes"], concrete_attrs(op, sizes)["sizes"])
+                inner = bind_sizes(stage.attrs["sizes"], concrete_attrs(op, sizes)["sizes"])
                 _evaluate(program, stage, arrays, inner)
             elif op.name == "store":
                 window(arrays[0], arrays[1].shape, concrete_attrs(op, sizes))[...] = arrays[1]

@@ -14,7 +14,9 @@ from .passes.flow.fuse import fuse
 from .passes.flow.guard import guard_sizes
 from .passes.flow.inline import inline_calls
 from .passes.flow.legalize import legalize
+from .passes.flow.offload import offload
 from .passes.flow.outline import outline
+from .passes.flow.preplan import preplan
 from .passes.flow.prune import prune
 from .passes.flow.save_overwritten import save_overwritten
 from .passes.flow.slices import fold_slices
@@ -80,6 +82,8 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         # From here on, passes and kernels take it that every operation's sizes fit.
         Pass("guard", "flow", guard_sizes),
         Pass("stage", "flow", stage_inputs, optimises=True),
+        # Before the journal, because what it offloads works on a copy of the state.
+        Pass("offload", "flow", offload, optimises=True),
         Pass("journal", "flow", save_overwritten),
         Pass("legalize", "flow", legalize),
         *lowering.prepare,
@@ -88,6 +92,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("fold-slices", "flow", fold_slices, optimises=True),
         Pass("closures", "flow", simplify_closures, optimises=True),
         Pass("tie", "flow", insert_copies),
+        Pass("preplan", "flow", preplan),
         # Outlining merges identical kernels, so that each is cut into workgroups once.
         Pass("outline", "flow", outline),
         *lowering.tile,

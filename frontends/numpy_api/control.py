@@ -1,4 +1,4 @@
-"""Branches and loops. Traced, they become regions that the VM runs; untraced, plain Python."""
+"""Branches and loops. Traced, they become regions of the program; untraced, plain Python."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,10 @@ import numpy as np
 from ...errors import CompileError, InputError
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.indexing import under_views
 from ...scheduler.ir.program import BOOL, Handle, Op, TensorType, Value, walk
 from ..capture.builder import Capture, Scope, active_capture, add_op, current, emit, refuse, require
+from ..capture.knowledge import contents
 from ..capture.shaping import cast, conform
 from ..capture.tracer import Tracer, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
@@ -36,7 +38,38 @@ def _condition(pred: Any) -> Value:
         raise refuse(
             f"a condition must be one element, but got {value.type}; use `np.any` or `np.all`"
         )
+    if isinstance(truth := _truth_in_sizes(value), dims.Expr):
+        # So that a call need take no memory for a branch that its sizes rule out.
+        value = emit("size", value=truth)
     return add_op("item", [cast(value, BOOL)], [Handle.SCALAR]).result
+
+
+_EXCESS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "less": lambda a, b: b - a,
+    "less_equal": lambda a, b: b - a + 1,
+    "equal": lambda a, b: 1 - dims.maximum(a - b, b - a),
+    "not_equal": lambda a, b: dims.maximum(a - b, b - a),
+}
+"""For each comparison, a size that is positive just where it holds."""
+_LOGIC: dict[str, Callable[..., Dim]] = {
+    "bitwise_and": dims.minimum,
+    "bitwise_or": dims.maximum,
+    "invert": lambda a: 1 - a,
+}
+
+
+def _truth_in_sizes(value: Value, depth: int = 4) -> Dim | None:
+    """1 or 0, if `value` is one bool that only compares sizes."""
+    op = under_views(value).op
+    if op is None or op.name not in (*_EXCESS, *_LOGIC) or value.dtype != BOOL:
+        return None
+    if op.name in _LOGIC:
+        parts = [_truth_in_sizes(operand, depth - 1) if depth else None for operand in op.operands]
+        return None if None in parts else _LOGIC[op.name](*parts)
+    left, right = map(contents, op.operands)
+    if left is None or right is None or left.size != 1 or op.operands[0].dtype.kind != "i":
+        return None
+    return dims.minimum(dims.maximum(_EXCESS[op.name](left.item(), right.item()), 0), 1)
 
 
 def _like(model: Any, tree: Any, what: str) -> list[Tracer]:

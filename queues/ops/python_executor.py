@@ -25,7 +25,12 @@ class Dispatch(NamedTuple):
     accesses: Sequence[Access] = ()
 
 
+class InnerWave(list[Dispatch]):
+    """A wave of a branch or a loop. An executor's `progress` counts only the others."""
+
+
 Waves = Iterator[Sequence[Dispatch]]
+"""Each is asked for only when the one before it is over, so it may depend on what that wrote."""
 
 
 def perform(operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
@@ -69,7 +74,8 @@ class PythonExecutor:
             else:
                 for observer in operation.ledger.observers:
                     observer.touching(operation, [(each.name, each.accesses) for each in wave])
-                self.progress += 1
+                if not isinstance(wave, InnerWave):
+                    self.progress += 1
                 self._work = ((each, index) for each in wave for index in range(each.workgroups))
         return False
 

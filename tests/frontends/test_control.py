@@ -370,20 +370,22 @@ def count_down(k):
 @pytest.mark.anyio
 async def test_a_thousand_loops_interleave_on_one_thread(cpu):
     module = tl.compile(count_down, NUMBER, device=cpu)
-    trips = [5000, *(20 + number % 20 for number in range(998)), 2]
+    trips = [*(20 + number % 20 for number in range(998)), 2]
     finished = []
 
-    async def call(number):
-        assert await module.invoke(trips[number]) == trips[number] * (trips[number] + 1) // 2
-        finished.append(number)
+    async def call(count):
+        assert await module.invoke(count) == count * (count + 1) // 2
+        finished.append(count)
 
-    async with anyio.create_task_group() as tasks:
-        for number in range(len(trips)):
-            tasks.start_soon(call, number)
-            if not number:
-                await anyio.lowlevel.checkpoint()
-    assert len(finished) == 1000
-    assert finished[-1] == 0
+    async with anyio.create_task_group() as endless:
+        endless.start_soon(call, 2**62)
+        await anyio.lowlevel.checkpoint()
+        async with anyio.create_task_group() as tasks:
+            for count in trips:
+                tasks.start_soon(call, count)
+        endless.cancel_scope.cancel()
+    assert sorted(finished) == sorted(trips)
+    await module.close()
     assert cpu.stats().live_bytes == 0
 
 

@@ -10,7 +10,7 @@ from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.loading import read_source
 from timelane.scheduler.compile import Options
 from timelane.scheduler.ir import dims
-from timelane.scheduler.ir.commands import place_of, waves_of
+from timelane.scheduler.ir.commands import place_of, steps_of
 from timelane.testing import InjectedFailure, SimDevice
 
 ROWS = tl.Spec(("n", 128, 128))
@@ -103,18 +103,17 @@ def test_favouring_memory_finishes_one_branch_before_the_next(make_device):
     assert peaks["memory"] < 0.75 * peaks["concurrency"]
 
 
-def test_memory_made_in_a_loop_is_freed_in_it(make_device):
+@pytest.mark.parametrize("disabled", [[], ["offload"]], ids=["lanes", "vm"])
+def test_the_memory_of_a_loop_does_not_grow_with_its_steps(disabled, make_device):
     def relax(x, k):
         def step(carry):
             return carry[0] - 1, np.cumsum(np.sort(carry[1])) / 4096
 
         return tl.while_loop(lambda carry: carry[0] > 0, step, (k, x))[1]
 
-    (loop,) = ops_named(scheduled(relax, tl.Spec(4096), np.int64(0)), "while")
-    names = [op.name for op in loop.regions[0].ops]
-    assert names.count("queue.alloca") == names.count("queue.dealloca") == 1
+    source = read_source(relax, [tl.Spec(4096), np.int64(0)])
     device = make_device("cpu")
-    module, peaks = tl.compile(relax, tl.Spec(4096), np.int64(0), device=device), []
+    module, peaks = tl.Module(Compiled(source, device, Options(disabled=frozenset(disabled)))), []
     for trips in (3, 100):
         module(floats(4096), trips)
         peaks.append(device.stats().peak_bytes)
@@ -156,7 +155,7 @@ def test_the_slab_of_minilm_is_near_the_most_that_is_live_at_once(encoder, batch
     slab = commands.body.arguments[-1]
     # Going backwards, a place is live from its last reading until the write that began it.
     live, most = {}, 0
-    for wave in reversed(waves_of(commands)):
+    for wave in reversed(steps_of(commands.body)):
         begun = []
         for dispatch in wave:
             kernel = encoder.functions[dispatch.attrs["entry"]]

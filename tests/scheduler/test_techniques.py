@@ -99,9 +99,16 @@ def branch_then_loop(x):
     return tl.scan(lambda total, row: (total + row, None), y[0], y)[0]
 
 
-def test_the_host_waits_only_for_a_condition_and_for_the_result(run):
-    names = [op.name for op in ops_named(run(branch_then_loop), "fence.await", "item", "if", "for")]
+def test_the_host_waits_only_for_a_condition_and_for_the_result():
+    program = scheduled(branch_then_loop, MATRIX, disabled=frozenset(["offload"]))
+    names = [op.name for op in ops_named(program, "fence.await", "item", "if", "for")]
     assert names == ["fence.await", "item", "if", "for", "fence.await"]
+
+
+def test_branches_and_loops_are_part_of_one_submission(run):
+    program = run(branch_then_loop)
+    names = [op.name for op in ops_named(program, "queue.execute", "fence.await", "if", "for")]
+    assert names == ["queue.execute", "fence.await"]
 
 
 @pytest.mark.anyio

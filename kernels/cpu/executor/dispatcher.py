@@ -7,16 +7,20 @@ new one, or helps with one that another lane runs, and it looks up again between
 Every group fetches all the weights, so launches with too little work to pay for that get no group
 of their own while another runs. If that one has only just begun, they catch up with it and join it.
 Otherwise callers that once fell out of step would stay so for good.
+
+A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
+fit, its members go to the back of the flow when they have had their slice of time.
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from ...codegen.assembly import Code, Register, Variable
-from ...codegen.launch_args import LaunchArgs, Status, Wave
+from ...codegen.launch_args import LaunchArgs, Status
 from ...codegen.target import Target
 from . import groups
-from .groups import MAX_LAUNCHES, Group, add_launch, is_healthy, reset, rewind, write_groups
-from .tables import Pool
+from .groups import MAX_LAUNCHES, Group, add_member, is_healthy, reset, rewind, work_of
+from .tables import Command, Pool
 
 GROUP_WORK = 2 * 10**9, 12 * 10**9
 GROUP_FETCHES = 8
@@ -25,6 +29,8 @@ those bounds: some tens of milliseconds. A larger one would gain little, and wak
 results at once."""
 OWN_GROUP_FETCHES = 2
 """Waiting launches with this many times that work are worth a group beside those that run."""
+SHARED_WORK = 1 << 20
+"""A wave with less work than this, some ten microseconds, is run by the lane that comes to it."""
 SLICE_NS = 2_000_000
 """How long a lane stays with one flow while others wait."""
 AGING_NS = 16_000_000
@@ -48,38 +54,60 @@ class Flow(IntEnum):
     GROUPS = 6
     SERVED = 7
     WAITING = 8
-    """The work of the launches from `HEAD` on, each counted up to the most that a group takes."""
+    """The work of the launches from `HEAD` on."""
     WORDS = 9
 
 
-def _work_of(launch: Register) -> Register:
-    return launch[LaunchArgs.WORK].min(GROUP_WORK[1] + 1)
+class _Turn(NamedTuple):
+    """What a lane knows while it works on one group."""
+
+    scratch: Register
+    epoch: Register
+    slice_end: Register
+    rivals: Register
+    """Whether there are other flows."""
+    protected: Register
+    """Whether it keeps its slice even if more urgent work arrives."""
+    yield_due: Variable
+    is_over: Variable
 
 
 def _most_work(recording: Register) -> Register:
-    return (recording[Wave.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
+    return (recording[Command.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
 
 
 def _is_ripe(flow: Register) -> Register:
     """Whether the launches that wait in `flow` should get a new group."""
-    enough = (flow[Flow.RECORDING][Wave.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
+    enough = (flow[Flow.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
     return flow[Flow.HEAD].differs(0) & (
         flow[Flow.GROUPS].equals(0) | (flow[Flow.WAITING] >= enough)
     )
+
+
+def _is_light(group: Register) -> Register:
+    """Whether the wave that `group` is at would gain nothing from a second lane."""
+    return (group[Group.WORKGROUPS] <= 1) | (group[Group.WAVE_WORK] < SHARED_WORK)
+
+
+def _push(flow: Register, launch: Register) -> None:
+    launch[LaunchArgs.NEXT] = 0
+    empty = flow[Flow.HEAD].equals(0)
+    empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(LaunchArgs.NEXT))[0] = launch
+    flow[Flow.TAIL], flow[Flow.WAITING] = launch, flow[Flow.WAITING] + work_of(launch)
 
 
 def _pop(flow: Register) -> Register:
     launch = flow[Flow.HEAD]
     flow[Flow.HEAD], flow[Flow.WAITING] = (
         launch[LaunchArgs.NEXT],
-        flow[Flow.WAITING] - _work_of(launch),
+        flow[Flow.WAITING] - work_of(launch),
     )
     return launch
 
 
 def write_dispatcher(target: Target) -> str:
     code = Code()
-    write_groups(code, target.tile[0])
+    groups.write_groups(code, target.tile[0])
     for name, count, write in (
         ("open", 1, _Writer.open),
         ("submit", 2, _Writer.submit),
@@ -124,15 +152,18 @@ class _Writer:
         launch.word(LaunchArgs.STATUS).swap_if(Status.HEALTHY, Status.NO_MEMORY)
         self._finish(launch)
 
-    def _remove(self, head: Register, node: Register, link: int) -> None:
-        """Unlink and free `node`, which is in the list whose first pointer is at `head`."""
+    def _unlink(self, head: Register, node: Register, link: int) -> None:
+        """Take `node` out of the list whose first pointer is at `head`."""
         code = self.code
         place = code.variable(head)
         with code.repeat() as leave_if:
             leave_if(place.get()[0].equals(node))
             place.set(place.get()[0].word(link))
         place.get()[0] = node[link]
-        code.call("free", "void", node.pointer())
+
+    def _remove(self, head: Register, node: Register, link: int) -> None:
+        self._unlink(head, node, link)
+        self.code.call("free", "void", node.pointer())
 
     def _is_over(self) -> Register:
         return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.FLOWS].equals(0)
@@ -168,16 +199,12 @@ class _Writer:
         code, pool = self.code, self.pool
         self._lock()
         with code.follow(first, LaunchArgs.NEXT) as launch:
-            launch[LaunchArgs.NEXT], launch[LaunchArgs.QUEUED] = 0, 1
+            launch[LaunchArgs.QUEUED] = 1
             flow = self._flow_of(launch)
             with code.when(flow.equals(0)):
                 self._refuse(launch)
             with code.when(flow.differs(0)):
-                empty = flow[Flow.HEAD].equals(0)
-                empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(LaunchArgs.NEXT))[0] = (
-                    launch
-                )
-                flow[Flow.TAIL], flow[Flow.WAITING] = launch, flow[Flow.WAITING] + _work_of(launch)
+                _push(flow, launch)
         pool.word(Pool.EPOCH).update_shared("add", 1)
         self._unlock()
         self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
@@ -284,41 +311,66 @@ class _Writer:
             reset(group, flow[Flow.RECORDING])
             group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
             group[Group.FLOW] = flow
-            self._fill(group, flow, MAX_LAUNCHES)
+            self._fill(group, flow)
         return group
 
-    def _fill(self, group: Register, flow: Register, places: Register | int) -> None:
-        """Move launches from the front of `flow` to a group that has none at its present wave."""
+    def _fill(self, group: Register, flow: Register) -> None:
+        """Move as many launches as fit from the front of `flow` to `group`."""
         code = self.code
         with code.repeat() as leave_if:
-            launch, count = flow[Flow.HEAD], group[Group.COUNT]
-            leave_if(launch.equals(0) | count.equals(places))
-            work = group[Group.WORK] + is_healthy(launch).select(_work_of(launch), 0)
-            leave_if((count > 0) & (work > _most_work(flow[Flow.RECORDING])))
+            launch, size = flow[Flow.HEAD], group[Group.SIZE]
+            leave_if(launch.equals(0) | size.equals(MAX_LAUNCHES))
+            work = group[Group.WORK] + is_healthy(launch).select(work_of(launch), 0)
+            leave_if((size > 0) & (work > _most_work(flow[Flow.RECORDING])))
             group[Group.WORK] = work
-            add_launch(group, _pop(flow))
-        started = self._now()
-        with code.loop(0, group[Group.COUNT]) as slot:
-            member = group[slot + Group.LAUNCHES]
-            member[LaunchArgs.STARTED], member[LaunchArgs.GROUP_SIZE] = started, group[Group.COUNT]
+            add_member(group, _pop(flow))
+        group[Group.FILLED] = self._now()
+        with code.loop(0, group[Group.SIZE]) as slot:
+            member = group[slot + Group.MEMBERS]
+            with code.when(member[LaunchArgs.STARTED].equals(0)):
+                member[LaunchArgs.STARTED] = group[Group.FILLED]
+                member[LaunchArgs.GROUP_SIZE] = group[Group.SIZE]
 
     def _take_in_newcomers(self, group: Register) -> None:
-        """Between waves. A group does this once at most, so that it always gets to its end."""
+        """Between waves. A group does this once a sweep at most, so that it always gets on."""
         code, flow = self.code, group[Group.FLOW]
-        recording, count = flow[Flow.RECORDING], group[Group.COUNT]
-        early = group[Group.WAVE][Wave.WORDS + Wave.FETCHING] * 2 > recording[Wave.FETCHING]
-        may = early & group[Group.MEETING].equals(0) & (count < MAX_LAUNCHES)
+        recording, wave, sweep = flow[Flow.RECORDING], group[Group.WAVE], group[Group.SWEEP]
+        waits = flow.word(Flow.HEAD).load_shared().differs(0)
 
         def fit() -> Register:
-            waiting = flow.word(Flow.WAITING).load_shared()
-            return (waiting > 0) & (group[Group.WORK] + waiting <= _most_work(recording))
+            work = group[Group.WORK] + flow.word(Flow.WAITING).load_shared()
+            return (work <= _most_work(recording)) & (group[Group.SIZE] < MAX_LAUNCHES)
 
-        with code.when(may & fit()):
-            self._lock()
-            with code.when(fit() & ~_is_ripe(flow)):
-                rewind(group, recording)
-                self._fill(group, flow, code.constant(MAX_LAUNCHES) - count)
-            self._unlock()
+        def take_in() -> None:
+            group[Group.LAST_INTAKE] = sweep
+            rewind(group, recording)
+            self._fill(group, flow)
+
+        with code.when(waits & (wave >= recording) & (group[Group.LAST_INTAKE] < sweep)):
+            early = wave[Command.WORDS + Command.FETCHING] * 2 > recording[Command.FETCHING]
+            with code.when(sweep.equals(0) & early & fit()):
+                self._lock()
+                with code.when(fit() & flow[Flow.HEAD].differs(0) & ~_is_ripe(flow)):
+                    take_in()
+                self._unlock()
+            with (
+                code.when(sweep > 0),
+                code.when(fit() | (self._now() > group[Group.FILLED] + SLICE_NS)),
+            ):
+                self._lock()
+                go_elsewhere = _is_ripe(flow) & (self.pool[Pool.SLEEPERS] > 0)
+                with code.when(go_elsewhere):
+                    self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+                with code.when(flow[Flow.HEAD].differs(0) & ~go_elsewhere):
+                    with code.when(~fit()):
+                        self._requeue_members(group, flow)
+                    take_in()
+                self._unlock()
+
+    def _requeue_members(self, group: Register, flow: Register) -> None:
+        with self.code.loop(0, group[Group.SIZE]) as slot:
+            _push(flow, group[slot + Group.MEMBERS])
+        group[Group.SIZE] = group[Group.WORK] = 0
 
     def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
         """Work on one group of `flow`. The lock is held before and after, but not during."""
@@ -335,73 +387,110 @@ class _Writer:
         with code.when(group.differs(0)):
             group[Group.LANES] = group[Group.LANES] + 1
             rivals = pool[Pool.FLOWS].differs(flow) | flow[Flow.NEXT].differs(0)
-            epoch = pool[Pool.EPOCH]
+            turn = _Turn(
+                *(scratch, pool[Pool.EPOCH], now + SLICE_NS, rivals, protected),
+                yield_due=code.variable(now + YIELD_INTERVAL_NS),
+                is_over=code.variable(code.constant(0, "i1")),
+            )
             self._unlock()
-            with code.when(fresh):
-                self._open_wave(group)
-            self._work(group, epoch, now + SLICE_NS, rivals, protected, scratch)
+            self._work(group, turn, fresh)
             self._lock()
             flow[Flow.SERVED] = self._now()
             group[Group.LANES] = group[Group.LANES] - 1
-            with code.when(group[Group.LANES].equals(0) & group[Group.COUNT].equals(0)):
-                self._remove(flow.word(Flow.GROUPS), group, Group.NEXT)
+            with code.when(group[Group.LANES].equals(0)):
+                self._put_down(group, flow)
         with code.when(flow[Flow.HEAD].equals(0) & flow[Flow.GROUPS].equals(0)):
             self._remove(pool.word(Pool.FLOWS), flow, Flow.NEXT)
 
-    def _open_wave(self, group: Register) -> None:
-        """Only the lane that finished the last workgroup of a wave does this."""
-        code, pool = self.code, self.pool
-        total = code.call("advance", "i64", group)
-        left, group[Group.LEFT], group[Group.FINISHED] = group[Group.LEFT], 0, 0
-        with code.loop(0, pool[Pool.SHARES]) as share:
-            group[share * 8 + Group.CLAIMED] = 0
-        group.word(Group.TICKET).update_shared("xchg", total.equals(0).select(-1, total << 32))
-        sleepers = (total > 1) & (pool.word(Pool.SLEEPERS).load_shared() > 0)
-        with code.when(left.differs(0) | sleepers):
-            self._lock()
-            with code.follow(left, LaunchArgs.NEXT) as launch:
-                self._finish(launch)
-            self._unlock()
-            with code.when(sleepers):
-                self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+    def _put_down(self, group: Register, flow: Register) -> None:
+        """When the last lane leaves. A group that loops counts as the newest, so all get turns."""
+        code, has_ended = self.code, group[Group.SIZE].equals(0)
+        with code.when(~has_ended & (group[Group.SWEEP] > 0)):
+            self._unlink(flow.word(Flow.GROUPS), group, Group.NEXT)
+            group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
+        with code.when(has_ended):
+            self._remove(flow.word(Flow.GROUPS), group, Group.NEXT)
 
-    def _work(
-        self,
-        group: Register,
-        epoch: Register,
-        slice_end: Register,
-        rivals: Register,
-        protected: Register,
-        scratch: Register,
-    ) -> None:
+    def _work(self, group: Register, turn: _Turn, is_fresh: Register) -> None:
         code, tickets = self.code, group.word(Group.TICKET)
-        idle_since, yield_due = code.variable(0), code.variable(self._now() + YIELD_INTERVAL_NS)
+        idle_since, leads = code.variable(0), code.variable(is_fresh)
         with code.repeat() as leave_if:
             ticket = tickets.load_shared()
             leave_if(ticket < 0)
             number, total = ticket & 0xFFFFFFFF, ticket >> 32
             # A ticket that an earlier wave also had is still a fair claim on this one.
             with code.when(number < total), code.when(tickets.swap_if(ticket, ticket + 1)):
-                chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
-                reading, log = self.pool.word(self._number * 8 + Pool.READING), self.pool[Pool.LOG]
-                code.call("run_workgroup", "i64", group, chosen, scratch, log[0], reading)
-                with code.when(
-                    (group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total)
-                ):
-                    self._take_in_newcomers(group)
-                    self._open_wave(group)
+                self._run_ticket(group, total, turn)
+                leads.set((group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total))
                 idle_since.set(0)
-                with code.when(self._now() > yield_due.get()):
-                    code.call("sched_yield", "i32")
-                    yield_due.set(self._now() + YIELD_INTERVAL_NS)
-            with code.when(number >= total):
+            with code.when((number >= total) & ~leads.get()):
                 now = self._now()
                 idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))
-                leave_if(now - idle_since.get() > rivals.select(SPIN_NS // 10, SPIN_NS))
+                leave_if(now - idle_since.get() > turn.rivals.select(SPIN_NS // 10, SPIN_NS))
                 self._pause(now - idle_since.get())
-            leave_if(~protected & self.pool.word(Pool.EPOCH).load_shared().differs(epoch))
-            with code.when(rivals):
-                leave_if(self._now() > slice_end)
+            with code.when(leads.get()):
+                self._lead(group, turn)
+                leads.set(0)
+            self._look_up(turn)
+            leave_if(turn.is_over.get())
+
+    def _workplace(self, turn: _Turn) -> tuple[Register, Register, Register]:
+        """What a workgroup needs of its lane: scratch memory, the log, and its `READING`."""
+        return turn.scratch, self.pool[Pool.LOG][0], self.pool.word(self._number * 8 + Pool.READING)
+
+    def _run_ticket(self, group: Register, total: Register, turn: _Turn) -> None:
+        code, is_whole_wave = self.code, total.equals(1)
+        with code.when(is_whole_wave):
+            groups.run_wave(group, *self._workplace(turn))
+        with code.when(~is_whole_wave):
+            chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
+            code.call("run_workgroup", "i64", group, chosen, *self._workplace(turn))
+
+    def _look_up(self, turn: _Turn) -> None:
+        """Offer the core if that is due, and see whether the turn is over."""
+        code, now = self.code, self._now()
+        with code.when(now > turn.yield_due.get()):
+            code.call("sched_yield", "i32")
+            turn.yield_due.set(self._now() + YIELD_INTERVAL_NS)
+        has_news = self.pool.word(Pool.EPOCH).load_shared().differs(turn.epoch)
+        turn.is_over.set((has_news & ~turn.protected) | (turn.rivals & (now > turn.slice_end)))
+
+    def _lead(self, group: Register, turn: _Turn) -> None:
+        """For the lane that ended a wave: run the light ones that follow, and open the next."""
+        code, unwatched = self.code, self.code.variable(0)
+        with code.repeat() as leave_if:
+            self._take_in_newcomers(group)
+            code.call("advance", "i64", group)
+            with code.when(group[Group.LEFT].differs(0)):
+                self._lock()
+                with code.follow(group[Group.LEFT], LaunchArgs.NEXT) as launch:
+                    self._finish(launch)
+                self._unlock()
+                group[Group.LEFT] = 0
+            leave_if(group[Group.SIZE].equals(0) | ~_is_light(group) | turn.is_over.get())
+            groups.run_wave(group, *self._workplace(turn))
+            unwatched.set(unwatched.get() + group[Group.WAVE_WORK])
+            with code.when(unwatched.get() >= SHARED_WORK):
+                self._look_up(turn)
+                unwatched.set(0)
+        self._open_wave(group)
+
+    def _open_wave(self, group: Register) -> None:
+        code, pool = self.code, self.pool
+        total, has_ended = (
+            _is_light(group).select(1, group[Group.WORKGROUPS]),
+            group[Group.SIZE] < 1,
+        )
+        group[Group.FINISHED] = 0
+        with code.loop(0, pool[Pool.SHARES]) as share:
+            group[share * 8 + Group.CLAIMED] = 0
+        group.word(Group.TICKET).update_shared("xchg", has_ended.select(-1, total << 32))
+        sleepers = pool.word(Pool.SLEEPERS).load_shared() > 0
+        with code.when(~has_ended & (total > 1) & sleepers):
+            # A lane that has counted itself is asleep by the time that the lock is free.
+            self._lock()
+            self._unlock()
+            self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
 
     def _pause(self, waited: Register) -> None:
         code = self.code

@@ -1,4 +1,10 @@
-"""Native code that takes a lock-step group of launches through the waves of one recording."""
+"""Native code that takes a lock-step group of launches through the waves of one recording.
+
+Each launch keeps its own place in the recording. The group sweeps from the first command to the
+last, and runs each wave at which some of its members stand, for all of those together. A member
+that jumps back waits for the next sweep. So calls in different arms of a branch meet again after
+it, calls at different steps of a loop share its waves, and a long loop holds nobody up.
+"""
 
 import time
 from collections.abc import Iterator
@@ -7,23 +13,20 @@ from enum import IntEnum
 
 from ....internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
-from ...codegen.launch_args import (
-    LOG_HEADER,
-    MAX_WAVE,
-    Dispatch,
-    LaunchArgs,
-    Span,
-    Status,
-    Wave,
-)
-from .tables import MAX_SHARES, Caller
+from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, Span, Status
+from .commands import DISPATCH_WORK
+from .tables import MAX_SHARES, Caller, Command, Dispatch, Opcode
 
 MAX_LAUNCHES = 128
+MAX_WORK = 1 << 40
+"""Work is counted up to this, so that no sum of it overflows."""
+BUNDLE_WORK = 1 << 19
+"""The units of a kernel are handed to lanes in bundles of about this much work, or one by one."""
 
 
 class Group(IntEnum):
     TICKET = 0
-    """The number of workgroups in this wave, shifted up by 32 bits, plus the next to be claimed."""
+    """The number of tickets for this wave, shifted up by 32 bits, plus the next to be claimed."""
     FINISHED = 1
     # What follows changes once a wave at most, so it is kept off the contended cache line.
     NEXT = 16
@@ -32,18 +35,26 @@ class Group(IntEnum):
     WAVE = 19
     """The address of the wave that is running."""
     WORK = 20
-    COUNT = 21
-    LEFT = 22
+    SIZE = 21
+    """The number of `MEMBERS`."""
+    COUNT = 22
+    """The number of `LAUNCHES`, which are the members that take part in this wave."""
+    LEFT = 23
     """A list of the launches that have left the group, for whoever advanced it to pass on."""
-    AHEAD = 23
-    """A list of the launches that stand still while newcomers catch up with them."""
-    MEETING = 24
-    """The wave at which those go on, or 0 if the group has never taken in newcomers."""
+    WORKGROUPS = 24
+    WAVE_WORK = 25
+    SWEEP = 26
+    """How often it has gone back for members that are in a loop."""
+    LAST_INTAKE = 27
+    """The sweep in which it last took in newcomers, or -1."""
+    FILLED = 28
+    """When it last got members."""
     ENDS = 32
     """For each dispatch, the number of workgroups up to and including its own."""
     HEIGHTS = ENDS + MAX_WAVE
     """For each dispatch, the units in one workgroup."""
-    LAUNCHES = HEIGHTS + MAX_WAVE
+    MEMBERS = HEIGHTS + MAX_WAVE
+    LAUNCHES = MEMBERS + MAX_LAUNCHES
     STARTS = LAUNCHES + MAX_LAUNCHES
     CLAIMED = STARTS + MAX_WAVE * (MAX_LAUNCHES + 1)
     """For each lane's share of the wave, a cache line that counts the workgroups taken from it."""
@@ -54,26 +65,27 @@ def is_healthy(launch: Register) -> Register:
     return launch.word(LaunchArgs.STATUS).load_shared().equals(Status.HEALTHY)
 
 
+def work_of(launch: Register) -> Register:
+    return launch[LaunchArgs.WORK].min(MAX_WORK)
+
+
 def reset(group: Register, recording: Register) -> None:
     """Make `group` an empty one that stands before the first wave."""
-    for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.COUNT, Group.LEFT):
+    for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.SIZE, Group.LEFT):
         group[slot] = 0
-    group[Group.WORK] = group[Group.AHEAD] = group[Group.MEETING] = 0
-    group[Group.WAVE] = recording - 8 * Wave.WORDS
+    group[Group.WORK] = group[Group.SWEEP] = group[Group.WORKGROUPS] = group[Group.WAVE_WORK] = 0
+    group[Group.LAST_INTAKE] = -1
+    rewind(group, recording)
 
 
 def rewind(group: Register, recording: Register) -> None:
-    """Set the launches of `group` aside until those that are added next have caught up."""
-    with group.code.loop(0, group[Group.COUNT]) as slot:
-        launch = group[slot + Group.LAUNCHES]
-        launch[LaunchArgs.NEXT], group[Group.AHEAD] = group[Group.AHEAD], launch
-    group[Group.MEETING], group[Group.COUNT] = group[Group.WAVE].word(Wave.WORDS), 0
-    group[Group.WAVE] = recording - 8 * Wave.WORDS
+    """The members that are under way will stand still until newcomers have caught up with them."""
+    group[Group.WAVE] = recording.word(-Command.WORDS)
 
 
-def add_launch(group: Register, launch: Register) -> None:
-    count = group[Group.COUNT]
-    group[count + Group.LAUNCHES], group[Group.COUNT] = launch, count + 1
+def add_member(group: Register, launch: Register) -> None:
+    size = group[Group.SIZE]
+    group[size + Group.MEMBERS], group[Group.SIZE] = launch, size + 1
 
 
 def _starts(group: Register, number: Register) -> Register:
@@ -82,7 +94,9 @@ def _starts(group: Register, number: Register) -> Register:
 
 def write_groups(code: Code, tile_rows: int) -> None:
     with code.function("advance", 1) as (group,):
-        _advance(code, group, tile_rows)
+        _choose_wave(code, group)
+        with code.when(group[Group.SIZE] > 0):
+            _cut_wave(code, group, tile_rows)
     with code.function("run_workgroup", 5) as (group, ticket, scratch, log, reading):
         _run_workgroup(code, group, ticket, scratch, log, reading)
     # These two are built-in functions of Python, which take their arguments as an array.
@@ -93,16 +107,21 @@ def write_groups(code: Code, tile_rows: int) -> None:
         caller = _data_of(own)
         launch = _bind(code, caller, arguments, count)
         launch[LaunchArgs.STATUS] = Status.HEALTHY
+        launch[LaunchArgs.COMMAND] = launch[LaunchArgs.RECORDING]
         group, reading = code.words(Group.WORDS), code.words(1)
         reset(group, launch[LaunchArgs.RECORDING])
-        add_launch(group, launch)
+        add_member(group, launch)
         with code.repeat() as leave_if:
-            total = code.call("advance", "i64", group)
-            leave_if(total.equals(0))
-            with code.loop(0, total) as ticket:
-                scratch, log = caller[Caller.SCRATCH], caller[Caller.LOG][0]
-                code.call("run_workgroup", "i64", group, ticket, scratch, log, reading)
+            code.call("advance", "i64", group)
+            leave_if(group[Group.SIZE].equals(0))
+            run_wave(group, caller[Caller.SCRATCH], caller[Caller.LOG][0], reading)
         code.give(code.call(caller[Caller.TO_BOOL], "i64", is_healthy(launch).select(1, 0)))
+
+
+def run_wave(group: Register, scratch: Register, log: Register, reading: Register) -> None:
+    """All of its workgroups, on this thread."""
+    with group.code.loop(0, group[Group.WORKGROUPS]) as number:
+        group.code.call("run_workgroup", "i64", group, number, scratch, log, reading)
 
 
 def _data_of(array: Register) -> Register:
@@ -117,55 +136,106 @@ def _bind(code: Code, caller: Register, arguments: Register, count: Register) ->
     return launch
 
 
-def _advance(code: Code, group: Register, tile_rows: int) -> None:
-    """Go on to the next wave that has work, and give its number of workgroups, or 0 at the end."""
-    launches = group.word(Group.LAUNCHES)
-    with code.repeat():
-        wave = group[Group.WAVE].word(Wave.WORDS)
-        with code.when(wave.equals(group[Group.MEETING])):
-            with code.follow(group[Group.AHEAD], LaunchArgs.NEXT) as launch:
-                add_launch(group, launch)
-            group[Group.AHEAD] = 0
-        count = group[Group.COUNT]
-        group[Group.WAVE], group[Group.COUNT] = wave, 0
-        with code.loop(0, count) as slot:
-            launch = launches[slot]
-            stays = is_healthy(launch) & wave[Wave.COUNT].differs(0)
-            with code.when(stays):
-                launch[LaunchArgs.PROGRESS] = wave[Wave.NUMBER]
-                add_launch(group, launch)
-            with code.when(~stays):
-                launch[LaunchArgs.NEXT], group[Group.LEFT] = group[Group.LEFT], launch
-        with code.when(group[Group.COUNT].equals(0) & group[Group.AHEAD].equals(0)):
-            code.give(0)
+def _go_to_wave(code: Code, launch: Register) -> Register:
+    """Do the commands of `launch` up to its next wave, or its end. Gives the address of that."""
+    place = code.variable(launch[LaunchArgs.COMMAND])
+    with code.repeat() as leave_if:
+        command = place.get()
+        opcode, target = command[Command.OPCODE], command[Command.TARGET]
+        leave_if((opcode <= Opcode.WAVE) | ~is_healthy(launch))
+        terms = command.word(Command.TERMS)
+        value = launch[terms[0]] + launch[terms[1]] + terms[2]
+        step = code.variable(1)
+        with code.when(opcode.equals(Opcode.SET)):
+            launch[target] = value
+        with code.when(opcode.equals(Opcode.JUMP) & (value >= 0)):
+            step.set(target)
+        with code.when(opcode.equals(Opcode.JUMP_IF_FALSE)), code.when(value.load("i8").equals(0)):
+            step.set(target)
+        with (
+            code.when(opcode.equals(Opcode.CHECK) & value.differs(0)),
+            code.when(launch.word(LaunchArgs.STATUS).swap_if(Status.HEALTHY, Status.BAD_SIZES)),
+        ):
+            launch[LaunchArgs.FAULT_CHECK] = target
+        place.set(command.word(step.get() * Command.WORDS))
+    launch[LaunchArgs.COMMAND] = place.get()
+    return place.get()
 
-        total = code.variable(0)
-        with code.loop(0, wave[Wave.COUNT]) as number:
-            dispatch = wave[Wave.DISPATCHES].word(number * Dispatch.WORDS)
-            starts, grain = _starts(group, number), dispatch[Dispatch.GRAIN]
-            starts[0] = 0
-            with code.loop(0, group[Group.COUNT]) as slot:
-                arguments = launches[slot], dispatch[Dispatch.ARGUMENTS]
-                starts[slot + 1] = starts[slot] + code.call(
-                    dispatch[Dispatch.UNITS], "i64", *arguments
-                )
-            # Blocks of equal height, in whole tiles.
-            units, multiple = starts[group[Group.COUNT]], grain.min(tile_rows)
-            even = _divide_up(units, _divide_up(units, grain).max(1))
-            height = (_divide_up(even, multiple) * multiple).max(1)
-            total.set(total.get() + _divide_up(units, height) * dispatch[Dispatch.COLUMNS])
-            group[number + Group.HEIGHTS], group[number + Group.ENDS] = height, total.get()
-        with code.when(total.get() > 0):
-            code.give(total.get())
+
+def _choose_wave(code: Code, group: Register) -> None:
+    """Let go of the members that have ended or failed, and find the next wave of the others."""
+    size, last, nowhere = group[Group.SIZE], group[Group.WAVE], 2**63 - 1
+    first, ahead, work = code.variable(nowhere), code.variable(nowhere), code.variable(0)
+    group[Group.SIZE] = 0
+    with code.loop(0, size) as slot:
+        launch = group[slot + Group.MEMBERS]
+        command = _go_to_wave(code, launch)
+        stays = is_healthy(launch) & command[Command.OPCODE].equals(Opcode.WAVE)
+        with code.when(stays):
+            add_member(group, launch)
+            work.set(work.get() + work_of(launch))
+            first.set(first.get().min(command))
+            ahead.set(ahead.get().min((command > last).select(command, nowhere)))
+        with code.when(~stays):
+            launch[LaunchArgs.NEXT], group[Group.LEFT] = group[Group.LEFT], launch
+    goes_back = ahead.get().equals(nowhere)
+    group[Group.SWEEP] = group[Group.SWEEP] + goes_back.convert("zext", "i64")
+    group[Group.WAVE], group[Group.WORK] = goes_back.select(first.get(), ahead.get()), work.get()
+
+
+def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
+    """List the members that stand at the group's wave, and cut their work into workgroups."""
+    wave, launches, count = group[Group.WAVE], group.word(Group.LAUNCHES), code.variable(0)
+    with code.loop(0, group[Group.SIZE]) as slot:
+        launch = group[slot + Group.MEMBERS]
+        with code.when(launch[LaunchArgs.COMMAND].equals(wave)):
+            launch[LaunchArgs.COMMAND] = wave.word(Command.WORDS)
+            launch[LaunchArgs.PROGRESS] = wave[Command.NUMBER]
+            launches[count.get()] = launch
+            count.set(count.get() + 1)
+
+    total, wave_work = code.variable(0), code.variable(wave[Command.OWN_FETCHING] + DISPATCH_WORK)
+    with code.loop(0, wave[Command.COUNT]) as number:
+        dispatch = wave[Command.DISPATCHES].word(number * Dispatch.WORDS)
+        starts, work = _starts(group, number), code.variable(0)
+        starts[0] = 0
+        with code.loop(0, count.get()) as slot:
+            launch = launches[slot]
+            own = code.call(dispatch[Dispatch.UNITS], "i64", launch, dispatch[Dispatch.ARGUMENTS])
+            starts[slot + 1] = starts[slot] + own
+            work.set(work.get() + launch[dispatch[Dispatch.WORK]].min(MAX_WORK) + DISPATCH_WORK)
+        units = starts[count.get()]
+        height, blocks = _blocks(units, dispatch[Dispatch.GRAIN], work.get(), tile_rows)
+        total.set(total.get() + blocks * dispatch[Dispatch.COLUMNS])
+        wave_work.set(wave_work.get() + work.get())
+        group[number + Group.HEIGHTS], group[number + Group.ENDS] = height, total.get()
+    group[Group.COUNT], group[Group.WORKGROUPS] = count.get(), total.get()
+    group[Group.WAVE_WORK] = wave_work.get()
+
+
+def _blocks(
+    units: Register, grain: Register, work: Register, tile_rows: int
+) -> tuple[Register, Register]:
+    """The height and the number of the equal blocks that `units` are cut into."""
+    code = units.code
+    height, blocks = code.variable(units), code.variable(units.min(1))
+    with code.when(units > grain):
+        with code.when(grain > 1):
+            even, multiple = _divide_up(units, _divide_up(units, grain)), grain.min(tile_rows)
+            height.set(_divide_up(even, multiple) * multiple)
+        with code.when(grain.equals(1)):
+            height.set((units // (work // BUNDLE_WORK + 1)).max(1))
+        blocks.set(_divide_up(units, height.get()))
+    return height.get(), blocks.get()
 
 
 def _divide_up(left: Register, right: Register) -> Register:
     return (left + right - 1) // right
 
 
-def _first(code: Code, words: Register, above: Register) -> Register:
+def _first(code: Code, words: Register, above: Register, start: Register | int = 0) -> Register:
     """The position of the first of `words` that is more than `above`. There must be one."""
-    position = code.variable(0)
+    position = code.variable(start)
     with code.repeat() as leave_if:
         leave_if(words[position.get()] > above)
         position.set(position.get() + 1)
@@ -182,7 +252,7 @@ def _run_workgroup(
 ) -> None:
     number = _first(code, group.word(Group.ENDS), ticket)
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
-    dispatch = group[Group.WAVE][Wave.DISPATCHES].word(number * Dispatch.WORDS)
+    dispatch = group[Group.WAVE][Command.DISPATCHES].word(number * Dispatch.WORDS)
     starts, columns = _starts(group, number), dispatch[Dispatch.COLUMNS]
     height = group[number + Group.HEIGHTS]
     first = own // columns * height
@@ -199,10 +269,17 @@ def _run_workgroup(
         with code.when(_end_of_healthy(code, launches, starts, low, stop).equals(high)):
             position.set(starts[high.max(low + 1)])
             with code.when(high > low):
-                work = launches.word(low), starts.word(low), begin, stop.min(starts[high])
+                end = stop.min(starts[high])
                 with _logged(code, log, dispatch, scratch, launches[low]):
                     arguments = own % columns, dispatch[Dispatch.ARGUMENTS], scratch
-                    code.call(dispatch[Dispatch.RUN], "i64", *work, *arguments)
+                    # A kernel with a grain of 1 takes a bundle's units one by one.
+                    taken = dispatch[Dispatch.GRAIN].equals(1).select(1, end - begin)
+                    owner = code.variable(low)
+                    with code.loop(begin, end, taken) as unit:
+                        owner.set(_first(code, starts.word(1), unit, owner.get()))
+                        own_launches = launches.word(owner.get()), starts.word(owner.get())
+                        work = *own_launches, unit, unit + taken
+                        code.call(dispatch[Dispatch.RUN], "i64", *work, *arguments)
     reading.update_shared("xchg", 0)
 
 
@@ -241,14 +318,16 @@ def claim(
 ) -> Register:
     """The workgroup for a lane that holds a ticket: the next of its own share, or else of another.
 
-    Neighbouring workgroups read neighbouring memory, which one lane has then fetched ahead.
+    Neighbouring workgroups read neighbouring memory, which one lane has then fetched ahead. Every
+    other sweep takes a share from its end, and so begins with the weights that are still in cache.
     """
     share, chosen = code.variable(own), code.variable(0)
     with code.repeat() as leave_if:
         number = share.get() % shares
         taken = group.word(number * 8 + Group.CLAIMED).update_shared("add", 1)
-        chosen.set(total * number // shares + taken)
-        leave_if(chosen.get() < total * (number + 1) // shares)
+        low, high = total * number // shares, total * (number + 1) // shares
+        chosen.set((group[Group.SWEEP] & 1).equals(0).select(low + taken, high - 1 - taken))
+        leave_if(low + taken < high)
         share.set(number + 1)
     return chosen.get()
 

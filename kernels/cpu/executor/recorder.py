@@ -43,16 +43,16 @@ class _Recording:
         self._tables, self._lanes = tables, lanes
 
     def prepare(self, sizes: Sequence[int]) -> Submission:
-        args = self._tables.launch_args(sizes)
-        is_small = args[LaunchArgs.WORK] + self._tables.fixed_work < INLINE_WORK
-        return (_SmallSubmission if is_small else _Submission)(self._tables, self._lanes, args)
+        is_small = self._tables.takes_less_than(INLINE_WORK, sizes)
+        return (_SmallSubmission if is_small else _Submission)(self._tables, self._lanes, sizes)
 
 
 class _Submission:
     is_small = False
 
-    def __init__(self, tables: NativeRecording, lanes: NativeLanes, args: "array[int]") -> None:
-        self.tables, self.lanes, self.args = tables, lanes, args
+    def __init__(self, tables: NativeRecording, lanes: NativeLanes, sizes: Sequence[int]) -> None:
+        self.tables, self.lanes, self.args = tables, lanes, tables.launch_args(sizes)
+        self._sizes = sizes
 
     def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
         return _QueuedLaunch(self, memories)
@@ -61,16 +61,18 @@ class _Submission:
         if args[_STATUS] == Status.OUT_OF_RANGE:
             check, index, size = args[LaunchArgs.FAULT_CHECK : LaunchArgs.FAULT_SIZE + 1]
             return out_of_range(self.tables.checks[check], index, size)
+        if args[_STATUS] == Status.BAD_SIZES:
+            return self.tables.violation(args[LaunchArgs.FAULT_CHECK], self._sizes)
         return OutOfMemory("the system has no memory left to schedule kernels")
 
 
 class _SmallSubmission(_Submission):
     is_small = True
 
-    def __init__(self, tables: NativeRecording, lanes: NativeLanes, args: "array[int]") -> None:
-        super().__init__(tables, lanes, args)
+    def __init__(self, tables: NativeRecording, lanes: NativeLanes, sizes: Sequence[int]) -> None:
+        super().__init__(tables, lanes, sizes)
         self._run_here = lanes.bridge.run_here
-        self._shared = args[:]
+        self._shared = self.args[:]
         """Every `run` uses these, which is safe because each is a step."""
         self._address = self._shared.buffer_info()[0]
 

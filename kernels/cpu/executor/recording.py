@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,16 +10,19 @@ import numpy as np
 from ....errors import OutOfMemory
 from ....queues.memory.blocks import Block
 from ....scheduler.ir import dims
-from ....scheduler.ir.commands import place_of, waves_of
-from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.commands import bind_sizes, place_of, violation, work_of
+from ....scheduler.ir.dims import MAX_WORD, Dim
 from ....scheduler.ir.program import Array, Function, Op, Program, Value
-from ...codegen.launch_args import MAX_WAVE, Argument, Dispatch, LaunchArgs, Wave
+from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
 from ..emit.generate import load_kernel, strips_of
 from ..emit.tiles import Strip
 from ..emit.winograd import transform_weight
 from ..passes.plan import Kind, Plan, main_op
 from ..passes.products import weight_operands
 from ..passes.titles import title_of
+from .commands import CommandList, Wave
+from .slots import Slots, compile_sizes
+from .tables import Dispatch
 
 WORK_PER_WEIGHT_BYTE = 8
 """Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
@@ -74,57 +77,66 @@ class NativeRecording:
         self.checks: list[str] = []
         self.dispatches: dict[int, tuple[str, str]] = {}
         """The title and source location of each dispatch, by the address of its record."""
-        self.fixed_work = 0
         self._program, self._weights = program, weights
         self._held: list[object] = []
-        self._bindings = {v: LaunchArgs.VALUES + n for n, v in enumerate(commands.body.arguments)}
-        self._slots: dict[Dim, int] = {}
-        words: list[int] = []
-        for number, wave in enumerate(waves_of(commands)):
-            for steps in self._steps(wave):
-                before = self.fixed_work
-                records = [word for step in steps for word in self._record(step)]
-                words += [len(steps), table := self._table(records), number, -before]
-                for place, (dispatch, _, _) in enumerate(steps):
-                    address = table + 8 * Dispatch.WORDS * place
-                    self.dispatches[address] = (title_of(dispatch, program), dispatch.location)
-        for place in range(Wave.FETCHING, len(words), Wave.WORDS):
-            words[place] += self.fixed_work
+        self._fetching = 0
+        self._sizes, self._slots = commands.attrs["sizes"], Slots()
+        for binding in commands.body.arguments:
+            self._slots.of(binding)
+        listed = CommandList(self._slots, self._address, self._waves)
+        work = listed.block(commands.body, is_outermost=True)
+        self._requires = listed.requires
+        self._all_work = compile_sizes([work], self._sizes) if listed.is_bounded else None
         header: list[Dim] = [0] * LaunchArgs.VALUES
-        header[LaunchArgs.RECORDING] = self._table([*words, *[0] * Wave.WORDS])
+        header[LaunchArgs.RECORDING] = header[LaunchArgs.COMMAND] = self._table(listed.words())
         header[LaunchArgs.WORK], header[LaunchArgs.PROGRESS] = commands.attrs["work"], -1
-        launch = [*header, *[0] * len(self._bindings), *self._slots]
-        self._words = _compile(launch, commands.attrs["sizes"])
+        self._words = compile_sizes([*header, *self._slots.first_values], self._sizes)
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
         """The words of a launch for one submission, but for its bindings."""
-        try:
-            return array("q", self._words(*sizes))
-        except OverflowError:
+        words = self._words(*sizes)
+        if words[LaunchArgs.WORK] > MAX_WORD:
             raise OutOfMemory(
                 f"with the sizes {list(sizes)}, the work of this call cannot be counted in 64 bits"
-            ) from None
+            )
+        try:
+            return array("q", words)
+        except OverflowError:  # Such words belong to a branch that these sizes rule out.
+            return array("q", [word if abs(word) <= MAX_WORD else 0 for word in words])
+
+    def takes_less_than(self, work: int, sizes: Sequence[int]) -> bool:
+        """Whether a launch surely does, with all the steps of its loops."""
+        return self._all_work is not None and self._all_work(*sizes)[0] < work
+
+    def violation(self, number: int, sizes: Sequence[int]) -> Exception:
+        return violation(self._requires[number], bind_sizes(self._sizes, sizes))
 
     def _table(self, words: Sequence[int]) -> int:
         table = array("q", words)
         self._held.append(table)
         return table.buffer_info()[0]
 
-    def _slot(self, dim: Dim) -> int:
-        return self._slots.setdefault(
-            dim, LaunchArgs.VALUES + len(self._bindings) + len(self._slots)
-        )
-
     def _address(self, operand: Value) -> list[int]:
         base, offset = place_of(operand)
-        if base.op is not None:
+        if base.op is not None and base.op.name == "constant":
             assert isinstance(offset, int)
             return [
                 LaunchArgs.ZERO,
                 LaunchArgs.ZERO,
                 self._weights.form(base.op.attrs["value"]).address + offset,
             ]
-        return [self._bindings[base], self._slot(offset), 0]
+        return [self._slots.of(base), self._slots.of_size(offset), 0]
+
+    def _waves(self, wave: list[Op]) -> Iterator[Wave]:
+        for steps in self._steps(wave):
+            self._fetching = 0
+            table = self._table([word for step in steps for word in self._record(step)])
+            for place, (dispatch, _, _) in enumerate(steps):
+                address = table + 8 * Dispatch.WORDS * place
+                self.dispatches[address] = (title_of(dispatch, self._program), dispatch.location)
+            firsts = (step.dispatch for step in steps if step.phase == 0)
+            work = dims.total(work_of(dispatch, self._program) for dispatch in firsts)
+            yield Wave(len(steps), table, work, self._fetching)
 
     def _steps(self, wave: list[Op]) -> Iterator[list[_Step]]:
         """A wave as the executor's waves: one for each phase, or several if it is too wide."""
@@ -157,9 +169,10 @@ class NativeRecording:
         for binding in body.arguments:
             nowhere = [int(LaunchArgs.ZERO)] * 3
             arguments += self._address(operands[binding]) if binding in operands else nowhere
-        arguments += [self._slot(size) for size in step.dispatch.attrs["sizes"]]
+        arguments += [self._slots.of_size(size) for size in step.dispatch.attrs["sizes"]]
         entries = kernel.addresses["units"], kernel.addresses["run"]
-        return [*entries, grain, columns, self._table(arguments + headers)]
+        work = self._slots.of_size(work_of(step.dispatch, self._program))
+        return [*entries, grain, columns, self._table(arguments + headers), work]
 
     def _stage_headers(self, block: Function, operands: dict[Value, Value]) -> list[int]:
         """The words before `BINDINGS`, for each stage. Its small weight stays bound too."""
@@ -196,11 +209,5 @@ class NativeRecording:
         if product.name == "conv":
             self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
             words[Argument.ZEROS] = zeros.ctypes.data
-        self.fixed_work += sum(each.nbytes for each in arrays) * WORK_PER_WEIGHT_BYTE
+        self._fetching += sum(each.nbytes for each in arrays) * WORK_PER_WEIGHT_BYTE
         return unread
-
-
-def _compile(words: Sequence[Dim], sizes: Sequence[Dim]) -> Any:
-    names = {dims.as_symbol(size): f"s{number}" for number, size in enumerate(sizes)}
-    body = ", ".join(dims.to_python(word, names.__getitem__) for word in words)
-    return eval(f"lambda {', '.join(names.values())}: ({body})")

@@ -5,6 +5,52 @@ from enum import IntEnum
 MAX_SHARES = 16
 
 
+class Opcode(IntEnum):
+    """Those after `WAVE` work out a value: the sum of their `TERMS`."""
+
+    END = 0
+    WAVE = 1
+    SET = 2
+    """Put the value in the launch's word `TARGET`."""
+    JUMP = 3
+    """Go `TARGET` commands on, or back, unless the value is negative."""
+    JUMP_IF_FALSE = 4
+    """Do the same if the value is the address of a false bool."""
+    CHECK = 5
+    """Unless the value is 0, fail with the recording's requirement number `TARGET`."""
+
+
+class Command(IntEnum):
+    """A recording is a list of these."""
+
+    OPCODE = 0
+    FETCHING = 1
+    """The most work that it takes to fetch the weights once, from this command on."""
+    OWN_FETCHING = 2
+    COUNT = 3
+    """A wave has so many `DISPATCHES`."""
+    DISPATCHES = 4
+    NUMBER = 5
+    """The `PROGRESS` of a launch that has begun the wave."""
+    TARGET = 6
+    TERMS = 7
+    """Three words: two slots of the launch, and a number."""
+    WORDS = 10
+
+
+class Dispatch(IntEnum):
+    UNITS = 0
+    RUN = 1
+    GRAIN = 2
+    """The most units that one workgroup takes."""
+    COLUMNS = 3
+    """How many workgroups share each range of units."""
+    ARGUMENTS = 4
+    WORK = 5
+    """The slot in which a launch has its work for this dispatch."""
+    WORDS = 6
+
+
 class Pool(IntEnum):
     """What the lanes of one device share."""
 

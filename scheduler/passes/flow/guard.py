@@ -26,6 +26,7 @@ def guard_sizes(program: Program) -> None:
 class _Guard:
     def __init__(self, ceilings: dict[Symbol, int]) -> None:
         self._ceilings = ceilings
+        self._counters: set[Symbol] = set()
         self._known: dict[Rule, None] = {}
         """The rules that hold where the pass has got to."""
         self._seen: dict[Dim, None] = {}
@@ -44,6 +45,7 @@ class _Guard:
             elif op.name in CONTROL:
                 counted = op.name == "for"
                 below = [(op.attrs["count"] - 1 - op.binds[0].dim, ">=")] if counted else []
+                self._counters.update(op.binds[:1] if counted else ())
                 for region in op.regions:
                     self.block(region, below)
             else:
@@ -126,8 +128,12 @@ class _Guard:
         for atom in (atom for atoms, _ in dim.terms for atom in atoms if isinstance(atom, Apply)):
             yield from self._fits_word(atom.left)
             yield from self._fits_word(atom.right)
-        if self._ceiling(dim) > MAX_WORD:
+        if self._ceiling(dim) <= MAX_WORD:
+            return
+        if self._counters.isdisjoint(dim.symbols):
             yield MAX_WORD - dims.maximum(dim, -dim), ">="
+        else:  # Each of these moves evenly with the counter, so a loop's two ends can decide it.
+            yield from ((MAX_WORD - dim, ">="), (MAX_WORD + dim, ">="))
 
     def _ceiling(self, dim: Dim) -> int:
         """How far from 0 `dim` can be, once the arguments of its functions are known to fit."""

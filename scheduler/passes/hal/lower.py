@@ -1,9 +1,9 @@
 """Lowers regions to command buffers and queue operations, and timepoints to fences."""
 
-from ...ir import dims
-from ...ir.commands import work_of
+from ...ir.commands import steps_of, work_of_one_pass
 from ...ir.op_rules import QUEUE_OPS
 from ...ir.program import (
+    CONTROL,
     Block,
     Function,
     Handle,
@@ -14,10 +14,9 @@ from ...ir.program import (
     replace_uses,
     symbols_of,
     unique_name,
-    walk,
 )
 from ..flow.prune import remove_dead
-from ..stream.allocate import members
+from ..stream.waves import members
 
 _RENAMED = {
     "timepoint.immediate": "fence.none",
@@ -60,26 +59,34 @@ def _awaits_nothing(op: Op) -> bool:
 
 def _record(execute: Op, function: Function, program: Program) -> None:
     region = execute.regions.pop()
-    body = Block(region.arguments)
-    undo = []
-    barriers = -1
-    for op in region.ops[:-1]:
-        if members(op):
-            barriers += 1
-            if barriers:
-                body.ops.append(Op("barrier"))
-        body.ops += members(op) or [op]
-        undo += [_undo(each, barriers, body) for each in members(op) if "undo" in each.attrs]
+    body = Block(region.arguments, _with_barriers(region.ops[:-1]))
+    waves = enumerate(step for step in steps_of(body) if isinstance(step, list))
+    undo = [_undo(op, number, body) for number, wave in waves for op in wave if "undo" in op.attrs]
     sizes = tuple(name.dim for name in symbols_of([Op("", body.arguments), *body.ops]))
-    dispatches = [op for op in walk(body) if op.name == "dispatch"]
     attrs = {
         "sizes": sizes,
         "category": "transfer" if execute.attrs.get("transfer") else "dispatch",
-        "work": dims.total(work_of(op, program) for op in dispatches),
+        "work": work_of_one_pass(body, program),
     }
     name = unique_name(f"{function.name}.commands", program.functions)
     program.add(Function(name, "commands", body, attrs))
     execute.attrs = {"commands": name, "sizes": sizes} | ({"undo": tuple(undo)} if undo else {})
+
+
+def _with_barriers(ops: list[Op]) -> list[Op]:
+    """A branch or a loop waits for what is before it, and is waited for, without one."""
+    commands: list[Op] = []
+    follows_wave = False
+    for op in ops:
+        if members(op):
+            commands += [Op("barrier")] if follows_wave else []
+            follows_wave = True
+        elif op.name in CONTROL:
+            follows_wave = False
+            for region in op.regions:
+                region.ops = _with_barriers(region.ops)
+        commands += members(op) or [op]
+    return commands
 
 
 def _undo(dispatch: Op, wave: int, body: Block) -> tuple[object, ...]:

@@ -1,20 +1,26 @@
 """Gives every tensor in a region its memory: results their own, temporaries a place in a slab."""
 
+from collections import ChainMap
+
+from ...ir import dims
 from ...ir.dims import Dim
+from ...ir.offloaded import Origins, carries_of
 from ...ir.program import (
-    BYTE,
+    CONTROL,
+    LOOPS,
     Block,
     Namer,
     Op,
     Program,
-    TensorType,
     Value,
     all_host_blocks,
     replace_uses,
     types_of,
+    walk,
 )
-from .layout import Lifetime, lay_out
+from .places import Places
 from .timepoints import TIMEPOINT
+from .waves import members
 
 
 def allocate(program: Program) -> None:
@@ -29,11 +35,6 @@ def allocate(program: Program) -> None:
         replace_uses(function.body, replacements)
 
 
-def members(op: Op) -> list[Op]:
-    """The dispatches in a wave, or the one that stands in its place."""
-    return op.regions[0].ops[:-1] if op.name == "wave" else [op] if op.name == "dispatch" else []
-
-
 class _Region:
     def __init__(self, execute: Op, namer: Namer) -> None:
         self._execute = execute
@@ -41,35 +42,13 @@ class _Region:
         self._namer = namer
         self._before: list[Op] = []
         self._named: dict[Dim, Dim] = {}
-        self._owner: dict[Value, Value] = {}
-        """The value that first had the memory which another has now."""
-        self._spans: dict[Value, list[int]] = {}
-        self._waves = [op for op in self._body.ops if members(op)]
-        self._follow_memory()
-
-    def _memory(self, value: Value) -> Value:
-        return self._owner.get(value, value)
-
-    def _follow_memory(self) -> None:
-        number = 0
-        for op in self._body.ops:
-            if op.name == "reshape":
-                self._owner[op.result] = self._memory(op.operands[0])
-            for dispatch in members(op):
-                for result, slot in zip(dispatch.results, dispatch.attrs["tied"], strict=True):
-                    if slot >= 0:
-                        self._owner[result] = self._memory(dispatch.operands[slot])
-                    else:
-                        self._spans[result] = [number, number]
-                for operand in dispatch.operands:
-                    if (span := self._spans.get(self._memory(operand))) is not None:
-                        span[1] = number
-            if op.name == "wave":
-                inner = op.regions[0].ops[-1].operands
-                self._owner.update(zip(op.results, map(self._memory, inner), strict=True))
-            number += bool(members(op))
+        self._origins = Origins()
+        self._origins.follow(self._body)
+        self._places = Places(self._origins, self._name)
 
     def _name(self, size: Dim) -> Dim:
+        if isinstance(size, int) or dims.as_symbol(size) is not None:
+            return size
         if size not in self._named:
             self._named[size] = self._namer.fresh("offset")
             self._before.append(Op("define", attrs={"binds": (self._named[size],), "value": size}))
@@ -79,65 +58,96 @@ class _Region:
         execute, body = self._execute, self._body
         *operands, wait = execute.operands
         *results, done = execute.results
-        yielded = [self._memory(value) for value in body.ops[-1].operands]
-        own = [value for value in dict.fromkeys(yielded) if value in self._spans]
-        temporaries = list(self._spans.keys() - set(own))
-        temporaries.sort(key={value: at for at, value in enumerate(self._spans)}.__getitem__)
-        lifetimes = [Lifetime(v.tensor.nbytes, *self._spans[v]) for v in temporaries]
-        offsets, nbytes = lay_out(lifetimes, self._name)
+        yielded = [self._origins[value] for value in body.ops[-1].operands]
+        own = {value: None for value in yielded if value.op is not None}
+        slab = self._places.gather(body, own)
 
-        slab = [TensorType((nbytes,), BYTE)] if temporaries else []
-        types = [*types_of(own), *slab]
-        pooled = (False,) * len(own) + (True,) * len(slab)
-        if types:
-            alloca = Op("alloca", [wait], [*types, TIMEPOINT], {"pooled": pooled})
+        allocated = [*own] if slab is None else [*own, slab]
+        if allocated:
+            pooled = tuple(value is slab for value in allocated)
+            alloca = Op("alloca", [wait], [*types_of(allocated), TIMEPOINT], {"pooled": pooled})
             self._before.append(alloca)
             operands, wait = [*operands, *alloca.results[:-1]], alloca.results[-1]
-        bindings = [*body.arguments, *(Value(type) for type in types)]
-        places: dict[Value, tuple[Value, Dim]] = {
-            value: (binding, 0)
-            for value, binding in zip([*body.arguments, *own], bindings, strict=False)
-        }
-        places.update((v, (bindings[-1], at)) for v, at in zip(temporaries, offsets, strict=True))
+        bindings = body.arguments.copy()
+        for value in allocated:
+            bindings.append(Value(value.type))
+            self._places.put(value, bindings[-1])
 
-        region = Block(bindings, self._rewrite(places))
+        constants = [op for op in walk(body) if op.name == "constant"]
+        commands = _Commands(self._places, self._origins, ChainMap()).write(body)
+        region = Block(bindings, [*constants, *commands, Op("yield")])
         after = [Op("execute", [*operands, wait], (), execute.attrs, [region]).adopt([done])]
-        if temporaries:
+        if slab is not None:
             after.append(Op("dealloca", [operands[-1], done], [TIMEPOINT]))
         outside = dict(zip(bindings, operands, strict=True))
         for result, memory in zip(results, yielded, strict=True):
-            source = outside[places[memory][0]]
+            source = outside[self._places[memory][0]]
             if source.type == result.type:
                 replacements[result] = source
             else:
                 after.append(Op("reshape", [source]).adopt([result]))
         return self._before + after
 
-    def _rewrite(self, places: dict[Value, tuple[Value, Dim]]) -> list[Op]:
-        """The region's operations, with dispatches that write their operands and give nothing."""
-        ops = [op for op in self._body.ops if op.name == "constant"]
-        views: dict[object, Value] = {}
 
-        def view(value: Value) -> Value:
-            memory = self._memory(value)
-            binding, offset = places.get(memory, (memory, 0))
-            if binding.type == value.type and offset == 0:
-                return binding
-            if (key := (binding, offset, value.type)) not in views:
-                ops.append(Op("view", [binding], [value.type], {"offset": offset}))
-                views[key] = ops[-1].result
-            return views[key]
+class _Commands:
+    """Rewrites one block, so that its dispatches write their operands and give nothing."""
 
-        for wave in self._waves:
-            for op in members(wave):
-                tied = op.attrs.pop("tied")
-                fresh = [result for result, slot in zip(op.results, tied, strict=True) if slot < 0]
-                if "undo" in op.attrs and self._memory(op.results[0]) in self._spans:
-                    # It writes a copy that this region made, so there is nothing to undo.
-                    del op.attrs["undo"], op.attrs["undo_operands"]
-                op.operands = [view(value) for value in (*op.operands, *fresh)]
-                op.results = []
-            if wave.name == "wave":
-                wave.results, wave.regions[0].ops[-1].operands = [], []
-            ops.append(wave)
-        return [*ops, Op("yield")]
+    def __init__(self, places: Places, origins: Origins, views: ChainMap[object, Value]) -> None:
+        self._places, self._origins, self._views = places, origins, views
+        self._ops: list[Op] = []
+
+    def view(self, value: Value) -> Value:
+        base, offset = self._places[value]
+        if base.type == value.type and offset == 0:
+            return base
+        if (key := (base, offset, value.type)) not in self._views:
+            self._ops.append(Op("view", [base], [value.type], {"offset": offset}))
+            self._views[key] = self._ops[-1].result
+        return self._views[key]
+
+    def write(self, block: Block) -> list[Op]:
+        """Gives the new operations, without a terminator."""
+        for op in block.ops:
+            for dispatch in members(op):
+                self._dispatch(dispatch)
+            if op.name == "wave":
+                op.results, op.regions[0].ops[-1].operands = [], []
+            elif op.name == "if":
+                op.operands, op.results = [self.view(op.operands[0])], []
+                for arm in op.regions:
+                    arm.ops = [*self._inner().write(arm), Op("yield")]
+            elif op.name in LOOPS:
+                self._loop(op)
+            if op.name in ("dispatch", "wave", "require", *CONTROL):
+                self._ops.append(op)
+        return self._ops
+
+    def _inner(self) -> "_Commands":
+        return _Commands(self._places, self._origins, self._views.new_child())
+
+    def _dispatch(self, op: Op) -> None:
+        tied = op.attrs.pop("tied")
+        fresh = [result for result, slot in zip(op.results, tied, strict=True) if slot < 0]
+        if "undo" in op.attrs and self._origins[op.results[0]].op is not None:
+            # It writes a copy that this region made, so there is nothing to undo.
+            del op.attrs["undo"], op.attrs["undo_operands"]
+        op.operands = [self.view(value) for value in (*op.operands, *fresh)]
+        op.results = []
+
+    def _loop(self, op: Op) -> None:
+        """The loop is left to carry only the pairs of buffers that change places at each step."""
+        (body,), inner, spares = op.regions, self._inner(), self._places.spares
+        carries = [carry for carry in carries_of(op) if carry.argument in spares]
+        conditions = 1 if op.name == "while" else 0
+        operands, again = op.operands[:conditions], body.ops[-1].operands[:conditions]
+        body.arguments, op.results = [], []
+        for carry in carries:
+            spare, filled = spares[carry.argument]
+            operands += [carry.first, spare]
+            body.arguments += [carry.argument, filled]
+            op.results += [carry.result, Value(spare.type, op)]
+            again += [filled, carry.argument]
+        op.operands = [self.view(value) for value in operands]
+        body.ops = inner.write(body)
+        ending = Op("yield", [inner.view(value) for value in again])
+        body.ops.append(ending)

@@ -1,4 +1,4 @@
-"""Gathers dispatches into as few execution regions as the work of the host allows.
+"""Gathers the work of the device into as few execution regions as that of the host allows.
 
 Each operation gets the earliest slot that its dependencies allow. Even slots hold what the VM does,
 and each odd slot becomes one region, which is one submission.
@@ -7,18 +7,20 @@ and each odd slot becomes one region, which is one submission.
 from itertools import groupby
 
 from ...ir.dims import Symbol
+from ...ir.offloaded import is_offloaded, vm_blocks
 from ...ir.op_rules import TERMINATORS
 from ...ir.program import (
     CONTROL,
+    LOOPS,
     Block,
     Op,
     Program,
     Value,
-    all_host_blocks,
     copy_op,
     inputs_of,
     storage_of,
     symbols_of,
+    walk,
 )
 from ..flow.prune import remove_dead
 
@@ -26,7 +28,7 @@ _BEFORE_ALL = -2
 
 
 def form_regions(program: Program) -> None:
-    for block in all_host_blocks(program):
+    for block in [each for function in program.routines() for each in vm_blocks(function.body)]:
         slots = _assign_slots(block)
         users: dict[Value, set[int]] = {}
         for op in block.ops:
@@ -42,9 +44,21 @@ def form_regions(program: Program) -> None:
         remove_dead(function.body)
 
 
-def overwritten(op: Op) -> list[Value]:
-    """The storage that a dispatch writes in place."""
-    return [storage_of(op.operands[slot]) for slot in op.attrs["tied"] if slot >= 0]
+def is_device_work(op: Op) -> bool:
+    return op.name == "dispatch" or is_offloaded(op)
+
+
+def overwritten(work: Op) -> list[Value]:
+    """The storage from outside that `work` writes in place, or passes on as a result."""
+    if work.name == "dispatch":
+        return [storage_of(work.operands[slot]) for slot in work.attrs["tied"] if slot >= 0]
+    consumed: set[Value] = set()
+    for op in walk(Block([], [work])):
+        if op.name == "dispatch":
+            consumed.update(overwritten(op))
+        elif op.name in (*LOOPS, "yield"):
+            consumed.update(map(storage_of, op.operands))
+    return [storage for storage in map(storage_of, inputs_of(work)) if storage in consumed]
 
 
 def _assign_slots(block: Block) -> dict[Op, int]:
@@ -53,7 +67,7 @@ def _assign_slots(block: Block) -> dict[Op, int]:
     last_read: dict[Value, int] = {}
     floor = last = _BEFORE_ALL
     for op in block.ops:
-        on_device = op.name == "dispatch"
+        on_device = is_device_work(op)
         inputs = inputs_of(op)
         storages = [storage_of(value) for value in inputs]
         needs: list[Value | Symbol] = [*(storages if on_device else inputs), *symbols_of([op])]
@@ -75,14 +89,14 @@ def _assign_slots(block: Block) -> dict[Op, int]:
     return slots
 
 
-def _region(dispatches: list[Op], slot: int, users: dict[Value, set[int]]) -> Op:
+def _region(works: list[Op], slot: int, users: dict[Value, set[int]]) -> Op:
     body = Block()
     operands: list[Value] = []
     inside: dict[Value, Value] = {}
     writes: list[Value] = []
     escaping: dict[Value, None] = {}
-    for dispatch in dispatches:
-        for operand in dispatch.operands:
+    for work in works:
+        for operand in inputs_of(work):
             storage = storage_of(operand)
             if storage not in inside:
                 if storage.op is not None and storage.op.name == "constant":
@@ -94,12 +108,12 @@ def _region(dispatches: list[Op], slot: int, users: dict[Value, set[int]]) -> Op
             if operand not in inside:
                 body.ops.append(Op("reshape", [inside[storage]], [operand.type]))
                 inside[operand] = body.ops[-1].result
-        writes += overwritten(dispatch)
-        body.ops.append(copy_op(dispatch, inside))
+        writes += overwritten(work)
+        body.ops.append(copy_op(work, inside))
         # What undoes a write to state must outlive the region.
-        for_undo = dispatch.attrs.get("undo_operands", ())[1:]
-        escaping.update((dispatch.operands[at], None) for at in for_undo)
-        escaping.update((r, None) for r in dispatch.results if users.get(r, {slot}) != {slot})
+        for_undo = work.attrs.get("undo_operands", ())[1:]
+        escaping.update((work.operands[at], None) for at in for_undo)
+        escaping.update((r, None) for r in work.results if users.get(r, {slot}) != {slot})
     results = [value for value in escaping if inside[value].op is not None]
     body.ops.append(Op("yield", [inside[value] for value in results]))
     attrs: dict[str, object] = {"transfer": True} if slot < 0 else {}

@@ -1,7 +1,7 @@
 """Groups the dispatches of a region into waves, whose members need no barrier between them."""
 
-from ...ir.program import Block, Op, Program, Value, storage_of, walk
-from .regions import overwritten
+from ...ir.program import Block, Op, Program, Value, inputs_of, storage_of, walk
+from .regions import is_device_work, overwritten
 
 FAVOURS = ("concurrency", "memory")
 
@@ -15,17 +15,24 @@ def form_waves(program: Program, favour: str = "concurrency") -> None:
             _schedule(op.regions[0], favour)
 
 
+def members(op: Op) -> list[Op]:
+    """The dispatches in a wave, or the one that stands in its place."""
+    return op.regions[0].ops[:-1] if op.name == "wave" else [op] if op.name == "dispatch" else []
+
+
 def _schedule(body: Block, favour: str) -> None:
     waves: list[list[Op]] = []
     aliases: list[list[Op]] = [[]]
     made: dict[Value, int] = {}
     last_read: dict[Value, int] = {}
     for op in body.ops[:-1]:
-        storages = [storage_of(operand) for operand in op.operands]
+        storages = [storage_of(operand) for operand in inputs_of(op)]
         after = max((made.get(storage, -1) for storage in storages), default=-1)
-        if op.name != "dispatch":
+        if not is_device_work(op):
             aliases[after + 1].append(op)
             continue
+        for region in op.regions:
+            _schedule(region, favour)
         after = max([after, *(last_read.get(storage, -1) for storage in overwritten(op))])
         level = max(after + 1, len(waves) - 1 if favour == "memory" else 0)
         if level == len(waves):
@@ -35,14 +42,16 @@ def _schedule(body: Block, favour: str) -> None:
         made.update(dict.fromkeys(op.results, level))
         last_read.update((s, max(level, last_read.get(s, level))) for s in storages)
     ops = aliases[0]
-    for members, following in zip(waves, aliases[1:], strict=True):
-        ops += [members[0] if len(members) == 1 else _wrap(members), *following]
+    for level_ops, following in zip(waves, aliases[1:], strict=True):
+        dispatches = [op for op in level_ops if op.name == "dispatch"]
+        ops += [_wrap(dispatches)] if len(dispatches) > 1 else dispatches
+        ops += [*(op for op in level_ops if op.name != "dispatch"), *following]
     body.ops = [*ops, body.ops[-1]]
 
 
-def _wrap(members: list[Op]) -> Op:
-    results = [result for member in members for result in member.results]
-    for member in members:
+def _wrap(dispatches: list[Op]) -> Op:
+    results = [result for member in dispatches for result in member.results]
+    for member in dispatches:
         member.adopt([Value(result.type) for result in member.results])
-    ending = Op("yield", [result for member in members for result in member.results])
-    return Op("wave", regions=[Block([], [*members, ending])]).adopt(results)
+    ending = Op("yield", [result for member in dispatches for result in member.results])
+    return Op("wave", regions=[Block([], [*dispatches, ending])]).adopt(results)
