@@ -17,6 +17,7 @@ class LaunchArgs(IntEnum):
     RECORDING = 1
     PRIORITY = 2
     WORK = 3
+    """With one step of each loop."""
     STATUS = 4
     PROGRESS = 5
     """The last wave that began while all was well, or -1."""
@@ -30,8 +31,10 @@ class LaunchArgs(IntEnum):
     """How many launches were in that group."""
     QUEUED = 12
     """Set once the lanes have it."""
-    VALUES = 13
-    """The address of each binding, then the sizes and offsets that the recording asks for."""
+    COMMAND = 13
+    """The address of the next command of its recording."""
+    VALUES = 14
+    """The address of each binding, then the sizes, offsets and counters that the recording has."""
 
 
 class Status(IntEnum):
@@ -39,28 +42,7 @@ class Status(IntEnum):
     CANCELLED = 1
     OUT_OF_RANGE = 2
     NO_MEMORY = 3
-
-
-class Wave(IntEnum):
-    """A recording is a list of these, ended by one with no dispatches."""
-
-    COUNT = 0
-    DISPATCHES = 1
-    NUMBER = 2
-    FETCHING = 3
-    """The work that it takes to fetch the weights of this wave and of all later ones."""
-    WORDS = 4
-
-
-class Dispatch(IntEnum):
-    UNITS = 0
-    RUN = 1
-    GRAIN = 2
-    """The most units that one workgroup takes."""
-    COLUMNS = 3
-    """How many workgroups share each range of units."""
-    ARGUMENTS = 4
-    WORDS = 5
+    BAD_SIZES = 4
 
 
 class Argument(IntEnum):

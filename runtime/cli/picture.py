@@ -1,5 +1,6 @@
 """Draws a plan as SVG. Time runs down: each wave is a row, with its slab's contents beside it."""
 
+import math
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from .display import counted, printable, show_bytes
@@ -8,6 +9,7 @@ from .plan import Plan, Region
 WIDTH, MARGIN, ROW, INDENT = 1000, 20, 20, 18
 SLAB_LEFT = 520
 GAP = 3
+MAX_HEADING = 24
 CHARACTER = 6.1
 """The width of a character of the small, monospaced type."""
 
@@ -79,7 +81,9 @@ class _Canvas:
             if number % 2 == 0:
                 self._add("rect", x=left + 1, y=y, width=right - left - 2, height=ROW, fill=STRIPE)
             self.text(left + 34, y + 14, str(number + 1), FAINT, 10, "end")
-            self._wave(wave, left + 44, y)
+            if heading := region.headings[number][-MAX_HEADING:]:
+                self.text(left + 44, y + 14, heading, HOST, 10)
+            self._wave(wave, left + 44 + math.ceil(CHARACTER * len(heading)), y)
         self._slab(region, top, rows)
         return bottom
 

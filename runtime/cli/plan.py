@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...kernels.cpu.passes.titles import title_of
 from ...scheduler.ir import dims
-from ...scheduler.ir.commands import place_of, waves_of
+from ...scheduler.ir.commands import place_of, steps_of
 from ...scheduler.ir.dims import Dim, Symbol
 from ...scheduler.ir.program import (
     CONTROL,
@@ -47,6 +47,8 @@ class Region:
     depth: int
     name: str
     waves: list[list[tuple[str, str]]]
+    headings: list[str]
+    """For each wave, the branches and loops that it is in."""
     slab_bytes: int = 0
     temporaries: list[Temporary] = field(default_factory=list)
 
@@ -55,6 +57,16 @@ class Region:
 class HostStep:
     depth: int
     text: str
+
+
+def _waves_of(block: Block, *path: str) -> Iterator[tuple[tuple[str, ...], list[Op]]]:
+    """Each wave as it is written, with the headings of the branches and loops around it."""
+    for step in steps_of(block):
+        if isinstance(step, list):
+            yield path, step
+        else:
+            for heading, region in zip(_HEADINGS[step.name], step.regions, strict=True):
+                yield from _waves_of(region, *path, heading)
 
 
 class Plan:
@@ -107,9 +119,10 @@ class Plan:
         commands = self._program.functions[execute.attrs["commands"]]
         pairs = zip(commands.attrs["sizes"], execute.attrs["sizes"], strict=True)
         sizes = {min(name.symbols): self._number(size, outer) for name, size in pairs}
-        waves = waves_of(commands)
+        headed = list(_waves_of(commands.body))
+        waves = [wave for _, wave in headed]
         names = [[(title_of(op, self._program), op.location) for op in wave] for wave in waves]
-        region = Region(depth, commands.name, names)
+        region = Region(depth, commands.name, names, [", ".join(path) for path, _ in headed])
         for binding, operand in zip(commands.body.arguments, execute.operands, strict=False):
             if storage_of(operand) in self._slabs:
                 self._lay_out(region, binding, waves, sizes)

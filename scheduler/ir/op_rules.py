@@ -80,8 +80,17 @@ def _yielded(op: Op, region: int = 0) -> list[Type]:
     return types_of(ops[-1].operands)
 
 
+def _check_condition(op: Op, condition: Type) -> None:
+    if op.attrs.get("device"):
+        is_one = isinstance(condition, TensorType) and condition.size == 1
+        check(is_one, "needs a tensor of one element as its condition")
+    else:
+        check(condition is Handle.SCALAR, "needs an index as its condition")
+
+
 def _if(op: Op, program: Program) -> None:
-    check(_kinds(op.operands) == "i" and len(op.regions) == 2, "takes an index and two regions")
+    check(len(op.operands) == 1 and len(op.regions) == 2, "takes a condition and two regions")
+    _check_condition(op, op.operands[0].type)
     for arm in (0, 1):
         check(not op.regions[arm].arguments, "passes nothing to its regions")
         _agree(types_of(op.results), _yielded(op, arm), op.binds)
@@ -91,7 +100,8 @@ def _loop(op: Op, program: Program) -> None:
     (body,) = op.regions
     first, following = types_of(op.operands), _yielded(op)
     if op.name == "while":
-        check(first[0] is following[0] is Handle.SCALAR, "needs an index as its condition")
+        _check_condition(op, first[0])
+        _check_condition(op, following[0])
     else:
         check(is_dim(op.attrs["count"]) and op.binds, "needs a count, and binds its counter first")
     check(types_of(body.arguments) == types_of(op.results), "has mismatched results")

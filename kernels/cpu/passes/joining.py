@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from ....scheduler.ir import dims
+from ....scheduler.ir.offloaded import is_offloaded
 from ....scheduler.ir.printer import Printer
 from ....scheduler.ir.program import (
     CONTROL,
@@ -58,6 +59,8 @@ def _may_write(op: Op) -> int:
 
 def _may_be_stage(op: Op) -> bool:
     """Whether `op` is a dispatch that makes one new tensor, and that cannot fail."""
+    if any(v.op is not None and is_offloaded(v.op) and v.op.name != "if" for v in op.operands):
+        return False  # The copy that ends such a loop must not move to a later submission.
     return op.name == "dispatch" and op.attrs["tied"] == (-1,) and "checks" not in op.attrs
 
 

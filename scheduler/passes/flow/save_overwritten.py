@@ -1,15 +1,20 @@
 """Saves what an in-place write to state overwrites, so that a call which fails can be undone."""
 
 from ...ir.ops import IN_PLACE
-from ...ir.program import CONTROL, LOOPS, Block, Op, Program, Value, carried
+from ...ir.program import CONTROL, LOOPS, Block, Function, Op, Program, Value, carried
 
 
 def save_overwritten(program: Program) -> None:
     for function in program.of_kind("public"):
-        state: set[Value] = set()
-        while _spread(function.body, state):
-            pass
-        _save(function.body, state)
+        _save(function.body, state_values(function))
+
+
+def state_values(function: Function) -> set[Value]:
+    """The values that may share memory with a state variable."""
+    state: set[Value] = set()
+    while _spread(function.body, state):
+        pass
+    return state
 
 
 def _spread(block: Block, state: set[Value]) -> bool:
