@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ...queues.memory.allocator import Allocator, DeviceTensor, Memory
 from ...scheduler.ir import dims
 from ...scheduler.ir.carry import Variable, saved_name
-from ...scheduler.ir.program import Function, signature_symbols
+from ...scheduler.ir.program import DType, Function, signature_symbols
 from ..vm.translate import Shapes
 from .carried import Carried, Layout, Move
 from .conversion import HostInput
@@ -52,11 +53,31 @@ def _filled_in(
 ) -> tuple[tuple[Layout, ...], int]:
     layouts = tuple(
         layout
-        if each.result is None or each.is_appended
+        if each.result is None or each.appended is not None
         else Layout.exact(shapes[each.result], layout.dtype, each.axis)
         for each, layout in zip(variables, after, strict=True)
     )
     return layouts, sum(layout.nbytes for layout in layouts)
+
+
+class _Role(NamedTuple):
+    """All that matters to a variable's next layout. Most of a decoder's have the same."""
+
+    dtype: DType
+    axis: int | None
+    stays: bool
+    """Whether its memory outlasts the call."""
+    is_read: bool
+    appended: dims.Shape | None
+    """Its shape after an append."""
+
+
+class _Change(NamedTuple):
+    before: Layout | None
+    during: Layout
+    after: Layout
+    must_move: bool
+    nbytes: int
 
 
 class Variant:
@@ -66,9 +87,17 @@ class Variant:
         self.variables = [Variable(*each) for each in function.attrs["variables"]]
         self._plan, self._symbols = plan, signature_symbols(function)
         self._first_shapes = function.attrs["first_shapes"]
-        appended = (each for each in self.variables if each.is_appended)
-        by_result = sorted(appended, key=lambda each: each.result or 0)
-        self._appended = dict(zip(by_result, function.attrs["appended_shapes"], strict=True))
+        self._roles = [
+            _Role(
+                function.body.arguments[each.position].dtype,
+                each.axis,
+                each.appended is not None or each.result is None,
+                each.is_read,
+                each.appended,
+            )
+            for each in self.variables
+        ]
+        self._kinds = [*map(self._roles.index, self._roles)]
 
     def feed(
         self,
@@ -79,34 +108,32 @@ class Variant:
     ) -> Feed:
         """`shapes` are of the inputs that are given, and `held` is what the instance has."""
         # A first step may start again with another batch, as it only replaces what is held.
-        pairs = zip(self.variables, held, strict=True)
-        held = [layout if each.is_read or each.result is None else None for each, layout in pairs]
-        known = list(shapes)
+        pairs = zip(self._roles, held, strict=True)
+        held = [layout if role.is_read or role.stays else None for role, layout in pairs]
+        known: list[Any] = list(shapes)
         for each, layout in zip(self.variables, held, strict=True):
             if known[each.position] is None and layout is not None:
                 known[each.position] = layout.shape
         sizes = self._sizes(signature, known)
         values = dict(zip(self._symbols, sizes, strict=False))
-        moves, after, capacities, nbytes = [], [], [], 0
-        for number, (each, layout) in enumerate(zip(self.variables, held, strict=True)):
-            shape, is_given = known[each.position], shapes[each.position] is not None
-            assert shape is not None
-            new = Layout.exact(shape, signature.argument_dtypes[each.position], each.axis)
-            old = new if is_given else layout
-            new = old or new
-            grown = tuple(dims.evaluate(size, values) for size in self._appended.get(each, shape))
-            must_stay = each.is_appended or each.result is None
-            must_move = (is_given and must_stay) or (old is None and (must_stay or each.is_read))
-            if each.axis is not None and grown[each.axis] > new.capacity:
-                new, must_move = new._replace(capacity=_capacity(new, grown, limit)), True
-            if must_move:
-                moves.append(Move(len(shapes) + number, old, new))
-            after.append(new._replace(shape=grown))
-            nbytes += after[-1].nbytes - (0 if must_move else new.nbytes)
-            capacities += [] if each.axis is None else [new.capacity]
-        plan = self._plan((*sizes, *capacities))
+
+        @cache
+        def change(kind: int, layout: Layout | None, shape: Shape, is_given: bool) -> _Change:
+            return _change(self._roles[kind], layout, shape, is_given, values, limit)
+
+        changes = [
+            change(kind, layout, known[each.position], shapes[each.position] is not None)
+            for each, kind, layout in zip(self.variables, self._kinds, held, strict=True)
+        ]
+        moves = [
+            Move(position, each.before, each.during)
+            for position, each in enumerate(changes, len(shapes))
+            if each.must_move
+        ]
+        capacities = (each.during.capacity for each in changes if each.during.axis is not None)
+        plan, after = self._plan((*sizes, *capacities)), [each.after for each in changes]
         fixed = None if plan.shapes is None else _filled_in(self.variables, after, plan.shapes)
-        return Feed(plan, moves, nbytes, self.variables, after, fixed)
+        return Feed(plan, moves, sum(each.nbytes for each in changes), self.variables, after, fixed)
 
     def _sizes(self, signature: Signature, shapes: list[Shape | None]) -> tuple[int, ...]:
         """It fills in the shapes of the variables that have no value yet."""
@@ -122,6 +149,28 @@ class Variant:
                     for size, default in zip(measured, first, strict=True)
                 )
         return signature.measure(shapes)
+
+
+def _change(
+    role: _Role,
+    held: Layout | None,
+    shape: Shape,
+    is_given: bool,
+    sizes: Mapping[dims.Symbol, int],
+    limit: int,
+) -> _Change:
+    exact = Layout.exact(shape, role.dtype, role.axis)
+    before = exact if is_given else held
+    during = before or exact
+    must_move = role.stays if is_given else before is None and (role.stays or role.is_read)
+    if role.appended is not None:
+        assert role.axis is not None
+        shape = tuple(dims.evaluate(size, sizes) for size in role.appended)
+        if shape[role.axis] > during.capacity:
+            during, must_move = during._replace(capacity=_capacity(during, shape, limit)), True
+    after = during._replace(shape=shape)
+    nbytes = after.nbytes - (0 if must_move else during.nbytes)
+    return _Change(before, during, after, must_move, nbytes)
 
 
 def _capacity(layout: Layout, shape: Shape, limit: int) -> int:

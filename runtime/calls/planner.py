@@ -1,9 +1,10 @@
 """Makes the plans of one scheduled function."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from ...kernels.backend import Backend
+from ...queues.memory.storage import Storage
 from ...scheduler.ir import dims
 from ...scheduler.ir.program import Function, Program, signature_symbols
 from ..vm.footprint import footprint
@@ -20,21 +21,16 @@ Planner = Callable[[tuple[int, ...]], Plan]
 def planner(
     program: Program, function: Function, routine: Callable[..., Frames], backend: Backend
 ) -> Planner:
-    return lru_cache(MAX_PLANS)(partial(_plan, program, function, routine, backend))
-
-
-def _plan(
-    program: Program,
-    function: Function,
-    routine: Callable[..., Frames],
-    backend: Backend,
-    sizes: tuple[int, ...],
-) -> Plan:
-    arguments = [value for value in function.body.arguments if value.is_tensor]
+    arguments = [value.tensor for value in function.body.arguments if value.is_tensor]
     dtypes = [value.dtype for value in function.body.ops[-1].operands if value.is_tensor]
-    owned = function.attrs.get("owned", ())
-    if (replay := rehearse(backend, routine, len(arguments), sizes, dtypes, owned)) is not None:
-        return replay
-    values = dict(zip(signature_symbols(function), sizes, strict=True))
-    nbytes = [dims.evaluate(value.tensor.nbytes, values) for value in arguments]
-    return Interpretation(routine, sizes, nbytes, footprint(program, function, sizes))
+    inputs, owned = [Storage(0) for _ in arguments], function.attrs.get("owned", ())
+
+    @lru_cache(MAX_PLANS)
+    def plan(sizes: tuple[int, ...]) -> Plan:
+        if (replay := rehearse(backend, routine, inputs, sizes, dtypes, owned)) is not None:
+            return replay
+        values = dict(zip(signature_symbols(function), sizes, strict=True))
+        nbytes = [dims.evaluate(each.nbytes, values) for each in arguments]
+        return Interpretation(routine, sizes, nbytes, footprint(program, function, sizes))
+
+    return plan

@@ -245,16 +245,16 @@ class Rehearsal:
 def rehearse(
     backend: Backend,
     routine: Callable[..., Frames],
-    count: int,
+    inputs: Sequence[Storage],
     sizes: Sequence[int],
     dtypes: Sequence[DType],
     owned: Sequence[int],
 ) -> Replay | None:
-    """The replay of a routine of `count` inputs, if it has one for these sizes.
+    """The replay of a routine, if it has one for these sizes. `inputs` stand for the real ones.
 
     Its last results are the inputs at the positions `owned`, unless it has had to copy one.
     """
-    rehearsal, inputs = Rehearsal(), [Storage(0) for _ in range(count)]
+    rehearsal = Rehearsal()
     try:
         try:
             routine(rehearsal, *inputs, *sizes).send(None)

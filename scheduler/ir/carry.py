@@ -7,6 +7,7 @@ what it was last given. `past_flag` may name a bool input that says whether ther
 from typing import NamedTuple
 
 from ...errors import CompileError
+from .dims import Shape
 from .program import BOOL, Function, Value
 
 Pairs = tuple[tuple[str, str | None], ...]
@@ -21,8 +22,8 @@ class Variable(NamedTuple):
     """The one along which its memory has room to grow."""
     result: int | None
     """The position of the result that is its next memory, unless it stays as it is."""
-    is_appended: bool
-    """Whether that result is its old memory, with more in it."""
+    appended: Shape | None
+    """If that result is its old memory with more in it, the shape of all that is then in it."""
     is_read: bool
     """Whether the function needs its contents, or a size that no other input has."""
 

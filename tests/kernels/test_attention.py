@@ -46,3 +46,19 @@ def test_scores_that_come_from_memory(cpu):
 def test_a_product_in_another_dtype_stays_a_kernel_of_its_own(cpu):
     arrays = floats(5, 8).astype("float64"), floats(20, 8).astype("float64"), floats(20, 4)
     agree(lambda q, k, v: softmax((q @ k.T).astype("float32")) @ v, arrays, [arrays], cpu)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(64, 32), (16, 80)])
+def test_a_few_queries_read_shared_keys_where_they_lie(cpu, depth, columns):
+    def attend(q, k, v, bias):
+        keys, values = (x.transpose(1, 0, 2)[:, None] for x in (k, v))
+        return softmax(q @ keys.swapaxes(2, 3) * np.float32(0.2) + bias) @ values
+
+    shapes = (2, 3, "queries", depth), ("keys", 2, depth), ("keys", 2, columns), ("keys",)
+    calls = []
+    for queries, keys in [(1, 1), (1, 15), (2, 193), (3, 17), (1, 1000)]:
+        sizes = {"queries": queries, "keys": keys}
+        arrays = [floats(*(sizes.get(n, n) for n in s), seed=i) for i, s in enumerate(shapes)]
+        arrays[3][1:200] = -np.inf
+        calls.append(arrays)
+    agree(attend, [tl.Spec(shape) for shape in shapes], calls, cpu)

@@ -19,6 +19,7 @@ from ...codegen.target import Target
 from ..passes.plan import Plan
 from ..passes.products import KEY_BLOCK, MAX_ROWS, MAX_VALUE_COLUMNS, attention_axes
 from .batched import Product, list_rows
+from .few_queries import FEW_QUERIES, KEYS_AHEAD, Rows, lies_in_rows, write_mixing, write_scores
 from .kernel import Kernel, Range, give_row
 from .scratch import ROWS, RUN_WORDS, SUMS
 from .tiles import Strip, strip_for
@@ -65,6 +66,7 @@ class Attention(Kernel):
 
         zero, columns = code.constant(0), elements.number(values.shape[-1])
         height, pitch = rows[1] - rows[0], self._result_pitch()
+        results, width = scratch + _RESULTS, self.target.vector_width
         query_rows, score_rows = scratch + ROWS, (scratch + ROWS).word(RUN_WORDS)
         if product is not None:
             left = product.operands[0]
@@ -76,18 +78,31 @@ class Attention(Kernel):
             (scratch + _HIGHEST + slot * 4).store(lowest)
             (scratch + _TOTALS + slot * 4).store(lowest.like(0))
 
+        is_few, in_place = code.constant(0, "i1"), self._in_place(elements, batch, queries)
+        if in_place is not None:
+            is_few = height <= FEW_QUERIES
+            with code.when(is_few):
+                for each in in_place:
+                    each.fetch(0, KEYS_AHEAD)
+
         with code.loop(0, elements.number(keys), KEY_BLOCK) as first, elements.nested():
             block = first, (first + KEY_BLOCK).min(elements.number(keys))
+            if in_place is not None:
+                with code.when(is_few):
+                    write_scores(in_place[0], block, query_rows, score_rows, height, width)
             if product is not None:
                 right, sums = product.operands[1], scratch + _SCORES
-                Product(right, batch, for_keys, query_rows, height, sums, _SCORE_PITCH).write(
-                    elements, (zero, elements.number(right.shape[-2])), block, resume=0
-                )
+                scoring = Product(right, batch, for_keys, query_rows, height, sums, _SCORE_PITCH)
+                with code.when(~is_few), elements.nested():
+                    scoring.write(elements, (zero, elements.number(right.shape[-2])), block, 0)
             with elements.loop(*rows, queries) as row:
                 self._soften(elements, query(row), elements.number(row) - rows[0], block)
-            Product(values, batch, for_values, score_rows, height, scratch + _RESULTS, pitch).write(
-                elements, block, (zero, columns), resume=first
-            )
+            if in_place is not None:
+                with code.when(is_few):
+                    write_mixing(in_place[1], block, score_rows, results, pitch, height, width)
+            with code.when(~is_few), elements.nested():
+                mixing = Product(values, batch, for_values, score_rows, height, results, pitch)
+                mixing.write(elements, block, (zero, columns), resume=first)
 
         with elements.loop(*rows, queries) as row:
             slot = elements.number(row) - rows[0]
@@ -96,9 +111,17 @@ class Attention(Kernel):
             if self.op.attrs.get("nan_as_zero"):
                 empty |= ~(total > 0.0)
             self._scale(slot, total.like(1) / total, empty)
-            self.write_epilogue(
-                elements, query(row), zero, columns, scratch + _RESULTS + slot * pitch
-            )
+            self.write_epilogue(elements, query(row), zero, columns, results + slot * pitch)
+
+    def _in_place(self, elements: Elements, batch: Index, queries: Dim) -> list[Rows] | None:
+        """The keys and the values, if there may be so few queries that they are not packed."""
+        product, width = find(self.body, "matmul"), self.target.vector_width
+        if product is None or dims.nonnegative(queries - FEW_QUERIES - 1):
+            return None
+        matrices = (product.operands[1], -1), (self.op.operands[1], -2)
+        if not all(lies_in_rows(matrix, axis, width) for matrix, axis in matrices):
+            return None
+        return [Rows.of(elements, matrix, batch, axis) for matrix, axis in matrices]
 
     def _result_pitch(self) -> int:
         return 4 * 16 * dims.evaluate(dims.ceildiv(self.op.result.shape[-1], 16), {})

@@ -152,11 +152,11 @@ class _Variant:
         read = {value for op in walk(body) for value in op.operands}
         measured = self._unknowns.intersection(symbols_of(body.ops))
         read.update(r for r, v in zip(rooms, self._inputs, strict=True) if measured & _symbols([v]))
+        shapes = {number: op.result.shape for op, number in appends.items()}
         attrs["variables"] = tuple(
-            tuple(Variable(at, axis, results.get(n), n in appends.values(), room in read))
+            tuple(Variable(at, axis, results.get(n), shapes.get(n), room in read))
             for n, (at, axis, room) in enumerate(zip(positions, axes, rooms, strict=True))
         )
-        attrs["appended_shapes"] = tuple(op.result.shape for op in appends)
         attrs["first_shapes"] = tuple(
             tuple(dims.substitute(size, self._first_sizes) for size in value.shape)
             for value in self._inputs

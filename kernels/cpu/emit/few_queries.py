@@ -1,0 +1,113 @@
+"""The two products of attention for a few queries, as when a decoder takes one token.
+
+Packing keys and values would cost more than multiplying them, so they are read where they lie.
+"""
+
+from typing import NamedTuple
+
+from ....scheduler.ir import dims
+from ....scheduler.ir.indexing import Index, stride_of, under_views
+from ....scheduler.ir.program import Value
+from ...codegen.assembly import Register
+from ...codegen.elements import Elements
+from ...codegen.scopes import CACHE_LINE
+from .kernel import Range
+
+FEW_QUERIES = 8
+MAX_VECTORS = 16
+"""How many registers one query, or its result, may fill."""
+KEYS_AHEAD = 32
+
+
+def lies_in_rows(matrix: Value, axis: int, vector_width: int) -> bool:
+    """Whether the rows that `axis` counts are evenly spaced, and each is some whole vectors."""
+    size = matrix.shape[-3 - axis]
+    if not isinstance(size, int) or size % vector_width or size > MAX_VECTORS * vector_width:
+        return False
+    is_stored = under_views(matrix).made_by("load") is not None
+    is_regular = stride_of(matrix, -3 - axis) == 1 and stride_of(matrix, axis) is not None
+    return size > 0 and is_stored and is_regular
+
+
+class Rows(NamedTuple):
+    """The keys or the values of one head, each `nbytes` long."""
+
+    first: Register
+    pitch: Register
+    count: Register
+    nbytes: int
+
+    @classmethod
+    def of(cls, elements: Elements, matrix: Value, batch: Index, axis: int) -> "Rows":
+        """`axis` is the one that counts them, -1 or -2."""
+        batch, along = batch[: len(matrix.shape) - 2], -3 - axis
+        pitch = stride_of(matrix, axis)
+        assert pitch is not None
+        return cls(
+            elements.address(matrix, (*batch, 0, 0)),
+            elements.number(4 * pitch),
+            elements.number(matrix.shape[axis]),
+            4 * dims.evaluate(matrix.shape[along], {}),
+        )
+
+    def at(self, number: Register) -> Register:
+        return self.first + number * self.pitch
+
+    def fetch(self, start: Register | int, count: int) -> None:
+        code = self.first.code
+        with code.loop(start, self.count.min(start + count)) as number:
+            for line in range(0, self.nbytes, CACHE_LINE):
+                (self.at(number) + line).prefetch()
+
+
+def write_scores(
+    keys: Rows, block: Range, queries: Register, scores: Register, height: Register, width: int
+) -> None:
+    """`queries` and `scores` are tables with the address of each of `height` rows."""
+    code, offsets = height.code, range(0, keys.nbytes, 4 * width)
+    with code.loop(*block, width) as first:
+        keys.fetch(first + KEYS_AHEAD, width)
+        places = [keys.at((first + number).min(block[1] - 1)) for number in range(width)]
+        with code.loop(0, height) as row:
+            query = [(queries[row] + offset).load("float", width) for offset in offsets]
+            products = []
+            for place in places:
+                total = query[0] * place.load("float", width)
+                for part, offset in zip(query[1:], offsets[1:], strict=True):
+                    total = part.intrinsic("fmuladd", (place + offset).load("float", width), total)
+                products.append(total)
+            (scores[row] + (first - block[0]) * 4).store(_sums_of(products))
+
+
+def _sums_of(vectors: list[Register]) -> Register:
+    """A vector with the sum of each of these. There are as many as each has elements."""
+    both = range(2 * len(vectors))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffle(b, both[::2]) + a.shuffle(b, both[1::2]) for a, b in pairs]
+    return vectors[0]
+
+
+def write_mixing(
+    values: Rows,
+    block: Range,
+    shares: Register,
+    results: Register,
+    pitch: int,
+    height: Register,
+    width: int,
+) -> None:
+    """Add to each row of `results` the values of `block`, times the row that `shares` lists."""
+    code, offsets = height.code, range(0, values.nbytes, 4 * width)
+    with code.loop(*block, width) as first:
+        values.fetch(first + KEYS_AHEAD, width)
+        with code.loop(0, height) as row:
+            totals = [code.variable(code.constant(0, "float", width)) for _ in offsets]
+            with code.loop(first, (first + width).min(block[1])) as key:
+                share = (shares[row] + (key - block[0]) * 4).load("float")
+                for total, offset in zip(totals, offsets, strict=True):
+                    value = (values.at(key) + offset).load("float", width)
+                    total.set(value.intrinsic("fmuladd", share, total.get()))
+            for total, offset in zip(totals, offsets, strict=True):
+                place = results + row * pitch + offset
+                place.store(total.get() + first.equals(0).select(0.0, place.load("float", width)))
