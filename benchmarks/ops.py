@@ -1,6 +1,6 @@
 """Times single operations on awkward sizes, layouts and dtypes, to find the next cliff.
 
-python benchmarks/ops.py [WORD ...]
+python benchmarks/ops.py [WORD ...] [--fixed]
 
 Each row is Timelane's time over that of the faster of onnxruntime and NumPy, from turns in the same
 run. Words select the rows whose names hold them. It exits with 1 if a row whose peer takes more
@@ -12,7 +12,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ class Case(NamedTuple):
     function: Callable | None
     node: tuple | None
     """An ONNX operator, its constant inputs and its attributes."""
-    fixed: tuple[int, ...] = ()
+    fixed: Container[int] = ()
     """The axes whose sizes are numbers after all."""
 
 
@@ -66,6 +66,12 @@ def convolutions():
         ((1, 35, 41, 41), 19, (3, 3), 1, 1, 3),
         ((1, 32, 100, 100), 1, (3, 3), 1, 1, 1),
         ((1, 12, 9, 20, 20), 20, (3, 3, 3), 1, 1, 1),
+        ((4, 400, 7, 7), 400, (3, 3), 1, 400, 1),
+        ((1, 32, 112, 112), 64, (3, 3), 2, 32, 1),
+        ((1, 16, 90, 91), 16, (1, 7), 1, 1, 1),
+        ((1, 64, 56, 56), 64, (3, 3), 1, 1, 1),
+        ((1, 512, 14, 14), 200, (1, 1), 1, 1, 1),
+        ((1, 3, 224, 224), 96, (4, 4), 4, 1, 1),
     ]:
         x, weight = array(*shape), array(features, shape[1] // groups, *side) / 400
         attributes = {"group": groups, "pads": [n // 2 * dilation for n in side] * 2}
@@ -83,13 +89,14 @@ def pools():
         ("MaxPool", (1, 250, 20, 20), 9, 1),
         ("MaxPool", (1, 3, 480, 641), 2, 2),
         ("AveragePool", (2, 100, 35, 35), 3, 1),
+        ("AveragePool", (1, 128, 56, 56), 2, 2),
     ]:
         x = array(*shape)
         attributes = {"kernel_shape": [side] * 2, "strides": [stride] * 2}
         node = operator, [], attributes | {"pads": [(side - 1) // 2] * 4}
         yield Case(f"pool, {operator} {side}, stride {stride}, {show(x)}", [x], None, node, (1,))
-    x = array(2, 120, 57, 57)
-    yield Case(f"pool, global, {show(x)}", [x], None, ("GlobalAveragePool", [], {}), (1,))
+    for x in (array(2, 120, 57, 57), array(8, 2000, 7, 7)):
+        yield Case(f"pool, global, {show(x)}", [x], None, ("GlobalAveragePool", [], {}), (1,))
     for mode in ("nearest", "linear"):
         for x in (array(1, 40, 45, 61), array(1, 3, 240, 321)):
             scales = [np.empty(0, "float32"), np.array([1, 1, 2, 2], "float32")]
@@ -111,6 +118,10 @@ def matmuls():
         ((500, 9, 17), (500, 17, 9), "float32"),
         ((7, 100_000), (100_000, 5), "float32"),
         ((4_000_001,), (4_000_001,), "float32"),
+        ((200_000, 3), (3, 3), "float32"),
+        ((20_000, 4, 4), (20_000, 4, 4), "float64"),
+        ((1500, 1), (1, 1501), "float32"),
+        ((64, 1, 300), (64, 300, 65), "float32"),
     ]:
         pair = [array(*left, dtype=dtype), array(*right, dtype=dtype)]
         yield Case(f"matmul {show(*pair)}", pair, np.matmul, ("MatMul", [], {}))
@@ -129,6 +140,10 @@ def reductions():
         ("max", (3001, 1001), 0, "float32"),
         ("max", (100_000, 10), 1, "float32"),
         ("max", (2001, 1001), 1, "uint8"),
+        ("min", (1001, 2001), 0, "int8"),
+        ("mean", (40_000, 25), 1, "float32"),
+        ("mean", (3000, 20, 17), 1, "float32"),
+        ("sum", (2000, 300, 2), 1, "int64"),
     ]:
         x, reduce = array(*shape, dtype=dtype), getattr(np, name)
         node = f"Reduce{name.title()}", [np.array([axis])], {"keepdims": 0}
@@ -140,6 +155,16 @@ def reductions():
         yield Case(f"reduce, softmax {axis}, {show(x)}", [x], None, ("Softmax", [], {"axis": axis}))
         node = "CumSum", [np.array(axis)], {}
         yield Case(f"scan, cumsum {axis}, {show(x)}", [x], along(np.cumsum, axis), node)
+    x = array(100_000, 5) / 40
+    yield Case(f"reduce, softmax 1, {show(x)}", [x], None, ("Softmax", [], {"axis": 1}))
+    yield Case(f"reduce, argmin 1, {show(x)}", [x], along(np.argmin, 1), None)
+    yield Case(f"scan, cumsum 1, {show(x)}", [x], along(np.cumsum, 1), None)
+    x = array(2001, 1001) > 150
+    yield Case(f"reduce, any 0, {show(x)}", [x], along(np.any, 0), None)
+    yield Case(f"reduce, count 1, {show(x)}", [x], along(np.count_nonzero, 1), None)
+    x = array(2, 32, 101, 99)
+    node = "InstanceNormalization", [array(32), array(32)], {}
+    yield Case(f"reduce, instance norm, {show(x)}", [x], None, node, (1,))
 
 
 def along(function, axis):
@@ -155,6 +180,10 @@ def movements():
         ((3, 480, 641), (1, 2, 0), "float32"),
         ((4, 197, 12, 33), (0, 2, 1, 3), "float32"),
         ((70, 81, 90), (2, 1, 0), "float32"),
+        ((720, 1281, 3), (2, 0, 1), "uint8"),
+        ((1001, 1003), (1, 0), "float16"),
+        ((30, 2, 2, 90, 91), (0, 3, 1, 4, 2), "float32"),
+        ((20_000, 7, 6), (0, 2, 1), "float32"),
     ]:
         x, node = array(*shape, dtype=dtype), ("Transpose", [], {"perm": order})
         yield Case(f"transpose {order}, {show(x)}", [x], along(transposed, order), node)
@@ -162,6 +191,8 @@ def movements():
         ((30_000, 65), 0, 9000),
         ((301, 2000), 1, 999),
         ((10**6,), 0, 10**5),
+        ((100_000, 3), 0, 200_000),
+        ((200_000, 6), 1, 2),
     ]:
         inputs = [array(*shape), random.integers(0, shape[axis], count)]
         node = "Gather", [], {"axis": axis}
@@ -173,6 +204,28 @@ def movements():
     ]:
         inputs, node = [array(*shape) for shape in shapes], ("Concat", [], {"axis": axis})
         yield Case(f"concat {axis}, {show(*inputs)}", inputs, joining(axis), node)
+    x = array(720, 1281, 3)
+    for name, function in {
+        "every other pixel": lambda x: x[::2, ::2].copy(),
+        "mirror": lambda x: x[:, ::-1].copy(),
+        "pad": lambda x: np.pad(x, [(2, 2), (3, 3), (0, 0)]),
+    }.items():
+        yield Case(f"copy, {name}, {show(x)}", [x], function, None)
+
+
+def elementwise():
+    x, y = array(500, 1001) / 40, abs(array(500, 1001)) / 40
+    for function, inputs in [
+        (np.exp, [x.astype("float64")]),
+        (np.log, [y.astype("float64")]),
+        (np.tanh, [x.astype("float64")]),
+        (np.log10, [y]),
+        (np.power, [y, x]),
+        (np.arctan2, [x, y]),
+        (np.maximum, [array(2001, 1001, dtype="uint8")] * 2),
+        (np.subtract, [array(300_000, 3), array(3)]),
+    ]:
+        yield Case(f"elementwise, {function.__name__}, {show(*inputs)}", inputs, function, None)
 
 
 def transposed(x, order):
@@ -196,6 +249,9 @@ def sorts():
         (np.argsort, (500_001,), "float32"),
         (np.argsort, (301, 1001), "float64"),
         (np.median, (1_000_001,), "float32"),
+        (np.sort, (500_001,), "int16"),
+        (np.argsort, (200_001,), "int64"),
+        (np.median, (1001, 301), "float64"),
     ]:
         x = array(*shape, dtype=dtype)
         yield Case(f"sort, {function.__name__}, {show(x)}", [x], along(function, -1), None)
@@ -207,6 +263,9 @@ def sorts():
     ]:
         x, node = array(*shape), ("TopK", [np.array([count])], {})
         yield Case(f"sort, top {count}, {show(x)}", [x], None, node)
+
+
+FAMILIES = convolutions, pools, matmuls, reductions, movements, elementwise, sorts
 
 
 def shapes_of(case):
@@ -255,18 +314,25 @@ def check(case, runs):
     ours = ours[0] if isinstance(ours, tuple) else ours
     if "argsort" in case.name:  # Equal elements may come in either order.
         ours, theirs = (np.take_along_axis(case.inputs[0], each, -1) for each in (ours, theirs))
+    ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max())
+
+
+def turn(run):
+    times, end = [], time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        run()
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def seconds(runs, rest):
     times = {name: [] for name in runs}
     for _ in range(TURNS):
         time.sleep(rest)
+        turn(runs["timelane"])  # Else the first alone would pay for bringing the inputs into cache.
         for name, run in sorted(runs.items(), key=lambda each: each[0] == "NumPy"):
-            end = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < end:
-                run()
-                times[name].append(time.perf_counter() - start)
+            times[name] += turn(run)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -274,12 +340,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--check", action="store_true", help="only compile, and compare answers")
+    parser.add_argument("--fixed", action="store_true", help="compile for the inputs' own sizes")
     options, ratios, cliffs = parser.parse_args(), [], 0
-    for family in (convolutions, pools, matmuls, reductions, movements, sorts):
+    for family in FAMILIES:
         for case in family():
             if options.words and not any(word in case.name for word in options.words):
                 continue
-            runs = contenders(case)
+            runs = contenders(case._replace(fixed=range(8)) if options.fixed else case)
             check(case, runs)
             if options.check:
                 continue

@@ -60,7 +60,7 @@ class Elements(Scopes):
         super().__init__(code, context.scratch, vector_width)
         self.context = context
         self.streams = False
-        """Whether large operands are read from start to end, and are worth fetching ahead."""
+        """Whether large operands are gone through in order, and are worth fetching ahead."""
         self.pieces: dict[Op, int] = {}
         """For some concats, the piece that the loop which is being written stays within."""
         self.sources: dict[Value, Source] = {}
@@ -81,13 +81,17 @@ class Elements(Scopes):
             if value in self.sources and (found := self.sources[value](index)) is not None:
                 return found
             if value.op is None:
-                small = dims.nonnegative(STREAMED_BYTES - value.tensor.nbytes)
-                streamed = value.tensor.size if self.streams and not small else 0
                 offset = linearize(index, value.shape)
-                return self.load(self.bases[value], offset, value.dtype, guard, streamed)
+                return self.load(
+                    self.bases[value], offset, value.dtype, guard, self._streamed(value)
+                )
             return LOWERINGS[value.op.name](self, value.op, index, guard)
 
         return self.once((value, index, guard), symbols_in((*index, *guard)), write)
+
+    def _streamed(self, binding: Value) -> Dim:
+        small = dims.nonnegative(STREAMED_BYTES - binding.tensor.nbytes)
+        return binding.tensor.size if self.streams and not small else 0
 
     def address(self, value: Value, index: Index) -> Register:
         """Where an element of a view of a binding is."""
@@ -111,9 +115,8 @@ class Elements(Scopes):
         target = store.operands[0]
         base = self.bases[target]
         if store.name == "store":
-            self.store(
-                base, linearize(window_index(store, index), target.shape), target.dtype, value
-            )
+            offset = linearize(window_index(store, index), target.shape)
+            self.store(base, offset, target.dtype, value, streamed=self._streamed(target))
             return
         at, guard = self._positions(store, index, ())
         offset = linearize(at, target.shape)
@@ -121,6 +124,13 @@ class Elements(Scopes):
             old = self.load(base, offset, target.dtype, guard)
             value = apply(store.attrs["combine"], target.dtype, [old, value])
         self.store(base, offset, target.dtype, value, guard)
+
+    def write_together(self, store: Op, indices: Sequence[Index]) -> None:
+        """Compute the elements of a plain `store` at `indices`, and then write them."""
+        target, patch = store.operands
+        offsets = [linearize(window_index(store, index), target.shape) for index in indices]
+        values = [self.element(patch, index) for index in indices]
+        self.store_interleaved(self.bases[target], offsets, target.dtype, values)
 
     def _positions(self, op: Op, index: Index, guard: Guard) -> tuple[Index, Guard]:
         """Where a gather reads or a scatter writes, and the guard that keeps it in bounds."""
@@ -169,7 +179,11 @@ class Elements(Scopes):
                 launch[LaunchArgs.FAULT_INDEX], launch[LaunchArgs.FAULT_SIZE] = given, bound
 
     def gather(self, op: Op, index: Index, guard: Guard) -> Register:
-        return self.element(op.operands[0], *self._positions(op, index, guard))
+        at, guard = self._positions(op, index, guard)
+        streams, self.streams = self.streams, False  # What follows in the table is not read next.
+        value = self.element(op.operands[0], at, guard)
+        self.streams = streams
+        return value
 
     def concat(self, op: Op, index: Index, guard: Guard) -> Register:
         """A piece is read in a branch of its own, so that no address outside it is ever used."""

@@ -44,6 +44,13 @@ class Total:
         else:
             self._total.set(apply(self._combine, self._dtype, [best, value]))
 
+    def add_product(self, left: Register, right: Register) -> None:
+        """For a sum."""
+        total = self._total.get()
+        self._total.set(
+            left.intrinsic("fmuladd", right, total) if left.is_float else left * right + total
+        )
+
     def get(self) -> Register:
         result, found = self._total.get(), self._spoilt.get()
         return found.differs(found).select(found, result) if self._apart else result
@@ -66,15 +73,8 @@ def write_reduction(
         return _write_loops(scopes, op, index, term, None, outer.vector_width if outer else 0)
     length = reduced_lengths(op)[along]
     width = _width_for(length, scopes.vector_width * 4 // min(op.result.dtype.itemsize, 4))
-    if isinstance(length, int):
-        way = (along, width) if length > FEW_TERMS else (None, 0)
-        return _write_loops(scopes, op, index, term, *way)
-    code, few = scopes.code, scopes.number(op.operands[0].shape[along]) <= FEW_TERMS
-    result = code.variable(code.constant(0, kind_of(op.result.dtype)))
-    for condition, way in ((few, (None, 0)), (~few, (along, width))):
-        with code.when(condition), scopes.nested():
-            result.set(_write_loops(scopes, op, index, term, *way))
-    return result.get()
+    few = isinstance(length, int) and length <= FEW_TERMS
+    return _write_loops(scopes, op, index, term, *((None, 0) if few else (along, width)))
 
 
 def _write_loops(

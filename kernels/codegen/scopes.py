@@ -7,10 +7,12 @@ into the innermost of their loops, once. At most one of those loops takes a vect
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
+from operator import add, mul
 from typing import NamedTuple, TypeVar
 
 from ...scheduler.ir import dims
@@ -19,13 +21,19 @@ from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols
 from ...scheduler.ir.program import DType
 from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
+from .vectors import gather, load_one_by_one, load_strided, scatter, store_in_turn, store_run
 
 T = TypeVar("T")
 
 CACHE_LINE = 64
-PAGE = 4096
 READ_AHEAD = 2048
 """A CPU's own prefetcher stops at the end of each page."""
+LINES_AHEAD = 16
+"""A loop that takes a little of each line of a matrix fetches this many lines ahead."""
+LONG_LINE = 16 << 10
+"""The loop comes to the next lines too late for that, if each has more bytes than this."""
+MAX_SHUFFLED_STRIDE = 4
+"""Elements up to this far apart are picked from whole vectors, and not gathered."""
 
 Guard = tuple[Dim, ...]
 """An access happens only where none of these is negative, and within their symbols' scopes."""
@@ -63,6 +71,23 @@ class Extent(NamedTuple):
         step = block if isinstance(block, int) else step
         multiple = math.gcd(step, *(factor for _, factor in dims.terms(total)))
         return cls(multiple, total if isinstance(total, int) else None, multiple)
+
+
+class Line(NamedTuple):
+    """The elements from `start` up to `stop` of one line. `before` counts those in earlier ones."""
+
+    outer: Index
+    shape: Shape
+    start: Register
+    stop: Register
+    before: Register
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    def at(self, position: Dim) -> Index:
+        return (*self.outer, *delinearize(position, self.shape))
 
 
 class _Binding(NamedTuple):
@@ -105,6 +130,17 @@ class Scopes:
         self._current = Scope(self.code.lines, outer.depth + 1)
         yield
         self._current = outer
+
+    def cases(self, guard: Guard) -> Iterator[bool]:
+        """Yield whether `guard` holds: once if that is known, and else in a branch for each."""
+        if any(dims.nonnegative(-1 - dim) for dim in guard):
+            yield False
+        elif (holds := self.allowed(guard, None)) is None:
+            yield True
+        else:
+            for outcome in (True, False):
+                with self.code.when(holds if outcome else ~holds), self.nested():
+                    yield outcome
 
     @contextmanager
     def loop(
@@ -174,6 +210,20 @@ class Scopes:
                 yield self.bind(code.match(start)[0], limit, Vector(width, mask))
 
     @contextmanager
+    def each_line(self, start: Register, stop: Register, shape: Shape) -> Iterator[Line]:
+        """Loop over the lines along the innermost axis that a range of the elements touches."""
+        axis = last_long_axis(shape) or 0
+        lines, size = dims.product(shape[:axis]), dims.product(shape[axis:])
+        if lines == 1:
+            yield Line((0,) * axis, shape[axis:], start, stop, start.like(0))
+            return
+        length = self.number(size).max(1)
+        with self.loop(start // length, (stop + length - 1) // length, lines) as line:
+            before = self.number(line) * length
+            part = (start - before).max(0), (stop - before).min(length)
+            yield Line(delinearize(line, shape[:axis]), shape[axis:], *part, before)
+
+    @contextmanager
     def each_index(
         self, start: Register, stop: Register, shape: Shape
     ) -> Iterator[tuple[Index, Register]]:
@@ -181,18 +231,11 @@ class Scopes:
 
         The innermost axis has a loop of its own, so that there is no division for each element.
         """
-        axis = last_long_axis(shape) or 0
-        lines = dims.product(shape[:axis])
-        if lines == 1:
-            with self.loop(start, stop, dims.product(shape)) as flat:
-                yield delinearize(flat, shape), self.number(flat)
-            return
-        length = self.number(shape[axis]).max(1)
-        with self.loop(start // length, (stop + length - 1) // length, lines) as line:
-            before = self.number(line) * length
-            with self.loop((start - before).max(0), (stop - before).min(length), shape[axis]) as at:
-                index = (*delinearize(line, shape[:axis]), *delinearize(at, shape[axis:]))
-                yield index, before + self.number(at)
+        with (
+            self.each_line(start, stop, shape) as line,
+            self.loop(line.start, line.stop, line.size) as position,
+        ):
+            yield line.at(position), line.before + self.number(position)
 
     def once(self, key: Hashable, names: Iterable[Symbol], write: Callable[[], T]) -> T:
         """What `write` gives, written as far out as the symbols `names` allow."""
@@ -214,19 +257,24 @@ class Scopes:
             return self.code.constant(dim)
 
         def write() -> Register:
-            result = self.code.constant(0)
-            # Outer terms first, so that LLVM can hoist their sum.
-            for atoms, factor in sorted(dim.terms, key=self._depth):
-                term = self.code.constant(factor)
-                for atom in atoms:
-                    term = term * self._atom(atom, first_only)
-                result = result + term
-            return result
+            # What the innermost loop does not change is gathered into factors, and so hoisted.
+            deepest, factors = self._depth(dim.symbols), dict[dims.Monomial, Dim]()
+            for atoms, factor in dim.terms:
+                inner = tuple(atom for atom in atoms if self._depth(atom.symbols) == deepest)
+                outer = dims.product((factor, *(atom.dim for atom in atoms if atom not in inner)))
+                factors[inner] = factors.get(inner, 0) + outer
+            terms = []
+            for atoms, outer in factors.items():
+                parts = [self._atom(atom, first_only) for atom in atoms]
+                if outer != 1 or not parts:
+                    parts.append(self.number(outer, first_only))
+                terms.append(reduce(mul, parts))
+            return reduce(add, terms)
 
         return self.once((dim, first_only), dim.symbols, write)
 
-    def _depth(self, term: tuple[dims.Monomial, int]) -> int:
-        return max((self._bindings[s].scope.depth for a in term[0] for s in a.symbols), default=0)
+    def _depth(self, names: Iterable[Symbol]) -> int:
+        return max((self._bindings[name].scope.depth for name in names), default=0)
 
     def _atom(self, atom: Atom, first_only: bool) -> Register:
         if isinstance(atom, Apply):
@@ -262,19 +310,41 @@ class Scopes:
             return None
         return dims.stride_in(offset, varying[0]) if varying else 0
 
-    def _by_stride(
-        self, offset: Dim, contiguous: Callable[[], None], scattered: Callable[[], None]
-    ) -> None:
+    def _by_stride(self, offset: Dim) -> Iterator[Dim | None]:
+        """Yield the stride of `offset`. One that may be 1 gets a branch for that."""
         stride = self._stride(offset)
         if not isinstance(stride, Expr):
-            return contiguous() if stride == 1 else scattered()
-        # Each arm uses these, so they must be written in front of both.
-        self.number(offset), self.number(offset, first_only=True)
+            yield stride
+            return
         unit = self.number(stride).equals(1)
         with self.code.when(unit):
-            contiguous()
+            yield 1
         with self.code.when(~unit):
-            scattered()
+            yield stride
+
+    def _addresses(self, base: Register, offset: Dim, size: int, width: int) -> Register:
+        """One for each element of a vector."""
+        if (stride := self._stride(offset)) is None:
+            return base + self.number(offset) * size
+        steps = self.once(
+            ("steps", stride * size, width),
+            dims.symbols(stride),
+            lambda: self.code.iota(width) * self.number(stride * size),
+        )
+        return base + self.number(offset, first_only=True) * size + steps
+
+    def _fetch_ahead(self, base: Register, offset: Dim, size: int, span: int, end: Dim) -> None:
+        """What a loop that takes `span` elements at `offset` will soon take, up to the `end`."""
+        ahead = self.code.constant(READ_AHEAD)
+        name = max(dims.symbols(offset), key=lambda name: self._bindings[name].scope.depth)
+        if not self._bindings[name].vector and (stride := dims.stride_in(offset, name)) is not None:
+            line = self.number(stride * size)
+            ahead = (line > LONG_LINE).select(ahead, (line * LINES_AHEAD).max(ahead))
+        ahead += self.number(offset, first_only=True) * size
+        last = self.number(end * size - span * size)
+        first = base + ahead.min(last)
+        for step in range(0, span * size, CACHE_LINE):
+            (first + step).prefetch()
 
     def load(
         self, base: Register, offset: Dim, dtype: DType, guard: Guard = (), streamed: Dim = 0
@@ -293,37 +363,31 @@ class Scopes:
                 address = any_true(mask).select(address, self.scratch)
             value = address.load(kind)
         else:
-            vector_width = vector.vector_width
-            result = code.variable(nothing := code.constant(0, kind, vector_width))
-            enabled = (
-                code.constant(1, "i1", vector_width) if mask is None else mask.widen(vector_width)
-            )
-
-            def masked(name: str, address: Register) -> Register:
-                pointer = address.pointer()
-                callee = f"llvm.masked.{name}.{nothing.suffix}.{pointer.suffix}"
-                return code.call(callee, kind, pointer, enabled, nothing, vector_width=vector_width)
-
-            def contiguous() -> None:
-                address = base + self.number(offset, first_only=True) * size
-                if streamed != 0:
-                    last = base + self.number(streamed - 1) * size
-                    for line in range(0, vector_width * size, CACHE_LINE):
-                        (address + (READ_AHEAD + line)).min(last).prefetch()
-                if mask is None:
-                    result.set(address.load(kind, vector_width))
+            width = vector.vector_width
+            result = code.variable(nothing := code.constant(0, kind, width))
+            mask = None if mask is None else mask.widen(width)
+            for stride in self._by_stride(offset):
+                if stride is not None:
+                    first = base + self.number(offset, first_only=True) * size
+                if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
+                    if streamed != 0 and stride > 0:
+                        self._fetch_ahead(base, offset, size, width * stride, streamed)
+                    result.set(load_strided(first, stride, nothing, mask))
+                elif stride is not None and mask is None and size < 4:
+                    result.set(load_one_by_one(first, self.number(stride * size), nothing))
                 else:
-                    result.set(masked("load", _within_one_page(address, enabled, size)))
-
-            def scattered() -> None:
-                result.set(masked("gather", base + self.number(offset) * size))
-
-            self._by_stride(offset, contiguous, scattered)
+                    result.set(gather(self._addresses(base, offset, size, width), nothing, mask))
             value = result.get()
         return value.differs(0) if dtype.kind == "b" else value
 
     def store(
-        self, base: Register, offset: Dim, dtype: DType, value: Register, guard: Guard = ()
+        self,
+        base: Register,
+        offset: Dim,
+        dtype: DType,
+        value: Register,
+        guard: Guard = (),
+        streamed: Dim = 0,
     ) -> None:
         code, size = self.code, dtype.itemsize
         value = value.convert("zext", "i8") if dtype.kind == "b" else value
@@ -333,44 +397,28 @@ class Scopes:
             with code.when(code.constant(1, "i1") if mask is None else mask):
                 (base + self.number(offset) * size).store(value)
             return
-        wide = value.widen(vector.vector_width)
-        enabled = (
-            code.constant(1, "i1", vector.vector_width)
-            if mask is None
-            else mask.widen(vector.vector_width)
-        )
+        width = vector.vector_width
+        value, mask = value.widen(width), None if mask is None else mask.widen(width)
+        for stride in self._by_stride(offset):
+            if stride == 1:
+                if streamed != 0:
+                    self._fetch_ahead(base, offset, size, width, streamed)
+                store_run(base + self.number(offset, first_only=True) * size, value, mask)
+            else:
+                scatter(self._addresses(base, offset, size, width), value, mask)
 
-        def masked(name: str, address: Register) -> None:
-            pointer = address.pointer()
-            code.call(
-                f"llvm.masked.{name}.{wide.suffix}.{pointer.suffix}", "void", wide, pointer, enabled
-            )
-
-        def contiguous() -> None:
-            address = base + self.number(offset, first_only=True) * size
-            address.store(wide) if mask is None else masked("store", address)
-
-        self._by_stride(
-            offset, contiguous, lambda: masked("scatter", base + self.number(offset) * size)
-        )
-
-
-def _within_one_page(address: Register, enabled: Register, size: int) -> Register:
-    """The address of the vector at `address`, or of a copy of it if it lies across two pages.
-
-    A masked load never faults. But one that reaches into a page which is not mapped, even with only
-    elements that are masked off, takes hundreds of cycles on most CPUs.
-    """
-    code, count = address.code, enabled.vector_width
-    name = f"copy_enabled_{size}"
-    if not code.defines(name):
-        with (
-            code.function(name, 3, cold=True) as (target, source, bits),
-            code.each_bit(bits) as bit,
-        ):
-            (target + bit * size).store((source + bit * size).load(f"i{8 * size}"))
-    chosen, copy = code.variable(address), code.words(-(-count * size // 8))
-    with code.when((address & (PAGE - 1)) > PAGE - count * size):
-        code.call(name, "i64", copy, address, enabled.bits())
-        chosen.set(copy)
-    return chosen.get()
+    def store_interleaved(
+        self, base: Register, offsets: Sequence[Dim], dtype: DType, values: Sequence[Register]
+    ) -> None:
+        """`store` each value. Vectors whose elements take turns in memory are stored as one."""
+        first, count = offsets[0], len(offsets)
+        vector = self.vector_of(dims.symbols(first))
+        in_turn = self._stride(first) == count and list(offsets) == [
+            first + n for n in range(count)
+        ]
+        if vector is None or vector.mask is not None or not in_turn or dtype.kind == "b":
+            for offset, value in zip(offsets, values, strict=True):
+                self.store(base, offset, dtype, value)
+            return
+        address = base + self.number(first, first_only=True) * dtype.itemsize
+        store_in_turn(address, [value.widen(vector.vector_width) for value in values])

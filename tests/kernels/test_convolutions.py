@@ -24,6 +24,7 @@ CONVOLUTIONS = {
     "many taps": ((1, 17, 9, 11), (50, 17, 5, 5), {"pads": [4, 0, 1, 3], "dilations": [1, 2]}),
     "many channels": ((1, 1100, 9), (10, 1100, 2), {"pads": [1, 1]}),
     "one tap, strided": ((1, 24, 7, 9), (40, 24, 1, 1), {"strides": [2, 2]}),
+    "wide lines": ((1, 2, 23, 1100), (70, 2, 3, 2), {"strides": [1, 2], "pads": [1, 3, 1, 0]}),
     "one tap, padded": ((1, 4, 3, 3), (5, 4, 1, 1), {"pads": [1, 2, 0, 1]}),
 }
 
@@ -34,13 +35,22 @@ def calls_for(feeds, varying):
     return [feeds, {"x0": normal(*larger)}] if varying else [feeds]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+def give_channels_last(model, rank):
+    """As the next layer of a network would take them."""
+    (node,), (output,) = model.graph.node, model.graph.output
+    node.output[0], order = "first", [0, *range(2, rank), 1]
+    model.graph.node.append(helper.make_node("Transpose", ["first"], [output.name], perm=order))
+
+
+@pytest.mark.parametrize("form", ["fixed, in a network", "in a network", "alone"])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions(cpu, name, dynamic):
+def test_convolutions(cpu, name, form):
     shape, weight, attributes = CONVOLUTIONS[name]
-    varying = (0, *range(2, len(shape))) if dynamic else ()
+    varying = (0, *range(2, len(shape))) if "fixed" not in form else ()
     operands = normal(*shape), normal(*weight), normal(weight[0])
     model, feeds = single("Conv", *operands, varying=varying, **attributes)
+    if form != "alone":
+        give_channels_last(model, len(shape))
     assert_matches(model, *calls_for(feeds, varying), device=cpu)
 
 
@@ -61,8 +71,11 @@ def test_the_reference_with_a_weight_that_is_an_input(make_device, name):
         ("AveragePool", {"kernel_shape": [2, 9], "strides": [2, 3], "ceil_mode": 1}),
     ],
 )
-def test_pools(device, operator, attributes):
+@pytest.mark.parametrize("alone", [False, True])
+def test_pools(device, operator, attributes, alone):
     model, feeds = single(operator, normal(2, 21, 11, 28), varying=(0, 2, 3), **attributes)
+    if not alone:
+        give_channels_last(model, 4)
     assert_matches(model, *calls_for(feeds, (0, 2, 3)), device=device)
 
 

@@ -8,15 +8,23 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize, stride_of
 from ....scheduler.ir.program import Function, Value
 from ...codegen.arithmetic import kind_of
-from ...codegen.assembly import Register
+from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
+from ...codegen.reductions import Total, across
+from ...codegen.scopes import LINES_AHEAD
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
-from ..passes.products import DEPTH_CHUNK
-from .kernel import LINES_AHEAD, Kernel, Range
-from .scratch import DEPTH_BLOCK, ROWS, STRIP, SUMS
+from ..passes.products import DEPTH_CHUNK, MAX_ROWS
+from .kernel import Kernel, Range
+from .scratch import DEPTH_BLOCK, PASSING, ROWS, STRIP, SUMS
 from .tiles import Multiply, Strip, strip_for
 from .transposes import Span, copy_transposed
+
+FEW_COLUMNS, MIN_DOT = 4, 64
+"""So few columns would leave a tile almost empty. With that many terms, each is a dot product."""
+
+_COLUMNS = SUMS + 8 * MAX_ROWS * 96
+assert _COLUMNS + 8 * FEW_COLUMNS * DEPTH_CHUNK <= PASSING
 
 
 class Product(NamedTuple):
@@ -29,7 +37,8 @@ class Product(NamedTuple):
     """A table of their addresses, each that of the first element which is multiplied."""
     height: Register
     sums: Register
-    pitch: int
+    pitch: Operand
+    depth_block: Operand = DEPTH_BLOCK
 
     def write(
         self, elements: Elements, lines: Range, columns: Range, resume: Register | int
@@ -37,11 +46,11 @@ class Product(NamedTuple):
         code, (first, last), (left, right) = elements.code, lines, columns
         size, width = self.right.dtype.itemsize, self.strip.width
         with (
-            code.loop(first, last.max(first + 1), DEPTH_BLOCK) as start,
+            code.loop(first, last.max(first + 1), self.depth_block) as start,
             code.loop(left, right, width) as column,
             elements.nested(),
         ):
-            stop, end = (start + DEPTH_BLOCK).min(last), (column + width).min(right)
+            stop, end = (start + self.depth_block).min(last), (column + width).min(right)
             self._pack(elements, (start, stop), (column, end))
             operands = Multiply(
                 rows=self.rows,
@@ -117,27 +126,36 @@ class Batched(Kernel):
             at = delinearize(matrix, batch)
             self._multiply(elements, at, rows, lines, part)
             with elements.loop(*rows, height) as row:
-                sums = self._sums(elements.number(row) - rows[0])
+                sums = self._sums(elements, elements.number(row) - rows[0])
                 if self.plan.phases > 1:
                     with code.when(self._spare_chunks(elements) > 0), elements.nested():
                         self._exchange(elements, chunk, matrix * height + row, part, sums)
                 with code.when(self._is_last_phase()), elements.nested():
+                    if (target := self.store.operands[0]).shape == self.op.result.shape:
+                        later = dims.minimum(row + 4, height - 1), elements.bind(part[0], columns)
+                        elements.prefetch(target, (*at, *later), 2 * self.plan.panel)
                     self.write_epilogue(elements, (*at, row), *part, sums)
 
     def write_matrix_rows(self, elements: Elements, batch: Index, rows: Range) -> None:
         """As a stage of a chain: every column of some rows of one matrix."""
         code, columns = self.code, elements.number(self.op.result.shape[-1])
         lines = code.constant(0), elements.number(self.op.operands[0].shape[-1])
-        with code.loop(0, columns, self.plan.block[2]) as left, elements.nested():
-            part = left, (left + self.plan.block[2]).min(columns)
+        width = elements.number(self.plan.block[2])
+        with code.loop(0, columns, width) as left, elements.nested():
+            part = left, (left + width).min(columns)
             self._multiply(elements, batch, rows, lines, part)
             with elements.loop(*rows, self.op.result.shape[-2]) as row:
-                sums = self._sums(elements.number(row) - rows[0])
+                sums = self._sums(elements, elements.number(row) - rows[0])
                 self.write_epilogue(elements, (*batch, row), *part, sums)
 
-    def _sums(self, row: Register) -> Register:
-        pitch: int = self.plan.block[2] * self.op.result.dtype.itemsize
-        return self.scratch + SUMS + row * pitch
+    def epilogue_block(self) -> Dim:
+        return 2 * self.plan.panel
+
+    def _pitch(self, elements: Elements) -> Register:
+        return elements.number(self.plan.block[2] * self.op.result.dtype.itemsize)
+
+    def _sums(self, elements: Elements, row: Register) -> Register:
+        return self.scratch + SUMS + row * self._pitch(elements)
 
     def _multiply(
         self, elements: Elements, batch: Index, rows: Range, lines: Range, columns: Range
@@ -147,14 +165,55 @@ class Batched(Kernel):
             self.scratch + ROWS,
             self.op.result.dtype.itemsize,
         )
-        skip = lines[0] * size
-        list_rows(
-            table, rows, elements, lambda row: elements.address(left, (*batch, row, 0)) + skip
-        )
-        (strip,) = self.strips(self.executable, self.target)
-        sums, pitch = self.scratch + SUMS, self.plan.block[2] * size
-        product = Product(right, batch, strip, table, rows[1] - rows[0], sums, pitch)
-        product.write(elements, lines, columns, resume=0)
+
+        def first_term(row: Dim) -> Register:
+            return elements.address(left, (*batch, row, 0)) + lines[0] * size
+
+        few = FEW_COLUMNS - right.shape[-1], right.shape[-2] - MIN_DOT
+        for as_dots in elements.cases(few):
+            if as_dots:
+                self._write_dots(elements, batch, rows, lines)
+                continue
+            list_rows(table, rows, elements, first_term)
+            (strip,) = self.strips(self.executable, self.target)
+            is_wide = elements.number(self.plan.block[2]) > 2 * self.plan.panel
+            sums = (
+                self.scratch + SUMS,
+                self._pitch(elements),
+                is_wide.select(2 * LINES_AHEAD, DEPTH_BLOCK),
+            )
+            product = Product(right, batch, strip, table, rows[1] - rows[0], *sums)
+            product.write(elements, lines, columns, resume=0)
+
+    def _write_dots(self, elements: Elements, batch: Index, rows: Range, lines: Range) -> None:
+        """Copy each column of the right operand to a row, and take its product with each row."""
+        code, (left, right), dtype = self.code, self.op.operands, self.op.result.dtype
+        (depth, columns), size = right.shape[-2:], dtype.itemsize
+        width, pitch = 2 * self.target.vector_bytes // size, DEPTH_CHUNK * size
+
+        def copy_of(column: Dim) -> Register:
+            return self.scratch + _COLUMNS + elements.number(column) * pitch - lines[0] * size
+
+        with elements.loop(0, elements.number(columns), columns) as column:
+            copy = copy_of(column)
+            for k in elements.vector_loop(*lines, depth, width):
+                at = (*batch[: len(right.shape) - 2], k, column)
+                elements.store(copy, k, dtype, elements.element(right, at))
+        elements.streams = True
+        with (
+            elements.loop(*rows, left.shape[-2]) as row,
+            elements.loop(0, elements.number(columns), columns) as column,
+        ):
+            total, copy = Total(code, "add", dtype, width), copy_of(column)
+            for k in elements.vector_loop(*lines, depth, width):
+                factors = elements.element(left, (*batch, row, k)), elements.load(copy, k, dtype)
+                total.add_product(*(each.widen(width) for each in factors))
+            place = (
+                self._sums(elements, elements.number(row) - rows[0])
+                + elements.number(column) * size
+            )
+            place.store(across(total.get(), Register.__add__))
+        elements.streams = False
 
     def _exchange(
         self, elements: Elements, chunk: Register, row: Dim, columns: Range, sums: Register

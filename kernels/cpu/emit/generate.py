@@ -13,12 +13,14 @@ from .attention import Attention
 from .batched import Batched
 from .chains import Block, Chain, stages_of
 from .kernel import Kernel, Site, Workgroup
-from .loops import Loops, Transpose
+from .loops import Loops
 from .packed import Packed
+from .planes import Planar
 from .rounding import QuantizeRows
 from .scans import Scan
 from .sorts import Sort
 from .tiles import Strip
+from .transposing import Transpose
 from .windows import Windows
 from .winograd import Winograd
 
@@ -31,6 +33,7 @@ KERNELS: dict[Kind, type[Kernel]] = {
     Kind.PACKED: Packed,
     Kind.WINOGRAD: Winograd,
     Kind.WINDOW: Windows,
+    Kind.PLANAR: Planar,
     Kind.ATTENTION: Attention,
     Kind.QUANTIZE: QuantizeRows,
     Kind.SCAN: Scan,

@@ -15,9 +15,6 @@ from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
 from .tiles import Strip
 
-LINES_AHEAD = 12
-"""A loop that takes a little of each line of a matrix fetches this many lines ahead."""
-
 Range = tuple[Register, Register]
 
 
@@ -90,20 +87,32 @@ class Kernel:
         return ranges[::-1]
 
     def write_epilogue(
-        self, elements: Elements, row: Index, left: Register, right: Register, sums: Register
+        self,
+        elements: Elements,
+        row: Index,
+        left: Register,
+        right: Register,
+        sums: Register,
+        axis: int = -1,
     ) -> None:
-        """Take some columns of one row of the main operation from `sums` to the kernel's result."""
+        """Take some columns of one row of the main operation from `sums` to the kernel's result.
+
+        The row lies along `axis`, and `row` is its index along the others.
+        """
         result, (space, order) = self.op.result, iteration_space(self.body)
-        columns = result.shape[-1]
-        give_row(elements, result, sums - left * result.dtype.itemsize)
+        columns, before = result.shape[axis], axis % len(result.shape)
+        give_row(elements, result, sums - left * result.dtype.itemsize, axis)
         # With one column, no loop variable keeps the epilogue behind the code that made the sums.
         guard = (elements.pin(),) if columns == 1 else ()
         extent = Extent.of(columns, self.epilogue_block())
+        elements.streams = dims.nonnegative(self.epilogue_block() - columns)
         for column in elements.covering_loop(left, right, columns, extent, registers=2):
-            positions = (at for at, _ in long_axes((*row, column), result.shape))
+            own = (*row[:before], column, *row[before:])
+            positions = (at for at, _ in long_axes(own, result.shape))
             index = tuple(0 if size == 1 else next(positions) for size in space.shape)
             value = elements.element(space, index, guard)
-            elements.write(self.store, tuple(index[axis] for axis in order), value)
+            elements.write(self.store, tuple(index[each] for each in order), value)
+        elements.streams = False
 
     def epilogue_block(self) -> Dim:
         """How many columns `write_epilogue` gets, except at the end of a row."""
@@ -111,6 +120,6 @@ class Kernel:
         return block
 
 
-def give_row(elements: Elements, value: Value, origin: Register) -> None:
+def give_row(elements: Elements, value: Value, origin: Register, axis: int = -1) -> None:
     """Have the row of `value` that is asked for next read from `origin`."""
-    elements.sources[value] = lambda index: elements.load(origin, index[-1], value.dtype)
+    elements.sources[value] = lambda index: elements.load(origin, index[axis], value.dtype)

@@ -1,6 +1,10 @@
-"""Kernels that loop over rows and columns: fused elementwise code, reductions and transposes."""
+"""Kernels that loop over rows and columns: fused elementwise code and reductions.
 
-from collections.abc import Callable, Iterable
+Vectors lie along the rows. Where a row, or what a reduction takes of one, is too short to fill a
+vector, each element of a vector has a row of its own.
+"""
+
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,24 +19,22 @@ from ....scheduler.ir.indexing import (
     symbols_in,
     trace_indices,
     variables,
-    window_index,
 )
+from ....scheduler.ir.ops import VIEWS
 from ....scheduler.ir.program import Block, Op, Value
 from ...codegen.assembly import Register
-from ...codegen.elements import Elements, Source
-from ...codegen.scopes import Extent
-from ..passes.loops import COLUMN_STEP, MAX_TRANSPOSED, TRANSPOSE_COLUMNS, transposed_bindings
-from .kernel import Kernel
-from .scratch import STRIP, SUMS
-from .transposes import Span, copy_transposed
+from ...codegen.elements import Elements
+from ...codegen.scopes import Extent, Guard
+from ..passes.loops import COLUMN_STEP
+from .kernel import Kernel, Range
 
-FEW_COLUMNS = 3
-"""Up to this many go one by one, which is faster than a mostly empty vector."""
+FEW_COLUMNS = 4
+SHORT_REDUCTION = 12
+"""A row of up to this many elements is short, if it is reduced."""
 MAX_UNROLLED_OPS = 24
 MAX_SEGMENTS = 32
 
-_STAGED_BYTES = 16 * 8 * TRANSPOSE_COLUMNS
-assert STRIP + MAX_TRANSPOSED * _STAGED_BYTES <= SUMS
+_NEVER: Guard = (-1,)
 
 
 class _Segment(NamedTuple):
@@ -48,65 +50,84 @@ class Loops(Kernel):
         shape, split = self.store.operands[1].shape, self.plan.split
         elements.streams = True
         rows, part = self.blocks(elements, unit, *map(dims.product, (shape[:split], shape[split:])))
-        self._write(elements, *rows, part, self.plan.block[1])
+        self.write_part(elements, rows, part, self.plan.block[1])
 
     def write_rows(self, elements: Elements, top: Register, bottom: Register) -> None:
         """As a stage of a chain: every column of some rows."""
         columns = dims.product(self.store.operands[1].shape[self.plan.split :])
-        self._write(elements, top, bottom, (top.like(0), elements.number(columns)), columns)
+        self.write_part(elements, (top, bottom), (top.like(0), elements.number(columns)), columns)
 
-    def _write(
-        self,
-        elements: Elements,
-        top: Register,
-        bottom: Register,
-        part: tuple[Register, Register],
-        block: Dim,
-    ) -> None:
+    def write_part(self, elements: Elements, rows: Range, part: Range, block: Dim) -> None:
         """The columns in `part`, which are a `block` of them."""
-        split, space = self.plan.split, self.store.operands[1]
-        uses, columns = _Uses(self.body, split), dims.product(space.shape[split:])
-        one_block = dims.nonnegative(block - columns)
-        with elements.each_index(top, bottom, space.shape[:split]) as (row, _):
-            stash = uses.stash and _Stash(elements, self.store, *uses.stash)
-            for op, at in uses.per_row:
-                elements.element(op.result, uses.instantiate(at, row))
-            for segment in uses.segments(columns):
-                elements.pieces = segment.pieces
-                start, length = elements.number(segment.start), elements.number(segment.length)
-                first, stop = (part[0] - start).max(0), (part[1] - start).min(length)
-                if one_block:
-                    first, stop, extent = start.like(0), length, Extent.of(segment.length)
-                elif segment.pieces:
-                    extent = Extent(1, Extent.of(segment.length).most, 1)
-                else:
-                    extent = Extent.of(columns, block, COLUMN_STEP)
-                for column in self._columns(elements, uses, first, stop, segment, extent):
-                    index = (*row, *delinearize(segment.start + column, space.shape[split:]))
-                    if stash:
-                        stash.only = index
+        uses, shape = _Uses(self.body, self.plan.split), self.store.operands[1].shape
+        for down in elements.cases(uses.goes_down):
+            if down:
+                self._write_down(elements, uses, rows, part, block)
+                continue
+            with elements.each_index(*rows, shape[: self.plan.split]) as (row, _):
+                self._write_row(elements, uses, row, part, block)
+
+    def _write_down(
+        self, elements: Elements, uses: "_Uses", rows: Range, part: Range, block: Dim
+    ) -> None:
+        """With vectors that lie down the columns."""
+        split, space, columns = self.plan.split, self.store.operands[1], uses.columns
+        unrolled = dims.nonnegative(dims.minimum(block, FEW_COLUMNS) - columns)
+        is_light = sum(op.name not in VIEWS for op in self.body.ops) <= MAX_UNROLLED_OPS
+        elements.pieces = {}
+        with elements.each_line(*rows, space.shape[:split]) as line:
+            extent = Extent(1, Extent.of(line.size).most, 1)
+            for position in elements.covering_loop(line.start, line.stop, line.size, extent):
+                row = line.at(position)
+                for op, at in uses.per_row:
+                    elements.element(op.result, uses.instantiate(at, row))
+                if isinstance(columns, int) and unrolled and is_light:
+                    ends = (delinearize(column, space.shape[split:]) for column in range(columns))
+                    elements.write_together(self.store, [(*row, *end) for end in ends])
+                    continue
+                with elements.loop(*part, columns) as column:
+                    index = (*row, *delinearize(column, space.shape[split:]))
                     elements.write(self.store, index, elements.element(space, index))
 
+    def _write_row(
+        self, elements: Elements, uses: "_Uses", row: Index, part: Range, block: Dim
+    ) -> None:
+        split, space, columns = self.plan.split, self.store.operands[1], uses.columns
+        stash = uses.stash and _Stash(elements, self.store, *uses.stash)
+        for op, at in uses.per_row:
+            elements.element(op.result, uses.instantiate(at, row))
+        for segment in uses.segments():
+            elements.pieces = segment.pieces
+            start, length = elements.number(segment.start), elements.number(segment.length)
+            first, stop = (part[0] - start).max(0), (part[1] - start).min(length)
+            if dims.nonnegative(block - columns):
+                first, stop, extent = start.like(0), length, Extent.of(segment.length)
+            elif segment.pieces or uses.reduces_along:
+                extent = Extent(1, Extent.of(segment.length).most, 1)
+            else:
+                extent = Extent.of(columns, block, COLUMN_STEP)
+            for column in self._columns(elements, uses, (first, stop), segment.length, extent):
+                index = (*row, *delinearize(segment.start + column, space.shape[split:]))
+                if stash:
+                    stash.only = index
+                elements.write(self.store, index, elements.element(space, index))
+
     def _columns(
-        self,
-        elements: Elements,
-        uses: "_Uses",
-        first: Register,
-        stop: Register,
-        segment: _Segment,
-        extent: Extent,
+        self, elements: Elements, uses: "_Uses", part: Range, length: Dim, extent: Extent
     ) -> Iterable[Dim]:
-        length, width = segment.length, elements.vector_width
-        few = isinstance(length, int) and length <= FEW_COLUMNS
-        unrolled = few and extent.least == length and len(self.body.ops) <= MAX_UNROLLED_OPS
-        if unrolled and not segment.pieces and not uses.stash:
-            return range(extent.least)
-        if few or not uses.vectorises:
-            return elements.vector_loop(first, stop, length, 0)
-        if uses.stash or self.store.name == "store.scatter":
-            return elements.vector_loop(first, stop, length, width, extent.multiple % width == 0)
-        # Several registers of sums hide each other's latency, and read whole cache lines.
-        return elements.covering_loop(first, stop, length, extent, 4 if uses.per_element else 1)
+        width, (first, stop) = elements.vector_width, part
+        for vectorised in elements.cases(_NEVER if length == 1 else uses.goes_along):
+            if not vectorised:
+                yield from elements.vector_loop(first, stop, length, 0)
+            elif uses.stash or self.store.name == "store.scatter":
+                whole = extent.multiple % width == 0
+                yield from elements.vector_loop(first, stop, length, width, whole)
+            elif uses.registers > 1 and extent.most is None:
+                rest = stop - (stop - first).max(0) % (width * uses.registers)
+                yield from elements.vector_loop(first, rest, length, width * uses.registers, True)
+                yield from elements.covering_loop(rest, stop, length, Extent(1, None, 1))
+            else:
+                yield from elements.covering_loop(first, stop, length, extent, uses.registers)
 
 
 class _Uses:
@@ -121,10 +142,28 @@ class _Uses:
         uses = [(op, at) for op in body.ops if op.name == "reduce" for at in needed[op.result]]
         self.per_row = [(op, at) for op, at in uses if not inner & symbols_in(at)]
         self.per_element = [op for op, at in uses if inner & symbols_in(at)]
-        # A reduction along memory wants the vectors for itself.
-        self.vectorises = not any(map(is_horizontal, self.per_element))
+        self.columns = dims.product(space.shape[split:])
+        self.reduces_along = any(map(is_horizontal, self.per_element))
+        # Several registers of sums hide each other's latency, and read whole cache lines.
+        widest = max(value.dtype.itemsize for op in body.ops for value in op.operands)
+        self.registers = 4 if self.per_element and not self.reduces_along else max(4 // widest, 1)
+
+        # A reduction along memory wants the vectors for itself, unless it is short.
+        short = tuple(SHORT_REDUCTION - _line_length(op) for op, _ in uses if is_horizontal(op))
+        self.goes_along: Guard = short if self.reduces_along else ()
+        """When vectors may lie along the rows."""
+        self.goes_down: Guard = (*short, (SHORT_REDUCTION if short else FEW_COLUMNS) - self.columns)
+        """When they should lie down the columns instead."""
+        if self.reduces_along and any("chunks" in op.attrs for op in self.per_element):
+            self.goes_along = _NEVER
         if store.name == "store.scatter" and split not in store.attrs["axes"]:
-            self.vectorises = False
+            self.goes_along = _NEVER
+        down = last_long_axis(space.shape[:split])
+        in_chunks = any(down in op.attrs["axes"] and "chunks" in op.attrs for op, _ in uses)
+        plain = store.name == "store" and len(short) == len(uses) and self.columns != 0
+        needless = self.reduces_along and self.goes_along != _NEVER
+        if down is None or in_chunks or needless or not plain:
+            self.goes_down = _NEVER
 
         self._concats: dict[Op, list[Dim]] = {}
         """Those that lie along the columns, with the column at which each piece ends."""
@@ -149,8 +188,9 @@ class _Uses:
         values = {name: new for old, new in pairs for name in dims.symbols(old)}
         return tuple(dims.substitute(dim, values) for dim in at)
 
-    def segments(self, columns: Dim) -> list[_Segment]:
+    def segments(self) -> list[_Segment]:
         """Each gets a loop of its own, which needs no masks to keep within the pieces."""
+        columns = self.columns
         fixed = {
             op: [dims.evaluate(end, {}) for end in ends]
             for op, ends in self._concats.items()
@@ -174,6 +214,11 @@ class _Uses:
         return [_Segment(0, columns, {})]
 
 
+def _line_length(reduction: Op) -> Dim:
+    shape = reduction.operands[0].shape
+    return shape[last_long_axis(shape) or 0]
+
+
 class _Stash:
     """Parks what a reduction takes in, in the row of the output, for the last pass to read back."""
 
@@ -194,69 +239,3 @@ class _Stash:
             return None
         value = self._value
         return self._elements.load(self._base, linearize(index, value.shape), value.dtype)
-
-
-class Transpose(Kernel):
-    """Before each few rows, it copies what they read of the transposed operands into rows."""
-
-    def write_unit(self, elements: Elements, unit: Register) -> None:
-        code, space, split = self.code, self.store.operands[1], self.plan.split
-        shape, side = space.shape, self.target.vector_width
-        axis, columns = last_long_axis(shape[:split]) or 0, dims.product(shape[split:])
-        count = dims.product(shape[:axis])
-        sheets, rows, part = self.blocks(elements, unit, count, shape[axis], columns)
-        with (
-            elements.loop(*sheets, count) as sheet,
-            code.loop(*rows, side) as top,
-            elements.nested(),
-        ):
-
-            def index_of(row: Dim, column: Dim) -> Index:
-                outer = (*delinearize(sheet, shape[:axis]), *delinearize(row, shape[axis:split]))
-                return (*outer, *delinearize(column, shape[split:]))
-
-            some, across = Span(top, (top + side).min(rows[1]), shape[axis]), Span(*part, columns)
-            staged = {}
-            for number, binding in enumerate(transposed_bindings(self.body, split)):
-                staged[binding] = self.scratch + STRIP + number * _STAGED_BYTES
-                self._stage(elements, binding, index_of, some, across, staged[binding])
-            with elements.loop(*some) as row:
-                later = dims.minimum(row + side, shape[axis] - 1), elements.bind(part[0], columns)
-                target = window_index(self.store, index_of(*later))
-                elements.prefetch(self.store.operands[0], target, TRANSPOSE_COLUMNS)
-                before = (elements.number(row) - top) * TRANSPOSE_COLUMNS - part[0]
-                extent = Extent.of(columns, TRANSPOSE_COLUMNS)
-                for column in elements.covering_loop(*across, extent):
-                    for binding, start in staged.items():
-                        dtype = binding.dtype
-                        value = elements.load(start + before * dtype.itemsize, column, dtype)
-                        elements.sources[binding] = _always(value)
-                    index = index_of(row, column)
-                    elements.write(self.store, index, elements.element(space, index))
-
-    def _stage(
-        self,
-        elements: Elements,
-        binding: Value,
-        index_of: Callable[[Dim, Dim], Index],
-        rows: Span,
-        columns: Span,
-        start: Register,
-    ) -> None:
-        space, size = self.store.operands[1], binding.dtype.itemsize
-
-        def read(row: Dim, column: Dim) -> Register:
-            (at,) = trace_indices(self.body, [space], index_of(row, column))[binding]
-            elements.prefetch(binding, (*at[:-1], at[-1] + 2 * self.target.vector_width), 1)
-            value = elements.element(binding, at)
-            return value.convert("zext", "i8") if value.kind == "i1" else value
-
-        def place(row: Register, column: Register) -> Register:
-            return start + ((row - rows.start) * TRANSPOSE_COLUMNS + column - columns.start) * size
-
-        side = min(self.target.vector_width, self.target.vector_bytes // size)
-        copy_transposed(elements, read, rows, columns, side, place)
-
-
-def _always(value: Register) -> Source:
-    return lambda index: value

@@ -1,7 +1,27 @@
 """A merge sort of signed integers, which takes a vector at each step through a bitonic network."""
 
+from collections.abc import Sequence
+
 from ...codegen.assembly import Code, Register
 from ...codegen.target import Target
+
+Records = list[Register]
+"""A vector of records. Those of 128 bits are two vectors: their high halves, and their low ones."""
+
+
+def _shuffle(first: Records, second: Records, order: Sequence[int]) -> Records:
+    return [a.shuffle(b, order) for a, b in zip(first, second, strict=True)]
+
+
+def _in_order(first: Records, second: Records) -> tuple[Records, Records]:
+    """The lower of each two records, and the higher."""
+    if len(first) == 1:
+        return [first[0].min(second[0])], [first[0].max(second[0])]
+    ahead = (first[0] < second[0]) | (
+        first[0].equals(second[0]) & first[1].binary("icmp ult", second[1])
+    )
+    pairs = list(zip(first, second, strict=True))
+    return [ahead.select(a, b) for a, b in pairs], [ahead.select(b, a) for a, b in pairs]
 
 
 class Merger:
@@ -9,7 +29,7 @@ class Merger:
 
     def __init__(self, code: Code, size: int, target: Target, longest: int | None) -> None:
         self._code, self.size, self.kind = code, size, f"i{8 * size}"
-        self.width = 4 if size == 16 else 2 * target.vector_bytes // size
+        self.width = 2 * target.vector_bytes // size
         while longest is not None and self.width >= max(2 * longest, 4):
             self.width //= 2
         self.highest = code.constant(2 ** (8 * size - 1) - 1, self.kind)
@@ -46,51 +66,61 @@ class Merger:
         )
         code.call("merge", "i64", *ranges, out, out + count * size)
 
-    def padded(self, start: Register, end: Register) -> Register:
+    def _load(self, start: Register, end: Register) -> Records:
         """The vector at `start`, with the highest record in place of those from `end` on."""
-        code = self._code
-        left = ((end - start).min(self.width * self.size) // self.size).convert("trunc", "i32")
-        inside = code.iota(self.width, "i32") < left
-        return inside.select(start.load(self.kind, self.width), self.highest)
+        code, width = self._code, self.width
+        left = ((end - start).min(width * self.size) // self.size).convert("trunc", "i32")
+        inside = code.iota(width, "i32") < left
+        if self.size < 16:
+            return [inside.select(start.load(self.kind, width), self.highest)]
+        words = start.load("i64", 2 * width)
+        halves = (words.shuffle(words, range(first, 2 * width, 2)) for first in (1, 0))
+        return [inside.select(half, top) for half, top in zip(halves, (2**63 - 1, -1), strict=True)]
 
-    def _exchange(self, vector: Register, flip: int) -> Register:
+    def _store(self, target: Register, records: Records) -> None:
+        order = [n // 2 + n % 2 * self.width for n in range(2 * self.width)]
+        target.store(records[0] if len(records) == 1 else records[1].shuffle(records[0], order))
+
+    def _exchange(self, records: Records, flip: int) -> Records:
         """Put in order each two elements whose positions differ in the bits of `flip`."""
-        count = vector.vector_width
-        other = vector.shuffle(vector, [n ^ flip for n in range(count)])
+        count = self.width
+        others = _shuffle(records, records, [n ^ flip for n in range(count)])
         order = [n if n < n ^ flip else n + count for n in range(count)]
-        return vector.min(other).shuffle(vector.max(other), order)
+        return _shuffle(*_in_order(records, others), order)
 
-    def _clean(self, vector: Register, length: int) -> Register:
+    def _clean(self, records: Records, length: int) -> Records:
         """Sort each `length` elements, which rise and then fall, or the reverse."""
         while length := length // 2:
-            vector = self._exchange(vector, length)
-        return vector
+            records = self._exchange(records, length)
+        return records
 
     def _merge(self, *addresses: Register) -> None:
         code, (a, a_end, b, b_end, out, out_end) = self._code, addresses
         step = self.width * self.size
-        held = code.variable(self.padded(a, a_end))
+        held = list(map(code.variable, self._load(a, a_end)))
         left, right = code.variable((a + step).min(a_end)), code.variable(b)
         with code.loop(out, out_end, step) as target:
             a, b = left.get(), right.get()
             lower = a.load(self.kind) < b.load(self.kind)
             from_a = (a < a_end) & ((b >= b_end) | lower)
             start, end = from_a.select(a, b), from_a.select(a_end, b_end)
-            taken, following = self.padded(start, end), (start + step).min(end)
+            taken, following = self._load(start, end), (start + step).min(end)
             left.set(from_a.select(following, a))
             right.set(from_a.select(b, following))
-            taken = taken.shuffle(taken, range(self.width)[::-1])
-            target.store(self._clean(held.get().min(taken), self.width))
-            held.set(self._clean(held.get().max(taken), self.width))
+            taken = _shuffle(taken, taken, range(self.width)[::-1])
+            low, high = _in_order([each.get() for each in held], taken)
+            self._store(target, self._clean(low, self.width))
+            for variable, value in zip(held, self._clean(high, self.width), strict=True):
+                variable.set(value)
 
     def _sort(self, records: Register, spare: Register, count: Register) -> None:
         code, step = self._code, self.width * self.size
         used = count * self.size
         with code.loop(0, used, step) as offset:
-            vector = self.padded(records + offset, records + used)
+            vector = self._load(records + offset, records + used)
             for span in (2 << shift for shift in range(self.width.bit_length() - 1)):
                 vector = self._clean(self._exchange(vector, span - 1), span // 2)
-            (records + offset).store(vector)
+            self._store(records + offset, vector)
         source, target, run = code.variable(records), code.variable(spare), code.variable(step)
         with code.repeat() as leave_if:
             base, other, length = source.get(), target.get(), run.get()

@@ -23,7 +23,7 @@ from .kernel import Kernel, Range
 from .merging import Merger
 from .scratch import SQUARE, SUMS
 
-MIN_CANDIDATES = 128
+MIN_CANDIDATES = 32
 """When few are kept, at least this many that may be among them are gathered between two sorts."""
 
 _RECORDS = SUMS

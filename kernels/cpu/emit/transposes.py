@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
-from ...codegen.assembly import Register
+from ...codegen.assembly import Register, bits_of
 from ...codegen.scopes import Scopes
 from .scratch import SQUARE
 
@@ -25,13 +25,15 @@ def copy_transposed(
     columns: Span,
     side: int,
     place: Callable[[Register, Register], Register],
+    whole: bool = False,
 ) -> None:
     """Store at `place(row, column)` vectors along the rows, though `read` has them along columns.
 
-    It writes whole squares of `side` elements each way, which start where the spans do.
+    It writes whole squares of `side` elements each way, which start where the spans do. `whole`
+    promises that the rows fill them.
     """
     code, square = scopes.code, scopes.scratch + SQUARE
-    whole = dims.divide_exactly(rows.size, side) is not None
+    whole |= dims.divide_exactly(rows.size, side) is not None
     with code.loop(columns.start, columns.stop, side) as first, scopes.nested():
         for row in scopes.vector_loop(*rows, side, whole):
 
@@ -52,8 +54,15 @@ def copy_transposed(
 
 
 def _transpose(vectors: list[Register]) -> list[Register]:
-    """Swap the two blocks off the diagonal, and then do the same within ever smaller blocks."""
-    count = len(vectors)
+    count, half = len(vectors), len(vectors) // 2
+    if count * bits_of(vectors[0].kind) <= 128:
+        # Interleaving two short vectors is one instruction on every CPU.
+        orders = [[at + n // 2 + n % 2 * count for n in range(count)] for at in (0, half)]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [first.shuffle(second, order) for first, second in pairs for order in orders]
+        return vectors
+    # Swap the two blocks off the diagonal, and then do the same within ever smaller blocks.
     for size in (count >> shift for shift in range(1, count.bit_length())):
         upper = [n + count - size if n & size else n for n in range(count)]
         lower = [n + count if n & size else n + size for n in range(count)]

@@ -1,4 +1,4 @@
-"""Leaves only the convolutions that have a kernel: depthwise ones, and those by a weight."""
+"""Leaves only the convolutions that have a kernel: depthwise or planar, or by a weight."""
 
 import math
 
@@ -6,6 +6,7 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.program import Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.ir.windows import Window, windows_of
+from .planes import mark_planar
 
 MIN_RUN = 16
 """With fewer channels than this, the taps along the last axis are read as one run."""
@@ -14,6 +15,7 @@ MAX_SEPARATE_GROUPS = 8
 
 
 def lower_convolutions(program: Program) -> None:
+    mark_planar(program)
     rewrite(program, lambda new, op: _lower(new, op) if op.name == "conv" else None)
 
 
@@ -24,6 +26,10 @@ def is_depthwise(conv: Op) -> bool:
 def _lower(new: Rewriter, op: Op) -> Value | None:
     (x, weight), groups, windows = op.operands, op.attrs["groups"], windows_of(op)
     depth, features = (dims.evaluate(size, {}) for size in weight.shape[-2:])
+    if op.attrs.get("planar"):
+        # Its kernel reads the weight in order, and packs nothing.
+        op.operands[1] = weight if weight.made_by("constant") else new.make("clone", [weight])
+        return None
     if is_depthwise(op):
         return None
     if depth == 1 and groups > 1 and features:

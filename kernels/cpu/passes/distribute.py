@@ -5,6 +5,7 @@ from ....scheduler.ir.program import BYTE, Block, Program, TensorType, Value, wa
 from .loops import plan_loops
 from .ordering import plan_scan, plan_sort
 from .plan import Plan, main_op
+from .planes import plan_planar
 from .products import plan_attention, plan_batched, plan_packed, plan_quantize, plan_window
 
 _PLANNERS = {
@@ -40,4 +41,6 @@ def distribute(program: Program) -> None:
 def _plan(body: Block) -> Plan:
     if (op := main_op(body)) is None:
         return plan_loops(body)
+    if op.attrs.get("planar"):
+        return plan_planar(body, op)
     return plan_packed(body, op) if op.attrs.get("packed") else _PLANNERS[op.name](body, op)

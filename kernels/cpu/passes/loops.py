@@ -1,9 +1,12 @@
 """Plans the kernels that are loops: elementwise code, reductions and transposes."""
 
+from typing import NamedTuple
+
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
+from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.elementwise import ELEMENTWISE
 from ....scheduler.ir.indexing import (
+    Index,
     delinearize,
     find,
     iteration_space,
@@ -52,58 +55,76 @@ def plan_loops(body: Block) -> Plan:
         if found <= {0, 1}:
             return _plan_rows(body, split)
     for split, found in enumerate(strides):
-        if None not in found and transposed_bindings(body, split):
-            return _plan_transpose(body, split)
+        if None not in found and (turn := transposition_of(body, split)) is not None:
+            return _plan_transpose(body, split, turn)
     return _plan_rows(body, last)
 
 
-def _offsets(body: Block, split: int) -> tuple[dims.Symbol, dict[Value, list[Dim]]]:
-    """A variable for the axes from `split` on, and where each binding is read or written."""
+def _offsets(body: Block, index: Index) -> dict[Value, list[Dim]]:
+    """Where each binding is read or written."""
     space, _ = iteration_space(body)
-    shape, store = space.shape, body.ops[-1]
-    column = dims.Symbol("#column", dims.product(shape[split:]))
-    index = (*variables("i", shape[:split]), *delinearize(column.dim, shape[split:]))
+    store = body.ops[-1]
     target = store.operands[0]
     offsets = {target: [linearize(window_index(store, index), target.shape)]}
     for value, indices in trace_indices(body, [space], index).items():
         if value.op is None or value.op.name == "iota":
             offsets.setdefault(value, []).extend(linearize(at, value.shape) for at in indices)
-    return column, offsets
+    return offsets
+
+
+def _one_loop(name: str, shape: Shape) -> tuple[dims.Symbol, Index]:
+    variable = dims.Symbol(name, dims.product(shape))
+    return variable, delinearize(variable.dim, shape)
 
 
 def _strides(body: Block, split: int) -> set[Dim | None]:
     """How the addresses move, if the axes from `split` on are one loop."""
-    column, offsets = _offsets(body, split)
+    shape = iteration_space(body)[0].shape
+    column, inner = _one_loop("#column", shape[split:])
+    offsets = _offsets(body, (*variables("i", shape[:split]), *inner))
     return {dims.stride_in(offset, column) for each in offsets.values() for offset in each}
 
 
-def transposed_bindings(body: Block, split: int) -> list[Value]:
+class Transposition(NamedTuple):
+    shapes: tuple[Shape, Shape, Shape]
+    """The axes that count matrices, those that count rows, and those that count columns."""
+    bindings: list[Value]
     """Those in which the neighbours of an element are in the same column of the next rows."""
-    shape = iteration_space(body)[0].shape
-    axis = last_long_axis(shape[:split])
-    if axis is None:
-        return []
-    sides = shape[axis], dims.product(shape[split:])
-    if any(isinstance(side, int) and side < MIN_SQUARE for side in sides):
-        return []
-    (row,), (column, offsets) = dims.symbols(variables("i", shape)[axis]), _offsets(body, split)
-    return [
-        value
-        for value, (offset, *others) in offsets.items()
-        if value.op is None and value is not body.ops[-1].operands[0] and not others
-        if dims.stride_in(offset, row) == 1 and dims.stride_in(offset, column) not in (0, 1)
-    ][:MAX_TRANSPOSED]
+
+    @property
+    def extents(self) -> tuple[Dim, ...]:
+        return tuple(map(dims.product, self.shapes))
 
 
-def _plan_transpose(body: Block, split: int) -> Plan:
-    shape = iteration_space(body)[0].shape
-    axis, each = last_long_axis(shape[:split]) or 0, 2 * cost_of(body)
-    extents = dims.product(shape[:axis]), shape[axis], dims.product(shape[split:])
-    width = minimum(extents[2], TRANSPOSE_COLUMNS)
-    height = ceildiv(WORKGROUP_WORK // 16, maximum(width, 1) * each) * 16
-    sheets = floordiv(WORKGROUP_WORK, maximum(minimum(height, extents[1]) * width * each, 1))
-    block = sheets, height, TRANSPOSE_COLUMNS
-    return Plan.over(Kind.TRANSPOSE, extents, block, dims.product(shape) * each, split=split)
+def transposition_of(body: Block, split: int) -> Transposition | None:
+    """The one with the most rows, if there is any."""
+    shape, target = iteration_space(body)[0].shape, body.ops[-1].operands[0]
+    for first in range(split):
+        shapes = shape[:first], shape[first:split], shape[split:]
+        if any(dims.nonnegative(MIN_SQUARE - 1 - dims.product(side)) for side in shapes[1:]):
+            continue
+        (row, down), (column, along) = map(_one_loop, ("#row", "#column"), shapes[1:])
+        offsets = _offsets(body, (*variables("i", shapes[0]), *down, *along))
+        bindings = [
+            value
+            for value, (offset, *others) in offsets.items()
+            if value.op is None and value is not target and not others
+            if dims.stride_in(offset, row) == 1 and dims.stride_in(offset, column) not in (0, 1)
+        ]
+        if bindings:
+            return Transposition(shapes, bindings[:MAX_TRANSPOSED])
+    return None
+
+
+def _plan_transpose(body: Block, split: int, turn: Transposition) -> Plan:
+    (_, rows, columns), each = turn.extents, 2 * cost_of(body)
+    room = WORKGROUP_WORK // each
+    height = ceildiv(max(room // 16, 1), maximum(minimum(columns, TRANSPOSE_COLUMNS), 1)) * 16
+    width = maximum(floordiv(room // TRANSPOSE_COLUMNS, maximum(rows, 1)), 1) * TRANSPOSE_COLUMNS
+    block = floordiv(room, maximum(rows * columns, 1)), height, width
+    return Plan.over(
+        Kind.TRANSPOSE, turn.extents, block, dims.product(turn.extents) * each, split=split
+    )
 
 
 def _plan_rows(body: Block, split: int) -> Plan:

@@ -13,7 +13,8 @@ from .plan import WORKGROUP_WORK, Kind, Plan
 
 SCAN_BLOCK = 1 << 16
 """About how many elements of a long running total one workgroup takes."""
-SCAN_COLUMNS = 64
+SCAN_ROWS, SCAN_COLUMNS = 1024, 256
+"""The same, down the columns of a matrix."""
 SORT_BLOCK = 1 << 14
 """One workgroup sorts this many elements in its cache, or merges as many."""
 SORT_SLACK = 256
@@ -42,7 +43,7 @@ def plan_scan(body: Block, op: Op) -> Plan:
     shape, lines = op.result.shape, lines_of(op)
     count, length = dims.product(shape[axis] for axis in lines.others), shape[lines.along]
     columns = 1 if lines.columns is None else shape[lines.columns]
-    piece: Dim = SCAN_BLOCK if lines.columns is None else SCAN_BLOCK // SCAN_COLUMNS
+    piece: Dim = SCAN_BLOCK if lines.columns is None else SCAN_ROWS
     if op.attrs["combine"] == "multiply" and op.result.dtype.kind == "f":
         piece = length  # A block's product may overflow where the running one does not.
     each = 200 if lines.columns is None else 32

@@ -26,6 +26,8 @@ class Kind(enum.Enum):
     """A matmul whose right operand is packed as it goes."""
     WINDOW = "window"
     """A depthwise convolution, or a pool."""
+    PLANAR = "planar"
+    """A convolution or a pool whose vectors lie along the lines of an image."""
     ATTENTION = "attention"
     QUANTIZE = "quantize"
     SCAN = "scan"

@@ -30,11 +30,24 @@ def split_reductions(program: Program) -> None:
     rewrite(program, lambda new, op: _split(new, op, spread) if op.name == "reduce" else None)
 
 
+def _as_one_axis(new: Rewriter, op: Op, axes: list[int], spread: set[Value]) -> Value:
+    """Neighbouring axes of what is in memory already, so that short ones fill vectors together."""
+    shape = list(op.operands[0].shape)
+    shape[axes[0] : axes[-1] + 1] = [dims.product(shape[axis] for axis in axes)]
+    source = new.reshape(op.operands[0], shape)
+    whole = new.make("reduce", [source], axes=(axes[0],), combine=op.attrs["combine"])
+    assert whole.op is not None
+    return new.reshape(_split(new, whole.op, spread) or whole, op.result.shape)
+
+
 def _split(new: Rewriter, op: Op, spread: set[Value]) -> Value | None:
     shape, axes = op.operands[0].shape, op.attrs["axes"]
     long = [axis for axis in axes if shape[axis] != 1]
     if not long:
         return None
+    adjacent = len(long) > 1 and long[-1] - long[0] == len(long) - 1
+    if adjacent and op.operands[0].op is None and op.result not in spread:
+        return _as_one_axis(new, op, long, spread)
     length, rows = dims.product(shape[axis] for axis in long), dims.product(shape[: long[0]])
     terms = maximum(floordiv(CHUNK, maximum(dims.product(shape[long[-1] + 1 :]), 1)), MIN_TERMS)
     if dims.nonnegative(maximum(MIN_CHUNKS * terms, MIN_LENGTH) - length):

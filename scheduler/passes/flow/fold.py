@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir import dims
 from ...ir.dims import Dim, Shape
-from ...ir.indexing import under_views, window_index
+from ...ir.indexing import reshape_groups, under_views, window_index
 from ...ir.ops import CONTRACTIONS, POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
 from ...ir.program import (
     CONTROL,
@@ -145,7 +145,29 @@ def _unchanged(folder: _Folder, op: Op) -> Value | None:
 def _reshape(folder: _Folder, op: Op) -> Value | None:
     if (inner := op.operands[0].made_by("reshape")) is not None:
         return folder.make("reshape", inner.operands, op.result.tensor)
-    return _unchanged(folder, op)
+    return _unchanged(folder, op) or _reshape_under_transpose(folder, op)
+
+
+def _reshape_under_transpose(folder: _Folder, op: Op) -> Value | None:
+    """If the axes that it merges are neighbours in memory too, the transpose can sink further."""
+    if (inner := op.operands[0].made_by("transpose")) is None:
+        return None
+    (source,), shape, axes = inner.operands, op.result.shape, inner.attrs["axes"]
+    long = [axis for axis, size in enumerate(source.shape) if size != 1]
+    ranks: dict[int, int] = {}
+    for old, new in reshape_groups(inner.result.shape, shape):
+        places = [long.index(axes[axis]) for axis in old]
+        if not places or not new or places != list(range(places[0], places[0] + len(places))):
+            return None
+        ranks.update(dict.fromkeys(new, places[0]))
+    # Axes of size 1 stay where they are.
+    moved = iter(sorted(ranks, key=ranks.__getitem__))
+    order = [next(moved) if axis in ranks else axis for axis in range(len(shape))]
+    plain = folder.make(
+        "reshape", [source], TensorType(tuple(shape[a] for a in order), source.dtype)
+    )
+    back = tuple(map(order.index, range(len(shape))))
+    return folder.make("transpose", [plain], op.result.tensor, axes=back)
 
 
 def _transpose(folder: _Folder, op: Op) -> Value | None:

@@ -79,9 +79,11 @@ def _read_from_memory(op: Op) -> list[Value]:
     return op.operands if op.name in ALONG_AXIS else []
 
 
-def _keeps_rows(transpose: Op) -> bool:
-    """Whether the last axis stays last. Else a contraction would store element by element."""
+def _keeps_rows(transpose: Op, contraction: Op) -> bool:
+    """Whether the rows that a contraction makes end up as rows, and not element by element."""
     source, result = (last_long_axis(v.shape) for v in (transpose.operands[0], transpose.result))
+    if contraction.attrs.get("planar"):
+        source = len(transpose.result.shape) - 2
     return result is None or transpose.attrs["axes"][result] == source
 
 
@@ -139,7 +141,11 @@ class _Fusion:
             self._overwritten[under_views(op.operands[0])] = position
             for operand in _written_from(op):
                 self._need(operand, region, region.index)
-        elif op.name == "transpose" and op.operands[0] in self._epilogue and _keeps_rows(op):
+        elif (
+            op.name == "transpose"
+            and op.operands[0] in self._epilogue
+            and _keeps_rows(op, self._epilogue[op.operands[0]])
+        ):
             region = _Region(op, position, op.operands[0], [op])
             self._need(op.operands[0], region, region.index)
         else:
@@ -214,14 +220,16 @@ class _Fusion:
         return cheap or all(loops_around <= symbols_in(index) for index in indices)
 
 
-def _epilogue_candidates(block: Block) -> set[Value]:
-    """The results of contractions, and what follows from them pointwise before any reduction."""
+def _epilogue_candidates(block: Block) -> dict[Value, Op]:
+    """The results of contractions, and what follows pointwise before any reduction, with which."""
     reduced = {op.operands[0] for op in block.ops if op.name == "reduce"}
-    found: set[Value] = set()
+    found: dict[Value, Op] = {}
     for op in block.ops:
-        follows = op.name in POINTWISE and any(v in found and v not in reduced for v in op.operands)
-        if follows or op.name in CONTRACTIONS:
-            found.add(op.result)
+        followed = [found[v] for v in op.operands if v in found and v not in reduced]
+        if op.name in CONTRACTIONS:
+            found[op.result] = op
+        elif op.name in POINTWISE and followed:
+            found[op.result] = followed[0]
     return found
 
 

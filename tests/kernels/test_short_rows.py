@@ -1,0 +1,43 @@
+"""Rows too short for a vector, which get loops of their own, on either side of each limit."""
+
+import numpy as np
+import pytest
+
+import timelane as tl
+from support.oracle import agree, floats
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+FUNCTIONS = {
+    "moves": lambda x: (x.T + 1, np.concatenate([x, x[::-1, :1]], 1), x[::3] - x[0]),
+    "bytes": lambda x: (x > 0).astype("uint8").T[::-1].T,
+    "reductions": lambda x: (x.sum(1), softmax(x)),
+    "products": lambda x: (x.T @ x / x.shape[0], x @ x[:1].T, x[:2, :1] @ x[:, :1].T),
+}
+
+
+@pytest.mark.parametrize("columns", [3, "n"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_they_match_numpy(cpu, name, columns):
+    widths = [1, 4, 5, 12, 13] if columns == "n" else [columns]
+    calls = [(floats(rows, width),) for rows in (2, 17, 9001) for width in widths]
+    agree(FUNCTIONS[name], [tl.Spec(("m", columns))], calls, cpu)
+
+
+def test_running_totals_down_many_rows_and_columns(cpu):
+    calls = [(floats(*shape).round(),) for shape in [(1, 1), (17, 3), (2100, 300)]]
+    agree(lambda x: np.cumsum(x, 0), [tl.Spec(("m", "n"))], calls, cpu)
+
+
+def test_a_reshape_keeps_the_layout_of_a_transposed_operand(cpu):
+    def tokens(x):
+        image = x.transpose(0, 3, 1, 2)
+        return image.reshape(-1, 20, 35).transpose(0, 2, 1) + 1, image.reshape(-1, 4, 5, 1, 35)
+
+    agree(tokens, [tl.Spec(("n", 5, 7, 20))], [(floats(2, 5, 7, 20),)], cpu)
+    module = tl.compile(lambda x: tokens(x)[0], tl.Spec(("n", 5, 7, 20)), device=cpu)
+    assert "transpose" not in module.ir("flow")
