@@ -569,9 +569,11 @@ TENSOR_OPS: dict[str, TensorOp] = {
         _with_wide_weight(run_conv),
         (*_SLIDING, "groups"),
         Trait.CONTRACTION,
-        ("packed", "merged"),
+        ("packed", "merged", "planar"),
     ),
-    "pool": TensorOp(_pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION),
+    "pool": TensorOp(
+        _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)
+    ),
     "attention": TensorOp(
         _attention, _run_attention, (), Trait.CONTRACTION | Trait.INTERNAL, ("nan_as_zero",)
     ),

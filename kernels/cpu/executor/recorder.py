@@ -20,8 +20,8 @@ from .dispatcher import EXPORTS, write_dispatcher
 from .lanes import NativeLanes
 from .recording import NativeRecording, Weights
 
-INLINE_WORK = 4_000_000
-"""Less work than this, some tens of microseconds, takes no longer than handing it to a lane."""
+INLINE_WORK = 8_000_000
+"""Less work than this takes about as long as handing it to a lane and back."""
 
 _PRIORITY, _STATUS = int(LaunchArgs.PRIORITY), int(LaunchArgs.STATUS)
 

@@ -34,6 +34,8 @@ def pack_weights(program: Program) -> None:
 def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
     if op.name not in ("matmul", "block_matmul", "quantize_rows", "conv", "pool"):
         return
+    if op.attrs.get("planar"):  # Its kernel copies what it reads, however that lies.
+        return
     if op.name == "block_matmul":
         if not all(v.made_by("constant") and v.tensor.size != 1 for v in op.operands[1:]):
             raise CompileError(f"{op.location}: a matrix in blocks must be a weight")

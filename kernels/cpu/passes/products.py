@@ -15,6 +15,7 @@ from .winograd import suits_winograd, tiles_of
 ROW_TILE = 24
 """Blocks of rows are multiples of this, which every target's tile height divides."""
 MAX_ROWS = 288
+FEW_ROWS = 8
 MAX_WEIGHT_ROWS = 144
 MAX_COLUMNS = 384
 """A block of a product by a weight has at most `MAX_WEIGHT_ROWS` rows of this many columns."""
@@ -154,10 +155,13 @@ def plan_batched(body: Block, op: Op) -> Plan:
     # Equal blocks, as each packs the right operand anew.
     even = ceildiv(rows, maximum(ceildiv(rows, MAX_ROWS), 1))
     spare = floordiv(maximum(depth, 1) - 1, DEPTH_CHUNK)
+    # With few rows, reading the right operand is all the work, and that is faster in long runs.
+    few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
+    panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 6 * few
     return Plan.over(
         Kind.BATCHED,
         (dims.product(batch), rows, columns),
-        (together, even, 2 * panel),
+        (together, even, panels * panel),
         _work(body, op, depth),
         panel=panel,
         phases=1 if spare == 0 else 2,
