@@ -113,11 +113,13 @@ def gru(node: Node, *inputs: Any) -> Any:
     def cell(way: _Direction, gates: Any, hidden: Any) -> list[Any]:
         gate, squash = way.activations
         cut = 2 * hidden.shape[-1]
-        shares = gates[:, :cut] + hidden @ way.recurrence[:, :cut] + way.bias[:cut]
-        update, reset = np.split(gate(shares), 2, -1)
         if node["linear_before_reset"]:
-            recalled = reset * (hidden @ way.recurrence[:, cut:] + way.bias[cut:])
+            recall = hidden @ way.recurrence + way.bias
+            update, reset = np.split(gate(gates[:, :cut] + recall[:, :cut]), 2, -1)
+            recalled = reset * recall[:, cut:]
         else:
+            shares = gates[:, :cut] + hidden @ way.recurrence[:, :cut] + way.bias[:cut]
+            update, reset = np.split(gate(shares), 2, -1)
             recalled = (reset * hidden) @ way.recurrence[:, cut:] + way.bias[cut:]
         return [(1 - update) * squash(gates[:, cut:] + recalled) + update * hidden]
 

@@ -31,6 +31,8 @@ OWN_GROUP_FETCHES = 2
 """Waiting launches with this many times that work are worth a group beside those that run."""
 SHARED_WORK = 1 << 20
 """A wave with less work than this, some ten microseconds, is run by the lane that comes to it."""
+WAKING_WORK = 1 << 24
+"""A group with less work than this would be over by the time that a second lane had woken."""
 SLICE_NS = 2_000_000
 """How long a lane stays with one flow while others wait."""
 AGING_NS = 16_000_000
@@ -86,7 +88,12 @@ def _is_ripe(flow: Register) -> Register:
 
 def _is_light(group: Register) -> Register:
     """Whether the wave that `group` is at would gain nothing from a second lane."""
-    return (group[Group.WORKGROUPS] <= 1) | (group[Group.WAVE_WORK] < SHARED_WORK)
+    recording = group[Group.FLOW][Flow.RECORDING]
+    is_brief = (group[Group.WORK] + recording[Command.FETCHING] < WAKING_WORK) & (
+        group[Group.SWEEP] < 1
+    )
+    is_alone = is_brief & group.word(Group.LANES).load_shared().equals(1)
+    return (group[Group.WORKGROUPS] <= 1) | (group[Group.WAVE_WORK] < SHARED_WORK) | is_alone
 
 
 def _push(flow: Register, launch: Register) -> None:

@@ -20,6 +20,9 @@ from .bridge import Bridge
 from .spans import LOG_ADDRESS
 from .tables import MAX_SHARES, Pool
 
+MAX_GATHERED = 32
+"""This many launches make a good group, which the lanes can run while others are submitted."""
+
 _NEXT, _QUEUED = int(LaunchArgs.NEXT), int(LaunchArgs.QUEUED)
 
 
@@ -71,7 +74,8 @@ class NativeLanes:
             raise DeviceClosed("the device is closed")
         if len(self._threads) <= self._count:
             self._start()
-        if loop is None or loop is not this_thread.waker or not loop.gather(self._hand_over):
+        may_wait = loop is this_thread.waker and len(self._staged) + 1 < MAX_GATHERED
+        if loop is None or not may_wait or not loop.gather(self._hand_over):
             at_end_of_step(self._hand_over)
         self._staged[launch.address] = launch
 
