@@ -1,6 +1,7 @@
 """Branches and loops. Traced, they become regions of the program; untraced, plain Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,18 @@ def _private(tree: Any) -> Any:
         return np.array(leaf) if active_capture() is None else lift(leaf)
 
     return map_tree(copy, tree)
+
+
+@contextmanager
+def reopened(scope: Scope) -> Iterator[None]:
+    """Add more to a block that has been captured."""
+    scopes = current().scopes
+    scopes.append(scope)
+    scope.open = True
+    try:
+        yield
+    finally:
+        scopes.pop().open = False
 
 
 def _condition(pred: Any) -> Value:
@@ -114,13 +127,10 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     }
     before = [current_value(capture, state) for state in changed]
     for scope, pairs in zip(scopes, (left, right), strict=True):
-        capture.scopes.append(scope)
-        values = [cast(value, type.dtype) for (_, value), type in zip(pairs, types, strict=True)]
-        add_op(
-            "yield",
-            [*values, *(scope.states.get(s, v) for s, v in zip(changed, before, strict=True))],
-        )
-        capture.scopes.pop()
+        with reopened(scope):
+            values = [cast(v, type.dtype) for (_, v), type in zip(pairs, types, strict=True)]
+            states = (scope.states.get(s, v) for s, v in zip(changed, before, strict=True))
+            add_op("yield", [*values, *states])
     results = [*types, *(value.type for value in before)]
     op = add_op(
         "if",
@@ -243,6 +253,19 @@ def _pair(result: Any) -> Any:
     return result
 
 
+def _row(whole: Value, number: Dim) -> dict[str, Any]:
+    rank = len(whole.shape)
+    return {"starts": (number, *[0] * (rank - 1)), "steps": (1,) * rank, "dropped": (0,)}
+
+
+def stack_row(row: Value, count: Dim, counter: Dim) -> Value:
+    """Have the loop that is being captured carry `count` rows, and write this step's."""
+    current().scope.block.arguments.append(
+        rows := Value(TensorType((count, *row.shape), row.dtype))
+    )
+    return emit("update", [rows, row], **_row(rows, counter))
+
+
 def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any]:
     """For each `x` along the first axis of `xs`: `carry, y = body(carry, x)`.
 
@@ -257,11 +280,8 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any
     for source in sources:
         require(source.shape[0] - count, "==", "scan got lengths ", count, " and ", source.shape[0])
 
-    def row(rank: int) -> dict[str, Any]:
-        return {"starts": (counter, *[0] * (rank - 1)), "steps": (1,) * rank, "dropped": (0,)}
-
     def step(inner: Any) -> tuple[Any, Callable[[Any], Any]]:
-        rows = (Tracer(emit("slice", [v], v.shape[1:], **row(len(v.shape)))) for v in sources)
+        rows = (Tracer(emit("slice", [v], v.shape[1:], **_row(v, counter))) for v in sources)
         following, y = _pair(body(inner, rebuild(xs, rows)))
         return following, lambda _: (y, [stack(lift(leaf).value) for leaf in leaves(y)])
 
@@ -270,8 +290,7 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any
         inner: set[Dim] = {name.dim for op in walk(block) for name in op.binds}
         if any(name.dim in inner for size in y.shape for name in dims.symbols(size)):
             raise refuse("the y of a scan must have the same shape at every step")
-        block.arguments.append(Value(TensorType((count, *y.shape), y.dtype)))
-        return emit("update", [block.arguments[-1], y], **row(len(y.shape) + 1))
+        return stack_row(y, count, counter)
 
     scope, first, following, (y, stacks) = _loop_body(carry, step)
     operands = [*(x.value for x in first), *(emit("empty", (), v.shape, v.dtype) for v in stacks)]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.onnx_models import assert_matches, parse
 from support.oracle import agree, floats
 from support.schedules import ops_named, scheduled
 from timelane.runtime.calls.plans import Replay
@@ -151,3 +152,28 @@ def test_writes_to_state_in_and_around_a_loop_roll_back(width, kind, make_device
         with pytest.raises(tl.InputError, match="index 9"):
             module(np.array(rows), last)
     assert [each.tolist() for each in module(np.array([3]), 0)] == [[0, 1, 0, 1], [2, 2, 0]]
+
+
+COUNTED_LOOP = """g (float[n, m] x, int64 limit) => (float[m] last, float[k, m] rows) {{
+    zero = Constant <value = int64 {{0}}> ()
+    yes = Constant <value = bool {{1}}> ()
+    shape = Shape(x)
+    length = Gather(shape, zero)
+    first = Gather(x, zero)
+    last, rows = Loop({limit}, yes, first) <body =
+        b (int64 i, bool on, float[m] h) => (bool go, float[m] next, float[m] row) {{
+            go = Identity({flag})
+            item = Gather(x, i)
+            row = Add(item, h)
+            next = Tanh(row)
+        }}>
+}}"""
+
+
+@pytest.mark.parametrize("flag", ["on", "yes"])
+@pytest.mark.parametrize("limit", ["length", "limit"])
+def test_an_onnx_loop_that_only_counts_stacks_its_rows_on_the_lanes(limit, flag, device):
+    model = parse(COUNTED_LOOP.format(limit=limit, flag=flag))
+    assert not ops_named(scheduled(model), "for", "while")
+    calls = ({"x": floats(n, 3), "limit": np.array(k)} for n, k in [(1, 1), (6, 4)])
+    assert_matches(model, *calls, device=device)

@@ -5,6 +5,9 @@
 
 Values are whole numbers of bounded size, so that every float operation is exact and results must
 be equal, and branches cannot differ by rounding.
+
+Every third program needs nothing from the host, and has more branches and loops, nested deeper. All
+of those must run on the lanes, in one submission.
 """
 
 import functools
@@ -25,6 +28,7 @@ from timelane.runtime.loading import read_source
 from timelane.scheduler.compile import LEVELS, Options, passes, schedule
 from timelane.scheduler.ir.parser import parse
 from timelane.scheduler.ir.printer import to_text
+from timelane.scheduler.ir.program import CONTROL, walk
 from timelane.testing import InjectedFailure, SimDevice
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -103,6 +107,12 @@ STATEMENTS = [
     "held = table.get(); held[{k} % 4] = tame({v}); table.set(held)",
     "held = table.get(); held[1:3, 2] += 1; table.set(held)",
 ]
+NEEDS_HOST = ("host_call", "helper", "{k} :]", "[: {k}", "> 0].sum", "lambda: {m}[1:]")
+"""What marks the templates that have host calls, calls, or sizes that come from data."""
+
+
+def stays_on_lanes(seed):
+    return seed % 3 == 2
 
 
 def tame(x):
@@ -123,6 +133,11 @@ class Writer:
         self.random = random.Random(seed)
         self.lines = []
         self.count = 0
+        self.on_lanes = stays_on_lanes(seed)
+
+    def choose(self, templates):
+        barred = NEEDS_HOST if self.on_lanes else ()
+        return self.random.choice([t for t in templates if not any(mark in t for mark in barred)])
 
     def name(self, kind):
         self.count += 1
@@ -144,15 +159,15 @@ class Writer:
         indent = "    " * (depth + 1)
         for _ in range(length):
             roll = self.random.random()
-            if roll < 0.18 and depth < 2:
+            if roll < (0.3 if self.on_lanes else 0.18) and depth < 2 + self.on_lanes:
                 made = self.control(names, depth)
-            elif roll < 0.42:
-                self.lines.append(indent + self.fill(self.random.choice(STATEMENTS), names, own))
+            elif roll < (0.5 if self.on_lanes else 0.42):
+                self.lines.append(indent + self.fill(self.choose(STATEMENTS), names, own))
                 continue
             else:
                 kind = self.random.choice("mmvvk")
                 made = {kind: self.name(kind)}
-                text = self.fill(self.random.choice(EXPRESSIONS[kind]), names)
+                text = self.fill(self.choose(EXPRESSIONS[kind]), names)
                 self.lines.append(f"{indent}{made[kind]} = {text}")
             for kind, name in made.items():
                 names[kind].append(name)
@@ -173,6 +188,8 @@ class Writer:
         made = {kind: self.name(kind) for kind in "mvk"}
         results, given = ", ".join(made.values()), self.fill("{m}, {v}, {k}", names)
         values = "tame({m}), tame({v}), " + self.random.choice(["{k}", "({k} + 1) % 7"])
+        if self.random.random() < 0.3:  # What is passed on as it is has no memory of its own.
+            values = "{m}, {v}, {k}"
         match self.random.choice(["cond", "while", "scan"]):
             case "cond":
                 arms = [self.body("*a", "{} = a", names, depth, values) for _ in range(2)]
@@ -188,7 +205,7 @@ class Writer:
             case _:
                 item = self.name("item")
                 ending = f"({values}), {item} + {{v}}"
-                # Rows of the input whose size varies are copied ahead, in staging buffers.
+                # A loop of the VM copies rows of the input ahead, if their size varies.
                 streams = self.random.random() < 0.3
                 if streams:
                     ending = f"({values}), tame({item}.sum() + {{v}})"
@@ -260,6 +277,21 @@ class Case:
         with open_device(kind, lanes=2) as device:
             self.check(self.module(device), device)
 
+    def crowded(self):
+        """Instances that are at different calls, and so at different places, run in lock-step."""
+        with tl.Device(lanes=3) as device:
+            module, gate, pending = self.module(device), tl.Semaphore().at(1), []
+            for number in range(7):
+                instance = module.instance()
+                for position, call in enumerate(self.calls):
+                    is_early = position < number % len(self.calls)
+                    pending.append(instance.submit(*call, wait=None if is_early else gate))
+                    if is_early:
+                        pending[-1].result(60)
+            gate.signal()
+            for each, expected in zip(pending, self.expected * 7, strict=True):
+                same(each.result(60), expected)
+
     def verified(self):
         """With the verifier after every pass, and the text of one stage read back."""
         stage = LEVELS[self.seed % len(LEVELS)]
@@ -275,6 +307,11 @@ class Case:
         """
         with SimDevice(self.seed) as device:
             module = self.module(device, disabled=frozenset(without))
+            if stays_on_lanes(self.seed) and not without:
+                ops = walk(module.loaded.compiled.scheduled.functions["main"].body)
+                assert [op.name for op in ops if op.name in ("queue.execute", *CONTROL)] == [
+                    "queue.execute"
+                ]
             self.check(module.instance(), device)
             injected = []
             simulator, roll = device.simulator, device.simulator.roll
@@ -299,7 +336,7 @@ def same(results, expected):
 
 def checks_for(seed, everything):
     """Every program is simulated. The dearer checks take turns, unless `everything` is set."""
-    native = [("on", "cpu"), ("on", "sync"), ("on", "opaque")]
+    native = [("on", "cpu"), ("on", "sync"), ("on", "opaque"), ("crowded",)]
     reduced = [("simulated", name) for name in OPTIONAL]
     if everything:
         return [("simulated",), ("verified",), *native, *reduced]

@@ -8,11 +8,13 @@ import numpy as np
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
-from ....scheduler.ir.program import BOOL, INDEX, Handle, TensorType, Value, walk
+from ....scheduler.ir.indexing import under_views
+from ....scheduler.ir.program import BOOL, INDEX, Handle, Op, TensorType, Value, walk
 from ...capture.builder import add_op, current, emit, require
+from ...capture.knowledge import contents
 from ...capture.shaping import retype
-from ...capture.tracer import Tracer, lift
-from ...numpy_api.control import close_loop, scan
+from ...capture.tracer import Tracer, as_dim, lift
+from ...numpy_api.control import close_loop, reopened, scan, stack_row
 from ..branching import Draft, join
 from ..node import Node, NoLowering, known, operator
 from ..sequence import Stack
@@ -108,63 +110,103 @@ def _with_stacks(body: Callable[..., list[Any]], carried: Sequence[Any]) -> list
 
 
 def _loop(body: Callable[..., list[Any]], limit: Any, condition: Any, carried: list[Any]) -> Any:
+    """Gives the last carry, then the stacked rows."""
     going = lift(True) if condition is None else condition.reshape(())
-    count = len(carried)
+    step = _Step(body, [lift(np.int64(0)), going, *carried])
+    is_counted = limit is not None and _is_true(going) and step.keeps_its_flag()
+    # Without rows to stack, a limit that is data is not worth the host's wait for it.
+    if is_counted and step.has_even_rows() and (step.rows or contents(limit.value) is not None):
+        return _counted(step, dims.maximum(as_dim(limit), 0))
+    return _tested(step, limit)
 
-    def goes_on(number: Any, flag: Any) -> Value:
-        both = flag if limit is None else flag & (number < limit.reshape(()))
+
+def _is_true(flag: Any) -> bool:
+    return (decided := known(flag)) is not None and bool(decided.item())
+
+
+class _Step:
+    """The body of a Loop. It carries its number and its condition first, and may change sizes."""
+
+    def __init__(self, body: Callable[..., list[Any]], first: list[Any]) -> None:
+        capture = current()
+        self.first = [item.value for item in first]
+        self.varying: list[Dim] = []
+        shapes = [list(value.shape) for value in self.first]
+        while True:
+            with capture.nested(loops=True) as self.scope:
+                self.scope.block.arguments = [
+                    Value(TensorType(tuple(shape), value.dtype))
+                    for shape, value in zip(shapes, self.first, strict=True)
+                ]
+                number, *others = map(Tracer, self.scope.block.arguments)
+                again, *results = _tensors(body(number, *others))
+                # As in onnxruntime, `again` counts even if the loop began with no condition.
+                values = [item.value for item in (number + 1, again.reshape(()), *results)]
+                self._is_always_true = _is_true(again)
+            self.following, self.rows = values[: len(first)], values[len(first) :]
+            if not self._loosen(shapes):
+                break
+        bound = (name.dim for op in walk(self.scope.block) for name in op.binds)
+        self.inner = {*self.varying, *bound}
+        """The sizes that exist only inside the loop."""
+
+    def _loosen(self, shapes: list[list[Dim]]) -> bool:
+        """Put a new symbol in `shapes` for each size that the body changes. False if none does."""
+        settled = len(self.varying)
+        for shape, old, new in zip(shapes, self.first, self.following, strict=True):
+            if (len(old.shape), old.dtype) != (len(new.shape), new.dtype):
+                raise NoLowering(f"a loop cannot turn {old.type} into {new.type}")
+            for axis, size in enumerate(new.shape):
+                if size != shape[axis] and shape[axis] not in self.varying:
+                    shape[axis] = current().namer.fresh("size")
+                    self.varying.append(shape[axis])
+        return len(self.varying) > settled
+
+    def keeps_its_flag(self) -> bool:
+        """Whether a condition that is true stays so."""
+        passes_it_on = under_views(self.following[1]) is self.scope.block.arguments[1]
+        return self._is_always_true or passes_it_on
+
+    def has_even_rows(self) -> bool:
+        sizes = (size for row in self.rows for size in row.shape)
+        return not any(name.dim in self.inner for size in sizes for name in dims.symbols(size))
+
+
+def _counted(step: _Step, count: Dim) -> list[Any]:
+    """A loop that only its limit ends. Each step writes its rows in place."""
+    block, counter = step.scope.block, current().namer.fresh("step")
+    # The counter takes the place of the number, which is then carried no more.
+    numbering = Op("size", attrs={"value": counter}).adopt([block.arguments.pop(0)])
+    block.ops.insert(0, numbering)
+    with reopened(step.scope):
+        stacks = [stack_row(row, count, counter) for row in step.rows]
+    first = [*step.first[1:], *(emit("empty", (), each.shape, each.dtype) for each in stacks)]
+    following, binds = [*step.following[1:], *stacks], (counter, *step.varying)
+    op = close_loop("for", step.scope, first, following, count=count, binds=binds)
+    return list(map(Tracer, op.results[1 : len(first)]))
+
+
+def _tested(step: _Step, limit: Any) -> list[Any]:
+    """A loop whose number of steps comes from data. Each step copies the rows so far."""
+
+    def goes_on(number: Value, flag: Value) -> Value:
+        both: Any = Tracer(flag)
+        if limit is not None:
+            both = both & (Tracer(number) < limit.reshape(()))
         return add_op("item", [both.value], [Handle.SCALAR]).result
 
-    def step(number: Any, flag: Any, *state: Any) -> tuple[Value, list[Any], list[Any]]:
-        again, *results = _tensors(body(number, flag, *state))
-        # As in onnxruntime, this counts even if the loop began with no condition.
-        flag = again.reshape(())
-        return goes_on(number + 1, flag), [number + 1, flag, *results[:count]], results[count:]
-
-    start = lift(np.int64(0))
-    return _repeat(goes_on(start, going), [start, going, *carried], step)[2:]
-
-
-def _repeat(
-    going: Value, first: list[Any], step: Callable[..., tuple[Value, list[Any], list[Any]]]
-) -> list[Any]:
-    """A loop whose carry may change its sizes. Gives the last carry, then the stacked rows.
-
-    `step` gives whether to go on, the next carry, and the rows.
-    """
-    capture = current()
-    shapes: list[list[Dim]] = [list(item.value.shape) for item in first]
-    varying: list[Dim] = []
-    while True:
-        with capture.nested(loops=True) as scope:
-            body = scope.block
-            body.arguments = [
-                Value(TensorType(tuple(shape), item.dtype))
-                for shape, item in zip(shapes, first, strict=True)
-            ]
-            again, following, rows = step(*map(Tracer, body.arguments))
-            settled = len(varying)
-            for shape, old, new in zip(shapes, first, following, strict=True):
-                if (old.ndim, old.dtype) != (new.ndim, new.dtype):
-                    raise NoLowering(f"a loop cannot turn {old.value.type} into {new.value.type}")
-                for axis, size in enumerate(new.value.shape):
-                    if size != shape[axis] and shape[axis] not in varying:
-                        shape[axis] = capture.namer.fresh("size")
-                        varying.append(shape[axis])
-            if len(varying) > settled:
-                continue
-            inner = {*varying, *(name.dim for op in walk(body) for name in op.binds)}
-            following += [_stack(row, inner, varying) for row in rows]
-            yielded = [item.value for item in following]
-        types = [argument.tensor for argument in body.arguments]
-        stacks = [
-            emit("empty", (), [0 if size in varying else size for size in type.shape], type.dtype)
-            for type in types[len(first) :]
-        ]
-        operands = [going, *(item.value for item in first), *stacks]
-        binds = {"binds": tuple(varying)} if varying else {}
-        op = close_loop("while", scope, operands, [again, *yielded], **binds)
-        return list(map(Tracer, op.results[: len(types)]))
+    varying = step.varying
+    with reopened(step.scope):
+        again = goes_on(*step.following[:2])
+        stacks = [_stack(Tracer(row), step.inner, varying).value for row in step.rows]
+    empties = [
+        emit("empty", (), [0 if size in varying else size for size in each.shape], each.dtype)
+        for each in step.scope.block.arguments[len(step.first) :]
+    ]
+    first = [goes_on(*step.first[:2]), *step.first, *empties]
+    binds = {"binds": tuple(varying)} if varying else {}
+    op = close_loop("while", step.scope, first, [again, *step.following, *stacks], **binds)
+    return list(map(Tracer, op.results[2 : len(first) - 1]))
 
 
 def _stack(row: Any, inner: set[Dim], varying: list[Dim]) -> Any:
