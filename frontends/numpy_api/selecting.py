@@ -11,7 +11,7 @@ from ...scheduler.ir.program import INDEX, Handle
 from ..capture.builder import add_op, emit, refuse, require
 from ..capture.knowledge import count_of
 from ..capture.shaping import along, broadcast, iota, stretch
-from ..capture.tracer import Tracer, as_dim, as_size, lift
+from ..capture.tracer import Tracer, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
 from .registry import axis_of, implements
 from .subscripts import as_indices
@@ -142,16 +142,21 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             ]
             x = concatenate([sides[0], x, sides[1]], axis)
             continue
-        size = x.shape[axis]
-        position = _count_up(before + as_dim(size) + after) - as_size(before)
-        if mode in ("reflect", "symmetric"):
-            period = 2 * size - 2 if mode == "reflect" else 2 * size
-            position = position % period
-            position = np.minimum(position, period - position - (mode == "symmetric"))
-        elif mode not in ("edge", "wrap"):
+        if mode not in ("reflect", "symmetric", "edge", "wrap"):
             raise refuse(f"np.pad with mode {mode!r} is not supported on traced values")
-        x = take(x, position, axis, mode="wrap" if mode == "wrap" else "clip")
+        ends = _count_up(before) - as_size(before), _count_up(after) + x.shape[axis]
+        first, last = (_beyond(x, axis, positions, mode) for positions in ends)
+        x = concatenate([first, x, last], axis)
     return x
+
+
+def _beyond(x: Any, axis: int, positions: Any, mode: str) -> Any:
+    """What padding puts at `positions`, which are outside the axis."""
+    if mode in ("reflect", "symmetric"):
+        period = 2 * x.shape[axis] - (2 if mode == "reflect" else 0)
+        positions = positions % period
+        positions = np.minimum(positions, period - positions - (mode == "symmetric"))
+    return take(x, positions, axis, mode="wrap" if mode == "wrap" else "clip")
 
 
 @implements(np.select)

@@ -40,7 +40,7 @@ class Entry:
         """`program` is the scheduled one, and `groups` are those of the function's variables."""
         self.name = source.name
         self.signature = Signature(source)
-        self._names = self.signature.input_names
+        self._names = self.signature.required_names
         self.groups = groups
         function = program.functions[source.name]
         self.variables = variables_of(function)
@@ -55,8 +55,10 @@ class Entry:
         if self.signature.optional:
             made = {key: Variant(each, planners[each.name]) for key, each in variants.items()}
             self.carrier = Carrier(self.signature, made)
-        self._usable: dict[object, Plan] = {}
-        """The plans for the layouts of arrays that are known to need no checks."""
+        self._usable: dict[object, Plan | None] = {}
+        """The layouts of required inputs that are known to need no checks, each with its plan
+        unless that depends on what is carried."""
+        self._optional = sorted(self.signature.optional)
         self._allocator = allocator
 
     def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
@@ -74,9 +76,16 @@ class Entry:
                     arranged.append(given[name])
             for item in arranged:
                 key += _layout(item)
-            return arranged, self._usable[key], True
+            plan = self._usable[key]
         except (AttributeError, LookupError, TypeError):
             pass
+        else:
+            if plan is not None:
+                return arranged, plan, True
+            inputs = list(arranged)
+            for position in self._optional:
+                inputs.insert(position, None)
+            return inputs, None, False
         return self._check(self.signature.arrange(args))
 
     def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
@@ -93,11 +102,12 @@ class Entry:
                 are_usable = are_usable and type(accepted) is not HostInput
                 are_unchanged = are_unchanged and accepted is item
         sizes = signature.measure(shapes)
-        if self.carrier is not None or None in shapes:
+        if Pending in map(type, args):
             return inputs, None, False
-        plan = self.plan(sizes)
-        if are_usable and are_unchanged:
+        plan = self.plan(sizes) if self.carrier is None else None
+        if are_usable and are_unchanged and shapes.count(None) == len(self._optional):
             if len(self._usable) >= MAX_PLANS:
                 self._usable = {}
-            self._usable[tuple(chain.from_iterable(map(_layout, args)))] = plan
-        return inputs, plan, are_usable
+            required = (item for item in args if item is not None)
+            self._usable[tuple(chain.from_iterable(map(_layout, required)))] = plan
+        return inputs, plan, are_usable and plan is not None
