@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...scheduler.ir.ops import POINTWISE, VIEWS
+from ...scheduler.ir.program import Value
 from ..capture.tracer import lift
 from ..numpy_api.registry import axis_of
 from .node import NoLowering, along, count_up, known, widened
@@ -32,10 +34,29 @@ def saturated(levels: Any, zero: Any, dtype: Any) -> Any:
     return np.clip(rounded + zero.astype(rounded.dtype), limits.min, limits.max).astype(dtype)
 
 
+def in_steps(x: Any, scale: Any) -> Any:
+    """`x / scale`. Between quantised layers it is a product, as in onnxruntime's fused operators.
+
+    There a division would cost as much as a small convolution, and `x` is inexact anyway.
+    """
+    fixed = known(scale)
+    is_usual = fixed is not None and bool(((abs(fixed) > 1e-30) & (abs(fixed) < 1e30)).all())
+    return x * (1 / scale) if is_usual and _comes_from_levels(x.value) else x / scale
+
+
+def _comes_from_levels(value: Value, depth: int = 8) -> bool:
+    op = value.made_by(*POINTWISE, *VIEWS)
+    if op is None or not depth:
+        return False
+    if op.name == "cast" and op.operands[0].dtype.kind in "iu":
+        return True
+    return _comes_from_levels(op.operands[0], depth - 1)
+
+
 def quantized(x: Any, scale: Any, zero: Any, like: Any) -> Any:
     """With one scale. Where there is no zero point, the dtype is that of `like`."""
     zero = like.dtype.type(0) if zero is None else zero.reshape(())
-    return saturated(x / scale.reshape(()), zero, zero.dtype)
+    return saturated(in_steps(x, scale.reshape(())), zero, zero.dtype)
 
 
 def dequantized(x: Any, scale: Any, zero: Any, axis: int = 0) -> Any:

@@ -22,6 +22,7 @@ from .encodings import (
     widened,
 )
 from .program import BOOL, BYTE, INDEX, Array, DType, Op, TensorType, map_attrs
+from .trees import run_descend
 from .windows import run_conv, run_pool
 
 Attrs = Mapping[str, Any]
@@ -29,6 +30,7 @@ Types = Sequence[TensorType]
 Rule = Callable[[Types, Attrs, TensorType], TensorType]
 Reference = Callable[[Sequence[Array], Attrs, TensorType], Any]
 
+INT32 = np.dtype(np.int32)
 MAX_POOL = 1024
 """The most taps in the window of a pool. A reduction serves for larger ones."""
 
@@ -347,10 +349,6 @@ def _run_sort(sort: Callable[..., Array]) -> Reference:
     return run
 
 
-_NARROW_PRODUCTS = {("int16", "int16"): 2, ("uint8", "int8"): 4}
-"""How many products of each pair of dtypes one instruction sums."""
-
-
 def _as_multiplied(weight: TensorType, attrs: Attrs) -> TensorType:
     """A packed weight of float32 may be stored in 16 bits."""
     is_narrow = attrs.get("packed") and weight.dtype in HALVES
@@ -368,22 +366,19 @@ def _with_wide_weight(run: Reference) -> Reference:
 
 
 def _matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    """int16 by int16, and uint8 by int8, are summed in int32."""
+    """int16 by int16 is summed in int32."""
     left, stored = types
     right = _as_multiplied(stored, attrs)
-    together = _NARROW_PRODUCTS.get((left.dtype.name, right.dtype.name))
-    check(together or left.dtype == right.dtype, "needs operands of one dtype")
+    check(left.dtype == right.dtype, "needs operands of one dtype")
     rows, depth = left.shape[:-1], left.shape[-1]
     check(rows and depth == right.shape[-2], "has mismatched operands")
     check(right.shape[:-2] in ((), rows[:-1]), "has mismatched batch axes")
-    if together:
-        check(len(right.shape) == 2, f"takes {left.dtype} only against one matrix")
-        whole = isinstance(depth, int) and depth % together == 0
-        check(whole, f"takes {left.dtype} only in groups of {together}")
-    else:
-        check(left.dtype.itemsize >= 4, "needs int16 or a dtype of at least 32 bits")
-    dtype = np.dtype(np.int32) if together else left.dtype
-    return TensorType((*rows, right.shape[-1]), dtype)
+    if left.dtype == np.int16:
+        check(len(right.shape) == 2, "takes int16 only against one matrix")
+        check(isinstance(depth, int) and depth % 2 == 0, "takes int16 only in pairs")
+        return TensorType((*rows, right.shape[-1]), INT32)
+    check(left.dtype.itemsize >= 4, "needs int16 or a dtype of at least 32 bits")
+    return TensorType((*rows, right.shape[-1]), left.dtype)
 
 
 def _run_matmul(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
@@ -460,6 +455,39 @@ def _conv(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     check(groups >= 1 and features % groups == 0, "cannot cut its features into groups")
     check(source.shape[-1] == depth * groups, "has mismatched channels")
     return TensorType((*_slide(source, lengths, attrs, declared), features), source.dtype)
+
+
+def _byte_product(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """`x - zero` times a weight: a matmul if that is a matrix, and otherwise a convolution."""
+    x, weight, column_sums, zero = types
+    check((x.dtype, weight.dtype) == (BYTE, np.int8), "takes uint8 and int8")
+    check(column_sums == TensorType(weight.shape[-1:], INT32), "needs the sums of the columns")
+    check(zero == TensorType((), BYTE), "needs one zero point")
+    check(isinstance(x.shape[-1], int) and x.shape[-1] % 4 == 0, "takes bytes only in fours")
+    wide = [TensorType(each.shape, INT32) for each in (x, weight)]
+    return (_matmul if len(weight.shape) == 2 else _conv)(wide, {**attrs, "groups": 1}, declared)
+
+
+def _run_byte_product(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+    x, weight, _, zero = (array.astype(INT32) for array in arrays)
+    run = _run_matmul if weight.ndim == 2 else run_conv
+    return run([x - zero, weight], {**attrs, "groups": 1}, result)
+
+
+def _descend(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    """The slot that each row ends in, for each tree. `trees` describes the table."""
+    rows, table = types
+    (count, features), (slots, words), trees, bits = (
+        rows.shape,
+        table.shape,
+        attrs["trees"],
+        attrs["bits"],
+    )
+    check(rows.dtype in (np.float32, np.float64), "takes rows of float32 or float64")
+    check(table.dtype == f"i{rows.dtype.itemsize}" and words == 2, "has a mismatched table")
+    check(all(type(n) is int for n in (features, slots, trees, bits)), "needs fixed sizes")
+    check(0 < trees <= slots < 2**31 and 0 <= bits < 31, "has a bad `trees` or `bits`")
+    return TensorType((count, trees), INT32)
 
 
 def _pool(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -574,6 +602,10 @@ TENSOR_OPS: dict[str, TensorOp] = {
     "pool": TensorOp(
         _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)
     ),
+    "byte_product": TensorOp(
+        _byte_product, _run_byte_product, _SLIDING, Trait.CONTRACTION | Trait.INTERNAL, ("packed",)
+    ),
+    "descend": TensorOp(_descend, run_descend, ("trees", "bits"), Trait.ALONG_AXIS),
     "attention": TensorOp(
         _attention, _run_attention, (), Trait.CONTRACTION | Trait.INTERNAL, ("nan_as_zero",)
     ),

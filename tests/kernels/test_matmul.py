@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.cpus import near
 from support.oracle import agree, floats
-from timelane.kernels.codegen import libraries
-from timelane.kernels.codegen.target import Target
 from timelane.kernels.cpu.executor.spans import SpanLog
 
 ROWS = (0, 1, 5, 8, 13, 49, 150)
@@ -88,33 +87,25 @@ def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu):
     assert "@chain" in agree(attend, specs, calls, cpu).ir("flow")
 
 
-@pytest.fixture(params=["this CPU", "no byte products"])
-def any_integer_unit(request, monkeypatch):
-    """Both ways to multiply bytes, where this CPU has the better one."""
-    if request.param == "no byte products":
-        monkeypatch.setattr(Target, "quad_product", None)
-        monkeypatch.setattr(libraries, "_loaded", type(libraries._loaded)())
-        monkeypatch.setenv("TIMELANE_CACHE", str(request.getfixturevalue("tmp_path")))
-
-
-@pytest.mark.usefixtures("any_integer_unit")
 @pytest.mark.parametrize(
     ("depth", "low", "high", "narrowed"),
     [
         (36, -128, 128, "i8"),
-        (3000, -128, 128, "i8"),
+        (36, -30, 226, "i8"),
+        (9000, -128, 128, "i8"),
         (38, -128, 128, "i16"),
         (36, -255, 256, "i16"),
     ],
 )
 def test_quantised_products_are_exact(device, depth, low, high, narrowed):
     weight = integers(low, high, (depth, 70), "int32")
-    weight[:, 0], weight[:, 1] = low, high - 1
+    weight[:, 0], weight[:, 1], weight[0, 2:4], weight[1, 2:4] = low, high - 1, low, high - 1
 
     def product(x, zero):
         return (x.astype("int32") - zero.astype("int32")) @ weight
 
     calls = [(integers(0, 256, (n, depth), "uint8"), np.uint8(n)) for n in ROWS]
+    calls += [(near(zero, 30, depth), np.uint8(zero)) for zero in (0, 130, 255)]
     calls.append((np.full((3, depth), 255, "uint8"), np.uint8(0)))
     module = agree(product, [rows_of(depth, "uint8"), tl.Spec((), "uint8")], calls, device)
     assert f"{narrowed}[{depth}, 70]" in module.ir("flow")

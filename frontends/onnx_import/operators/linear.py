@@ -9,11 +9,14 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ..blocks import can_multiply, from_levels
 from ..convolution import convolve, convolve_transposed
-from ..node import Node, along, operator
-from ..quantized import byte_operands, real_product
+from ..node import Node, along, operator, widened
+from ..quantized import byte_operands, centred, real_product, unsigned
 from ..values import Dequantized
 from ..windows import channels_first, channels_last, halves, per_axis, slidings
 from .shapes import pad_axis
+
+MIN_BYTE_CHANNELS = 16
+"""A quantised convolution of fewer, or in groups, has a small weight and is faster in float32."""
 
 
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
@@ -60,7 +63,17 @@ def _with_bias(x: Any, bias: Any) -> Any:
 @operator("Conv")
 def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
     axes = slidings(node, x.value.shape[2:], weight.value.shape[2:])
-    return _with_bias(convolve(x, weight, axes, node["group"]), bias).astype(x.dtype)
+    pair, depth = byte_operands(x, weight, 0), weight.shape[1]
+    if pair is not None and node["group"] == 1 and depth % 4 == 0 and depth >= MIN_BYTE_CHANNELS:
+        left, right = pair
+        sums = convolve(
+            centred(*unsigned(left.levels, left.zero)), centred(right.levels, right.zero), axes, 1
+        )
+        factor = widened(left.scale).reshape(()) * along(widened(right.scale), 1, x.ndim)
+        result = sums.astype(np.float32) * factor
+    else:
+        result = convolve(x, weight, axes, node["group"])
+    return _with_bias(result, bias).astype(x.dtype)
 
 
 @operator("ConvTranspose")

@@ -12,6 +12,7 @@ from ..quantized import (
     centred,
     dequantized,
     dynamic_levels,
+    in_steps,
     integer_product,
     quantized,
     saturated,
@@ -30,7 +31,7 @@ def quantize_linear(node: Node, x: Any, scale: Any, zero: Any = None) -> Any:
     precision = precision if precision.kind == "f" else np.float64
 
     def quantize(x: Any, scale: Any, zero: Any) -> Any:
-        levels = widened(x).astype(precision) / spread(scale, x, axis).astype(precision)
+        levels = in_steps(widened(x).astype(precision), spread(scale, x, axis).astype(precision))
         return saturated(levels, np.uint8(0) if zero is None else spread(zero, x, axis), dtype)
 
     if node.get("block_size"):
@@ -82,7 +83,6 @@ def conv_integer(
 
 @operator("QLinearConv")
 def quantized_conv(node: Node, *inputs: Any) -> Any:
-    """In float32, for which convolution has far better kernels than for integers."""
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
     result = conv(
         node,

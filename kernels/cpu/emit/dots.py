@@ -1,4 +1,4 @@
-"""Sums of products of neighbouring narrow integers. Each operand is a vector of 32-bit words."""
+"""Sums of products of neighbouring narrow integers. Each operand is a register of 32-bit words."""
 
 from ...codegen.assembly import Register, bits_of, type_text
 from ...codegen.target import Target
@@ -10,21 +10,17 @@ def as_parts(vector: Register, kind: str) -> Register:
     return vector.code.emit(kind, count, f"bitcast {vector} to {type_text(kind, count)}")
 
 
-def _fills_register(target: Target, words: Register) -> bool:
-    return 4 * words.vector_width == target.vector_bytes
-
-
 def _in_order(total: Register | None, term: Register, target: Target) -> Register:
     """Left alone, LLVM regroups integer sums in a way that runs out of registers."""
     summed = term if total is None else total + term
-    if not target.is_x86 or summed.vector_width * bits_of(summed.kind) != 8 * target.vector_bytes:
+    if target.pair_product is None:
         return summed
     barrier = f'call {summed.type} asm sideeffect "", "=v,0"({summed})'
     return summed.code.emit(summed.kind, summed.vector_width, barrier)
 
 
 def _pairs(target: Target, left: Register, right: Register) -> Register:
-    if (name := target.pair_product) is None or not _fills_register(target, left):
+    if (name := target.pair_product) is None:
         low = ((left << 16) >> 16) * ((right << 16) >> 16)
         return low + (left >> 16) * (right >> 16)
     halves = (as_parts(each, "i16") for each in (left, right))
@@ -43,7 +39,7 @@ def add_quads(
 
     A target without a `quad_product` needs each two neighbouring products to sum within int16.
     """
-    if (name := target.quad_product) is None or not _fills_register(target, signed):
+    if (name := target.quad_product) is None:
         halves = _byte_pairs(target, unsigned, signed)
         return _in_order(total, widened_sums(target, halves), target)
     start = signed.like(0) if total is None else total
@@ -51,7 +47,7 @@ def add_quads(
 
 
 def _byte_pairs(target: Target, unsigned: Register, signed: Register) -> Register:
-    if (name := target.byte_pair_product) is None or not _fills_register(target, signed):
+    if (name := target.byte_pair_product) is None:
         left, right = as_parts(unsigned, "i16"), as_parts(signed, "i16")
         return (left & 255) * ((right << 8) >> 8) + left.binary("lshr", 8) * (right >> 8)
     parts = (as_parts(each, "i8") for each in (unsigned, signed))
@@ -65,7 +61,7 @@ def quads_in_16_bits(
     return _in_order(total, _byte_pairs(target, unsigned, signed), target)
 
 
-def widened_sums(target: Target, halves: Register, factor: int = 1) -> Register:
-    """The sums of neighbouring int16 in int32, times `factor`."""
+def widened_sums(target: Target, halves: Register, factors: Register | int = 0x10001) -> Register:
+    """The sums of neighbouring int16 in int32, each first multiplied by its half of `factors`."""
     words = as_parts(halves, "i32")
-    return _pairs(target, words, words.like(factor * 0x10001))
+    return _pairs(target, *words.code.match(words, factors))

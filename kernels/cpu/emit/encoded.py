@@ -278,4 +278,6 @@ class ByteBlocks(Blocks):
                     totals[row, column] = add(vector, elements, totals.get((row, column)))
         if is_direct:
             return totals
-        return {cell: widened_sums(target, total, 1 << half) for cell, total in totals.items()}
+        return {
+            cell: widened_sums(target, total, 0x10001 << half) for cell, total in totals.items()
+        }

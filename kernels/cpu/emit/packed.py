@@ -10,8 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.encodings import HALVES
@@ -20,16 +18,14 @@ from ....scheduler.ir.program import BYTE, Function, Op
 from ....scheduler.ir.windows import windows_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
-from ...codegen.launch_args import PASSING_BYTES, Argument
+from ...codegen.launch_args import Argument
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
-from ..passes.products import MAX_BYTE_DEPTH, RESIDENT_BYTES, ROW_TILE, weight_shape
+from ..passes.products import RESIDENT_BYTES, weight_shape
 from .encoded import Blocks, ByteBlocks, Halves
-from .kernel import Kernel, Workgroup
-from .scratch import MAX_RUNS, PASSING, ROWS, RUN_WORDS, STRIP, SUMS
+from .kernel import Kernel, Range, Workgroup
+from .scratch import MAX_RUNS, ROWS, RUN_WORDS, STRIP, SUMS
 from .tiles import Multiply, Strip, strip_for
-
-assert 2 * ROW_TILE * 2 * MAX_BYTE_DEPTH <= 2 * PASSING_BYTES
 
 
 class Rows(NamedTuple):
@@ -41,6 +37,15 @@ class Rows(NamedTuple):
     origin: Register
 
 
+class Runs(NamedTuple):
+    """Those of a row's `total` runs that are listed."""
+
+    first: Register | int
+    count: Register | int
+    total: int
+
+
+ONE_RUN = Runs(0, 1, 1)
 EachLaunch = Callable[[], AbstractContextManager[Rows]]
 
 
@@ -122,37 +127,54 @@ class Packed(Kernel):
         code, (*lengths, channels, _) = self.code, self.weight_shape
         taps, size = math.prod(lengths), self.op.result.dtype.itemsize
         lines = channels * self.strip.dtype.itemsize // size
-        most = self.strip.most_lines
-        runs = _even(taps, min(most // max(lines, 1), MAX_RUNS), 1)
-        piece, pitch = _even(lines, most, self.strip.lines_together), self.plan.block[1] * size
+        runs = _even(taps, min(self.strip.most_lines // max(lines, 1), MAX_RUNS), 1)
         with code.loop(0, taps, runs) as tap:
             taken = (-tap + taps).min(runs)
             with code.loop(0, taken) as run:
-                self._list_rows(each_launch, tap + run, (self.scratch + ROWS).word(run * RUN_WORDS))
-            if self.strip.dtype == np.int16 and self.op.operands[0].dtype == BYTE:
-                self._widen_rows(count, channels)
-            with (
-                code.loop(left, right, self.strip.width) as column,
-                code.loop(0, max(lines, 1), piece) as start,
-            ):
-                done = tap * lines + start
-                before = column // self.strip.width * (taps * lines) + done
-                self.multiply(
-                    Multiply(
-                        rows=self.scratch + ROWS,
-                        height=count,
-                        skip=self.strip.row_bytes(self._first_channel(column) + start),
-                        runs=taken,
-                        strip=self.arguments[Argument.PACKED] + self.strip.nbytes(before),
-                        depth=(-start + lines).min(piece),
-                        columns=(right - column).min(self.strip.width),
-                        sums=self.scratch + SUMS + (column - left) * size,
-                        pitch=pitch,
-                        resume=done,
-                    )
-                )
+                self.list_rows(each_launch, tap + run, (self.scratch + ROWS).word(run * RUN_WORDS))
+            self.multiply_runs((left, right), count, lines, Runs(tap, taken, taps), resume=tap)
         with self.each_row(each_launch) as (elements, row, place):
-            self.write_epilogue(elements, row, left, right, self.scratch + SUMS + place * pitch)
+            self.write_epilogue(elements, row, left, right, self.sums_of(place))
+
+    def sums_of(self, place: Register | int) -> Register:
+        """Where the sums of a row of the block are."""
+        pitch: int = self.plan.block[1] * self.op.result.dtype.itemsize
+        return self.scratch + SUMS + place * pitch
+
+    def strip_at(self, column: Register, lines: int, line: Register) -> Register:
+        """The address of a line of the strip that starts at `column`, if each has `lines`."""
+        before = column // self.strip.width * lines + line
+        return self.arguments[Argument.PACKED] + self.strip.nbytes(before)
+
+    def multiply_runs(
+        self,
+        columns: Range,
+        count: Register,
+        lines: int,
+        runs: Runs = ONE_RUN,
+        resume: Register | int = 0,
+    ) -> None:
+        """Multiply the listed rows, whose runs have so many `lines` each, by some strips."""
+        code, (left, right), size = self.code, columns, self.op.result.dtype.itemsize
+        piece = _even(lines, self.strip.most_lines, self.strip.lines_together)
+        with (
+            code.loop(left, right, self.strip.width) as column,
+            code.loop(0, max(lines, 1), piece) as start,
+        ):
+            self.multiply(
+                Multiply(
+                    rows=self.scratch + ROWS,
+                    height=count,
+                    skip=self.strip.row_bytes(self._first_channel(column) + start),
+                    runs=runs.count,
+                    strip=self.strip_at(column, runs.total * lines, start + runs.first * lines),
+                    depth=(-start + lines).min(piece),
+                    columns=(right - column).min(self.strip.width),
+                    sums=self.sums_of(0) + (column - left) * size,
+                    pitch=self.plan.block[1] * size,
+                    resume=start + resume,
+                )
+            )
 
     def multiply(self, operands: Multiply) -> None:
         if not dims.nonnegative(RESIDENT_BYTES - self.op.operands[1].tensor.nbytes):
@@ -167,7 +189,7 @@ class Packed(Kernel):
         groups: int = self.op.attrs.get("groups", 1)
         return column // (features // groups) * channels if groups > 1 else column.like(0)
 
-    def _list_rows(self, each_launch: EachLaunch, tap: Register, table: Register) -> None:
+    def list_rows(self, each_launch: EachLaunch, tap: Register, table: Register) -> None:
         with each_launch() as (elements, low, high, origin):
             lengths = self.weight_shape[:-2]
             offsets = delinearize(elements.bind(tap, math.prod(lengths)), lengths)
@@ -178,7 +200,7 @@ class Packed(Kernel):
     def pixel(self, elements: Elements, row: Index, taps: Index, zeros: Register) -> Register:
         """The address of what one row reads for one tap."""
         source = self.op.operands[0]
-        if self.op.name != "conv":
+        if len(self.weight_shape) == 2:
             return elements.address(source, (*row, 0))
         positions: list[Dim] = []
         inside = self.code.constant(1, "i1")
@@ -186,17 +208,6 @@ class Packed(Kernel):
             positions.append(axis.position(window, tap))
             inside &= elements.number(positions[-1]).binary("icmp ult", elements.number(axis.size))
         return inside.select(elements.address(source, (row[0], *positions, 0)), zeros)
-
-    def _widen_rows(self, count: Register, depth: int) -> None:
-        """Replace each listed row of bytes by a copy in 16 bits."""
-        code, listed, vector_width = self.code, self.scratch + ROWS, self.target.vector_bytes // 2
-        whole = depth - depth % vector_width
-        with code.loop(0, count) as slot:
-            row, copy = listed[slot], self.scratch + PASSING + slot * (2 * depth)
-            for start, stop, step in ((0, whole, vector_width), (whole, depth, 4)):
-                with code.loop(start, stop, step) as k:
-                    (copy + k * 2).store((row + k).load("i8", step).convert("zext", "i16"))
-            listed[slot] = copy
 
 
 def _strip_of(op: Op, panel: int, target: Target) -> Strip:

@@ -118,8 +118,6 @@ def in_strips(matrix: Array, width: int, strips: Array | None = None) -> Array:
 
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
-    if dtype == np.int8 and target.quad_product is None:
-        dtype = np.dtype(np.int16)
     vector_width = math.gcd(panel, target.vector_bytes // max(dtype.itemsize, 4))
     count = panel // vector_width
     most = 3 if count == 3 else target.tile[1]

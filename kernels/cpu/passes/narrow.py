@@ -7,30 +7,27 @@ import numpy as np
 
 from ....scheduler.ir.ops import VIEWS
 from ....scheduler.ir.program import (
-    BYTE,
     DTYPES,
-    Array,
     Op,
     Program,
     TensorType,
     Value,
     all_host_blocks,
 )
-from .products import MAX_BYTE_DEPTH
+from ....scheduler.ir.rewriting import rewrite
+from .bytewise import in_bytes
 
 NARROW = DTYPES["i16"]
 LIMIT = 2**15 - 1
 
 
 def narrow_matmuls(program: Program) -> None:
+    rewrite(program, lambda new, op: in_bytes(new, op) if op.name == "matmul" else None)
     for block in all_host_blocks(program):
         ops: list[Op] = []
         narrowed: dict[Value, Value] = {}
         for op in block.ops:
             if op.name == "matmul" and _can_narrow(*op.operands):
-                if bytewise := _in_bytes(op):
-                    ops += bytewise
-                    continue
                 for operand in (each for each in op.operands if each not in narrowed):
                     ops.append(_narrow(operand, op.location))
                     narrowed[operand] = ops[-1].result
@@ -45,40 +42,6 @@ def _can_narrow(left: Value, right: Value) -> bool:
     weight = right.made_by("constant") is not None and len(right.shape) == 2
     fits = left.dtype == np.int32 and weight and max(_magnitude(left), _magnitude(right)) <= LIMIT
     return paired and fits and left.made_by("constant") is None
-
-
-def _in_bytes(op: Op) -> list[Op]:
-    """`(a - zero) @ w` as `a @ w - zero * sum(w)`, if `a` is uint8 and `w` fits int8."""
-    left, right = op.operands
-    assert right.op is not None
-    weight, zero = right.op.attrs["value"], None
-    if (difference := left.made_by("subtract")) is not None:
-        left, zero = difference.operands[0], difference.operands[1].made_by("broadcast", "splat")
-        if zero is None or any(operand.shape[-1] != 1 for operand in zero.operands):
-            return []
-    if (cast := left.made_by("cast")) is None or cast.operands[0].dtype != BYTE:
-        return []
-    fits = weight.min(initial=0) >= -128 and weight.max(initial=0) < 128
-    if not fits or len(weight) % 4 or len(weight) > MAX_BYTE_DEPTH:
-        return []
-    ops: list[Op] = []
-
-    def make(name: str, *operands: Value, **attrs: object) -> Value:
-        ops.append(Op(name, operands, [op.result.type], attrs, location=op.location))
-        return ops[-1].result
-
-    def constant(array: Array) -> Value:
-        type = TensorType(array.shape, array.dtype)
-        ops.append(Op("constant", (), [type], {"value": array}, location=op.location))
-        return ops[-1].result
-
-    product = make("matmul", cast.operands[0], constant(weight.astype(np.int8)))
-    if zero is not None:
-        sums = weight.sum(0, np.int32).reshape(*[1] * (len(left.shape) - 1), -1)
-        offset = make(zero.name, *zero.operands, **zero.attrs)
-        make("subtract", product, make("multiply", offset, make("broadcast", constant(sums))))
-    ops[-1].adopt(op.results)
-    return ops
 
 
 def _narrow(value: Value, location: str) -> Op:

@@ -18,10 +18,12 @@ from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.passes.flow.prune import remove_dead
 from .convolutions import is_depthwise
 from .products import RESIDENT_BYTES
+from .trees import check_trees
 from .winograd import suits_winograd
 
 MAX_PACKED_DEPTH = 1 << 15
 """A deeper product is summed in pieces, by the kernel that packs as it goes."""
+_READ_ROWS = ("matmul", "block_matmul", "byte_product", "quantize_rows", "conv", "pool", "descend")
 
 
 def pack_weights(program: Program) -> None:
@@ -32,11 +34,15 @@ def pack_weights(program: Program) -> None:
 
 
 def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
-    if op.name not in ("matmul", "block_matmul", "quantize_rows", "conv", "pool"):
+    if op.name not in _READ_ROWS:
         return
     if op.attrs.get("planar"):  # Its kernel copies what it reads, however that lies.
         return
-    if op.name == "block_matmul":
+    if op.name == "descend":
+        check_trees(op)
+    elif op.name == "byte_product":
+        op.attrs["packed"] = True
+    elif op.name == "block_matmul":
         if not all(v.made_by("constant") and v.tensor.size != 1 for v in op.operands[1:]):
             raise CompileError(f"{op.location}: a matrix in blocks must be a weight")
         op.attrs["packed"] = True

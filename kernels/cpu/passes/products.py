@@ -28,8 +28,9 @@ RESIDENT_BYTES = 64 << 10
 MAX_TILES = 72
 MAX_TILE_COLUMNS = 96
 """These two bound a block of a convolution that goes by Winograd's rule."""
-MAX_BYTE_DEPTH = 8192
-"""Where bytes cannot be multiplied as they are, a block of rows is widened in scratch memory."""
+BYTE_ROWS_BYTES = 384 << 10
+"""The room for a copy of a block of rows of bytes. Each takes up to two cache lines more."""
+MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
 KEY_BLOCK = 192
@@ -87,8 +88,8 @@ def _work(body: Block, op: Op, depth: Dim) -> Dim:
 def plan_packed(body: Block, op: Op) -> Plan:
     *taps, channels, columns = weight_shape(op)
     depth, size = math.prod(taps) * channels, op.operands[0].dtype.itemsize
-    if op.name == "matmul" and size == 1 and depth > MAX_BYTE_DEPTH:
-        raise CompileError(f"{op.location}: a matmul of 8 bits has at most {MAX_BYTE_DEPTH} terms")
+    if op.name == "byte_product":
+        return _plan_bytewise(op, depth, columns, _work(body, op, depth))
     if op.name == "conv" and suits_winograd(op):
         return _plan_winograd(op, depth, columns, _work(body, op, depth))
     groups, panel = op.attrs.get("groups", 1), panel_width(columns)
@@ -132,6 +133,23 @@ def _even_width(columns: int, panel: int, most: int) -> int:
     return -(-panels // -(-panels // max(most, 1))) * panel
 
 
+def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+    """Each block of columns copies its rows anew, so the blocks are wide."""
+    panel = panel_width(columns)
+    panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
+    if not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512:
+        panels = min(panels, max(columns // 4, 256) // panel)
+    width = _even_width(columns, panel, max(panels, 2))
+    if depth * columns <= RESIDENT_BYTES:
+        height = _whole_tiles(NEAR_BYTES // (4 * width + depth), 1, MAX_WEIGHT_ROWS)
+        grain = height * max(4 * WORKGROUP_WORK // (height * width * (depth + 64)), 1)
+    else:
+        most = min(BYTE_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
+        grain = height = _whole_tiles(min(max(LEFT_BYTES // depth, 3 * ROW_TILE), most), 1, most)
+    extents = dims.product(op.result.shape[:-1]), columns
+    return Plan.over(Kind.BYTEWISE, extents, (grain, width), work, panel=panel, height=height)
+
+
 def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
     # An even number of blocks keeps two lanes busy where there is only one block of tiles.
     width = 64 if columns % 128 == 0 else MAX_TILE_COLUMNS
@@ -145,9 +163,7 @@ def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
 
 def plan_batched(body: Block, op: Op) -> Plan:
     if op.operands[0].dtype.itemsize < 4:
-        raise CompileError(
-            f"{op.location}: a matmul of 8 or 16 bits needs a constant right operand"
-        )
+        raise CompileError(f"{op.location}: a matmul of 16 bits needs a constant right operand")
     *batch, rows, columns = op.result.shape
     depth, panel = op.operands[1].shape[-2], panel_width(columns)
     height, width = minimum(rows, MAX_ROWS), minimum(columns, 2 * panel)

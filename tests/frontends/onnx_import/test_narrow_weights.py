@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.cpus import HIDDEN, imitate, near
 from support.onnx_models import assert_matches, normal, parse
 from support.oracle import agree
 
@@ -116,3 +117,70 @@ def test_a_float16_convolution_keeps_its_weight(side, cpu):
     )
     assert_matches(model, {"x": normal(1, 41, side, side).astype("f2")}, device=cpu, tolerance=1e-3)
     assert "f16[3, 3, 41, 48]" in tl.compile(model, device=cpu).ir("flow")
+
+
+def assert_convolution_is_exact(channels, attributes, weight_dtype, cpu, reference):
+    low = np.iinfo(weight_dtype).min
+    weight = np.random.default_rng(0).integers(low, low + 256, (50, channels, 3, 3))
+    model = parse(
+        f"""g (uint8[n, {channels}, h, 9] x, uint8 zero) => (y) {{
+            y = ConvInteger<{attributes}>(x, w, zero, weight_zero) }}""",
+        w=weight.astype(weight_dtype),
+        weight_zero=weight_dtype(low + 120),
+    )
+    module = tl.compile(model, device=cpu)
+    assert "byte_product" in module.ir("flow")
+    # In float64, as onnxruntime's sums saturate on some CPUs.
+    plain = parse(
+        f"g (double[n, {channels}, h, 9] x) => (y) {{ y = Conv<{attributes}>(x, w) }}",
+        w=weight - (low + 120.0),
+    )
+    exact = tl.compile(plain, device=reference)
+    anywhere = np.random.default_rng(0).integers(0, 256, (1, channels, 5, 9), np.uint8)
+    for x, zero in [
+        (near(0, 2, channels, 21, 9), 0),
+        (near(140, 1, channels, 7, 9), 140),
+        (anywhere, 99),
+    ]:
+        np.testing.assert_array_equal(module(x, np.uint8(zero)), exact(x - np.float64(zero)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "attributes", "dtype"),
+    [(92, "pads=[1, 2, 0, 1]", np.uint8), (4, "strides=[2, 3], dilations=[2, 1]", np.int8)],
+)
+def test_a_convolution_of_bytes_is_exact(channels, attributes, dtype, device, make_device):
+    assert_convolution_is_exact(channels, attributes, dtype, device, make_device("reference"))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_convolution_between_qdq_pairs_multiplies_bytes(side, dtype, cpu):
+    model = parse(
+        f"""g (float[n, 16, 6, 6] x) => (y) {{
+            q = QuantizeLinear(x, scale, zero) a = DequantizeLinear(q, scale, zero)
+            b = DequantizeLinear<axis=0>(w, scales)
+            y = Conv<strides=[2, 2], pads=[{side // 2}, 0, 0, 0]>(a, b, bias)
+        }}""",
+        scale=np.float32(0.05),
+        zero=dtype(40),
+        w=(normal(24, 16, side, side) * 15).astype(np.int8),
+        scales=abs(normal(24)),
+        bias=normal(24, seed=1),
+    )
+    assert_matches(model, {"x": normal(2, 16, 6, 6)}, device=cpu)
+    assert "byte_product" in tl.compile(model, device=cpu).ir("flow")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [n if n == "emulated VNNI" else pytest.param(n, marks=pytest.mark.models) for n in HIDDEN],
+)
+def test_the_tiles_of_other_cpus(kind, monkeypatch, tmp_path, cpu, make_device):
+    imitate(kind, monkeypatch, tmp_path)
+    reference = make_device("reference")
+    assert_convolution_is_exact(92, "pads=[1, 2, 0, 1]", np.int8, cpu, reference)
+    for bits, accuracy in ((4, 4), (8, 4), (4, 0)):
+        model, x = n_bits(96, 16, bits, 32, "packed", accuracy), normal(11, 96)
+        got, expected = (tl.compile(model, device=each)(x) for each in (cpu, reference))
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * abs(expected).max())

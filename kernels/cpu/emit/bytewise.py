@@ -1,0 +1,174 @@
+"""Matmuls and convolutions of unsigned bytes by a weight of signed ones. The sums are exact.
+
+Without VNNI, the fastest instruction sums two products in 16 bits. It saturates unless the two
+unsigned bytes add up to at most 256. Real activations lie near their zero point, so once they are
+shifted down, nearly all pairs do. The rows are therefore copied with the few other pairs cut back,
+and what was cut off is listed and multiplied apart. If the list grows long, the rows are instead
+multiplied twice: up to 128, and then the rest.
+"""
+
+import math
+from typing import NamedTuple
+
+from ....scheduler.ir.indexing import delinearize
+from ...codegen.arithmetic import any_true
+from ...codegen.assembly import Register, Variable
+from ...codegen.elements import Elements
+from ...codegen.launch_args import PASSING_BYTES
+from ...codegen.scopes import CACHE_LINE
+from ..passes.products import BYTE_ROWS_BYTES
+from .dots import as_parts, quads_in_16_bits, widened_sums
+from .packed import EachLaunch, Packed
+from .scratch import PASSING, ROWS, STRIP
+
+CENTRE = 80
+"""Where a higher zero point is shifted to. What is then below 0 is listed too."""
+RARE = 8
+"""With more than one word in this many listed, it is faster to multiply twice."""
+
+_LISTED, _LOW, _HIGH = range(3)
+"""The rounds: the usual one, and the two that replace it."""
+_LIST = PASSING + PASSING_BYTES
+_ENTRY_BYTES = 16
+"""The place of the word among the rows, the word, and its sign."""
+assert BYTE_ROWS_BYTES <= PASSING_BYTES
+
+
+class _Cutting(NamedTuple):
+    """How one round copies rows. `found` counts the entries, which stop after `room` of them."""
+
+    shift: Register
+    limit: Register
+    found: Variable
+    room: Register
+
+
+class Bytewise(Packed):
+    @property
+    def _depth(self) -> int:
+        return math.prod(self.weight_shape[:-1])
+
+    @property
+    def _row_pitch(self) -> int:
+        """An odd number of lines keeps the rows of a tile out of each other's cache sets."""
+        return (-(-self._depth // CACHE_LINE) | 1) * CACHE_LINE
+
+    def write_block(
+        self, each_launch: EachLaunch, count: Register, left: Register, right: Register
+    ) -> None:
+        code, lines, is_exact = self.code, self._depth // 4, self.target.quad_product is not None
+        attempt = code.variable(_LISTED)
+        if is_exact:
+            if len(self.weight_shape) == 2:
+                self.list_rows(each_launch, code.constant(0), self.scratch + ROWS)
+            else:
+                self._copy_rows(each_launch, None)
+            self.multiply_runs((left, right), count, lines)
+        else:
+            with code.repeat() as leave_if:
+                found, room = code.variable(0), count * lines // RARE
+                self._copy_rows(each_launch, (attempt.get(), found, room))
+                fits = found.get() <= room
+                with code.when(fits):
+                    resume = attempt.get().equals(_HIGH).convert("zext", "i64")
+                    self.multiply_runs((left, right), count, lines, resume=resume)
+                    self._add_listed(found.get(), left, right)
+                leave_if(fits & attempt.get().differs(_LOW))
+                attempt.set(attempt.get() + 1)
+        is_shifted = attempt.get().equals(_LISTED) & code.constant(not is_exact, "i1")
+        with self.each_row(each_launch) as (elements, row, place):
+            sums, zero = self.sums_of(place), self._zero(elements)
+            rest = (zero - is_shifted.select(_shift_for(zero), 0)).convert("zext", "i32")
+            with code.when(rest.differs(0)), elements.nested():
+                self._take_off(elements, rest, sums - left * 4, left, right)
+            self.write_epilogue(elements, row, left, right, sums)
+
+    def _zero(self, elements: Elements) -> Register:
+        return elements.element(self.op.operands[3], ())
+
+    def _take_off(
+        self, elements: Elements, zero: Register, origin: Register, left: Register, right: Register
+    ) -> None:
+        """Take the products of the zero point off a row of sums, whose column 0 is at `origin`."""
+        columns, count = self.weight_shape[-1], self.target.vector_width
+        for column in elements.vector_loop(left, right, columns, count, columns % count == 0):
+            place = origin + elements.number(column, first_only=True) * 4
+            place.store(
+                place.load("i32", count) - zero * elements.element(self.op.operands[2], (column,))
+            )
+
+    def _copy_rows(
+        self, each_launch: EachLaunch, round: tuple[Register, Variable, Register] | None
+    ) -> None:
+        """Put the taps of each row one after another, and list the rows."""
+        code, (*lengths, channels, _) = self.code, self.weight_shape
+        taps, padding = math.prod(lengths), self.scratch + STRIP
+        with each_launch() as (elements, low, high, origin):
+            zero, cutting = self._zero(elements), None
+            if round is not None:
+                attempt, found, room = round
+                lists, shift = attempt.equals(_LISTED), _shift_for(zero)
+                shift = lists.select(shift, attempt.equals(_LOW).select(shift.like(0), 128))
+                limit = lists.select(code.constant(256, "i16"), 0)
+                cutting = _Cutting(shift, limit, found, lists.select(room, -1))
+            if lengths:
+                with code.loop(0, channels, CACHE_LINE) as offset:
+                    (padding + offset).store(zero.widen(CACHE_LINE))
+            with elements.each_index(low, high, self.row_shape()) as (row, number):
+                start = (number + origin) * self._row_pitch
+                (self.scratch + ROWS)[number + origin] = self.scratch + PASSING + start
+                with elements.loop(0, taps, taps) as tap:
+                    source = self.pixel(elements, row, delinearize(tap, lengths), padding)
+                    self._copy_run(source, start + elements.number(tap) * channels, cutting)
+
+    def _copy_run(self, source: Register, start: Register, cutting: _Cutting | None) -> None:
+        channels, size, done = self.weight_shape[-2], self.target.vector_bytes, 0
+        while done < channels:
+            if (stop := channels - (channels - done) % size) > done:
+                with self.code.loop(done, stop, size) as k:
+                    given = (source + k).load("i8", size)
+                    kept = given if cutting is None else self._cut(given, start + k, cutting)
+                    (self.scratch + PASSING + start + k).store(kept)
+            done, size = stop, size // 2
+
+    def _cut(self, given: Register, place: Register, cutting: _Cutting) -> Register:
+        """The bytes shifted down, with no pair above the limit. Lists what that leaves out."""
+        code, (shift, limit, found, room) = self.code, cutting
+        shifted = given.intrinsic("usub.sat", shift)
+        pairs, capped = (as_parts(x, "i16") for x in (shifted, shifted.intrinsic("umin", 128)))
+        kept = as_parts(
+            ((pairs & 255) + pairs.binary("lshr", 8) > limit).select(capped, pairs), "i8"
+        )
+        changed = as_parts(kept + shift, "i32").differs(as_parts(given, "i32"))
+        with code.when(any_true(changed)), code.when(found.get() <= room):
+            spill = code.words(CACHE_LINE // 8)
+            for sign, rest in ((1, shifted - kept), (-1, shift.intrinsic("usub.sat", given))):
+                spill.store(rest)
+                with code.each_bit(as_parts(rest, "i32").differs(0).bits()) as word:
+                    entry = self.scratch + _LIST + found.get() * _ENTRY_BYTES
+                    entry[0] = place + word * 4
+                    (entry + 8).store((spill + word * 4).load("i32"))
+                    (entry + 12).store(code.constant(sign & 0xFFFF, "i32") * 0x10001)
+                    found.set(found.get() + 1)
+        return kept
+
+    def _add_listed(self, count: Register, left: Register, right: Register) -> None:
+        code, strip, lines = self.code, self.strip, self._depth // 4
+        with code.loop(0, count) as number:
+            entry = self.scratch + _LIST + number * _ENTRY_BYTES
+            row, line = entry[0] // self._row_pitch, entry[0] % self._row_pitch // 4
+            word, signs = ((entry + at).load("i32").widen(strip.vector_width) for at in (8, 12))
+            sums, first = self.sums_of(row), self.strip_at(left, lines, line)
+            with code.loop(0, (right - left + (strip.width - 1)) // strip.width) as later:
+                for offset in range(0, strip.line_bytes, 4 * strip.vector_width):
+                    place = sums + later * strip.line_bytes + offset
+                    weights = (first + later * strip.nbytes(lines) + offset).load(
+                        "i32", strip.vector_width
+                    )
+                    halves = quads_in_16_bits(self.target, word, weights, None)
+                    total = place.load("i32", strip.vector_width)
+                    place.store(total + widened_sums(self.target, halves, signs))
+
+
+def _shift_for(zero: Register) -> Register:
+    return zero.intrinsic("usub.sat", CENTRE).intrinsic("umin", 128)
