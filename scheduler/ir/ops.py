@@ -460,7 +460,7 @@ def _conv(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 def _byte_product(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     """`x - zero` times a weight: a matmul if that is a matrix, and otherwise a convolution."""
     x, weight, column_sums, zero = types
-    check((x.dtype, weight.dtype) == (BYTE, np.int8), "takes uint8 and int8")
+    check(x.dtype == BYTE and weight.dtype == np.int8, "takes uint8 and int8")
     check(column_sums == TensorType(weight.shape[-1:], INT32), "needs the sums of the columns")
     check(zero == TensorType((), BYTE), "needs one zero point")
     check(isinstance(x.shape[-1], int) and x.shape[-1] % 4 == 0, "takes bytes only in fours")
@@ -486,7 +486,10 @@ def _descend(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     check(rows.dtype in (np.float32, np.float64), "takes rows of float32 or float64")
     check(table.dtype == f"i{rows.dtype.itemsize}" and words == 2, "has a mismatched table")
     check(all(type(n) is int for n in (features, slots, trees, bits)), "needs fixed sizes")
-    check(0 < trees <= slots < 2**31 and 0 <= bits < 31, "has a bad `trees` or `bits`")
+    check(
+        0 < trees <= dims.evaluate(slots, {}) < 2**31 and 0 <= bits < 31,
+        "has a bad `trees` or `bits`",
+    )
     return TensorType((count, trees), INT32)
 
 

@@ -41,7 +41,7 @@ class Runs(NamedTuple):
     """Those of a row's `total` runs that are listed."""
 
     first: Register | int
-    count: Register | int
+    listed: Register | int
     total: int
 
 
@@ -166,7 +166,7 @@ class Packed(Kernel):
                     rows=self.scratch + ROWS,
                     height=count,
                     skip=self.strip.row_bytes(self._first_channel(column) + start),
-                    runs=runs.count,
+                    runs=runs.listed,
                     strip=self.strip_at(column, runs.total * lines, start + runs.first * lines),
                     depth=(-start + lines).min(piece),
                     columns=(right - column).min(self.strip.width),

@@ -126,6 +126,8 @@ def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
 
 def tile_height(kind: Strip, target: Target) -> int:
     rows, vectors = target.tile
+    if kind.dtype == np.int8 and target.is_x86 and target.vector_bytes < 64:
+        rows -= target.quad_product is None  # Two of its 16 registers go to widening the sums.
     return min(rows * vectors // kind.vectors, MAX_HEIGHT)
 
 
@@ -220,6 +222,8 @@ class _Tile:
         # Counting costs instructions that a core shared with another thread cannot spare.
         line, step = self._strip.line_bytes, vector_width * self._strip.element.itemsize
         unroll = (8 if self._spacing > 1 else 4) if self._width == self._strip.vectors else 1
+        if self._strip.dtype == np.int8 and self._target.quad_product is None:
+            unroll = 1  # A line is three times as long, and LLVM would spill sums between two.
         fetches = -(-unroll * line // (CACHE_LINE * self._spacing)) if self._spacing else 0
         cursor, whole = code.variable(ahead), depth - depth % unroll
         with code.loop(0, runs) as run:
