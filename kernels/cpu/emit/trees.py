@@ -37,11 +37,10 @@ class Descend(Kernel):
                 (ends + root * 4).store(walk.get().convert("trunc", "i32"))
 
     def _step(self, slots: Register, features: Register, at: Register) -> Register:
-        (real, integer), bits = (kind_of(v.dtype) for v in self.op.operands), self.op.attrs["bits"]
-        size = self.op.operands[0].dtype.itemsize
+        real, integer = (kind_of(operand.dtype) for operand in self.op.operands)
+        bits: int = self.op.attrs["bits"]
+        size: int = self.op.operands[0].dtype.itemsize
         slot = slots + at * (2 * size)
-        word = slot.load(integer).convert("sext", "i64")
-        value = (features + (word & (2**bits - 1)) * size).load(real)
-        return (word >> bits) + value.binary("fcmp ugt", (slot + size).load(real)).convert(
-            "zext", "i64"
-        )
+        word, threshold = slot.load(integer).convert("sext", "i64"), (slot + size).load(real)
+        value = (features + (word & ((1 << bits) - 1)) * size).load(real)
+        return (word >> bits) + value.binary("fcmp ugt", threshold).convert("zext", "i64")
