@@ -153,14 +153,13 @@ def operand_indices(op: Op, index: Index, prefix: str) -> Iterator[tuple[Value, 
         (inner,) = variables(prefix, operands[0].shape[-1:])
         yield operands[0], (*index[:-1], inner)
         yield operands[1], (*index[: len(operands[1].shape) - 2], inner, index[-1])
-    elif op.name == "block_matmul":
-        yield operands[0], (*index[:-1], *variables(prefix, operands[0].shape[-1:]))
-        for weight in operands[1:]:
-            yield weight, (index[-1], *variables(f"{prefix}w", weight.shape[1:]))
     elif op.name in ("conv", "pool"):
         yield operands[0], (index[0], *variables(prefix, operands[0].shape)[1:])
         for weight in operands[1:]:
             yield weight, (*variables(f"{prefix}w", weight.shape[:-1]), index[-1])
+    elif op.name in CONTRACTIONS or op.name == "descend":
+        for number, operand in enumerate(operands):
+            yield operand, variables(f"{prefix}{number}_", operand.shape)
     else:
         yield from ((operand, index) for operand in operands)
 

@@ -10,7 +10,7 @@ from support.oracle import floats
 from timelane.frontends.capture.functions import capture
 from timelane.kernels.codegen.target import Target, listing
 from timelane.kernels.cpu.emit.generate import write_kernel
-from timelane.kernels.cpu.emit.tiles import strip_for, write_multiply
+from timelane.kernels.cpu.emit.tiles import strip_for, tile_height
 from timelane.kernels.cpu.executor.dispatcher import write_dispatcher
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.scheduler.compile import Options, schedule
@@ -29,8 +29,9 @@ each_target = pytest.mark.parametrize("target", MULTIPLY_ADD, ids=lambda target:
 
 def full_tile(dtype, target):
     """The assembly of the largest tile."""
-    text = listing(write_multiply(strip_for(48, np.dtype(dtype), target), target), target)
-    name = "tile{}x{}x1".format(*target.tile)
+    strip = strip_for(48, np.dtype(dtype), target)
+    text = listing(strip.write(target), target)
+    name = f"tile{tile_height(strip, target)}x{target.tile[1]}x1"
     return re.search(rf"^{name}:.*?\.size\s+{name}", text, re.DOTALL | re.MULTILINE).group()
 
 
@@ -40,7 +41,7 @@ def test_a_tile_multiplies_whole_registers(target):
     assert len(re.findall(MULTIPLY_ADD[target], full_tile("float32", target))) >= rows * vectors
 
 
-@pytest.mark.parametrize(("target", "instruction"), [(AVX2, "vpmaddwd"), (AVX512, "vpdpbusd")])
+@pytest.mark.parametrize(("target", "instruction"), [(AVX2, "vpmaddubsw"), (AVX512, "vpdpbusd")])
 def test_bytes_use_dot_products(target, instruction):
     assert instruction in full_tile("int8", target)
 

@@ -11,6 +11,7 @@ from ...codegen.target import Library, Target, host
 from ..passes.plan import Kind, Plan
 from .attention import Attention
 from .batched import Batched
+from .bytewise import Bytewise
 from .chains import Block, Chain, stages_of
 from .kernel import Kernel, Site, Workgroup
 from .loops import Loops
@@ -21,6 +22,7 @@ from .scans import Scan
 from .sorts import Sort
 from .tiles import Strip
 from .transposing import Transpose
+from .trees import Descend
 from .windows import Windows
 from .winograd import Winograd
 
@@ -32,10 +34,12 @@ KERNELS: dict[Kind, type[Kernel]] = {
     Kind.TRANSPOSE: Transpose,
     Kind.PACKED: Packed,
     Kind.WINOGRAD: Winograd,
+    Kind.BYTEWISE: Bytewise,
     Kind.WINDOW: Windows,
     Kind.PLANAR: Planar,
     Kind.ATTENTION: Attention,
     Kind.QUANTIZE: QuantizeRows,
+    Kind.TREES: Descend,
     Kind.SCAN: Scan,
     Kind.SORT: Sort,
     Kind.CHAIN: Chain,

@@ -161,7 +161,7 @@ class NativeRecording:
         arguments = [0] * Argument.BINDINGS
         arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
         grain = columns = 1
-        if plan.kind in (Kind.PACKED, Kind.WINOGRAD):
+        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.BYTEWISE):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
             for unread in self._pack(executable, operands, arguments):
                 del operands[unread]

@@ -6,6 +6,7 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.program import Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.ir.windows import Window, windows_of
+from .bytewise import in_bytes
 from .planes import mark_planar
 
 MIN_RUN = 16
@@ -32,6 +33,8 @@ def _lower(new: Rewriter, op: Op) -> Value | None:
         return None
     if is_depthwise(op):
         return None
+    if (bytewise := in_bytes(new, op)) is not None:
+        return bytewise
     if depth == 1 and groups > 1 and features:
         # Several features for each channel: it is depthwise, once the channels are repeated.
         shape = (*x.shape, features // groups)

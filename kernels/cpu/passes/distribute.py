@@ -7,6 +7,7 @@ from .ordering import plan_scan, plan_sort
 from .plan import Plan, main_op
 from .planes import plan_planar
 from .products import plan_attention, plan_batched, plan_packed, plan_quantize, plan_window
+from .trees import plan_descend
 
 _PLANNERS = {
     "matmul": plan_batched,
@@ -14,6 +15,7 @@ _PLANNERS = {
     "pool": plan_window,
     "attention": plan_attention,
     "quantize_rows": plan_quantize,
+    "descend": plan_descend,
     "accumulate": plan_scan,
     "sort": plan_sort,
     "argsort": plan_sort,

@@ -40,6 +40,11 @@ def title_of(dispatch: Op, program: Program) -> str:
         return f"{name} {_shape(source)} by {_shape(op.operands[1].shape)}"
     if op.name == "block_matmul":
         return f"{op.attrs['bits']}-bit matmul by {_shape(weight_shape(op))}"
+    if op.name == "byte_product":
+        is_matmul = len(op.operands[1].shape) == 2
+        return f"int8 {f'matmul by {_shape(weight_shape(op))}' if is_matmul else _sliding(op)}"
+    if op.name == "descend":
+        return f"walk down {op.attrs['trees']} trees"
     if op.name == "quantize_rows":
         return f"rounding to bytes of {_shape(source)}"
     if op.name == "attention":
@@ -65,11 +70,11 @@ def _sliding(op: Op) -> str:
         lengths[-1], channels, steps = merged, dims.floordiv(channels, merged), steps[:-1]
     if op.name == "pool":
         name, ending = f"{_REDUCTIONS[op.attrs['combine']]} pool", f"{_size(channels)} channels"
-    elif is_depthwise(op):
+    elif op.name == "conv" and is_depthwise(op):
         name, ending = "depthwise conv", f"{channels} channels"
     else:
         name, ending = "conv", f"{channels} to {features} channels"
-        if op.attrs["groups"] > 1:
+        if op.attrs.get("groups", 1) > 1:
             ending += f" in {op.attrs['groups']} groups"
     parts = [f"{name} {'x'.join(map(str, lengths))}"]
     for word, numbers in (("stride", steps), ("dilation", [axis.dilation for axis in windows])):
