@@ -3,9 +3,11 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
+# onnxruntime is the peer of tests and benchmarks, and would report each session to its makers.
+export ORT_DISABLE_TELEMETRY := 1
 TORCH_TESTS := tests/frontends/test_torch.py
 
-.PHONY: demo test lint check-wheel bench bench-published test-models test-ray exports clean
+.PHONY: demo test lint check-wheel bench bench-published bench-decoding test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -33,6 +35,9 @@ test-models: $(UV) exports
 
 bench-published: $(UV) exports
 	$(RUN) python benchmarks/published.py $(ARGS)
+
+bench-decoding: $(UV) exports
+	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
 
 # Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)

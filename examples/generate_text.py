@@ -3,7 +3,7 @@
     python examples/generate_text.py "The meaning of life is" "My cat" --tokens 40
 
 Each stream is an ordinary loop around `await`. The streams' steps run in lock-step, so the
-weights are read once for all of them.
+weights are read once for all of them. `gpt2.py` has each stream carry its own cache.
 """
 
 import argparse
@@ -72,7 +72,7 @@ async def main() -> None:
     context = max(map(len, prompts)) + options.tokens
     if context > CONTEXT:
         parser.error(f"a prompt and --tokens come to {context} tokens; the limit is {CONTEXT}")
-    model = await asyncio.to_thread(load_gpt2, context)
+    model = await asyncio.to_thread(load_gpt2)
     texts = [Text.assemble((text, "bold"), end="\n\n") for text in options.prompts]
 
     async def write(number: int) -> int:

@@ -6,6 +6,8 @@ import timelane as tl
 from support.kinds import open_device
 from support.models import download
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports each session to its makers.
+
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
 
 

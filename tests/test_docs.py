@@ -69,7 +69,7 @@ def test_the_reference_has_every_public_name():
     classes = tl.Buffer, tl.CommandBuffer, tl.Device, tl.Fence, tl.Module, tl.Pending, tl.Queue
     members = {name for each in (*classes, tl.Semaphore, tl.State) for name in dir(each)}
     # What other layers read of a handle. The reference says that such attributes may change.
-    members -= {"points", "operation", "path", "storage", "offset", "writable"}
+    members -= {"loaded", "points", "operation", "path", "storage", "offset", "writable"}
     wanted = {*tl.__all__, *(name for name in members if not name.startswith("_"))}
     assert {
         name for name in wanted if not re.search(rf"(`|`await |\.){name}\b", reference)

@@ -86,7 +86,7 @@ def streaming(open_stream, texts):
 
 
 async def decoding(rounds):
-    model, path = load_gpt2(context=256), EXPORTS / "distilgpt2.onnx"
+    model, path = load_gpt2(), EXPORTS / "distilgpt2.onnx"
 
     async def ours(prompt):
         stream = model.instance()

@@ -6,7 +6,7 @@ import anyio
 import numpy as np
 import pytest
 from generate_text import generate
-from gpt2 import GPT2, REPOSITORY, TOKENS, load_gpt2
+from gpt2 import GPT2, REPOSITORY, compile_gpt2, load_gpt2
 from scipy.special import logsumexp
 
 import timelane as tl
@@ -27,7 +27,7 @@ def weights_path():
 @pytest.fixture(scope="module")
 def model(weights_path):
     with tl.Device(lanes=2) as device:
-        yield load_gpt2(32, device)
+        yield load_gpt2(device)
 
 
 @pytest.mark.parametrize("pieces", [[1] * 15, [4, 1, 1, 7, 2], [15]], ids=str)
@@ -58,7 +58,7 @@ async def test_streams_in_company_write_what_they_write_alone(model):
 def test_a_call_past_the_context_is_refused_and_changes_nothing(model):
     stream, tokens = model.instance(), np.array(EXPECTED["tokens"])
     stream(tokens[:14])
-    for refused in (np.zeros(19, "int64"), np.array([50257]), tokens[:0]):
+    for refused in (np.zeros(1011, "int64"), np.array([50257]), tokens[:0]):
         with pytest.raises(tl.InputError):
             stream(refused)
     assert stream(tokens[14:]).argmax() == EXPECTED["best"][-1]
@@ -82,14 +82,15 @@ def small_weights(width, positions):
 def test_a_token_copies_none_of_the_cache(cpu):
     """A copy would need memory. All that may grow is the scores: a few numbers a position."""
     width, context = 256, 512
-    plain = GPT2(small_weights(width, context), 1, context)
-    stream = tl.compile(plain, TOKENS, device=cpu)
+    plain, past = GPT2(small_weights(width, context), 1), [np.zeros((1, 0, width), "float32")] * 2
+    stream = compile_gpt2(plain, cpu)
     for position in range(context):
         logits = stream(token := np.array([position % 20]))
-        np.testing.assert_allclose(logits, plain(token), atol=1e-4)
-        if position == 0:
-            first = cpu.stats().peak_bytes
-    assert cpu.stats().peak_bytes - first <= context * 16 < context * width * 4 // 32
+        expected, *past = plain(token, *past).values()
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+    stats = cpu.stats()
+    assert stats.live_bytes == sum(each.nbytes for each in past)
+    assert stats.peak_bytes - stats.live_bytes < context * width * 4 // 32
 
 
 def test_the_script_continues_each_prompt(weights_path):

@@ -17,6 +17,8 @@ FEW_QUERIES = 8
 MAX_VECTORS = 16
 """How many registers one query, or its result, may fill."""
 KEYS_AHEAD = 32
+PAGE_AHEAD = 64
+"""One line is fetched so many keys further still, to have the address of its page translated."""
 
 
 def lies_in_rows(matrix: Value, axis: int, vector_width: int) -> bool:
@@ -53,11 +55,17 @@ class Rows(NamedTuple):
     def at(self, number: Register) -> Register:
         return self.first + number * self.pitch
 
-    def fetch(self, start: Register | int, count: int) -> None:
+    def fetch(self, start: Register | int, count: Register | int) -> None:
         code = self.first.code
+        self.at((self.count - 1).min(start + PAGE_AHEAD)).prefetch()
         with code.loop(start, self.count.min(start + count)) as number:
             for line in range(0, self.nbytes, CACHE_LINE):
                 (self.at(number) + line).prefetch()
+
+
+def _turn_to_fetch(height: Register, width: int) -> Register:
+    """How many rows each query fetches ahead. All at once would stall until most had come."""
+    return (height + (width - 1)) // height.max(1)
 
 
 def write_scores(
@@ -65,10 +73,11 @@ def write_scores(
 ) -> None:
     """`queries` and `scores` are tables with the address of each of `height` rows."""
     code, offsets = height.code, range(0, keys.nbytes, 4 * width)
+    each = _turn_to_fetch(height, width)
     with code.loop(*block, width) as first:
-        keys.fetch(first + KEYS_AHEAD, width)
         places = [keys.at((first + number).min(block[1] - 1)) for number in range(width)]
         with code.loop(0, height) as row:
+            keys.fetch(first + KEYS_AHEAD + row * each, each)
             query = [(queries[row] + offset).load("float", width) for offset in offsets]
             products = []
             for place in places:
@@ -99,15 +108,15 @@ def write_mixing(
 ) -> None:
     """Add to each row of `results` the values of `block`, times the row that `shares` lists."""
     code, offsets = height.code, range(0, values.nbytes, 4 * width)
-    with code.loop(*block, width) as first:
-        values.fetch(first + KEYS_AHEAD, width)
-        with code.loop(0, height) as row:
-            totals = [code.variable(code.constant(0, "float", width)) for _ in offsets]
-            with code.loop(first, (first + width).min(block[1])) as key:
-                share = (shares[row] + (key - block[0]) * 4).load("float")
-                for total, offset in zip(totals, offsets, strict=True):
-                    value = (values.at(key) + offset).load("float", width)
-                    total.set(value.intrinsic("fmuladd", share, total.get()))
+    each = _turn_to_fetch(height, width)
+    with code.loop(*block, width) as first, code.loop(0, height) as row:
+        values.fetch(first + KEYS_AHEAD + row * each, each)
+        totals = [code.variable(code.constant(0, "float", width)) for _ in offsets]
+        with code.loop(first, (first + width).min(block[1])) as key:
+            share = (shares[row] + (key - block[0]) * 4).load("float")
             for total, offset in zip(totals, offsets, strict=True):
-                place = results + row * pitch + offset
-                place.store(total.get() + first.equals(0).select(0.0, place.load("float", width)))
+                value = (values.at(key) + offset).load("float", width)
+                total.set(value.intrinsic("fmuladd", share, total.get()))
+        for total, offset in zip(totals, offsets, strict=True):
+            place = results + row * pitch + offset
+            place.store(total.get() + first.equals(0).select(0.0, place.load("float", width)))
