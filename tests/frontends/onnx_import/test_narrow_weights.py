@@ -113,10 +113,10 @@ def test_a_weight_that_is_exact_in_16_bits_is_stored_so(dtype, stored, device):
 def test_a_float16_convolution_keeps_its_weight(side, cpu):
     model = parse(
         "g (float16[1, 41, h, h] x) => (y) { y = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, w) }",
-        w=normal(48, 41, 3, 3).astype(np.float16),
+        w=normal(200, 41, 3, 3).astype(np.float16),
     )
     assert_matches(model, {"x": normal(1, 41, side, side).astype("f2")}, device=cpu, tolerance=1e-3)
-    assert "f16[3, 3, 41, 48]" in tl.compile(model, device=cpu).ir("flow")
+    assert "f16[3, 3, 41, 200]" in tl.compile(model, device=cpu).ir("flow")
 
 
 def assert_convolution_is_exact(channels, attributes, weight_dtype, cpu, reference):
