@@ -28,7 +28,8 @@ SILERO = WORK.parent / "wheels" / "silero_vad" / "data" / "silero_vad.onnx"
 TURN_SECONDS = 0.1
 STEPS = 1000
 RECURRENT_STEPS = 200
-STREAMS, FRAMES = 100, 10
+STREAMS, FRAMES = 100, 32
+"""About a second of audio for each stream. A lone stream has eight times that."""
 RATE = np.array(16000)
 
 
@@ -117,13 +118,17 @@ def blocking_peers(path):
 async def recurrent(kind, units, options):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(recurrent_model(kind, units), path := Path(folder) / "layer.onnx")
-        module, peers = tl.compile(path), onnxruntime_peers(path) | blocking_peers(path)
+        module, awaited, blocking = tl.compile(path), onnxruntime_peers(path), blocking_peers(path)
     x = np.random.default_rng(1).standard_normal((RECURRENT_STEPS, 1, units), "float32")
-    serves = {OURS: module.invoke} | peers
-    for callers in (1, 8):
+    for words, callers, peers in (
+        ("1 caller", 1, awaited),
+        ("1 caller, peers block the loop", 1, blocking),
+        ("8 callers", 8, awaited),
+    ):
         requests = await enough_requests(module.invoke, {"x": x}, callers)
+        serves = {OURS: module.invoke} | peers
         contenders = {name: closed_loop(s, requests, callers) for name, s in serves.items()}
-        title = f"{kind} of {units} units, {callers} at a time"
+        title = f"{kind} of {units} units, {words}"
         result = Result(title, 1.0, "calls", len(requests), {})
         yield await hold(result, contenders, agree_on_first, options.rounds, warm=True)
 
@@ -171,11 +176,11 @@ async def silero(options):
     batched = onnxruntime_peers(options.silero, by_hand)
     for title, streams, target, peers in (
         ("1 stream", 1, 1.0, alone),
-        ("1 stream, peers may block the loop", 1, 1.0, blocking),
+        ("1 stream, peers block the loop", 1, 1.0, blocking),
         (f"{STREAMS} streams", STREAMS, 4.0, alone | blocking),
         (f"{STREAMS} streams, peers batched by hand", STREAMS, 4.0, batched),
     ):
-        frames = FRAMES * (20 if streams == 1 else 2)
+        frames = FRAMES * (8 if streams == 1 else 1)
         audio = np.random.default_rng(0).standard_normal((streams, frames, 1, 576), "float32") / 9
         opens = {OURS: module.instance} | {n: partial(PeerStream, s) for n, s in peers.items()}
         contenders = {name: listening(each, audio) for name, each in opens.items()}
