@@ -1,14 +1,17 @@
-"""Reads the texts of a corpus, one at a time, from a text, CSV or JSON Lines file."""
+"""Reads the texts of a corpus, one at a time, from a text, CSV, JSON or JSON Lines file."""
 
+import contextlib
 import csv
 import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 FORMATS = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 100
+PIECE = 1 << 16
 
 csv.field_size_limit(2**31 - 1)
 
@@ -22,10 +25,21 @@ def read_texts(
 ) -> Iterator[str]:
     """One text for each line, row or record that is not blank, stripped of space around it."""
     format = format or FORMATS.get(path.suffix.lower(), "text")
-    read = {"text": _from_text, "csv": _from_csv, "jsonl": _from_json_lines}[format]
+    read = {"text": _from_text, "csv": _from_csv, "jsonl": _from_json}[format]
+    with _opened(path, encoding) as file:
+        yield from (text.strip() for text in read(file, column))
+
+
+def read_whole(path: Path, encoding: str = "utf-8") -> str:
+    with _opened(path, encoding) as file:
+        return "".join(_checked(file))
+
+
+@contextlib.contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
     with path.open(encoding=encoding) as file:
         try:
-            yield from (text.strip() for text in read(_lines(file), column))
+            yield file
         except UnicodeError as error:
             raise CorpusError(
                 f"it is not {encoding} text ({error}); name its encoding, "
@@ -33,41 +47,80 @@ def read_texts(
             ) from None
 
 
-def _lines(file: Iterable[str]) -> Iterator[str]:
-    for line in file:
+def _checked(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
         if "\0" in line:
             raise UnicodeError("it holds zero bytes")
         yield line.removeprefix("\ufeff")
 
 
-def _from_text(lines: Iterator[str], column: str) -> Iterator[str]:
-    return (line for line in lines if line.strip())
+def _from_text(file: TextIO, column: str) -> Iterator[str]:
+    return (line for line in _checked(file) if line.strip())
 
 
-def _from_json_lines(lines: Iterator[str], column: str) -> Iterator[str]:
+def _from_json(file: TextIO, column: str) -> Iterator[str]:
+    """One array, which may be a single line of any length, or else a record on each line."""
+    pieces, start = _checked(iter(lambda: file.readline(PIECE), "")), ""
+    while not start.strip() and (piece := next(pieces, None)) is not None:
+        start += piece
+    if start.lstrip().startswith("["):
+        records = _array_records(itertools.chain([start], pieces))
+    else:
+        start += "" if start.endswith("\n") else file.readline()
+        records = _line_records(
+            _checked(itertools.chain(start.removesuffix("\n").split("\n"), file))
+        )
+    return (_text_of(record, column, where) for where, record in records)
+
+
+def _array_records(pieces: Iterator[str]) -> Iterator[tuple[str, object]]:
+    import ijson
+
+    count, parsed = 0, ijson.sendable_list()
+    parser = ijson.items_coro(parsed, "item", use_float=True)
+    try:
+        for piece in itertools.chain(pieces, [None]):
+            if piece is None:
+                parser.close()
+            elif piece:
+                parser.send(piece.encode())
+            for record in parsed:
+                count += 1
+                yield f"record {count}", record
+            parsed.clear()
+    except ijson.JSONError as error:
+        reason = str(error).splitlines()[0]
+        raise CorpusError(
+            f"it is not one whole JSON array: {reason}, after {count + len(parsed)} records"
+        ) from None
+
+
+def _line_records(lines: Iterator[str]) -> Iterator[tuple[str, object]]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            record = json.loads(line, strict=False)
+            yield f"line {number}", json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise CorpusError(f"line {number} is not one whole JSON record: {reason}") from None
-        text = record
-        if isinstance(record, dict):
-            keys = list(record)
-            if (place := _find(column, keys, number)) is None:
-                raise CorpusError(
-                    f"line {number} has {keys}, not {column!r}; name one with --column"
-                )
-            text = record[keys[place]]
-        if not isinstance(text, str):
-            raise CorpusError(f"line {number} has {json.dumps(text):.40} where a text should be")
-        # JSON can spell half of a surrogate pair, which is no character.
-        yield text.encode(errors="replace").decode()
 
 
-def _from_csv(lines: Iterator[str], column: str) -> Iterator[str]:
+def _text_of(record: object, column: str, where: str) -> str:
+    text = record
+    if isinstance(record, dict):
+        keys = list(record)
+        if (place := _find(column, keys, where)) is None:
+            raise CorpusError(f"{where} has {keys}, not {column!r}; name one with --column")
+        text = record[keys[place]]
+    if not isinstance(text, str):
+        raise CorpusError(f"{where} has {json.dumps(text):.40} where a text should be")
+    # JSON can spell half of a surrogate pair, which is no character.
+    return text.encode(errors="replace").decode()
+
+
+def _from_csv(file: TextIO, column: str) -> Iterator[str]:
+    lines = _checked(file)
     start, delimiter, header, place = _find_header(lines, column)
     # With one column, a comma is part of the text: spreadsheets that use semicolons leave it bare.
     between = delimiter if len(header) > 1 else "\0"
@@ -96,7 +149,7 @@ def _find_header(lines: Iterator[str], column: str) -> tuple[int, str, list[str]
         first = first or line.strip()
         for delimiter in DELIMITERS:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if (place := _find(column, names, number)) is not None:
+            if (place := _find(column, names, f"line {number}")) is not None:
                 return number, delimiter, names, place
     raise CorpusError(
         f"no header names the column {column!r}, and the file starts with {first[:80]!r}; "
@@ -104,11 +157,11 @@ def _find_header(lines: Iterator[str], column: str) -> tuple[int, str, list[str]
     )
 
 
-def _find(column: str, names: list[str], line: int) -> int | None:
+def _find(column: str, names: list[str], where: str) -> int | None:
     """Where `column` is in `names`, going by case and spaces only if that is needed."""
     found = [place for place, name in enumerate(names) if name == column] or [
         place for place, name in enumerate(names) if name.strip().lower() == column.lower()
     ]
     if len(found) > 1:
-        raise CorpusError(f"line {line} names {column!r} more than once")
+        raise CorpusError(f"{where} names {column!r} more than once")
     return found[0] if found else None

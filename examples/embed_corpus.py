@@ -1,4 +1,4 @@
-"""Embed a text, CSV or JSON Lines file into an .npy file with one row for each text.
+"""Embed a text, CSV, JSON or JSON Lines file into an .npy file with one row for each text.
 
     python examples/embed_corpus.py reviews.csv vectors.npy --column review
 

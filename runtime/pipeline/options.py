@@ -146,6 +146,8 @@ def _as_stage(target: object) -> Stage:
         return target
     if isinstance(target, Batch):
         raise InputError("tl.batch runs no function, so it goes in a pipeline as it is")
+    if target is batch:
+        raise InputError("tl.batch makes a stage, so call it, as in tl.batch(500)")
     if not callable(target):
         raise InputError(f"a stage is a module or a function, but got {type(target).__name__}")
     return Stage(target)

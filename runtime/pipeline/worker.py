@@ -6,6 +6,7 @@ import nothing from the package.
 
 import contextlib
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.shared_memory import SharedMemory
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -45,6 +47,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj in self._shared:
                 return NotImplemented
             self.classes.append(obj)
+        elif type(obj) is CodeType:  # cloudpickle would drop the file's name from tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
         elif type(obj) is self._array_type and not obj.flags.c_contiguous:
             return obj.copy().__reduce_ex__(5)  # NumPy would put a view's elements in the pickle.
         return super().reducer_override(obj)
@@ -163,7 +167,9 @@ def _reply(channel: Channel, kind: int, value: Any) -> None:
 
 def _report(channel: Channel, error: BaseException) -> None:
     """The text goes first, for the sake of an error that does not survive pickling."""
-    _reply(channel, ERROR, "".join(traceback.format_exception(error)).rstrip())
+    below_serve = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, below_serve))
+    _reply(channel, ERROR, text.rstrip())
     try:
         parcel = Parcel(error, channel.shared)
     except Exception:

@@ -20,6 +20,9 @@ SAVED = {
     "one column.csv": f"text\n{TEXTS[0]}\n{QUOTED[1]}\n",
     "joined.csv": "id,text\n1,{}\n\ufeffid,text\n2,{}\n".format(*QUOTED),
     "tabs.tsv": "text\tid\n{}\t1\n{}\t2\n".format(*TEXTS),
+    "array.json": "\ufeff\r\n[\r\n  {},\r\n  {}\r\n]\r\n".format(*RECORDS),
+    "one line.json": "[{},{}{}]".format(RECORDS[0], " " * 200_000, RECORDS[1]),
+    "lines.json": "\n{}{}\n{}\n".format(RECORDS[0], " " * 200_000, RECORDS[1]),
     "records.jsonl": "\ufeff{}\r\n\n{}".format(*RECORDS),
 }
 
@@ -49,6 +52,9 @@ def test_another_encoding_is_asked_for_and_then_read(tmp_path, encoding):
         ("a.csv", "text,text\nx,y\n", "more than once"),
         ("a.jsonl", '{"text": "x"}\n{"text": ', "line 2 is not one whole"),
         ("a.jsonl", '{"body": "x"}', r"\['body'\].*--column"),
+        ("a.json", '["x", {"text": "y"}, 5]', "record 3 has 5"),
+        ("a.json", '["x", "y", {"text', "not one whole JSON array.* after 2 records"),
+        ("a.json", '["x"]\n["y"]\n', "not one whole JSON array"),
         ("a.jsonl", '{"text": null}', "line 1 has null"),
     ],
 )

@@ -1,12 +1,25 @@
 """Short forms of benchmarks/memory.py. They count Python's blocks, which load does not disturb."""
 
-from memory import long_pipeline, many_shapes
+import itertools
+
+from memory import Usage, long_pipeline, many_shapes
+
+import timelane as tl
 
 
 def test_a_pipeline_keeps_nothing_for_an_item(cpu):
     early, late = long_pipeline(5000, cpu)
     assert late.python_blocks - early.python_blocks < 2000
     assert cpu.stats().peak_bytes < 1 << 20
+
+
+def test_an_item_that_expands_without_end_keeps_nothing(tmp_path):
+    stages = tl.flat_map(itertools.count, workers=2), tl.filter(abs), tl.batch(7), tl.flat_map(iter)
+    with tl.pipeline([0, 0], *stages, checkpoint=tmp_path / "job", with_source=True) as results:
+        list(itertools.islice(results, 500))
+        early = Usage.now()
+        assert next(itertools.islice(results, 4499, None))[1] == 5000
+        assert Usage.now().python_blocks - early.python_blocks < 2000
 
 
 def test_a_module_keeps_nothing_for_a_shape(cpu):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.pipelines import collect_async
 from support.waiting import script
 from support.workloads import IDS, SCALES, VOCABULARY, encoder, request
 from timelane.testing import explore
@@ -20,21 +21,6 @@ from timelane.testing import explore
 pytestmark = pytest.mark.anyio
 
 VECTOR = tl.Spec(("n",), "float32")
-
-
-async def collect_async(*args, **options):
-    async with tl.pipeline(*args, **options) as results:
-        return [item async for item in results]
-
-
-async def collect_blocking(*args, **options):
-    with tl.pipeline(*args, **options) as results:
-        return list(results)
-
-
-@pytest.fixture(params=[collect_async, collect_blocking], ids=["async", "blocking"])
-def collect(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -483,6 +469,18 @@ async def test_every_schedule_gives_the_same_results():
         (lambda: tl.pipeline([], on_error="ignore"), "on_error"),
         (lambda: tl.stage(abs, workers=0), "workers"),
         (lambda: tl.stage(abs, timeout=1), "only for a stage that is a module"),
+        (lambda: tl.filter(abs, timeout=1), "abs.* cannot be stopped"),
+        (lambda: tl.stage(abs, priority=1), "only for a stage that is a module"),
+        (lambda: tl.stage(abs, retries=-1), "retries"),
+        (lambda: tl.stage(negate, processes=True), "plain function"),
+        (lambda: tl.flat_map(count_up, processes=True), "plain function"),
+        (lambda: tl.flat_map(tl.filter(abs)), "takes a function"),
+        (lambda: tl.filter(None), "a module or a function"),
+        (lambda: tl.batch(0), "size"),
+        (lambda: tl.batch(2, timeout="1"), "timeout"),
+        (lambda: tl.stage(tl.batch(2), workers=2), "runs no function"),
+        (lambda: tl.pipeline([], tl.batch), "call it"),
+        (lambda: tl.pipeline([], checkpoint=True), "takes a path"),
         (lambda: list(tl.pipeline([])), "with tl.pipeline"),
         (lambda: aiter(tl.pipeline([])), "async with tl.pipeline"),
     ],

@@ -27,6 +27,7 @@ const seen = {errors, injected: Boolean(window.injected || document.images.lengt
 const cells = id => [...document.querySelectorAll(`#${id} tbody tr`)].map(
   row => [...row.cells].map(cell => cell.textContent));
 [seen.calls, seen.dispatches] = [cells("calls"), cells("dispatches")];
+seen.stages = cells("pipelines");
 seen.summary = byId("summary").textContent;
 if (calls.length) {
   const before = view.end - view.start, picture = canvas.toDataURL();
@@ -68,9 +69,16 @@ def test_the_page_works_and_shows_markup_as_text(cpu, tmp_path):
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n"]) for n in (MARKUP, "y"))
     node = helper.make_node("Relu", [MARKUP], ["y"], name=MARKUP)
     module = tl.compile(helper.make_model(helper.make_graph([node], "g", [x], [y])), device=cpu)
+
+    def inverse(number):
+        return 1 / number
+
+    inverse.__name__ = MARKUP
     with tl.trace(tmp_path / "run.html"):
         first = module.submit(np.ones(1 << 20, np.float32))
         module(first)
+        with tl.pipeline([0, 1, 2], inverse, on_error="return") as results:
+            list(results)
     seen = visit(tmp_path / "run.html")
     assert sorted(row[1] for row in seen["calls"]) == [f"{MARKUP} (1048576,)", f"{MARKUP} pending"]
     ((_, source, runs, *_),) = seen["dispatches"]
@@ -78,6 +86,8 @@ def test_the_page_works_and_shows_markup_as_text(cpu, tmp_path):
     assert seen["zoom"] > 2 and seen["redrawn"] and seen["dragged"] == pytest.approx(500)
     assert seen["tip"].startswith("call of 'main': ") and "running: " in seen["tip"]
     assert MARKUP in seen["tip"]
+    assert [row[0] for row in seen["stages"]] == ["source", MARKUP, "consumer"]
+    assert seen["stages"][1][1:5] == ["1", "3", "1", "0"]
 
 
 def test_an_empty_trace_makes_a_page(tmp_path):

@@ -191,3 +191,22 @@ def test_a_trace_that_cannot_start_leaves_nothing_behind(cpu, tmp_path):
     ):
         pytest.fail("the block must not run")
     assert not Loaded(tmp_path / "empty.json").spans and not cpu.ledger.observers
+
+
+def test_a_trace_shows_the_stages_of_a_pipeline(tmp_path):
+    stages = tl.flat_map(range), tl.stage(lambda n: 1 / n, workers=2), tl.batch(2)
+    with (
+        tl.trace(tmp_path / "run.json") as trace,
+        tl.pipeline([2, 3], *stages, on_error="return") as results,
+    ):
+        list(results)
+    stats = results.stats()
+    assert trace.pipelines == [stats]
+    spans = defaultdict(list)
+    for span in Loaded(tmp_path / "run.json").spans:
+        spans[span["name"]].append(span["args"])
+    (totals,) = spans.pop(f"bottleneck: {stats.bottleneck}")
+    assert totals["<lambda>"].startswith("5 items, 2 errors, ")
+    counts = {name: len(each) for name, each in spans.items()}
+    assert counts == {"source": 2, "flat_map(range)": 2, "<lambda>": 5, "batch": 2}
+    assert sum("ZeroDivisionError" in args.get("error", "") for args in spans["<lambda>"]) == 2

@@ -1,0 +1,116 @@
+"""Cut a folder of documents into chunks, embed those, and write them to a SQLite database.
+
+    python examples/index_documents.py notes/ index.db
+
+If the job is stopped or killed, the same command goes on from where it was.
+"""
+
+import argparse
+import re
+import sqlite3
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from corpus import CorpusError, read_whole
+from encoder import Encoder, load_encoder
+from jobs import checkpoint_of, files_in, name_of
+
+import timelane as tl
+
+SUFFIXES = (".txt", ".md", ".rst")
+CHUNK_LENGTH = 800
+"""In characters. That many of English fit in the encoder's 256 tokens."""
+ROWS_AT_ONCE = 500
+TABLE = """
+    CREATE TABLE IF NOT EXISTS chunks (
+        document TEXT, position INTEGER, text TEXT, vector BLOB, PRIMARY KEY (document, position)
+    )
+"""
+
+
+class Chunk(NamedTuple):
+    document: str
+    position: int
+    text: str
+
+
+def read_documents(folder: Path, encoding: str) -> Iterator[tuple[str, str]]:
+    for path in files_in(folder, SUFFIXES):
+        try:
+            yield name_of(path, folder), read_whole(path, encoding)
+        except CorpusError as error:
+            raise CorpusError(f"Cannot read {path}: {error}") from None
+
+
+def chunks(document: tuple[str, str]) -> Iterator[Chunk]:
+    """One for each paragraph, or several if it is long."""
+    name, text = document
+    paragraphs = (" ".join(each.split()) for each in re.split(r"\n\s*\n", text))
+    pieces = (piece for each in paragraphs for piece in textwrap.wrap(each, CHUNK_LENGTH))
+    for position, piece in enumerate(pieces):
+        yield Chunk(name, position, piece)
+
+
+def has_words(chunk: Chunk) -> bool:
+    """Not so a rule under a heading, say."""
+    return any(letter.isalnum() for letter in chunk.text)
+
+
+def index_documents(documents, encoder: Encoder, database: Path, progress=False) -> int:
+    """Returns how many chunks the database has in the end."""
+
+    def tokenize(chunk):
+        return chunk, encoder.tokenize([chunk.text])
+
+    # A module stage would give only the vector, and a row needs its chunk too.
+    async def embed(tokenized):
+        chunk, tokens = tokenized
+        return *chunk, (await encoder.module.invoke(*tokens)).tobytes()
+
+    flow = tl.pipeline(
+        documents,
+        tl.flat_map(chunks),
+        tl.filter(has_words),
+        tokenize,
+        tl.stage(embed, workers=32),
+        tl.batch(ROWS_AT_ONCE),
+        checkpoint=checkpoint_of(database),
+        progress=progress,
+    )
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute(TABLE)
+        with flow as batches:
+            for rows in batches:
+                # A document that was only partly written comes again, so its rows are replaced.
+                with connection:
+                    connection.executemany("REPLACE INTO chunks VALUES (?, ?, ?, ?)", rows)
+        return connection.execute("SELECT count(*) FROM chunks").fetchone()[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help=f"is searched for {', '.join(SUFFIXES)} files")
+    parser.add_argument("database", type=Path)
+    parser.add_argument("--encoding", default="utf-8")
+    options = parser.parse_args()
+    if next(files_in(options.folder, SUFFIXES), None) is None:
+        parser.error(f"{options.folder} is not a folder with {', '.join(SUFFIXES)} files in it")
+
+    documents = read_documents(options.folder, options.encoding)
+    try:
+        count = index_documents(documents, load_encoder(), options.database, progress="Indexing")
+    except sqlite3.Error as error:
+        sys.exit(f"Cannot write {options.database}: {error}")
+    except (CorpusError, LookupError, OSError, tl.Error) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Stopped. Run the same command to go on.")
+    print(f"{options.database} has {count} chunks")
+
+
+if __name__ == "__main__":
+    main()

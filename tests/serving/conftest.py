@@ -1,0 +1,1 @@
+from support.pipelines import collect  # noqa: F401
