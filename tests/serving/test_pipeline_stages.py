@@ -12,7 +12,7 @@ import pytest
 
 import timelane as tl
 from support.pipelines import collect_async, run_blocking
-from support.waiting import until
+from support.waiting import turns, until
 from timelane.testing import explore
 
 pytestmark = pytest.mark.anyio
@@ -89,7 +89,7 @@ async def test_an_item_that_never_ends_is_read_a_window_ahead_and_closed():
     async with tl.pipeline("abc", tl.flat_map(endless, workers=2), window=5) as results:
         for taken in range(20):
             await until(lambda taken=taken: read["a"] >= taken + 5 and read["b"] >= 5)
-            await anyio.wait_all_tasks_blocked()
+            await turns(40)
             assert read == {"a": taken + 5, "b": 5}
             assert await anext(results) == taken
     assert sorted(closed) == ["a", "b"]
@@ -122,7 +122,7 @@ async def test_batches_count_as_their_members_in_the_window():
             yield read
 
     async with tl.pipeline(source(), tl.batch(100), window=8):
-        await anyio.wait_all_tasks_blocked()
+        await turns(40)
         assert read == 100 + 100 + 8  # One batch for the consumer, one to follow it, and a window.
 
 
@@ -242,7 +242,7 @@ async def test_stats_name_the_bottleneck_and_who_waits_for_it(slow, monkeypatch)
     async def work(place):
         nonlocal now
         if place == slow:
-            await anyio.wait_all_tasks_blocked()
+            await turns(40)
             now += 1
 
     async def source():
