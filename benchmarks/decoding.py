@@ -6,11 +6,14 @@ SmolLM2-135M-Instruct with `carry="auto"`, beside onnxruntime, onnxruntime-genai
 
 import argparse
 import asyncio
+import gc
 import json
+import mmap
 import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -215,9 +218,60 @@ def correlated(ours, theirs):
     assert theirs is None or np.corrcoef(ours, theirs)[0, 1] > 0.98
 
 
+def resident_mb():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+async def memory(module):
+    """Chats of a 32-token prompt and 16 more, and then many streams of one token."""
+
+    async def chat(step, count):
+        for ids in (np.arange(32 if count else 1), *np.arange(count)[:, None]):
+            await step(ids + 3)
+        return step
+
+    async def at_once(streams, count):
+        return await asyncio.gather(*(chat(timelane_stream(module), count) for _ in range(streams)))
+
+    await at_once(32, 1)  # The memory that calls work in is kept for reuse.
+    before, chats = resident_mb(), await at_once(32, 16)
+    print(f"{len(chats)} chats of 48 tokens add {resident_mb() - before:.0f} MB")
+    del chats
+    for _ in range(40):
+        await at_once(25, 0)
+    print(f"After them and 1,000 more streams, {resident_mb() - before:.0f} MB are left")
+
+
+async def sharing(module):
+    """The time between one stream's tokens, alone and while others read long prompts."""
+
+    async def gaps():
+        step, times = timelane_stream(module), []
+        for token in range(40):
+            await step(np.array([token + 3]))
+            times.append(time.perf_counter())
+        return np.diff(times)
+
+    async def prompts():
+        while True:
+            await timelane_stream(module)(np.arange(1000) + 3)
+
+    alone, others = await gaps(), [asyncio.ensure_future(prompts()) for _ in range(2)]
+    beside = await gaps() / np.median(alone)
+    for task in others:
+        task.cancel()
+    print(f"Beside prompts a token takes {np.median(beside):.1f}x, and {beside.max():.1f}x at most")
+
+
+CHECKS = {"memory": memory, "sharing": sharing}
+
+
 async def race(name, rows, rounds):
     path = EXPORTS / name / "model.onnx"
     module = await tl.load(path, carry="auto")
+    for row in [row for row in rows if row in CHECKS]:
+        await CHECKS[row](module)
     wide, narrow = session(path, CORES), session(path, 1)
     worker, workers = ThreadPoolExecutor(1), ThreadPoolExecutor(CORES)
     openers = {OURS: lambda: timelane_stream(module)}
@@ -230,7 +284,7 @@ async def race(name, rows, rounds):
         config.overlay(json.dumps({"model": {"decoder": threads}}))
         model = genai.Model(config)
         openers["onnxruntime-genai"] = lambda: genai_stream(genai, model, worker)
-    for title, lengths, steps in (ROWS[row] for row in rows):
+    for title, lengths, steps in (ROWS[row] for row in rows if row in ROWS):
         texts = [np.random.default_rng(n).integers(3, WORDS, n + steps) for n in lengths]
         contenders = {peer: streaming(opener, texts, steps) for peer, opener in openers.items()}
         if len(texts) > 1:
@@ -253,7 +307,7 @@ async def race(name, rows, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[2])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=[*CHECKS, *ROWS], default=[*CHECKS, *ROWS])
     parser.add_argument("--rounds", type=int, default=5, help="turns for each finalist")
     options = parser.parse_args()
     for name in options.models or MODELS:

@@ -84,7 +84,7 @@ class Module:
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()
         call = begin(loaded.instance, entry, inputs, waker, wait, signal, priority, timeout)
-        if type(call) is not tuple:
+        if isinstance(call, Call):
             call.site, call.task_loop = awaiting_site(waker), waker
             outputs = await run_to_end(call, signal, waker)
         else:

@@ -1,6 +1,6 @@
 """Which elements of its operands one element of a result is computed from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from . import dims
 from .dims import Dim, Shape, Symbol
@@ -187,10 +187,19 @@ def iteration_space(body: Block) -> tuple[Value, list[int]]:
     return value, order
 
 
-def stride_of(view: Value, axis: int) -> Dim | None:
+def through_casts(value: Value, index: Index) -> tuple[Value, Index]:
+    """`through_views`, which also goes through casts."""
+    value, index = through_views(value, index)
+    cast = value.made_by("cast")
+    return (value, index) if cast is None else through_casts(cast.operands[0], index)
+
+
+def stride_of(
+    view: Value, axis: int, through: Callable[[Value, Index], tuple[Value, Index]] = through_views
+) -> Dim | None:
     """How many elements apart in memory the neighbours along an axis are, if that is regular."""
     index = variables("i", view.shape)
-    base, at = through_views(view, index)
+    base, at = through(view, index)
     name = dims.as_symbol(index[axis])
     return 1 if name is None else dims.stride_in(linearize(at, base.shape), name)
 
@@ -210,6 +219,13 @@ def last_long_axis(shape: Shape) -> int | None:
 def is_horizontal(op: Op) -> bool:
     """Whether `op` reduces along its operand's innermost axis, which is where vectors lie."""
     return op.name == "reduce" and last_long_axis(op.operands[0].shape) in op.attrs["axes"]
+
+
+def under_casts(value: Value) -> Value:
+    """The value under a chain of views and casts."""
+    while (cast := (value := under_views(value)).made_by("cast")) is not None:
+        value = cast.operands[0]
+    return value
 
 
 def under_views(value: Value) -> Value:

@@ -163,6 +163,12 @@ def merged():
     )
 
 
+def in_float16(model):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    return convert_float_to_float16(model, disable_shape_infer=True, min_positive_val=1e-7)
+
+
 def tokens(lengths, seed=0, batch=1):
     random = np.random.default_rng(seed)
     return [random.integers(0, WORDS, (batch, length)) for length in lengths]

@@ -168,6 +168,15 @@ RECIPES = {
     ),
     "smollm2": (partial(with_genai, "fp32"),),
     "smollm2_nbits": (partial(with_genai, "int4"),),
+    "smollm2_optimum": (partial(with_optimum, CHAT, "text-generation-with-past"),),
+    "t5_merged": (
+        partial(
+            with_optimum,
+            "google-t5/t5-small",
+            "text2text-generation-with-past",
+            file="decoder_model_merged.onnx",
+        ),
+    ),
     "whisper_merged": (
         partial(
             with_optimum,

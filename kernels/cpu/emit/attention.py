@@ -83,7 +83,7 @@ class Attention(Kernel):
             is_few = height <= FEW_QUERIES
             with code.when(is_few):
                 for each in in_place:
-                    each.fetch(0, KEYS_AHEAD)
+                    each.fetch(zero, KEYS_AHEAD)
 
         with code.loop(0, elements.number(keys), KEY_BLOCK) as first, elements.nested():
             block = first, (first + KEY_BLOCK).min(elements.number(keys))

@@ -5,7 +5,7 @@ import math
 from ....errors import CompileError
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import find, stride_of
+from ....scheduler.ir.indexing import find, stride_of, through_casts
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from .loops import cost_of
@@ -190,7 +190,8 @@ def attention_axes(body: Block, op: Op) -> tuple[Shape, Shape]:
     *batch, queries, _ = op.result.shape
     product = find(body, "matmul")
     shared = [op.operands[1], *(() if product is None else product.operands[1:])]
-    if batch and all(len(v.shape) == 2 or stride_of(v, len(batch) - 1) == 0 for v in shared):
+    strides = (stride_of(v, len(batch) - 1, through_casts) for v in shared if len(v.shape) > 2)
+    if batch and all(stride == 0 for stride in strides):
         return tuple(batch[:-1]), (batch[-1], queries)
     return tuple(batch), (queries,)
 

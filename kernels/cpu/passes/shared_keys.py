@@ -6,7 +6,7 @@ copy all of them at every token.
 
 from functools import cache
 
-from ....scheduler.ir.indexing import stride_of, under_views
+from ....scheduler.ir.indexing import stride_of, under_casts
 from ....scheduler.ir.ops import IN_PLACE, POINTWISE
 from ....scheduler.ir.program import Op, Program, TensorType, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
@@ -39,7 +39,7 @@ def _scale_afterwards(new: Rewriter, op: Op) -> Value | None:
     if multiply is None or len(right.shape) < 3 or right.dtype.kind != "f":
         return None
     for keys, factor in (multiply.operands, reversed(multiply.operands)):
-        source = under_views(keys).op
+        source = under_casts(keys).op
         is_stored = source is None or source.name in (*IN_PLACE, "concat")
         if is_stored and (scale := scalar_of(factor)) is not None:
             keys = keys if transpose is None else new.transpose(keys, transpose.attrs["axes"])
@@ -62,13 +62,14 @@ def _repetition(value: Value) -> tuple[int, Value] | None:
 
 def _group_heads(new: Rewriter, op: Op) -> Value | None:
     """Split the axis of heads in two, so that the repetition is a view."""
-    if (found := _repetition(op.operands[1])) is None:
+    cast = op.operands[1].made_by("cast")
+    if (found := _repetition(op.operands[1] if cast is None else cast.operands[0])) is None:
         return None
-    axis, values = found
+    axis, wide = found
 
     @cache
     def split(value: Value, depth: int = 0) -> Value:
-        shape = (*value.shape[:axis], *values.shape[axis : axis + 2], *value.shape[axis + 1 :])
+        shape = (*value.shape[:axis], *wide.shape[axis : axis + 2], *value.shape[axis + 1 :])
         made = value.op
         if (repeated := _repetition(value)) is not None and repeated[1].shape == shape:
             return repeated[1]
@@ -80,7 +81,7 @@ def _group_heads(new: Rewriter, op: Op) -> Value | None:
             return new.transpose(operands[0], (*range(axis + 2), *last))
         return new.add(made.name, operands, TensorType(shape, value.dtype), **made.attrs)
 
-    grouped = new.make("attention", [split(op.operands[0]), values], **op.attrs)
+    grouped = new.make("attention", [split(each) for each in op.operands], **op.attrs)
     return new.reshape(grouped, op.result.shape)
 
 

@@ -11,8 +11,9 @@ A function that branches on whether it has a past becomes two, each without the 
 from ...ir import dims
 from ...ir.carry import Pairs, Variable, named_inputs, named_outputs, pairs_of
 from ...ir.dims import Dim, Symbol
-from ...ir.indexing import under_views
+from ...ir.indexing import under_casts
 from ...ir.program import (
+    DTYPES,
     Function,
     Namer,
     Op,
@@ -66,7 +67,7 @@ class _Variant:
         self._inputs = [inputs[name] for name, _ in pairs]
         self._given = [value for value in self._body.arguments if value not in self._inputs]
         self._unknowns = _symbols(self._inputs) - _symbols(self._given)
-        writes = (under_views(v).made_by("cache.write") for v in self._following() if v is not None)
+        writes = (under_casts(v).made_by("cache.write") for v in self._following() if v is not None)
         self._body.ops[-1:-1] = [alignment_check(op) for op in writes if op is not None]
         self._first_sizes = self._sizes_of_first_call()
         self._memories = self._tie_sizes()
@@ -80,7 +81,7 @@ class _Variant:
         """For the sizes that only carried inputs have, in terms of the other inputs' sizes."""
         known, sizes = _symbols(self._given), Sizes()
         extended = {
-            (under_views(op.operands[0]), _axis_of(op))
+            (under_casts(op.operands[0]), _axis_of(op))
             for op in walk(self._body)
             if op.name in _APPENDS
         }
@@ -108,8 +109,30 @@ class _Variant:
         values = dict(zip(self._inputs, memories, strict=True))
         body.ops = checks + [copy_op(op, values, sizes) for op in body.ops if op not in checks]
         fold_function(self._function)
+        self._narrow_appends(memories)
         remove_dead(body)
         return memories
+
+    def _narrow_appends(self, memories: list[Value]) -> None:
+        """Where a float16 cache is widened, extended and narrowed again, narrow the new rows."""
+        casts = {
+            wide.result: cast
+            for memory, following in zip(memories, self._following(), strict=True)
+            if following is not None and (cast := following.made_by("cast")) is not None
+            if (wide := cast.operands[0].made_by(*_APPENDS)) is not None
+            if (past := wide.operands[0].made_by("cast")) and past.operands[0] is memory
+            if memory.dtype == DTYPES["f16"] and wide.result.dtype == DTYPES["f32"]
+        }
+        ops, narrowed = list[Op](), dict[Value, Value]()
+        for op in self._body.ops:
+            if op.name in _APPENDS and op.result in casts:
+                new, half = Rewriter(ops, op.location), casts[op.result].result
+                operands = [_as_half(new, each) for each in op.operands]
+                narrowed[half] = new.make(op.name, operands, **op.attrs)
+                op = Op("cast", [narrowed[half]], location=op.location).adopt(op.results)
+            ops.append(op)
+        self._body.ops = ops
+        replace_uses(self._body, narrowed)
 
     def _append_to(self, number: int) -> Op | None:
         following = self._following()[number]
@@ -196,6 +219,13 @@ class _Variant:
         self._body.ops = ops
         replace_uses(self._body, contents)
         return latest
+
+
+def _as_half(new: Rewriter, value: Value) -> Value:
+    half, cast = TensorType(value.shape, DTYPES["f16"]), value.made_by("cast")
+    if cast is not None and cast.operands[0].type == half:
+        return cast.operands[0]
+    return new.add("cast", [value], half) if value.dtype.kind == "f" else value
 
 
 def _symbols(values: list[Value]) -> set[Symbol]:

@@ -22,7 +22,7 @@ from ...ir.indexing import (
     variables,
 )
 from ...ir.ops import ALONG_AXIS, CONTRACTIONS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS, UNDOABLE
-from ...ir.program import Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
+from ...ir.program import DTYPES, Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
 
 MAX_MEMBERS = 96
 MAX_REPEATS = 4
@@ -77,6 +77,14 @@ def _read_from_memory(op: Op) -> list[Value]:
         sizes = {lookup: under_views(lookup).tensor.size for lookup in lookups}
         return [table, *(each for each, size in sizes.items() if size not in (1, each.tensor.size))]
     return op.operands if op.name in ALONG_AXIS else []
+
+
+def _widens_cache(op: Op) -> bool:
+    """Attention widens float16 keys and values as it reads them, unless a kernel makes them."""
+    if op.name != "cast" or op.operands[0].dtype != DTYPES["f16"]:
+        return False
+    source = under_views(op.operands[0]).op
+    return source is None or source.name in IN_PLACE
 
 
 def _keeps_rows(transpose: Op, contraction: Op) -> bool:
@@ -175,7 +183,11 @@ class _Fusion:
         ):
             self._narrowed.update(op.operands)
         for operand in _read_from_memory(op):
-            while operand.op is not None and is_view(operand.op):
+            is_attended = region.contraction is not None and region.contraction.name == "attention"
+            may_widen = is_attended and operand is op.operands[-1]
+            while operand.op is not None and (
+                is_view(operand.op) or (may_widen and _widens_cache(operand.op))
+            ):
                 operand = operand.op.operands[0]
             if operand.op is not None and not _is_source(operand.op):
                 self._stored.add(operand)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from tokenizers import Tokenizer
 
 import timelane as tl
 from support.models import download, tokens
@@ -160,6 +161,65 @@ def test_a_merged_decoder_with_and_without_its_cache(cpu):
         return {name: feeds.get(name, normal(2, 6, sizes[name], 64)) for name in names}
 
     assert_matches(path, call(0, 3), call(3, 1), device=cpu, tolerance=1e-4)
+
+
+def greedy(path, prompt, inputs_at, device):
+    """Twenty tokens from Timelane with `carry=`, and from onnxruntime with the caches by hand."""
+    stream, session = tl.compile(path, carry="auto", device=device), peer(path)
+    inputs = {each.name: each.shape for each in session.get_inputs()}
+    past = {n: normal(1, shape[1], 0, 64) for n, shape in inputs.items() if n.startswith("past")}
+    names = [name.replace("past_key_values", "present") for name in past]
+
+    def theirs(feed):
+        flag = {"use_cache_branch": [next(iter(past.values())).size > 0]}
+        given = {name: x for name, x in (feed | past | flag).items() if name in inputs}
+        logits, *present = session.run(["logits", *names], given)
+        past.update((name, x) for name, x in zip(list(past), present, strict=True) if x.size)
+        return logits
+
+    def write(step):
+        text, new = list(prompt), prompt
+        for _ in range(20):
+            feed = inputs_at(np.arange(len(text) - len(new), len(text))) | {"input_ids": [new]}
+            logits = step({name: x for name, x in feed.items() if name in inputs})
+            text += (new := [int(logits[0, -1].argmax())])
+        return text
+
+    return write(stream), write(theirs)
+
+
+def token_ids(path, text):
+    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).compile()
+    return tokenizer.encode(text).ids
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["smollm2", "smollm2_optimum"])
+def test_a_decoder_that_carries_its_cache_writes_the_text_of_onnxruntime(name, cpu):
+    def inputs_at(places):
+        return {"attention_mask": np.ones((1, places[-1] + 1), int), "position_ids": places[None]}
+
+    prompt = token_ids(published(name), "The three largest cities of France are")
+    ours, theirs = greedy(published(name), prompt, inputs_at, cpu)
+    assert ours == theirs and len(set(ours[-20:])) > 8
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["t5_merged", "whisper_merged"])
+def test_a_merged_decoder_that_carries_its_cache_writes_the_text_of_onnxruntime(name, cpu):
+    path = published(name)
+    if name == "t5_merged":
+        ids = np.array([token_ids(path, "translate English to German: The old house is for sale.")])
+        source, prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}, [0]
+    else:
+        source, prompt = {"input_features": normal(1, 80, 3000) / 2}, [50258, 50259, 50359, 50363]
+    (encoded,) = peer(path.with_name("encoder_model.onnx")).run(None, source)
+    given = {
+        "encoder_hidden_states": encoded,
+        "encoder_attention_mask": source.get("attention_mask"),
+    }
+    ours, theirs = greedy(path, prompt, lambda places: given | {"cache_position": places}, cpu)
+    assert ours == theirs
 
 
 @pytest.mark.models

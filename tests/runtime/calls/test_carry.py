@@ -136,6 +136,19 @@ def test_no_tensor_of_a_step_is_as_large_as_the_cache(form):
     assert device.ledger.budget.peak - before < 800 * decoders.GROUPS * decoders.WIDTH * 4 / 4
 
 
+@pytest.mark.parametrize("form", FORMS[:2])
+def test_a_float16_cache_stays_narrow_and_grows_in_place(form, cpu):
+    stream = tl.compile(decoders.in_float16(form()), carry="auto", device=cpu)
+    steps = decoders.tokens([800, 1, 1])
+    for feed, logits in zip(
+        decoders.feeds(form(), steps), decoders.by_hand(form(), steps), strict=True
+    ):
+        cpu.ledger.budget.peak = before = cpu.stats().live_bytes
+        assert np.abs(stream(feed) - logits).mean() < 0.005 * np.abs(logits).mean()
+    assert before == 2 * 801 * decoders.GROUPS * decoders.WIDTH * 2
+    assert cpu.stats().peak_bytes - before < before / 4
+
+
 @pytest.mark.parametrize("form", FORMS)
 async def test_a_stream_is_the_same_bit_for_bit_alone_and_among_others(form):
     texts = [list(decoders.feeds(form(), decoders.tokens([300 + n, 1, 1], n))) for n in range(6)]
