@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.shared_memory import SharedMemory
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 from loky.backend import get_context
@@ -28,6 +28,8 @@ from .options import Kind, Stage
 from .run import BrokenStage, Run
 from .work import clean_up, too_slow
 from .worker import Channel, Parcel
+
+T = TypeVar("T")
 
 EXIT_SECONDS = 0.5
 """How long an idle worker gets to end by itself, and so to run its exit handlers."""
@@ -161,18 +163,17 @@ class _Worker:
 
     def set_up(self, function: Parcel) -> None:
         connection = self._connection
-        with self._noticing_death():
-            connection.recv_bytes()
-            # Its name goes as soon as the worker has it, so that no kill can leave it behind.
-            self._block = block = SharedMemory(create=True, size=worker.BLOCK_BYTES)
-            try:
-                connection.send_bytes(block.name.encode())
-                connection.recv_bytes()
-            finally:
-                block.unlink()
-            self._channel = Channel(connection, block)
-            self._channel.send(function)
-            connection.poll(None)  # Its imports do not count against the timeout.
+        self._talk(connection.recv_bytes)
+        # Its name goes as soon as the worker has it, so that no kill can leave it behind.
+        self._block = block = SharedMemory(create=True, size=worker.BLOCK_BYTES)
+        try:
+            self._talk(connection.send_bytes, block.name.encode())
+            self._talk(connection.recv_bytes)
+        finally:
+            block.unlink()
+        self._channel = Channel(connection, block)
+        self._talk(self._channel.send, function)
+        self._talk(connection.poll, None)  # Its imports do not count against the timeout.
         try:
             self.receive()
         except Exception as error:
@@ -181,18 +182,17 @@ class _Worker:
     def send(self, item: Any) -> None:
         parcel = Parcel(item, self._channel.shared)
         self.is_midway = True
-        with self._noticing_death():
-            self._channel.send(parcel)
+        self._talk(self._channel.send, parcel)
 
     def receive(self) -> tuple[int, Any]:
         """The kind and the value of the next reply. An error is raised."""
         if self._timeout is not None and not self._connection.poll(self._timeout):
             raise too_slow(self._name, self._timeout)
-        (kind, value), _ = self._take_parcel()()
+        (kind, value), _ = self._talk(self._channel.receive)()
         if kind != worker.ERROR:
             self.is_midway = kind == worker.VALUE and self._expands
             return kind, value
-        unpickle = self._take_parcel()
+        unpickle = self._talk(self._channel.receive)
         self.is_midway = False
         self._channel.shared.clear()  # It may have failed before it had the classes.
         error = None
@@ -202,15 +202,11 @@ class _Worker:
             error = ExecutionError(f"{self._name} raised {value.splitlines()[-1]}")
         raise error from RemoteTraceback(f"in the worker process:\n{value}")
 
-    def _take_parcel(self) -> Callable[[], Any]:
-        with self._noticing_death():
-            return self._channel.receive()
-
-    @contextlib.contextmanager
-    def _noticing_death(self) -> Iterator[None]:
+    def _talk(self, action: Callable[..., T], *args: object) -> T:
+        """Use the pipe, which breaks if the worker has died."""
         try:
-            yield
-        except (EOFError, ConnectionError):
+            return action(*args)
+        except (EOFError, OSError):
             code = self._wait(EXIT_SECONDS)
             how = f"exited with code {code}"
             if code < 0:

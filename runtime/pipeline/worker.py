@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import traceback
+from array import array
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.shared_memory import SharedMemory
@@ -72,7 +73,9 @@ class Parcel:
         file = io.BytesIO()
         pickler = _Pickler(file, shared, keep_in_pickle)
         pickler.dump((value, pickler.classes))  # That list is full by the time its turn comes.
-        self.pickled, self.buffers, self.classes = file.getvalue(), buffers, pickler.classes
+        # After the pickle, where unpickling does not look, come the arrays' sizes and their count.
+        file.write(array("q", [*map(len, buffers), len(buffers)]))
+        self.message, self.buffers, self.classes = file.getvalue(), buffers, pickler.classes
 
 
 class Channel:
@@ -86,7 +89,7 @@ class Channel:
     def send(self, parcel: Parcel) -> None:
         connection, block = self._connection, self._block.buf
         assert block is not None
-        message = pickle.dumps(([each.nbytes for each in parcel.buffers], parcel.pickled))
+        message = parcel.message
         if not parcel.buffers:
             connection.send_bytes(message)
         for pieces in _loads(parcel.buffers):
@@ -101,7 +104,9 @@ class Channel:
         """Take in a whole parcel, and give what unpickles its value and the classes new in it."""
         connection, block = self._connection, self._block.buf
         assert block is not None
-        sizes, pickled = pickle.loads(connection.recv_bytes())
+        message = connection.recv_bytes()
+        (count,) = array("q", message[-8:])
+        sizes = array("q", message[-8 * (count + 1) : -8])
         buffers = [memoryview(bytearray(size)) for size in sizes]
         for number, pieces in enumerate(_loads(buffers)):
             if number:
@@ -109,7 +114,7 @@ class Channel:
             for piece, place in pieces:
                 piece[:] = block[place]
             connection.send_bytes(b"")
-        return lambda: pickle.loads(pickled, buffers=buffers)
+        return lambda: pickle.loads(message, buffers=buffers)
 
 
 def _loads(buffers: list[memoryview]) -> list[list[tuple[memoryview, slice]]]:
@@ -130,7 +135,7 @@ def _loads(buffers: list[memoryview]) -> list[list[tuple[memoryview, slice]]]:
 def serve(connection: Connection, lifeline: Connection, expands: bool) -> None:
     """Get the block, then the function, then items, until the pipe closes."""
     _follow_parent(connection, lifeline)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, OSError):
         connection.send_bytes(b"")
         channel = Channel(connection, SharedMemory(connection.recv_bytes().decode()))
         connection.send_bytes(b"")

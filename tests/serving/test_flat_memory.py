@@ -22,7 +22,9 @@ def test_an_item_that_expands_without_end_keeps_nothing(tmp_path):
         assert Usage.now().python_blocks - early.python_blocks < 2000
 
 
-def test_a_module_keeps_nothing_for_a_shape(cpu):
-    early, late = many_shapes(1600, cpu)
+def test_a_module_keeps_nothing_for_a_shape(cpu, monkeypatch):
+    for module in ("entry", "planner"):  # So that their caches are full before the first count.
+        monkeypatch.setattr(f"timelane.runtime.calls.{module}.MAX_PLANS", 16)
+    early, late = many_shapes(900, cpu)
     assert late.python_blocks - early.python_blocks < 700
     assert cpu.stats().idle_bytes < 16 * cpu.stats().peak_bytes
