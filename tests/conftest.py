@@ -18,8 +18,10 @@ def anyio_backend(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the tests out of the user's own cache of kernels and models."""
-    os.environ["TIMELANE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Keep the tests out of the user's own cache of kernels and models. Workers share theirs."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["TIMELANE_CACHE"] = str(shared / "cache")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Ctrl-C at any point of a call reaches the caller, and leaves all usable with nothing leaked."""
 
+import contextlib
 import itertools
 
 import anyio
@@ -128,6 +129,30 @@ async def test_a_task_is_interrupted_at_each_point(any_device, function, most):
             spread[:] = itertools.takewhile(run.count.__ge__, points(run.count, most and most // 3))
     await at_rest(any_device)
     books.check_nothing_is_left()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "opaque"])
+def test_an_interrupted_step_of_a_stream_counts_wholly_or_not_at_all(kind, make_device, most):
+    def step(row, past):
+        present = np.concatenate([past, row])
+        return {"total": present.sum(), "present": present}
+
+    device, specs = make_device(kind), (tl.Spec(("new",)), tl.Spec(("old",)))
+    module = tl.compile(step, *specs, device=device, carry={"past": "present"})
+    for held in (0, 1):  # The first step makes the cache, and the second appends to it.
+        for at in points(900, most):
+            stream = module.instance()
+            for _ in range(held):
+                stream([1])
+            with contextlib.suppress(KeyboardInterrupt), interrupted(at) as interrupter:
+                stream([1])
+            length = stream([], timeout=PATIENCE)
+            assert length in (held + 1, held + (interrupter.place is None)), interrupter.place
+            anyio.run(at_rest, device)
+            assert device.stats().live_bytes == 4 * length, interrupter.place
+            stream.close()
+            if interrupter.place is None:
+                break
 
 
 def test_an_interrupted_signal_strands_nobody(async_device, most):
