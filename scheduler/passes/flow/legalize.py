@@ -1,7 +1,5 @@
 """Puts tensor operations into the forms that kernels can be made of."""
 
-import math
-
 from ...ir import dims
 from ...ir.indexing import (
     merges_axes,
@@ -12,7 +10,10 @@ from ...ir.program import Block, Op, Program, TensorType, Value, copy_op, host_b
 from .prune import remove_dead
 
 MAX_PIECES = 8
-"""A concat reads every piece for every element, so a wider one is built from narrower ones."""
+"""Each piece of a concat is code in a kernel, so a wider one is built from narrower ones."""
+
+Joined = dict[tuple[int, tuple[Value, ...]], Value]
+"""Those, by axis and pieces. Concats that begin alike, as in a dense block, share them."""
 
 
 def legalize(program: Program) -> None:
@@ -22,8 +23,9 @@ def legalize(program: Program) -> None:
             _localize(block)
         for block in blocks:
             ops: list[Op] = []
+            joined: Joined = {}
             for op in block.ops:
-                _legalize(op, ops)
+                _legalize(op, ops, joined)
                 ops.append(op)
             block.ops = ops
         remove_dead(function.body)
@@ -55,7 +57,7 @@ def clone(value: Value, user: Op, ops: list[Op]) -> Value:
     return ops[-1].result
 
 
-def _legalize(op: Op, ops: list[Op]) -> None:
+def _legalize(op: Op, ops: list[Op], joined: Joined) -> None:
     """Change `op`, after adding what it needs to `ops`."""
     if op.name in IN_PLACE:
         # An element must not be read after another workgroup has overwritten it.
@@ -65,11 +67,12 @@ def _legalize(op: Op, ops: list[Op]) -> None:
                 op.operands[position] = clone(operand, op, ops)
     while op.name == "concat" and len(op.operands) > MAX_PIECES:
         axis, pieces = op.attrs["axis"], op.operands
-        step = min(MAX_PIECES, math.ceil(len(pieces) / MAX_PIECES))
-        op.operands = []
-        for group in (pieces[start : start + step] for start in range(0, len(pieces), step)):
+        whole = len(pieces) - len(pieces) % MAX_PIECES
+        groups = [tuple(pieces[start : start + MAX_PIECES]) for start in range(0, whole, MAX_PIECES)]
+        for group in (group for group in groups if (axis, group) not in joined):
             shape = list(group[0].shape)
             shape[axis] = dims.total(piece.shape[axis] for piece in group)
             type = TensorType(tuple(shape), group[0].dtype)
             ops.append(Op("concat", group, [type], op.attrs, location=op.location))
-            op.operands.append(ops[-1].result)
+            joined[axis, group] = ops[-1].result
+        op.operands = [*(joined[axis, group] for group in groups), *pieces[whole:]]
