@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.elementwise import ELEMENTWISE
@@ -20,6 +22,7 @@ from ...scheduler.ir.op_rules import checked_indices
 from ...scheduler.ir.program import Function, Op, Value
 from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
+from .functions import one_plus_exp
 from .launch_args import Argument, LaunchArgs, Status
 from .reductions import write_reduction
 from .scopes import CACHE_LINE, Guard, Scopes
@@ -28,6 +31,10 @@ STREAMED_BYTES = 256 << 10
 """An operand that is surely smaller than this is not fetched ahead."""
 
 Source = Callable[[Index], Register | None]
+
+
+def always(value: Register) -> Source:
+    return lambda index: value
 
 
 class Context(NamedTuple):
@@ -231,6 +238,14 @@ def _elementwise(elements: Elements, op: Op, index: Index, guard: Guard) -> Regi
     return apply(op.name, op.operands[0].dtype, _operands(elements, op, index, guard))
 
 
+def _add(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
+    for one, power in (op.operands, op.operands[::-1]):
+        splat, exp = one.made_by("splat"), power.made_by("exp")
+        if splat and exp and splat.attrs["value"] == 1 and power.dtype == np.float32:
+            return one_plus_exp(elements.element(exp.operands[0], index, guard))
+    return _elementwise(elements, op, index, guard)
+
+
 def _cast(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
     (source,) = op.operands
     return cast(elements.element(source, index, guard), source.dtype, op.result.dtype)
@@ -248,6 +263,7 @@ def _filled(elements: Elements, op: Op, index: Sequence[Dim], guard: Guard) -> R
 
 LOWERINGS: dict[str, Callable[[Elements, Op, Index, Guard], Register]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
+    "add": _add,
     "cast": _cast,
     "where": _where,
     "splat": _filled,

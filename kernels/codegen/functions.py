@@ -45,12 +45,18 @@ def _power_of_two(exponent: Register) -> Register:
     return ((exponent + 127) << 23).convert("bitcast", "float")
 
 
-def _exp_parts(x: Register) -> tuple[Register, Register]:
-    """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
+def _reduced(x: Register) -> tuple[Register, Register]:
+    """A small `r` and an integer `n` for which exp(x) is exp(r) * 2**n."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves that integer in the low bits.
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), 12582912.0)
     whole, exponent = shifted - 12582912.0, shifted.convert("bitcast", "i32") - 0x4B400000
     rest = whole.intrinsic("fmuladd", -_LN2_LOW, whole.intrinsic("fmuladd", -_LN2_HIGH, x))
+    return rest, exponent
+
+
+def _exp_parts(x: Register) -> tuple[Register, Register]:
+    """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
+    rest, exponent = _reduced(x)
     return (rest * rest).intrinsic("fmuladd", _polynomial(rest, _EXP), rest), exponent
 
 
@@ -74,6 +80,14 @@ def exp_of_negative(x: Register) -> Register:
     small, exponent = _exp_parts(x)
     scale = _power_of_two(exponent)
     return (x < -87.0).select(0.0, scale.intrinsic("fmuladd", small, scale))
+
+
+def one_plus_exp(x: Register) -> Register:
+    """For a sigmoid. It is shorter than `exp`, because the smallest powers make no difference."""
+    rest, exponent = _reduced(_at_most((x < -20.0).select(-20.0, x), 89.0))
+    # The largest results need 2**128, which no float32 is.
+    twice = _polynomial(rest, [2 * each for each in (1, 1, *_EXP)])
+    return twice.intrinsic("fmuladd", _power_of_two(exponent - 1), 1.0)
 
 
 def expm1(x: Register) -> Register:

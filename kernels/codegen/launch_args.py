@@ -33,7 +33,9 @@ class LaunchArgs(IntEnum):
     """Set once the lanes have it."""
     COMMAND = 13
     """The address of the next command of its recording."""
-    VALUES = 14
+    ROUNDS_LEFT = 14
+    """In a wave that is repeated, how many more times it will be."""
+    VALUES = 15
     """The address of each binding, then the sizes, offsets and counters that the recording has."""
 
 

@@ -146,6 +146,8 @@ def _cut(steps: dict[int, Dim]) -> tuple[int, int] | None:
 
 
 def _range(scopes: Scopes, op: Op, index: Index, axis: int) -> tuple[Register, Register]:
+    if op in scopes.parts:
+        return scopes.parts[op]
     length, size = reduced_lengths(op)[axis], scopes.number(op.operands[0].shape[axis])
     start = scopes.number(index[axis] * length)
     return start, (start + scopes.number(length)).min(size)

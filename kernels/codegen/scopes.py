@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Apply, Atom, Dim, Expr, Shape, Symbol
 from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols_in
-from ...scheduler.ir.program import DType
+from ...scheduler.ir.program import DType, Op
 from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
 from .vectors import gather, load_one_by_one, load_strided, scatter, store_in_turn, store_run
@@ -102,6 +102,8 @@ class Scopes:
         self.code = code
         self.scratch = scratch
         self.vector_width = vector_width
+        self.parts: dict[Op, tuple[Register, Register]] = {}
+        """For some reductions, the only part of their one axis that they are to take in."""
         self._root = self._current = Scope(code.lines, 0)
         self._bindings: dict[Symbol, _Binding] = {}
         self._numbers = count()

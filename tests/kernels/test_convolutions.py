@@ -6,6 +6,8 @@ from onnx import helper
 
 import timelane as tl
 from support.onnx_models import assert_matches, normal, parse, single
+from support.oracle import assert_close
+from timelane.frontends.onnx_import.windows import Sliding, windows
 
 # The input's shape, the weight's, and the attributes.
 CONVOLUTIONS = {
@@ -85,6 +87,24 @@ def test_a_nan_stays_in_its_own_group_and_windows(cpu, make_device):
     model, _ = single("Conv", x, normal(24, 4, 3, 3), group=6, pads=[1] * 4)
     found = np.argwhere(np.isnan(tl.compile(model, device=cpu)(x)))
     assert found.min(0).tolist() == [0, 8, 0, 4] and found.max(0).tolist() == [0, 11, 1, 5]
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_windows_times_a_weight_as_old_files_have_them_become_a_convolution(cpu, rank):
+    weight = normal(3**rank * 20, 24)
+
+    def convolve(x):
+        axes = [Sliding(size, 3, 2, before=2, after=1) for size in x.value.shape[1:-1]]
+        patches = windows(x, axes)
+        return patches.reshape(*patches.shape[: 1 + rank], len(weight)) @ weight
+
+    x, spec = normal(2, *(9, 12)[:rank], 20), tl.Spec(("n", *"hw"[:rank], 20))
+    module = tl.compile(convolve, spec, device=cpu)
+    assert "conv" in module.ir("flow") and "concat" not in module.ir("flow")
+    padded = np.pad(x, [(0, 0), *[(2, 1)] * rank, (0, 0)])
+    views = np.lib.stride_tricks.sliding_window_view(padded, (3,) * rank, tuple(range(1, rank + 1)))
+    views = np.moveaxis(views[:, *[slice(None, None, 2)] * rank], rank + 1, -1)
+    assert_close(module(x), views.reshape(*views.shape[: 1 + rank], -1) @ weight)
 
 
 BLOCK = """block (float[n, 16, h, w] x) => (float[n, 24, a, b] y) {

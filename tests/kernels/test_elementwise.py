@@ -77,6 +77,7 @@ def test_casts_between_all_dtypes(device):
     ("ufunc", "exact", "low", "high"),
     [
         (np.exp, np.exp, -103, 88.7),
+        (lambda x: 1 + np.exp(x), lambda x: 1 + np.exp(x), -103, 88.7),
         (np.log, np.log, 1e-44, 50),
         (np.expm1, np.expm1, -30, 88.7),
         (np.log1p, np.log1p, -0.999999, 50),

@@ -108,17 +108,14 @@ class Batched(Kernel):
     def _spare_chunks(self, elements: Elements) -> Register:
         return (elements.number(self.op.operands[0].shape[-1]).max(1) - 1) // DEPTH_CHUNK
 
-    def _is_last_phase(self) -> Register:
-        return self.phase().equals(self.plan.phases - 1)
-
     def units(self, elements: Elements) -> Register:
-        chunks = self._is_last_phase().select(1, self._spare_chunks(elements))
+        chunks = self.is_last_phase().select(1, self._spare_chunks(elements))
         return super().units(elements) * chunks
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
         code, (*batch, height, columns) = self.code, self.op.result.shape
         count, each = dims.product(batch), super().units(elements)
-        chunk = self._is_last_phase().select(0, unit // each + 1)
+        chunk = self.is_last_phase().select(0, unit // each + 1)
         matrices, rows, part = self.blocks(elements, unit % each, count, height, columns)
         first = chunk * DEPTH_CHUNK
         lines = first, (first + DEPTH_CHUNK).min(elements.number(self.op.operands[0].shape[-1]))
@@ -130,7 +127,7 @@ class Batched(Kernel):
                 if self.plan.phases > 1:
                     with code.when(self._spare_chunks(elements) > 0), elements.nested():
                         self._exchange(elements, chunk, matrix * height + row, part, sums)
-                with code.when(self._is_last_phase()), elements.nested():
+                with code.when(self.is_last_phase()), elements.nested():
                     if (target := self.store.operands[0]).shape == self.op.result.shape:
                         later = dims.minimum(row + 4, height - 1), elements.bind(part[0], columns)
                         elements.prefetch(target, (*at, *later), 2 * self.plan.panel)

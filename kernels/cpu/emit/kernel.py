@@ -9,7 +9,7 @@ from ....scheduler.ir.indexing import Index, iteration_space, long_axes
 from ....scheduler.ir.program import Function, Value
 from ...codegen.assembly import Code, Register
 from ...codegen.elements import Context, Elements
-from ...codegen.launch_args import Argument
+from ...codegen.launch_args import Argument, LaunchArgs
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
@@ -58,7 +58,13 @@ class Kernel:
         return Elements(self.code, self.executable, self.target.vector_width, context, *bound)
 
     def units(self, elements: Elements) -> Register:
-        return elements.number(dims.product(self.plan.workgroups))
+        # A grid with no rounds is still sent through one.
+        counts = enumerate(self.plan.workgroups)
+        return elements.number(
+            dims.product(
+                dims.minimum(n, 1) if axis in self.plan.serial else n for axis, n in counts
+            )
+        )
 
     def write(self, workgroup: Workgroup) -> None:
         self.write_unit(self.elements(workgroup.launches[0]), workgroup.first - workgroup.starts[0])
@@ -69,6 +75,9 @@ class Kernel:
     def phase(self) -> Register:
         return self.arguments[Argument.PHASE] if self.plan.phases > 1 else self.code.constant(0)
 
+    def is_last_phase(self) -> Register:
+        return self.phase().equals(self.plan.phases - 1)
+
     def workspace(self, elements: Elements) -> Register:
         return elements.bases[self.body.arguments[-1]]
 
@@ -76,12 +85,16 @@ class Kernel:
         self, elements: Elements, unit: Register, *extents: Dim
     ) -> list[tuple[Register, Register]]:
         """The part of each axis of the grid that belongs to the workgroup number `unit`."""
-        ranges = []
+        ranges, rounds = [], self.plan.rounds
+        numbers = {False: unit, True: unit.like(0)}
+        if rounds != 1:
+            left = elements.context.launch[LaunchArgs.ROUNDS_LEFT]
+            numbers[True] = elements.number(rounds - 1) - left
         for axis, extent in reversed(list(enumerate(extents))):
-            group = unit
+            group = numbers[is_serial := axis in self.plan.serial]
             if axis:
                 count = elements.number(self.plan.workgroups[axis])
-                group, unit = unit % count, unit // count
+                group, numbers[is_serial] = group % count, group // count
             size = elements.number(self.plan.block[axis])
             ranges.append((group * size, ((group + 1) * size).min(elements.number(extent))))
         return ranges[::-1]

@@ -23,9 +23,10 @@ from ....scheduler.ir.indexing import (
 from ....scheduler.ir.ops import VIEWS
 from ....scheduler.ir.program import Block, Op, Value
 from ...codegen.assembly import Register
-from ...codegen.elements import Elements
+from ...codegen.elements import Elements, always
+from ...codegen.reductions import Total
 from ...codegen.scopes import Extent, Guard
-from ..passes.loops import COLUMN_STEP
+from ..passes.loops import COLUMN_STEP, LONG_ROW
 from .kernel import Kernel, Range
 
 FEW_COLUMNS = 4
@@ -46,6 +47,10 @@ class _Segment(NamedTuple):
 
 
 class Loops(Kernel):
+    def units(self, elements: Elements) -> Register:
+        needed = self.is_last_phase() | (elements.number(self.plan.workgroups[-1]) > 1)
+        return needed.select(super().units(elements), 0)
+
     def write_unit(self, elements: Elements, unit: Register) -> None:
         shape, split = self.store.operands[1].shape, self.plan.split
         elements.streams = True
@@ -64,8 +69,37 @@ class Loops(Kernel):
             if down:
                 self._write_down(elements, uses, rows, part, block)
                 continue
-            with elements.each_index(*rows, shape[: self.plan.split]) as (row, _):
-                self._write_row(elements, uses, row, part, block)
+            with elements.each_index(*rows, shape[: self.plan.split]) as (row, number):
+                stash = uses.stash and _Stash(elements, self.store, *uses.stash)
+                for phase, (op, at) in enumerate(uses.per_row):
+                    if self.plan.phases == 1:
+                        elements.element(op.result, uses.instantiate(at, row))
+                    else:
+                        index = uses.instantiate(at, row)
+                        self._reduce_in_phase(elements, op, index, number, part, phase)
+                with self.code.when(self.is_last_phase()), elements.nested():
+                    self._write_row(elements, uses, stash, row, part, block)
+
+    def _reduce_in_phase(
+        self, elements: Elements, op: Op, index: Index, row: Register, part: Range, own: int
+    ) -> None:
+        """Of a long row, its `own` phase saves a result for each part, and later ones add those."""
+        code, dtype, place = self.code, op.result.dtype, row * (self.plan.phases - 1) + own
+        count = elements.number(self.plan.workgroups[1])
+        saved, total = (
+            self.workspace(elements).word(place * count),
+            Total(code, op.attrs["combine"], dtype, 0),
+        )
+        with elements.loop(
+            0, ((count > 1) & (self.phase() > own)).select(count, 0), None
+        ) as earlier:
+            total.add(elements.load(saved, earlier, dtype))
+        with code.when(count.equals(1) | self.phase().equals(own)), elements.nested():
+            elements.parts[op] = part
+            total.add(elements.element(op.result, index, (elements.pin(),)))
+            with code.when(count > 1), elements.nested():
+                elements.store(saved, elements.bind(part[0] // LONG_ROW), dtype, total.get())
+        elements.sources[op.result] = always(total.get())
 
     def _write_down(
         self, elements: Elements, uses: "_Uses", rows: Range, part: Range, block: Dim
@@ -90,12 +124,15 @@ class Loops(Kernel):
                     elements.write(self.store, index, elements.element(space, index))
 
     def _write_row(
-        self, elements: Elements, uses: "_Uses", row: Index, part: Range, block: Dim
+        self,
+        elements: Elements,
+        uses: "_Uses",
+        stash: "_Stash | None",
+        row: Index,
+        part: Range,
+        block: Dim,
     ) -> None:
         split, space, columns = self.plan.split, self.store.operands[1], uses.columns
-        stash = uses.stash and _Stash(elements, self.store, *uses.stash)
-        for op, at in uses.per_row:
-            elements.element(op.result, uses.instantiate(at, row))
         for segment in uses.segments():
             elements.pieces = segment.pieces
             start, length = elements.number(segment.start), elements.number(segment.length)

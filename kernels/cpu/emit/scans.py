@@ -27,11 +27,8 @@ class _Strip(NamedTuple):
 
 class Scan(Kernel):
     def units(self, elements: Elements) -> Register:
-        needless = self._is_totalling() & (elements.number(self.plan.workgroups[1]) <= 1)
+        needless = ~self.is_last_phase() & (elements.number(self.plan.workgroups[1]) <= 1)
         return needless.select(0, super().units(elements))
-
-    def _is_totalling(self) -> Register:
-        return self.phase() < self.plan.phases - 1
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
         shape, lines = self.op.result.shape, lines_of(self.op)
@@ -42,7 +39,7 @@ class Scan(Kernel):
         rows = block[1] - block[0] if columns == 1 else LINES_AHEAD
         width = 0 if columns == 1 else self.target.vector_width
         whole = dims.divide_exactly(columns, self.target.vector_width) is not None
-        needed = ~self._is_totalling() | (block[1] < elements.number(shape[lines.along]))
+        needed = self.is_last_phase() | (block[1] < elements.number(shape[lines.along]))
         with (
             self.code.when(needed),
             elements.nested(),
@@ -80,10 +77,13 @@ class Scan(Kernel):
             for variable, place in places.items():
                 variable.set(elements.load(place, column, dtype))
         if self.plan.phases > 1:
-            begins = rows[0].equals(block[0]) & ~self._is_totalling()
+            begins = rows[0].equals(block[0]) & self.is_last_phase()
             with elements.loop(0, begins.select(number, 0), None) as earlier:
                 before = elements.load(self.workspace(elements), earlier * lines + line, dtype)
                 carried.set(combined(carried.get(), before))
+        if self.plan.serial:
+            with code.when(rows[0].equals(block[0]) & (number > 0)), elements.nested():
+                total.set(elements.load(self.workspace(elements), line, dtype))
         with elements.loop(*rows, length) as position:
             at = (*index[:axis], position, *index[axis + 1 :])
             if vector is not None:
@@ -92,11 +92,15 @@ class Scan(Kernel):
                     elements.prefetch(value, (*at[:axis], later, *at[axis + 1 :]), width)
             total.set(combined(total.get(), elements.element(op.operands[0], at)))
             result = total.get() if self.plan.phases == 1 else combined(carried.get(), total.get())
-            with code.when(~self._is_totalling()), elements.nested():
+            with code.when(self.is_last_phase()), elements.nested():
                 elements.write(self.store, at, result)
         for variable, place in places.items():
             elements.store(place, column, dtype, variable.get())
         if self.plan.phases > 1:
-            with code.when(rows[1].equals(block[1]) & self._is_totalling()), elements.nested():
+            with code.when(rows[1].equals(block[1]) & ~self.is_last_phase()), elements.nested():
                 saved = elements.bind(number) * lines + line
                 elements.store(self.workspace(elements), saved, dtype, total.get())
+        if self.plan.serial:
+            followed = rows[1].equals(block[1]) & (block[1] < elements.number(length))
+            with code.when(followed), elements.nested():
+                elements.store(self.workspace(elements), line, dtype, total.get())

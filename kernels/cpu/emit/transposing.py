@@ -7,7 +7,7 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize, trace_indices, window_index
 from ....scheduler.ir.program import Value
 from ...codegen.assembly import Register
-from ...codegen.elements import Elements, Source
+from ...codegen.elements import Elements, always
 from ...codegen.scopes import Extent
 from ..passes.loops import MAX_TRANSPOSED, TRANSPOSE_COLUMNS, Transposition, transposition_of
 from .kernel import Range
@@ -84,7 +84,7 @@ class Transpose(Loops):
                 for binding, start in staged.items():
                     dtype = binding.dtype
                     value = elements.load(start + before * dtype.itemsize, column, dtype)
-                    elements.sources[binding] = _always(value)
+                    elements.sources[binding] = always(value)
                 index = index_of(row, column)
                 elements.write(self.store, index, elements.element(space, index))
         for binding in staged:
@@ -113,7 +113,3 @@ class Transpose(Loops):
 
         side = min(height, self.target.vector_bytes // size)
         copy_transposed(elements, read, rows, columns, side, place, whole=True)
-
-
-def _always(value: Register) -> Source:
-    return lambda index: value

@@ -8,6 +8,7 @@ from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.ir.windows import Window, windows_of
 from .bytewise import in_bytes
 from .planes import mark_planar
+from .unfolded import as_convolution
 
 MIN_RUN = 16
 """With fewer channels than this, the taps along the last axis are read as one run."""
@@ -16,6 +17,7 @@ MAX_SEPARATE_GROUPS = 8
 
 
 def lower_convolutions(program: Program) -> None:
+    rewrite(program, as_convolution)
     mark_planar(program)
     rewrite(program, lambda new, op: _lower(new, op) if op.name == "conv" else None)
 

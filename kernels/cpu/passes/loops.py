@@ -19,13 +19,14 @@ from ....scheduler.ir.indexing import (
     window_index,
 )
 from ....scheduler.ir.ops import VIEWS
-from ....scheduler.ir.program import Block, Value
+from ....scheduler.ir.program import Block, Op, Value
 from .plan import WORKGROUP_WORK, Kind, Plan
 
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
 COLUMN_STEP = 64
 """A block of columns starts at a multiple of this, which the widest vectors divide."""
+LONG_ROW = 1 << 18
 MAX_TRANSPOSED = 2
 TRANSPOSE_COLUMNS = 128
 MIN_SQUARE = 8
@@ -139,6 +140,7 @@ def _plan_rows(body: Block, split: int) -> Plan:
     needed = trace_indices(body, store.operands[1:], index)
     each: Dim = cost_of(body)
     per_element, per_row, step = each, dims.total(()), COLUMN_STEP
+    of_rows = []
     for op in (op for op in body.ops if op.name == "reduce"):
         lengths = reduced_lengths(op)
         source = op.operands[0].shape
@@ -149,16 +151,36 @@ def _plan_rows(body: Block, split: int) -> Plan:
                 step = 1  # The reduction has the vectors, so the columns go one by one.
         else:
             per_row = per_row + each * length
+            of_rows.append(op)
 
     # What is computed once for a row would be repeated by each workgroup that shared the row.
-    width = columns
+    width, passes = columns, 0
     if per_row == 0:
         width = minimum(columns, ceildiv(WORKGROUP_WORK // step, per_element) * step)
+    elif store.name == "store" and all(_is_along(op, split, columns) for op in of_rows):
+        # A long row is cut up all the same, and each of its reductions takes a phase.
+        width = minimum(columns, LONG_ROW)
+        passes = 0 if width == columns else len(of_rows)
     height = floordiv(WORKGROUP_WORK, maximum(width * per_element + per_row, 1))
+    serial: set[int] = set()
     if store.name == "store.scatter":
-        # Elements that may land on one another are written in order, by one workgroup.
+        # Elements that may land on one another are written in order.
         racing = [a for a, size in enumerate(shape) if size != 1 and a not in store.attrs["axes"]]
-        height = rows if any(axis < split for axis in racing) else height
-        width = columns if any(axis >= split for axis in racing) else width
+        serial = {int(axis >= split) for axis in racing}
     work = rows * (columns * per_element + per_row)
-    return Plan.over(Kind.LOOPS, (rows, columns), (height, width), work, split=split)
+    pieces = ceildiv(columns, LONG_ROW) * minimum(floordiv(maximum(columns, 1) - 1, LONG_ROW), 1)
+    return Plan.over(
+        Kind.LOOPS,
+        (rows, columns),
+        (height, width),
+        work,
+        split=split,
+        phases=1 + passes,
+        workspace=8 * passes * rows * pieces,
+        serial=tuple(sorted(serial)),
+    )
+
+
+def _is_along(reduction: Op, axis: int, length: Dim) -> bool:
+    shape, attrs = reduction.operands[0].shape, reduction.attrs
+    return attrs["axes"] == (axis,) and shape[axis] == length and "chunks" not in attrs

@@ -44,19 +44,23 @@ def plan_scan(body: Block, op: Op) -> Plan:
     count, length = dims.product(shape[axis] for axis in lines.others), shape[lines.along]
     columns = 1 if lines.columns is None else shape[lines.columns]
     piece: Dim = SCAN_BLOCK if lines.columns is None else SCAN_ROWS
-    if op.attrs["combine"] == "multiply" and op.result.dtype.kind == "f":
-        piece = length  # A block's product may overflow where the running one does not.
     each = 200 if lines.columns is None else 32
     in_block = minimum(length, piece) * minimum(columns, SCAN_COLUMNS) * each
     block = floordiv(WORKGROUP_WORK, maximum(in_block, 1)), piece, SCAN_COLUMNS
-    spare = 0 if piece == length else floordiv(maximum(length, 1) - 1, piece)
+    spare = floordiv(maximum(length, 1) - 1, piece)
+    # A block's product may overflow where the running one does not, so those go one after another.
+    in_turn = op.attrs["combine"] == "multiply" and op.result.dtype.kind == "f"
     return Plan.over(
         Kind.SCAN,
         (count, length, columns),
         block,
         op.result.tensor.size * each,
-        phases=1 if spare == 0 else 2,
-        workspace=spare * count * columns * op.result.dtype.itemsize,
+        phases=1 if spare == 0 or in_turn else 2,
+        workspace=(minimum(spare, 1) if in_turn else spare)
+        * count
+        * columns
+        * op.result.dtype.itemsize,
+        serial=(1,) if in_turn and spare != 0 else (),
     )
 
 

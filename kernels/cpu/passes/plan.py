@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ....scheduler.ir.dims import Dim, ceildiv, maximum
+from ....scheduler.ir.dims import Dim, ceildiv, maximum, product
 from ....scheduler.ir.indexing import find
 from ....scheduler.ir.ops import ALONG_AXIS, CONTRACTIONS
 from ....scheduler.ir.program import Block, Function, Op
@@ -61,6 +61,12 @@ class Plan:
     """The kernel runs this many times, with a barrier between. A phase may have no workgroups."""
     workspace: Dim = 0
     """The bytes of memory, its last binding, in which one phase leaves results for the next."""
+    serial: tuple[int, ...] = ()
+    """The axes of the grid along which workgroups must run in order: each step is a *round*."""
+
+    @property
+    def rounds(self) -> Dim:
+        return product(self.workgroups[axis] for axis in self.serial)
 
     @classmethod
     def over(

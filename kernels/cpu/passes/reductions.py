@@ -46,15 +46,16 @@ def _split(new: Rewriter, op: Op, spread: set[Value]) -> Value | None:
     if not long:
         return None
     adjacent = len(long) > 1 and long[-1] - long[0] == len(long) - 1
-    if adjacent and op.operands[0].op is None and op.result not in spread:
+    if adjacent and op.operands[0].op is None:
         return _as_one_axis(new, op, long, spread)
     length, rows = dims.product(shape[axis] for axis in long), dims.product(shape[: long[0]])
     terms = maximum(floordiv(CHUNK, maximum(dims.product(shape[long[-1] + 1 :]), 1)), MIN_TERMS)
     if dims.nonnegative(maximum(MIN_CHUNKS * terms, MIN_LENGTH) - length):
         return None
-    # As in a softmax: rows of unknown length are shared out whole, each through all of its passes.
+    # As in a softmax: a row of unknown length goes through all of its passes in one kernel.
     many_rows = not isinstance(rows, int) or rows >= MIN_ROWS
-    if op.result in spread and is_horizontal(op) and many_rows and not isinstance(length, int):
+    of_rows = op.result in spread and is_horizontal(op) and len(long) == 1
+    if of_rows and many_rows and not isinstance(length, int):
         return None
     chunks: list[Dim] = []
     for axis in reversed(axes):

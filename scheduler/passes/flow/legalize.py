@@ -68,7 +68,9 @@ def _legalize(op: Op, ops: list[Op], joined: Joined) -> None:
     while op.name == "concat" and len(op.operands) > MAX_PIECES:
         axis, pieces = op.attrs["axis"], op.operands
         whole = len(pieces) - len(pieces) % MAX_PIECES
-        groups = [tuple(pieces[start : start + MAX_PIECES]) for start in range(0, whole, MAX_PIECES)]
+        groups = [
+            tuple(pieces[start : start + MAX_PIECES]) for start in range(0, whole, MAX_PIECES)
+        ]
         for group in (group for group in groups if (axis, group) not in joined):
             shape = list(group[0].shape)
             shape[axis] = dims.total(piece.shape[axis] for piece in group)
