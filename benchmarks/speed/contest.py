@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,6 +115,57 @@ def close_to(tolerance: float) -> Callable[[Any, Any], None]:
     return lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
+class Race(NamedTuple):
+    result: Result
+    contenders: Mapping[str, Contender]
+
+    async def run(self, name: str) -> Turn:
+        gc.collect()
+        await asyncio.sleep(REST)
+        return await self.contenders[name]()
+
+    async def finalists(self, agree: Callable[[Any, Any], None], warm: bool) -> list[str]:
+        """The fastest peers in heats. Those that are `warm` already run one heat each."""
+        result, heats = self.result, self.result.heats
+        print(result.work, file=sys.stderr)
+        expected = (await self.run(OURS)).answers
+        for name in [name for name in self.contenders if name != OURS]:
+            first = await self.run(name)
+            for ours, theirs in zip(expected, first.answers, strict=True):
+                agree(ours, theirs)
+            heats[name] = first.seconds
+            # The first heat warms it up, so any that is within sight of the best gets another.
+            if not warm and first.seconds < 2.5 * min(heats.values()):
+                heats[name] = min(first.seconds, (await self.run(name)).seconds)
+            print(f"  {result.items / heats[name]:10.1f} {result.unit}/s  {name}", file=sys.stderr)
+        return sorted(heats, key=heats.get)[:FINALISTS]
+
+
+async def hold_together(
+    races: Sequence[Race],
+    agree: Callable[[Any, Any], None],
+    rounds: int,
+    always: Sequence[str] = (),
+    warm: bool = False,
+) -> None:
+    """The finalists of all races, and the peers named in `always`, take turns with us."""
+    entries = [
+        (race, name)
+        for race in races
+        for name in (OURS, *{*await race.finalists(agree, warm), *always})
+    ]
+    for number in range(rounds):
+        for race, name in entries[number % len(entries) :] + entries[: number % len(entries)]:
+            turn = await race.run(name)
+            turn.answers = []
+            race.result.turns.setdefault(name, []).append(turn)
+    for result, _ in races:
+        rate = result.items / result.median(OURS)
+        print(f"  {rate:10.1f} {result.unit}/s  {OURS}: {result.ratio:.2f}x", file=sys.stderr)
+        if result.ratio < result.target:
+            print(f"  That is below {result.target:g}x.", file=sys.stderr)
+
+
 async def hold(
     result: Result,
     contenders: Mapping[str, Contender],
@@ -123,37 +174,5 @@ async def hold(
     always: Sequence[str] = (),
     warm: bool = False,
 ) -> Result:
-    """Every peer runs heats. The fastest, and those named in `always`, then take turns with us.
-
-    Peers that are `warm` already run one heat each.
-    """
-
-    async def run(name: str) -> Turn:
-        gc.collect()
-        await asyncio.sleep(REST)
-        return await contenders[name]()
-
-    print(result.work, file=sys.stderr)
-    expected = (await run(OURS)).answers
-    for name in [name for name in contenders if name != OURS]:
-        first = await run(name)
-        for ours, theirs in zip(expected, first.answers, strict=True):
-            agree(ours, theirs)
-        result.heats[name] = first.seconds
-        # The first heat warms it up, so any that is within sight of the best gets another.
-        if not warm and first.seconds < 2.5 * min(result.heats.values()):
-            result.heats[name] = min(first.seconds, (await run(name)).seconds)
-        rate = result.items / result.heats[name]
-        print(f"  {rate:10.1f} {result.unit}/s  {name}", file=sys.stderr)
-
-    names = [OURS, *{*sorted(result.heats, key=result.heats.get)[:FINALISTS], *always}]
-    for number in range(rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            turn = await run(name)
-            turn.answers = []
-            result.turns.setdefault(name, []).append(turn)
-    rate = result.items / result.median(OURS)
-    print(f"  {rate:10.1f} {result.unit}/s  {OURS}: {result.ratio:.2f}x", file=sys.stderr)
-    if result.ratio < result.target:
-        print(f"  That is below {result.target:g}x.", file=sys.stderr)
+    await hold_together([Race(result, contenders)], agree, rounds, always, warm)
     return result

@@ -80,18 +80,20 @@ def similar_hidden(ours, theirs):
 async def _many_callers(file, result, agree, rounds):
     path, requests = download(file), queries(result.items)
     serves = {OURS: tl.compile(path).invoke} | peers_of(path, BATCHING)
+    for serve in serves.values():
+        await asyncio.gather(*map(serve, requests[:16]))
     contenders = {name: closed_loop(serve, requests, 64) for name, serve in serves.items()}
-    return await hold(result, contenders, agree, rounds, always=[PLAIN])
+    return await hold(result, contenders, agree, rounds, always=[PLAIN], warm=True)
 
 
 async def many_callers(rounds):
-    result = Result("MiniLM, 64 callers", 1.4, "queries", 640, {})
+    result = Result("MiniLM, 64 callers", 1.4, "queries", 256, {})
     result.operations = sum(operations(length_of(feed)) for feed in queries(result.items))
     yield await _many_callers("onnx/model.onnx", result, same_hidden, rounds)
 
 
 async def quantised(rounds):
-    result = Result("Quantised MiniLM, 64 callers", 1.0, "queries", 640, {})
+    result = Result("Quantised MiniLM, 64 callers", 1.0, "queries", 256, {})
     result.operations = sum(operations(length_of(feed)) for feed in queries(result.items))
     yield await _many_callers("onnx/model_quantized.onnx", result, similar_hidden, rounds)
 
@@ -113,7 +115,7 @@ async def corpus(rounds):
     tokenizer, cut = Tokenizer.from_file(vocabulary).compile(), Truncation(256)
     words = [w for w in json.loads(Path(vocabulary).read_text())["model"]["vocab"] if w.isalpha()]
     generator = np.random.default_rng(0)
-    counts = np.clip(generator.lognormal(np.log(20), 0.8, 2000), 2, 250).astype(int)
+    counts = np.clip(generator.lognormal(np.log(20), 0.8, 500), 2, 250).astype(int)
     texts = [" ".join(words[n] for n in generator.integers(1000, len(words), c)) for c in counts]
 
     def tokenize(text):
@@ -149,6 +151,6 @@ async def corpus(rounds):
     for label, model in (("onnxruntime", path), ("onnxruntime (fused offline)", fused(path))):
         contenders[f"{label}, sorted batches of 16"] = theirs(model, 1, 16)
         contenders[f"{label}, sorted batches of 8 a core"] = theirs(model, CORES, 8)
-    result = Result("MiniLM, 2,000 texts through a pipeline", 1.25, "texts", len(texts), {})
+    result = Result("MiniLM, 500 texts through a pipeline", 1.25, "texts", len(texts), {})
     result.operations = sum(operations(length_of(tokenize(text))) for text in texts)
     yield await hold(result, contenders, close_to(1e-4), max(rounds // 2, 3))

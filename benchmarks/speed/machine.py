@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import llvmlite.binding as llvm
+
 from timelane.kernels.codegen.assembly import Code
 from timelane.kernels.codegen.target import Library, host, machine_code
 from timelane.queues.memory.blocks import Block
 
 CORES = len(os.sched_getaffinity(0))
+AVX2_FEATURES = ("sse2", "ssse3", "avx", "avx2", "fma", "f16c")
 CHAINS = 12
 """Independent sums, enough to hide the latency of a multiply-add on two units."""
 STREAMS = 4
@@ -32,6 +35,20 @@ class Machine:
         """A shared host's other tenants only ever lower a limit."""
         operations = max(self.operations, other.operations)
         return replace(self, operations=operations, bandwidth=max(self.bandwidth, other.bandwidth))
+
+
+def hold_to_avx2() -> None:
+    """Keep Timelane and OpenVINO from AVX-512, if neither has compiled anything yet.
+
+    onnxruntime has no such setting, so it does not take part.
+    """
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    llvm.get_host_cpu_name = lambda: "haswell"
+    llvm.get_host_cpu_features = lambda: llvm.FeatureMap(dict.fromkeys(AVX2_FEATURES, True))
+
+
+def is_held_to_avx2() -> bool:
+    return os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"
 
 
 def measure() -> Machine:

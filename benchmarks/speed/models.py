@@ -14,7 +14,8 @@ from huggingface_hub import hf_hub_download
 import timelane as tl
 
 from . import encoders
-from .contest import OURS, Result, closed_loop, hold
+from .contest import OURS, Race, Result, closed_loop, hold_together
+from .machine import is_held_to_avx2
 from .peers import EXPORTS, WORK, onnxruntime_peers, openvino_peers
 
 CALLERS = (1, 8)
@@ -114,11 +115,14 @@ def row(model):
         def agree(ours, theirs):
             model.agree(ours[0] if isinstance(ours, tuple) else ours, theirs[0])
 
-        peers = onnxruntime_peers(path) | openvino_peers(path, feeds[0])
-        if model.is_bert:
+        peers = openvino_peers(path, feeds[0])
+        if not is_held_to_avx2():
+            peers |= onnxruntime_peers(path)
+        if model.is_bert and not is_held_to_avx2():
             peers |= onnxruntime_peers(encoders.fused(path), label="onnxruntime (fused offline)")
         for serve in peers.values():
             await asyncio.gather(*map(serve, feeds))
+        races = []
         for callers in CALLERS:
             count = math.ceil(calls / callers) * callers
             requests = [feeds[number % 2] for number in range(count)]
@@ -127,6 +131,9 @@ def row(model):
                 name: serve for name, serve in peers.items() if not name.endswith(UNSUITED[callers])
             }
             contenders = {name: closed_loop(s, requests, callers) for name, s in serves.items()}
-            yield await hold(result, contenders, agree, rounds, warm=True)
+            races.append(Race(result, contenders))
+        await hold_together(races, agree, rounds, warm=True)
+        for race in races:
+            yield race.result
 
     return results
