@@ -355,18 +355,24 @@ def one_together(left: Dim, right: Dim) -> bool:
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(map(values.__contains__, dim.symbols)):
-        return dim
+    # The sizes deep in a network hold those of earlier layers many times over.
+    known: dict[Atom, Dim] = {}
 
     def replace(atom: Atom) -> Dim:
-        if isinstance(atom, Apply):
-            left, right = substitute(atom.left, values), substitute(atom.right, values)
-            return SYMBOLIC[atom.function](left, right)
-        assert isinstance(atom, Symbol)
-        return values.get(atom, atom.dim)
+        if not isinstance(atom, Apply):
+            assert isinstance(atom, Symbol)
+            return values.get(atom, atom.dim)
+        if atom not in known:
+            known[atom] = SYMBOLIC[atom.function](within(atom.left), within(atom.right))
+        return known[atom]
 
-    parts = [product((factor, *map(replace, atoms))) for atoms, factor in dim.terms]
-    return parts[0] if len(parts) == 1 else total(parts)
+    def within(dim: Dim) -> Dim:
+        if isinstance(dim, int) or not any(map(values.__contains__, dim.symbols)):
+            return dim
+        parts = [product((factor, *map(replace, atoms))) for atoms, factor in dim.terms]
+        return parts[0] if len(parts) == 1 else total(parts)
+
+    return within(dim)
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:

@@ -26,6 +26,8 @@ class Wave(NamedTuple):
     table: int
     work: Dim
     fetching: int
+    rounds: Dim = 1
+    """How often it runs."""
 
 
 class CommandList:
@@ -87,9 +89,15 @@ class CommandList:
         self._commands[jump][Command.TARGET] = len(self._commands) - jump
 
     def _wave(self, wave: Wave) -> Dim:
+        left = int(LaunchArgs.ROUNDS_LEFT)
+        if wave.rounds != 1:
+            self._add(Opcode.SET, left, (self._slots.of_size(wave.rounds), _ZERO, -1))
         command = self._commands[self._add(Opcode.WAVE)]
         command[Command.COUNT], command[Command.DISPATCHES] = wave.size, wave.table
         command[Command.NUMBER], command[Command.OWN_FETCHING] = self._number, wave.fetching
+        if wave.rounds != 1:
+            self._add(Opcode.SET, left, (left, _ZERO, -1))
+            self._add(Opcode.JUMP, -2, (left, _ZERO, 0))
         return wave.work + (wave.fetching + max(wave.size, 1) * DISPATCH_WORK)
 
     def _branch(self, op: Op) -> Dim:

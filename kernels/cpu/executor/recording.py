@@ -128,7 +128,7 @@ class NativeRecording:
         return [self._slots.of(base), self._slots.of_size(offset), 0]
 
     def _waves(self, wave: list[Op]) -> Iterator[Wave]:
-        for steps in self._steps(wave):
+        for rounds, steps in self._steps(wave):
             self._fetching = 0
             table = self._table([word for step in steps for word in self._record(step)])
             for place, (dispatch, _, _) in enumerate(steps):
@@ -136,21 +136,25 @@ class NativeRecording:
                 self.dispatches[address] = (title_of(dispatch, self._program), dispatch.location)
             firsts = (step.dispatch for step in steps if step.phase == 0)
             work = dims.total(work_of(dispatch, self._program) for dispatch in firsts)
-            yield Wave(len(steps), table, work, self._fetching)
+            yield Wave(len(steps), table, work, self._fetching, rounds)
 
-    def _steps(self, wave: list[Op]) -> Iterator[list[_Step]]:
-        """A wave as the executor's waves: one for each phase, or several if it is too wide."""
-        phases: dict[int, list[_Step]] = {}
+    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_Step]]]:
+        """A wave as the executor's waves: one for each phase and number of rounds, or several."""
+        phases: dict[tuple[int, Dim], list[_Step]] = {}
         for dispatch in wave:
-            count = Plan.of(self._program.functions[dispatch.attrs["entry"]]).phases
-            for phase in range(count):
+            executable = self._program.functions[dispatch.attrs["entry"]]
+            plan = Plan.of(executable)
+            pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
+            rounds = dims.substitute(plan.rounds, {s: n for dim, n in pairs for s in dim.symbols})
+            for phase in range(plan.phases):
                 # The last phases are the ones that always have work, so they run together.
-                phases.setdefault(phase - count, []).append(
+                phases.setdefault((phase - plan.phases, rounds), []).append(
                     _Step(dispatch, phase, len(self.checks))
                 )
             self.checks += dispatch.attrs.get("checks", ())
-        for _, steps in sorted(phases.items()):
-            yield from (steps[start : start + MAX_WAVE] for start in range(0, len(steps), MAX_WAVE))
+        for (_, rounds), steps in sorted(phases.items(), key=lambda item: item[0][0]):
+            for start in range(0, len(steps), MAX_WAVE):
+                yield rounds, steps[start : start + MAX_WAVE]
 
     def _record(self, step: _Step) -> list[int]:
         executable = self._program.functions[step.dispatch.attrs["entry"]]

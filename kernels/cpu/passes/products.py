@@ -33,7 +33,7 @@ BYTE_ROWS_BYTES = 384 << 10
 MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
-KEY_BLOCK = 192
+KEY_BLOCK = 240
 MAX_VALUE_COLUMNS = 256
 ATTENTION_WORK = 1 << 27
 """A workgroup of attention takes fewer queries if it would have more work than this."""
@@ -203,6 +203,8 @@ def plan_attention(body: Block, op: Op) -> Plan:
     depth = 0 if product is None else product.operands[0].shape[-1]
     row_work = keys * (2 * depth + 2 * columns + 64) + columns * cost_of(body)
     most = minimum(maximum(floordiv(ATTENTION_WORK, maximum(row_work, 1)), ROW_TILE), MAX_ROWS)
+    # A few heads would make too few workgroups for lanes to share evenly.
+    most = minimum(most, maximum(ceildiv(dims.product(batch[1:]) * queries, 6), 4 * ROW_TILE))
     height = ceildiv(queries, maximum(ceildiv(queries, most), 1))
     together = floordiv(WORKGROUP_WORK // 2, maximum((queries + 8) * row_work, 1))
     extents = dims.product(batch), queries
