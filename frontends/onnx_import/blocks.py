@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...scheduler.ir.encodings import BITS, BLOCKS, packed_fields, row_block
-from ...scheduler.ir.ops import VIEWS, run_reference
-from ...scheduler.ir.program import BYTE, Array, Value, symbols_of
+from ...scheduler.ir.program import BYTE, Array
 from ..capture.builder import emit
 from ..capture.shaping import conform, constant
 from ..capture.tracer import Tracer
+from .node import weights_of
 from .values import Levels
 
 MIN_COLUMNS = 8
@@ -46,25 +46,6 @@ class BlockWeight:
 def can_multiply(x: Any, depth: Any, columns: Any) -> bool:
     fixed = isinstance(depth, int) and isinstance(columns, int)
     return fixed and depth > 0 and columns >= MIN_COLUMNS and x.ndim > 0 and x.dtype == np.float32
-
-
-def weights_of(*tensors: Any) -> list[Any] | None:
-    """The arrays of `tensors`, if all are constants. One that is None stays None."""
-    arrays = {n: _stored(each.value) for n, each in enumerate(tensors) if each is not None}
-    if any(array is None for array in arrays.values()):
-        return None
-    return [arrays.get(number) for number in range(len(tensors))]
-
-
-def _stored(value: Value) -> Array | None:
-    op = value.made_by("constant", "cast", *VIEWS)
-    if op is None or symbols_of([op]):
-        return None
-    if op.name == "constant":
-        array: Array = op.attrs["value"]
-        return array
-    source = _stored(op.operands[0])
-    return None if source is None else run_reference(op, [source], {})
 
 
 def from_levels(source: Levels, transposed: bool) -> BlockWeight | None:

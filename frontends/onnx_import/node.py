@@ -8,7 +8,8 @@ import numpy as np
 from onnx import helper
 
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.program import DTYPE_NAMES, Array, DType
+from ...scheduler.ir.ops import VIEWS, run_reference
+from ...scheduler.ir.program import DTYPE_NAMES, Array, DType, Value, symbols_of
 from ..capture.knowledge import contents
 from ..capture.shaping import iota
 from ..capture.tracer import Tracer, as_dim, as_shape
@@ -74,6 +75,25 @@ def known(x: Any) -> Array | None:
     """The elements of `x`, if they are the same in every call."""
     array = contents(x.value)
     return None if array is None or array.dtype == object else array
+
+
+def weights_of(*tensors: Any) -> list[Any] | None:
+    """The arrays of `tensors`, of any size, if all are constants. One that is None stays None."""
+    arrays = {n: _stored(each.value) for n, each in enumerate(tensors) if each is not None}
+    if any(array is None for array in arrays.values()):
+        return None
+    return [arrays.get(number) for number in range(len(tensors))]
+
+
+def _stored(value: Value) -> Array | None:
+    op = value.made_by("constant", "cast", *VIEWS)
+    if op is None or symbols_of([op]):
+        return None
+    if op.name == "constant":
+        array: Array = op.attrs["value"]
+        return array
+    source = _stored(op.operands[0])
+    return None if source is None else run_reference(op, [source], {})
 
 
 def sizes_in(x: Any) -> list[Dim]:

@@ -3,16 +3,17 @@
 A weight enters the program in its stored form, so a saved module is as small as its model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...scheduler.ir.encodings import packed_fields
 from ...scheduler.ir.ops import POINTWISE, VIEWS
 from ...scheduler.ir.program import Value
 from ..capture.tracer import lift
 from ..numpy_api.registry import axis_of
-from .node import NoLowering, along, count_up, known, widened
+from .node import NoLowering, along, count_up, known, weights_of, widened
 from .values import Dequantized, Levels
 
 
@@ -61,12 +62,12 @@ def quantized(x: Any, scale: Any, zero: Any, like: Any) -> Any:
 
 def dequantized(x: Any, scale: Any, zero: Any, axis: int = 0) -> Any:
     factor = widened(spread(scale, x, axis))
-    zero = None if zero is None else spread(zero, x, axis)
+    offset = None if zero is None else spread(zero, x, axis)
     if x.dtype.itemsize > 2:
-        return (x if zero is None else x - zero).astype(factor.dtype) * factor
+        return (x if offset is None else x - offset).astype(factor.dtype) * factor
     real = x.astype(factor.dtype)
-    real = (real if zero is None else real - zero.astype(factor.dtype)) * factor
-    if x.dtype.itemsize > 1 or scale.ndim > 1:
+    real = (real if offset is None else real - offset.astype(factor.dtype)) * factor
+    if x.dtype.itemsize > 1 or scale.ndim > 1 or (offset is not None and offset.ndim > factor.ndim):
         return real
     return Dequantized(real, Levels(x, scale, zero, axis_of(axis, x.ndim) if factor.ndim else None))
 
@@ -119,6 +120,52 @@ def unpacked(packed: Any, bits: int) -> Any:
     return np.stack(fields, -1).reshape(*packed.shape[:-1], packed.shape[-1] * len(fields))
 
 
+def take_levels(table: Any, indices: Any, axis: int) -> Any:
+    """`np.take`. A table of 4 bits is read as int8, and is kept two to a byte again here."""
+    stored = table.value.made_by("constant")
+    if stored and table.dtype == np.int8 and axis < table.ndim - 1 and table.shape[-1] % 2 == 0:
+        levels = stored.attrs["value"]
+        if (low := int(levels.min(initial=0))) + 16 > levels.max(initial=0):
+            pairs = lift(packed_fields((levels - low).view(np.uint8), 4))
+            return unpacked(np.take(pairs, indices, axis), 4).astype(np.int8) + low
+    return np.take(table, indices, axis)
+
+
+def take_dequantized(source: Levels, indices: Any, axis: int) -> Any:
+    """Dequantise only what is looked up, so that a table stays narrow."""
+    table, across, block = source.levels, source.axis, source.block
+    levels, parameters = take_levels(table, indices, axis), (source.scale, source.zero)
+    if across is None:
+        return dequantized(levels, *parameters)
+    if block and across == axis:
+        indices = np.where(indices < 0, indices + table.shape[axis], indices) // block
+
+    def taken(parameter: Any) -> Any:
+        if not block:
+            parameter = np.broadcast_to(spread(parameter, table, across), table.shape)
+        return np.take(parameter, indices, axis)
+
+    own = [None if each is None else taken(each) for each in parameters]
+    if block and across != axis:
+        return blockwise(scaled, levels, across + (across > axis) * (indices.ndim - 1), block, *own)
+    return scaled(levels, *own)
+
+
+def scaled(levels: Any, scales: Any, zeros: Any) -> Any:
+    """For parameters that broadcast against the levels as they are."""
+    wide = levels.astype(np.float32)
+    return (wide if zeros is None else wide - zeros.astype(np.float32)) * widened(scales)
+
+
+def transposed_levels(source: Levels, axes: Sequence[int]) -> Levels:
+    scale, zero = (
+        each.transpose(axes) if source.block and each is not None else each
+        for each in (source.scale, source.zero)
+    )
+    axis = None if source.axis is None else list(axes).index(source.axis)
+    return Levels(source.levels.transpose(axes), scale, zero, axis, source.block)
+
+
 def unsigned(x: Any, zero: Any) -> tuple[Any, Any]:
     """The same levels from 0 up. The CPU multiplies unsigned bytes by signed ones."""
     if x.dtype != np.int8:
@@ -147,5 +194,5 @@ def byte_operands(x: Any, weight: Any, axis: int) -> tuple[Levels, Levels] | Non
         return None
     fits = x.source.axis is None and weight.source.axis in (None, axis)
     fits = fits and not weight.source.block
-    constant = known(weight.source.levels) is not None
+    constant = weights_of(weight.source.levels) is not None
     return (x.source, weight.source) if fits and constant else None

@@ -13,7 +13,7 @@ from ...numpy_api.arranging import full
 from ...numpy_api.registry import axes_of, axis_of
 from ...numpy_api.searching import distinct
 from ..node import Node, along, count_up, known, operator
-from ..quantized import dequantized
+from ..quantized import take_dequantized
 from ..sizes import checked_sizes, named
 from ..values import Dequantized
 
@@ -76,9 +76,8 @@ def _slice_by_any_step(x: Any, axis: int, *bounds: Any) -> Any:
 
 @operator("Gather")
 def gather(node: Node, x: Any, indices: Any) -> Any:
-    if isinstance(x, Dequantized) and x.source.axis is None:  # So that a table stays narrow.
-        rows = gather(node, x.source.levels, indices)
-        return dequantized(rows, x.source.scale, x.source.zero)
+    if isinstance(x, Dequantized) and x.dtype == np.float32:
+        return take_dequantized(x.source, indices, axis_of(node["axis"], x.ndim))
     if not indices.ndim and (index := known(indices)) is not None:
         size = x.shape[node["axis"]]
         # A view costs nothing, but only a gather can put off a bad index until it is reached.

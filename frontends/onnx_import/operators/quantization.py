@@ -46,7 +46,7 @@ def dequantize_linear(node: Node, x: Any, scale: Any, zero: Any = None) -> Any:
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     if node.get("block_size"):
         real = blockwise(dequantized, x, axis, node["block_size"], scale, zero)
-        if x.dtype.itemsize == 1 and scale.ndim == x.ndim:
+        if x.dtype.itemsize == 1 and scale.ndim == x.ndim and real.dtype == np.float32:
             real = Dequantized(
                 real, Levels(x, scale, zero, axis_of(axis, x.ndim), node["block_size"])
             )

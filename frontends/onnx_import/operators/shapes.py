@@ -13,8 +13,10 @@ from ...capture.shaping import piece
 from ...capture.tracer import Tracer, as_dim, as_size, lift
 from ...numpy_api.arranging import arange, full
 from ...numpy_api.registry import axis_of
-from ..node import Node, count_up, dtype_of, known, operator, sizes_in
+from ..node import Node, count_up, dtype_of, known, operator, sizes_in, weights_of
+from ..quantized import transposed_levels
 from ..sizes import checked_sizes, named
+from ..values import Dequantized
 
 
 @operator("Constant")
@@ -113,7 +115,11 @@ def squeeze(node: Node, x: Any, axes: Any = None) -> Any:
 
 @operator("Transpose")
 def transpose(node: Node, x: Any) -> Any:
-    return np.transpose(x, node.get("perm"))
+    result = np.transpose(x, node.get("perm"))
+    if not isinstance(x, Dequantized) or weights_of(x.source.levels) is None:
+        return result
+    axes = [axis % x.ndim for axis in node.get("perm", range(x.ndim)[::-1])]
+    return Dequantized(result, transposed_levels(x.source, axes))
 
 
 @operator("Expand")

@@ -120,7 +120,7 @@ def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
     vector_width = math.gcd(panel, target.vector_bytes // max(dtype.itemsize, 4))
     count = panel // vector_width
-    most = 3 if count == 3 else target.tile[1]
+    most = count if count <= target.tile[1] + 1 else target.tile[1]
     return Strip(dtype, max(n for n in range(1, most + 1) if count % n == 0), vector_width)
 
 

@@ -135,7 +135,7 @@ def _even_width(columns: int, panel: int, most: int) -> int:
 
 def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
     """Each block of columns copies its rows anew, so the blocks are wide."""
-    panel = panel_width(columns)
+    panel = 64 if columns % 64 == 0 and columns % 48 else panel_width(columns)
     panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
     if not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512:
         panels = min(panels, max(columns // 4, 256) // panel)

@@ -1,5 +1,8 @@
 """Weights that stay in their stored form, against onnxruntime and against plain NumPy."""
 
+import math
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -184,3 +187,30 @@ def test_the_tiles_of_other_cpus(kind, monkeypatch, tmp_path, cpu, make_device):
         model, x = n_bits(96, 16, bits, 32, "packed", accuracy), normal(11, 96)
         got, expected = (tl.compile(model, device=each)(x) for each in (cpu, reference))
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "attributes"),
+    [
+        (ml_dtypes.int4, (300, 2), "axis=1, block_size=32"),
+        (ml_dtypes.uint4, (10, 64), "axis=0, block_size=32"),
+        (np.int8, (300,), "axis=0"),
+        (np.uint8, (64,), "axis=1"),
+    ],
+)
+def test_a_dequantised_table_is_looked_up_narrow(dtype, scales, attributes, cpu):
+    random, limits = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
+    levels, zeros = (random.integers(limits.min, limits.max + 1, n) for n in ((300, 64), scales))
+    is_tied = scales[0] == 300
+    ending = "t = Transpose(w) y = MatMul(rows, t)" if is_tied else "y = Identity(rows)"
+    model = parse(
+        f"""g (int64[a, b] ids) => (y) {{
+            w = DequantizeLinear<{attributes}>(q, s, z) rows = Gather(w, ids) {ending} }}""",
+        q=levels.astype(dtype),
+        s=normal(*scales),
+        z=zeros.astype(dtype),
+    )
+    assert_matches(model, {"ids": np.array([[0, 299, -1], [-33, 31, 32]])}, device=cpu)
+    weights = re.findall(r"weight @\w+ : (\w+)\[(.*)\]", tl.compile(model, device=cpu).ir("flow"))
+    sizes = [int(kind[1:]) * math.prod(map(int, shape.split(","))) for kind, shape in weights]
+    assert max(sizes) == limits.bits * levels.size

@@ -11,15 +11,17 @@ from .....scheduler.ir.encodings import BITS, BLOCKS, fields_of
 from .....scheduler.ir.program import Array
 from ....capture.tracer import lift
 from ....numpy_api.registry import axis_of
-from ...blocks import BlockWeight, can_multiply, weights_of
+from ...blocks import BlockWeight, can_multiply
 from ...contrib import WINDOW, contrib
-from ...node import OPERATORS, Node, NoLowering, padded, widened
+from ...node import OPERATORS, Node, NoLowering, padded, weights_of
 from ...quantized import (
     blockwise,
     dequantized,
     dynamic_levels,
     quantized,
     real_product,
+    scaled,
+    take_levels,
     unpacked,
 )
 from ...values import Levels, Rounded
@@ -109,7 +111,7 @@ def gather_block_quantized(
     block, size = node["block_size"] or table.shape[across], table.shape[along]
     inside = (indices >= -size) & (indices < size)
     indices = np.where(inside, np.where(indices < 0, indices + size, indices), 0)
-    levels = np.take(table, indices, along)
+    levels = take_levels(table, indices, along)
     places = indices // block if along == across else indices
     scales, zeros = (
         None if each is None else np.take(each, places, along, mode="clip")
@@ -122,15 +124,11 @@ def gather_block_quantized(
         else:
             zeros = unpacked(zeros, bits)[..., : scales.shape[-1]]
 
-    def real(levels: Any, scales: Any, zeros: Any) -> Any:
-        wide = levels.astype(np.float32)
-        return (wide if zeros is None else wide - zeros.astype(np.float32)) * widened(scales)
-
     if along == across:
-        rows = real(levels, scales, zeros)
+        rows = scaled(levels, scales, zeros)
     else:
         axis = across if across < along else across + indices.ndim - 1
-        rows = blockwise(real, levels, axis, block, scales, zeros)
+        rows = blockwise(scaled, levels, axis, block, scales, zeros)
     rows = np.where(inside.reshape(*inside.shape, *[1] * (table.ndim - 1 - along)), rows, 0)
     return Rounded(rows) if dtype == np.float16 else rows
 
