@@ -1,14 +1,17 @@
 """The LLVM lowering of each elementwise operation. None uses fast-math, and none can trap."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...scheduler.ir.program import DType
-from . import functions
+from . import doubles, functions
 from .assembly import Register, bits_of
 
 Lowering = Callable[..., Register]
 """From whether the operands are signed integers, and the operands, to the result."""
+Function = Callable[..., Register]
+"""From the operands alone."""
 
 
 def kind_of(dtype: DType) -> str:
@@ -34,19 +37,42 @@ def _libm(name: str, signed: bool, *operands: Register) -> Register:
     return spills[0].load(first.kind, first.vector_width)
 
 
-def _vectorised(name: str) -> Lowering:
-    vector = getattr(functions, name)
-    return lambda signed, x: vector(x) if x.kind == "float" else _libm(name, signed, x)
+def _vectorised(name: str, single: Function, double: Function | None = None) -> Lowering:
+    """Vector code for float32, and perhaps for float64. `name` is the C library's."""
+
+    def lower(signed: bool, *operands: Register) -> Register:
+        vector = single if operands[0].kind == "float" else double
+        return _libm(name, signed, *operands) if vector is None else vector(*operands)
+
+    return lower
 
 
-def _circular(name: str, signed: bool, x: Register) -> Register:
-    if x.kind != "float":
-        return _libm(name, signed, x)
-    result = x.code.variable(functions.sine(x, quarters=int(name == "cos")))
-    far = x.intrinsic("fabs") > functions.MAX_ANGLE
-    with x.code.when(any_true(far)):
-        result.set(far.select(_libm(name, signed, x), result.get()))
+def _except_where(hard: Register, usual: Register, name: str, *operands: Register) -> Register:
+    """The `usual` result, or else the C library's."""
+    result = usual.code.variable(usual)
+    with usual.code.when(any_true(hard)):
+        result.set(hard.select(_libm(name, False, *operands), usual))
     return result.get()
+
+
+def _in_double(function: Function) -> Function:
+    return lambda x: function(x.convert("fpext", "double")).convert("fptrunc", "float")
+
+
+def _circular(name: str, x: Register) -> Register:
+    far = x.intrinsic("fabs") > functions.MAX_ANGLE
+    return _except_where(far, functions.sine(x, quarters=int(name == "cos")), name, x)
+
+
+def _angle(y: Register, x: Register) -> Register:
+    usual = functions.angle(y, x)
+    return _except_where(usual.differs(usual), usual, "atan2", y, x)
+
+
+def _float_power(x: Register, y: Register) -> Register:
+    exponent = doubles.log(x.convert("fpext", "double")) * y.convert("fpext", "double")
+    hard = exponent.differs(exponent) | (x.convert("bitcast", "i32") < 0)
+    return _except_where(hard, doubles.exp(exponent).convert("fptrunc", "float"), "pow", x, y)
 
 
 def any_true(mask: Register) -> Register:
@@ -126,7 +152,7 @@ def _floor_divide(signed: bool, x: Register, y: Register) -> Register:
 
 def _power(signed: bool, x: Register, y: Register) -> Register:
     if x.is_float:
-        return _libm("pow", signed, x, y)
+        return _vectorised("pow", _float_power)(signed, x, y)
     code = x.code
     result, square, left = code.variable(x.like(1)), code.variable(x), code.variable(y)
     with code.loop(0, bits_of(x.kind)):
@@ -147,15 +173,22 @@ def _shift(opcode: str, signed: bool, x: Register, y: Register) -> Register:
 
 
 _LIBM = {
-    **{name: name for name in ("log2", "log10", "exp2", "cbrt", "hypot")},
-    **{name: name for name in ("tan", "sinh", "cosh", "nextafter")},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{name: name for name in ("cbrt", "hypot", "tan", "sinh", "cosh", "nextafter")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh")},
 }
 
 LOWERINGS: dict[str, Lowering] = {
     **{name: partial(_libm, function) for name, function in _LIBM.items()},
-    **{name: _vectorised(name) for name in ("exp", "expm1", "log", "log1p", "erf", "tanh")},
-    **{name: partial(_circular, name) for name in ("sin", "cos")},
+    "exp": _vectorised("exp", functions.exp, doubles.exp),
+    "log": _vectorised("log", functions.log, doubles.log),
+    "tanh": _vectorised("tanh", functions.tanh, doubles.tanh),
+    **{name: _vectorised(name, getattr(functions, name)) for name in ("expm1", "log1p", "erf")},
+    **{name: _vectorised(name, partial(_circular, name)) for name in ("sin", "cos")},
+    "exp2": _vectorised("exp2", _in_double(lambda x: doubles.exp(x * math.log(2)))),
+    "log2": _vectorised("log2", _in_double(lambda x: doubles.log(x) * math.log2(math.e))),
+    "log10": _vectorised("log10", _in_double(lambda x: doubles.log(x) * math.log10(math.e))),
+    "arctan": _vectorised("atan", lambda x: functions.angle(x, x.like(1))),
+    "arctan2": _vectorised("atan2", _angle),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")},
     "clone": lambda signed, x: x,
     "add": lambda signed, x, y: x + y,

@@ -23,6 +23,11 @@ _ERFC = (
 _SIN = (-0.16666654, 0.0083321, -0.00019506925)
 _COS = (-0.5, 0.041666616, -0.0013886566, 2.437272e-05)
 """(sin(r) - r) / r**3 and (cos(r) - 1) / r**2 as polynomials in r**2, for |r| up to pi / 4."""
+_ATAN = (
+    *(-0.33333153, 0.19993773, -0.14211053, 0.106659934),
+    *(-0.075521894, 0.043211564, -0.016367743, 0.002920646),
+)
+"""(atan(r) - r) / r**3 as a polynomial in r**2, for |r| up to 1."""
 
 MAX_ANGLE = 2.0**20
 """Beyond this, taking multiples of pi / 2 away needs more digits than a float64 has."""
@@ -34,7 +39,7 @@ _QUARTER_HIGH = round(math.pi * 2**29) / 2**30
 _QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)
 
 
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.intrinsic("fmuladd", x, coefficient)
@@ -57,10 +62,10 @@ def _reduced(x: Register) -> tuple[Register, Register]:
 def _exp_parts(x: Register) -> tuple[Register, Register]:
     """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
     rest, exponent = _reduced(x)
-    return (rest * rest).intrinsic("fmuladd", _polynomial(rest, _EXP), rest), exponent
+    return (rest * rest).intrinsic("fmuladd", polynomial(rest, _EXP), rest), exponent
 
 
-def _at_most(x: Register, limit: float) -> Register:
+def at_most(x: Register, limit: float) -> Register:
     """NaN stays NaN."""
     return (x > limit).select(limit, x)
 
@@ -68,7 +73,7 @@ def _at_most(x: Register, limit: float) -> Register:
 def exp(x: Register) -> Register:
     # Results that are 0 anyway are computed from 0, because underflowing is slow on some CPUs.
     vanishes = x < -104.0
-    small, exponent = _exp_parts(vanishes.select(0.0, _at_most(x, 89.0)))
+    small, exponent = _exp_parts(vanishes.select(0.0, at_most(x, 89.0)))
     # Two factors, because the largest and the subnormal results need exponents that one lacks.
     half = exponent >> 1
     result = (small + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
@@ -84,14 +89,14 @@ def exp_of_negative(x: Register) -> Register:
 
 def one_plus_exp(x: Register) -> Register:
     """For a sigmoid. It is shorter than `exp`, because the smallest powers make no difference."""
-    rest, exponent = _reduced(_at_most((x < -20.0).select(-20.0, x), 89.0))
+    rest, exponent = _reduced(at_most((x < -20.0).select(-20.0, x), 89.0))
     # The largest results need 2**128, which no float32 is.
-    twice = _polynomial(rest, [2 * each for each in (1, 1, *_EXP)])
+    twice = polynomial(rest, [2 * each for each in (1, 1, *_EXP)])
     return twice.intrinsic("fmuladd", _power_of_two(exponent - 1), 1.0)
 
 
 def expm1(x: Register) -> Register:
-    small, exponent = _exp_parts(_at_most((x < -20.0).select(-20.0, x), 89.0))
+    small, exponent = _exp_parts(at_most((x < -20.0).select(-20.0, x), 89.0))
     # The largest results need 2**128, which no float32 is.
     large = exponent > 64
     scale = _power_of_two(large.select(exponent - 1, exponent))
@@ -105,7 +110,7 @@ def log(x: Register) -> Register:
     exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2).
     rest = (bits - (exponent << 23)).convert("bitcast", "float") - 1.0
     whole = subnormal.select(exponent - 23, exponent).convert("sitofp", "float")
-    small = (rest * rest).intrinsic("fmuladd", _polynomial(rest, _LOG), whole * _LN2_LOW) + rest
+    small = (rest * rest).intrinsic("fmuladd", polynomial(rest, _LOG), whole * _LN2_LOW) + rest
     result = whole.intrinsic("fmuladd", _LN2_HIGH, small)
     special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
@@ -121,14 +126,14 @@ def log1p(x: Register) -> Register:
 
 
 def erf(x: Register) -> Register:
-    size = _at_most(x.intrinsic("fabs"), 3.93)
-    small, exponent = _exp_parts(size * _polynomial(size, _ERFC))
+    size = at_most(x.intrinsic("fabs"), 3.93)
+    small, exponent = _exp_parts(size * polynomial(size, _ERFC))
     scale = _power_of_two(exponent)
     return scale.intrinsic("fmuladd", small, scale - 1.0).intrinsic("copysign", x)
 
 
 def tanh(x: Register) -> Register:
-    small, exponent = _exp_parts(_at_most(x.intrinsic("fabs"), 10.0) * -2.0)
+    small, exponent = _exp_parts(at_most(x.intrinsic("fabs"), 10.0) * -2.0)
     scale = _power_of_two(exponent)
     power = scale.intrinsic("fmuladd", small, scale)
     far = power < 0.25
@@ -148,7 +153,19 @@ def sine(x: Register, quarters: int) -> Register:
     )
     rest = wide.convert("fptrunc", "float")
     square = rest * rest
-    odd = (square * rest).intrinsic("fmuladd", _polynomial(square, _SIN), rest)
-    even = square.intrinsic("fmuladd", _polynomial(square, _COS), 1.0)
+    odd = (square * rest).intrinsic("fmuladd", polynomial(square, _SIN), rest)
+    even = square.intrinsic("fmuladd", polynomial(square, _COS), 1.0)
     result = (quadrant & 1).equals(0).select(odd.intrinsic("copysign", rest), even)
     return (quadrant & 2).equals(0).select(result, -result)
+
+
+def angle(y: Register, x: Register) -> Register:
+    """arctan2, but NaN if both are 0 or both are infinite."""
+    up, along = y.intrinsic("fabs"), x.intrinsic("fabs")
+    steep = up > along
+    ratio = steep.select(along, up) / steep.select(up, along)
+    square = ratio * ratio
+    result = (square * ratio).intrinsic("fmuladd", polynomial(square, _ATAN), ratio)
+    result = steep.select(-result + math.pi / 2, result)
+    result = (x.convert("bitcast", "i32") < 0).select(-result + math.pi, result)
+    return result.intrinsic("copysign", y)

@@ -70,6 +70,10 @@ def test_the_reference_with_a_weight_that_is_an_input(make_device, name):
     ("operator", "attributes"),
     [
         ("MaxPool", {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}),
+        (
+            "MaxPool",
+            {"kernel_shape": [5, 7], "strides": [1, 2], "dilations": [2, 1], "pads": [3] * 4},
+        ),
         ("AveragePool", {"kernel_shape": [2, 9], "strides": [2, 3], "ceil_mode": 1}),
     ],
 )

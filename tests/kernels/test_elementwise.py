@@ -84,6 +84,11 @@ def test_casts_between_all_dtypes(device):
         (np.sin, np.sin, -3000, 3000),
         (np.cos, np.cos, -3e6, 3e6),
         (np.tanh, np.tanh, -12, 12),
+        (np.exp2, np.exp2, -149, 127.9),
+        (np.log10, np.log10, 1e-44, 50),
+        (np.arctan, np.arctan, -30, 30),
+        (lambda x: np.arctan2(2, x), lambda x: np.arctan2(2, x), -30, 30),
+        (lambda x: x**x, lambda x: x**x, 0, 26),
         (scipy.special.erf, np.vectorize(math.erf), -6, 6),
     ],
 )
@@ -100,3 +105,21 @@ def test_the_tails_that_gelu_cancels_against_are_rounded_almost_correctly(ufunc,
     x = np.linspace(-10, -2.5, 100_001, dtype=np.float32)
     result = tl.compile(lambda x: ufunc(x), x, device=cpu)(x)
     assert np.max(np.abs(result - ufunc(x.astype(np.float64)))) < 0.75 * 2.0**-24
+
+
+@pytest.mark.parametrize(
+    ("ufunc", "low", "high"), [(np.exp, -745, 709.7), (np.log, 5e-324, 50), (np.tanh, -21, 21)]
+)
+def test_float64_functions_are_within_a_few_units_in_the_last_place(ufunc, low, high, cpu):
+    x = np.concatenate([np.linspace(low, high, 200_001), np.geomspace(1e-310, 2, 9000)])
+    result, expected = tl.compile(lambda x: ufunc(x), x, device=cpu)(x), ufunc(x)
+    assert np.max(np.abs(result - expected) / np.spacing(np.abs(expected))) <= 4
+
+
+def test_whole_powers_and_their_logarithms_are_exact(cpu):
+    def powers(n):
+        return 10**n, np.log10(10**n), np.exp2(n), np.log2(np.exp2(n)), (n * n) ** 0.5
+
+    n = np.arange(11, dtype=np.float32)
+    expected = [10.0 ** np.arange(11), n, 2.0 ** np.arange(11), n, n]
+    np.testing.assert_array_equal(tl.compile(powers, n, device=cpu)(n), expected)

@@ -5,6 +5,7 @@ each phase of it. Each tap then is one offset into those. So the windows are a f
 positions, whatever the image's width, in which those over the padding are thrown away.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ _OVERRUN = 64 * MAX_VECTORS
 _OFFSETS = ROWS
 _PITCH = 8 * MAX_POSITIONS + _OVERRUN + 64
 _PLANES = SUMS + 8 * _PITCH
-assert _OFFSETS + 8 * MAX_TERMS <= SQUARE and _PLANES + STAGED_BYTES + _OVERRUN <= SCRATCH_BYTES
+assert _OFFSETS + 8 * MAX_TERMS <= SQUARE and _PLANES + STAGED_BYTES + 2 * _OVERRUN <= SCRATCH_BYTES
 
 
 class _Patch(NamedTuple):
@@ -40,6 +41,17 @@ class _Patch(NamedTuple):
     columns: Range
     pitch: Register
     area: Register
+
+
+class _Tile(NamedTuple):
+    """So many `vectors` of results, `offset` bytes into a run that is written from `sums` on."""
+
+    terms: int
+    start_of: Callable[[Register], Register]
+    """The address at which a term's run starts."""
+    offset: Register
+    vectors: int
+    sums: Register
 
 
 class Planar(Kernel):
@@ -56,7 +68,7 @@ class Planar(Kernel):
         return block
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
-        down, along, groups, _, features, size = self._planes
+        down, along, groups, _, features, size, _ = self._planes
         batch = self.op.result.shape[0]
         pairs, lines, columns, some = self.blocks(
             elements, unit, batch * groups, down.windows, along.windows, features
@@ -68,6 +80,8 @@ class Planar(Kernel):
         with elements.loop(*pairs, batch * groups) as pair:
             image, group = delinearize(pair, (batch, groups))
             self._copy_in(elements, patch, image, group)
+            if self._planes.is_separable:
+                self._pool_lines(elements, patch)
             self._write_features(elements, patch, image, group, some)
 
     def _index(self, image: Dim, line: Dim, *others: Dim) -> Index:
@@ -89,7 +103,7 @@ class Planar(Kernel):
         return self.scratch + _PLANES + number * patch.area
 
     def _list_offsets(self, elements: Elements, patch: _Patch) -> None:
-        down, along, _, depth, _, size = planes = self._planes
+        down, along, _, depth, _, size, _ = planes = self._planes
         with elements.loop(0, planes.terms, planes.terms) as term:
             taps = delinearize(term, (down.length, along.length, depth))
             y, x, channel = map(elements.number, taps)
@@ -97,6 +111,21 @@ class Planar(Kernel):
             plane = self._plane(patch, channel, y % down.step, x % along.step)
             offset = y // down.step * patch.pitch + x // along.step * size
             (self.scratch + _OFFSETS)[elements.number(term)] = plane + offset
+
+    def _pooled(self, patch: _Patch) -> Register:
+        """The address of the plane that `_pool_lines` makes."""
+        return self.scratch + _PLANES + _OVERRUN + patch.area * self._planes.copies
+
+    def _pool_lines(self, elements: Elements, patch: _Patch) -> None:
+        """Combine the taps of a window's first line, for every line of the planes."""
+        along, step = self._planes.along, MAX_VECTORS * self.target.vector_bytes
+        used = patch.area - halo(along) * self._planes.itemsize
+        with self.code.loop(0, used, step) as offset, elements.nested():
+            tile = _Tile(along.length, self._listed, offset, MAX_VECTORS, self._pooled(patch))
+            self._write_tile(elements, tile, [0])
+
+    def _listed(self, term: Register) -> Register:
+        return (self.scratch + _OFFSETS)[term]
 
     def _inside(self, elements: Elements, axis: Window, windows: Range, phase: Dim) -> Range:
         """Of the windows whose first taps a plane holds, those for which it is not padding."""
@@ -107,7 +136,7 @@ class Planar(Kernel):
         return windows[0].max(elements.number(first)), stop.min(elements.number(last))
 
     def _copy_in(self, elements: Elements, patch: _Patch, image: Dim, group: Dim) -> None:
-        down, along, _, depth, _, size = self._planes
+        down, along, _, depth, _, size, _ = self._planes
         source, unknown = self.op.operands[0], Extent(1, None, 1)
         elements.streams = True
         with (
@@ -133,11 +162,15 @@ class Planar(Kernel):
     def _write_features(
         self, elements: Elements, patch: _Patch, image: Dim, group: Dim, some: Range
     ) -> None:
-        code, (down, along, _, _, features, size) = self.code, self._planes
+        code, (down, along, _, _, features, size, _) = self.code, self._planes
         rows, vectors = self.target.tile
         height = -(-self.plan.block[3] // -(-self.plan.block[3] // rows))
         vectors = min(rows * vectors // height, MAX_VECTORS)
         used = (patch.lines[1] - patch.lines[0]) * patch.pitch - halo(along) * size
+
+        def pooled_line(tap: Register) -> Register:
+            return self._pooled(patch) + tap * down.dilation * patch.pitch
+
         with code.loop(*some, height) as wanted, elements.nested():
             first = wanted.min(features - height)  # The last tile overlaps the one before it.
             feature = group * features + elements.bind(first, features)
@@ -145,7 +178,10 @@ class Planar(Kernel):
                 code.loop(0, used, vectors * self.target.vector_bytes) as offset,
                 elements.nested(),
             ):
-                self._write_tile(elements, offset, [feature + n for n in range(height)], vectors)
+                tile = _Tile(self._planes.terms, self._listed, offset, vectors, self.scratch + SUMS)
+                if self._planes.is_separable:
+                    tile = tile._replace(terms=down.length, start_of=pooled_line)
+                self._write_tile(elements, tile, [feature + n for n in range(height)])
             with (
                 elements.loop(wanted, (wanted + height).min(some[1]), features) as own,
                 elements.loop(*patch.lines, down.windows) as line,
@@ -155,15 +191,17 @@ class Planar(Kernel):
                 row = self._index(image, line, group * features + own)
                 self.write_epilogue(elements, row, *patch.columns, sums, axis=-2)
 
-    def _write_tile(
-        self, elements: Elements, offset: Register, features: list[Dim], vectors: int
-    ) -> None:
-        code, dtype, terms = self.code, self.op.result.dtype, self._planes.terms
+    def _write_tile(self, elements: Elements, tile: _Tile, features: list[Dim]) -> None:
+        code, dtype, (terms, start_of, offset, vectors, sums) = (
+            self.code,
+            self.op.result.dtype,
+            tile,
+        )
         combine, width = self.op.attrs.get("combine", "add"), self._vector_width
         places = [offset + n * self.target.vector_bytes for n in range(vectors)]
         totals = [[Total(code, combine, dtype, width) for _ in places] for _ in features]
         with elements.loop(0, terms, terms) as term:
-            start = (self.scratch + _OFFSETS)[elements.number(term)] + offset
+            start = start_of(elements.number(term)) + offset
             values = [
                 (start + n * self.target.vector_bytes).load(kind_of(dtype), width)
                 for n in range(vectors)
@@ -177,4 +215,4 @@ class Planar(Kernel):
                     total.add(value) if factor is None else total.add_product(value, factor)
         for number, row in enumerate(totals):
             for place, total in zip(places, row, strict=True):
-                (self.scratch + SUMS + number * _PITCH + place).store(total.get())
+                (sums + number * _PITCH + place).store(total.get())

@@ -48,13 +48,14 @@ class Planes(NamedTuple):
     depth: int
     features: int
     itemsize: int
+    is_pool: bool = False
 
     @classmethod
     def of(cls, op: Op) -> "Planes":
         down, along = (Window(1, 1, 1, 1, 1, 0), *windows_of(op))[-2:]
         size = op.result.dtype.itemsize
         if op.name == "pool":
-            return cls(down, along, op.result.shape[-1], 1, 1, size)
+            return cls(down, along, op.result.shape[-1], 1, 1, size, is_pool=True)
         depth, features = (dims.evaluate(each, {}) for each in op.operands[1].shape[-2:])
         return cls(down, along, op.attrs["groups"], depth, features // op.attrs["groups"], size)
 
@@ -68,9 +69,15 @@ class Planes(NamedTuple):
         return self.depth * phases(self.down) * phases(self.along)
 
     @property
+    def is_separable(self) -> bool:
+        """Whether it is a pool that is best done along the lines, and then down the columns."""
+        down, along = self.down.length, self.along.length
+        return self.is_pool and self.down.step == 1 and down * along > 2 * (down + along)
+
+    @property
     def area(self) -> int:
         """The most elements in a plane."""
-        return STAGED_BYTES // (self.copies * self.itemsize)
+        return STAGED_BYTES // ((self.copies + self.is_separable) * self.itemsize)
 
     @property
     def widest(self) -> int:
@@ -111,9 +118,10 @@ def _suits(op: Op, turned_back: bool) -> bool:
 def plan_planar(body: Block, op: Op) -> Plan:
     """A block is some groups of some images, some lines and columns, and some of the features."""
     planes = Planes.of(op)
-    down, along, groups, _, features, _ = planes
+    down, along, groups, _, features = planes[:5]
     taken = -(-features // -(-features // MAX_FEATURES))
-    each = taken * ((2 if taken > 1 else 4) * planes.terms + cost_of(body)) + 8 * planes.copies
+    terms = down.length + along.length if planes.is_separable else planes.terms
+    each = taken * ((2 if taken > 1 else 4) * terms + cost_of(body)) + 8 * planes.copies
     positions = min(max(2 * WORKGROUP_WORK // each, MIN_POSITIONS), MAX_POSITIONS)
     if halo(down):  # Two workgroups both copy the lines that they share.
         positions = min(max(positions, 2 * halo(down) * MIN_POSITIONS), MAX_POSITIONS)
