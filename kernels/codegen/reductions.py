@@ -30,13 +30,16 @@ class Total:
     def __init__(self, code: Code, combine: str, dtype: DType, vector_width: int) -> None:
         self._combine, self._dtype = combine, dtype
         self.neutral = code.constant(identity(combine, dtype).item(), kind_of(dtype), vector_width)
-        self._total = code.variable(self.neutral)
+        # Products of float32 near 1 round mostly one way, so their errors would add up.
+        is_widened = combine == "multiply" and dtype == np.float32
+        self._kind = "double" if is_widened else self.neutral.kind
+        self._total = code.variable(self.neutral.convert("fpext", self._kind))
         # Apart from the search for a NaN, an extreme is one instruction that waits for little.
         self._apart = dtype.kind == "f" and combine in ("maximum", "minimum")
         self._spoilt = code.variable(self.neutral.like(0))
 
     def add(self, value: Register) -> None:
-        best, value = value.code.match(self._total.get(), value)
+        best, value = value.code.match(self._total.get(), value.convert("fpext", self._kind))
         if self._apart:
             better = value > best if self._combine == "maximum" else value < best
             self._total.set(better.select(value, best))
@@ -52,7 +55,7 @@ class Total:
         )
 
     def get(self) -> Register:
-        result, found = self._total.get(), self._spoilt.get()
+        result, found = self._total.get().convert("fptrunc", self.neutral.kind), self._spoilt.get()
         return found.differs(found).select(found, result) if self._apart else result
 
 

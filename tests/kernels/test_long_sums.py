@@ -27,6 +27,12 @@ def test_the_error_does_not_grow_with_the_length(cpu, name):
         np.testing.assert_allclose(module(x), fn(x.astype("float64")), rtol=1e-5)
 
 
+def test_a_long_product_of_numbers_near_one(cpu):
+    x = 1 + (np.random.default_rng(0).random(COUNT, "float32") - 0.5) / 10_000
+    result = tl.compile(np.prod, tl.Spec("n"), device=cpu)(x)
+    np.testing.assert_allclose(result, x.prod(dtype="float64"), rtol=1e-5)
+
+
 def test_a_row_has_one_sum_whatever_rows_are_beside_it(cpu):
     module = tl.compile(lambda x: x.sum(1), tl.Spec(("b", "n")), device=cpu)
     x = np.random.default_rng(0).standard_normal((9, 50_001), "float32")
