@@ -3,15 +3,19 @@
 import contextlib
 import heapq
 import itertools
-import time
+from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
+from time import monotonic
 
 from ...platform import start_thread
 from ..timeline.steps import Action, after_fork, after_step, schedule, step
 
 MAX_AT_ONCE = 64
 """When thousands expire together, other threads get their steps in between."""
+
+virtual_clocks: list[Callable[[float, "Timer"], bool]] = []
+"""While `explore` runs, what is offered each new timer first, and says whether it took it."""
 
 
 class Timer:
@@ -24,7 +28,16 @@ class Timer:
 
     def __init__(self, seconds: float, action: Action) -> None:
         self.action: Action | None = action
-        _clock.add(time.monotonic() + seconds, self)
+        if not virtual_clocks or not any(take(seconds, self) for take in virtual_clocks):
+            self.start_real(seconds)
+
+    def start_real(self, seconds: float) -> None:
+        _clock.add(monotonic() + seconds, self)
+
+    def expire(self) -> None:
+        if self.action is not None:
+            schedule(self.action)
+            self.clear()
 
     def clear(self) -> None:
         self.action = None
@@ -64,17 +77,14 @@ class _Clock:
 
     def _expire(self, bell: SimpleQueue[None]) -> float | None:
         """Gives the time until the next timer, or None if the thread is to end."""
-        now, heap = time.monotonic(), self._heap
+        now, heap = monotonic(), self._heap
         if self._bell is not bell or not heap:
             self._leave(bell)
             return None
         for _ in range(MAX_AT_ONCE):
             if not heap or heap[0][0] > now:
                 break
-            timer = heapq.heappop(heap)[2]
-            if timer.action is not None:
-                schedule(timer.action)
-                timer.clear()
+            heapq.heappop(heap)[2].expire()
         return heap[0][0] - now if heap else 0.0
 
     def _leave(self, bell: SimpleQueue[None]) -> None:

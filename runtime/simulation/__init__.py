@@ -1,1 +1,1 @@
-"""A deterministic device, for testing concurrent code."""
+"""Tools for testing concurrent code: a deterministic device, and a search over schedules."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from ...errors import InputError
 from ...queues.ledger import DeviceLanes
 from ...queues.timeline.steps import step
-from ..devices import Device
+from ..devices import Device, substitute_default
 from .lanes import SimLanes
 from .simulator import Simulator
+from .watchdog import Watchdog
 
 Cost = float | Mapping[str, float] | Callable[[str], float] | None
 
@@ -33,16 +34,18 @@ class SimDevice(Device):
         max_pending: int = 100_000,
         patience: float = 1.0,
     ) -> None:
-        if not isinstance(failure_rate, int | float) or not 0 <= failure_rate <= 1:
-            raise InputError(f"failure_rate must be from 0 to 1, but got {failure_rate!r}")
+        check_rate("failure_rate", failure_rate)
         self.seed = seed
+        self.made_under = substitute_default.get()
+        """The device of the seed during which this one was made, if any."""
         self._choices = random.Random(seed)
-        self._cost = _cost_function(cost, self._choices)
+        self._cost = _cost_function(cost)
         super().__init__("reference", lanes, memory_limit, max_pending)
-        self.simulator = Simulator(seed, self._choices, self._lanes, failure_rate, patience)
+        self.simulator = Simulator(seed, failure_rate, self._chance())
         self.problems = self.simulator.problems
         """The races and deadlocks that were found. Each also fails the work that it involves."""
         step(self.simulator.attach, self.ledger)
+        self._watch(patience)
 
     @property
     def now(self) -> float:
@@ -53,17 +56,31 @@ class SimDevice(Device):
         return f"<SimDevice, seed {self.seed}, at {self.now:g}>"
 
     def _make_lanes(self, width: int) -> DeviceLanes:
-        self._lanes = lanes = SimLanes(width, self._choices, self._cost)
+        choices = self._choices
+        # A long tail, so that now and then one op outlasts a whole chain of others.
+        cost = self._cost or (lambda name: choices.lognormvariate(0, 1.5))
+        self._lanes = lanes = SimLanes(width, choices, cost)
         return DeviceLanes(width, lanes, lanes, lanes, kernels=None, before_loop=lanes)
 
+    def _chance(self) -> Callable[[float], bool]:
+        """What says whether a fault with a given rate strikes."""
+        choices = self._choices
+        return lambda rate: choices.random() < rate
 
-def _cost_function(cost: Cost, choices: random.Random) -> Callable[[str], float]:
-    if cost is None:
-        # A long tail, so that now and then one op outlasts a whole chain of others.
-        return lambda name: choices.lognormvariate(0, 1.5)
+    def _watch(self, patience: float) -> None:
+        watchdog = Watchdog(self.ledger, self._lanes, self.problems, patience)
+        step(self.ledger.observers.append, watchdog)
+
+
+def check_rate(name: str, rate: float) -> None:
+    if not isinstance(rate, int | float) or not 0 <= rate <= 1:
+        raise InputError(f"{name} must be from 0 to 1, but got {rate!r}")
+
+
+def _cost_function(cost: Cost) -> Callable[[str], float] | None:
     if isinstance(cost, Mapping):
         return lambda name: cost.get(name.partition(" ")[0], 1.0)
-    if callable(cost):
+    if cost is None or callable(cost):
         return cost
     if not isinstance(cost, int | float) or not cost >= 0:
         raise InputError(f"cost is a time from 0 up, a mapping, a function or None, not {cost!r}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -48,12 +49,16 @@ class _Touch:
     words: str
 
 
+class _Performing(threading.local):
+    stack: tuple[Operation, ...] = ()
+
+
 class RaceDetector:
     """Follows the operations that are given to `track`. Use it in a step."""
 
     def __init__(self) -> None:
-        self.performing: Operation | None = None
-        """The operation whose Python code is running, and so may itself submit or signal."""
+        self.performing = _Performing()
+        """The operations whose Python code this thread is in, which may itself submit or signal."""
         self._clock = itertools.count()
         self._bits = itertools.count()
         self._histories: WeakKeyDictionary[Timeline, _History] = WeakKeyDictionary()
@@ -64,7 +69,8 @@ class RaceDetector:
     def _now(self) -> _History:
         """What has happened before the code that is running."""
         history = _History(next(self._clock))
-        actor = self.performing or inside_host_call.get()
+        stack = self.performing.stack
+        actor = stack[-1] if stack else inside_host_call.get()
         if isinstance(actor, Operation) and actor in self._histories:
             history.follow(self._histories[actor])
         return history

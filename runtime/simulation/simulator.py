@@ -1,22 +1,16 @@
-"""What watches a simulated device: it injects failures, and finds races and deadlocks."""
+"""What watches a simulated device: it injects failures, and finds races."""
 
-import contextlib
-import random
-import time
 import weakref
 from collections.abc import Callable
 
-from ...errors import ExecutionError, Overloaded
+from ...errors import ExecutionError
 from ...queues.ledger import CLOSED
-from ...queues.loops.timers import Timer, is_set
 from ...queues.memory.storage import Storage
 from ...queues.operation import Access, DeviceLedger, Observer, Operation
 from ...queues.ops.allocation import Dealloca
 from ...queues.timeline.base import Points
 from ...queues.timeline.counter import signal_observers
-from ...queues.timeline.explain import explain
 from ...queues.timeline.steps import from_finalizer, step
-from .lanes import SimLanes
 from .races import RaceDetector, Wave
 
 
@@ -32,23 +26,18 @@ class Deadlock(ExecutionError):
     """Work is waiting, and nothing is happening that could end the wait."""
 
 
+class Livelock(ExecutionError):
+    """A test keeps going, but has not ended within `max_steps`."""
+
+
 class Simulator(Observer):
-    def __init__(
-        self,
-        seed: int,
-        choices: random.Random,
-        lanes: SimLanes,
-        failure_rate: float,
-        patience: float,
-    ) -> None:
+    def __init__(self, seed: int, failure_rate: float, strikes: Callable[[float], bool]) -> None:
+        """`strikes` says whether a fault with a given rate does so this time."""
         self.problems: list[ExecutionError] = []
         self.failure_rate = failure_rate
-        self._seed, self._choices, self._lanes, self._patience = seed, choices, lanes, patience
+        self._seed, self._strikes = seed, strikes
         self._races = RaceDetector()
         self._freeing: dict[Operation, Storage] = {}
-        self._performing: list[Operation | None] = []
-        self._watchdog: Timer | None = None
-        self._on_deadlock: Callable[[], object] | None = None
 
     def attach(self, ledger: DeviceLedger) -> None:
         """Call in a step."""
@@ -68,17 +57,14 @@ class Simulator(Observer):
             self._races.signalled(points)
 
     def submitted(self, operation: Operation) -> None:
-        self._lanes.activity += 1
         self._races.track(operation)
         if isinstance(operation, Dealloca) and operation.storage is not None:
             self._freeing[operation] = operation.storage
-        self._arm()
 
     def ready(self, operation: Operation) -> None:
         self._races.ready(operation)
 
     def settled(self, operation: Operation) -> None:
-        self._lanes.activity += 1
         if (storage := self._freeing.pop(operation, None)) is not None and operation.value:
             self._check(operation, [("dealloca", [Access(storage, 0, storage.nbytes, True)])])
         self._races.settled(operation)
@@ -94,47 +80,13 @@ class Simulator(Observer):
         return race
 
     def performing(self, operation: Operation, name: str) -> None:
-        self._performing.append(self._races.performing)
-        self._races.performing = operation
+        self._races.performing.stack += (operation,)
         if (error := step(self.roll, name)) is not None:
             raise error
 
     def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
-        self._races.performing = self._performing.pop() if self._performing else None
+        self._races.performing.stack = self._races.performing.stack[:-1]
 
     def roll(self, name: str) -> InjectedFailure | None:
-        fails = self.failure_rate and self._choices.random() < self.failure_rate
+        fails = self.failure_rate and self._strikes(self.failure_rate)
         return InjectedFailure(f"{name} was made to fail by seed {self._seed}") if fails else None
-
-    def watch(self, on_deadlock: Callable[[], object] | None) -> None:
-        """Have `on_deadlock` called if nothing happens, even with no work pending. In a step."""
-        self._on_deadlock = on_deadlock
-        self._arm()
-
-    def _arm(self) -> None:
-        """Look for a deadlock in `patience` seconds."""
-        if not is_set(self._watchdog):
-            simulator, before = weakref.ref(self), (self._lanes.activity, time.process_time())
-
-            def look() -> None:
-                if (alive := simulator()) is not None:
-                    alive.look(*before)
-
-            with contextlib.suppress(Overloaded):  # The next submission tries again.
-                self._watchdog = Timer(self._patience, look)
-
-    def look(self, activity: int, cpu_time: float) -> None:
-        ledger = self._ledger()
-        if ledger is None or ledger.phase is CLOSED or not (ledger.operations or self._on_deadlock):
-            return
-        computing = time.process_time() - cpu_time > self._patience / 10
-        if computing or activity != self._lanes.activity or self._lanes.has_work:
-            self._arm()
-            return
-        text = explain((each, 1) for each in ledger.operations if each in ledger.pending)
-        error = Deadlock(f"nothing has happened for {self._patience} s\n{text}".rstrip())
-        self.problems.append(error)
-        for operation in ledger.operations:
-            operation.fail(error)
-        if self._on_deadlock is not None:
-            self._on_deadlock()

@@ -5,9 +5,8 @@ import contextvars
 import ctypes
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from types import NoneType, coroutine
 from typing import Any
 
@@ -133,29 +132,10 @@ async def _anyio_message_holds() -> bool:
     return False
 
 
-@contextmanager
-def seeded_trio(seed: int) -> Iterator[None]:
-    """Trio shuffles its tasks. This is the switch that its own Hypothesis plugin uses."""
-    scheduler: Any = sys.modules.get("trio._core._run")
-    if not _has_trio_switch(scheduler):
-        yield
-        return
-    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r.seed(seed)
-    try:
-        yield
-    finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before[0]
-        scheduler._r.setstate(before[1])
-
-
-def _has_trio_switch(scheduler: object) -> bool:
-    return hasattr(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING") and hasattr(scheduler, "_r")
-
-
 def self_check() -> list[str]:
-    """What no longer works as this file takes it to, with the packages that are imported."""
+    """What no longer works as this package takes it to, with the packages that are imported."""
+    from . import asyncio_loop, frames
+
     lock = threading.RLock()
     is_owned = ownership_test(lock)
     with lock, ThreadPoolExecutor(1) as other:
@@ -165,9 +145,14 @@ def self_check() -> list[str]:
             "the start of a thread": _starts_without_waiting(),
             "asyncio's futures": other.submit(asyncio.run, _stand_in_future_holds()).result(),
             "anyio's cancellations": other.submit(asyncio.run, _anyio_message_holds()).result(),
+            "asyncio's tasks and threads": other.submit(asyncio.run, asyncio_loop.holds()).result(),
+            "the stacks of tasks and threads": frames.holds(),
         }
-    if "trio" in sys.modules:
-        findings["trio's random generator"] = _has_trio_switch(sys.modules.get("trio._core._run"))
+        if "trio" in sys.modules:
+            from . import trio_run
+
+            run = sys.modules["trio"].run
+            findings["trio's scheduler"] = other.submit(run, trio_run.holds).result()
     return [name for name, holds in findings.items() if not holds]
 
 

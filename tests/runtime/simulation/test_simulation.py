@@ -246,8 +246,9 @@ async def test_it_works_under_pytest_asyncio():
         await explore(with_buffer(two_writes), patience=100)
 
 
-def test_the_example_finds_replays_and_mends_a_missing_fence(capsys):
+def test_the_example_finds_shrinks_replays_and_mends_a_race(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["stress_test.py"])
     runpy.run_path(str(Path(__file__).parents[3] / "examples/stress_test.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    assert "no fence between them" in printed
+    assert "is stale" in printed and "to 1 switch" in printed
     assert "gives the same report" in printed and "all 100 seeds pass" in printed

@@ -1,0 +1,188 @@
+"""Brings every module onto the seed's device, and leaves it usable afterwards.
+
+A module that belongs elsewhere is not touched. For each seed it gets a stand-in, with the state
+that it had when the test first used it.
+"""
+
+import copy
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from weakref import WeakKeyDictionary
+
+from ...kernels.backend import Recording, Submission
+from ...kernels.cpu.backend import CpuBackend
+from ...kernels.host import HostBackend
+from ...queues.ledger import CLOSED
+from ...queues.memory.allocator import Memory
+from ...queues.memory.storage import Storage
+from ...queues.operation import DeviceLedger, Operation
+from ...queues.ops.execution import Execute, Executor
+from ...queues.ops.python_executor import Dispatch, PythonExecutor
+from ...queues.timeline.steps import after_step, step
+from ...scheduler.ir.program import Array, Program
+from ..calls.compiled import Compiled, options_for
+from ..calls.loaded import Loaded, stand_ins
+from ..devices import Device, default_device, substitute_default
+from .device import SimDevice
+from .host import Host
+from .scheduled_device import ScheduledDevice
+
+_exploring: list["StandIns"] = []
+_originals: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
+"""For code that is on the device of a seed: the same code on a device that lasts."""
+_successors: WeakKeyDictionary[Loaded, Loaded] = WeakKeyDictionary()
+"""For a module that was made during a seed: what it has become since."""
+
+
+def _find(loaded: Loaded) -> Loaded:
+    if _exploring and (device := _exploring[0].device_for_caller()) is not None:
+        return _exploring[0].find(_successors.get(loaded, loaded), device)
+    if not _has_outlived_its_seed(loaded):
+        return loaded
+    if (successor := _successors.get(loaded)) is None:
+        compiled = loaded.compiled
+        if compiled not in _originals:
+            _originals[compiled] = _compile_for(_lasting_default(), compiled)
+        successor = Loaded(_originals[compiled], loaded.instance.initial)
+        successor = _successors.setdefault(loaded, successor)
+    return successor
+
+
+def _has_outlived_its_seed(loaded: Loaded) -> bool:
+    device = loaded.device
+    return isinstance(device, ScheduledDevice) and device.is_over and not loaded.is_closed
+
+
+def _lasting_default() -> Device:
+    token = substitute_default.set(None)
+    try:
+        return default_device()
+    finally:
+        substitute_default.reset(token)
+
+
+def _compile_for(device: Device, compiled: Compiled) -> Compiled:
+    options = options_for(device, compiled.options)
+    is_same = options == compiled.options and device.backend.lowering is compiled.lowering
+    return Compiled(compiled.source, device, options, compiled.scheduled if is_same else None)
+
+
+class StandIns:
+    """Those of one call of `explore`."""
+
+    def __init__(self, undo: ExitStack, host: Host) -> None:
+        self._host = host
+        self._device: ScheduledDevice | None = None
+        self._states: WeakKeyDictionary[Loaded, Mapping[str, Array]] = WeakKeyDictionary()
+        self._twins: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
+        self._of_this_seed: WeakKeyDictionary[Loaded, Loaded] = WeakKeyDictionary()
+        stand_ins[:] = [_find]
+        _exploring.append(self)
+        undo.callback(_exploring.clear)
+
+    def use(self, device: ScheduledDevice | None) -> None:
+        """A seed begins or ends."""
+        self._device, self._of_this_seed = device, WeakKeyDictionary()
+
+    def device_for_caller(self) -> ScheduledDevice | None:
+        """The seed's, for the test's tasks and for the threads that it has started."""
+        return self._device if self._host.inside() or self._host.is_tests_thread() else None
+
+    def find(self, loaded: Loaded, device: ScheduledDevice) -> Loaded:
+        if loaded.device is device:
+            return loaded
+        if (stand_in := self._of_this_seed.get(loaded)) is not None:
+            return stand_in
+        if loaded.is_closed or self._stays(loaded.device, device):
+            return loaded
+        original, is_orphan = loaded.compiled, _has_outlived_its_seed(loaded)
+        if loaded not in self._states:
+            self._states[loaded] = loaded.instance.initial if is_orphan else loaded.read_state()
+        compiled = copy.copy(original if is_orphan else self._twin_of(original))
+        compiled.device = device
+        if not is_orphan or original in _originals:
+            _originals[compiled] = _originals.get(original, original)
+        return self._of_this_seed.setdefault(loaded, Loaded(compiled, self._states[loaded]))
+
+    def _stays(self, home: Device, device: ScheduledDevice) -> bool:
+        """A closed device refuses work, and a test that makes a simulator means to watch it."""
+        if isinstance(home, ScheduledDevice):
+            return False
+        is_tests_own = isinstance(home, SimDevice) and home.made_under is device
+        return is_tests_own or home.ledger.phase is CLOSED
+
+    def _twin_of(self, compiled: Compiled) -> Compiled:
+        """The same code, in a form that the lanes of any seed's device can run."""
+        if compiled not in self._twins:
+            is_native = isinstance(compiled.device.backend, CpuBackend)
+            device = Device(_NativeKernels) if is_native else Device("reference")
+            self._twins[compiled] = _compile_for(device, compiled)
+        return self._twins[compiled]
+
+
+class _NativeKernels(HostBackend):
+    """Runs each submission with the CPU's kernels, as one piece of Python work. So a module gives
+    the very results under `explore` that it gives outside, and as fast.
+    """
+
+    name = "cpu"
+    lowering = CpuBackend.lowering
+
+    def __init__(self, lanes: int) -> None:
+        self._real = Device("cpu", lanes)
+
+    def record(self, program: Program) -> dict[str, Recording]:
+        recordings = self._real.backend.record(program)
+        return {name: _Recording(each, self._real.ledger) for name, each in recordings.items()}
+
+
+class _Recording:
+    def __init__(self, real: Recording, ledger: DeviceLedger) -> None:
+        self._real, self._ledger = real, ledger
+
+    def prepare(self, sizes: Sequence[int]) -> Submission:
+        return _Submission(self._real.prepare(sizes), self._ledger)
+
+
+class _Submission:
+    is_small = False
+
+    def __init__(self, real: Submission, ledger: DeviceLedger) -> None:
+        self._real, self._ledger = real, ledger
+
+    def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
+        return _Executor(self._real.executor(memories), self._ledger)
+
+
+class _Executor:
+    def __init__(self, real: Executor, ledger: DeviceLedger) -> None:
+        self._real, self._ledger = real, ledger
+        self._piece = PythonExecutor(iter([[Dispatch("dispatch kernels", 1, self._run)]]))
+
+    def _run(self, workgroup: int) -> None:
+        work, over = Execute(self._ledger, None, (), None, lambda: self._real), threading.Event()
+
+        def notify(error: BaseException | None = None) -> None:
+            after_step(over.set)
+
+        step(work.submit)
+        step(lambda: notify() if work.is_settled else work.watch(1, notify))
+        over.wait()
+        work.check()
+
+    @property
+    def progress(self) -> int:
+        return self._real.progress
+
+    def proceed(self, operation: Operation) -> bool:
+        return self._piece.proceed(operation)
+
+    def stop(self) -> bool:
+        return self._piece.stop()
+
+    def is_reading(self) -> bool:
+        return self._piece.is_reading()
+
+    def orphan(self) -> None:
+        self._piece.orphan()
