@@ -283,11 +283,11 @@ def test_the_progress_display_counts_source_items_and_shows_the_stages(capsys):
     assert next(line for line in drawn.split("\n") if "inverse" in line).split()[1:3] == ["7", "2"]
 
 
-async def test_one_seed_gives_one_order_and_uses_no_thread():
+async def test_one_seed_gives_one_order_and_uses_only_the_simulators_threads():
     orders, threads = {}, set()
 
     def note(item):
-        threads.add(threading.get_ident())
+        threads.add(threading.current_thread().name)
         return item
 
     async def run(device):
@@ -302,4 +302,4 @@ async def test_one_seed_gives_one_order_and_uses_no_thread():
 
     await explore(run, seeds=[*range(6)] * 2)
     assert len({str(order) for order in orders.values()}) > 1
-    assert threads == {threading.get_ident()}
+    assert threads == {"timelane-explore"}
