@@ -32,6 +32,7 @@ class _Direction:
     number: int
     recurrence: Any
     bias: Any
+    """What could not be added to the inputs' share of the gates beforehand."""
     activations: Sequence[Callable[[Any], Any]]
 
 
@@ -75,7 +76,10 @@ def _recur(
     def run(number: int, way: int) -> list[Any]:
         input_bias, state_bias = np.split(bias[number], 2)
         own = functions[number * len(defaults) :][: len(defaults)]
-        direction = _Direction(number, recurrence[number].T, state_bias, own)
+        # A GRU may scale the last third of the state's bias by its reset gate.
+        cut = 2 * recurrence.shape[-1] if node.get("linear_before_reset") else weight.shape[1]
+        early_bias = np.concatenate([input_bias[:cut] + state_bias[:cut], input_bias[cut:]])
+        direction = _Direction(number, recurrence[number].T, state_bias[cut:], own)
 
         def step(state: list[Any], row: tuple[Any, Any]) -> tuple[Any, Any]:
             following = cell(direction, row[0], *state)
@@ -85,7 +89,7 @@ def _recur(
             kept = [np.where(live, new, old) for new, old in zip(following, state, strict=True)]
             return kept, np.where(live, following[0], 0)
 
-        gates = x[::way] @ weight[number].T + input_bias
+        gates = x[::way] @ weight[number].T + early_bias
         state = [np.broadcast_to(start[number], zeros.shape[1:]) for start in starts]
         last, outputs = scan(step, state, (gates, count_up(x.shape[0])[::way]))
         if lengths is not None:
@@ -102,7 +106,7 @@ def _recur(
 @operator("RNN")
 def rnn(node: Node, *inputs: Any) -> Any:
     def cell(way: _Direction, gates: Any, hidden: Any) -> list[Any]:
-        return [way.activations[0](gates + hidden @ way.recurrence + way.bias)]
+        return [way.activations[0](gates + hidden @ way.recurrence)]
 
     *common, hidden = padded(inputs, 6)
     return _recur(node, ["Tanh"], cell, common, [hidden])
@@ -114,13 +118,13 @@ def gru(node: Node, *inputs: Any) -> Any:
         gate, squash = way.activations
         cut = 2 * hidden.shape[-1]
         if node["linear_before_reset"]:
-            recall = hidden @ way.recurrence + way.bias
+            recall = hidden @ way.recurrence
             update, reset = np.split(gate(gates[:, :cut] + recall[:, :cut]), 2, -1)
-            recalled = reset * recall[:, cut:]
+            recalled = reset * (recall[:, cut:] + way.bias)
         else:
-            shares = gates[:, :cut] + hidden @ way.recurrence[:, :cut] + way.bias[:cut]
+            shares = gates[:, :cut] + hidden @ way.recurrence[:, :cut]
             update, reset = np.split(gate(shares), 2, -1)
-            recalled = (reset * hidden) @ way.recurrence[:, cut:] + way.bias[cut:]
+            recalled = (reset * hidden) @ way.recurrence[:, cut:]
         return [(1 - update) * squash(gates[:, cut:] + recalled) + update * hidden]
 
     *common, hidden = padded(inputs, 6)
@@ -133,7 +137,7 @@ def lstm(node: Node, *inputs: Any) -> Any:
 
     def cell(way: _Direction, gates: Any, hidden: Any, memory: Any) -> list[Any]:
         gate, squash, emit = way.activations
-        shares = np.split(gates + hidden @ way.recurrence + way.bias, 4, -1)
+        shares = np.split(gates + hidden @ way.recurrence, 4, -1)
 
         def opening(number: int, seen: Any) -> Any:
             if peepholes is None:

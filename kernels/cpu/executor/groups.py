@@ -255,7 +255,10 @@ def _run_workgroup(
     dispatch = group[Group.WAVE][Command.DISPATCHES].word(number * Dispatch.WORDS)
     starts, columns = _starts(group, number), dispatch[Dispatch.COLUMNS]
     height = group[number + Group.HEIGHTS]
-    first = own // columns * height
+    block = code.variable(own)
+    with code.when(columns > 1):  # A division takes as long as all the rest.
+        block.set(own // columns)
+    first, column = block.get() * height, own - block.get() * columns
     stop = (first + height).min(starts[group[Group.COUNT]])
     launches, position = group.word(Group.LAUNCHES), code.variable(first)
     # A launch that has failed is left out, because its caller may have freed its inputs.
@@ -271,7 +274,7 @@ def _run_workgroup(
             with code.when(high > low):
                 end = stop.min(starts[high])
                 with _logged(code, log, dispatch, scratch, launches[low]):
-                    arguments = own % columns, dispatch[Dispatch.ARGUMENTS], scratch
+                    arguments = column, dispatch[Dispatch.ARGUMENTS], scratch
                     # A kernel with a grain of 1 takes a bundle's units one by one.
                     taken = dispatch[Dispatch.GRAIN].equals(1).select(1, end - begin)
                     owner = code.variable(low)
@@ -280,7 +283,8 @@ def _run_workgroup(
                         own_launches = launches.word(owner.get()), starts.word(owner.get())
                         work = *own_launches, unit, unit + taken
                         code.call(dispatch[Dispatch.RUN], "i64", *work, *arguments)
-    reading.update_shared("xchg", 0)
+    # Nothing after this needs to see it, so it takes no fence.
+    code.add(f"store atomic i64 0, {reading.pointer()} release, align 8")
 
 
 def _end_of_healthy(
