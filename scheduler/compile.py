@@ -17,6 +17,7 @@ from .passes.flow.legalize import legalize
 from .passes.flow.offload import offload
 from .passes.flow.outline import outline
 from .passes.flow.preplan import preplan
+from .passes.flow.presize import presize
 from .passes.flow.prune import prune
 from .passes.flow.save_overwritten import save_overwritten
 from .passes.flow.slices import fold_slices
@@ -79,6 +80,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("fold", "flow", fold, optimises=True),
         *lowering.rewrite,
         Pass("prune", "flow", prune, optimises=True),
+        Pass("presize", "flow", presize, optimises=True),
         # From here on, passes and kernels take it that every operation's sizes fit.
         Pass("guard", "flow", guard_sizes),
         Pass("stage", "flow", stage_inputs, optimises=True),

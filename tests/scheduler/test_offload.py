@@ -177,3 +177,30 @@ def test_an_onnx_loop_that_only_counts_stacks_its_rows_on_the_lanes(limit, flag,
     assert not ops_named(scheduled(model), "for", "while")
     calls = ({"x": floats(n, 3), "limit": np.array(k)} for n, k in [(1, 1), (6, 4)])
     assert_matches(model, *calls, device=device)
+
+
+@pytest.mark.parametrize(
+    ("first", "append", "ending"),
+    [
+        ("SequenceEmpty()", "SequenceInsert", "ConcatFromSequence<axis=1, new_axis=1>"),
+        ("Identity(x)", "Concat<axis=1>", "Identity"),
+    ],
+    ids=["a sequence", "a tensor"],
+)
+def test_an_onnx_loop_that_only_appends_runs_on_the_lanes(first, append, ending, device):
+    model = parse(
+        f"""g (float[n, m] x) => (last, all) {{
+            count = Size(x)
+            start = {first}
+            last, grown = Loop(count, , x, start) <body =
+                b (int64 i, bool on, h, earlier) => (bool go, next, longer) {{
+                    go = Identity(on)
+                    next = Tanh(h)
+                    longer = {append}(earlier, next)
+                }}>
+            all = {ending}(grown)
+        }}"""
+    )
+    assert not ops_named(scheduled(model), "for", "while")
+    calls = ({"x": floats(n, 3)} for n in (1, 4))
+    assert_matches(model, *calls, device=device)
