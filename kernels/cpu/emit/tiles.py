@@ -166,8 +166,9 @@ def write_multiply(kind: Strip, target: Target) -> str:
     code = Code()
     height, full = tile_height(kind, target), kind.vectors
     shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
-    shapes += [(height - 1, full, SPARSE), (height, full, SPARSE), (height, full, 0)]
-    for shape in shapes:
+    shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
+    resident = [(rows, full, 0) for rows in (1, 2, height)]
+    for shape in (*shapes, *resident):
         with code.function("tile{}x{}x{}".format(*shape), 10, inline=False) as parameters:
             _Tile(code, kind, target, *shape).write(*parameters)
     with code.function(kind.symbol, len(Multiply._fields)) as parameters:
@@ -176,11 +177,14 @@ def write_multiply(kind: Strip, target: Target) -> str:
         )
         stored, span, end, _ = cache
         needed = (columns + (kind.vector_width - 1)) // kind.vector_width
-        with code.when(end.equals(0) & needed.equals(full) & (count % height).equals(0)):
-            with code.loop(0, count, height) as first:
-                operands = addresses.word(first), skip, runs, strip, depth, sums + first * pitch
-                code.call(f"tile{height}x{full}x0", "i64", *operands, pitch, resume, 0, 0)
-            code.give(0)
+        # Whole tiles of a weight that is in cache, such as the one row of a recurrent step.
+        for rows, _, _ in resident:
+            fits = (count % rows).equals(0) if rows == height else count.equals(rows)
+            with code.when(end.equals(0) & needed.equals(full) & fits):
+                with code.loop(0, count, rows) as first:
+                    operands = addresses.word(first), skip, runs, strip, depth, sums + first * pitch
+                    code.call(f"tile{rows}x{full}x0", "i64", *operands, pitch, resume, 0, 0)
+                code.give(0)
         tiles = ((count + (height - 1)) // height).max(1)
         # Even tiles: 6 + 6 rows are faster than 8 + 4.
         least, extra = count // tiles, count % tiles
@@ -195,7 +199,7 @@ def write_multiply(kind: Strip, target: Target) -> str:
             taken = least + (tile < extra).convert("zext", "i64")
             operands = addresses.word(first), skip, runs, strip, depth, sums + first * pitch
             chosen = (taken * 8 + needed) * 8 + spacing
-            for rows, vectors, every in shapes[:-1]:
+            for rows, vectors, every in shapes:
                 with code.when(chosen.equals((rows * 8 + vectors) * 8 + every)):
                     ahead = following + tile * share, pace
                     name = f"tile{rows}x{vectors}x{every}"
