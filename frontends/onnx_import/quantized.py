@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...scheduler.ir.encodings import packed_fields
-from ...scheduler.ir.ops import POINTWISE, VIEWS
+from ...scheduler.ir.ops import CONTRACTIONS, POINTWISE, VIEWS
 from ...scheduler.ir.program import Value
 from ..capture.tracer import lift
 from ..numpy_api.registry import axis_of
@@ -32,7 +32,9 @@ def centred(x: Any, zero: Any, axis: int = 0) -> Any:
 
 def saturated(levels: Any, zero: Any, dtype: Any) -> Any:
     limits, rounded = np.iinfo(dtype), np.rint(widened(levels))
-    return np.clip(rounded + zero.astype(rounded.dtype), limits.min, limits.max).astype(dtype)
+    if (fixed := known(lift(zero))) is None or fixed.any():
+        rounded = rounded + zero.astype(rounded.dtype)
+    return np.clip(rounded, limits.min, limits.max).astype(dtype)
 
 
 def in_steps(x: Any, scale: Any) -> Any:
@@ -45,8 +47,8 @@ def in_steps(x: Any, scale: Any) -> Any:
     return x * (1 / scale) if is_usual and _comes_from_levels(x.value) else x / scale
 
 
-def _comes_from_levels(value: Value, depth: int = 8) -> bool:
-    op = value.made_by(*POINTWISE, *VIEWS)
+def _comes_from_levels(value: Value, depth: int = 12) -> bool:
+    op = value.made_by(*POINTWISE, *VIEWS, *CONTRACTIONS)
     if op is None or not depth:
         return False
     if op.name == "cast" and op.operands[0].dtype.kind in "iu":

@@ -83,6 +83,10 @@ class Bytewise(Packed):
                 self._take_off(elements, rest, sums - left * 4, left, right)
             self.write_epilogue(elements, row, left, right, sums)
 
+    def epilogue_registers(self) -> int:
+        """Quantising again is a long chain of steps, each of which waits for the one before."""
+        return self.target.vector_bytes // 8
+
     def _zero(self, elements: Elements) -> Register:
         return elements.element(self.op.operands[3], ())
 

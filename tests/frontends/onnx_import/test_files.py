@@ -176,7 +176,7 @@ def test_opsets_out_of_range_are_refused(opset):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.models)])
+@pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.models)])
 def test_mutated_models_load_or_give_an_error(count):
     command = [sys.executable, "-m", "support.onnx_mutants", "cpu", "0", str(count)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

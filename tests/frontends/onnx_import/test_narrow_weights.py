@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,8 @@ from support.oracle import agree
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 
 ROWS = (1, 3, 8, 21)
+slow = partial(pytest.param, marks=pytest.mark.models)
+"""Each further encoding has tiles of its own to compile."""
 
 
 def n_bits(depth, columns, bits, block, zeros=None, accuracy=0, shape="n"):
@@ -40,12 +43,12 @@ def assert_rows_are_independent(module, x):
     ("depth", "columns", "bits", "block", "zeros", "accuracy"),
     [
         (608, 100, 4, 32, None, 0),
-        (70, 32, 4, 16, "float", 0),
-        (128, 16, 2, 64, "packed", 0),
+        slow(70, 32, 4, 16, "float", 0),
+        slow(128, 16, 2, 64, "packed", 0),
         (608, 100, 4, 32, None, 4),
         (4400, 16, 4, 128, "packed", 4),
-        (48, 30, 8, 16, "packed", 4),
-        (64, 9, 2, 32, None, 4),
+        slow(48, 30, 8, 16, "packed", 4),
+        slow(64, 9, 2, 32, None, 4),
     ],
 )
 def test_blocks_of_a_few_bits(depth, columns, bits, block, zeros, accuracy, cpu, make_device):
@@ -72,9 +75,9 @@ def test_rounding_to_bytes_keeps_zeros_and_what_is_not_finite(device):
     ("dtype", "low", "high", "scales", "zeros", "attributes", "bits"),
     [
         (ml_dtypes.int4, -8, 8, (3, 40), False, "axis=0, block_size=32", 4),
-        (ml_dtypes.uint4, 0, 16, (2, 40), True, "axis=0, block_size=48", 4),
+        slow(ml_dtypes.uint4, 0, 16, (2, 40), True, "axis=0, block_size=48", 4),
         (np.int8, -128, 128, (40,), False, "axis=1", 8),
-        (np.uint8, 0, 256, (), True, "axis=1", 8),
+        slow(np.uint8, 0, 256, (), True, "axis=1", 8),
     ],
 )
 @pytest.mark.parametrize("transposed", [False, True])
@@ -175,10 +178,8 @@ def test_a_convolution_between_qdq_pairs_multiplies_bytes(side, dtype, cpu):
     assert "byte_product" in tl.compile(model, device=cpu).ir("flow")
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [n if n == "emulated VNNI" else pytest.param(n, marks=pytest.mark.models) for n in HIDDEN],
-)
+@pytest.mark.models
+@pytest.mark.parametrize("kind", HIDDEN)
 def test_the_tiles_of_other_cpus(kind, monkeypatch, tmp_path, cpu, make_device):
     imitate(kind, monkeypatch, tmp_path)
     reference = make_device("reference")
@@ -192,7 +193,7 @@ def test_the_tiles_of_other_cpus(kind, monkeypatch, tmp_path, cpu, make_device):
 @pytest.mark.parametrize(
     ("dtype", "scales", "attributes"),
     [
-        (ml_dtypes.int4, (300, 2), "axis=1, block_size=32"),
+        slow(ml_dtypes.int4, (300, 2), "axis=1, block_size=32"),
         (ml_dtypes.uint4, (10, 64), "axis=0, block_size=32"),
         (np.int8, (300,), "axis=0"),
         (np.uint8, (64,), "axis=1"),

@@ -37,19 +37,16 @@ def assert_documented(cases, found):
         assert text == with_table(text, table(cases, found)), "run `python -m support.node_cases`"
 
 
-def test_a_sample_on_native_kernels_and_all_on_numpy(make_device):
+def test_samples_on_native_kernels_and_on_numpy(make_device):
     """One test, because collecting the cases takes seconds in each process that does it."""
-    cases = eligible_cases()
-    sample = random.Random(0).sample(cases, 120)
-    assert_enough_pass(outcomes(sample, make_device("cpu")))
-    found = outcomes(cases, make_device("reference"))
-    assert_enough_pass(found)
-    assert_documented(cases, found)
+    for kind, count in (("cpu", 50), ("reference", 600)):
+        sample = random.Random(0).sample(eligible_cases(), count)
+        assert_enough_pass(outcomes(sample, make_device(kind)))
 
 
 @pytest.mark.models
-def test_all_on_native_kernels(cpu):
+def test_all(device):
     cases = eligible_cases()
-    found = outcomes(cases, cpu)
+    found = outcomes(cases, device)
     assert_enough_pass(found)
     assert_documented(cases, found)

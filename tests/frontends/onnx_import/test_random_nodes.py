@@ -19,9 +19,11 @@ def assert_most_agree(cases, device):
     assert outcomes["agrees"] > 0.8 * outcomes.total()
 
 
-def test_the_standard_operators(make_device):
+@pytest.mark.parametrize("share", [0.4, pytest.param(1, marks=pytest.mark.models)])
+def test_the_standard_operators(share, make_device):
     cases = [(subject, 0) for subject in subjects() if not subject[0]]
-    assert_most_agree(cases, make_device("reference"))
+    sample = random.Random(0).sample(cases, int(share * len(cases)))
+    assert_most_agree(sample, make_device("reference"))
 
 
 def test_the_other_domains(make_device):
