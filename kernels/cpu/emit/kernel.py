@@ -119,13 +119,19 @@ class Kernel:
         guard = (elements.pin(),) if columns == 1 else ()
         extent = Extent.of(columns, self.epilogue_block())
         elements.streams = dims.nonnegative(self.epilogue_block() - columns)
-        for column in elements.covering_loop(left, right, columns, extent, registers=2):
+        for column in elements.covering_loop(
+            left, right, columns, extent, self.epilogue_registers()
+        ):
             own = (*row[:before], column, *row[before:])
             positions = (at for at, _ in long_axes(own, result.shape))
             index = tuple(0 if size == 1 else next(positions) for size in space.shape)
             value = elements.element(space, index, guard)
             elements.write(self.store, tuple(index[each] for each in order), value)
         elements.streams = False
+
+    def epilogue_registers(self) -> int:
+        """How many vectors go through the epilogue side by side."""
+        return 2
 
     def epilogue_block(self) -> Dim:
         """How many columns `write_epilogue` gets, except at the end of a row."""
