@@ -49,7 +49,7 @@ class Checkpoint:
         self._is_refused = False
         self._unwritten: deque[Stretch] = deque()
         self._appended = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._file = self._write_anew()
 
     def _refusal(self, reason: str) -> InputError:
@@ -97,6 +97,7 @@ class Checkpoint:
                 )
             self._sum = 0
             self._unchecked.popleft()
+            self.flush()
         return True
 
     def check_length(self, length: int) -> None:

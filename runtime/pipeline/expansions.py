@@ -34,7 +34,6 @@ class Expander(Runner):
         self._free_lanes = [run.lanes(1, "stage") for _ in range(width)]
         """One for each worker that has no item."""
         self._expansions: list[_Expansion] = []
-        self._pulling = 0
 
     def pump(self) -> None:
         if self._run.stopped:
@@ -48,10 +47,11 @@ class Expander(Runner):
 
     def update_meter(self) -> None:
         workers = self._meter.workers
-        has_parked = self._pulling + len(self._free_lanes) < workers
-        is_blocked = has_parked or (self._window.is_held_up and self._has_seen_all())
-        self._meter.note(self._pulling / workers, is_blocked and self._pulling < workers)
-        self._output.note_feeder(is_blocked and not self._pulling)
+        paused = sum(not each.reader.is_pulling for each in self._expansions if each.reader)
+        busy = workers - len(self._free_lanes) - paused
+        is_blocked = paused > 0 or (self._window.is_held_up and self._has_seen_all())
+        self._meter.note(busy / workers, is_blocked and busy < workers)
+        self._output.note_feeder(is_blocked and not busy)
 
     def _take_items(self) -> None:
         ready = self._line.ready
@@ -79,17 +79,16 @@ class Expander(Runner):
                 return
 
     def _pull_values(self) -> None:
-        output, ahead = self._output, 0
-        if output.cutoff is math.inf:
-            for expansion in self._expansions:
-                ahead += len(expansion.values)
-            for place, expansion in enumerate(self._expansions):
-                reader = expansion.reader
-                if reader is not None and not reader.is_pulling:
-                    is_early = place and self._run.ordered
-                    if ahead < output.size if is_early else output.has_room():
-                        self._pulling += 1
-                        reader.pull()
+        output = self._output
+        for place, expansion in enumerate(self._expansions):
+            if (reader := expansion.reader) is not None and not reader.is_pulling:
+                is_ahead = place > 0 and self._run.ordered
+                if self._may_read_ahead() if is_ahead else output.has_room():
+                    reader.pull()
+
+    def _may_read_ahead(self) -> bool:
+        waiting = sum(len(each.values) for each in self._expansions)
+        return waiting < self._output.size and self._output.cutoff is math.inf
 
     def _read(self, expansion: _Expansion, lanes: Lanes) -> None:
         make: Callable[[], Any] = partial(self._function, expansion.item.value)
@@ -99,7 +98,6 @@ class Expander(Runner):
         )
 
     def has_yielded(self, is_new: bool) -> None:
-        self._pulling -= 1
         self._meter.outputs += is_new
         self.pump()
 
@@ -116,13 +114,11 @@ class Expander(Runner):
             expansion.add(None).fail(error)
             self._window.note_error(expansion.item, error)
         meter.count(expansion.start, 0, error)
-        self._pulling -= 1
         self._free_lanes.append(lanes)
         expansion.lanes = None
         self.pump()
 
     def _read_again(self, expansion: _Expansion, lanes: Lanes) -> None:
-        self._pulling -= 1
         self._read(expansion, lanes)
         self.pump()
 

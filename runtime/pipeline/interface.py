@@ -163,7 +163,7 @@ class Pipeline:
                 checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages])
                 cleanup.callback(checkpoint.close)
             windows: list[Window] = []
-            cleanup.callback(_clear, run, windows)
+            cleanup.callback(step, _clear, run, windows)
             delivery = self._connect(run, windows)
             source = Source(run, windows[0], self._source, self._with_source, budget, checkpoint)
             windows[0].feeder = source
@@ -214,7 +214,10 @@ class Pipeline:
         assert run is not None
         with self._cleanup:
             step(run.stop)
-            yield None if kind in (KeyboardInterrupt, GeneratorExit) else run
+            waits = kind not in (KeyboardInterrupt, GeneratorExit)
+            yield run if waits else None
+            if waits and run.is_idle():
+                join_idle(step(run.close_lanes), GRACE_SECONDS)
 
 
 def _simulated(devices: list[Device]) -> Lanes | None:
@@ -224,15 +227,9 @@ def _simulated(devices: list[Device]) -> Lanes | None:
 
 
 def _clear(run: Run, windows: list[Window]) -> None:
-    """Let go of the items, and of the threads. Those that have no work are gone on return."""
-
-    def clear() -> None:
-        run.stop()
-        for window in windows:
-            for receiver in window.receivers:
-                receiver.clear()
-
-    step(clear)
-    threads = step(run.close_lanes)
-    if run.is_idle():
-        join_idle(threads, GRACE_SECONDS)
+    """Let go of the items and the threads."""
+    run.stop()
+    run.close_lanes()
+    for window in windows:
+        for receiver in window.receivers:
+            receiver.clear()

@@ -37,6 +37,9 @@ EXIT_SECONDS = 0.5
 cloudpickle.register_pickle_by_value(worker)
 _starting = threading.Lock()
 """Starting a process collects those that have ended, so it must not race a `join`."""
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 class RemoteTraceback(Exception):
@@ -149,7 +152,6 @@ class _Worker:
         self._name, self._timeout = stage.name, stage.timeout
         self._expands = stage.kind is Kind.FLAT_MAP
         self._block: SharedMemory | None = None
-        self._is_closed = False
         self._connection, theirs = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._process = get_context("loky").Process(
@@ -218,14 +220,13 @@ class _Worker:
 
     def kill(self) -> None:
         """With all that it has started. Safe from any thread."""
-        if self._is_closed:
+        if not self.is_alive():  # Its number may be another process's by now.
             return
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 self._process.terminate()
             else:
-                if self.is_alive():
-                    os.kill(self._process.pid, signal.SIGKILL)
+                os.kill(self._process.pid, signal.SIGKILL)  # It may have no session yet.
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _wait(self, patience: float) -> int:
@@ -234,7 +235,6 @@ class _Worker:
         self.kill()
         with _starting:
             self._process.join()
-        self._is_closed = True
         return int(self._process.exitcode or 0)
 
     def hang_up(self) -> None:
