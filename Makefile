@@ -7,7 +7,7 @@ RUN := $(UV) run --locked --python $(PYTHON)
 export ORT_DISABLE_TELEMETRY := 1
 TORCH_TESTS := tests/frontends/test_torch.py
 
-.PHONY: demo test lint check-wheel bench bench-published bench-decoding test-models test-ray exports clean
+.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-decoding test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -39,6 +39,10 @@ bench-published: $(UV) exports
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
 
+bench-pipelines: build/exporter/loaders
+	build/exporter/bin/python tests/support/exports.py build/models
+	build/exporter/bin/python benchmarks/pipelines.py $(ARGS)
+
 # Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)
 	$(RUN) --extra ray --compile-bytecode \
@@ -61,6 +65,11 @@ build/exporter/ready:
 build/exporter/tools: build/exporter/ready
 	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
 		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout -e .
+	touch $@
+
+# What a pipeline is timed against, beside PyTorch's DataLoader.
+build/exporter/loaders: build/exporter/ready
+	build/exporter/bin/pip install --quiet spdl onnxruntime -e .
 	touch $@
 
 # Optimum needs an older transformers than onnxruntime-genai does.
