@@ -5,6 +5,8 @@ UV := .tools/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
 # onnxruntime is the peer of tests and benchmarks, and would report each session to its makers.
 export ORT_DISABLE_TELEMETRY := 1
+# Without bytecode, each of the many processes that tests start would compile NumPy again.
+unexport PYTHONDONTWRITEBYTECODE
 TORCH_TESTS := tests/frontends/test_torch.py
 
 .PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-decoding test-models test-ray exports clean

@@ -1,14 +1,15 @@
-"""How long MiniLM takes to load, how long that stalls the event loop, and what stays in memory.
+"""python -m benchmarks.loading [MODEL ...] [--against COMMIT]
 
-    python benchmarks/loading.py [MODEL.onnx]
+How long a new process takes to give its first answer, for the models of the speed table.
 
-Each figure is the median of several fresh processes. A time runs from before the library is
-imported until the model is ready, and memory is what the process has gained by the end of one call.
+A time runs from the start of the process. Warm, it loads a copy of the file from another path, and
+the better of two turns counts. `--against` also times another commit from an empty cache.
 """
 
-import asyncio
+import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,90 +19,92 @@ from pathlib import Path
 
 import numpy as np
 
-MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
-REPEATS = 5
-TICK = 0.001
+from .speed.models import MODELS
 
+ROOT = Path(__file__).parents[1]
+PEER = """
+import onnxruntime
+onnxruntime.InferenceSession(path).run(None, feed)
+stall = 0
+"""
+OURS = """
+import asyncio
+import timelane as tl
 
-def resident() -> dict[str, float]:
-    """Megabytes: all that is resident, and the part that no file backs."""
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return {key: int(fields[key].split()[0]) / 1024 for key in ("VmRSS", "RssAnon")}
-
-
-async def watched(loading):
-    """The result of `loading`, and the longest time for which the loop ran nothing."""
-    task, longest = asyncio.ensure_future(loading), 0.0
-    while not task.done():
+async def main():
+    loading, stall = asyncio.ensure_future(tl.load(path)), 0
+    while not loading.done():
         before = time.perf_counter()
-        await asyncio.sleep(TICK)
-        longest = max(longest, time.perf_counter() - before - TICK)
-    return task.result(), longest
+        await asyncio.wait([loading], timeout=0.01)
+        stall = max(stall, time.perf_counter() - before - 0.01)
+    await loading.result().invoke(feed)
+    return stall
+
+stall = asyncio.run(main())
+"""
+PROCESS = """
+import json, resource, sys, time
+import numpy as np
+path, feed = sys.argv[1], dict(np.load(sys.argv[2]))
+{}
+processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+peaks = (resource.getrusage(each).ru_maxrss for each in processes)
+print(json.dumps(dict(answered=time.time(), stall=stall, peak=max(peaks) * 1024)))
+"""
 
 
-def ones(shape, dtype):
-    return np.ones([size if isinstance(size, int) else 8 for size in shape], dtype)
+def first_answer(work, path, feed, **environment):
+    command = [sys.executable, "-P", "-c", PROCESS.format(work), path, feed]
+    settings = os.environ | {name: str(value) for name, value in environment.items()}
+    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    started = time.time()
+    report = json.loads(subprocess.check_output(command, env=settings).splitlines()[-1])
+    return report | {"seconds": report["answered"] - started}
 
 
-async def measure(runtime: str, path: str) -> dict[str, float]:
-    before, start = resident(), time.perf_counter()
-    if runtime == "timelane":
-        import timelane as tl
-
-        model, stall = await watched(tl.load(path))
-        seconds = time.perf_counter() - start
-        await model.invoke({name: ones(s.shape, s.dtype) for name, s in model.inputs.items()})
-    else:
-        import onnxruntime
-
-        model, stall = await watched(asyncio.to_thread(onnxruntime.InferenceSession, path))
-        seconds = time.perf_counter() - start
-        dtypes = {i.name: i.type[7:-1].replace("float", "float32") for i in model.get_inputs()}
-        model.run(None, {i.name: ones(i.shape, dtypes[i.name]) for i in model.get_inputs()})
-    gained = {key: amount - before[key] for key, amount in resident().items()}
-    return {"seconds": seconds, "stall": stall, **gained}
-
-
-def fresh_process(runtime: str, path: object, cache: object) -> dict[str, float]:
-    command = [sys.executable, __file__, "--measure", runtime, str(path)]
-    environment = {**os.environ, "TIMELANE_CACHE": str(cache)}
-    return json.loads(subprocess.check_output(command, env=environment))
+def measure(model, folder, other):
+    path, feed, cache = Path(model.path()), folder / "feed.npz", folder / "cache"
+    np.savez(feed, **model.feed(np.random.default_rng(0)))
+    cold = first_answer(OURS, path, feed, TIMELANE_CACHE=cache)
+    copy = shutil.copyfile(path, folder / "copy.onnx")
+    turns = [
+        (first_answer(PEER, copy, feed), first_answer(OURS, copy, feed, TIMELANE_CACHE=cache))
+        for _ in range(2)
+    ]
+    peer, warm = (min(each["seconds"] for each in side) for side in zip(*turns, strict=True))
+    row = {"cold s": cold["seconds"], "warm s": warm, "warm / onnxruntime": warm / peer}
+    row["stall ms"] = 1e3 * max(cold["stall"], *(ours["stall"] for _, ours in turns))
+    row["peak / (2 x file + 300 MB)"] = cold["peak"] / (2 * path.stat().st_size + 300e6)
+    if other is not None:
+        before = first_answer(OURS, path, feed, TIMELANE_CACHE=folder / "other", PYTHONPATH=other)
+        row["cold / other commit"] = cold["seconds"] / before["seconds"]
+    return row
 
 
-def main() -> None:
-    from huggingface_hub import hf_hub_download
+def checkout(commit):
+    folder = ROOT / "build" / "commits" / commit
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return folder / "src"
 
-    import timelane as tl
 
-    model = sys.argv[1] if sys.argv[1:] else hf_hub_download(*MINILM)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ["TIMELANE_CACHE"] = str(folder / "warm")
-        tl.compile(model).save(folder / "model.tlm")
-        tl.compile(folder / "model.tlm")
-        cases = {
-            "onnxruntime, in a thread": lambda n: ("onnxruntime", model, ""),
-            "Timelane, cold": lambda n: ("timelane", model, folder / f"cold{n}"),
-            "Timelane, warm": lambda n: ("timelane", model, folder / "warm"),
-            "Timelane, warm .tlm": lambda n: ("timelane", folder / "model.tlm", folder / "warm"),
-        }
-        weights = (folder / "model.tlm").stat().st_size / 2**20
-        print(f"{weights:.0f} MB of weights\n")
-        print(f"{'':26}{'load':>8}{'ratio':>7}{'worst stall':>13}{'resident':>11}{'anonymous':>11}")
-        peer = None
-        for label, case in cases.items():
-            runs = [fresh_process(*case(n)) for n in range(REPEATS)]
-            middle = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-            peer = peer or middle["seconds"]
-            print(
-                f"{label:26}{middle['seconds']:7.2f}s{middle['seconds'] / peer:6.1f}x"
-                f"{1000 * max(run['stall'] for run in runs):10.0f} ms"
-                f"{middle['VmRSS']:8.0f} MB{middle['RssAnon']:8.0f} MB"
-            )
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[2])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--against", metavar="COMMIT", type=checkout)
+    options, rows = parser.parse_args(), []
+    for name in options.models or MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(measure(MODELS[name], Path(folder), options.against))
+        print(f"{name}:", ", ".join(f"{key} {n:.2f}" for key, n in rows[-1].items()), flush=True)
+    for key in rows[0]:
+        figures = [row[key] for row in rows]
+        mean = statistics.geometric_mean(figures)
+        print(f"{key}: geometric mean {mean:.2f}, most {max(figures):.2f}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(asyncio.run(measure(*sys.argv[2:]))))
-    else:
-        main()
+    main()

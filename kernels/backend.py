@@ -73,6 +73,9 @@ class Backend:
     def __init__(self, lanes: int) -> None:
         """Start no thread yet: the device may be used only for its queues."""
 
+    def warm_up(self) -> None:
+        """Do what every program needs, because this thread would otherwise only wait."""
+
     def record(self, program: Program) -> dict[str, Recording]:
         """Compile the command buffers of a scheduled program."""
         raise NotImplementedError

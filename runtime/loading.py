@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Literal
 
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
-from ..frontends.carry import Carry, checked_carry, with_carry
+from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..progress import watcher
 from ..queues.loops.current import no_loop, running_waker
@@ -17,11 +17,16 @@ from ..scheduler.passes.stream.waves import FAVOURS
 from .calls.compiled import Compiled, options_for
 from .devices import Device, default_device
 from .module import Module
+from .saving.onnx_cache import meanwhile
 from .saving.schedules import read_and_schedule
 from .sources import Example, Source, read_carrying, read_source, with_seed
+from .terminal import showing
 from .tlm.container import Contents
 
 Favour = Literal["concurrency", "memory"]
+
+QUIET_SECONDS = 2.0
+"""A load that takes longer shows its progress, if standard error is a terminal."""
 
 
 def compile(
@@ -106,14 +111,31 @@ def _prepare(
         raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
-    read, wanted = None, checked_carry(carry)
+    with showing("loading the model", after=QUIET_SECONDS):
+        device = device or default_device()
+        token = meanwhile.set(device.backend.warm_up)
+        try:
+            return _compiled(source, specs, device, favour, outputs, seed, checked_carry(carry))
+        finally:
+            meanwhile.reset(token)
+
+
+def _compiled(
+    source: Source,
+    specs: Sequence[Example],
+    device: Device,
+    favour: str,
+    outputs: Sequence[str] | None,
+    seed: int | None,
+    wanted: Wanted,
+) -> Compiled:
+    read = None
     try:
         if wanted and outputs is not None:
             read, wanted = read_carrying(source, specs, outputs, wanted)
         else:
             read = read_source(source, specs, outputs)
         read = read if seed is None else with_seed(read, int(seed))
-        device = device or default_device()
         options = options_for(device, Options(favour))
         if isinstance(read, Program):
             return Compiled(with_carry(read, wanted), device, options)

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnx import numpy_helper
 
 from ...errors import CompileError
 from ...scheduler.ir.program import MAX_RANK, Array
+from .locations import locate
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit. Larger models keep their weights in external files."""
@@ -92,7 +93,7 @@ def _read(path: Path, offset: int, length: int | None, limit: int = 2**62) -> by
 
 def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _locate(str(entries.get("location", "")), model_path)
+    path = locate(str(entries.get("location", "")), model_path)
     count = _checked_size(tensor)
     try:
         offset = int(entries.get("offset", 0))
@@ -108,33 +109,6 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
     return path
-
-
-def _locate(location: str, model_path: Path) -> Path:
-    """Where an external file is, which must be in or below the model's folder.
-
-    In the Hugging Face cache a model and its weights are both links into a store of blobs, so a
-    link may also end in the store that the model itself really lies in.
-    """
-    relative = PurePosixPath(location)
-    folder = model_path.absolute().parent
-    if location and "\0" not in location and not relative.is_absolute():
-        real = Path(os.path.realpath(folder / relative))
-        homes = [Path(os.path.realpath(folder)), Path(os.path.realpath(model_path)).parent]
-        homes += _hub_stores(folder)
-        if ".." not in relative.parts and any(map(real.is_relative_to, homes)):
-            return folder / relative
-    raise CompileError(
-        f"{model_path} keeps weights in {location!r}, which is outside the model's folder"
-    )
-
-
-def _hub_stores(folder: Path) -> list[Path]:
-    """The blobs of the repository that `folder` is in a snapshot of, and those that all share."""
-    real = Path(os.path.realpath(folder))
-    snapshots = (each for each in real.parents if each.name == "snapshots")
-    repositories = [each.parent for each in snapshots if each.parent.name.startswith("models--")]
-    return [home / "blobs" for each in repositories for home in (each, each.parent)]
 
 
 def nested_nodes(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -10,6 +10,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from ...internals.llvm import emit_object_unlocked
+from ...platform import default_lanes
+from .halves import CONVERSIONS
+
 
 @dataclass(frozen=True)
 class Target:
@@ -32,6 +36,10 @@ class Target:
     def vector_width(self) -> int:
         """How many elements a loop takes at once: a register of float32."""
         return self.vector_bytes // 4
+
+    @property
+    def converts_halves(self) -> bool:
+        return not self.is_x86 or self._has("f16c")
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -65,40 +73,57 @@ class Target:
         return f"llvm.x86.avx512.vpdpbusd.{8 * self.vector_bytes}" if usable else None
 
 
-@functools.cache
-def host() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+class Compiler:
+    """Makes machine code on one thread at a time. Several compilers work side by side."""
+
+    def __init__(self) -> None:
+        self._lock = _held_at_fork()
+        self._machines: dict[Target, Any] = {}
+
+    def machine_code(self, text: str, target: Target) -> bytes:
+        """An object file for the LLVM assembly `text`."""
+        with self._lock:
+            machine = self._machine(target)
+            return emit_object_unlocked(machine, _optimised(text, target, machine))
+
+    def listing(self, text: str, target: Target) -> str:
+        """The same as `machine_code`, for a person to read."""
+        with self._lock:
+            machine = self._machine(target)
+            return str(machine.emit_assembly(_optimised(text, target, machine)))
+
+    def _machine(self, target: Target) -> Any:
+        if target not in self._machines:
+            self._machines[target] = llvm.Target.from_triple(target.triple).create_target_machine(
+                cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+            )
+        return self._machines[target]
 
 
-# Nothing in LLVM's one context may be used from two threads, nor be half done at a fork.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-_library_numbers = itertools.count()
-
-
-@functools.cache
-def _machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+def _held_at_fork() -> "threading.RLock":
+    """Nothing in LLVM may be half done at a fork."""
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
+    return lock
+
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+_linker_lock, _library_numbers = _held_at_fork(), itertools.count()
+COMPILERS = [Compiler() for _ in range(default_lanes())]
+machine_code, listing = COMPILERS[0].machine_code, COMPILERS[0].listing
 
 
 @functools.cache
 def _linker() -> Any:
-    _machine(host())
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _optimised(text: str, target: Target) -> Any:
-    machine = _machine(target)
+def _optimised(text: str, target: Target, machine: Any) -> Any:
+    if not target.converts_halves and "half" in text:
+        text += CONVERSIONS
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -117,18 +142,6 @@ def _optimised(text: str, target: Target) -> Any:
     return module
 
 
-def machine_code(text: str, target: Target) -> bytes:
-    """An object file for the LLVM assembly `text`."""
-    with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, target)))
-
-
-def listing(text: str, target: Target) -> str:
-    """The same as `machine_code`, for a person to read."""
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimised(text, target)))
-
-
 class Library:
     """An object file loaded into this process. Its code stays there for as long as this lives."""
 
@@ -139,6 +152,6 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        with _lock:
+        with _linker_lock:
             self._tracker = builder.link(_linker(), f"timelane{next(_library_numbers)}")
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

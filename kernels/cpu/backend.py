@@ -15,6 +15,11 @@ class CpuBackend(HostBackend):
         self.submitter = self._lanes = NativeLanes(lanes)
         self.small_slab = self.allocator.allocate_block(SMALL_BYTES)
 
+    def warm_up(self) -> None:
+        from .executor.recorder import dispatcher
+
+        dispatcher()
+
     def record(self, program: Program) -> dict[str, Recording]:
         # Imported here so that a program which uses only queues never loads LLVM.
         from .executor.recorder import record

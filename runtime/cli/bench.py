@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ..profiling.session import trace
-from .display import counted, print_table, show_seconds, working
+from ..terminal import showing
+from .display import counted, print_table, show_seconds
 
 MAX_CALLERS = 10_000
 MAX_TRACED_CALLS = 100
@@ -42,7 +43,7 @@ async def _measure(
 def print_latencies(invoke: Invoke, concurrency: Sequence[int], seconds: float) -> None:
     rows: list[Sequence[object]] = [("callers", "calls", "calls/s", "p50", "p90", "p99")]
     for callers in concurrency:
-        with working(f"measuring at concurrency {callers}"):
+        with showing(f"measuring at concurrency {callers}"):
             # The first calls start the lanes and touch fresh memory.
             asyncio.run(_measure(invoke, callers, seconds / 10))
             latencies, elapsed = asyncio.run(_measure(invoke, callers, seconds))
@@ -52,7 +53,7 @@ def print_latencies(invoke: Invoke, concurrency: Sequence[int], seconds: float) 
 
 
 def print_dispatches(invoke: Invoke, seconds: float, top: int) -> None:
-    with working("timing dispatches"), trace(None) as traced:
+    with showing("timing dispatches"), trace(None) as traced:
         calls = len(asyncio.run(_measure(invoke, 1, seconds, MAX_TRACED_CALLS))[0])
     total = sum(each.seconds for each in traced.dispatches)
     if not total:
@@ -70,5 +71,5 @@ def print_dispatches(invoke: Invoke, seconds: float, top: int) -> None:
 
 
 def write_trace(invoke: Invoke, callers: int, seconds: float, path: Path) -> None:
-    with working("recording a trace"), trace(path):
+    with showing("recording a trace"), trace(path):
         asyncio.run(_measure(invoke, callers, seconds, MAX_TRACED_CALLS))

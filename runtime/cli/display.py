@@ -1,14 +1,8 @@
 """What the command shows. Results go to standard output, and all else to standard error."""
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-from ...progress import watcher
 
 
 def printable(text: str) -> str:
@@ -52,24 +46,3 @@ def print_table(rows: Iterable[Sequence[object]], align: str, indent: str = "") 
     for row in cells:
         parts = map("{:{}{}}".format, row, align, widths)
         print(indent + "  ".join(parts).rstrip())
-
-
-@contextlib.contextmanager
-def working(step: str) -> Iterator[None]:
-    """On a terminal, show the time so far, and each step that is reported."""
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    ) as progress:
-        task = progress.add_task(printable(step))
-        token = watcher.set(lambda step: progress.update(task, description=step))
-        try:
-            yield
-        finally:
-            watcher.reset(token)

@@ -19,16 +19,19 @@ import typer
 from typer import Argument, Option
 
 from ...errors import Error, InputError
+from ...frontends.carry import Carry
 from ...kernels.cpu.passes import CPU_LOWERING
+from ...progress import report
 from ...scheduler.opt import pass_names, run_passes
 from ..devices import Device
 from ..loading import Favour as Preference
 from ..loading import compile
 from ..module import Module
 from ..profiling.session import trace
-from . import arrays, summary
+from ..terminal import showing
+from . import arrays, shipping, summary
 from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
-from .display import note, printable, show_bytes, show_type, working
+from .display import note, printable, show_bytes, show_type
 from .picture import draw
 from .plan import Plan
 
@@ -98,7 +101,7 @@ def _top(
 @contextlib.contextmanager
 def _loaded(model: str, kind: Kind, lanes: int | None, favour: Preference) -> Iterator[Module]:
     with Device(kind, lanes) as device:
-        with working("loading the model"):
+        with showing("loading the model"):
             module = compile(model, device=device, favour=favour)
         yield module
 
@@ -149,7 +152,7 @@ def run(
             arrays.check_output_path(output, names)
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
         given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
-        with working("running"), trace(trace_path) if trace_path else contextlib.nullcontext():
+        with showing("running"), trace(trace_path) if trace_path else contextlib.nullcontext():
             returned = module(*given, function=name, timeout=timeout)
     results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
     results = {label: arrays.plain(result) for label, result in results.items()}
@@ -168,15 +171,47 @@ def compile_model(
         Path | None,
         Option("--output", "-o", help="Where to save.", show_default="MODEL's name with .tlm"),
     ] = None,
+    cache: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Fill this cache, which every user may read, for shipping."),
+    ] = None,
+    cpus: Annotated[
+        list[str] | None,
+        Option(
+            "--cpu",
+            metavar="LEVEL",
+            help="With --cache: x86-64-v2, x86-64-v3, x86-64-v4 or x86-64-v4-vnni. Repeatable.",
+            show_default="native",
+        ),
+    ] = None,
+    carry: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT=OUTPUT", help="An output that feeds the next call, or auto."),
+    ] = None,
     favour: Favour = "concurrency",
 ) -> None:
-    """Save a model as one .tlm file, and put its kernels in this user's cache."""
+    """Save a model as one .tlm file, and put its kernels in a cache."""
+    if cpus and cache is None:
+        raise InputError("--cpu needs --cache: it would slow down this user's own cache")
+    pairs = dict(pair.partition("=")[::2] for pair in carry or ())
     target = output or Path(f"{Path(model).stem}.tlm")
     _check_folders(target)
     if target.exists() and os.path.exists(model) and target.samefile(model):
         raise InputError(f"{target} is the model itself: choose another file with --output")
-    with _loaded(model, "cpu", None, favour) as module, working("saving"):
+    shipping.check_levels(cpus or ())
+    with (
+        contextlib.nullcontext() if cache is None else shipping.public_cache(cache),
+        # It has the CPU's schedule, and compiles no kernels.
+        Device("cpu" if cache is None else "reference") as device,
+        showing("loading the model"),
+    ):
+        wanted: Carry = "auto" if carry == ["auto"] else pairs
+        module = compile(model, device=device, favour=favour, carry=wanted)
+        report("saving")
         module.save(target)
+        if cache is not None:
+            for each in (module, compile(target, device=device, favour=favour)):
+                shipping.compile_for(each, cpus or ["native"])
     print(f"{printable(str(target))}: {show_bytes(target.stat().st_size)}")
 
 
@@ -204,7 +239,7 @@ def inspect(
     if picture is not None and picture.suffix.lower() != ".svg":
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
-    with _loaded(model, "reference", 1, favour) as module, working("scheduling"):
+    with _loaded(model, "reference", 1, favour) as module, showing("scheduling"):
         compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}

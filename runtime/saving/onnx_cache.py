@@ -15,7 +15,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ import xxhash
 
 from ...cache import Shelf, changed_since, digest, open_regular, source_digest
 from ...errors import CompileError, OutOfMemory
+from ...frontends.onnx_import.locations import locate
 from ...platform import default_lanes
 from ...progress import report
 from ..tlm.container import Container, Contents, checksum, dense
@@ -34,6 +36,9 @@ REQUEST, MODULE, FAILURE = "outputs.json", "module.tlm", "failure.json"
 
 Names = tuple[str, ...] | None
 """The outputs to keep, or None for the model's own."""
+
+meanwhile: ContextVar[Callable[[], object]] = ContextVar("timelane_meanwhile", default=tuple)
+"""What a thread does while another process imports its model."""
 
 _POLL_SECONDS = 0.02
 _WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
@@ -73,12 +78,30 @@ def import_file(path: Path, outputs: Names = None) -> Contents:
 
 
 def _key(path: Path, outputs: Names) -> str | None:
+    """For the file alone. It is the same wherever that lies."""
     importer = importer_digest()
     if importer is None:
         return None
-    # The place counts too, because it decides which external files a model may use.
-    versions = importer, _onnx_version(), np.__version__
-    return digest(file_digest(path), path.absolute(), outputs, *versions)
+    return digest(file_digest(path), outputs, importer, _onnx_version(), np.__version__)
+
+
+def _externals() -> Shelf:
+    """Lists, for a model's key, the files that its weights are in, if there are any."""
+    return Shelf("externals", 16 << 20)
+
+
+def _whole_key(key: str, files: Mapping[str, str]) -> str:
+    """`files` has the digest of each external file, by its location."""
+    return digest(key, sorted(files.items()))
+
+
+def _external_digests(key: str, path: Path) -> dict[str, str]:
+    try:
+        with _externals().open(key) as file:
+            locations = json.loads(file.read())
+    except FileNotFoundError:
+        return {}
+    return {location: file_digest(locate(location, path)) for location in locations}
 
 
 def _onnx_version() -> list[str]:
@@ -92,12 +115,10 @@ def _cached(shelf: Shelf, key: str | None, path: Path) -> Contents | None:
     if key is None:
         return None
     try:
-        with shelf.open(key) as file:
+        with shelf.open(_whole_key(key, _external_digests(key, path))) as file:
             container = Container(file, str(path))
             contents = container.read()
-        if any(file_digest(Path(name)) != was for name, was in container.notes["files"].items()):
-            return None
-    except (OSError, CompileError):
+    except (OSError, CompileError, ValueError, TypeError):
         return None
     repeat_warnings(container.notes["warnings"])
     return contents
@@ -138,12 +159,17 @@ def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path, outputs:
         container = Container(file, str(path))
         contents = container.read()
     notes = container.notes
+    externals = [path.parent / location for location in notes["files"]]
     with contextlib.suppress(OSError):
         # If a file changed meanwhile, there is no telling which contents the worker saw.
-        steady = not any(changed_since(Path(name), started) for name in (path, *notes["files"]))
+        steady = not any(changed_since(each, started) for each in (path, *externals))
         steady &= _key(path, outputs) == key and notes["importer"] == importer_digest()
         if key is not None and steady:
-            shelf.keep(folder / MODULE, key)
+            shelf.keep(folder / MODULE, _whole_key(key, notes["files"]))
+            if externals:
+                with _externals().drafts() as drafts:
+                    (drafts / key).write_text(json.dumps(list(notes["files"])))
+                    _externals().keep(drafts / key, key)
     repeat_warnings(notes["warnings"])
     return contents
 
@@ -158,6 +184,7 @@ def _run_worker(path: Path, folder: Path) -> None:
         ) as worker,
     ):
         try:
+            meanwhile.get()()
             while worker.poll() is None:
                 report("importing the model")
                 time.sleep(_POLL_SECONDS)

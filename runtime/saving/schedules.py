@@ -29,11 +29,15 @@ _PICKLE = "pickle"
 _SMALL_BYTES = 4096
 
 
+def scheduler_digest() -> str | None:
+    return source_digest("frontends", "scheduler", "kernels", "runtime/tlm", "runtime/saving")
+
+
 def read_and_schedule(
     contents: Contents, options: Options, lowering: Lowering, carry: Wanted = ()
 ) -> tuple[Program, Program]:
     """The program of a file, and its scheduled form."""
-    compiler = source_digest("frontends", "scheduler", "kernels", "runtime/tlm", "runtime/saving")
+    compiler = scheduler_digest()
     versions = compiler, np.__version__, sys.version
     key = digest(contents.checksum, options, carry, lowering.name, *versions)
     shelf = Shelf("schedules", MAX_CACHED_BYTES)

@@ -36,8 +36,9 @@ def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
         model, files = read_model_and_files(path)
         program = import_model(model, outputs)
     del model
+    home = path.absolute().parent
     notes = {
-        "files": {str(file): file_digest(file) for file in files},
+        "files": {file.relative_to(home).as_posix(): file_digest(file) for file in files},
         "importer": importer_digest(),
         "warnings": describe_warnings(caught),
     }

@@ -11,6 +11,7 @@ import shutil
 import stat
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +23,7 @@ MAX_ENTRIES = 1000
 
 _PACKAGE = Path(__file__).parent
 _IMPORTED = time.time_ns()
+_warned: set[Path] = set()
 _DRAFT = "draft-"
 _ABANDONED_AFTER = 24 * 3600
 
@@ -42,6 +44,13 @@ def make_root() -> Path:
     folder = root()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
+
+
+def warn_once(folder: Path, problem: str) -> None:
+    if folder not in _warned:
+        _warned.add(folder)
+        message = f"the cache in {folder} cannot be used, so Timelane compiles again: {problem}"
+        warnings.warn(message, stacklevel=1)
 
 
 def digest(*parts: object) -> str:
@@ -73,16 +82,26 @@ class Shelf:
     """A folder of the cache, which drops its least recently used entries beyond `limit` bytes."""
 
     def __init__(self, name: str, limit: int) -> None:
-        self._folder = root() / name
-        self._limit = limit
+        self._root = root()
+        self._folder, self._limit = self._root / name, limit
+
+    def keys(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            return [name for name in os.listdir(self._folder) if not name.startswith(_DRAFT)]
+        return []
 
     def open(self, key: str) -> BinaryIO:
         """Raises `OSError` unless there is an entry that no other user can have written."""
-        file = open_regular(self._folder / key)
+        try:
+            file = open_regular(self._folder / key)
+        except PermissionError as error:
+            warn_once(self._root, f"this user may not read {error.filename}")
+            raise
         status = os.fstat(file.fileno())
         if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
             file.close()
-            raise PermissionError(f"another user can write {self._folder / key}")
+            warn_once(self._root, problem := f"another user can write {self._folder / key}")
+            raise PermissionError(problem)
         with contextlib.suppress(OSError):
             os.utime(file.fileno())
         return file

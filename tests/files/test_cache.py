@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import threading
 import time
 from collections import OrderedDict
 
@@ -12,20 +13,20 @@ import pytest
 import timelane as tl
 from support.waiting import script
 from timelane import cache as shelves
-from timelane.kernels.codegen import libraries
+from timelane.kernels.codegen import levels, libraries
+from timelane.kernels.codegen.target import Compiler, _optimised
 from timelane.kernels.cpu.executor.recorder import dispatcher
 
 
 @pytest.fixture
 def compiles(cpu, monkeypatch):
     """Compiles as a new process would, checks the result, and says how many kernels were made."""
-    dispatcher()
 
     def count(addend=1):
-        made, real = [], libraries.machine_code
+        made, real = [], Compiler.machine_code
         with monkeypatch.context() as patch:
-            patch.setattr(libraries, "_loaded", OrderedDict())
-            patch.setattr(libraries, "machine_code", lambda *args: made.append(1) or real(*args))
+            patch.setattr(libraries, "_loaded", OrderedDict(dispatcher=dispatcher()))
+            patch.setattr(Compiler, "machine_code", lambda *args: made.append(1) or real(*args))
             module = tl.compile(lambda x: x + addend, tl.Spec(3), device=cpu)
         np.testing.assert_array_equal(module([1, 2, 3]), np.add([1, 2, 3], addend))
         return len(made)
@@ -62,16 +63,17 @@ def test_one_kernel_cannot_stand_in_for_another(compiles, cache):
 def test_code_that_others_could_have_written_is_not_run(compiles, cache):
     compiles()
     kernels_in(cache)[0].chmod(0o666)
-    assert [compiles(), compiles()] == [1, 0]
+    with pytest.warns(UserWarning, match="another user can write"):
+        assert [compiles(), compiles()] == [1, 0]
 
 
 def test_another_generator_or_compiler_gets_other_code(compiles, cache, monkeypatch):
     compiles()
-    monkeypatch.setattr(libraries, "source_digest", lambda *layers: "edited")
+    monkeypatch.setattr(levels, "source_digest", lambda *layers: "edited")
     assert [compiles(), compiles()] == [1, 0]
-    monkeypatch.setattr(libraries.llvm, "llvm_version_info", (99, 0, 0))
+    monkeypatch.setattr(levels.llvm, "llvm_version_info", (99, 0, 0))
     assert [compiles(), compiles()] == [1, 0]
-    monkeypatch.setattr(libraries, "source_digest", lambda *layers: None)
+    monkeypatch.setattr(levels, "source_digest", lambda *layers: None)
     assert [compiles(), compiles()] == [1, 1]
 
 
@@ -86,6 +88,24 @@ def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, mo
     later = time.time_ns() + 10**12
     assert digest_of("a", later) == digest_of("a", later) != digest_of("b", later)
     assert digest_of("edited since the import", 0) is None
+
+
+def test_code_that_is_made_side_by_side_is_what_llvmlite_makes(cache):
+    target = levels.native()
+    text = "define i64 @f(i64 %x) {{\n%y = mul i64 %x, {}\nret i64 %y\n}}"
+    sources = [libraries.Source(str(n), lambda _, n=n: text.format(n), ["f"]) for n in range(40)]
+    made, machine = libraries.images(sources, target), Compiler()._machine(target)
+    for source in sources:
+        assert made[source.key] == machine.emit_object(_optimised(source.write(0), target, machine))
+
+
+def test_no_compiling_thread_outlives_a_failure_or_a_cancellation(cache):
+    def refuse(_):
+        raise tl.Cancelled("enough")
+
+    with pytest.raises(tl.Cancelled):
+        libraries.load([libraries.Source(f"refused {n}", refuse, []) for n in range(9)])
+    assert "timelane-compile" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_the_cache_is_optional(compiles, monkeypatch):

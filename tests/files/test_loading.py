@@ -70,7 +70,7 @@ def test_neither_a_cold_nor_a_warm_load_imports_onnx(cache, model):
 
         watcher.set((steps := set()).add)
         module = tl.compile({str(model)!r})
-        slow = steps & {{"importing the model", "scheduling", "compiling kernels"}}
+        slow = {{step.split()[0] for step in steps}} & {{"importing", "scheduling", "compiling"}}
         print(len(slow), "onnx" in sys.modules, module([[1.0] * 8]).sum())
     """
     cold, warm = run_script(source).split(), run_script(source).split()
@@ -99,8 +99,15 @@ def test_external_weights_count_as_contents(cache, tmp_path, reference, monkeypa
     assert steps_of("model/a.onnx", reference, weight) == COLD
     monkeypatch.chdir(folder)
     assert not steps_of("a.onnx", reference, weight)
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert not steps_of(copy / "a.onnx", reference, weight)
     (folder / "weights").write_bytes((2 * weight).tobytes())
     assert steps_of("a.onnx", reference, 2 * weight) == COLD
+    assert not steps_of(copy / "a.onnx", reference, weight)
+    (folder / "weights").unlink()
+    (folder / "weights").symlink_to(copy / "weights")
+    with pytest.raises(tl.CompileError, match="outside the model's folder"):
+        tl.compile("a.onnx", device=reference)
     (folder / "weights").unlink()
     with pytest.raises(tl.CompileError, match="model/weights"):
         tl.compile("a.onnx", device=reference)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from ....scheduler.ir.printer import Printer
 from ....scheduler.ir.program import Function
 from ...codegen.assembly import Code
-from ...codegen.libraries import load
-from ...codegen.target import Library, Target, host
+from ...codegen.libraries import Source
+from ...codegen.target import Target
 from ..passes.plan import Kind, Plan
 from .attention import Attention
 from .batched import Batched
@@ -58,21 +58,18 @@ def write_kernel(executable: Function, functions: Functions, target: Target) -> 
     return code.text()
 
 
-def load_kernel(executable: Function, functions: Functions) -> Library:
+def source_of(executable: Function, functions: Functions, target: Target) -> Source:
     parts = [executable, *stages_of(executable, functions)]
     unnamed = (Function("kernel", part.kind, part.body, part.attrs) for part in parts)
     key = "\n".join(map(Printer(locations=False).function, unnamed))
-    strips = {strip: None for part in parts for strip in strips_of(part)}
-    imports = list(map(_load_multiply, strips))
+    strips = {strip: None for part in parts for strip in strips_of(part, target)}
     write = functools.partial(write_kernel, executable, functions)
-    return load(key, write, ("units", "run"), imports)
+    return Source(key, write, ("units", "run"), list(map(_multiply, strips)))
 
 
-def _load_multiply(strip: Strip) -> Library:
-    return load(
-        strip.symbol, strip.write, (strip.symbol,), list(map(_load_multiply, strip.imports))
-    )
+def _multiply(strip: Strip) -> Source:
+    return Source(strip.symbol, strip.write, (strip.symbol,), list(map(_multiply, strip.imports)))
 
 
-def strips_of(executable: Function) -> list[Strip]:
-    return KERNELS[Plan.of(executable).kind].strips(executable, host())
+def strips_of(executable: Function, target: Target) -> list[Strip]:
+    return KERNELS[Plan.of(executable).kind].strips(executable, target)

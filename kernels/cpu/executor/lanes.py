@@ -35,7 +35,8 @@ class Queued(Protocol):
 
 
 class Named(Protocol):
-    dispatches: dict[int, tuple[str, str]]
+    @property
+    def dispatches(self) -> dict[int, tuple[str, str]]: ...
 
 
 class NativeLanes:

@@ -1,6 +1,5 @@
 """From the command buffers of a program to launches on a device's native lanes."""
 
-import functools
 from array import array
 from collections.abc import Sequence
 
@@ -10,12 +9,14 @@ from ....queues.memory.storage import Storage
 from ....queues.operation import Batch, Operation
 from ....queues.ops.execution import Executor, InlineExecutor
 from ....queues.timeline.steps import step
-from ....scheduler.ir.program import Program
+from ....scheduler.ir.program import Program, walk
 from ...backend import Recording, Submission
 from ...codegen.launch_args import LaunchArgs, Status
-from ...codegen.libraries import load
-from ...codegen.target import Library
+from ...codegen.levels import host, mark
+from ...codegen.libraries import Source, load, store
+from ...codegen.target import Library, Target
 from ...host import out_of_range
+from ..emit.generate import source_of
 from .dispatcher import EXPORTS, write_dispatcher
 from .lanes import NativeLanes
 from .recording import NativeRecording, Weights
@@ -26,14 +27,36 @@ INLINE_WORK = 8_000_000
 _PRIORITY, _STATUS = int(LaunchArgs.PRIORITY), int(LaunchArgs.STATUS)
 
 
-@functools.cache
+_DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
+_kept: list[Library] = []
+"""The first dispatcher to be loaded, which lanes run for as long as the process lasts."""
+
+
 def dispatcher() -> Library:
-    return load("dispatcher", write_dispatcher, EXPORTS)
+    if not _kept:
+        _kept.extend(load([_DISPATCHER]))
+    return _kept[0]
+
+
+def _sources(program: Program, target: Target) -> dict[str, Source]:
+    ops = (op for commands in program.of_kind("commands") for op in walk(commands.body))
+    names = {op.attrs["entry"]: None for op in ops if op.name == "dispatch"}
+    functions = program.functions
+    return {name: source_of(functions[name], functions, target) for name in names}
+
+
+def precompile(program: Program, target: Target) -> None:
+    """Put in the cache all the code that a scheduled program needs on another CPU."""
+    store([_DISPATCHER, *_sources(program, target).values()], target)
+    mark(target)
 
 
 def record(program: Program, lanes: NativeLanes) -> dict[str, Recording]:
-    weights = Weights()
-    tables = {c.name: NativeRecording(c, program, weights) for c in program.of_kind("commands")}
+    sources, weights = _sources(program, host()), Weights()
+    _, *libraries = load([_DISPATCHER, *sources.values()])
+    kernels = dict(zip(sources, libraries, strict=True))
+    buffers = program.of_kind("commands")
+    tables = {each.name: NativeRecording(each, program, weights, kernels) for each in buffers}
     step(lanes.connect, dispatcher().addresses, list(tables.values()))
     return {name: _Recording(each, lanes) for name, each in tables.items()}
 

@@ -1,20 +1,24 @@
 """Records a command buffer as the tables that the native executor walks."""
 
+import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ....errors import OutOfMemory
+from ....progress import report
 from ....queues.memory.blocks import Block
 from ....scheduler.ir import dims
 from ....scheduler.ir.commands import bind_sizes, place_of, violation, work_of
 from ....scheduler.ir.dims import MAX_WORD, Dim
 from ....scheduler.ir.program import Array, Function, Op, Program, Value
 from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
-from ..emit.generate import load_kernel, strips_of
+from ...codegen.levels import host
+from ...codegen.target import Library
+from ..emit.generate import strips_of
 from ..emit.tiles import Strip
 from ..emit.winograd import transform_weight
 from ..passes.plan import Kind, Plan, main_op
@@ -59,6 +63,7 @@ class Weights:
         places = ((a.__array_interface__["data"][0], a.shape, a.strides, a.dtype) for a in arrays)
         key = (*places, strip, winograd)
         if (form := _forms.get(key)) is None:
+            report("preparing weights")
             form = _forms[key] = Form(arrays, strip, winograd)
         self._held.add(form)
         return form
@@ -73,11 +78,12 @@ class _Step(NamedTuple):
 
 
 class NativeRecording:
-    def __init__(self, commands: Function, program: Program, weights: Weights) -> None:
+    def __init__(
+        self, commands: Function, program: Program, weights: Weights, kernels: Mapping[str, Library]
+    ) -> None:
         self.checks: list[str] = []
-        self.dispatches: dict[int, tuple[str, str]] = {}
-        """The title and source location of each dispatch, by the address of its record."""
-        self._program, self._weights = program, weights
+        self._dispatches: dict[int, Op] = {}
+        self._program, self._weights, self._kernels = program, weights, kernels
         self._held: list[object] = []
         self._fetching = 0
         self._sizes, self._slots = commands.attrs["sizes"], Slots()
@@ -91,6 +97,13 @@ class NativeRecording:
         header[LaunchArgs.RECORDING] = header[LaunchArgs.COMMAND] = self._table(listed.words())
         header[LaunchArgs.WORK], header[LaunchArgs.PROGRESS] = commands.attrs["work"], -1
         self._words = compile_sizes([*header, *self._slots.first_values], self._sizes)
+
+    @functools.cached_property
+    def dispatches(self) -> dict[int, tuple[str, str]]:
+        """The title and source location of each dispatch, by the address of its record."""
+        return {
+            at: (title_of(op, self._program), op.location) for at, op in self._dispatches.items()
+        }
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
         """The words of a launch for one submission, but for its bindings."""
@@ -132,8 +145,7 @@ class NativeRecording:
             self._fetching = 0
             table = self._table([word for step in steps for word in self._record(step)])
             for place, (dispatch, _, _) in enumerate(steps):
-                address = table + 8 * Dispatch.WORDS * place
-                self.dispatches[address] = (title_of(dispatch, self._program), dispatch.location)
+                self._dispatches[table + 8 * Dispatch.WORDS * place] = dispatch
             firsts = (step.dispatch for step in steps if step.phase == 0)
             work = dims.total(work_of(dispatch, self._program) for dispatch in firsts)
             yield Wave(len(steps), table, work, self._fetching, rounds)
@@ -159,8 +171,7 @@ class NativeRecording:
     def _record(self, step: _Step) -> list[int]:
         executable = self._program.functions[step.dispatch.attrs["entry"]]
         body, plan = executable.body, Plan.of(executable)
-        kernel = load_kernel(executable, self._program.functions)
-        self._held.append(kernel)
+        kernel = self._kernels[executable.name]
         operands = dict(zip(body.arguments, step.dispatch.operands, strict=True))
         arguments = [0] * Argument.BINDINGS
         arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
@@ -208,7 +219,9 @@ class NativeRecording:
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
                 unread.add(binding)
         winograd = Plan.of(executable).kind is Kind.WINOGRAD
-        form = self._weights.form(*arrays, strip=strips_of(executable)[0], winograd=winograd)
+        form = self._weights.form(
+            *arrays, strip=strips_of(executable, host())[0], winograd=winograd
+        )
         words[Argument.PACKED], words[Argument.PACKED_END] = form.address, form.end
         if product.name == "conv":
             self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))

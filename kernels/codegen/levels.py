@@ -1,0 +1,85 @@
+"""Which CPU a process makes code for: its own, or the best level that its cache was filled for."""
+
+import contextlib
+import functools
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from ...cache import Shelf, digest, root, source_digest, warn_once
+from ...errors import InputError
+from .target import Target
+
+NATIVE = "native"
+_V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+_V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
+X86_LEVELS = {
+    "x86-64-v4-vnni": ("x86-64-v4", f"{_V4} avx512vnni"),
+    "x86-64-v4": ("x86-64-v4", _V4),
+    "x86-64-v3": ("x86-64-v3", _V3),
+    "x86-64-v2": ("x86-64-v2", _V2),
+}
+"""From the best down, each with LLVM's name for it and its features."""
+
+
+@functools.cache
+def native() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def levels() -> dict[str, Target]:
+    """What code can be made for here, by name, the best first."""
+    own, listed = native(), X86_LEVELS if native().is_x86 else {}
+    return {NATIVE: own} | {
+        name: Target(own.triple, cpu, ",".join(f"+{each}" for each in features.split()))
+        for name, (cpu, features) in listed.items()
+    }
+
+
+def level(name: str) -> Target:
+    if name not in levels():
+        raise InputError(f"a CPU level here is one of {', '.join(levels())}, but got {name!r}")
+    return levels()[name]
+
+
+def runs_here(target: Target) -> bool:
+    return set(target.features.split(",")) <= set(native().features.split(","))
+
+
+def generator() -> str | None:
+    """Names all but the target that decides a kernel's machine code, if that is known."""
+    source = source_digest("kernels", "scheduler", "queues")
+    return source and digest(source, llvmlite.__version__, llvm.llvm_version_info, np.__version__)
+
+
+def _marks() -> Shelf:
+    return Shelf("levels", 1 << 20)
+
+
+def mark(target: Target) -> None:
+    """Note in the cache that it has been filled for `target`."""
+    shelf, name = _marks(), digest(target)
+    with shelf.drafts() as folder:
+        (folder / name).write_text(str(generator()))
+        shelf.keep(folder / name, name)
+
+
+@functools.cache
+def host() -> Target:
+    """All modules of a process have one target, because they share kernels and packed weights."""
+    if not (shelf := _marks()).keys():
+        return native()
+    problem = "it was filled for CPU levels that this CPU lacks"
+    for target in filter(runs_here, levels().values()):
+        with contextlib.suppress(OSError), shelf.open(digest(target)) as file:
+            if file.read().decode(errors="replace") == generator():
+                return target
+            problem = "it was filled by another version of Timelane, llvmlite or NumPy"
+    warn_once(root(), problem)
+    return native()

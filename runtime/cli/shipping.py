@@ -1,0 +1,42 @@
+"""Fills a cache for other machines and other users."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...errors import InputError
+from ..module import Module
+
+
+@contextlib.contextmanager
+def public_cache(folder: Path) -> Iterator[None]:
+    """Make `folder` this process's cache for the block, and let every user read it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write to {folder}")
+    before = os.environ.get("TIMELANE_CACHE", "")
+    os.environ["TIMELANE_CACHE"] = str(folder.absolute())
+    try:
+        yield
+    finally:
+        os.environ["TIMELANE_CACHE"] = before
+    shelves = (folder / name for name in ("kernels", "levels", "models", "externals", "schedules"))
+    for path in (folder, *(each for shelf in shelves for each in (shelf, *shelf.rglob("*")))):
+        if path.exists():
+            path.chmod(0o755 if path.is_dir() else 0o644)
+
+
+def check_levels(names: Sequence[str]) -> None:
+    from ...kernels.codegen.levels import level
+
+    for name in names:
+        level(name)
+
+
+def compile_for(module: Module, names: Sequence[str]) -> None:
+    from ...kernels.codegen.levels import level
+    from ...kernels.cpu.executor.recorder import precompile
+
+    for name in names:
+        precompile(module.loaded.compiled.scheduled, level(name))
