@@ -16,6 +16,7 @@ from .events import CANCEL, Actor, Event
 from .schedule import Schedule
 
 MAX_DESCRIBED = 20
+_COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
 class Task(Actor):
@@ -84,7 +85,7 @@ class Tasks:
         """
         frames, through = places.callers(), set()
         for frame in frames:
-            if not places.is_loops(frame):
+            if not places.is_loops(frame) and frame.f_code.co_name not in _COMPREHENSIONS:
                 break
             through.add(frame.f_code.co_name)
         task.is_runtimes = places.module_of(frame).startswith("timelane.")

@@ -18,7 +18,7 @@ from ...queues.loops import blocking
 from ...queues.loops.timers import virtual_clocks
 from ...queues.registry import shut
 from ...queues.timeline.explain import explain
-from ...queues.timeline.steps import step
+from ...queues.timeline.steps import after_fork, step
 from ..devices import substitute_default
 from .clocks import Clocks
 from .device import SimDevice
@@ -85,12 +85,19 @@ class Failure:
     """Whether the run might have passed, had it waited longer for something real."""
 
 
+_in_child: list[Callable[[], object]] = []
+"""What a process that is forked during a seed does, to get real time and its collector back."""
+after_fork(lambda: [each() for each in _in_child])
+
+
 async def run_trial(stage: Stage, seed: int, strategy: Strategy, is_wary: bool) -> Failure | None:
     with ExitStack() as undo:
+        undo.callback(_in_child.clear)
         if gc.isenabled():
             gc.collect(1)  # Or an earlier seed's garbage would be blamed on this one.
             gc.disable()
             undo.callback(gc.enable)
+            _in_child.append(gc.enable)
         return await _Trial(undo, stage, seed, strategy, is_wary).run()
 
 
@@ -117,15 +124,18 @@ class _Trial:
         virtual_clocks.append(driver.take_timer)
         blocking.helpers[id(driver)] = weakref.ref(driver)
         undo.callback(self._close)
+        _in_child.append(self._detach)
+
+    def _detach(self) -> None:
+        blocking.helpers.pop(id(self._driver), None)
+        virtual_clocks.clear()
+        self._stage.stand_ins.use(None)
+        self._stage.host.end_seed()
 
     def _close(self) -> None:
-        stage, driver = self._stage, self._driver
-        del blocking.helpers[id(driver)]
-        virtual_clocks.clear()
-        stage.stand_ins.use(None)
-        stage.host.end_seed()
-        stage.clocks.end_seed(driver.schedule.now)
-        driver.close()
+        self._detach()
+        self._stage.clocks.end_seed(self._driver.schedule.now)
+        self._driver.close()
 
     async def run(self) -> Failure | None:
         try:

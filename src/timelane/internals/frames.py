@@ -46,6 +46,9 @@ def waits_for_work(frame: FrameType) -> bool:
         names = frame.f_locals
         is_long = names["timeout"] is None or names["timeout"] >= LONG_WAIT
         return is_long and names.get("waiter") in names["self"]._waiters
+    if place in (("threading", "Thread.join"), ("threading", "Thread._wait_for_tstate_lock")):
+        names = frame.f_locals
+        return names["timeout"] in (None, -1) and names["self"] in threading.enumerate()
     if place == ("concurrent.futures.thread", "_worker"):
         return "work_item" not in frame.f_locals and frame.f_locals["work_queue"].empty()
     if place == ("trio._core._thread_cache", "WorkerThread._work"):
