@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import queue
 import socket
 import sys
@@ -22,7 +23,7 @@ from timelane.testing import explore
 
 pytestmark = pytest.mark.anyio
 X = np.ones(2, "float32")
-real_sleep = time.sleep
+real_sleep, real_clock = time.sleep, time.monotonic
 
 
 async def test_all_clocks_share_the_virtual_time():
@@ -176,6 +177,25 @@ async def test_a_process_is_waited_for():
             return (await anyio.run_process([sys.executable, "-SIc", "print(7)"])).stdout
 
     assert await outcomes(test, 2, patience=30) == [b"7\n"] * 2
+
+
+def nap():
+    start = real_clock()
+    time.sleep(0.01)
+    return real_clock() - start
+
+
+@ON_ASYNCIO
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_process_that_a_seed_forks_really_sleeps(anyio_backend):
+    async def test():
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(nap()))
+        child.start()
+        child.join()
+        return ours.recv() >= 0.01
+
+    assert await outcomes(test, 1) == [True]
 
 
 async def echo(stream):
