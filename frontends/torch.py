@@ -85,7 +85,7 @@ def import_file(file: BinaryIO, name: str) -> Program:
 
 def _torch() -> Any:
     if not all(map(importlib.util.find_spec, ("torch", "onnxscript"))):
-        raise CompileError("PyTorch models need its exporter: pip install torch onnxscript")
+        raise CompileError("PyTorch models need its exporter: pip install 'timelane[torch]'")
     return importlib.import_module("torch")
 
 
