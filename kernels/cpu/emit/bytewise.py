@@ -27,15 +27,29 @@ RARE = 8
 """With more than one word in this many listed, it is faster to multiply twice."""
 
 _LISTED, _LOW, _HIGH = range(3)
-"""The rounds: the usual one, and the two that replace it."""
+"""The kinds of attempt: the usual one, and the two that replace it."""
 _LIST = PASSING + PASSING_BYTES
 _ENTRY_BYTES = 16
 """The place of the word among the rows, the word, and its sign."""
 assert BYTE_ROWS_BYTES <= PASSING_BYTES
 
 
+class _Attempt(NamedTuple):
+    """One pass over the rows. `found` counts its entries, which stop once they exceed `room`."""
+
+    kind: Register
+    found: Variable
+    room: Register
+
+    def cutting(self, zero: Register) -> "_Cutting":
+        lists, shift = self.kind.equals(_LISTED), _shift_for(zero)
+        shift = lists.select(shift, self.kind.equals(_LOW).select(shift.like(0), 128))
+        limit = lists.select(zero.code.constant(256, "i16"), 0)
+        return _Cutting(shift, limit, self.found, lists.select(self.room, -1))
+
+
 class _Cutting(NamedTuple):
-    """How one round copies rows. `found` counts the entries, which stop after `room` of them."""
+    """How an attempt copies the rows of one launch: less `shift`, with pairs up to `limit`."""
 
     shift: Register
     limit: Register
@@ -56,9 +70,9 @@ class Bytewise(Packed):
     def write_block(
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
-        code, lines, is_exact = self.code, self._depth // 4, self.target.quad_product is not None
+        code, lines, has_vnni = self.code, self._depth // 4, self.target.quad_product is not None
         attempt = code.variable(_LISTED)
-        if is_exact:
+        if has_vnni:
             if len(self.weight_shape) == 2:
                 self.list_rows(each_launch, code.constant(0), self.scratch + ROWS)
             else:
@@ -67,7 +81,7 @@ class Bytewise(Packed):
         else:
             with code.repeat() as leave_if:
                 found, room = code.variable(0), count * lines // RARE
-                self._copy_rows(each_launch, (attempt.get(), found, room))
+                self._copy_rows(each_launch, _Attempt(attempt.get(), found, room))
                 fits = found.get() <= room
                 with code.when(fits):
                     resume = attempt.get().equals(_HIGH).convert("zext", "i64")
@@ -75,7 +89,7 @@ class Bytewise(Packed):
                     self._add_listed(found.get(), left, right)
                 leave_if(fits & attempt.get().differs(_LOW))
                 attempt.set(attempt.get() + 1)
-        is_shifted = attempt.get().equals(_LISTED) & code.constant(not is_exact, "i1")
+        is_shifted = attempt.get().equals(_LISTED) & code.constant(not has_vnni, "i1")
         with self.each_row(each_launch) as (elements, row, place):
             sums, zero = self.sums_of(place), self._zero(elements)
             rest = (zero - is_shifted.select(_shift_for(zero), 0)).convert("zext", "i32")
@@ -101,20 +115,13 @@ class Bytewise(Packed):
                 place.load("i32", count) - zero * elements.element(self.op.operands[2], (column,))
             )
 
-    def _copy_rows(
-        self, each_launch: EachLaunch, round: tuple[Register, Variable, Register] | None
-    ) -> None:
+    def _copy_rows(self, each_launch: EachLaunch, attempt: _Attempt | None) -> None:
         """Put the taps of each row one after another, and list the rows."""
         code, (*lengths, channels, _) = self.code, self.weight_shape
         taps, padding = math.prod(lengths), self.scratch + STRIP
         with each_launch() as (elements, low, high, origin):
-            zero, cutting = self._zero(elements), None
-            if round is not None:
-                attempt, found, room = round
-                lists, shift = attempt.equals(_LISTED), _shift_for(zero)
-                shift = lists.select(shift, attempt.equals(_LOW).select(shift.like(0), 128))
-                limit = lists.select(code.constant(256, "i16"), 0)
-                cutting = _Cutting(shift, limit, found, lists.select(room, -1))
+            zero = self._zero(elements)
+            cutting = None if attempt is None else attempt.cutting(zero)
             if lengths:
                 with code.loop(0, channels, CACHE_LINE) as offset:
                     (padding + offset).store(zero.widen(CACHE_LINE))
