@@ -25,6 +25,7 @@ import timelane as tl
 FORMS = ("", "_optimised", "_int8", "_qdq", "_float16", "_nbits", "_int4")
 NAMES = [f"{exporter}{form}" for exporter in ("optimum", "dynamo") for form in FORMS]
 NAMES += ["resnet50_qdq", "resnet50_qlinear", "smollm2_nbits", "forest", "xgboost", "lightgbm"]
+TURNS = 8
 Feeds = dict[str, np.ndarray]
 
 
@@ -48,10 +49,10 @@ def workloads(module: tl.Module) -> Iterator[tuple[str, Feeds]]:
 
 def race(calls: list[Callable[[], object]], seconds: float) -> list[float]:
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(3):
+    for _ in range(TURNS):
         for call, own in zip(calls, times, strict=True):
             call()
-            end = time.perf_counter() + seconds / 3
+            end = time.perf_counter() + seconds / TURNS
             while (start := time.perf_counter()) < end:
                 call()
                 own.append(time.perf_counter() - start)

@@ -146,19 +146,21 @@ def test_a_decoder_from_the_model_builder(cpu):
 
 
 @pytest.mark.models
-def test_a_merged_decoder_with_and_without_its_cache(cpu):
-    path = published("whisper_merged")
+@pytest.mark.parametrize(("model", "heads"), [("whisper", 6), ("t5", 8)])
+def test_a_merged_decoder_with_and_without_its_cache(model, heads, cpu):
+    path = published(f"{model}_merged")
     names = [each.name for each in peer(path).get_inputs()]
 
     def call(past, length):
         feeds = {
-            "input_ids": np.full((2, length), 50257),
-            "encoder_hidden_states": normal(2, 30, 384),
+            "input_ids": np.full((2, length), 30000),
+            "encoder_hidden_states": normal(2, 30, heads * 64),
+            "encoder_attention_mask": np.ones((2, 30), np.int64),
             "use_cache_branch": np.array([past > 0]),
             "cache_position": np.arange(past, past + length),
         }
         sizes = {name: 30 * bool(past) if "encoder" in name else past for name in names}
-        return {name: feeds.get(name, normal(2, 6, sizes[name], 64)) for name in names}
+        return {name: feeds.get(name, normal(2, heads, sizes[name], 64)) for name in names}
 
     assert_matches(path, call(0, 3), call(3, 1), device=cpu, tolerance=1e-4)
 
