@@ -33,6 +33,8 @@ SHARED_WORK = 1 << 20
 """A wave with less work than this, some ten microseconds, is run by the lane that comes to it."""
 WAKING_WORK = 1 << 24
 """A group with less work than this would be over by the time that a second lane had woken."""
+SPLIT_SWEEPS = 16
+"""After each so many steps of its loop, a group sees whether an idle lane could take half of it."""
 SLICE_NS = 2_000_000
 """How long a lane stays with one flow while others wait."""
 AGING_NS = 16_000_000
@@ -78,12 +80,14 @@ def _most_work(recording: Register) -> Register:
     return (recording[Command.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
 
 
+def _own_group_work(flow: Register) -> Register:
+    return (flow[Flow.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
+
+
 def _is_ripe(flow: Register) -> Register:
     """Whether the launches that wait in `flow` should get a new group."""
-    enough = (flow[Flow.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
-    return flow[Flow.HEAD].differs(0) & (
-        flow[Flow.GROUPS].equals(0) | (flow[Flow.WAITING] >= enough)
-    )
+    is_enough = flow[Flow.WAITING] >= _own_group_work(flow)
+    return flow[Flow.HEAD].differs(0) & (flow[Flow.GROUPS].equals(0) | is_enough)
 
 
 def _is_light(group: Register) -> Register:
@@ -370,14 +374,29 @@ class _Writer:
                     self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
                 with code.when(flow[Flow.HEAD].differs(0) & ~go_elsewhere):
                     with code.when(~fit()):
-                        self._requeue_members(group, flow)
+                        self._requeue_members(group, 0)
                     take_in()
                 self._unlock()
 
-    def _requeue_members(self, group: Register, flow: Register) -> None:
-        with self.code.loop(0, group[Group.SIZE]) as slot:
-            _push(flow, group[slot + Group.MEMBERS])
-        group[Group.SIZE] = group[Group.WORK] = 0
+    def _share_with_idle_lane(self, group: Register) -> None:
+        """Between waves. If a lane sleeps through a loop, its waves are too light to share."""
+        code, flow, sweep = self.code, group[Group.FLOW], group[Group.SWEEP]
+        with code.when((group[Group.SIZE] > 1) & (sweep > 0) & (sweep % SPLIT_SWEEPS).equals(0)):
+            has_idler = self.pool.word(Pool.SLEEPERS).load_shared() > 0
+            is_enough = group[Group.WORK] // 2 >= _own_group_work(flow)
+            with code.when(has_idler & is_enough & flow.word(Flow.HEAD).load_shared().equals(0)):
+                self._lock()
+                self._requeue_members(group, group[Group.SIZE] // 2)
+                self._unlock()
+                self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+
+    def _requeue_members(self, group: Register, kept: Register | int) -> None:
+        """Move all but the first `kept` to the back of their flow. Hold the lock."""
+        with self.code.loop(kept, group[Group.SIZE]) as slot:
+            member = group[slot + Group.MEMBERS]
+            group[Group.WORK] = (group[Group.WORK] - work_of(member)).max(0)
+            _push(group[Group.FLOW], member)
+        group[Group.SIZE] = kept
 
     def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
         """Work on one group of `flow`. The lock is held before and after, but not during."""
@@ -467,6 +486,7 @@ class _Writer:
         code, unwatched = self.code, self.code.variable(0)
         with code.repeat() as leave_if:
             self._take_in_newcomers(group)
+            self._share_with_idle_lane(group)
             code.call("advance", "i64", group)
             with code.when(group[Group.LEFT].differs(0)):
                 self._lock()

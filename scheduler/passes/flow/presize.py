@@ -5,15 +5,7 @@ Each step then writes its own piece, where it would have copied all the pieces s
 
 from ...ir import dims
 from ...ir.offloaded import Carry, carries_of
-from ...ir.program import (
-    Op,
-    Program,
-    Value,
-    all_host_blocks,
-    count_uses,
-    dims_of,
-    walk,
-)
+from ...ir.program import Op, Program, Value, all_host_blocks, count_uses, dims_of, walk
 from ...ir.rewriting import Rewriter
 
 
@@ -41,9 +33,9 @@ def _plain_append(loop: Op, carry: Carry) -> Op | None:
     inner = {*loop.binds, *(name for op in walk(body) for name in op.binds)}
     if any(inner & dims.symbols(size) for size in append.operands[-1].shape):
         return None
-    sizes = [size for op in walk(body) if op not in (append, body.ops[-1]) for size in dims_of(op)]
     others = (each for each in body.arguments if each.is_tensor and each is not carry.argument)
-    sizes += [size for each in others for size in each.shape]
+    sizes = [size for each in others for size in each.shape]
+    sizes += [size for op in walk(body) if op not in (append, body.ops[-1]) for size in dims_of(op)]
     return None if any(length in dims.symbols(size) for size in sizes) else append
 
 
