@@ -2,7 +2,8 @@
 
     python -m benchmarks.streams [ROW ...] [--rounds N] [--silero FILE]
 
-Contenders take turns in one process, and medians are compared. `make bench` installs Silero VAD.
+Contenders take turns in one process, and medians are compared. `make bench-streams` installs
+Silero VAD first.
 """
 
 import argparse
