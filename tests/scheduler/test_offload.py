@@ -12,7 +12,11 @@ from timelane.scheduler.passes.flow.offload import MAX_COPIED_STATE
 
 MATRIX, NUMBER = tl.Spec(("n", "m")), tl.Spec((), "int64")
 CALLS = [(floats(n, m), np.int64(k)) for n, m, k in [(1, 1, 0), (4, 3, 1), (5, 70, 2), (2, 3, 5)]]
-KINDS = ["cpu", "sync", "sim", "opaque"]
+KINDS = [
+    "cpu",
+    "sim",
+    *(pytest.param(kind, marks=pytest.mark.models) for kind in ("sync", "opaque")),
+]
 
 
 def repeat(times, body, carry):
@@ -82,7 +86,8 @@ def branches_on_sizes(x, k):
 def test_it_is_one_submission_and_agrees_with_numpy(fn, kind, make_device):
     device = make_device(kind)
     module = agree(fn, [MATRIX, NUMBER], CALLS, device)
-    assert {type(plan) for plan in module.loaded.entry(None).plans.values()} == {Replay}
+    entry = module.loaded.entry(None)
+    assert all(isinstance(entry.plan(x.shape), Replay) for x, _ in CALLS)
     assert device.stats().live_bytes == 0
     assert not getattr(device, "problems", None)
 
