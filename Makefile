@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 TORCH_TESTS := tests/frontends/test_torch.py
 
-.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-decoding test-models test-ray exports clean
+.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-streams bench-decoding test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -37,6 +37,10 @@ test-models: $(UV) exports
 
 bench-published: $(UV) exports
 	$(RUN) python benchmarks/published.py $(ARGS)
+
+bench-streams: $(UV)
+	$(UV) pip install --no-deps --target build/wheels silero-vad==6.3
+	$(RUN) --group bench python -m benchmarks.streams $(ARGS)
 
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
