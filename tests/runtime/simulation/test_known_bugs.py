@@ -33,48 +33,43 @@ async def report_of(name, seeds, mended=False):
     return None
 
 
-def replay_all(seeds):
-    return {
-        loop: {name: run(loop, report_of, name, [seed]) for name, seed in of_loop.items()}
-        for loop, of_loop in seeds.items()
-    }
+def replay_all(loop, seeds):
+    return {name: run(loop, report_of, name, [seed]) for name, seed in seeds.items()}
 
 
-@pytest.fixture(scope="module")
-def reports():
-    return {
-        loop: {name: run(loop, report_of, name, 1000) for name in names_for(loop)}
-        for loop in ("asyncio", "trio")
-    }
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.models)
 
 
-def test_there_are_enough_of_them():
+@pytest.fixture(scope="module", params=["asyncio", slow("uvloop"), slow("trio")])
+def found(request):
+    """A loop, and the report of each bug on it."""
+    loop = request.param
+    return loop, {name: run(loop, report_of, name, 1000) for name in names_for(loop)}
+
+
+def test_each_bug_is_found_and_shrunk(found):
     assert len(BUGS) >= 20
-
-
-@pytest.mark.parametrize("name", BUGS)
-def test_the_bug_is_found_and_shrunk(name, reports):
-    for report in (of_loop[name] for of_loop in reports.values() if name in of_loop):
-        assert report is not None and re.search(BUGS[name].report, report), report
+    for name, report in found[1].items():
+        assert report is not None and re.search(BUGS[name].report, report), name
         assert "unrepeatable" not in report and len(re.findall(r"(?m)^\* ", report)) <= 3, report
 
 
-def test_each_seed_gives_the_same_report_in_another_process(reports):
-    seeds = {
-        loop: {name: int(re.search(r"seed (\d+)", text)[1]) for name, text in of_loop.items()}
-        for loop, of_loop in reports.items()
-    }
+def test_each_seed_gives_the_same_report_in_another_process(found):
+    loop, reports = found
+    seeds = {name: int(re.search(r"seed (\d+)", text)[1]) for name, text in reports.items()}
     program = (
         f"import json, runpy, sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
-        f"print(json.dumps(runpy.run_path({__file__!r})['replay_all']({seeds})))"
+        f"print(json.dumps(runpy.run_path({__file__!r})['replay_all']({loop!r}, {seeds})))"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == reports
 
 
-@pytest.mark.parametrize("seeds", [10, pytest.param(1000, marks=pytest.mark.models)])
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    ("loop", "seeds"), [("asyncio", 10), ("trio", 5), *(slow(loop, 1000) for loop in LOOPS)]
+)
 @pytest.mark.timeout(600)
 def test_no_twin_is_flagged(loop, seeds):
     reports = {name: run(loop, report_of, name, seeds, True) for name in names_for(loop)}

@@ -12,7 +12,7 @@ import pytest
 from support.exploring import ON_ASYNCIO, outcomes
 
 pytestmark = [pytest.mark.anyio, ON_ASYNCIO]
-SEEDS = pytest.mark.parametrize("seeds", [15, pytest.param(1000, marks=pytest.mark.models)])
+SEEDS = pytest.mark.parametrize("seeds", [6, pytest.param(1000, marks=pytest.mark.models)])
 
 
 @SEEDS

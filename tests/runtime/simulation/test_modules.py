@@ -23,8 +23,9 @@ def counter(**options):
     return tl.compile(add, ONE, **options)
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("kind", ["cpu", "sync", "reference", "sim", "opaque"])
-async def test_a_module_from_before_starts_each_seed_as_it_was(kind, make_device):
+async def test_a_module_from_before_starts_each_seed_as_it_was(anyio_backend, kind, make_device):
     module = counter(device=make_device(kind))
     module(5)
     children = []

@@ -56,15 +56,21 @@ def seen_by_each(printed):
     return re.findall(r"(?m)^test_\S+ saw (.*)", printed)
 
 
-def test_the_marker_explores_and_the_printed_command_replays(tmp_path):
+def test_the_marker_explores_and_prints_a_command(tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
     printed = run(tmp_path)
     assert seen_by_each(printed) == ["[0, 1, 2]", "[4, 5]", "[0, 1]"]
     assert "1 failed, 4 passed" in printed
     command = shlex.split(re.search(r"Replay it with: pytest (.*)", printed)[1])
     assert command == ["test_it.py::test_failing[a b]", "--explore-seed=7"]
-    replayed = run(tmp_path, *command, "--explore-trace=pages")
-    assert "failed with seed 7" in replayed and len([*(tmp_path / "pages").iterdir()]) == 1
+
+
+@pytest.mark.models
+def test_one_seed_is_replayed_and_drawn(tmp_path):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    printed = run(tmp_path, "--explore-seed=7", "--explore-trace=pages")
+    assert seen_by_each(printed) == ["[7]"] * 3 and "failed with seed 7" in printed
+    assert len([*(tmp_path / "pages").iterdir()]) == 1
 
 
 @pytest.mark.models
