@@ -25,7 +25,8 @@ from speed.peers import EXPORTS, session
 import timelane as tl
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from classify_images import DEVIATION, MEAN, SIDE, decode, load_classifier
+from classify_images import DEVIATION, MEAN, load_classifier
+from pictures import SIDE, decode
 
 BROKEN_EVERY = 50
 

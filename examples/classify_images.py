@@ -15,12 +15,11 @@ from pathlib import Path
 
 import numpy as np
 from jobs import checkpoint_of, files_in, name_of
-from PIL import Image, ImageOps
+from pictures import SIDE, decode
 
 import timelane as tl
 
 SUFFIXES = (".jpg", ".jpeg")
-SIDE, RESIZED_SIDE = 224, 256
 MEAN = np.array([0.485, 0.456, 0.406], "float32") * 255
 DEVIATION = np.array([0.229, 0.224, 0.225], "float32") * 255
 TABLE = """
@@ -28,17 +27,6 @@ TABLE = """
         file TEXT PRIMARY KEY, class INTEGER, probability REAL, error TEXT
     )
 """
-
-
-def decode(path: Path) -> np.ndarray:
-    """The middle of the picture, upright, as bytes of shape [224, 224, 3]."""
-    with Image.open(path) as stored:
-        stored.draft("RGB", (RESIZED_SIDE, RESIZED_SIDE))  # A JPEG decodes faster at a small scale.
-        image = ImageOps.exif_transpose(stored).convert("RGB")
-    half = min(image.size) * SIDE / RESIZED_SIDE / 2
-    x, y = image.width / 2, image.height / 2
-    middle = x - half, y - half, x + half, y + half
-    return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, middle))
 
 
 def load_classifier(source: str | Path) -> tl.Module:

@@ -8,9 +8,10 @@ from contextlib import closing
 import numpy as np
 import onnx
 import pytest
-from classify_images import DEVIATION, MEAN, classify_images, decode, load_classifier
+from classify_images import DEVIATION, MEAN, classify_images, load_classifier
 from encoder import built_in
 from index_documents import index_documents, read_documents
+from pictures import decode
 from PIL import Image
 
 from support.examples import EXAMPLES, run_example
