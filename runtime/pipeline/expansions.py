@@ -10,10 +10,9 @@ from time import monotonic_ns
 from typing import Any
 
 from ...nests import snapshot
-from ...queues.loops.lanes import Lanes
 from .items import Item
 from .options import Stage
-from .readers import Reader
+from .readers import Reader, Seat
 from .run import Run
 from .runners import Runner, may_retry, worker_processes
 from .windows import Window
@@ -31,8 +30,9 @@ class Expander(Runner):
         super().__init__(run, window, run.meters.add(stage.name, width), run.ordered)
         self._stage, self._output, self._is_async = stage, output, stage.is_async
         self._function = worker_processes(run, stage).expand if stage.processes else stage.target
-        self._free_lanes = [run.lanes(1, "stage") for _ in range(width)]
-        """One for each worker that has no item."""
+        name = self._meter.name
+        names = [name] if width == 1 else [f"{name}, worker {n}" for n in range(width, 0, -1)]
+        self._free_seats = [Seat(run.lanes(1, "stage"), each) for each in names]
         self._expansions: list[_Expansion] = []
 
     def pump(self) -> None:
@@ -48,14 +48,14 @@ class Expander(Runner):
     def update_meter(self) -> None:
         workers = self._meter.workers
         paused = sum(not each.reader.is_pulling for each in self._expansions if each.reader)
-        busy = workers - len(self._free_lanes) - paused
+        busy = workers - len(self._free_seats) - paused
         is_blocked = paused > 0 or (self._window.is_held_up and self._has_seen_all())
         self._meter.note(busy / workers, is_blocked and busy < workers)
         self._output.note_feeder(is_blocked and not busy)
 
     def _take_items(self) -> None:
         ready = self._line.ready
-        while ready and self._free_lanes:
+        while ready and self._free_seats:
             item = ready.popleft()
             if item.error is not None:
                 self._expansions.append(expansion := _Expansion(self, item))
@@ -64,14 +64,14 @@ class Expander(Runner):
                 self._window.discard(item)
             elif item.index < self._window.cutoff:
                 self._expansions.append(expansion := _Expansion(self, item))
-                self._read(expansion, self._free_lanes.pop())
+                self._read(expansion, self._free_seats.pop())
 
     def _pass_values(self) -> None:
         output = self._output
         for expansion in tuple(self._expansions):
             while expansion.values and output.has_room():
                 output.admit(expansion.values.popleft())
-            if expansion.lanes is None and not expansion.values:
+            if expansion.seat is None and not expansion.values:
                 self._expansions.remove(expansion)
                 expansion.item.value = None
                 self._window.discard(expansion.item)
@@ -90,11 +90,11 @@ class Expander(Runner):
         waiting = sum(len(each.values) for each in self._expansions)
         return waiting < self._output.size and self._output.cutoff is math.inf
 
-    def _read(self, expansion: _Expansion, lanes: Lanes) -> None:
+    def _read(self, expansion: _Expansion, seat: Seat) -> None:
         make: Callable[[], Any] = partial(self._function, expansion.item.value)
-        expansion.lanes, expansion.position = lanes, 0
+        expansion.seat, expansion.position = seat, 0
         expansion.reader = Reader(
-            self._run, lanes, self._meter.name, expansion, make, self._is_async, self._stage.timeout
+            self._run, seat, expansion, make, self._is_async, self._stage.timeout
         )
 
     def has_yielded(self, is_new: bool) -> None:
@@ -102,24 +102,24 @@ class Expander(Runner):
         self.pump()
 
     def has_ended(self, expansion: _Expansion, error: BaseException | None) -> None:
-        lanes, meter = expansion.lanes, self._meter
-        assert lanes is not None
+        seat, meter = expansion.seat, self._meter
+        assert seat is not None
         expansion.reader = None
         if error is not None:
             expansion.failures += 1
             if may_retry(self._stage, expansion.failures, error):
                 meter.retries += 1
-                retry(self._run, expansion.failures, partial(self._read_again, expansion, lanes))
+                retry(self._run, expansion.failures, partial(self._read_again, expansion, seat))
                 return
             expansion.add(None).fail(error)
             self._window.note_error(expansion.item, error)
         meter.count(expansion.start, 0, error)
-        self._free_lanes.append(lanes)
-        expansion.lanes = None
+        self._free_seats.append(seat)
+        expansion.seat = None
         self.pump()
 
-    def _read_again(self, expansion: _Expansion, lanes: Lanes) -> None:
-        self._read(expansion, lanes)
+    def _read_again(self, expansion: _Expansion, seat: Seat) -> None:
+        self._read(expansion, seat)
         self.pump()
 
     def released(self, item: Item) -> None:
@@ -140,7 +140,7 @@ class _Expansion:
         self.item = item
         self.values: deque[Item] = deque()
         self.start = monotonic_ns()
-        self.lanes: Lanes | None = None
+        self.seat: Seat | None = None
         """Its worker's, until its last value has been read."""
         self.reader: Reader | None = None
         self.failures = 0

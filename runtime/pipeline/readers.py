@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ...queues.loops.lanes import Lanes
 from ...queues.timeline.steps import step
@@ -31,16 +31,22 @@ class Outlet(Protocol):
         """In a step: there are no more values."""
 
 
+class Seat(NamedTuple):
+    """One thread's place in a stage. A simulator tells threads apart by `name`."""
+
+    lanes: Lanes
+    name: str
+
+
 class Reader:
-    """Reads what `make()` gives. An async iterable is read by one task, and a plain one on `lanes`,
+    """Reads what `make()` gives. An async iterable is read by one task, and a plain one in `seat`,
     as it may block. Stopping closes a generator, where it has run. Use it in a step.
     """
 
     def __init__(
         self,
         run: Run,
-        lanes: Lanes,
-        name: str,
+        seat: Seat,
         outlet: Outlet,
         make: Callable[[], Any],
         is_async: bool,
@@ -48,12 +54,12 @@ class Reader:
     ) -> None:
         """`is_async` has `make` called on the loop. `timeout` is for each value that is awaited."""
         self.is_pulling = False
-        self._run, self._lanes, self._name, self._outlet = run, lanes, name, outlet
+        self._run, self._lanes, self._name, self._outlet = run, *seat, outlet
         self._make, self._is_async, self._timeout = make, is_async, timeout
         self._context = run.context.copy()
         in_context: Callable[..., Any] = self._context.run
         read_one = partial(in_context, self._read_one)
-        self._crew = Crew(run, lanes, f"call {name}", read_one, self._has_read)
+        self._crew = Crew(run, seat.lanes, f"call {seat.name}", read_one, self._has_read)
         self._iterator: Iterator[Any] | None = None
         self._made: Any = None
         """What a plain `make` gave, if that turned out to need the loop."""

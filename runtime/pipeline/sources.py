@@ -15,7 +15,7 @@ from .checkpoint import Checkpoint
 from .digests import digest
 from .items import Item
 from .read_ahead import ReadAhead
-from .readers import Reader
+from .readers import Reader, Seat
 from .run import RETRY_SECONDS, Run
 from .windows import Window
 from .work import Delay
@@ -55,8 +55,8 @@ class Source:
 
     def start(self) -> None:
         run, source = self._run, self._source
-        lanes, is_async = run.lanes(1, "source"), isinstance(source, AsyncIterable)
-        self._reader = Reader(run, lanes, "source", self, lambda: source, is_async)
+        seat, is_async = Seat(run.lanes(1, "source"), "source"), isinstance(source, AsyncIterable)
+        self._reader = Reader(run, seat, self, lambda: source, is_async)
         self._meter.note(1, False)
         self.pump()
 

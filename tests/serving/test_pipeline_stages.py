@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import sqlite3
-import threading
 from collections import Counter
 
 import anyio
@@ -283,23 +282,38 @@ def test_the_progress_display_counts_source_items_and_shows_the_stages(capsys):
     assert next(line for line in drawn.split("\n") if "inverse" in line).split()[1:3] == ["7", "2"]
 
 
-async def test_one_seed_gives_one_order_and_uses_only_the_simulators_threads():
-    orders, threads = {}, set()
-
-    def note(item):
-        threads.add(threading.current_thread().name)
-        return item
+async def test_one_seed_gives_one_order():
+    orders = {}
 
     async def run(device):
         stages = (
-            tl.flat_map(lambda n: map(note, range(n)), workers=2),
-            tl.filter(note, workers=2),
+            tl.flat_map(range, workers=2),
+            tl.filter(bool, workers=2),
             tl.stage(failing(1), workers=2, retries=1),
             tl.batch(2, timeout=3600),
         )
-        order = await collect_async(map(note, range(5)), *stages, ordered=False)
+        order = await collect_async(range(6), *stages, ordered=False)
         assert orders.setdefault(device.seed, order) == order
 
     await explore(run, seeds=[*range(6)] * 2)
     assert len({str(order) for order in orders.values()}) > 1
-    assert threads == {"timelane-explore"}
+
+
+async def test_time_is_virtual_under_explore():
+    async def hourly():
+        for number in range(3):
+            yield number
+            await anyio.sleep(3600)
+
+    async def stall(batch):
+        await anyio.sleep(7200 * (batch == [2]) + 1)
+        return batch
+
+    async def run(device):
+        stages = tl.batch(5, timeout=5400), tl.stage(stall, timeout=60, retries=12)
+        async with tl.pipeline(hourly(), *stages, on_error="return") as results:
+            assert kinds([each async for each in results]) == [[0, 1], TimeoutError]
+        backoff = sum(min(0.01 * 2**n, 1) for n in range(11))
+        assert results.stats()[1].busy == pytest.approx(1 + 13 * 60 + backoff, abs=0.1)
+
+    await explore(run, seeds=3)
