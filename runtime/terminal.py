@@ -27,7 +27,7 @@ def showing(step: str, after: float = 0) -> Iterator[None]:
                 outer(step)
             if show is None and time.monotonic() - started >= after and _in_use.acquire(False):
                 stack.callback(_in_use.release)
-                show = stack.enter_context(_spinner(started))
+                show = stack.enter_context(_spinner(step, started))
             if show is not None:
                 show(step)
 
@@ -38,18 +38,19 @@ def showing(step: str, after: float = 0) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _spinner(started: float) -> Iterator[Callable[[str], None]]:
+def _spinner(first: str, started: float) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    with Progress(
+    progress = Progress(
         *(SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()),
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
         redirect_stderr=False,
-    ) as progress:
-        task = progress.add_task("")
-        progress.tasks[0].start_time = started
+    )
+    task = progress.add_task(first)
+    progress.tasks[0].start_time = started
+    with progress:
         yield lambda step: progress.update(task, description=step)

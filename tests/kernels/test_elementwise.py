@@ -33,7 +33,7 @@ def edge_values(dtype):
 
 def test_every_operation_has_a_lowering():
     assert set(arithmetic.LOWERINGS) == set(ELEMENTWISE)
-    elsewhere = {*VIEWS, *IN_PLACE, *ALONG_AXIS, *CONTRACTIONS, "constant"}
+    elsewhere = {*VIEWS, *IN_PLACE, *ALONG_AXIS, *CONTRACTIONS, "constant", "cache.write"}
     assert set(elements.LOWERINGS) | elsewhere == set(TENSOR_OPS)
 
 

@@ -11,7 +11,7 @@ from support.waiting import closed_fence, outcome, until, watchers
 from timelane.metrics import Collector
 
 NAME = 'odd "name"\n{x}'
-WEIGHT = np.eye(512, dtype=np.float32)
+WEIGHT = np.eye(512, 8192, dtype=np.float32)
 ROWS = tl.Spec(("n", 512), "float32")
 X = np.ones((2, 512), np.float32)
 

@@ -104,7 +104,7 @@ def _to_length(x: Any, axis: int, length: Any) -> Any:
 def _cache(past: Any, new: Any, starts: Any, total: Any) -> Any:
     batch, groups, _, width = new.shape
     past = full((batch, groups, 0, width), 0, new.dtype) if past is None else past
-    operands = [past.value, new.value, starts.value]
+    operands = [past.value, new.value, conform(starts.value, past.value.shape[:1], "seqlens_k")]
     return Tracer(emit("cache.write", operands, axis=2, total=as_dim(total)))
 
 
