@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ...internals.llvm import emit_object_unlocked
+from ...internals.llvm import emit_object_unlocked, without_strength_reduction
 from ...platform import default_lanes
 from .halves import CONVERSIONS
 
@@ -82,13 +82,13 @@ class Compiler:
 
     def machine_code(self, text: str, target: Target) -> bytes:
         """An object file for the LLVM assembly `text`."""
-        with self._lock:
+        with self._lock, without_strength_reduction():
             machine = self._machine(target)
             return emit_object_unlocked(machine, _optimised(text, target, machine))
 
     def listing(self, text: str, target: Target) -> str:
         """The same as `machine_code`, for a person to read."""
-        with self._lock:
+        with self._lock, without_strength_reduction():
             machine = self._machine(target)
             return str(machine.emit_assembly(_optimised(text, target, machine)))
 

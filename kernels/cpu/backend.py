@@ -16,9 +16,9 @@ class CpuBackend(HostBackend):
         self.small_slab = self.allocator.allocate_block(SMALL_BYTES)
 
     def warm_up(self) -> None:
-        from .executor.recorder import dispatcher
+        from .executor.recorder import warm_up
 
-        dispatcher()
+        warm_up()
 
     def record(self, program: Program) -> dict[str, Recording]:
         # Imported here so that a program which uses only queues never loads LLVM.

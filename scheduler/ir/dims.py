@@ -245,6 +245,16 @@ def nonnegative(dim: Dim, depth: int = 3) -> bool:
     return False
 
 
+def covers(high: Dim, low: Dim) -> bool:
+    """Whether `high` is at least `low` term by term, which is quicker to prove than otherwise."""
+    factors = dict(terms(high))
+    for atoms, factor in terms(low):
+        if (rest := factors.get(atoms, 0) - factor) < 0:
+            return False
+        factors[atoms] = rest
+    return all(n == 0 or (n > 0 and all(map(_signless, atoms))) for atoms, n in factors.items())
+
+
 def _highest(dim: Dim) -> Dim:
     """An upper bound of `dim`, with each limited symbol at the top of its range."""
     return total(
@@ -355,8 +365,12 @@ def one_together(left: Dim, right: Dim) -> bool:
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    # The sizes deep in a network hold those of earlier layers many times over.
-    known: dict[Atom, Dim] = {}
+    return dim if isinstance(dim, int) else substitution(values)(dim)
+
+
+def substitution(values: Mapping[Symbol, Dim]) -> Callable[[Dim], Dim]:
+    """`substitute` for many sizes. Those deep in a network hold earlier ones many times over."""
+    known: dict[Atom | Expr, Dim] = {}
 
     def replace(atom: Atom) -> Dim:
         if not isinstance(atom, Apply):
@@ -369,10 +383,12 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     def within(dim: Dim) -> Dim:
         if isinstance(dim, int) or not any(map(values.__contains__, dim.symbols)):
             return dim
-        parts = [product((factor, *map(replace, atoms))) for atoms, factor in dim.terms]
-        return parts[0] if len(parts) == 1 else total(parts)
+        if dim not in known:
+            parts = [product((factor, *map(replace, atoms))) for atoms, factor in dim.terms]
+            known[dim] = parts[0] if len(parts) == 1 else total(parts)
+        return known[dim]
 
-    return within(dim)
+    return within
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:

@@ -1,5 +1,6 @@
 """Reading the text form of the IR."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -51,6 +52,8 @@ _TOKEN = re.compile(
     |(?P<end>\Z))""",
     re.VERBOSE,
 )
+_PLAIN_TYPE = re.compile(rf"\w+\[(?:[^]$/]|\${_STRING})*+\]")
+"""One with no comment in it."""
 _HANDLES = {handle.value: handle for handle in Handle}
 _LITERALS = {"true": True, "false": False, "none": None}
 
@@ -75,14 +78,14 @@ class Parser:
     def __init__(self, text: str, source: str, weights: Mapping[str, Array] | None = None) -> None:
         self._starts: dict[Op | Function | None, Token] = {}
         self._text, self._source, self._given = text, source, weights
-        self._tokens = (
-            Token(match.lastgroup or "", match[match.lastindex or 0], match.end("space"))
-            for match in _TOKEN.finditer(text)
-        )
-        self._next = self._starts[None] = next(self._tokens)
+        self._go_to(0)
+        self._starts[None] = self._next
         self._depth = 0
         self._weights: dict[str, Array] = {}
         self._values: dict[str, Value] = {}
+        # The sizes deep in a network are long, and stand in its text again and again.
+        self._types: dict[str, TensorType] = {}
+        self._apply = functools.cache(lambda name, left, right: dims.SYMBOLIC[name](left, right))
 
     def program(self, *checks: Callable[[Program], None]) -> Program:
         """The program, once it has passed the verifier and `checks`."""
@@ -104,6 +107,13 @@ class Parser:
         line = self._text.count("\n", 0, token.offset) + 1
         column = token.offset - self._text.rfind("\n", 0, token.offset)
         return CompileError(f"{self._source}:{line}:{column}: {message}")
+
+    def _go_to(self, offset: int) -> None:
+        self._tokens = (
+            Token(match.lastgroup or "", match[match.lastindex or 0], match.end("space"))
+            for match in _TOKEN.finditer(self._text, offset)
+        )
+        self._next = next(self._tokens)
 
     def _advance(self) -> None:
         self._next = next(self._tokens, self._next)
@@ -262,9 +272,19 @@ class Parser:
         start = self._next
         if start.text not in DTYPES and start.text not in _HANDLES:
             raise self._unexpected("a type such as f32[2, n]")
-        self._advance()
         if start.text in _HANDLES:
+            self._advance()
             return _HANDLES[start.text]
+        if (plain := _PLAIN_TYPE.match(self._text, start.offset)) is None:
+            return self._tensor_type()
+        if plain[0] in self._types:
+            self._go_to(plain.end())
+        else:
+            self._types[plain[0]] = self._tensor_type()
+        return self._types[plain[0]]
+
+    def _tensor_type(self) -> TensorType:
+        start = self._take("word", "a type")
         shape = tuple(self._list("[]", self._dim))
         if len(shape) > MAX_RANK or any(isinstance(d, int) and not 0 <= d < 2**62 for d in shape):
             raise self.error(f"a tensor has up to {MAX_RANK} sizes, from 0 to 2**62", start)
@@ -345,4 +365,4 @@ class Parser:
             raise self.error(f"{name} takes two sizes", token)
         if any(len(str(argument)) > MAX_SIZE_TEXT for argument in arguments):
             raise self.error(f"a size is longer than {MAX_SIZE_TEXT} characters", token)
-        return dims.SYMBOLIC[name](*arguments)
+        return self._apply(name, *arguments)

@@ -260,20 +260,23 @@ def map_attrs(attrs: Mapping[str, Any], change: Callable[[Dim], Dim]) -> dict[st
 
 
 def map_type(type: Type, sizes: Mapping[Symbol, Dim]) -> Type:
-    if not sizes or not isinstance(type, TensorType):
+    return _changed(type, dims.substitution(sizes))
+
+
+def _changed(type: Type, change: Callable[[Dim], Dim] | None) -> Type:
+    if change is None or not isinstance(type, TensorType):
         return type
-    return TensorType(tuple(dims.substitute(dim, sizes) for dim in type.shape), type.dtype)
+    return TensorType(tuple(map(change, type.shape)), type.dtype)
 
 
-def copy_op(op: Op, values: dict[Value, Value], sizes: Mapping[Symbol, Dim] | None = None) -> Op:
-    """A copy of `op` that uses `values` and `sizes`. Its results are added to `values`."""
-    renamed = sizes or {}
+def copy_op(op: Op, values: dict[Value, Value], change: Callable[[Dim], Dim] | None = None) -> Op:
+    """A copy of `op` on `values`, with a `change` to each size. Its results join `values`."""
     copy = Op(
         op.name,
         (values.get(operand, operand) for operand in op.operands),
-        (map_type(result.type, renamed) for result in op.results),
-        map_attrs(op.attrs, lambda dim: dims.substitute(dim, renamed)) if renamed else op.attrs,
-        (copy_block(region, values, renamed) for region in op.regions),
+        (_changed(result.type, change) for result in op.results),
+        op.attrs if change is None else map_attrs(op.attrs, change),
+        (copy_block(region, values, change) for region in op.regions),
         op.location,
     )
     values.update(zip(op.results, copy.results, strict=True))
@@ -281,11 +284,11 @@ def copy_op(op: Op, values: dict[Value, Value], sizes: Mapping[Symbol, Dim] | No
 
 
 def copy_block(
-    block: Block, values: dict[Value, Value], sizes: Mapping[Symbol, Dim] | None = None
+    block: Block, values: dict[Value, Value], change: Callable[[Dim], Dim] | None = None
 ) -> Block:
-    arguments = [Value(map_type(argument.type, sizes or {})) for argument in block.arguments]
+    arguments = [Value(_changed(argument.type, change)) for argument in block.arguments]
     values.update(zip(block.arguments, arguments, strict=True))
-    return Block(arguments, [copy_op(op, values, sizes) for op in block.ops])
+    return Block(arguments, [copy_op(op, values, change) for op in block.ops])
 
 
 def dims_of(op: Op) -> list[Expr]:

@@ -185,14 +185,6 @@ RECIPES = {
             file="decoder_model_merged.onnx",
         ),
     ),
-    "t5_merged": (
-        partial(
-            with_optimum,
-            "google-t5/t5-small",
-            "text2text-generation-with-past",
-            file="decoder_model_merged.onnx",
-        ),
-    ),
     "forest": (forest,),
     "xgboost": (partial(boosted, "xgboost"),),
     "lightgbm": (partial(boosted, "lightgbm"),),

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from ....scheduler.ir.printer import Printer
-from ....scheduler.ir.program import Function
+from ....scheduler.ir.program import DTYPES, Function
 from ...codegen.assembly import Code
 from ...codegen.libraries import Source
 from ...codegen.target import Target
@@ -65,6 +65,12 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Sou
     strips = {strip: None for part in parts for strip in strips_of(part, target)}
     write = functools.partial(write_kernel, executable, functions)
     return Source(key, write, ("units", "run"), list(map(_multiply, strips)))
+
+
+def usual_tiles(target: Target) -> list[Source]:
+    """Those of wide float32 products, which are the largest code that most models have."""
+    counts = range(target.tile[1], 1, -1)
+    return [_multiply(Strip(DTYPES["f32"], count, target.vector_width)) for count in counts]
 
 
 def _multiply(strip: Strip) -> Source:

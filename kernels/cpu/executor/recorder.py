@@ -16,7 +16,7 @@ from ...codegen.levels import host, mark
 from ...codegen.libraries import Source, load, store
 from ...codegen.target import Library, Target
 from ...host import out_of_range
-from ..emit.generate import source_of
+from ..emit.generate import source_of, usual_tiles
 from .dispatcher import EXPORTS, write_dispatcher
 from .lanes import NativeLanes
 from .recording import NativeRecording, Weights
@@ -36,6 +36,10 @@ def dispatcher() -> Library:
     if not _kept:
         _kept.extend(load([_DISPATCHER]))
     return _kept[0]
+
+
+def warm_up() -> None:
+    load([*usual_tiles(host()), _DISPATCHER])
 
 
 def _sources(program: Program, target: Target) -> dict[str, Source]:

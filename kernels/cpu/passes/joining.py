@@ -78,7 +78,7 @@ def _merge(
         )
     sizes = symbols_of(body.ops)
     formal = {name: dims.symbol(f"s{number}") for number, name in enumerate(sizes)}
-    body = copy_block(body, {}, formal)
+    body = copy_block(body, {}, dims.substitution(formal))
     access = (*["read"] * len(operands), *["readwrite"] * (len(stages) - 1), "write")
     attrs: dict[str, Any] = {
         "sizes": tuple(formal.values()),

@@ -24,7 +24,8 @@ def title_of(dispatch: Op, program: Program) -> str:
     """Such as "depthwise conv 5x5, 240 channels"."""
     executable = program.functions[dispatch.attrs["entry"]]
     pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
-    body = copy_block(executable.body, {}, {s: size for dim, size in pairs for s in dim.symbols})
+    sizes = {symbol: size for dim, size in pairs for symbol in dim.symbols}
+    body = copy_block(executable.body, {}, dims.substitution(sizes))
     kind, op = Plan.of(executable).kind, main_op(body)
     if kind in (Kind.CHAIN, Kind.BLOCK):
         return "; then ".join(title_of(stage, program) for stage in body.ops)

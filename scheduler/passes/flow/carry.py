@@ -107,7 +107,8 @@ class _Variant:
         sizes, checks = solve(self._function, body.ops, self._unknowns)
         memories = [Value(map_type(value.type, sizes)) for value in self._inputs]
         values = dict(zip(self._inputs, memories, strict=True))
-        body.ops = checks + [copy_op(op, values, sizes) for op in body.ops if op not in checks]
+        change = dims.substitution(sizes)
+        body.ops = checks + [copy_op(op, values, change) for op in body.ops if op not in checks]
         fold_function(self._function)
         self._narrow_appends(memories)
         remove_dead(body)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...ir.dims import Dim, Symbol
+from ...ir.dims import Dim, Symbol, substitution
 from ...ir.program import (
     CONTROL,
     Function,
@@ -49,7 +49,7 @@ def _expand(call: Op, target: Function, namer: Namer, replacements: dict[Value, 
     sizes: dict[Symbol, Dim] = bind_shapes(types_of(body.arguments), types_of(call.operands))
     sizes.update((name, namer.fresh(name.name)) for op in walk(body) for name in op.binds)
     values = dict(zip(body.arguments, call.operands, strict=True))
-    *ops, ending = (copy_op(op, values, sizes) for op in body.ops)
+    *ops, ending = (copy_op(op, values, substitution(sizes)) for op in body.ops)
     # Sizes that the callee finds out take the names that the caller knows them by.
     learnt = bind_shapes(types_of(call.results), types_of(ending.operands))
     ops += [

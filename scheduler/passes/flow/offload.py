@@ -151,7 +151,8 @@ def _check_at_ends(loop: Op) -> None:
     ops: list[Op] = []
     for op in body.ops:
         if op.name == "require" and counter in symbols_of([op]):
-            ops += [copy_op(op, {}, {counter: end}) for end in (0, loop.attrs["count"] - 1)]
+            ends = 0, loop.attrs["count"] - 1
+            ops += [copy_op(op, {}, dims.substitution({counter: end})) for end in ends]
         else:
             ops.append(op)
     body.ops = ops

@@ -27,7 +27,7 @@ def _outline(op: Op, program: Program, known: dict[str, str], names: dict[Value,
     sizes = symbols_of([Op("", body.arguments), *body.ops])
     formal = {name: dims.symbol(f"s{number}") for number, name in enumerate(sizes)}
     attrs = {"sizes": tuple(formal.values()), "access": op.attrs.pop("access")}
-    executable = Function("", "executable", copy_block(body, {}, formal), attrs)
+    executable = Function("", "executable", copy_block(body, {}, dims.substitution(formal)), attrs)
     text = Printer(locations=False).function(executable)
     if text not in known:
         words = {each.name: None for each in body.ops if each.name not in _UNREMARKABLE}

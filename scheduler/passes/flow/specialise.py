@@ -26,10 +26,10 @@ def assume_flag(function: Function, flag: Value, is_set: bool) -> None:
     for op in function.body.ops:
         test = op.operands[0].made_by("item") if op.name == "if" else None
         if test is None or under_views(test.operands[0]) is not flag:
-            ops.append(copy_op(op, values, sizes))
+            ops.append(copy_op(op, values, dims.substitution(sizes)))
             continue
         arm = op.regions[0 if is_set else 1]
-        *inner, ending = (copy_op(each, values, sizes) for each in arm.ops)
+        *inner, ending = (copy_op(each, values, dims.substitution(sizes)) for each in arm.ops)
         ops += inner
         learnt = bind_shapes(types_of(op.results), types_of(ending.operands))
         sizes.update((name, learnt[name]) for name in op.binds)

@@ -108,8 +108,8 @@ def _height(order: list[_Slot], case: int) -> int:
 def _highest(ends: list[Dim], name: Callable[[Dim], Dim]) -> Dim:
     kept: list[Dim] = []
     for end in reversed(ends):
-        if not any(dims.nonnegative(other - end, depth=0) for other in kept):
-            kept = [*(other for other in kept if not dims.nonnegative(end - other, depth=0)), end]
+        if not any(dims.covers(other, end) for other in kept):
+            kept = [*(other for other in kept if not dims.covers(end, other)), end]
     result = kept[0] if kept else 0
     for end in kept[1:]:
         result = name(dims.maximum(result, end))

@@ -1,9 +1,34 @@
 """What leans on llvmlite's internals."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
-from llvmlite.binding import ffi
+from llvmlite.binding import ffi, set_option
+
+_emitting: set[object] = set()
+
+
+@contextlib.contextmanager
+def without_strength_reduction() -> Iterator[None]:
+    """Loop strength reduction takes a third of LLVM's time, and makes no kernel faster.
+
+    Its switch is one for the whole process, so it is off only while some thread is in such a block:
+    Numba, for one, shares this LLVM.
+    """
+    user = object()
+    try:
+        with ffi.lib._lock:
+            if not _emitting:
+                set_option("timelane", "-disable-lsr=true")
+            _emitting.add(user)
+        yield
+    finally:
+        with ffi.lib._lock:
+            _emitting.discard(user)
+            if not _emitting:
+                set_option("timelane", "-disable-lsr=false")
 
 
 def emit_object_unlocked(machine: Any, module: Any) -> bytes:
