@@ -184,6 +184,7 @@ def _run_worker(path: Path, folder: Path) -> None:
         ) as worker,
     ):
         try:
+            report("importing the model")
             meanwhile.get()()
             while worker.poll() is None:
                 report("importing the model")
