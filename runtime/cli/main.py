@@ -34,6 +34,7 @@ from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type
 from .picture import draw
 from .plan import Plan
+from .serve import serve
 
 app = typer.Typer(
     name="timelane",
@@ -95,7 +96,7 @@ def _top(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Run, save, inspect and measure ONNX models and saved Timelane modules."""
+    """Serve, run, save, inspect and measure ONNX models and saved Timelane modules."""
 
 
 @contextlib.contextmanager
@@ -119,6 +120,9 @@ def _check_folders(*paths: Path | None) -> None:
     for path in filter(None, paths):
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+app.command()(serve)
 
 
 @app.command()

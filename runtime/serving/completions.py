@@ -1,0 +1,112 @@
+"""Generates the choices of a completion or a chat, as one response or as events."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from ..text.generator import Generator, Prompt
+from ..text.tasks import concurrently
+from .exchange import Exchange, json_response, to_json
+from .refusals import Refusal
+from .schemas import GenerationRequest
+from .service import Served
+
+
+class Completion:
+    """The shapes of /v1/completions."""
+
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    @staticmethod
+    def whole(text: str) -> dict[str, Any]:
+        return {"text": text}
+
+    @staticmethod
+    def chunk(text: str, is_first: bool) -> dict[str, Any]:
+        return {"text": text}
+
+
+class Chat(Completion):
+    """The shapes of /v1/chat/completions."""
+
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    @staticmethod
+    def whole(text: str) -> dict[str, Any]:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    @staticmethod
+    def chunk(text: str, is_first: bool) -> dict[str, Any]:
+        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+
+
+async def generate(
+    exchange: Exchange,
+    served: Served,
+    generator: Generator,
+    request: GenerationRequest,
+    prompts: Sequence[Prompt],
+    max_tokens: int,
+    form: type[Completion],
+) -> Response | None:
+    """`n` choices for each prompt, all at once."""
+    limits, count = exchange.service.limits, len(prompts) * request.n
+    if max_tokens > limits.max_tokens:
+        message = f"max_tokens is {max_tokens}, but the limit is {limits.max_tokens}"
+        raise Refusal(400, message, "max_tokens")
+    if count > limits.max_streams:
+        raise Refusal(400, f"that is {count} choices, but the limit is {limits.max_streams}", "n")
+    served.streams.take(count, exchange.held)
+    seeds = [None if request.seed is None else request.seed + n for n in range(request.n)]
+    streams = [
+        generator.stream(prompt, max_tokens, request.temperature, request.top_p, seed, request.stop)
+        for prompt in prompts
+        for seed in seeds
+    ]
+    head = {
+        "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
+        "object": form.chunk_object if request.stream else form.whole_object,
+        "created": int(time.time()),
+        "model": served.name,
+    }
+    choices: dict[int, Any] = {}
+
+    async def collect(index: int) -> None:
+        text = "".join([piece async for piece in streams[index]])
+        choices[index] = _choice(index, form.whole(text), streams[index].finish_reason)
+
+    async def send(index: int) -> None:
+        stream, is_first = streams[index], True
+        async for piece in stream:
+            await send_choice(_choice(index, form.chunk(piece, is_first), None))
+            is_first = False
+        await send_choice(_choice(index, form.chunk("", is_first), stream.finish_reason))
+
+    async def send_choice(choice: dict[str, Any]) -> None:
+        await exchange.send_event(to_json({**head, "choices": [choice]}))
+
+    try:
+        for stream in streams:
+            await stream.start()  # Any prompt may yet be refused, so nothing is sent before this.
+        await concurrently(send if request.stream else collect, range(count), count)
+    finally:
+        for stream in streams:
+            await stream.aclose()
+        read = sum(stream.prompt_tokens for stream in streams[:: request.n])
+        written = sum(stream.completion_tokens for stream in streams)
+        exchange.count_tokens("prompt", read)
+        exchange.count_tokens("completion", written)
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    ending = {**head, "choices": [choices[index] for index in sorted(choices)], "usage": usage}
+    if not request.stream:
+        return json_response(ending)
+    if request.stream_options.include_usage:
+        await exchange.send_event(to_json(ending))
+    return None
+
+
+def _choice(index: int, content: dict[str, Any], reason: str | None) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": None, "finish_reason": reason}

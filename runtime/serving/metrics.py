@@ -1,0 +1,40 @@
+"""A server's figures for Prometheus, beside those of its device."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from ..devices import Device
+from ..profiling.metrics import SECONDS, Collector
+
+
+class Metrics:
+    """A label is the name of a served model or route, so no client can add a series."""
+
+    def __init__(self, device: Device | None) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(Collector(device))
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "timelane_requests",
+            "Requests for inference that have ended.",
+            ["model", "route", "status"],
+            registry=registry,
+        )
+        self.seconds = Histogram(
+            "timelane_request_seconds",
+            "Time from the headers to the end of the response, of requests that succeeded.",
+            ["model", "route"],
+            registry=registry,
+            buckets=SECONDS,
+        )
+        self.in_flight = Gauge(
+            "timelane_requests_in_flight", "Requests under way.", ["model"], registry=registry
+        )
+        self.streams = Gauge(
+            "timelane_streams", "Texts that are being generated.", ["model"], registry=registry
+        )
+        self.tokens = Counter(
+            "timelane_tokens",
+            "Tokens read (prompt) and generated (completion).",
+            ["model", "kind"],
+            registry=registry,
+        )

@@ -1,0 +1,111 @@
+"""What the requests of one application share: its models, and how much of each limit is in use."""
+
+import contextlib
+import hmac
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import anyio
+
+from ..devices import Device
+from ..module import Module
+from ..text.model import TextModel
+from .limits import Limits
+from .metrics import Metrics
+from .refusals import Refusal
+
+
+class Quota:
+    """An amount that requests take parts of. One that does not fit is refused, and never waits."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        self.used, self._limit, self._what = 0, limit, what
+
+    def take(self, amount: int, until: contextlib.ExitStack) -> None:
+        if self.used + amount > self._limit:
+            raise Refusal(503, f"the server is at its limit of {self._limit} {self._what}")
+        self.used += amount
+        until.callback(self._give_back, amount)
+
+    def _give_back(self, amount: int) -> None:
+        self.used -= amount
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    model: Module | TextModel
+    requests: Quota
+    streams: Quota
+
+    @property
+    def module(self) -> Module:
+        return self.model if isinstance(self.model, Module) else self.model.module
+
+
+class Service:
+    """It is used from one event loop."""
+
+    def __init__(
+        self,
+        models: Mapping[str, Module | TextModel],
+        device: Device | None,
+        api_key: str | None,
+        limits: Limits,
+    ) -> None:
+        self.limits, self.metrics, self.created = limits, Metrics(device), int(time.time())
+        self.bodies = Quota(limits.max_buffered_bytes, "bytes in the bodies of requests")
+        self.models = {name: self._serve(name, model) for name, model in models.items()}
+        self._api_key = None if api_key is None else api_key.encode()
+        self._scopes: set[anyio.CancelScope] = set()
+        self._drain_deadline = math.inf
+
+    def _serve(self, name: str, model: Module | TextModel) -> Served:
+        requests = Quota(self.limits.max_requests, f"requests for {name}")
+        streams = Quota(self.limits.max_streams, f"streams for {name}")
+        self.metrics.in_flight.labels(name).set_function(lambda: requests.used)
+        self.metrics.streams.labels(name).set_function(lambda: streams.used)
+        return Served(name, model, requests, streams)
+
+    def find(self, name: str) -> Served:
+        if name not in self.models:
+            message = f"there is no model {name!r:.100}, only {list(self.models)}"
+            raise Refusal(404, message, "model", "model_not_found")
+        return self.models[name]
+
+    def authorize(self, header: str) -> None:
+        """`header` is a request's Authorization."""
+        scheme, _, given = header.partition(" ")
+        if self._api_key is not None and not (
+            hmac.compare_digest(given.strip().encode("latin-1"), self._api_key)
+            and scheme.lower() == "bearer"
+        ):
+            message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+            raise Refusal(401, message, code="invalid_api_key")
+
+    @property
+    def is_draining(self) -> bool:
+        return self._drain_deadline < math.inf
+
+    @contextlib.contextmanager
+    def time_limit(self) -> Iterator[None]:
+        """Cancels a request at its timeout, or at the end of the grace period."""
+        deadline = min(anyio.current_time() + self.limits.timeout, self._drain_deadline)
+        with anyio.CancelScope(deadline=deadline) as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+        if scope.cancelled_caught and self.is_draining:
+            raise Refusal(503, "the server is shutting down")
+        if scope.cancelled_caught:
+            raise Refusal(503, f"the request took over the limit of {self.limits.timeout:g} s")
+
+    def drain(self, grace: float) -> None:
+        """Give the requests that are under way `grace` seconds more."""
+        self._drain_deadline = anyio.current_time() + grace
+        for scope in self._scopes:
+            scope.deadline = min(scope.deadline, self._drain_deadline)

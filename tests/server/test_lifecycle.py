@@ -1,0 +1,235 @@
+"""Disconnects, overload, time limits, shutdown, keys, metrics, mounting and the command."""
+
+import asyncio
+import contextlib
+import json
+import re
+import signal
+import socket
+import sys
+
+import anyio
+import httpx
+import numpy as np
+import pytest
+from fastapi import FastAPI
+
+import timelane as tl
+from support.servers import serve_command, serving
+from support.text_models import SCRIPT, tiny_embedder
+from support.waiting import at_rest, until
+from timelane.runtime.cli.main import main
+from timelane.serving import create_app
+
+pytestmark = pytest.mark.anyio
+
+TENSOR = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [], "data": [1]}]}
+ENDLESS = {"prompt": "0", "temperature": 0, "max_tokens": 10**7}
+HALF_A_REQUEST = b"POST /v1/embeddings HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"
+
+
+class Held:
+    """A model whose calls stay in flight until `gate` is signalled."""
+
+    def __init__(self, device):
+        self.gate, self.entered, self.cancelled = tl.Semaphore(), 0, 0
+        spec = tl.Spec(())
+        self.module = tl.compile(
+            lambda x: tl.host_call(self._hold, x, result=spec), spec, device=device
+        )
+
+    async def _hold(self, x):
+        self.entered += 1
+        try:
+            await self.gate.wait(1)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        return x
+
+
+@pytest.fixture
+def held(cpu):
+    return Held(cpu)
+
+
+def ask(served, path="/v2/models/held/infer", body=TENSOR):
+    return asyncio.create_task(served.client.post(path, json=body))
+
+
+@contextlib.asynccontextmanager
+async def stalled(served, data=HALF_A_REQUEST):
+    reader, writer = await asyncio.open_connection("127.0.0.1", served.port)
+    with contextlib.closing(writer):
+        writer.write(data)
+        yield reader
+
+
+async def test_a_client_that_leaves_cancels_its_call(held, cpu):
+    async with serving({"held": held.module}, cpu) as served:
+        leaving, staying = ask(served), ask(served)
+        await until(lambda: held.entered == 2)
+        leaving.cancel()
+        await until(lambda: held.cancelled and cpu.stats().pending == 1)
+        held.gate.signal(1)
+        assert (await staying).status_code == 200
+        metrics = (await served.client.get("/metrics")).text
+    for status in (200, 499):
+        assert (
+            f'timelane_requests_total{{model="held",route="infer",status="{status}"}} 1.0'
+            in metrics
+        )
+    assert "timelane_cancellations_total 1.0" in metrics
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_frees_its_stream(text_models, shared_device, stream):
+    async with serving(text_models, max_tokens=10**7, max_streams=2) as served:
+        leaving = ask(served, "/v1/completions", ENDLESS | {"stream": stream, "n": 2})
+        await until(lambda: shared_device.stats().live_bytes)
+        assert (await ask(served, "/v1/completions", {"prompt": "?"})).status_code == 503
+        leaving.cancel()
+        await until(lambda: not served.service.models["write"].streams.used)
+        await at_rest(shared_device)
+        assert shared_device.stats().live_bytes == 0
+        assert (await ask(served, "/v1/completions", {"prompt": "?"})).status_code == 200
+
+
+async def test_overload_is_a_503_for_that_model_only(held, text_models):
+    async with serving({"held": held.module, **text_models}, max_requests=3) as served:
+        admitted = [ask(served) for _ in range(3)]
+        await until(lambda: held.entered == 3)
+        refused = await ask(served)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert (await ask(served, "/v1/embeddings", {"input": "a"})).status_code == 200
+        held.gate.signal(1)
+        assert [(await each).status_code for each in (*admitted, ask(served))] == [200] * 4
+
+
+async def test_bodies_that_are_on_their_way_share_a_limit(text_models):
+    async with (
+        serving(text_models, max_body_bytes=100) as served,
+        contextlib.AsyncExitStack() as all,
+    ):
+        for _ in range(8):
+            await all.enter_async_context(stalled(served, HALF_A_REQUEST + b" " * 97))
+        await until(lambda: served.service.bodies.used == 8 * 98)
+        assert (await ask(served, "/v1/embeddings", {"input": "a" * 20})).status_code == 503
+        await all.aclose()
+        await until(lambda: served.service.bodies.used == 0)
+
+
+async def test_time_limits(held, text_models):
+    models = {"held": held.module, **text_models}
+    async with serving(models, body_timeout=0.01) as served, stalled(served) as reader:
+        assert (await reader.read()).startswith(b"HTTP/1.1 408")
+        impatient = TENSOR | {"parameters": {"timeout": 1000}}
+        assert (await ask(served, body=impatient)).status_code == 503
+    async with serving(models, timeout=0.05) as served:
+        late = await ask(served)
+        assert (late.status_code, "0.05 s" in late.text) == (503, True)
+
+
+async def test_shutdown_lets_requests_finish(held):
+    async with serving({"held": held.module}, grace=100) as served:
+        asked = ask(served)
+        await until(lambda: held.entered)
+        served.server.should_exit = True
+        await until(lambda: served.service.is_draining)
+        held.gate.signal(1)
+        assert (await asked).status_code == 200
+
+
+async def test_what_outlasts_the_grace_period_is_told_so(held, text_models, shared_device):
+    async with (
+        serving({"held": held.module, **text_models}, grace=0, max_tokens=10**7) as served,
+        stalled(served) as reader,
+        served.client.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as events,
+    ):
+        asked = ask(served)
+        await until(lambda: held.entered and served.service.bodies.used)
+        served.server.should_exit = True
+        assert (await asked).status_code == 503
+        assert (await reader.read()).startswith(b"HTTP/1.1 503")
+        last = (await events.aread()).split(b"data: ")[-1]
+        assert "shutting down" in json.loads(last)["error"]["message"]
+    assert (held.cancelled, shared_device.stats().live_bytes) == (1, 0)
+
+
+async def test_a_key_guards_all_but_health(text_models):
+    async with serving(text_models, api_key="sésame") as served:
+        for path in ("/v1/models", "/v2", "/v2/models/rank", "/metrics"):
+            for given, status in (("", 401), ("Bearer s", 401), ("bearer sésame", 200)):
+                answer = await served.client.get(path, headers={"Authorization": given.encode()})
+                assert answer.status_code == status
+        for path in ("/health", "/v2/health/live", "/v2/health/ready"):
+            assert (await served.client.get(path)).status_code == 200
+
+
+async def test_a_client_cannot_add_series_to_the_metrics(text_models):
+    async with serving({'a "b"': text_models["us/embed"]}) as served:
+        for model in ('a "b"', "made up"):
+            await ask(served, "/v1/embeddings", {"model": model, "input": "abc"})
+        metrics = (await served.client.get("/metrics")).text
+    assert 'timelane_tokens_total{kind="prompt",model="a \\"b\\""} 5.0' in metrics
+    assert "made up" not in metrics
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_it_mounts_in_another_application(tmp_path, text_models, backend):
+    outer = FastAPI()
+    outer.mount(
+        "/ml", create_app({"embed": tiny_embedder(tmp_path), "write": text_models["write"]})
+    )
+
+    async def use():
+        transport = httpx.ASGITransport(outer)
+        async with httpx.AsyncClient(transport=transport, base_url="http://test/ml") as client:
+            assert (await client.post("/v1/embeddings", json={"input": "a"})).json()[
+                "model"
+            ] == "embed"
+            answer = await client.post("/v1/completions", json={"prompt": "?", "top_p": 0})
+            assert answer.json()["choices"][0]["text"] == SCRIPT
+            assert "message" in (await client.get("/v1/nothing")).json()["error"]
+
+    anyio.run(use, backend=backend)
+
+
+def test_sigterm_ends_the_command_though_a_client_has_stalled(tmp_path):
+    tl.compile(lambda x: np.negative(x), tl.Spec(())).save(tmp_path / "negate.tlm")
+    with serve_command(tmp_path / "negate.tlm", "--grace", "0.1") as (child, url):
+        assert url.startswith("http://127.0.0.1:")
+        with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as stalling:
+            stalling.sendall(HALF_A_REQUEST)
+            answer = httpx.post(f"{url}/v2/models/negate/infer", json=TENSOR, trust_env=False)
+            assert answer.json()["outputs"][0]["data"] == [-1]
+            child.send_signal(signal.SIGTERM)
+            assert (child.wait(60), child.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("owner/name", "for the hub, write hf:owner/name"),
+        ("a=. a=.", "two models are named 'a'"),
+        ("=.", "cannot name a model"),
+        ("a=. b=. --file x.onnx", "write NAME=x.onnx"),
+        (". --file x.onnx --port 0", "has no file x.onnx"),
+        (". --port 0", "optimum-cli export onnx"),
+        (". --port {taken}", "cannot listen on 127.0.0.1"),
+        (". --timeout nan", "timeout must be more than 0"),
+        (". --api-key=", "cannot be empty"),
+    ],
+)
+def test_the_command_explains_mistakes(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", *arguments.format(taken=taken.getsockname()[1]).split()]) in (1, 2)
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_the_command_names_the_extra_that_it_needs(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "timelane.runtime.serving.server")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "."]) == 1
+    assert "timelane[serve]" in capsys.readouterr().err

@@ -1,0 +1,48 @@
+"""Real servers on loopback: on the test's own loop, or as the command."""
+
+import asyncio
+import contextlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+
+from timelane.runtime.serving.server import Server, bind
+from timelane.serving import Limits, create_app
+
+
+@contextlib.asynccontextmanager
+async def serving(models, device=None, api_key=None, grace=0, **limits):
+    app = create_app(models, device=device, api_key=api_key, limits=Limits(**limits))
+    server = Server(app, grace)
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        port = listener.getsockname()[1]
+        url, running = f"http://127.0.0.1:{port}", asyncio.create_task(server.serve([listener]))
+        try:
+            async with httpx.AsyncClient(base_url=url, timeout=100, trust_env=False) as client:
+                yield SimpleNamespace(
+                    url=url, port=port, client=client, server=server, service=app.state.service
+                )
+        finally:
+            server.should_exit = True
+            await running
+
+
+@contextlib.contextmanager
+def serve_command(*arguments):
+    """The process and its URL."""
+    command = [Path(sys.executable).with_name("timelane"), "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            said = ""
+            while not (found := re.search(r"Serving on (\S+)", said)):
+                line = child.stderr.readline()
+                assert line, said
+                said += line
+            yield child, found[1]
+        finally:
+            child.kill()
