@@ -310,7 +310,7 @@ class Observer:
     """How traces, metrics and the simulator see what one device does.
 
     It is called from any thread, mostly in a step, so each method must be quick and must not
-    submit. Times are `time.monotonic_ns`.
+    submit. Times are `time.perf_counter_ns`.
     """
 
     def submitted(self, operation: Operation) -> None:

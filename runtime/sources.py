@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..cache import open_regular
 from ..errors import CompileError, InputError
 from ..frontends import torch
 from ..frontends.capture.spec import Spec
 from ..frontends.carry import Wanted, with_carry
 from ..frontends.numpy_api.stand_ins import capture_numpy
+from ..platform.files import open_regular
 from ..scheduler.ir.carry import Pairs
 from ..scheduler.ir.program import Program
 from ..scheduler.passes.flow.prune import remove_dead

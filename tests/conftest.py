@@ -1,14 +1,37 @@
 import os
+import sys
 
 import pytest
 
 import timelane as tl
 from support.kinds import open_device
 from support.models import download
+from support.systems import WINDOWS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports each session to its makers.
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+SYSTEMS = {
+    "posix": ("needs forks, signals, links, modes or terminals, as Windows has not", not WINDOWS),
+    "linux": ("looks at what only Linux shows", sys.platform == "linux"),
+}
+"""Markers, each with its meaning and whether such a test can run here."""
+
+
+def pytest_configure(config):
+    for name, (meaning, _) in SYSTEMS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_runtest_setup(item):
+    for name, (meaning, runs_here) in SYSTEMS.items():
+        if item.get_closest_marker(name) and not runs_here:
+            pytest.skip(f"it {meaning}")
+
+
+def pytest_collection_modifyitems(items):
+    if WINDOWS:  # There is no uvloop for it.
+        items[:] = [item for item in items if "uvloop" not in item.name]
 
 
 @pytest.fixture(params=LOOPS.values(), ids=LOOPS)

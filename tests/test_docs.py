@@ -17,7 +17,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RUNNER = """
 import ast, asyncio, inspect, sys
 sys.path.append(sys.argv[2])
-code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+code = compile(sys.stdin.buffer.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 outcome = eval(code, {"__name__": "__main__"})
 if inspect.iscoroutine(outcome):
     asyncio.run(outcome)
@@ -26,7 +26,7 @@ if inspect.iscoroutine(outcome):
 
 def program_of(page):
     """The page's Python, each line where it stands on the page."""
-    text, lines = page.read_text(), []
+    text, lines = page.read_text("utf-8"), []
     for block in BLOCK.finditer(text):
         lines += [""] * (text.count("\n", 0, block.start(1)) - len(lines))
         lines += block.group(1).splitlines()
@@ -47,25 +47,26 @@ def test_every_code_block_runs(page, tmp_path, request):
         input=program,
         cwd=tmp_path,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
+        errors="replace",
     )
     assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     classes = tl.Buffer, tl.CommandBuffer, tl.Device, tl.Fence, tl.Module, tl.Pending, tl.Queue
     members = {name for each in (*classes, tl.Semaphore, tl.State) for name in dir(each)}
     # What other layers read of a handle. The reference says that such attributes may change.

@@ -207,6 +207,11 @@ class Register:
     def load_shared(self) -> Register:
         return self.code.emit("i64", 0, f"load atomic i64, {self.pointer()} seq_cst, align 8")
 
+    def store_shared(self, value: Operand) -> None:
+        """Whoever loads this value with `load_shared` also sees all that came before it."""
+        operand = self.code.match(self, value)[1]
+        self.code.add(f"store atomic {operand}, {self.pointer()} release, align 8")
+
     def update_shared(self, opcode: str, value: Operand) -> Register:
         """Atomically "add" to or "xchg" the word here, and return what it was."""
         operand = self.code.match(self, value)[1]

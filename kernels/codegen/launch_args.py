@@ -26,7 +26,7 @@ class LaunchArgs(IntEnum):
     FAULT_SIZE = 8
     ZERO = 9
     STARTED = 10
-    """When a lane formed its group, in nanoseconds of the monotonic clock; 0 if it ran inline."""
+    """When a lane formed its group, by `time.perf_counter_ns`; 0 if it ran inline."""
     GROUP_SIZE = 11
     """How many launches were in that group."""
     QUEUED = 12

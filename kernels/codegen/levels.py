@@ -9,6 +9,7 @@ import numpy as np
 
 from ...cache import Shelf, digest, root, source_digest, warn_once
 from ...errors import InputError
+from ...platform.features import arm_features
 from .target import Target
 
 NATIVE = "native"
@@ -22,24 +23,35 @@ X86_LEVELS = {
     "x86-64-v2": ("x86-64-v2", _V2),
 }
 """From the best down, each with LLVM's name for it and its features."""
+ARM_LEVELS = {
+    "armv8-i8mm": ("generic", "neon lse dotprod i8mm"),
+    "armv8-dotprod": ("generic", "neon lse dotprod"),
+    "armv8": ("generic", "neon"),
+}
 
 
 @functools.cache
 def native() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    own = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), "")
+    features = llvm.get_host_cpu_features()
+    if own.is_arm:
+        features.update(arm_features(), neon=True)
+    return Target(own.triple, own.cpu, features.flatten())
+
+
+def listed(triple: str) -> dict[str, Target]:
+    """The levels of a kind of machine, by name, the best first."""
+    plain = Target(triple, "generic", "")
+    table = X86_LEVELS if plain.is_x86 else ARM_LEVELS if plain.is_arm else {}
+    return {
+        name: Target(triple, cpu, ",".join(f"+{each}" for each in features.split()))
+        for name, (cpu, features) in table.items()
+    }
 
 
 def levels() -> dict[str, Target]:
     """What code can be made for here, by name, the best first."""
-    own, listed = native(), X86_LEVELS if native().is_x86 else {}
-    return {NATIVE: own} | {
-        name: Target(own.triple, cpu, ",".join(f"+{each}" for each in features.split()))
-        for name, (cpu, features) in listed.items()
-    }
+    return {NATIVE: native()} | listed(native().triple)
 
 
 def level(name: str) -> Target:

@@ -10,8 +10,9 @@ import xxhash
 
 from ...cache import Shelf, digest
 from ...progress import report
+from .compiler import COMPILERS, Compiler, Library
 from .levels import generator, host
-from .target import COMPILERS, Compiler, Library, Target
+from .target import Target
 
 MAX_LOADED = 512
 """How many kernels stay loaded for later modules to share, beyond those that modules hold."""

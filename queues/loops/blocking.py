@@ -1,13 +1,13 @@
 """Putting a whole thread to sleep, without stranding what depended on that thread."""
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Protocol
 
 from ...errors import LoopError
+from ...platform.threads import wait_for_bell
 from ..timeline.base import Point
 from ..timeline.explain import explain, upstream
 from ..timeline.steps import after_step, step
@@ -56,8 +56,7 @@ class ThreadSleeper:
         try:
             step(self._mark, waker, recheck, True)
             call_helpers(self)
-            with contextlib.suppress(Empty):
-                self._bell.get(timeout=timeout)
+            wait_for_bell(self._bell, timeout)
             step(self._mark, waker, outer, False)
         except BaseException:
             step(self._mark, waker, outer, False)

@@ -1,10 +1,9 @@
 """Aligned blocks of the host's memory."""
 
-import contextlib
-import mmap
-
 import numpy as np
 from numpy.typing import NDArray
+
+from ...platform.memory import map_private
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -20,7 +19,8 @@ class Block:
     def __init__(self, nbytes: int) -> None:
         alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else ALIGNMENT
         if nbytes >= MAPPED_FROM:
-            root = _mapped(nbytes + alignment, "MADV_HUGEPAGE" if alignment == HUGE_PAGE else "")
+            mapping = map_private(nbytes + alignment, True if alignment == HUGE_PAGE else None)
+            root = np.frombuffer(mapping, np.uint8)
         else:
             root = np.empty(nbytes + alignment, np.uint8)
         start = -root.ctypes.data % alignment
@@ -30,15 +30,4 @@ class Block:
 
 def untouched(nbytes: int) -> Bytes:
     """Memory that the system supplies a small page at a time, as it is first written."""
-    return _mapped(max(nbytes, 1), "MADV_NOHUGEPAGE")
-
-
-def _mapped(nbytes: int, advice: str) -> Bytes:
-    try:
-        mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(str(error)) from None
-    if hasattr(mmap, advice):
-        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            mapping.madvise(getattr(mmap, advice))
-    return np.frombuffer(mapping, np.uint8)
+    return np.frombuffer(map_private(max(nbytes, 1), huge_pages=False), np.uint8)

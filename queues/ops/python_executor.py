@@ -38,13 +38,13 @@ def perform(operation: Operation, name: str, run: Callable[[Any], T], item: Any)
     observers = tuple(operation.ledger.observers)
     if not observers or not name:
         return run(item)
-    start = time.monotonic_ns()
+    start = time.perf_counter_ns()
     try:
         for observer in observers:
             observer.performing(operation, name)
         return run(item)
     finally:
-        end = time.monotonic_ns()
+        end = time.perf_counter_ns()
         for observer in observers:
             observer.performed(operation, name, start, end)
 

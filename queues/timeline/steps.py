@@ -15,7 +15,6 @@ Python does not interrupt a statement that calls nothing, so fields that must ag
 one.
 """
 
-import os
 import sys
 import threading
 from collections import deque
@@ -23,6 +22,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, TypeVarTuple
 
 from ...internals import ownership_test
+from ...platform.processes import at_fork
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -142,4 +142,4 @@ def _resume_in_child() -> None:
     _finish(())
 
 
-os.register_at_fork(before=_acquire, after_in_parent=_release, after_in_child=_resume_in_child)
+at_fork(before=_acquire, after_in_parent=_release, after_in_child=_resume_in_child)

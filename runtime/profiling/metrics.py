@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from prometheus_client import registry
 from prometheus_client.core import (
@@ -52,7 +52,7 @@ class _Tally(Observer):
 
     def submitted(self, operation: Operation) -> None:
         if type(operation) is Call:
-            self._starts[operation] = monotonic_ns()
+            self._starts[operation] = perf_counter_ns()
 
     def settled(self, operation: Operation) -> None:
         if operation.owner is not None:
@@ -63,7 +63,7 @@ class _Tally(Observer):
         elif operation.error is not None:
             self.failures += 1
         elif start is not None and isinstance(operation, Call):
-            self.seconds[operation.signature.name].add((monotonic_ns() - start) / 1e9)
+            self.seconds[operation.signature.name].add((perf_counter_ns() - start) / 1e9)
 
     def executed(self, operation: Operation, batch: Batch) -> None:
         self.batch_sizes.add(batch.size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import threading
 from collections.abc import Mapping, Sequence
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -59,7 +59,7 @@ class StageWork(NamedTuple):
 class Recorder(Observer):
     def __init__(self) -> None:
         self.log = SpanLog()
-        self.start = monotonic_ns()
+        self.start = perf_counter_ns()
         self.records: list[Record] = []
         self.work: list[PythonWork] = []
         self.memory: list[tuple[int, int, int]] = []
@@ -82,7 +82,7 @@ class Recorder(Observer):
         self.log.names.update(names)
 
     def submitted(self, operation: Operation) -> None:
-        record = Record(operation.kind, operation.label(), monotonic_ns())
+        record = Record(operation.kind, operation.label(), perf_counter_ns())
         if self._keep(self.records, record):
             record.site = operation.site
             if operation.owner is not None:
@@ -93,7 +93,7 @@ class Recorder(Observer):
 
     def ready(self, operation: Operation) -> None:
         if (record := self._known.get(operation)) is not None:
-            record.ready = monotonic_ns()
+            record.ready = perf_counter_ns()
             causes = (self._cause(*point) for point in operation.wait)
             record.causes = [cause for cause in causes if cause is not None]
             if operation.needs_loop() is not None:
@@ -101,7 +101,7 @@ class Recorder(Observer):
 
     def granted(self, operation: Operation) -> None:
         if (record := self._known.get(operation)) is not None:
-            record.granted = monotonic_ns()
+            record.granted = perf_counter_ns()
 
     def _cause(self, timeline: Timeline, value: int) -> Record | None:
         signals = self._signals.get(timeline)
@@ -112,14 +112,14 @@ class Recorder(Observer):
 
     def settled(self, operation: Operation) -> None:
         if (record := self._known.get(operation)) is not None:
-            record.ended = monotonic_ns()
+            record.ended = perf_counter_ns()
             record.error = _describe(operation.error)
             self._note_signals(operation.signals, record)
 
     def signalled(self, points: Sequence[Point]) -> None:
         if points:
             names = "; ".join(timeline.describe(value) for timeline, value in points[:4])
-            record = Record("signal", f"signal {names}", monotonic_ns())
+            record = Record("signal", f"signal {names}", perf_counter_ns())
             record.ready = record.ended = record.submitted
             if self._keep(self.records, record):
                 self._note_signals(points, record)
@@ -142,7 +142,7 @@ class Recorder(Observer):
         self._keep(self.work, PythonWork(threading.current_thread().name, name, start, end, record))
 
     def memory_changed(self, budget: Budget) -> None:
-        self._keep(self.memory, (monotonic_ns(), id(budget), budget.live))
+        self._keep(self.memory, (perf_counter_ns(), id(budget), budget.live))
 
     def stage_worked(
         self, meters: PipelineMeters, stage: str, start: int, end: int, error: BaseException | None

@@ -71,7 +71,7 @@ class _Total:
 
 
 class Report:
-    """Times are nanoseconds of the monotonic clock, from `start` to `end`."""
+    """Times are those of `time.perf_counter_ns`, from `start` to `end`."""
 
     def __init__(self, recorder: Recorder, workgroups: Sequence[Workgroup], end: int) -> None:
         self.start, self.end = recorder.start, end

@@ -44,7 +44,7 @@ class Trace:
         recorder = self._recorder
         del self._recorder
         step(_detach, recorder)
-        end = time.monotonic_ns()
+        end = time.perf_counter_ns()
         report = Report(recorder, recorder.log.close(), end)
         self.dispatches, self.pipelines = report.dispatches, report.pipelines
         if self._path is not None and self._process == os.getpid():

@@ -8,9 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import json
-import os
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,10 +20,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ...cache import Shelf, changed_since, digest, open_regular, source_digest
+from ...cache import Shelf, changed_since, digest, source_digest
 from ...errors import CompileError, OutOfMemory
 from ...frontends.onnx_import.locations import locate
 from ...platform import default_lanes
+from ...platform.files import is_same_for_other_processes, open_regular
+from ...platform.processes import at_fork, start_child, was_killed
 from ...progress import report
 from ..tlm.container import Container, Contents, checksum, dense
 from ..tlm.contents import to_arrays
@@ -42,8 +42,6 @@ meanwhile: ContextVar[Callable[[], object]] = ContextVar("timelane_meanwhile", d
 
 _POLL_SECONDS = 0.02
 _WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
-_OWN_FILES = ("/proc/self", "/dev/fd", "/dev/stdin")
-"""Paths below these mean something else to another process."""
 
 
 @functools.cache
@@ -52,13 +50,13 @@ def _turns() -> threading.Semaphore:
 
 
 # The threads that held turns do not exist in the child of a fork.
-os.register_at_fork(after_in_child=_turns.cache_clear)
+at_fork(after_in_child=_turns.cache_clear)
 
 
 def file_digest(path: Path) -> str:
     state, buffer = xxhash.xxh3_128(), memoryview(bytearray(4 << 20))
     with open_regular(path) as file:
-        while count := os.readv(file.fileno(), [buffer]):
+        while count := file.readinto(buffer):
             report("reading the model")
             state.update(buffer[:count])
     return state.hexdigest()
@@ -139,7 +137,7 @@ def _turn() -> Iterator[None]:
 def _import(shelf: Shelf, key: str | None, path: Path, outputs: Names) -> Contents:
     # An application that embeds or freezes Python has no interpreter to start.
     interpreter = Path(sys.executable or "").name.lower().startswith("python")
-    if interpreter and not any(map(path.absolute().is_relative_to, _OWN_FILES)):
+    if interpreter and is_same_for_other_processes(path):
         for workplace in (shelf.drafts, tempfile.TemporaryDirectory):
             with contextlib.suppress(OSError), workplace() as folder:
                 return _import_in(Path(folder), shelf, key, path, outputs)
@@ -176,13 +174,7 @@ def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path, outputs:
 
 def _run_worker(path: Path, folder: Path) -> None:
     command = [sys.executable, "-c", _WORKER, *map(str, (path, folder, *sys.path))]
-    with (
-        (folder / "log").open("w+", errors="replace") as log,
-        # In a session of its own, Ctrl-C reaches it through this process alone.
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as worker,
-    ):
+    with (folder / "log").open("w+", errors="replace") as log, start_child(command, log) as worker:
         try:
             report("importing the model")
             meanwhile.get()()
@@ -195,7 +187,7 @@ def _run_worker(path: Path, folder: Path) -> None:
         output = log.read().strip()
     if (folder / FAILURE).exists():
         raise rebuild_error(json.loads((folder / FAILURE).read_bytes()))
-    if worker.returncode == -signal.SIGKILL:
+    if was_killed(worker.returncode):
         raise OutOfMemory(f"the import of {path} was killed, probably for lack of memory")
     if status := worker.returncode:
         cause = signal.strsignal(-status) if status < 0 else output.rpartition("\n")[2]

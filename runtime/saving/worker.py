@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import sys
-import threading
 import warnings
 from pathlib import Path
 
 from ...frontends.onnx_import.importer import import_model
 from ...frontends.onnx_import.reading import read_model_and_files
+from ...platform.files import replace
+from ...platform.processes import end_with_parent
 from ..tlm.container import write_container
 from ..tlm.contents import to_arrays
 from .messages import describe_error, describe_warnings
@@ -18,17 +19,12 @@ from .onnx_cache import FAILURE, MODULE, REQUEST, file_digest, importer_digest
 
 def main() -> None:
     path, folder = map(Path, sys.argv[1:3])
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     try:
         _convert(path, folder / MODULE, json.loads((folder / REQUEST).read_text()))
     except Exception as error:
         (folder / FAILURE).write_text(json.dumps(describe_error(error, path)))
     os._exit(0)  # Tidying up would only keep the parent waiting.
-
-
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
 
 
 def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
@@ -46,4 +42,4 @@ def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
     # With no room here, the parent finds no result and tries somewhere else.
     with contextlib.suppress(OSError):
         write_container(draft, arrays, notes)
-        draft.replace(target)
+        replace(draft, target)

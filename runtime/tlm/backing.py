@@ -6,7 +6,6 @@ would crash the process as soon as someone truncated it, as `cp` does to its tar
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import tempfile
@@ -17,6 +16,8 @@ from typing import BinaryIO
 import numpy as np
 
 from ...cache import make_root
+from ...platform.files import copy_some
+from ...platform.memory import page_out, trim_heap
 from ...progress import report
 from ...queues.memory.blocks import ALIGNMENT
 from ...scheduler.ir.program import BYTE, Array, Program, walk
@@ -50,7 +51,7 @@ def _map(file: BinaryIO, spans: Sequence[Span], copy: int) -> list[Array]:
         os.lseek(copy, place, os.SEEK_SET)
         while size:
             report("reading weights")
-            if not (count := os.sendfile(copy, file.fileno(), start, min(size, CHUNK))):
+            if not (count := copy_some(file, start, min(size, CHUNK), copy)):
                 raise EOFError
             start, size = start + count, size - count
     mapping = _Mapping(copy, places[-1], access=mmap.ACCESS_READ)
@@ -59,11 +60,10 @@ def _map(file: BinaryIO, spans: Sequence[Span], copy: int) -> list[Array]:
 
 
 def _read(file: BinaryIO, start: int, size: int) -> Array:
-    array, done = np.empty(size, BYTE), 0
-    while done < size:
-        if not (count := os.preadv(file.fileno(), [array[done : done + CHUNK].data], start + done)):
-            raise EOFError
-        done += count
+    array = np.empty(size, BYTE)
+    file.seek(start)
+    if file.readinto(array.data) < size:  # type: ignore[attr-defined]
+        raise EOFError
     array.flags.writeable = False
     return array
 
@@ -79,8 +79,6 @@ def release_pages(*programs: Program) -> None:
         if isinstance(owner, _Mapping):
             mappings.add(owner)
     for mapping in mappings:
-        with contextlib.suppress(OSError):  # The process has locked its memory.
-            mapping.madvise(mmap.MADV_DONTNEED)
-    # The C library of most systems would otherwise keep the scratch memory of packing for good.
-    if mappings and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+        page_out(mapping)
+    if mappings:
+        trim_heap()  # Of the scratch memory of packing.

@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from ...errors import CompileError
+from ...platform.files import flush_to_disk, replace, set_mode
 from ...progress import report
 from ...scheduler.ir.program import BYTE, DTYPES, MAX_RANK, Array, DType
 from .backing import CHUNK, Span, copy_spans
@@ -89,10 +90,10 @@ def replace_container(path: Path, arrays: Mapping[str, Array]) -> None:
     try:
         mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
         write_container(draft, arrays)
-        with draft.open("rb") as file:
-            os.fchmod(file.fileno(), mode)
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with draft.open("r+b") as file:
+            set_mode(draft, mode)
+            flush_to_disk(file)
+        replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -123,7 +124,8 @@ class Container:
             raise damaged(self._name, f"it has {size} bytes, but should have {end}")
 
     def _read_header(self, size: int) -> tuple[Any, int]:
-        start = os.pread(self._file.fileno(), 64, 0)
+        self._file.seek(0)
+        start = self._file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise CompileError(f"{self._name} is a Git LFS pointer: run `git lfs pull`")
         length = int.from_bytes(start[:8], "little")
@@ -131,8 +133,9 @@ class Container:
             raise CompileError(f"{self._name} is damaged, or is not a saved module")
         if 8 + length > size:
             raise damaged(self._name, f"it has {size} bytes, which is less than its header")
+        self._file.seek(8)
         try:
-            return json.loads(os.pread(self._file.fileno(), length, 8).decode()), 8 + length
+            return json.loads(self._file.read(length).decode()), 8 + length
         except (ValueError, RecursionError):
             raise damaged(self._name, "its header is not JSON") from None
 

@@ -1,5 +1,12 @@
 """Timelane: an async tensor runtime. `await module.invoke(...)` runs a model on native kernels."""
 
+from pathlib import Path as _Path
+
+# In a clone, links lead from here to the source folders at its root. Where there are no links,
+# git makes plain files of them.
+if _Path(__file__).with_name("queues").is_file():
+    __path__.append(str(_Path(__file__).parents[2]))
+
 from .errors import (
     Cancelled,
     CompileError,

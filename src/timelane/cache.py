@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import shutil
-import stat
+import sys
 import tempfile
 import time
 import warnings
@@ -18,10 +18,12 @@ from typing import BinaryIO
 
 import xxhash
 
+from .platform.files import open_regular, others_can_write, set_mode
+
 MAX_ENTRIES = 1000
 """On one shelf, all of which is listed whenever it gains an entry."""
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(sys.modules["timelane"].__path__[-1])
 _IMPORTED = time.time_ns()
 _warned: set[Path] = set()
 _DRAFT = "draft-"
@@ -35,7 +37,7 @@ def root() -> Path:
 
     # A user with no home, as in some containers, has no cache.
     with contextlib.suppress(RuntimeError):
-        if (folder := platformdirs.user_cache_path("timelane")).is_absolute():
+        if (folder := platformdirs.user_cache_path("timelane", False)).is_absolute():
             return folder
     return Path(os.devnull)
 
@@ -58,8 +60,10 @@ def digest(*parts: object) -> str:
 
 
 def changed_since(path: Path, moment: int) -> bool:
-    # A time in the future comes from another machine's clock, and says nothing.
-    return moment <= path.stat().st_ctime_ns <= time.time_ns()
+    # On Windows the first is when it was created. A time in the future comes from another
+    # machine's clock, and says nothing.
+    status, now = path.stat(), time.time_ns()
+    return any(moment <= each <= now for each in (status.st_ctime_ns, status.st_mtime_ns))
 
 
 @functools.cache
@@ -97,13 +101,12 @@ class Shelf:
         except PermissionError as error:
             warn_once(self._root, f"this user may not read {error.filename}")
             raise
-        status = os.fstat(file.fileno())
-        if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+        if others_can_write(file):
             file.close()
             warn_once(self._root, problem := f"another user can write {self._folder / key}")
             raise PermissionError(problem)
         with contextlib.suppress(OSError):
-            os.utime(file.fileno())
+            os.utime(self._folder / key)
         return file
 
     @contextlib.contextmanager
@@ -117,7 +120,7 @@ class Shelf:
     def keep(self, draft: Path, key: str) -> None:
         with contextlib.suppress(OSError):
             if draft.stat().st_size <= self._limit:
-                draft.chmod(self._folder.stat().st_mode & 0o644)
+                set_mode(draft, self._folder.stat().st_mode & 0o644)
                 draft.replace(self._folder / key)
                 self._evict()
 
@@ -134,13 +137,5 @@ class Shelf:
         for count, (_, size, path) in enumerate(sorted(found, reverse=True), 1):
             room -= size
             if room < 0 or count > MAX_ENTRIES:
-                Path(path).unlink(missing_ok=True)
-
-
-def open_regular(path: Path) -> BinaryIO:
-    """Open a file to read. A pipe or a device, which could block or never end, is refused."""
-    file = open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        file.close()
-        raise OSError("it is not a regular file")
-    return file
+                with contextlib.suppress(OSError):  # Windows keeps a file that is being read.
+                    os.unlink(path)

@@ -92,7 +92,7 @@ class PipelineObserver(Protocol):
     def stage_worked(
         self, meters: PipelineMeters, stage: str, start: int, end: int, error: BaseException | None
     ) -> None:
-        """In a step: a stage has finished with an item. Times are `time.monotonic_ns`."""
+        """In a step: a stage has finished with an item. Times are `time.perf_counter_ns`."""
 
 
 pipeline_observers: dict[PipelineObserver, None] = {}

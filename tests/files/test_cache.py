@@ -14,7 +14,7 @@ import timelane as tl
 from support.waiting import script
 from timelane import cache as shelves
 from timelane.kernels.codegen import levels, libraries
-from timelane.kernels.codegen.target import Compiler, _optimised
+from timelane.kernels.codegen.compiler import Compiler, _optimised
 from timelane.kernels.cpu.executor.recorder import dispatcher
 
 
@@ -60,6 +60,7 @@ def test_one_kernel_cannot_stand_in_for_another(compiles, cache):
     assert compiles(1) + compiles(2) == 1
 
 
+@pytest.mark.posix
 def test_code_that_others_could_have_written_is_not_run(compiles, cache):
     compiles()
     kernels_in(cache)[0].chmod(0o666)

@@ -16,6 +16,7 @@ import pytest
 
 import timelane as tl
 from support.onnx_models import normal, parse
+from support.systems import WINDOWS
 from support.waiting import Gate, outcome, run_script, until
 from timelane.progress import watcher
 from timelane.runtime.saving import onnx_cache
@@ -105,11 +106,12 @@ def test_external_weights_count_as_contents(cache, tmp_path, reference, monkeypa
     assert steps_of("a.onnx", reference, 2 * weight) == COLD
     assert not steps_of(copy / "a.onnx", reference, weight)
     (folder / "weights").unlink()
-    (folder / "weights").symlink_to(copy / "weights")
-    with pytest.raises(tl.CompileError, match="outside the model's folder"):
-        tl.compile("a.onnx", device=reference)
-    (folder / "weights").unlink()
-    with pytest.raises(tl.CompileError, match="model/weights"):
+    if not WINDOWS:
+        (folder / "weights").symlink_to(copy / "weights")
+        with pytest.raises(tl.CompileError, match="outside the model's folder"):
+            tl.compile("a.onnx", device=reference)
+        (folder / "weights").unlink()
+    with pytest.raises(tl.CompileError, match=r"model.weights"):
         tl.compile("a.onnx", device=reference)
 
 
@@ -148,6 +150,7 @@ def test_loading_needs_no_second_process(lack, model, reference, monkeypatch):
     assert steps_of(model, reference, normal(8, 200)) == {"scheduling"}
 
 
+@pytest.mark.posix
 def test_a_path_to_an_open_file_loads(cache, model, reference):
     with model.open("rb") as file:
         assert steps_of(f"/dev/fd/{file.fileno()}", reference, normal(8, 200)) == {"scheduling"}
@@ -180,11 +183,16 @@ def test_warnings_cross_cold_and_warm(cache, tmp_path, reference, worker):
     assert len(started) == 1
 
 
+def killed_by(name, *expected):
+    source = f"import os, signal; os.kill(os.getpid(), signal.{name})"
+    return pytest.param(source, *expected, marks=pytest.mark.posix)
+
+
 @pytest.mark.parametrize(
     ("source", "kind", "message"),
     [
-        (f"import os; os.kill(os.getpid(), {signal.SIGTERM})", tl.CompileError, "Terminated"),
-        (f"import os; os.kill(os.getpid(), {signal.SIGKILL})", tl.OutOfMemory, "was killed"),
+        killed_by("SIGTERM", tl.CompileError, "Terminated"),
+        killed_by("SIGKILL", tl.OutOfMemory, "was killed"),
         ("import absent_package", tl.CompileError, "No module named 'absent_package'"),
     ],
 )
@@ -196,9 +204,12 @@ def test_the_death_of_the_importer_is_an_error(source, kind, message, cache, mod
 
 
 def test_what_is_not_a_file_is_refused_at_once(tmp_path):
-    os.mkfifo(tmp_path / "pipe.onnx")
+    refusals = {"absent": "No such", "folder": "direct"}
     (tmp_path / "folder.onnx").mkdir()
-    for name, message in (("absent", "No such"), ("pipe", "not a regular"), ("folder", "direct")):
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "pipe.onnx")
+        refusals["pipe"] = "not a regular"
+    for name, message in refusals.items():
         with pytest.raises(tl.CompileError, match=f"cannot read .*{name}.onnx: .*{message}"):
             tl.compile(tmp_path / f"{name}.onnx")
     with pytest.raises(tl.InputError, match="null"):
@@ -207,13 +218,13 @@ def test_what_is_not_a_file_is_refused_at_once(tmp_path):
 
 @pytest.mark.anyio
 async def test_cancelling_a_load_ends_its_process(cache, model, worker):
-    started = worker("import signal; signal.pause()")
+    started = worker("import threading; threading.Event().wait()")
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tl.load, model)
         await until(lambda: started)
         tasks.cancel_scope.cancel()
     await until(lambda: all(each.name != "timelane-load" for each in threading.enumerate()))
-    assert started[0].returncode == -signal.SIGKILL
+    assert started[0].returncode == (1 if WINDOWS else -signal.SIGKILL)
     assert not list((cache / "models").iterdir())
 
 

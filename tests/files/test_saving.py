@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import pickle
-import resource
 import stat
 import subprocess
 import sys
@@ -119,7 +118,10 @@ def test_a_host_call_is_refused_by_name(reference, path):
     assert not list(path.parent.iterdir())
 
 
+@pytest.mark.posix
 def test_a_save_that_fails_midway_leaves_the_old_file(scale, reference, path):
+    import resource
+
     scale.save(path)
     before, large = path.read_bytes(), lookup(reference)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -133,6 +135,7 @@ def test_a_save_that_fails_midway_leaves_the_old_file(scale, reference, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix
 def test_saving_keeps_links_and_permissions(scale, path, tmp_path):
     (tmp_path / "plain").touch()
     scale.save(path)
@@ -146,12 +149,17 @@ def test_saving_keeps_links_and_permissions(scale, path, tmp_path):
 
 
 def test_saving_to_a_bad_place_names_it(scale, tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent/a\.tlm"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+a\.tlm"):
         scale.save(tmp_path / "absent" / "a.tlm")
+    with pytest.raises(OSError, match="not a regular file"):
+        scale.save(tmp_path)
+
+
+@pytest.mark.posix
+def test_saving_to_a_pipe_is_refused(scale, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for target in (tmp_path, tmp_path / "pipe"):
-        with pytest.raises(OSError, match="not a regular file"):
-            scale.save(target)
+    with pytest.raises(OSError, match="not a regular file"):
+        scale.save(tmp_path / "pipe")
 
 
 @pytest.mark.parametrize(
@@ -225,6 +233,7 @@ def mapped_kilobytes(cache):
     return [int(next(s for s in lines[at:] if s.startswith("Rss:")).split()[1]) for at in starts]
 
 
+@pytest.mark.linux
 def test_packed_weights_are_resident_once_and_freed_with_the_module(cache, cpu, path):
     assert TABLE.nbytes > backing.MAPPED_FROM
     tl.compile(lambda x: x @ TABLE.T, tl.Spec((2, 600)), device=cpu).save(path)
@@ -238,6 +247,7 @@ def test_packed_weights_are_resident_once_and_freed_with_the_module(cache, cpu, 
 
 
 @pytest.mark.parametrize(("kind", "count"), [("reference", 240), ("cpu", 64)])
+@pytest.mark.linux
 def test_mutated_files_load_or_are_refused(kind, count):
     command = [sys.executable, "-m", "support.mutations", kind, "0", str(count)]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

@@ -2,12 +2,10 @@
 
 import json
 import os
-import pty
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,17 +13,19 @@ import onnx
 import pytest
 
 from support.onnx_models import normal, parse
+from support.systems import COMMAND, WINDOWS
 from support.waiting import run_script, script
 from timelane.kernels.codegen import levels
 from timelane.runtime.cli.main import main
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "saving.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "saving.md").read_text("utf-8")
 NOBODY = 65534
 needs_v3 = pytest.mark.skipif(
     not levels.native().is_x86 or not levels.runs_here(levels.level("x86-64-v3")),
     reason="this CPU cannot run x86-64-v3",
 )
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+IS_ROOT = not WINDOWS and os.geteuid() == 0
+needs_root = pytest.mark.skipif(not IS_ROOT, reason="only root can become another user")
 
 # It changes its user after its imports, as that user may be unable to read this Python.
 SERVICE = """
@@ -72,9 +72,8 @@ def image():
         (built := Path(top, "built")).mkdir()
         graph = "g (float[n, 8] x) => (float[n, 40] y) { y = MatMul(x, w) }"
         onnx.save(parse(graph, w=WEIGHT), built / "model.onnx")
-        arguments = shlex.split(command.replace("/app", str(built)))
-        timelane = Path(sys.executable).with_name("timelane")
-        subprocess.run([timelane, *arguments], cwd=built, check=True, capture_output=True)
+        arguments = shlex.split(command.replace("/app", built.as_posix()))
+        subprocess.run([COMMAND, *arguments], cwd=built, check=True, capture_output=True)
         app = built.rename(Path(top, "app"))
         yield app, app / cache
 
@@ -83,7 +82,7 @@ def image():
 @pytest.mark.parametrize("model", ["model.onnx", "model.tlm"])
 def test_another_user_starts_warm_from_a_cache_that_it_cannot_write(image, model):
     best = "x86-64-v4" if levels.runs_here(levels.level("x86-64-v4")) else "x86-64-v3"
-    before = f"os.setuid({NOBODY})" if os.geteuid() == 0 else ""
+    before = f"os.setuid({NOBODY})" if IS_ROOT else ""
     assert serve(*image, model, before) == {"slow": [], "said": [], "cpu": best}
 
 
@@ -144,6 +143,7 @@ def test_float16_is_exact_on_a_cpu_without_f16c():
     """)
 
 
+@pytest.mark.posix
 def test_a_long_load_shows_its_progress_on_a_terminal_and_a_short_one_nothing():
     def shown(quiet):
         source = f"""
@@ -151,7 +151,7 @@ def test_a_long_load_shows_its_progress_on_a_terminal_and_a_short_one_nothing():
             tl.runtime.loading.QUIET_SECONDS = {quiet}
             tl.compile(lambda x: -x, tl.Spec(3), device=tl.Device("reference"))
         """
-        ours, theirs = pty.openpty()
+        ours, theirs = os.openpty()
         subprocess.run(
             script(source), stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"}
         )

@@ -3,13 +3,13 @@ import threading
 
 import anyio
 import pytest
-import uvloop
 
 import timelane as tl
+from support.systems import RUNS
 from support.waiting import at_rest, closed_fence, outcome, recorded, turns, until, watchers
 
 pytestmark = pytest.mark.anyio
-on_asyncio = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+on_asyncio = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 
 
 async def test_cancelled_work_never_runs(async_device):

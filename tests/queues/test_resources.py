@@ -1,11 +1,9 @@
 """Defaults follow the CPUs and the memory that the process may really use."""
 
-import os
-
 import pytest
 
 import timelane as tl
-from timelane import platform as resources
+from timelane.platform import limits
 
 LAYOUTS = {
     "v2": ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000",
@@ -24,9 +22,9 @@ def test_defaults_follow_the_container(version, cpus, lanes, tmp_path, monkeypat
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(resources, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
+    monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_usable_cpus", lambda: cpus)
     stats = tl.Device().stats()
     assert (stats.lanes, stats.memory_limit) == (lanes, 1_000_000)
 

@@ -4,6 +4,7 @@ import pytest
 
 from support.call_stress import stress_calls
 from support.stress import stress
+from support.systems import WINDOWS
 
 
 @pytest.mark.anyio
@@ -21,4 +22,5 @@ async def test_random_graphs_match_the_model(kind, seed):
 @pytest.mark.anyio
 async def test_random_calls_leave_exact_state_and_no_leak():
     tally, _ = await stress_calls(1500)
-    assert all(tally[outcome] for outcome in ("returned", "chained", "Refused", "forks"))
+    assert all(tally[outcome] for outcome in ("returned", "chained", "Refused"))
+    assert tally["forks"] or WINDOWS

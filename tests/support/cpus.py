@@ -1,39 +1,32 @@
-"""Has kernels written as for other CPUs, in forms that this one can run."""
+"""Has this process make code for another CPU, and inputs that tell CPUs apart."""
+
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
-from timelane.kernels.codegen import libraries
-from timelane.kernels.codegen.assembly import Code
-from timelane.kernels.codegen.target import Target
-
-HIDDEN = {
-    "no VNNI": ("avx512vnni", "avxvnni"),
-    "AVX2": ("avx512", "avxvnni"),
-    "no dot products": ("avx", "sse2", "ssse3"),
-    "emulated VNNI": ("avx512vnni", "avxvnni"),
-}
-"""For each kind of CPU, how the names of the features that it lacks begin."""
+from timelane.kernels.codegen import levels, libraries
+from timelane.kernels.cpu.executor import recorder
 
 
-def imitate(cpu, monkeypatch, cache):
-    has, call = Target._has, Code.call
+@contextmanager
+def as_host(target):
+    """What is compiled in the block, on a new device, is code for `target`, with its dispatcher."""
+    with (
+        mock.patch.object(levels, "native", lambda: target),
+        mock.patch.object(
+            libraries, "_loaded", _loaded.setdefault(target, libraries.OrderedDict())
+        ),
+        mock.patch.object(recorder, "_kept", []),
+    ):
+        levels.host.cache_clear()
+        try:
+            yield
+        finally:
+            levels.host.cache_clear()
 
-    def emulating(code, callee, kind, *operands, **options):
-        if callee != "vnni":
-            return call(code, callee, kind, *operands, **options)
-        total, unsigned, signed = operands
-        for shift in range(0, 32, 8):
-            total += ((unsigned >> shift) & 255) * ((signed << (24 - shift)) >> 24)
-        return total
 
-    monkeypatch.setattr(
-        Target, "_has", lambda own, f: has(own, f) and not f.startswith(HIDDEN[cpu])
-    )
-    if cpu == "emulated VNNI":
-        monkeypatch.setattr(Target, "quad_product", "vnni")
-        monkeypatch.setattr(Code, "call", emulating)
-    monkeypatch.setattr(libraries, "_loaded", type(libraries._loaded)())
-    monkeypatch.setenv("TIMELANE_CACHE", str(cache))
+_loaded = {}
 
 
 def near(zero, *shape):

@@ -1,10 +1,9 @@
 """Makes the system refuse threads or memory, as a container's limits would."""
 
+import mmap
 import threading
 from contextlib import contextmanager
 from unittest import mock
-
-from timelane.queues.memory import blocks
 
 
 @contextmanager
@@ -22,4 +21,4 @@ def no_threads(refuses=lambda: True):
 
 
 def no_mappings():
-    return mock.patch.object(blocks.mmap, "mmap", side_effect=OSError(12, "Cannot allocate memory"))
+    return mock.patch.object(mmap, "mmap", side_effect=OSError(12, "Cannot allocate memory"))

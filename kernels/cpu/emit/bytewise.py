@@ -1,10 +1,10 @@
 """Matmuls and convolutions of unsigned bytes by a weight of signed ones. The sums are exact.
 
-Without VNNI, the fastest instruction sums two products in 16 bits. It saturates unless the two
-unsigned bytes add up to at most 256. Real activations lie near their zero point, so once they are
-shifted down, nearly all pairs do. The rows are therefore copied with the few other pairs cut back,
-and what was cut off is listed and multiplied apart. If the list grows long, the rows are instead
-multiplied twice: up to 128, and then the rest.
+Without VNNI or `sdot`, the fastest instruction sums two products in 16 bits. It saturates unless
+the two unsigned bytes add up to at most 256. Real activations lie near their zero point, so once
+they are shifted down, nearly all pairs do. The rows are therefore copied with the few other pairs
+cut back, and what was cut off is listed and multiplied apart. If the list grows long, the rows are
+instead multiplied twice: up to 128, and then the rest.
 """
 
 import math
@@ -17,9 +17,10 @@ from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES
 from ...codegen.scopes import CACHE_LINE
 from ..passes.products import BYTE_ROWS_BYTES
-from .dots import as_parts, quads_in_16_bits, widened_sums
+from .dots import BIAS, as_parts, quads_in_16_bits, widened_sums
 from .packed import EachLaunch, Packed
 from .scratch import PASSING, ROWS, STRIP
+from .tiles import is_biased
 
 CENTRE = 80
 """Where a higher zero point is shifted to. What is then below 0 is listed too."""
@@ -70,9 +71,9 @@ class Bytewise(Packed):
     def write_block(
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
-        code, lines, has_vnni = self.code, self._depth // 4, self.target.quad_product is not None
+        code, lines, is_direct = self.code, self._depth // 4, self.target.sums_bytes_exactly
         attempt = code.variable(_LISTED)
-        if has_vnni:
+        if is_direct:
             if len(self.weight_shape) == 2:
                 self.list_rows(each_launch, code.constant(0), self.scratch + ROWS)
             else:
@@ -89,10 +90,12 @@ class Bytewise(Packed):
                     self._add_listed(found.get(), left, right)
                 leave_if(fits & attempt.get().differs(_LOW))
                 attempt.set(attempt.get() + 1)
-        is_shifted = attempt.get().equals(_LISTED) & code.constant(not has_vnni, "i1")
+        is_shifted = attempt.get().equals(_LISTED) & code.constant(not is_direct, "i1")
         with self.each_row(each_launch) as (elements, row, place):
             sums, zero = self.sums_of(place), self._zero(elements)
             rest = (zero - is_shifted.select(_shift_for(zero), 0)).convert("zext", "i32")
+            if is_biased(self.strip, self.target):
+                rest -= BIAS
             with code.when(rest.differs(0)), elements.nested():
                 self._take_off(elements, rest, sums - left * 4, left, right)
             self.write_epilogue(elements, row, left, right, sums)

@@ -6,7 +6,7 @@ copy of a piece of the strip. Both add the same products in the same order.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -24,11 +24,13 @@ from ...codegen.arithmetic import cast, kind_of
 from ...codegen.assembly import Code, Register
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
-from .dots import add_quads, quads_in_16_bits, widened_sums
+from .dots import BIAS, add_on_arm, add_quads, less_bias, quads_in_16_bits, widened_sums
 from .scratch import DEPTH_BLOCK, RUN_WORDS
+from .tile_sums import Broadcast, ByElement, InPairs, Operands, Totals, in_pairs
 from .tiles import STREAM_DISTANCE, Count, Multiply, Strip, in_strips, tile_height
 
 FLOAT32 = np.dtype(np.float32)
+ARM_BLOCK_ROWS = 4
 
 Line = tuple[Register, list[Register]]
 """The number of a line, and its vectors."""
@@ -58,13 +60,17 @@ class Encoded(Strip):
     def most_lines(self) -> int:
         return DEPTH_BLOCK
 
+    def most_rows(self, target: Target) -> int:
+        """Of a tile that reads the weight as it is stored."""
+        return tile_height(self, target)
+
     def lines(self, start: Register, depth: Register, fetches: bool) -> Iterator[Line]:
         """Write a loop over `depth` lines. What the caller writes for each goes into that loop."""
         raise NotImplementedError
 
     def write(self, target: Target) -> str:
         code, (wide,) = Code(), self.imports
-        heights = range(1, tile_height(self, target) + 1)
+        heights = range(1, self.most_rows(target) + 1)
         for height in heights:
             with code.function(f"tile{height}", len(Multiply._fields), inline=False) as parameters:
                 self._write_tile(code, height, Multiply(*parameters))
@@ -137,6 +143,10 @@ class Blocks(Encoded):
     def lines_together(self) -> int:
         return self.block
 
+    def most_rows(self, target: Target) -> int:
+        """Arm's wider tiles leave too few registers for the levels and the scales."""
+        return ARM_BLOCK_ROWS if target.is_arm else tile_height(self, target)
+
     @property
     def _head_bytes(self) -> int:
         zero = 0 if self.zeros is None else self.zeros.itemsize
@@ -160,9 +170,13 @@ class Blocks(Encoded):
         return result
 
     def _words(self, levels: Array) -> Array:
-        fields = fields_of(levels, self.bits).reshape(len(levels), -1, 8 // self.bits, 4)
-        packed = packed_fields(fields.swapaxes(-1, -2), self.bits)
-        return packed.reshape(len(levels), -1).view(np.int32)
+        fields = fields_of(levels, self.bits).reshape(len(levels), -1)
+        if self.is_paired:
+            quads = np.pad(fields, ((0, -len(fields) % 4), (0, 0))).view(np.int32)
+            fields = np.ascontiguousarray(in_pairs(quads.T).T).view(BYTE)
+        by_word = fields.reshape(len(fields), -1, 8 // self.bits, 4)
+        packed = packed_fields(by_word.swapaxes(-1, -2), self.bits)
+        return packed.reshape(len(fields), -1).view(np.int32)
 
     def parameters(self, block: Register, column: int) -> tuple[Register, Register]:
         """The scales and the zeros of one vector of a block."""
@@ -222,7 +236,7 @@ class ByteBlocks(Blocks):
         return lines // row_block(self.block) * (row_block(self.block) + RECORD_TAIL)
 
     def write(self, target: Target) -> str:
-        code, most = Code(), tile_height(self, target)
+        code, most = Code(), self.most_rows(target)
         for height in range(1, most + 1):
             with code.function(f"tile{height}", len(Multiply._fields), inline=False) as parameters:
                 self._write_byte_tile(code, target, height, Multiply(*parameters))
@@ -245,7 +259,7 @@ class ByteBlocks(Blocks):
                 self.sum_at(given, *cell).store(code.constant(0, "float", self.vector_width))
         rows = [given.rows[row] + given.skip for row in range(height)]
         # Without an instruction for it, a product of whole bytes is two of 4 bits.
-        halves = (0, 4) if self.bits == 8 and target.quad_product is None else (0,)
+        halves = (0, 4) if self.bits == 8 and not target.sums_bytes_exactly else (0,)
         with code.loop(0, given.depth, length) as first:
             block = given.strip + self.nbytes(first)
             records = [row + self.row_bytes(first) for row in rows]
@@ -256,28 +270,50 @@ class ByteBlocks(Blocks):
                 for (row, column), total in sums.items():
                     (scales, zeros), tail = parameters[column], records[row] + length
                     real, place = total.convert("sitofp", "float"), self.sum_at(given, row, column)
+                    if self._is_biased(target):
+                        zeros -= BIAS
                     if not half:
                         real = (-zeros).intrinsic("fmuladd", (tail + 4).load("float"), real)
                     before = place.load("float", self.vector_width)
                     place.store(real.intrinsic("fmuladd", scales * tail.load("float"), before))
 
+    def _is_biased(self, target: Target) -> bool:
+        """Narrower levels are signed bytes as they are."""
+        return self.bits == 8 and target.has_sdot
+
     def _block_sums(
         self, target: Target, block: Register, first: Register, records: list[Register], half: int
-    ) -> dict[tuple[int, int], Register]:
-        is_direct = target.quad_product is not None
-        totals: dict[tuple[int, int], Register] = {}
+    ) -> Totals:
+        is_direct, in_byte = target.sums_bytes_exactly, 8 // self.bits
         mask = 0x01010101 * (2 ** (self.bits if is_direct else min(self.bits, 4)) - 1)
-        add = partial(add_quads if is_direct else quads_in_16_bits, target)
-        for k in range(0, row_block(self.block), 4):
-            if (shift := k // 4 * self.bits % 8) == 0:
-                words = self.words(block, first + k, fetches=not half)
-            levels = [word.binary("lshr", shift + half) & mask for word in words]
-            for row, record in enumerate(records):
-                elements = (record + k).load("i32").widen(self.vector_width)
-                for column, vector in enumerate(levels):
-                    totals[row, column] = add(vector, elements, totals.get((row, column)))
+
+        @cache
+        def words(number: int) -> list[Register]:
+            return self.words(block, first + 4 * in_byte * number, fetches=not half)
+
+        def levels(line: int, column: int) -> Register:
+            word = words(line // in_byte)[column]
+            fields = word.binary("lshr", line % in_byte * self.bits + half) & mask
+            return less_bias(fields) if self._is_biased(target) else fields
+
+        def elements(row: int, line: int, count: int) -> Register:
+            return (records[row] + 4 * line).load("i32", count)
+
+        order, totals = self._order(target, len(records)), dict[tuple[int, int], Register]()
+        for line in range(0, row_block(self.block) // 4, 4):
+            order.add(totals, Operands(elements, levels), range(line, line + 4))
         if is_direct:
-            return totals
+            return order.by_row(totals)
         return {
             cell: widened_sums(target, total, 0x10001 << half) for cell, total in totals.items()
         }
+
+    def _order(self, target: Target, height: int) -> Broadcast:
+        if self.is_paired:
+            return InPairs(height, self.vectors, partial(add_on_arm, target, "smmla"))
+        kind, add = Broadcast, partial(quads_in_16_bits, target)
+        if target.has_sdot:
+            kind, add = ByElement, partial(add_on_arm, target, "sdot")
+        elif target.sums_bytes_exactly:
+            add = partial(add_quads, target)
+        return kind(height, self.vectors, lambda row, levels, total: add(levels, row, total))

@@ -20,7 +20,7 @@ from .planes import Planar
 from .rounding import QuantizeRows
 from .scans import Scan
 from .sorts import Sort
-from .tiles import Strip
+from .tiles import Strip, strip_for
 from .transposing import Transpose
 from .trees import Descend
 from .windows import Windows
@@ -69,8 +69,8 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Sou
 
 def usual_tiles(target: Target) -> list[Source]:
     """Those of wide float32 products, which are the largest code that most models have."""
-    counts = range(target.tile[1], 1, -1)
-    return [_multiply(Strip(DTYPES["f32"], count, target.vector_width)) for count in counts]
+    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 32)}
+    return list(map(_multiply, strips))
 
 
 def _multiply(strip: Strip) -> Source:

@@ -7,6 +7,7 @@ row reads, or that of a pixel of zeros where the tap falls outside.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -212,6 +213,9 @@ class Packed(Kernel):
 
 def _strip_of(op: Op, panel: int, target: Target) -> Strip:
     left, weight, *parameters = op.operands
+    if op.name == "byte_product":
+        is_paired = target.has_i8mm and math.prod(weight_shape(op)[:-1]) % 8 == 0
+        return replace(strip_for(panel, weight.dtype, target), is_paired=is_paired)
     if op.name != "block_matmul" and weight.dtype not in HALVES:
         return strip_for(panel, weight.dtype, target)
     wide = strip_for(panel, op.result.dtype, target)
@@ -220,8 +224,8 @@ def _strip_of(op: Op, panel: int, target: Target) -> Strip:
         return Halves(*shape, weight.dtype)
     (scales, *zeros), bits = (each.dtype for each in parameters), op.attrs["bits"]
     block = dims.evaluate(weight.shape[-1], {}) * 8 // bits
-    kind = ByteBlocks if left.dtype == BYTE else Blocks
-    return kind(*shape, bits, block, scales, zeros[0] if zeros else None)
+    fields = *shape, bits, block, scales, zeros[0] if zeros else None
+    return ByteBlocks(*fields, is_paired=target.has_i8mm) if left.dtype == BYTE else Blocks(*fields)
 
 
 def _even(total: int, most: int, multiple: int) -> int:

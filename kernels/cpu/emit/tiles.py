@@ -8,7 +8,8 @@ A matmul of narrow integers takes two or four neighbours along k as one 32-bit e
 """
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,8 +20,9 @@ from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Code, Operand, Register, Variable
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
-from .dots import add_pairs, add_quads
+from .dots import add_on_arm, add_pairs, add_quads, in_order, less_bias
 from .scratch import RUN_WORDS
+from .tile_sums import Broadcast, ByElement, Cell, InPairs, Operands, in_pairs
 
 MAX_HEIGHT = 8
 """Each row of a tile needs a register for its address."""
@@ -44,6 +46,8 @@ class Strip:
     dtype: DType
     vectors: int
     vector_width: int
+    is_paired: bool = field(default=False, kw_only=True)
+    """Whether its words of bytes are laid out by `in_pairs`."""
 
     @property
     def width(self) -> int:
@@ -97,7 +101,9 @@ class Strip:
         # In pieces, so that the other threads of a process that is loading a model get the GIL.
         for first in range(0, strips, 16):
             part = weight[:, first * width : (first + 16) * width]
-            in_strips(part, width, packed[first : first + 16])
+            filled = in_strips(part, width, packed[first : first + 16])
+            if self.is_paired:
+                filled[:] = in_pairs(filled)
         return block
 
     def write(self, target: Target) -> str:
@@ -126,9 +132,16 @@ def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
 
 def tile_height(kind: Strip, target: Target) -> int:
     rows, vectors = target.tile
-    if kind.dtype == np.int8 and target.is_x86 and target.vector_bytes < 64:
+    if target.is_arm:
+        return rows  # There each row holds a register, however few the vectors.
+    if kind.dtype == np.int8 and target.vector_bytes < 64:
         rows -= target.quad_product is None  # Two of its 16 registers go to widening the sums.
     return min(rows * vectors // kind.vectors, MAX_HEIGHT)
+
+
+def is_biased(kind: Strip, target: Target) -> bool:
+    """Whether its tiles take `BIAS` off each element of the left operand."""
+    return kind.dtype == np.int8 and target.has_sdot and not kind.is_paired
 
 
 class Multiply(NamedTuple):
@@ -216,71 +229,89 @@ class _Tile:
         self._code, self._strip, self._target = code, kind, target
         self._height, self._width, self._spacing = height, width, spacing
         self._kind, self._vector_width = kind_of(kind.element), kind.vector_width
+        self._order = Broadcast(height, width, self._multiply_add)
+        self._together = 1
+        """How many lines go into one step of `_order`."""
+        is_whole = kind.vector_width * kind.element.itemsize == target.vector_bytes
+        if kind.is_paired:
+            self._order, self._together = (
+                InPairs(height, width, partial(add_on_arm, target, "usmmla")),
+                2,
+            )
+        elif target.is_arm and is_whole and (kind.dtype.kind == "f" or is_biased(kind, target)):
+            self._order = ByElement(height, width, self._multiply_add)
+            self._together = target.vector_bytes // kind.element.itemsize
 
     def write(self, *parameters: Register) -> None:
         addresses, skip, runs, strip, depth, sums, pitch, resume, ahead, pace = parameters
         code, kind, vector_width = self._code, self._kind, self._vector_width
-        cells = [(row, column) for row in range(self._height) for column in range(self._width)]
-        totals = {cell: code.variable(code.constant(0, kind, vector_width)) for cell in cells}
+        zero = code.constant(0, kind, vector_width)
+        totals = {cell: code.variable(zero) for cell in self._order.cells()}
 
         # Counting costs instructions that a core shared with another thread cannot spare.
         line, step = self._strip.line_bytes, vector_width * self._strip.element.itemsize
-        unroll = (8 if self._spacing > 1 else 4) if self._width == self._strip.vectors else 1
-        if self._strip.dtype == np.int8 and self._target.quad_product is None:
+        least = 2 if self._strip.is_paired else 1
+        unroll = (8 if self._spacing > 1 else 4) if self._width == self._strip.vectors else least
+        if self._strip.dtype == np.int8 and not self._target.sums_bytes_exactly:
             unroll = 1  # A line is three times as long, and LLVM would spill sums between two.
         fetches = -(-unroll * line // (CACHE_LINE * self._spacing)) if self._spacing else 0
         cursor, whole = code.variable(ahead), depth - depth % unroll
+        together = min(self._together, unroll)
         with code.loop(0, runs) as run:
             table = addresses.word(run * RUN_WORDS)
             rows = [(table[row] + skip).pointer() for row in range(self._height)]
             lines = (strip + run * depth * line).pointer()
             with code.loop(0, whole, unroll) as k:
-                for n in range(unroll):
-                    for _ in range((n + 1) * fetches // unroll - n * fetches // unroll):
+                for n in range(0, unroll, together):
+                    for _ in range((n + together) * fetches // unroll - n * fetches // unroll):
                         cursor.get().prefetch()
                         cursor.set(cursor.get() + pace)
-                    self._step(rows, lines, k, n, totals)
-            if unroll > 1:
-                with code.loop(whole, depth) as k:
-                    self._step(rows, lines, k, 0, totals)
+                    self._add(totals, self._operands(rows, lines, k), range(n, n + together))
+            if unroll > least:
+                with code.loop(whole, depth, least) as k:
+                    self._add(totals, self._operands(rows, lines, k), range(least))
+        ordered = self._order.by_row({cell: total.get() for cell, total in totals.items()})
+        results = {cell: code.variable(total) for cell, total in ordered.items()}
         with code.when(resume.differs(0)):
-            for (row, column), total in totals.items():
+            for (row, column), total in results.items():
                 total.set(
                     total.get() + (sums + pitch * row + column * step).load(kind, vector_width)
                 )
-        for (row, column), total in totals.items():
+        for (row, column), total in results.items():
             (sums + pitch * row + column * step).store(total.get())
 
-    def _step(
-        self,
-        rows: list[Register],
-        strip: Register,
-        k: Register,
-        n: int,
-        totals: dict[tuple[int, int], Variable],
-    ) -> None:
-        """Add the products for line `k + n`."""
+    def _add(self, totals: dict[Cell, Variable], operands: Operands, lines: range) -> None:
+        values = {cell: total.get() for cell, total in totals.items()}
+        self._order.add(values, operands, lines)
+        for cell, total in totals.items():
+            total.set(values[cell])
+
+    def _operands(self, rows: list[Register], strip: Register, k: Register) -> Operands:
+        """Their line 0 is line `k`."""
         code, kind, width = self._code, self._kind, self._strip.width
-        vector_width = self._vector_width
 
         def element(start: Register, position: Register, offset: int) -> Register:
             base = code.emit("ptr", 0, f"getelementptr {kind}, {start}, {position}")
             return code.emit("ptr", 0, f"getelementptr {kind}, {base}, i64 {offset}")
 
-        right = [
-            element(strip, k * width, n * width + column * vector_width).load(kind, vector_width)
-            for column in range(self._width)
-        ]
-        for row, start in enumerate(rows):
-            left = element(start, k, n).load(kind).widen(vector_width)
-            for column in range(self._width):
-                total = totals[row, column]
-                total.set(self._multiply_add(left, right[column], total.get()))
+        def left(row: int, line: int, count: int) -> Register:
+            loaded = element(rows[row], k, line).load(kind, count)
+            return less_bias(loaded) if is_biased(self._strip, self._target) else loaded
 
-    def _multiply_add(self, left: Register, right: Register, total: Register) -> Register:
+        def right(line: int, column: int) -> Register:
+            place = element(strip, k * width, line * width + column * self._vector_width)
+            return place.load(kind, self._vector_width)
+
+        return Operands(left, right)
+
+    def _multiply_add(self, left: Register, right: Register, total: Register | None) -> Register:
+        assert total is not None
         if left.is_float:
-            return left.intrinsic("fmuladd", right, total)
+            total = left.intrinsic("fmuladd", right, total)
+            return in_order(self._target, total) if self._together > 1 else total
         if self._strip.dtype.itemsize >= 4:
             return left * right + total
+        if is_biased(self._strip, self._target):
+            return add_on_arm(self._target, "sdot", right, left, total)
         add = add_quads if self._strip.dtype == np.int8 else add_pairs
         return add(self._target, left, right, total)

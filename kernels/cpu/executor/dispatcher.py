@@ -10,6 +10,12 @@ Otherwise callers that once fell out of step would stay so for good.
 
 A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
 fit, its members go to the back of the flow when they have had their slice of time.
+
+Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
+the lock. Those of a group's wave belong to its leader, who hands them to the other lanes by writing
+`TICKET` and gets them back through `FINISHED`. The rest are atomic. Where two threads each write
+one word and then read the other's (`SLEEPERS` and `TICKET`, `STATUS` and `READING`), all four
+accesses are sequentially consistent, so at least one of the two sees the other.
 """
 
 from enum import IntEnum
@@ -17,10 +23,11 @@ from typing import NamedTuple
 
 from ...codegen.assembly import Code, Register, Variable
 from ...codegen.launch_args import LaunchArgs, Status
+from ...codegen.system import spin, system_of
 from ...codegen.target import Target
 from . import groups
 from .groups import MAX_LAUNCHES, Group, add_member, is_healthy, reset, rewind, work_of
-from .tables import Command, Pool
+from .tables import LINE_WORDS, Command, Pool
 
 GROUP_WORK = 2 * 10**9, 12 * 10**9
 GROUP_FETCHES = 8
@@ -58,7 +65,7 @@ class Flow(IntEnum):
     GROUPS = 6
     SERVED = 7
     WAITING = 8
-    """The work of the launches from `HEAD` on."""
+    """The work of the launches from `HEAD` on. Leaders peek at both without the lock."""
     WORDS = 9
 
 
@@ -103,22 +110,22 @@ def _is_light(group: Register) -> Register:
 def _push(flow: Register, launch: Register) -> None:
     launch[LaunchArgs.NEXT] = 0
     empty = flow[Flow.HEAD].equals(0)
-    empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(LaunchArgs.NEXT))[0] = launch
-    flow[Flow.TAIL], flow[Flow.WAITING] = launch, flow[Flow.WAITING] + work_of(launch)
+    link = empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(LaunchArgs.NEXT))
+    link.store_shared(launch)
+    flow[Flow.TAIL] = launch
+    flow.word(Flow.WAITING).store_shared(flow[Flow.WAITING] + work_of(launch))
 
 
 def _pop(flow: Register) -> Register:
     launch = flow[Flow.HEAD]
-    flow[Flow.HEAD], flow[Flow.WAITING] = (
-        launch[LaunchArgs.NEXT],
-        flow[Flow.WAITING] - work_of(launch),
-    )
+    flow.word(Flow.HEAD).store_shared(launch[LaunchArgs.NEXT])
+    flow.word(Flow.WAITING).store_shared(flow[Flow.WAITING] - work_of(launch))
     return launch
 
 
 def write_dispatcher(target: Target) -> str:
     code = Code()
-    groups.write_groups(code, target.tile[0])
+    groups.write_groups(code, target)
     for name, count, write in (
         ("open", 1, _Writer.open),
         ("submit", 2, _Writer.submit),
@@ -137,19 +144,19 @@ class _Writer:
 
     def __init__(self, code: Code, pool: Register, target: Target) -> None:
         self.code, self.pool, self._target = code, pool, target
-
-    def _pthread(self, name: str, *slots: Pool | None) -> None:
-        addresses = (0 if slot is None else self.pool.word(slot) for slot in slots)
-        self.code.call(f"pthread_{name}", "i32", *addresses)
+        self._system = system_of(code, target)
 
     def _lock(self) -> None:
-        self._pthread("mutex_lock", Pool.MUTEX)
+        self._system.lock(self.pool.word(Pool.MUTEX))
 
     def _unlock(self) -> None:
-        self._pthread("mutex_unlock", Pool.MUTEX)
+        self._system.unlock(self.pool.word(Pool.MUTEX))
 
-    def _now(self) -> Register:
-        return groups.now(self.code)
+    def _wait(self, condition: Pool) -> None:
+        self._system.wait(self.pool.word(condition), self.pool.word(Pool.MUTEX))
+
+    def _wake_lanes(self) -> None:
+        self._system.wake_all(self.pool.word(Pool.WORK_ARRIVED))
 
     def _allocate(self, words: int) -> Register:
         return self.code.call("malloc", "ptr", 8 * words).convert("ptrtoint", "i64")
@@ -157,7 +164,7 @@ class _Writer:
     def _finish(self, launch: Register) -> None:
         """Hand `launch` back to Python. Hold the lock."""
         launch[LaunchArgs.NEXT], self.pool[Pool.DONE] = self.pool[Pool.DONE], launch
-        self._pthread("cond_signal", Pool.LAUNCHES_DONE)
+        self._system.wake_one(self.pool.word(Pool.LAUNCHES_DONE))
 
     def _refuse(self, launch: Register) -> None:
         launch.word(LaunchArgs.STATUS).swap_if(Status.HEALTHY, Status.NO_MEMORY)
@@ -180,13 +187,13 @@ class _Writer:
         return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.FLOWS].equals(0)
 
     def _wake_all(self) -> None:
-        self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
-        self._pthread("cond_broadcast", Pool.LAUNCHES_DONE)
+        self._wake_lanes()
+        self._system.wake_all(self.pool.word(Pool.LAUNCHES_DONE))
 
     def open(self) -> None:
-        self._pthread("mutex_init", Pool.MUTEX, None)
-        self._pthread("cond_init", Pool.WORK_ARRIVED, None)
-        self._pthread("cond_init", Pool.LAUNCHES_DONE, None)
+        self._system.make_lock(self.pool.word(Pool.MUTEX))
+        for condition in (Pool.WORK_ARRIVED, Pool.LAUNCHES_DONE):
+            self._system.make_condition(self.pool.word(condition))
 
     def stop(self) -> None:
         self._lock()
@@ -200,7 +207,7 @@ class _Writer:
         self._lock()
         with code.repeat() as leave_if:
             leave_if(pool[Pool.DONE].differs(0) | self._is_over())
-            self._pthread("cond_wait", Pool.LAUNCHES_DONE, Pool.MUTEX)
+            self._wait(Pool.LAUNCHES_DONE)
         done, pool[Pool.DONE] = pool[Pool.DONE], 0
         self._unlock()
         code.give(done)
@@ -218,7 +225,7 @@ class _Writer:
                 _push(flow, launch)
         pool.word(Pool.EPOCH).update_shared("add", 1)
         self._unlock()
-        self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+        self._wake_lanes()
 
     def cancel(self, launch: Register) -> None:
         """Start no more workgroups of `launch`. Gives 1 if a lane is still in one, or else 0."""
@@ -227,7 +234,7 @@ class _Writer:
         found = code.variable(0)
         self._lock()  # No group is freed meanwhile.
         with code.loop(0, pool[Pool.LANES]) as lane:
-            reading = pool.word(lane * 8 + Pool.READING).load_shared()
+            reading = pool.word(lane * LINE_WORDS + Pool.READING).load_shared()
             with code.loop(0, reading & 0xFF) as slot:
                 found.set((reading >> 8)[slot].equals(launch).select(1, found.get()))
         self._unlock()
@@ -251,7 +258,7 @@ class _Writer:
                 for slot, value in key.items():
                     flow[slot] = value
                 flow[Flow.HEAD] = flow[Flow.GROUPS] = flow[Flow.WAITING] = 0
-                flow[Flow.SERVED] = self._now() - 2 * SLICE_NS
+                flow[Flow.SERVED] = self._system.now() - 2 * SLICE_NS
                 flow[Flow.NEXT], pool[Pool.FLOWS] = pool[Pool.FLOWS], flow
         return found.get()
 
@@ -264,10 +271,10 @@ class _Writer:
             leave_if(self._is_over())
             # Counted before looking, so that a lane which opens a wave meanwhile sees this one.
             pool.word(Pool.SLEEPERS).update_shared("add", 1)
-            now = self._now()
+            now = self._system.now()
             flow = self._pick_flow(now, protected)
             with code.when(flow.equals(0)):
-                self._pthread("cond_wait", Pool.WORK_ARRIVED, Pool.MUTEX)
+                self._wait(Pool.WORK_ARRIVED)
             pool.word(Pool.SLEEPERS).update_shared("add", -1)
             with code.when(flow.differs(0)):
                 flow[Flow.SERVED] = now
@@ -335,7 +342,7 @@ class _Writer:
             leave_if((size > 0) & (work > _most_work(flow[Flow.RECORDING])))
             group[Group.WORK] = work
             add_member(group, _pop(flow))
-        group[Group.FILLED] = self._now()
+        group[Group.FILLED] = self._system.now()
         with code.loop(0, group[Group.SIZE]) as slot:
             member = group[slot + Group.MEMBERS]
             with code.when(member[LaunchArgs.STARTED].equals(0)):
@@ -366,12 +373,12 @@ class _Writer:
                 self._unlock()
             with (
                 code.when(sweep > 0),
-                code.when(fit() | (self._now() > group[Group.FILLED] + SLICE_NS)),
+                code.when(fit() | (self._system.now() > group[Group.FILLED] + SLICE_NS)),
             ):
                 self._lock()
                 go_elsewhere = _is_ripe(flow) & (self.pool[Pool.SLEEPERS] > 0)
                 with code.when(go_elsewhere):
-                    self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+                    self._wake_lanes()
                 with code.when(flow[Flow.HEAD].differs(0) & ~go_elsewhere):
                     with code.when(~fit()):
                         self._requeue_members(group, 0)
@@ -388,7 +395,7 @@ class _Writer:
                 self._lock()
                 self._requeue_members(group, group[Group.SIZE] // 2)
                 self._unlock()
-                self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+                self._wake_lanes()
 
     def _requeue_members(self, group: Register, kept: Register | int) -> None:
         """Move all but the first `kept` to the back of their flow. Hold the lock."""
@@ -411,7 +418,7 @@ class _Writer:
             chosen.set(self._form_group(flow))
         group = chosen.get()
         with code.when(group.differs(0)):
-            group[Group.LANES] = group[Group.LANES] + 1
+            group.word(Group.LANES).store_shared(group[Group.LANES] + 1)
             rivals = pool[Pool.FLOWS].differs(flow) | flow[Flow.NEXT].differs(0)
             turn = _Turn(
                 *(scratch, pool[Pool.EPOCH], now + SLICE_NS, rivals, protected),
@@ -421,8 +428,8 @@ class _Writer:
             self._unlock()
             self._work(group, turn, fresh)
             self._lock()
-            flow[Flow.SERVED] = self._now()
-            group[Group.LANES] = group[Group.LANES] - 1
+            flow[Flow.SERVED] = self._system.now()
+            group.word(Group.LANES).store_shared(group[Group.LANES] - 1)
             with code.when(group[Group.LANES].equals(0)):
                 self._put_down(group, flow)
         with code.when(flow[Flow.HEAD].equals(0) & flow[Flow.GROUPS].equals(0)):
@@ -450,7 +457,7 @@ class _Writer:
                 leads.set((group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total))
                 idle_since.set(0)
             with code.when((number >= total) & ~leads.get()):
-                now = self._now()
+                now = self._system.now()
                 idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))
                 leave_if(now - idle_since.get() > turn.rivals.select(SPIN_NS // 10, SPIN_NS))
                 self._pause(now - idle_since.get())
@@ -462,7 +469,8 @@ class _Writer:
 
     def _workplace(self, turn: _Turn) -> tuple[Register, Register, Register]:
         """What a workgroup needs of its lane: scratch memory, the log, and its `READING`."""
-        return turn.scratch, self.pool[Pool.LOG][0], self.pool.word(self._number * 8 + Pool.READING)
+        reading = self.pool.word(self._number * LINE_WORDS + Pool.READING)
+        return turn.scratch, self.pool[Pool.LOG].load_shared(), reading
 
     def _run_ticket(self, group: Register, total: Register, turn: _Turn) -> None:
         code, is_whole_wave = self.code, total.equals(1)
@@ -474,10 +482,10 @@ class _Writer:
 
     def _look_up(self, turn: _Turn) -> None:
         """Offer the core if that is due, and see whether the turn is over."""
-        code, now = self.code, self._now()
+        code, now = self.code, self._system.now()
         with code.when(now > turn.yield_due.get()):
-            code.call("sched_yield", "i32")
-            turn.yield_due.set(self._now() + YIELD_INTERVAL_NS)
+            self._system.offer_core()
+            turn.yield_due.set(self._system.now() + YIELD_INTERVAL_NS)
         has_news = self.pool.word(Pool.EPOCH).load_shared().differs(turn.epoch)
         turn.is_over.set((has_news & ~turn.protected) | (turn.rivals & (now > turn.slice_end)))
 
@@ -510,19 +518,17 @@ class _Writer:
         )
         group[Group.FINISHED] = 0
         with code.loop(0, pool[Pool.SHARES]) as share:
-            group[share * 8 + Group.CLAIMED] = 0
+            group[share * LINE_WORDS + Group.CLAIMED] = 0
         group.word(Group.TICKET).update_shared("xchg", has_ended.select(-1, total << 32))
         sleepers = pool.word(Pool.SLEEPERS).load_shared() > 0
         with code.when(~has_ended & (total > 1) & sleepers):
             # A lane that has counted itself is asleep by the time that the lock is free.
             self._lock()
             self._unlock()
-            self._pthread("cond_broadcast", Pool.WORK_ARRIVED)
+            self._wake_lanes()
 
     def _pause(self, waited: Register) -> None:
-        code = self.code
-        if self._target.is_x86:
-            code.call("llvm.x86.sse2.pause", "void")
+        spin(self.code, self._target)
         # The lane that is being waited for, or the event loop, may need this core.
-        with code.when(waited > SPIN_NS // 10):
-            code.call("sched_yield", "i32")
+        with self.code.when(waited > SPIN_NS // 10):
+            self._system.offer_core()

@@ -6,7 +6,6 @@ that jumps back waits for the next sweep. So calls in different arms of a branch
 it, calls at different steps of a loop share its waves, and a long loop holds nobody up.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -14,8 +13,10 @@ from enum import IntEnum
 from ....internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
 from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, Span, Status
+from ...codegen.system import System, system_of
+from ...codegen.target import Target
 from .commands import DISPATCH_WORK
-from .tables import MAX_SHARES, Caller, Command, Dispatch, Opcode
+from .tables import LINE_WORDS, MAX_SHARES, Caller, Command, Dispatch, Opcode
 
 MAX_LAUNCHES = 128
 MAX_WORK = 1 << 40
@@ -58,7 +59,7 @@ class Group(IntEnum):
     STARTS = LAUNCHES + MAX_LAUNCHES
     CLAIMED = STARTS + MAX_WAVE * (MAX_LAUNCHES + 1)
     """For each lane's share of the wave, a cache line that counts the workgroups taken from it."""
-    WORDS = CLAIMED + 8 * MAX_SHARES
+    WORDS = CLAIMED + LINE_WORDS * MAX_SHARES
 
 
 def is_healthy(launch: Register) -> Register:
@@ -92,13 +93,13 @@ def _starts(group: Register, number: Register) -> Register:
     return group.word(number * (MAX_LAUNCHES + 1) + Group.STARTS)
 
 
-def write_groups(code: Code, tile_rows: int) -> None:
+def write_groups(code: Code, target: Target) -> None:
     with code.function("advance", 1) as (group,):
         _choose_wave(code, group)
         with code.when(group[Group.SIZE] > 0):
-            _cut_wave(code, group, tile_rows)
+            _cut_wave(code, group, target.tile[0])
     with code.function("run_workgroup", 5) as (group, ticket, scratch, log, reading):
-        _run_workgroup(code, group, ticket, scratch, log, reading)
+        _run_workgroup(system_of(code, target), group, ticket, scratch, log, reading)
     # These two are built-in functions of Python, which take their arguments as an array.
     with code.function("bind", 3) as (own, arguments, count):
         _bind(code, _data_of(own), arguments, count)
@@ -114,7 +115,7 @@ def write_groups(code: Code, tile_rows: int) -> None:
         with code.repeat() as leave_if:
             code.call("advance", "i64", group)
             leave_if(group[Group.SIZE].equals(0))
-            run_wave(group, caller[Caller.SCRATCH], caller[Caller.LOG][0], reading)
+            run_wave(group, caller[Caller.SCRATCH], caller[Caller.LOG].load_shared(), reading)
         code.give(code.call(caller[Caller.TO_BOOL], "i64", is_healthy(launch).select(1, 0)))
 
 
@@ -243,13 +244,14 @@ def _first(code: Code, words: Register, above: Register, start: Register | int =
 
 
 def _run_workgroup(
-    code: Code,
+    system: System,
     group: Register,
     ticket: Register,
     scratch: Register,
     log: Register,
     reading: Register,
 ) -> None:
+    code = group.code
     number = _first(code, group.word(Group.ENDS), ticket)
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
     dispatch = group[Group.WAVE][Command.DISPATCHES].word(number * Dispatch.WORDS)
@@ -273,7 +275,7 @@ def _run_workgroup(
             position.set(starts[high.max(low + 1)])
             with code.when(high > low):
                 end = stop.min(starts[high])
-                with _logged(code, log, dispatch, scratch, launches[low]):
+                with _logged(system, log, dispatch, scratch, launches[low]):
                     arguments = column, dispatch[Dispatch.ARGUMENTS], scratch
                     # A kernel with a grain of 1 takes a bundle's units one by one.
                     taken = dispatch[Dispatch.GRAIN].equals(1).select(1, end - begin)
@@ -284,7 +286,7 @@ def _run_workgroup(
                         work = *own_launches, unit, unit + taken
                         code.call(dispatch[Dispatch.RUN], "i64", *work, *arguments)
     # Nothing after this needs to see it, so it takes no fence.
-    code.add(f"store atomic i64 0, {reading.pointer()} release, align 8")
+    reading.store_shared(0)
 
 
 def _end_of_healthy(
@@ -301,12 +303,13 @@ def _end_of_healthy(
 
 @contextmanager
 def _logged(
-    code: Code, log: Register, dispatch: Register, scratch: Register, launch: Register
+    system: System, log: Register, dispatch: Register, scratch: Register, launch: Register
 ) -> Iterator[None]:
     """Note in the log of spans, if one is kept, when the code in the block ran."""
+    code = log.code
     start = code.variable(0)
     with code.when(log.differs(0)):
-        start.set(now(code))
+        start.set(system.now())
     yield
     with code.when(log.differs(0)):
         place = log.update_shared("add", 1)
@@ -314,7 +317,7 @@ def _logged(
             span = log.word(place * Span.WORDS + LOG_HEADER)
             span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
             span[Span.GROUP], span[Span.START] = launch[LaunchArgs.STARTED], start.get()
-            span[Span.END] = now(code)
+            span[Span.END] = system.now()
 
 
 def claim(
@@ -328,16 +331,9 @@ def claim(
     share, chosen = code.variable(own), code.variable(0)
     with code.repeat() as leave_if:
         number = share.get() % shares
-        taken = group.word(number * 8 + Group.CLAIMED).update_shared("add", 1)
+        taken = group.word(number * LINE_WORDS + Group.CLAIMED).update_shared("add", 1)
         low, high = total * number // shares, total * (number + 1) // shares
         chosen.set((group[Group.SWEEP] & 1).equals(0).select(low + taken, high - 1 - taken))
         leave_if(low + taken < high)
         share.set(number + 1)
     return chosen.get()
-
-
-def now(code: Code) -> Register:
-    """The monotonic clock, in nanoseconds."""
-    moment = code.words(2)
-    code.call("clock_gettime", "i32", code.constant(time.CLOCK_MONOTONIC, "i32"), moment)
-    return moment[0] * 10**9 + moment[1]

@@ -18,7 +18,7 @@ from ....queues.timeline.steps import at_end_of_step, step
 from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs
 from .bridge import Bridge
 from .spans import LOG_ADDRESS
-from .tables import MAX_SHARES, Pool
+from .tables import LINE_WORDS, MAX_SHARES, Pool
 
 MAX_GATHERED = 32
 """This many launches make a good group, which the lanes can run while others are submitted."""
@@ -108,7 +108,7 @@ class NativeLanes:
     def _start(self) -> None:
         """Start the threads that are missing. One lane is enough to make progress."""
         if (pool := self._pool) is None:
-            pool = Block(8 * (Pool.READING + 8 * self._count))
+            pool = Block(8 * (Pool.READING + LINE_WORDS * self._count))
             pool.bytes.fill(0)
             words = pool.bytes.view("i8")
             words[Pool.LOG], words[Pool.LANES] = LOG_ADDRESS.buffer_info()[0], self._count

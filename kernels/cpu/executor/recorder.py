@@ -11,10 +11,11 @@ from ....queues.ops.execution import Executor, InlineExecutor
 from ....queues.timeline.steps import step
 from ....scheduler.ir.program import Program, walk
 from ...backend import Recording, Submission
+from ...codegen.compiler import Library
 from ...codegen.launch_args import LaunchArgs, Status
 from ...codegen.levels import host, mark
 from ...codegen.libraries import Source, load, store
-from ...codegen.target import Library, Target
+from ...codegen.target import Target
 from ...host import out_of_range
 from ..emit.generate import source_of, usual_tiles
 from .dispatcher import EXPORTS, write_dispatcher

@@ -15,9 +15,9 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.commands import bind_sizes, place_of, violation, work_of
 from ....scheduler.ir.dims import MAX_WORD, Dim
 from ....scheduler.ir.program import Array, Function, Op, Program, Value
+from ...codegen.compiler import Library
 from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
 from ...codegen.levels import host
-from ...codegen.target import Library
 from ..emit.generate import strips_of
 from ..emit.tiles import Strip
 from ..emit.winograd import transform_weight

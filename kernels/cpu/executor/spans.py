@@ -57,5 +57,6 @@ class SpanLog:
         return [
             Workgroup(*self.names.get(span[Span.DISPATCH], ("kernel", "")), *span)
             for span in spans.tolist()
-            if span[Span.END]
+            # A lane may still be writing it, and on Arm its words can arrive in any order.
+            if all(span[word] for word in (Span.DISPATCH, Span.LANE, Span.START, Span.END))
         ]

@@ -2,7 +2,11 @@
 
 from enum import IntEnum
 
+from ...codegen.system import OBJECT_WORDS
+
 MAX_SHARES = 16
+LINE_WORDS = 16
+"""Words this far apart are never in one cache line, which has 128 bytes on Apple's CPUs."""
 
 
 class Opcode(IntEnum):
@@ -54,10 +58,9 @@ class Dispatch(IntEnum):
 class Pool(IntEnum):
     """What the lanes of one device share."""
 
-    # Room for a pthread mutex or condition on any system.
     MUTEX = 0
-    WORK_ARRIVED = 16
-    LAUNCHES_DONE = 32
+    WORK_ARRIVED = OBJECT_WORDS
+    LAUNCHES_DONE = 2 * OBJECT_WORDS
     FLOWS = 48
     DONE = 49
     CLOSED = 50

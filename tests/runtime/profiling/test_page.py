@@ -58,7 +58,7 @@ def visit(page):
     assert not re.search(r"https?:|<link|src=\"", text), "the page needs no other file"
     page.write_text(text.replace("<body>", f"<body>{ERRORS}") + VISITOR, "utf-8")
     flags = [*FLAGS.split(), f"--user-data-dir={page.parent / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     done = subprocess.run([browser, *flags, page.as_uri()], capture_output=True, timeout=110)
     seen = json.loads(html.unescape(re.findall("<pre>(.*)</pre>", done.stdout.decode())[0]))
     assert seen["errors"] == [] and not seen["injected"]

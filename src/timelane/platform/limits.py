@@ -1,31 +1,18 @@
-"""What the system gives this process: CPUs, memory and threads."""
+"""The CPUs and the memory that this process may use."""
 
 import math
 import os
-import threading
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-
-from .errors import Overloaded
-from .internals import start_without_waiting
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """Start a thread that does not hold up exit, or raise `Overloaded`."""
-    thread = threading.Thread(target=target, name=f"timelane-{name}", daemon=True)
-    try:
-        start_without_waiting(thread)
-    except (RuntimeError, MemoryError) as error:
-        raise Overloaded(f"the system refused to start a thread: {error}") from None
-    return thread
-
-
 def default_lanes() -> int:
     """The CPUs that this process may run on, capped by its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = _usable_cpus()
     for folder in _groups("cpu"):
         quota = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),
@@ -38,11 +25,29 @@ def default_lanes() -> int:
 
 def default_memory_limit() -> int:
     """Half of the machine's or container's memory; weights and the application need the rest."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = _installed_memory()
     for folder in _groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             total = min([total, *(limit for limit in _numbers(folder / name) if limit > 0)])
     return total // 2
+
+
+def _usable_cpus() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    if sys.platform == "win32":
+        import psutil
+
+        return len(psutil.Process().cpu_affinity())
+    return os.cpu_count() or 1
+
+
+def _installed_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -1,0 +1,80 @@
+"""Opening, copying and replacing files."""
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+import time
+from io import BufferedReader
+from pathlib import Path
+from typing import BinaryIO
+
+REPLACE_SECONDS = 2.0
+"""How long `replace` waits for others to close a file."""
+
+_COPY_BYTES = 1 << 20
+_OWN_FILES = ("/proc/self", "/dev/fd", "/dev/stdin")
+
+
+def open_regular(path: Path) -> BufferedReader:
+    """Open a file to read. A pipe or a device, which could block or never end, is refused."""
+    if path.is_dir():  # Windows would say that permission is denied.
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    no_wait = getattr(os, "O_NONBLOCK", 0)  # Opening a named pipe would wait for a writer.
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_wait))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError("it is not a regular file")
+    return file
+
+
+def is_same_for_other_processes(path: Path) -> bool:
+    return not any(map(path.absolute().is_relative_to, _OWN_FILES))
+
+
+def others_can_write(file: BinaryIO) -> bool:
+    """Windows has no such owners and modes: there a file is as private as its folder."""
+    if sys.platform == "win32":
+        return False
+    status = os.fstat(file.fileno())
+    return status.st_uid not in (0, os.geteuid()) or bool(status.st_mode & stat.S_IWOTH)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """Windows has only a mark for read-only, and a file with that can't be replaced or deleted."""
+    if sys.platform != "win32":
+        path.chmod(mode)
+
+
+def copy_some(source: BinaryIO, start: int, count: int, target: int) -> int:
+    """Write up to `count` bytes from `start` on to the descriptor `target`, and say how many."""
+    if sys.platform == "linux":  # Elsewhere `sendfile` writes only to sockets.
+        return os.sendfile(target, source.fileno(), start, count)
+    source.seek(start)
+    return os.write(target, source.read(min(count, _COPY_BYTES)))
+
+
+def flush_to_disk(file: BinaryIO) -> None:
+    """Make what was written outlast a power cut. Windows needs `file` to be open for writing."""
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There `fsync` leaves it in the drive's cache. Not every file system can do better.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
+
+
+def replace(draft: Path, target: Path) -> None:
+    """Rename `draft` over `target`, in one step.
+
+    Windows refuses while either is open, as it is for a moment to a reader or a virus scanner.
+    """
+    deadline = time.monotonic() + REPLACE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        time.sleep(0.02)
+    os.replace(draft, target)

@@ -1,0 +1,40 @@
+"""Taking memory from the system, and giving it back."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+
+
+def map_private(nbytes: int, huge_pages: bool | None = None) -> mmap.mmap:
+    """Zeros that are this process's own, or `MemoryError`. Only Linux heeds `huge_pages`."""
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, nbytes)
+        else:
+            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(str(error)) from None
+    if sys.platform == "linux" and huge_pages is not None:
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return mapping
+
+
+def page_out(mapping: mmap.mmap) -> None:
+    """Take a file's mapping out of resident memory. What is read again comes back by itself."""
+    if sys.platform == "win32":
+        # That is what unlocking does to pages which are not locked.
+        start = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
+        ctypes.windll.kernel32.VirtualUnlock(start, ctypes.c_size_t(len(mapping)))
+    else:
+        with contextlib.suppress(OSError):  # The process has locked its memory.
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """Have the C library return the memory that has been freed, which glibc keeps for good."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
