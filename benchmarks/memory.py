@@ -7,13 +7,12 @@ Each line compares the end of a run with the moment when a tenth of it was done.
 
 import argparse
 import gc
-import os
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+import psutil
 
 import timelane as tl
 
@@ -26,8 +25,7 @@ class Usage:
     @staticmethod
     def now() -> "Usage":
         gc.collect()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return Usage(pages * os.sysconf("SC_PAGE_SIZE"), sys.getallocatedblocks())
+        return Usage(psutil.Process().memory_info().rss, sys.getallocatedblocks())
 
 
 def long_pipeline(count: int, device: tl.Device) -> tuple[Usage, Usage]:

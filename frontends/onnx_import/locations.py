@@ -1,7 +1,7 @@
 """Which external files a model may keep its weights in. This needs no onnx package."""
 
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 from ...errors import CompileError
 
@@ -12,9 +12,9 @@ def locate(location: str, model_path: Path) -> Path:
     In the Hugging Face cache a model and its weights are both links into a store of blobs, so a
     link may also end in the store that the model itself really lies in.
     """
-    relative = PurePosixPath(location)
+    relative = PurePath(location)
     folder = model_path.absolute().parent
-    if location and "\0" not in location and not relative.is_absolute():
+    if location and "\0" not in location and not relative.anchor:
         real = Path(os.path.realpath(folder / relative))
         homes = [Path(os.path.realpath(folder)), Path(os.path.realpath(model_path)).parent]
         homes += _hub_stores(folder)

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from ...errors import CompileError
+from ...platform.files import open_regular
 from ...scheduler.ir.program import MAX_RANK, Array
 from .locations import locate
 
@@ -69,13 +69,8 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
 
 def _read(path: Path, offset: int, length: int | None, limit: int = 2**62) -> bytes:
     try:
-        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-        with open(
-            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-        ) as file:
+        with open_regular(path) as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise CompileError(f"{path} is not a regular file")
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CompileError(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
             end = max(status.st_size, offset) if length is None else offset + length
@@ -88,7 +83,9 @@ def _read(path: Path, offset: int, length: int | None, limit: int = 2**62) -> by
             file.seek(offset)
             return file.read(end - offset)
     except (OSError, ValueError) as error:
-        raise CompileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+        raise CompileError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from error
 
 
 def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:

@@ -7,7 +7,6 @@ import io
 import json
 import math
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -357,7 +356,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # Python would try to write the rest again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 141  # What a shell reports after SIGPIPE.
     except (Error, TimeoutError) as error:
         return _fail(" ".join([str(error), *_hints(error)]))
     except MemoryError as error:

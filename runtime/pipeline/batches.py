@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from .items import Item
 from .options import Batch
@@ -60,7 +60,7 @@ class Batcher(Runner):
             self._window.discard(item)
             return
         if not self._members:
-            self._start = monotonic_ns()
+            self._start = perf_counter_ns()
             if self._batch.timeout is not None:
                 self._deadline = Delay(self._run, self._batch.timeout, self._expire)
         self._members.append(item)

@@ -12,7 +12,6 @@ file with two lines takes the place of the old one.
 from __future__ import annotations
 
 import json
-import os
 import re
 import threading
 import zlib
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ...errors import InputError
+from ...platform.files import flush_to_disk, replace
 
 FORMAT, VERSION = b"timelane checkpoint", 1
 MAX_APPENDED = 20_000
@@ -140,9 +140,8 @@ class Checkpoint:
         unfinished = self._path.with_name(f"{self._path.name}.partial")
         with unfinished.open("wb") as file:
             file.write(b"%s %d\n%s" % (FORMAT, VERSION, _line(summary)))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self._path)
+            flush_to_disk(file)
+        replace(unfinished, self._path)
         return self._path.open("ab")
 
 

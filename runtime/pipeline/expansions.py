@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 from ...nests import snapshot
@@ -139,7 +139,7 @@ class _Expansion:
     def __init__(self, expander: Expander, item: Item) -> None:
         self.item = item
         self.values: deque[Item] = deque()
-        self.start = monotonic_ns()
+        self.start = perf_counter_ns()
         self.seat: Seat | None = None
         """Its worker's, until its last value has been read."""
         self.reader: Reader | None = None

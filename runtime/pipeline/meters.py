@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from ...progress import PipelineStats, StageStats, pipeline_observers
 
@@ -34,13 +34,13 @@ class Meter:
             self._since, self._load, self._is_blocked = now, load, is_blocked
 
     def count(self, start: int, outputs: int, error: BaseException | None, items: int = 1) -> None:
-        """Work on an item, which began at `start` by `time.monotonic_ns`, has just ended."""
+        """Work on an item, which began at `start` by `time.perf_counter_ns`, has just ended."""
         self.items += items
         self.outputs += outputs
         if error is not None:
             self.errors += 1
         for observer in pipeline_observers:
-            observer.stage_worked(self._all, self.name, start, monotonic_ns(), error)
+            observer.stage_worked(self._all, self.name, start, perf_counter_ns(), error)
 
     def read(self, now: float) -> StageStats:
         seconds = now - self._since

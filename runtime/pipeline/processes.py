@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.connection
-import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +20,7 @@ import cloudpickle
 from loky.backend import get_context
 
 from ...errors import Cancelled, ExecutionError, InputError
+from ...platform.processes import hold_at_fork, kill_with_descendants
 from ...queues.timeline.steps import after_step, step
 from . import worker
 from .options import Kind, Stage
@@ -37,9 +36,7 @@ EXIT_SECONDS = 0.5
 cloudpickle.register_pickle_by_value(worker)
 _starting = threading.Lock()
 """Starting a process collects those that have ended, so it must not race a `join`."""
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
+hold_at_fork(_starting)
 
 
 class RemoteTraceback(Exception):
@@ -220,14 +217,8 @@ class _Worker:
 
     def kill(self) -> None:
         """With all that it has started. Safe from any thread."""
-        if not self.is_alive():  # Its number may be another process's by now.
-            return
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":
-                self._process.terminate()
-            else:
-                os.kill(self._process.pid, signal.SIGKILL)  # It may have no session yet.
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if self.is_alive():  # Else its number may be another process's by now.
+            kill_with_descendants(self._process.pid)
 
     def _wait(self, patience: float) -> int:
         """Let it end, or else kill it, and give its exit code."""

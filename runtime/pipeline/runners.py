@@ -5,7 +5,7 @@ on, in a step.
 from __future__ import annotations
 
 from functools import partial
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from .items import DROPPED, Item, Line
@@ -77,7 +77,7 @@ class MapRunner(Runner):
             if item.skips:
                 self.following.offer(item)
             elif item.index < self._window.cutoff:
-                active[item] = monotonic_ns()
+                active[item] = perf_counter_ns()
                 self._start(item)
         self.update_meter()
 

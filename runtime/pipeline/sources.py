@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable
 from functools import partial
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 from ...errors import InputError
@@ -69,7 +69,7 @@ class Source:
             return
         is_idle = not (reader.is_pulling or window.has_ended or self._is_waiting_for_memory)
         if is_idle and window.has_room() and not (self._read_ahead.is_full and window.held):
-            self._pulled_at = monotonic_ns()
+            self._pulled_at = perf_counter_ns()
             reader.pull()
         if window.is_held_up is reader.is_pulling:  # It has just paused, or resumed.
             self._meter.note(reader.is_pulling, not reader.is_pulling)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from time import sleep
 from typing import Protocol
 
+from ...platform.threads import is_asleep
 from ...queues.loops import blocking
 from ...queues.loops.blocking import ThreadSleeper
 from ...queues.loops.current import running_waker
@@ -20,7 +21,7 @@ from .pace import Pace
 from .schedule import Schedule
 from .strategies import Strategy
 from .tasks import Task, Tasks
-from .threads import Threads, Workers, is_asleep
+from .threads import Threads, Workers
 
 STEPS_PER_TURN = 100
 """Then the real loop has a turn, for its sockets and for the tasks that are not the test's."""

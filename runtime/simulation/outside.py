@@ -1,15 +1,12 @@
 """What is beyond the schedule, and may yet wake the test: threads, sockets and processes."""
 
-import contextlib
-import os
-import socket
-import stat
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from ...internals.frames import thread_frames, waits_for_work
+from ...platform.processes import has_children, socket_ends
 from ...queues.registry import all_ledgers
 from ...queues.timeline.steps import step
 from .places import module_of
@@ -40,7 +37,7 @@ class Outside:
             found.append("an executor that is not simulated")
         if step(self._is_another_device_active) or self._is_wake_due():
             found.append("a device that is not simulated")
-        if does_io and _has_children():
+        if does_io and has_children():
             found.append("a real process")
         if does_io and any(is_outward for is_outward in _sockets()):
             found.append("a real socket")
@@ -68,32 +65,8 @@ class Outside:
                 yield thread
 
 
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
-
-
 def _sockets() -> list[bool]:
     """For each socket that has an address: whether it is connected to another process."""
-    ends: list[tuple[object, object]] = []
-    for number in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(number).st_mode):
-                ends.append(_ends_of(number))
-    ends = [each for each in ends if any(each)]
+    ends = [each for each in socket_ends() if any(each)]
     known = set(ends)
-    return [peer is not None and (peer, own) not in known for own, peer in ends]
-
-
-def _ends_of(number: int) -> tuple[object, object]:
-    borrowed = socket.socket(fileno=number)
-    try:
-        own, peer = borrowed.getsockname(), None
-        with contextlib.suppress(OSError):
-            peer = borrowed.getpeername()
-        return own, peer
-    finally:
-        borrowed.detach()
+    return [bool(peer) and (peer, own) not in known for own, peer in ends]

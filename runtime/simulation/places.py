@@ -14,6 +14,7 @@ _IO_MODULES = (
     "asyncio.streams",
     "asyncio.subprocess",
     "asyncio.selector_events",
+    "asyncio.proactor_events",
     "trio._core._io_",
 )
 

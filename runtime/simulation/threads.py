@@ -4,11 +4,10 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import process_time
 
-from ...platform import start_thread
+from ...platform.threads import is_asleep, start_thread
 from ...queues.timeline.steps import Action
 from .events import WORK, Event
 from .schedule import Schedule
@@ -21,17 +20,6 @@ BLIND_SIGHTINGS = 100
 """Where the system does not say which threads are asleep, one is given this many polls."""
 LONGEST_TURN = 1.0
 """Seconds of computing, after which the schedule goes on beside a thread."""
-
-
-def is_asleep(thread: threading.Thread | None) -> bool | None:
-    """Whether it is blocked in the operating system. Only Linux says; elsewhere this is None."""
-    if thread is None:
-        return False
-    try:
-        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
-    except OSError:
-        return None
-    return status.rpartition(b")")[2].split()[0] == b"S"
 
 
 class Workers:

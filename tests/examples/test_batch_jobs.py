@@ -51,6 +51,7 @@ def rows_of(database, table):
         return connection.execute(f"SELECT * FROM {table} ORDER BY 1, 2").fetchall()
 
 
+@pytest.mark.posix
 def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # So the script takes the small built-in encoder.
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no models"))
@@ -81,6 +82,7 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
     assert len(read) == sum(range(32, 40)), "only the document that was cut in two is repeated"
 
 
+@pytest.mark.posix
 def test_images_are_classified_across_a_kill(tmp_path):
     """The classes are red, green and blue."""
     model = onnx.parser.parse_model("""

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import pty
 import re
 import shutil
 import signal
@@ -19,12 +18,12 @@ import pytest
 import timelane as tl
 from support import saved
 from support.onnx_models import normal, parse
+from support.systems import COMMAND
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.cli.main import main
 from timelane.runtime.cli.plan import Plan
 from timelane.scheduler.compile import Options, schedule
 
-COMMAND = Path(sys.executable).with_name("timelane")
 W, X, IDS = normal(64, 64), normal(3, 64), np.array([2, 0], "int32")
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -252,7 +251,7 @@ def test_opt_runs_passes_on_text(timelane, reference, tmp_path, monkeypatch):
         ("inspect layers.tlm --schedule out.png", 1, "must end in .svg"),
         ("opt notes.txt", 1, "notes.txt:1:1: expected"),
         ("opt x.npy", 1, "x.npy:1:1: this is not UTF-8 text"),
-        ("opt /dev/null", 1, "1:1: there is no program here"),
+        (f"opt {os.devnull}", 1, "1:1: there is no program here"),
         ("opt absent.ir", 1, "absent.ir: No such file"),
         ("opt notes.txt --passes conjure", 1, "there is no pass 'conjure'"),
     ],
@@ -271,8 +270,9 @@ def test_every_command_has_help(timelane):
     assert re.fullmatch(r"timelane \d+\.\d+\S*\n", timelane("--version").out)
 
 
+@pytest.mark.posix
 def test_the_installed_command_shows_progress_on_a_terminal_and_obeys_ctrl_c(folder):
-    terminal, other_end = pty.openpty()
+    terminal, other_end = os.openpty()
     with subprocess.Popen(
         [COMMAND, "run", folder / "endless.tlm"],
         stderr=other_end,

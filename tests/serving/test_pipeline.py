@@ -500,6 +500,7 @@ def test_the_progress_bar_counts_results(capsys, source, shown):
     assert shown in drawn
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_a_script_whose_stage_blocks():
     code = """
         import signal, threading, timelane as tl

@@ -168,6 +168,7 @@ def test_digests_tell_items_apart_but_not_their_addresses_or_orders():
     assert digest(0, first) != digest(1, first)
 
 
+@pytest.mark.posix
 def test_kills_lose_nothing_and_repeat_at_most_a_window(path):
     """A timer kills the job at moments that nothing in it chose, again and again."""
     code = f"""

@@ -46,14 +46,21 @@ def test_arrays_of_every_size_and_layout_come_back_as_the_callers_own():
     large = np.arange(BLOCK_BYTES // 3, dtype="float64")
     arrays = [large, large[::2], large[:90_000].reshape(300, 300).T, large[:5], large[:0]]
     items = [*arrays, {"parts": [large, large[:70_000]]}, np.array(["a", None] * 9000)]
-    before = bytes_written()
     with tl.pipeline(items, tl.stage(lambda same: same, processes=True)) as results:
         returned = list(results)
-        (block,) = shared_memory()
-        assert block.endswith("(deleted)")
-        assert bytes_written() - before < 300_000, "large arrays do not go through the pipe"
     np.testing.assert_equal(returned, items)
     assert all(each.flags.writeable for each in returned[: len(arrays)])
+
+
+@pytest.mark.linux
+def test_large_arrays_go_through_a_block_with_no_name_and_not_the_pipe():
+    before = bytes_written()
+    with tl.pipeline(
+        [np.ones(BLOCK_BYTES)], tl.stage(lambda same: same, processes=True)
+    ) as results:
+        list(results)
+        (block,) = shared_memory()
+        assert block.endswith("(deleted)") and bytes_written() - before < 300_000
 
 
 def test_an_error_fails_only_its_item_and_keeps_its_worker():
@@ -72,6 +79,7 @@ def test_an_error_fails_only_its_item_and_keeps_its_worker():
     assert all(type(each) is TypeError and "pickle" in str(each) for each in (result, item))
 
 
+@pytest.mark.posix
 def test_a_worker_that_dies_fails_only_its_item(tmp_path):
     def die_once():
         if not (tmp_path / "died").exists():
@@ -85,6 +93,7 @@ def test_a_worker_that_dies_fails_only_its_item(tmp_path):
     assert type(killed) is tl.ExecutionError and "killed by signal 9" in str(killed)
 
 
+@pytest.mark.linux
 def test_a_worker_that_dies_between_items_fails_none():
     gone = threading.Event()
 
@@ -102,7 +111,7 @@ def test_a_worker_that_dies_between_items_fails_none():
 
 def test_a_timeout_kills_the_worker_and_what_it_started():
     def start_and_stall(seconds):
-        yield subprocess.Popen(["sleep", "100"]).pid
+        yield subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid
         time.sleep(seconds)
 
     stage = tl.flat_map(start_and_stall, processes=True, timeout=1)
@@ -161,7 +170,8 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("number", [2, 9], ids=["Ctrl-C", "kill -9"])
+@pytest.mark.linux
 def test_a_script_with_no_main_guard_takes_its_workers_with_it(tmp_path, number):
     (path := tmp_path / "job.py").write_text(textwrap.dedent(SCRIPT))
     options = {"stdout": -1, "stderr": -1, "text": True, "start_new_session": True}

@@ -6,7 +6,6 @@ Threads switch all the time. A value is an array of one number, or a list of val
 import contextlib
 import os
 import random
-import signal
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def or_die(function, value):
     try:
         return function(value)
     except IndexError:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
 
 
 async def later(function, value):

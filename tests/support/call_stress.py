@@ -12,14 +12,15 @@ import signal
 import threading
 import warnings
 from collections import Counter
-from pathlib import Path
 
 import anyio
 import numpy as np
+import psutil
 
 import timelane as tl
 from support.accounts import ROWS, ledger_module, total_of
 from support.shortages import no_threads
+from support.systems import WINDOWS
 
 MEMORY_LIMIT = 2 << 20
 MEMORY_MARGIN = 16 << 20
@@ -37,7 +38,7 @@ class Refused(Exception):
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process().memory_info().rss
 
 
 class Round:
@@ -123,7 +124,7 @@ class Round:
                 tally["returned"] += 1
             except (tl.Error, TimeoutError, Refused) as error:
                 tally[type(error).__name__] += 1
-            if number % FORK_EVERY == 20:
+            if number % FORK_EVERY == 20 and not WINDOWS:
                 self._fork(which)
                 tally["forks"] += 1
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import timelane
 
-PACKAGE = str(Path(timelane.__file__).parent)
+FOLDERS = "frontends", "kernels", "queues", "runtime", "scheduler"
+OURS = (timelane.__path__[0], *(str(Path(timelane.__path__[-1], each)) for each in FOLDERS))
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -24,7 +25,7 @@ class Interrupter:
             raise KeyboardInterrupt
 
     def trace(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith((PACKAGE, "<timelane")) or _finalizing(frame):
+        if not frame.f_code.co_filename.startswith((*OURS, "<timelane")) or _finalizing(frame):
             return None
         # Python runs no handler as a generator suspends or is closed.
         if event == "line" or (

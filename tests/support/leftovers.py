@@ -1,37 +1,40 @@
 """What a pipeline must not leave behind: threads, processes and shared memory."""
 
 import contextlib
-import os
+import sys
 import threading
 from pathlib import Path
+
+import psutil
 
 PIPELINE_THREADS = ("timelane-source", "timelane-stage", "timelane-workers", "timelane-pipeline")
 
 
-def _stat(pid):
-    """The state, the parent, the group and the session, or nothing if it is gone."""
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:4]
-    return []
-
-
 def is_running(pid):
-    return _stat(pid)[:1] not in ([], ["Z"])
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def children(parent):
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid for pid in pids if _stat(pid)[1:2] == [str(parent)]}
+    return {child.pid for child in psutil.Process(parent).children()}
 
 
 def workers():
     """This process's children, less the resource trackers that last as long as it does."""
-    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in children(os.getpid())}
-    return {pid for pid, command in commands.items() if "resource_tracker" not in command}
+    return {each.pid for each in psutil.Process().children() if not _is_tracker(each)}
+
+
+def _is_tracker(process):
+    with contextlib.suppress(psutil.Error):
+        return "resource_tracker" in " ".join(process.cmdline())
+    return False
 
 
 def shared_memory(pid="self"):
     """The blocks that a process has mapped. One that has no name any more ends in "(deleted)"."""
+    if sys.platform != "linux":
+        return set()
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     return {line[line.index("/dev/shm/") :] for line in lines if "/dev/shm/psm_" in line}
 

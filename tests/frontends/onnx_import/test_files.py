@@ -36,6 +36,7 @@ def save_external(folder, location="weights.bin", **entries):
     return folder / "model.onnx"
 
 
+@pytest.mark.posix
 def test_external_weights_load_through_the_links_of_the_hub_cache(tmp_path, monkeypatch, cpu):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "abc" / "onnx"
     save_external(blobs, offset=8, length=48).rename(blobs / "111")
@@ -49,6 +50,7 @@ def test_external_weights_load_through_the_links_of_the_hub_cache(tmp_path, monk
     assert read_model_and_files(snapshot / "model.onnx")[1] == [snapshot / "weights.bin"]
 
 
+@pytest.mark.posix
 def test_external_weights_load_from_the_blobs_that_hub_repositories_share(tmp_path):
     snapshot = tmp_path / "models--a--b" / "snapshots" / "abc"
     save_external(tmp_path / "blobs" / "11")
@@ -75,6 +77,7 @@ def test_external_4_bit_weights_need_no_length(tmp_path, cpu):
 @pytest.mark.parametrize(
     "location", ["../outside.bin", "{}/outside.bin", "link.bin", "up/outside.bin", ""]
 )
+@pytest.mark.posix
 def test_weights_outside_the_folder_are_refused(location, tmp_path):
     (tmp_path / "outside.bin").write_bytes(WEIGHT.tobytes())
     path = save_external(tmp_path / "model", location.format(tmp_path))
@@ -93,7 +96,7 @@ def test_weights_outside_the_folder_are_refused(location, tmp_path):
         (lambda path: path.write_bytes(bytes(48)), {"length": 2**50}, "impossible place"),
         (lambda path: path.write_bytes(bytes(48)), {"offset": "x"}, "'w' is damaged"),
         (lambda path: path.write_text("version https://git-lfs" + " " * 99), {}, "Git LFS pointer"),
-        (os.mkfifo, {}, "not a regular file"),
+        pytest.param(lambda path: os.mkfifo(path), {}, "not a regular", marks=pytest.mark.posix),
     ],
 )
 def test_bad_weight_files_are_refused_by_name(make, entries, message, tmp_path):
@@ -177,6 +180,7 @@ def test_opsets_out_of_range_are_refused(opset):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.models)])
+@pytest.mark.linux
 def test_mutated_models_load_or_give_an_error(count):
     command = [sys.executable, "-m", "support.onnx_mutants", "cpu", "0", str(count)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.cpus import HIDDEN, imitate, near
+from support.cpus import near
 from support.onnx_models import assert_matches, normal, parse
 from support.oracle import agree
 
@@ -176,18 +176,6 @@ def test_a_convolution_between_qdq_pairs_multiplies_bytes(side, dtype, cpu):
     )
     assert_matches(model, {"x": normal(2, 16, 6, 6)}, device=cpu)
     assert "byte_product" in tl.compile(model, device=cpu).ir("flow")
-
-
-@pytest.mark.models
-@pytest.mark.parametrize("kind", HIDDEN)
-def test_the_tiles_of_other_cpus(kind, monkeypatch, tmp_path, cpu, make_device):
-    imitate(kind, monkeypatch, tmp_path)
-    reference = make_device("reference")
-    assert_convolution_is_exact(92, "pads=[1, 2, 0, 1]", np.int8, cpu, reference)
-    for bits, accuracy in ((4, 4), (8, 4), (4, 0)):
-        model, x = n_bits(96, 16, bits, 32, "packed", accuracy), normal(11, 96)
-        got, expected = (tl.compile(model, device=each)(x) for each in (cpu, reference))
-        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * abs(expected).max())
 
 
 @pytest.mark.parametrize(

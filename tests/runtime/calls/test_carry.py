@@ -236,6 +236,7 @@ def test_it_saves_and_pickles_with_its_cache(form, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_child_appends_to_its_own_copy(cpu):
     module = history(cpu)
     module(rows(2))

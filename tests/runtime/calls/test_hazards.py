@@ -6,17 +6,17 @@ import threading
 import anyio
 import numpy as np
 import pytest
-import uvloop
 
 import timelane as tl
 from support.accounts import ledger_module, total_of
 from support.shortages import no_mappings, no_threads
+from support.systems import NEW_LOOPS, RUNS
 from support.waiting import at_rest, closed_fence, outcome, run_script, turns
 from timelane.queues.device import HOST_LANES
 
 pytestmark = pytest.mark.anyio
 LARGE = np.ones(300_000, np.float32)
-on_asyncio = pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+on_asyncio = pytest.mark.parametrize("new_loop", NEW_LOOPS.values(), ids=NEW_LOOPS)
 
 
 @pytest.mark.parametrize("shortage", [no_threads, no_mappings])
@@ -173,7 +173,7 @@ async def test_a_cancellation_that_comes_too_late_strikes_at_the_next_wait(any_d
     assert seen == ["returned"]
 
 
-@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 def test_asyncio_can_stop_tasks_that_contend_for_state(cpu, run):
     module, returned = ledger_module(cpu), []
 
@@ -204,6 +204,7 @@ def test_asyncio_can_stop_tasks_that_contend_for_state(cpu, run):
     assert total_of(module(function="read")) == len(returned)
 
 
+@pytest.mark.posix
 def test_a_fork_during_stateful_calls_gives_the_last_committed_state():
     source = f"""
         import os, signal, sys, threading, warnings, numpy as np
@@ -234,7 +235,7 @@ def test_a_fork_during_stateful_calls_gives_the_last_committed_state():
     assert run_script(source) == "{0}"
 
 
-@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 def test_a_timeout_names_the_users_line_or_else_the_task(cpu, run):
     module = ledger_module(cpu)
 

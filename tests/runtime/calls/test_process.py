@@ -10,14 +10,15 @@ import anyio
 import numpy as np
 import pytest
 import trio
-import uvloop
 
 import timelane as tl
+from support.systems import NEW_LOOPS, RUNS
 from support.waiting import closed_fence, run_script, script, turns
 
 VECTOR = tl.Spec(("n",), "float32")
 LARGE = np.ones(1 << 18, np.float32)
-RUNNERS = [lambda main: asyncio.run(main()), lambda main: uvloop.run(main()), trio.run]
+OTHER_RUN = RUNS.get("uvloop", asyncio.run)
+RUNNERS = [lambda main: asyncio.run(main()), lambda main: OTHER_RUN(main()), trio.run]
 
 
 def counter(device):
@@ -44,7 +45,7 @@ def test_one_module_serves_successive_loops_and_loops_in_several_threads(any_dev
     assert sorted(totals) == list(range(31, 61))
 
 
-@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+@pytest.mark.parametrize("new_loop", NEW_LOOPS.values(), ids=NEW_LOOPS)
 @pytest.mark.parametrize("ending", ["close", "stop"])
 def test_a_loop_that_ends_mid_call_harms_no_other(any_device, new_loop, ending):
     module, start, loop = counter(any_device), closed_fence(), new_loop()
@@ -58,7 +59,7 @@ def test_a_loop_that_ends_mid_call_harms_no_other(any_device, new_loop, ending):
     loop.close()
 
 
-@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+@pytest.mark.parametrize("new_loop", NEW_LOOPS.values(), ids=NEW_LOOPS)
 @pytest.mark.parametrize("steps", range(1, 6))
 def test_a_loop_may_close_at_any_point_of_a_call(cpu, new_loop, steps):
     module, loop = counter(cpu), new_loop()
@@ -117,6 +118,7 @@ FULL_QUEUE = """
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop", "trio", "blocking"])
+@pytest.mark.posix
 def test_one_interrupt_ends_a_process_with_endless_work(loop):
     def restore_default():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -182,6 +184,7 @@ def test_exit_does_not_wait_for_a_lock_that_a_stopped_thread_holds():
     assert run_script(source) == "bye"
 
 
+@pytest.mark.posix
 def test_a_module_works_after_fork_and_what_was_pending_fails_there():
     source = """
         import asyncio, os, signal, warnings, numpy as np, timelane as tl
@@ -235,6 +238,7 @@ def test_a_module_reaches_a_spawned_worker():
     assert run_script(source) == "[0. 1. 4.]"
 
 
+@pytest.mark.linux
 def test_an_idle_device_uses_no_cpu():
     source = """
         import os, pathlib, time, numpy as np, timelane as tl

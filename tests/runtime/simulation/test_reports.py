@@ -33,7 +33,9 @@ async def test_a_deadlock_names_each_tasks_line_and_wait():
         await closed_fence("forgotten")
 
     report = await report_of(lambda: together(reader, fenced), patience=1000)
-    assert re.search(rf"reader was waiting at {__file__}:\d+ in anyio.Event.wait\n +yield", report)
+    assert re.search(
+        rf"reader was waiting at {re.escape(__file__)}:\d+ in anyio.Event.wait\n +yield", report
+    )
     assert re.search(r"(?s)fenced was waiting at .* in timelane.Fence.wait.*nobody is due", report)
 
 

@@ -1,5 +1,6 @@
 """The simulated device, and the search over its schedules."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -187,7 +188,8 @@ async def test_ordered_accesses_are_no_race(body):
 async def test_a_race_is_reported_under_every_seed(body):
     for seed in range(12):
         with pytest.raises(
-            AssertionError, match=rf"seeds=\[{seed}\].*Race.*{__file__}.*{__file__}"
+            AssertionError,
+            match=rf"seeds=\[{seed}\].*Race.*{re.escape(__file__)}.*{re.escape(__file__)}",
         ):
             await explore(with_buffer(body), seeds=[seed], patience=100)
 
@@ -218,7 +220,9 @@ async def test_a_deadlock_is_explained():
 
     with pytest.raises(AssertionError, match=r"(?s)seed 0.*Deadlock.*cycle:.*call min"):
         await explore(cycle, patience=0.02)
-    with pytest.raises(AssertionError, match=rf"(?s)Deadlock.*was waiting at {__file__}"):
+    with pytest.raises(
+        AssertionError, match=rf"(?s)Deadlock.*was waiting at {re.escape(__file__)}"
+    ):
         await explore(forgotten, patience=0.02)
 
 

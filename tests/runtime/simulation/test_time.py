@@ -187,6 +187,7 @@ def nap():
 
 @ON_ASYNCIO
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 async def test_a_process_that_a_seed_forks_really_sleeps(anyio_backend):
     async def test():
         ours, theirs = multiprocessing.Pipe()
