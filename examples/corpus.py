@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-FORMATS = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+FORMATS = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 100
 PIECE = 1 << 16
@@ -25,9 +25,8 @@ def read_texts(
 ) -> Iterator[str]:
     """One text for each line, row or record that is not blank, stripped of space around it."""
     format = format or FORMATS.get(path.suffix.lower(), "text")
-    read = {"text": _from_text, "csv": _from_csv, "jsonl": _from_json}[format]
     with _opened(path, encoding) as file:
-        yield from (text.strip() for text in read(file, column))
+        yield from (text.strip() for text in READERS[format](file, column))
 
 
 def read_whole(path: Path, encoding: str = "utf-8") -> str:
@@ -165,3 +164,6 @@ def _find(column: str, names: list[str], where: str) -> int | None:
     if len(found) > 1:
         raise CorpusError(f"{where} names {column!r} more than once")
     return found[0] if found else None
+
+
+READERS = {"text": _from_text, "csv": _from_csv, "json": _from_json, "jsonl": _from_json}

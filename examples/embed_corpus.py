@@ -12,37 +12,37 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from corpus import CorpusError, read_texts
-from encoder import Encoder, load_encoder
+from corpus import READERS, CorpusError, read_texts
 from numpy.lib.format import write_array_header_1_0
 
 import timelane as tl
+from timelane.text import Embedder
 
 
-def embed_corpus(texts: Iterable[str], encoder: Encoder, output: Path, progress=False) -> int:
+def embed_corpus(texts: Iterable[str], embedder: Embedder, output: Path, progress=False) -> int:
     """Returns the number of rows. `output` is replaced only once all of them are written."""
-    (spec,) = encoder.module.outputs.values()
     unfinished = output.with_name(f"{output.name}.partial")
-    empty = 0
+    rows = empty = 0
 
     def write_header(rows):
         # NumPy pads the header so that the count of rows can grow in place.
-        layout = {"descr": np.dtype(spec.dtype).str, "fortran_order": False}
+        layout = {"descr": np.dtype("float32").str, "fortran_order": False}
         file.seek(0)
-        write_array_header_1_0(file, {**layout, "shape": (rows, spec.shape[1])})
+        write_array_header_1_0(file, {**layout, "shape": (rows, embedder.dimensions)})
 
-    def tokenize(text):
+    async def embed(batch):
         nonlocal empty
-        empty += not text
-        return encoder.tokenize([text])
+        empty += batch.count("")
+        return await embedder.embed(batch)
 
     try:
         with unfinished.open("wb") as file:
             write_header(0)
-            # One call a text: they run in lock-step, so none is padded to the length of another.
-            stages = (tokenize, encoder.module, file.write)
-            with tl.pipeline(texts, *stages, window=128, progress=progress) as written:
-                rows = sum(1 for _ in written)
+            stages = (tl.batch(32), tl.stage(embed, workers=4))
+            with tl.pipeline(texts, *stages, progress=progress) as batches:
+                for vectors in batches:
+                    file.write(vectors)
+                    rows += len(vectors)
             write_header(rows)
         unfinished.replace(output)
     finally:
@@ -56,9 +56,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path, help="blank lines and rows are skipped")
     parser.add_argument("output", type=Path)
+    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2", help="or a folder")
     parser.add_argument("--column", default="text", help="the CSV column or JSON field to embed")
     parser.add_argument("--encoding", default="utf-8")
-    parser.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by suffix")
+    parser.add_argument("--format", choices=list(READERS), help="default: by suffix")
     options = parser.parse_args()
     if options.output.suffix != ".npy":
         parser.error(f"the output must end in .npy, but is {options.output}")
@@ -69,10 +70,10 @@ def main() -> None:
         if (first := next(texts, None)) is None:
             raise CorpusError("it holds no texts")
         texts = itertools.chain([first], texts)
-        rows = embed_corpus(texts, load_encoder(), options.output, progress="Embedding")
+        rows = embed_corpus(texts, Embedder(options.model), options.output, progress="Embedding")
     except (CorpusError, LookupError) as error:
         sys.exit(f"Cannot read {options.corpus}: {error}")
-    except OSError as error:
+    except (OSError, tl.Error) as error:
         sys.exit(str(error))
     print(f"Wrote {rows} vectors to {options.output}")
 

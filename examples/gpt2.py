@@ -1,6 +1,10 @@
-"""GPT-2 in plain NumPy, with a key-value cache that each stream carries from call to call."""
+"""GPT-2 in plain NumPy, with a key-value cache that each stream carries from call to call.
+
+python examples/gpt2.py "The last train of the night"
+"""
 
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -81,3 +85,19 @@ def load_gpt2(device: tl.Device | None = None) -> tl.Module:
     config = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_bytes())
     weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     return compile_gpt2(GPT2(weights, config["n_head"]), device)
+
+
+def main(prompt: str, count: int = 20) -> None:
+    """Print the prompt and the likeliest tokens after it."""
+    from tokenizers import Tokenizer
+
+    tokenizer, stream = Tokenizer.from_pretrained(REPOSITORY).compile(), load_gpt2()
+    tokens = new = tokenizer.encode(prompt).ids or [END_OF_TEXT]
+    for _ in range(count):
+        new = [int(stream(new).argmax())]
+        tokens = tokens + new
+    print(tokenizer.decode(tokens))
+
+
+if __name__ == "__main__":
+    main(" ".join(sys.argv[1:]))

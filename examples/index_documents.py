@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corpus import CorpusError, read_whole
-from encoder import Encoder, load_encoder
 from jobs import checkpoint_of, files_in, name_of
 
 import timelane as tl
+from timelane.text import Embedder
 
 SUFFIXES = (".txt", ".md", ".rst")
 CHUNK_LENGTH = 800
-"""In characters. That many of English fit in the encoder's 256 tokens."""
+"""In characters. That many of English fit in MiniLM's 256 tokens."""
 ROWS_AT_ONCE = 500
 TABLE = """
     CREATE TABLE IF NOT EXISTS chunks (
@@ -60,22 +60,16 @@ def has_words(chunk: Chunk) -> bool:
     return any(letter.isalnum() for letter in chunk.text)
 
 
-def index_documents(documents, encoder: Encoder, database: Path, progress=False) -> int:
+def index_documents(documents, embedder: Embedder, database: Path, progress=False) -> int:
     """Returns how many chunks the database has in the end."""
 
-    def tokenize(chunk):
-        return chunk, encoder.tokenize([chunk.text])
-
-    # A module stage would give only the vector, and a row needs its chunk too.
-    async def embed(tokenized):
-        chunk, tokens = tokenized
-        return *chunk, (await encoder.module.invoke(*tokens)).tobytes()
+    async def embed(chunk):
+        return *chunk, (await embedder.embed([chunk.text])).tobytes()
 
     flow = tl.pipeline(
         documents,
         tl.flat_map(chunks),
         tl.filter(has_words),
-        tokenize,
         tl.stage(embed, workers=32),
         tl.batch(ROWS_AT_ONCE),
         checkpoint=checkpoint_of(database),
@@ -95,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help=f"is searched for {', '.join(SUFFIXES)} files")
     parser.add_argument("database", type=Path)
+    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2", help="or a folder")
     parser.add_argument("--encoding", default="utf-8")
     options = parser.parse_args()
     if next(files_in(options.folder, SUFFIXES), None) is None:
@@ -102,7 +97,8 @@ def main() -> None:
 
     documents = read_documents(options.folder, options.encoding)
     try:
-        count = index_documents(documents, load_encoder(), options.database, progress="Indexing")
+        embedder = Embedder(options.model)
+        count = index_documents(documents, embedder, options.database, progress="Indexing")
     except sqlite3.Error as error:
         sys.exit(f"Cannot write {options.database}: {error}")
     except (CorpusError, LookupError, OSError, tl.Error) as error:

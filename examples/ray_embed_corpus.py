@@ -6,43 +6,50 @@ It starts Ray on this machine, unless RAY_ADDRESS names a cluster.
 """
 
 import argparse
+import asyncio
 import sys
 from pathlib import Path
 
 import local_ray  # isort: split
 
 import ray
-from corpus import CorpusError, read_texts
-from encoder import Encoder, load_encoder
+from corpus import READERS, CorpusError, read_texts
 
-import timelane.ray
+from timelane.ray import replica_device
+from timelane.text import Embedder
 
 
-def embed(texts: list[str], encoder: Encoder, workers: int, cpus: int):
-    tokenize = encoder.tokenize
+class Embed:
+    """Each worker makes one, and so loads the model on a device of its own size."""
 
-    def add_tokens(row):
-        ids, mask = tokenize([row["text"]])
-        return {**row, "ids": ids[0], "mask": mask[0]}
+    def __init__(self, model: str) -> None:
+        self.embedder = Embedder(model, device=replica_device())
 
+    def __call__(self, batch):
+        return {**batch, "vector": asyncio.run(self.embedder.embed(batch["text"]))}
+
+
+def embed(texts: list[str], model: str, workers: int, cpus: int):
     rows = [{"row": number, "text": text} for number, text in enumerate(texts)]
     dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), 8 * workers))
-    dataset = timelane.ray.map_batches(
-        dataset.map(add_tokens),
-        encoder.module,
+    return dataset.map_batches(
+        Embed,
+        fn_constructor_args=[model],
+        batch_size=256,
+        batch_format="numpy",
         num_cpus=cpus,
         compute=ray.data.ActorPoolStrategy(size=workers),
     )
-    return dataset.drop_columns(["ids", "mask"]).rename_columns({"output": "vector"})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("corpus", type=Path, help="a text, CSV or JSON Lines file")
+    parser.add_argument("corpus", type=Path, help="a text, CSV, JSON or JSON Lines file")
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2")
     parser.add_argument("--column", default="text")
     parser.add_argument("--encoding", default="utf-8")
-    parser.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by suffix")
+    parser.add_argument("--format", choices=list(READERS), help="default: by suffix")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpus", type=int, default=1, help="for each worker")
     options = parser.parse_args()
@@ -57,10 +64,9 @@ def main() -> None:
     except (CorpusError, LookupError, OSError) as error:
         sys.exit(f"Cannot read {options.corpus}: {error}")
 
-    encoder = load_encoder()
-    # Two CPUs more, for tokenising and for writing.
-    with local_ray.cluster(options.workers * options.cpus + 2):
-        vectors = embed(texts, encoder, options.workers, options.cpus)
+    # One CPU more, for writing.
+    with local_ray.cluster(options.workers * options.cpus + 1):
+        vectors = embed(texts, options.model, options.workers, options.cpus)
         vectors.write_parquet(str(options.output.resolve()))
     print(f"Wrote {len(texts)} vectors to {options.output}")
 

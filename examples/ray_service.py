@@ -1,56 +1,45 @@
-"""The embedding service on Ray Serve, with several replicas of the model.
+"""The routes of `timelane serve` on Ray Serve, with several replicas of an embedding model.
 
     python examples/ray_service.py --replicas 2
-    curl localhost:8000 --json '{"texts": ["one sentence", "another"]}'
+    curl localhost:8000/v1/embeddings --json '{"input": ["one sentence", "another"]}'
 
 It starts Ray on this machine, unless RAY_ADDRESS names a cluster.
 """
 
 import argparse
-import asyncio
 import contextlib
 import signal
 
 import local_ray  # isort: split
 
-from embedding_service import Query
-from encoder import Encoder, load_encoder
-from pydantic import ValidationError
 from ray import serve
-from starlette.responses import JSONResponse
 
-import timelane.ray
-
-
-@serve.deployment(max_ongoing_requests=256, ray_actor_options={"num_cpus": 0})
-class Front:
-    """Turns texts into tokens, and sends those to whichever replica of the model Serve picks."""
-
-    def __init__(self, model, tokenize):
-        self.model, self.tokenize = model, tokenize
-
-    async def __call__(self, request):
-        try:
-            query = Query.model_validate_json(await request.body())
-        except ValidationError as error:
-            return JSONResponse({"detail": [each["msg"] for each in error.errors()[:5]]}, 422)
-        tokens = await asyncio.to_thread(self.tokenize, query.texts)
-        vectors = await self.model.remote(*tokens, priority=int(query.urgent))
-        return JSONResponse({"vectors": vectors.tolist()})
+from timelane.ray import replica_device
+from timelane.serving import Limits, create_app
+from timelane.text import Embedder
 
 
-def application(encoder: Encoder, replicas: int, cpus: int):
-    model = timelane.ray.deployment(
-        encoder.module,
-        name="encoder",
+def application(model: str, replicas: int, cpus: int):
+    def build():
+        """Each replica calls this, and so loads the model on a device of its own size."""
+        device = replica_device()
+        return create_app({model: Embedder(model, device=device)}, device=device)
+
+    @serve.deployment(
         num_replicas=replicas,
+        max_ongoing_requests=Limits().max_requests,
         ray_actor_options={"num_cpus": cpus},
     )
-    return Front.bind(model, encoder.tokenize)
+    @serve.ingress(build)
+    class Embeddings:
+        pass
+
+    return Embeddings.bind()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--cpus", type=int, default=1, help="for each replica")
@@ -58,10 +47,9 @@ def main() -> None:
     if min(options.replicas, options.cpus) < 1:
         parser.error("--replicas and --cpus must be at least 1")
 
-    encoder = load_encoder()
     with local_ray.cluster(options.replicas * options.cpus):
         serve.start(http_options={"host": "127.0.0.1", "port": options.port})
-        serve.run(application(encoder, options.replicas, options.cpus), name="embeddings")
+        serve.run(application(options.model, options.replicas, options.cpus), name="embeddings")
         with contextlib.suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             print(f"Serving on http://127.0.0.1:{options.port}. Ctrl-C stops it.", flush=True)

@@ -6,10 +6,14 @@ python examples/semantic_search.py ["your query"]
 import asyncio
 import sys
 import time
+import zlib
 
 import numpy as np
-from encoder import load_encoder
 
+import timelane as tl
+from timelane.text import Embedder
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How do I bake bread at home?"
 SENTENCES = [
     "Knead the dough, let it rise for an hour, then put the loaf in a hot oven.",
@@ -27,19 +31,40 @@ SENTENCES = [
 ]
 
 
+class Trigrams:
+    """For when there is no network: the sum of a random vector for each run of three letters."""
+
+    def __init__(self) -> None:
+        table = np.random.default_rng(0).standard_normal((8192, 384), "float32")
+
+        def model(ids):
+            total = tl.asarray(table)[ids].sum(axis=0)
+            return total / np.sqrt(np.sum(total * total))
+
+        self.module = tl.compile(model, tl.Spec("length", "int64"))
+
+    async def embed(self, texts: list[str]) -> np.ndarray:
+        def ids(text):
+            return [zlib.crc32(text[at : at + 3].encode()) % 8192 for at in range(len(text))]
+
+        return np.stack([await self.module.invoke(ids(f" {text.lower()}")) for text in texts])
+
+
 async def main(query: str) -> None:
-    encoder = await asyncio.to_thread(load_encoder)
+    try:
+        embedder = await Embedder.load(MODEL)
+    except tl.CompileError as error:
+        print(error, file=sys.stderr)
+        print("Using a small built-in model, which matches spelling only.", file=sys.stderr)
+        embedder = Trigrams()
 
-    async def embed(text):
-        return (await encoder.module.invoke(*encoder.tokenize([text])))[0]
-
-    # One call a sentence, with no batching code: calls that are ready together run together.
+    # Each sentence is a call of its own. Calls that are ready together run as one batch.
     started = time.perf_counter()
-    vectors = np.stack(await asyncio.gather(*map(embed, SENTENCES)))
+    vectors = await embedder.embed(SENTENCES)
     elapsed = (time.perf_counter() - started) * 1000
-    print(f"Embedded {len(SENTENCES)} sentences with {encoder.name} in {elapsed:.0f} ms.\n")
+    print(f"Embedded {len(SENTENCES)} sentences in {elapsed:.0f} ms.\n")
 
-    scores = vectors @ await embed(query)
+    scores = vectors @ (await embedder.embed([query]))[0]
     print(query)
     for index in np.argsort(-scores)[:3]:
         print(f"  {scores[index]:.2f}  {SENTENCES[index]}")

@@ -5,17 +5,19 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
+import anyio
 import numpy as np
 import onnx
 import pytest
 from classify_images import DEVIATION, MEAN, classify_images, load_classifier
-from encoder import built_in
 from index_documents import index_documents, read_documents
 from pictures import decode
 from PIL import Image
 
 from support.examples import EXAMPLES, run_example
+from support.text_models import tiny_embedder
 from support.waiting import script
+from timelane.text import Embedder
 
 KILLED = """
     import os, runpy, signal, sqlite3, sys
@@ -53,8 +55,7 @@ def rows_of(database, table):
 
 @pytest.mark.posix
 def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # So the script takes the small built-in encoder.
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no models"))
+    model = tiny_embedder(tmp_path / "model")
     (folder := tmp_path / "notes" / "old").mkdir(parents=True)
     for number in range(40):
         paragraphs = [f"note {number},\npart {part}" for part in range(number)]
@@ -63,20 +64,20 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
         (folder / f"{number:02}.md").write_text(text, **saved)
     (folder.parent / "long.TXT").write_text("word " * 400)
     (folder.parent / "._long.txt").write_bytes(b"\0\5\26\7")
-    folder, encoder, read = folder.parent, built_in(cpu), []
+    folder, embedder, read = folder.parent, Embedder(model, device=cpu), []
 
     def index(database):
-        return index_documents(read_documents(folder, "utf-8"), encoder, tmp_path / database)
+        return index_documents(read_documents(folder, "utf-8"), embedder, tmp_path / database)
 
     assert index("unbroken.db") == sum(range(40)) + 3
     expected = rows_of(tmp_path / "unbroken.db", "chunks")
     assert expected[3][:3] == ("old/01.md", 0, "note 1, part 0")
-    assert expected[3][3] == encoder.module(*encoder.tokenize(["note 1, part 0"])).tobytes()
+    assert expected[3][3] == anyio.run(embedder.embed, ["note 1, part 0"]).tobytes()
 
-    run_and_kill(600, "index_documents.py", folder, tmp_path / "killed.db")
+    run_and_kill(600, "index_documents.py", folder, tmp_path / "killed.db", "--model", model)
     assert len(rows_of(tmp_path / "killed.db", "chunks")) == 500
-    tokenize = encoder.tokenize
-    encoder = type(encoder)("", lambda texts: read.append(texts) or tokenize(texts), encoder.module)
+    embed = embedder.embed
+    monkeypatch.setattr(embedder, "embed", lambda texts: read.append(texts) or embed(texts))
     index("killed.db")
     assert rows_of(tmp_path / "killed.db", "chunks") == expected
     assert len(read) == sum(range(32, 40)), "only the document that was cut in two is repeated"

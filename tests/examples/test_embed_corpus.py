@@ -1,10 +1,13 @@
+import anyio
 import numpy as np
 import pytest
 from corpus import CorpusError, read_texts
 from embed_corpus import embed_corpus
-from encoder import built_in
 
+import timelane as tl
 from support.examples import run_example
+from support.text_models import tiny_embedder
+from timelane.text import Embedder
 
 TEXTS = ["Good café, fine bread", 'She said "no"; twice']
 QUOTED = ['"Good café, fine bread"', '"She said ""no""; twice"']
@@ -65,17 +68,18 @@ def test_what_would_need_a_guess_is_refused(tmp_path, name, content, message):
 
 
 def test_rows_are_in_order_and_a_failure_keeps_the_old_output(tmp_path, cpu, capsys):
-    encoder, output = built_in(cpu), tmp_path / "out.npy"
-    texts = ["", *(f"text number {number} " * (1 + number % 5) for number in range(1200))]
-    assert embed_corpus(texts, encoder, output) == len(texts)
-    expected = np.concatenate([encoder.module(*encoder.tokenize([text])) for text in texts])
+    embedder = Embedder(tiny_embedder(tmp_path / "model"), device=cpu)
+    output = tmp_path / "out.npy"
+    texts = ["", *(f"text {number} " * (1 + number % 5) for number in range(1200))]
+    assert embed_corpus(texts, embedder, output) == len(texts)
+    expected = anyio.run(embedder.embed, texts)
     np.testing.assert_array_equal(np.load(output), expected)
     assert "1 of the texts are empty" in capsys.readouterr().err
 
-    with pytest.raises(AttributeError):
-        embed_corpus(["fine", 5], encoder, output)
+    with pytest.raises(tl.InputError):
+        embed_corpus(["fine", 5], embedder, output)
     np.testing.assert_array_equal(np.load(output), expected)
-    assert list(tmp_path.iterdir()) == [output]
+    assert list(tmp_path.glob("out*")) == [output]
 
 
 @pytest.mark.timeout(300)

@@ -1,17 +1,16 @@
 import json
-import re
 from pathlib import Path
 
 import anyio
 import numpy as np
 import pytest
-from generate_text import generate
 from gpt2 import GPT2, REPOSITORY, compile_gpt2, load_gpt2
 from scipy.special import logsumexp
 
 import timelane as tl
 from support.examples import run_example
 from support.models import download
+from support.text_models import SCRIPT, tiny_generator
 
 # What PyTorch gives for each prefix of one text; the file's "source" says exactly which model.
 EXPECTED = json.loads(Path(__file__).with_name("distilgpt2_logits.json").read_text())
@@ -46,13 +45,18 @@ async def test_streams_in_company_write_what_they_write_alone(model):
     prompts, texts = [EXPECTED["tokens"][:length] for length in (4, 1, 9, 15)], {}
 
     async def write(number):
-        texts[number] = [token async for token in generate(model, prompts[number], 12)]
+        stream, tokens = model.instance(), []
+        for _ in range(12):
+            tokens.append(int((await stream.invoke(tokens[-1:] or prompts[number])).argmax()))
+        texts[number] = tokens
 
     async with anyio.create_task_group() as tasks:
         for number in range(len(prompts)):
             tasks.start_soon(write, number)
     assert texts[0] == EXPECTED["greedy_after_four"]
-    assert texts[2] == [token async for token in generate(model, prompts[2], 12)]
+    together = texts[2]
+    await write(2)
+    assert texts[2] == together
 
 
 def test_a_call_past_the_context_is_refused_and_changes_nothing(model):
@@ -93,9 +97,14 @@ def test_a_token_copies_none_of_the_cache(cpu):
     assert stats.peak_bytes - stats.live_bytes < context * width * 4 // 32
 
 
-def test_the_script_continues_each_prompt(weights_path):
-    args = ("The streets of the", "", "[b]é", "--tokens", 6, "--temperature", 0)
-    shown = run_example("generate_text.py", *args).stdout
-    assert re.search(r"The streets of the( \w+){3}", shown)
-    assert "[b]é" in shown
-    assert re.search(r"\d+ tokens in 3 streams", shown)
+@pytest.mark.models
+def test_the_numpy_model_continues_a_prompt(weights_path):
+    assert (
+        "The streets of the city are filled" in run_example("gpt2.py", "The streets of the").stdout
+    )
+
+
+def test_the_script_answers_each_question(tmp_path):
+    shown = run_example("generate_text.py", tiny_generator(tmp_path), "[b]é", "0").stdout
+    assert "[b]é" in shown and SCRIPT in shown and "123456" in shown
+    assert "76 tokens in 2 streams" in shown

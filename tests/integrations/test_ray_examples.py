@@ -44,8 +44,9 @@ def test_the_service():
             assert any("Serving on" in line for line in child.stdout)
             url = f"http://127.0.0.1:{port}"
             with httpx.Client(base_url=url, timeout=100, trust_env=False) as client:
-                assert_meaningful(client.post("/", json={"texts": TEXTS}).json()["vectors"])
-                assert client.post("/", json={"texts": []}).status_code == 422
+                data = client.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
+                assert_meaningful([each["embedding"] for each in data])
+                assert client.post("/v1/embeddings", json={"input": []}).status_code == 400
         finally:
             child.send_signal(signal.SIGTERM)
             child.communicate()
