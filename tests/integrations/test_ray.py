@@ -14,13 +14,15 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from encoder import TOKENS, Encoder, built_in, load_encoder
 
 import timelane as tl
+from support.text_models import MINILM, TABLE
+from timelane.text import Embedder
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 TEXTS = [f"text {number} " + "and some more words " * (number % 7) for number in range(400)]
+TOKENS = tl.Spec(("batch", "length"), "int64")
 ROWS = tl.Spec(("rows", "length"), "float32")
 
 
@@ -65,11 +67,15 @@ def serve(ray):
 
 @pytest.fixture(scope="module")
 def encoder():
-    return built_in()
+    return tl.compile(lambda ids: tl.asarray(TABLE)[ids].mean(axis=1), TOKENS)
+
+
+def ids_of(text):
+    return np.array([[*text.encode()]])
 
 
 def embed_alone(encoder, texts):
-    return np.concatenate([encoder.module(*encoder.tokenize([text])) for text in texts])
+    return np.concatenate([encoder(ids_of(text)) for text in texts])
 
 
 def vectors_of(dataset):
@@ -81,15 +87,11 @@ def vectors_of(dataset):
 def test_a_corpus_through_ray_data_equals_one_process(ray, minilm_path):
     from ray_embed_corpus import embed
 
-    minilm = load_encoder()
-    assert minilm.name != "built-in"
-    vectors = vectors_of(embed(TEXTS, minilm, workers=2, cpus=2))
-    np.testing.assert_array_equal(vectors, embed_alone(minilm, TEXTS))
+    vectors = vectors_of(embed(TEXTS, MINILM, workers=2, cpus=2))
+    np.testing.assert_array_equal(vectors, asyncio.run(Embedder(MINILM).embed(TEXTS)))
 
 
 def test_a_worker_killed_midway_changes_nothing(ray, encoder, tmp_path):
-    from ray_embed_corpus import embed
-
     calls, claim = [], tmp_path / "killed"
 
     def die_once(ids):
@@ -104,11 +106,13 @@ def test_a_worker_killed_midway_changes_nothing(ray, encoder, tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return ids
 
-    def model(ids, mask):
-        return encoder.module(tl.host_call(die_once, ids, result=TOKENS), mask)
+    def model(ids):
+        return {"vector": encoder(tl.host_call(die_once, ids, result=TOKENS))}
 
-    mortal = Encoder("mortal", encoder.tokenize, tl.compile(model, TOKENS, TOKENS))
-    vectors = vectors_of(embed(TEXTS, mortal, workers=2, cpus=2))
+    rows = [{"row": n, "text": text, "ids": ids_of(text)[0]} for n, text in enumerate(TEXTS)]
+    dataset = ray.data.from_items(rows, override_num_blocks=16)
+    pool = {"num_cpus": 2, "compute": ray.data.ActorPoolStrategy(size=2)}
+    vectors = vectors_of(tl.ray.map_batches(dataset, tl.compile(model, TOKENS), **pool))
     np.testing.assert_array_equal(vectors, embed_alone(encoder, TEXTS))
     assert claim.exists()
     assert len({path.name.split(".")[0] for path in tmp_path.glob("*.worker")}) == 2
@@ -149,17 +153,17 @@ def test_a_device_is_sized_to_what_ray_gave(ray):
 
 
 def test_serve_answers_concurrent_requests_and_replaces_a_killed_replica(ray, serve, encoder):
-    def model(ids, mask):
+    def model(ids):
         process = tl.host_call(os.getpid, result=tl.Spec((), "int64"))
-        return {"vectors": encoder.module(ids, mask), "process": process}
+        return {"vectors": encoder(ids), "process": process}
 
     options = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 2}, "health_check_period_s": 1}
-    handle = serve.run(tl.ray.deployment(tl.compile(model, TOKENS, TOKENS), **options))
+    handle = serve.run(tl.ray.deployment(tl.compile(model, TOKENS), **options))
     assert handle.stats.remote().result().lanes == 2
     expected = embed_alone(encoder, TEXTS[:100])
 
     def ask_all():
-        responses = [handle.remote(*encoder.tokenize([text])) for text in TEXTS[:100]]
+        responses = [handle.remote(ids_of(text)) for text in TEXTS[:100]]
         answers = [response.result() for response in responses]
         np.testing.assert_array_equal(np.concatenate([a["vectors"] for a in answers]), expected)
         return {int(answer["process"]) for answer in answers}
