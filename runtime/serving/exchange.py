@@ -1,5 +1,6 @@
 """One request from start to end: its key, body, time limit, cancellation, errors and metrics."""
 
+import asyncio
 import contextlib
 import time
 import zlib
@@ -14,6 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from .deadlines import Deadlines
 from .refusals import CLIENT_LEFT, Refusal, refusal_for
 from .service import Served, Service
 
@@ -42,7 +44,7 @@ class Exchange:
 
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self.service, self.request, self._send = service, request, send
-        self.held = contextlib.ExitStack()
+        self.held, self.deadlines = contextlib.ExitStack(), Deadlines()
         self.body, self.model_name = b"", ""
         self.is_streaming = self.is_answered = False
 
@@ -74,12 +76,19 @@ class Exchange:
         self.body = b"".join(chunks)
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
-        with anyio.move_on_after(seconds := self.service.limits.body_timeout):
-            message = await self.request.receive()
-            if message["type"] == "http.disconnect":
-                raise Refusal(CLIENT_LEFT, "the client left")
-            return message.get("body", b""), not message.get("more_body", False)
-        raise Refusal(408, f"no more of the body came for {seconds:g} s")
+        seconds = self.service.limits.body_timeout
+        self.deadlines.set("body", seconds, 408, f"no more of the body came for {seconds:g} s")
+        message = await self.request.receive()
+        self.deadlines.clear("body")
+        if message["type"] == "http.disconnect":
+            raise Refusal(CLIENT_LEFT, "the client left")
+        return message.get("body", b""), not message.get("more_body", False)
+
+    async def watch_client(self) -> None:
+        """An ASGI server does not cancel the handler of a client that leaves, so this does."""
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+        self.deadlines.set("client", 0, CLIENT_LEFT, "the client left")
 
     def parse(self, schema: type[M], length: int | None = None) -> M:
         """The JSON of the body, or of its first `length` bytes."""
@@ -136,14 +145,8 @@ class Endpoint:
         exchange = Exchange(self.service, Request(scope, receive), send)
         started, status = time.perf_counter(), 200
         try:
-            with exchange.held, self.service.time_limit():
-                if not self.is_public:
-                    self.service.authorize(exchange.request.headers.get("authorization", ""))
-                await exchange.read_body()
-                if (response := await self._while_connected(exchange)) is None:
-                    await exchange.send_event(b"[DONE]", is_last=True)
-                else:
-                    await exchange.respond(response)
+            with exchange.held, exchange.deadlines:
+                await self._answer(exchange)
         except Exception as error:
             status = await self._refuse(exchange, error)
         if self.label is not None:
@@ -152,22 +155,20 @@ class Endpoint:
             if status == 200:
                 metrics.seconds.labels(*labels).observe(time.perf_counter() - started)
 
-    async def _while_connected(self, exchange: Exchange) -> Response | None:
-        """An ASGI server does not cancel the handler of a client that leaves, so this does."""
-
-        async def watch() -> None:
-            while (await exchange.request.receive())["type"] != "http.disconnect":
-                pass
-            raise Refusal(CLIENT_LEFT, "the client left")
-
+    async def _answer(self, exchange: Exchange) -> None:
+        self.service.enter(exchange.deadlines, exchange.held)
+        if not self.is_public:
+            self.service.authorize(exchange.request.headers.get("authorization", ""))
+        await exchange.read_body()
+        watching = asyncio.create_task(exchange.watch_client())
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(watch)
-                response = await self.handler(exchange)
-                tasks.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from group.exceptions[0].__cause__
-        return response
+            response = await self.handler(exchange)
+        finally:
+            watching.cancel()
+        if response is None:
+            await exchange.send_event(b"[DONE]", is_last=True)
+        else:
+            await exchange.respond(response)
 
     async def _refuse(self, exchange: Exchange, error: Exception) -> int:
         if isinstance(error, OSError) and not isinstance(error, TimeoutError):

@@ -97,8 +97,6 @@ async def live(exchange: Exchange) -> Response:
 
 
 async def ready(exchange: Exchange) -> Response:
-    if exchange.service.is_draining:
-        raise Refusal(503, "the server is shutting down")
     return json_response({"ready": True})
 
 

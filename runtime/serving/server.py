@@ -34,6 +34,7 @@ class Server(uvicorn.Server):
             app,
             loop="uvloop",
             ws="none",
+            proxy_headers=access_log,  # Only the log shows a client's address.
             lifespan="off",
             log_level="info" if access_log else "warning",
             access_log=access_log,

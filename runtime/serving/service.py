@@ -2,19 +2,19 @@
 
 import contextlib
 import hmac
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-import anyio
 
 from ..devices import Device
 from ..module import Module
 from ..text.model import TextModel
+from .deadlines import Deadlines
 from .limits import Limits
 from .metrics import Metrics
 from .refusals import Refusal
+
+SHUTTING_DOWN = "the server is shutting down"
 
 
 class Quota:
@@ -46,7 +46,7 @@ class Served:
 
 
 class Service:
-    """It is used from one event loop."""
+    """It is used from one asyncio event loop."""
 
     def __init__(
         self,
@@ -59,8 +59,8 @@ class Service:
         self.bodies = Quota(limits.max_buffered_bytes, "bytes in the bodies of requests")
         self.models = {name: self._serve(name, model) for name, model in models.items()}
         self._api_key = None if api_key is None else api_key.encode()
-        self._scopes: set[anyio.CancelScope] = set()
-        self._drain_deadline = math.inf
+        self._under_way: set[Deadlines] = set()
+        self.is_draining = False
 
     def _serve(self, name: str, model: Module | TextModel) -> Served:
         requests = Quota(self.limits.max_requests, f"requests for {name}")
@@ -85,27 +85,17 @@ class Service:
             message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
             raise Refusal(401, message, code="invalid_api_key")
 
-    @property
-    def is_draining(self) -> bool:
-        return self._drain_deadline < math.inf
-
-    @contextlib.contextmanager
-    def time_limit(self) -> Iterator[None]:
-        """Cancels a request at its timeout, or at the end of the grace period."""
-        deadline = min(anyio.current_time() + self.limits.timeout, self._drain_deadline)
-        with anyio.CancelScope(deadline=deadline) as scope:
-            self._scopes.add(scope)
-            try:
-                yield
-            finally:
-                self._scopes.remove(scope)
-        if scope.cancelled_caught and self.is_draining:
-            raise Refusal(503, "the server is shutting down")
-        if scope.cancelled_caught:
-            raise Refusal(503, f"the request took over the limit of {self.limits.timeout:g} s")
+    def enter(self, deadlines: Deadlines, until: contextlib.ExitStack) -> None:
+        """Start the clock for a request."""
+        if self.is_draining:
+            raise Refusal(503, SHUTTING_DOWN)
+        seconds = self.limits.timeout
+        deadlines.set("timeout", seconds, 503, f"the request took over the limit of {seconds:g} s")
+        self._under_way.add(deadlines)
+        until.callback(self._under_way.remove, deadlines)
 
     def drain(self, grace: float) -> None:
-        """Give the requests that are under way `grace` seconds more."""
-        self._drain_deadline = anyio.current_time() + grace
-        for scope in self._scopes:
-            scope.deadline = min(scope.deadline, self._drain_deadline)
+        """Refuse new requests, and give those that are under way `grace` seconds more."""
+        self.is_draining = True
+        for deadlines in self._under_way:
+            deadlines.set("grace", grace, 503, SHUTTING_DOWN)

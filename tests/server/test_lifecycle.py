@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 
-import anyio
 import httpx
 import numpy as np
 import pytest
@@ -175,8 +174,7 @@ async def test_a_client_cannot_add_series_to_the_metrics(text_models):
     assert "made up" not in metrics
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_it_mounts_in_another_application(tmp_path, text_models, backend):
+def test_it_mounts_in_another_application(tmp_path, text_models):
     outer = FastAPI()
     outer.mount(
         "/ml", create_app({"embed": tiny_embedder(tmp_path), "write": text_models["write"]})
@@ -192,7 +190,7 @@ def test_it_mounts_in_another_application(tmp_path, text_models, backend):
             assert answer.json()["choices"][0]["text"] == SCRIPT
             assert "message" in (await client.get("/v1/nothing")).json()["error"]
 
-    anyio.run(use, backend=backend)
+    asyncio.run(use())
 
 
 def test_sigterm_ends_the_command_though_a_client_has_stalled(tmp_path):
