@@ -1,0 +1,1 @@
+"""`timelane serve` over HTTP: beside other servers, and under overload."""
