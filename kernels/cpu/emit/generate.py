@@ -69,7 +69,7 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Sou
 
 def usual_tiles(target: Target) -> list[Source]:
     """Those of wide float32 products, which are the largest code that most models have."""
-    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 32)}
+    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 64)}
     return list(map(_multiply, strips))
 
 

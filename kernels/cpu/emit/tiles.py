@@ -125,8 +125,8 @@ def in_strips(matrix: Array, width: int, strips: Array | None = None) -> Array:
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:
     """The widest that fits in registers and divides a panel evenly."""
     vector_width = math.gcd(panel, target.vector_bytes // max(dtype.itemsize, 4))
-    count = panel // vector_width
-    most = count if count <= target.tile[1] + 1 else target.tile[1]
+    count, best = panel // vector_width, target.tile[1]
+    most = best if count % best == 0 else best + 1
     return Strip(dtype, max(n for n in range(1, most + 1) if count % n == 0), vector_width)
 
 

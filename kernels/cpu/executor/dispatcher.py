@@ -30,7 +30,7 @@ from .groups import MAX_LAUNCHES, Group, add_member, is_healthy, reset, rewind, 
 from .tables import LINE_WORDS, Command, Pool
 
 GROUP_WORK = 2 * 10**9, 12 * 10**9
-GROUP_FETCHES = 8
+GROUP_FETCHES = 12
 """A group of several launches has at most this many times the work of fetching its weights, within
 those bounds: some tens of milliseconds. A larger one would gain little, and wake its loop to more
 results at once."""

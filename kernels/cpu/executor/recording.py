@@ -226,5 +226,5 @@ class NativeRecording:
         if product.name == "conv":
             self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
             words[Argument.ZEROS] = zeros.ctypes.data
-        self._fetching += sum(each.nbytes for each in arrays) * WORK_PER_WEIGHT_BYTE
+        self._fetching += (form.end - form.address) * WORK_PER_WEIGHT_BYTE
         return unread

@@ -46,13 +46,13 @@ def panel_width(columns: Dim) -> int:
     """The width, a whole number of vectors on every target, that wastes least on `columns`."""
     if not isinstance(columns, int):
         return 48
-    # Narrower panels do fewer multiplications for each load.
-    slowness = {16: 1.8, 32: 1.05, 48: 1.0}
+    # Narrower panels do fewer multiplications for each load, and a ragged one has a slower tile.
+    slowness, ragged = {16: 1.8, 32: 1.15, 48: 1.0, 64: 1.005}, 0.15
 
     def time(width: int) -> float:
         whole, rest = divmod(columns, width)
         last = -(-rest // 16) * 16
-        return whole * width * slowness[width] + last * slowness.get(last, 0)
+        return whole * width * slowness[width] + last * (slowness.get(last, 0) + ragged)
 
     return min(slowness, key=time)
 
@@ -135,7 +135,7 @@ def _even_width(columns: int, panel: int, most: int) -> int:
 
 def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
     """Each block of columns copies its rows anew, so the blocks are wide."""
-    panel = 64 if columns % 64 == 0 and columns % 48 else panel_width(columns)
+    panel = panel_width(columns)
     panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
     if not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512:
         panels = min(panels, max(columns // 4, 256) // panel)
@@ -152,9 +152,8 @@ def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
 
 def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
     # An even number of blocks keeps two lanes busy where there is only one block of tiles.
-    width = 64 if columns % 128 == 0 else MAX_TILE_COLUMNS
-    panel = 32 if width == 64 else panel_width(columns)
-    width = _even_width(columns, panel, width // panel)
+    panel = 64 if columns % 128 == 0 else panel_width(columns)
+    width = _even_width(columns, panel, MAX_TILE_COLUMNS // panel)
     # Many tiles at a time if the weight has to stream from memory, and else few.
     height = MAX_TILES if depth * columns > 2**18 else ROW_TILE
     extents = dims.product(tiles_of(op.result.shape)), columns
