@@ -49,7 +49,11 @@ def list_files(name: str) -> list[str]:
 
 def base_model(name: str) -> str | None:
     """The one repository that the model card of `name` says it was made from."""
-    card = _client().metadata_load(download(f"{name}/README.md")) or {}
+    path = download(f"{name}/README.md")
+    try:
+        card = _client().metadata_load(path) or {}
+    except Exception as error:  # The client lets the errors of its YAML library through.
+        raise CompileError(f"cannot read the model card of {name}: {error}") from error
     match card.get("base_model"):
         case str(base) | [str(base)]:
             return PREFIX + base

@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from ..speed.encoders import download
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 TIMELANE = [Path(sys.executable).with_name("timelane"), "serve", f"minilm=hf:{REPOSITORY}"]
+MAX_IDLE_SECONDS = 4
+"""Less than any of the servers keeps an idle connection, or a request could meet its closing."""
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
@@ -45,20 +49,20 @@ class Client:
     """Keeps its connections open. A response must have a Content-Length."""
 
     def __init__(self, port):
-        self.port, self._idle = port, []
+        self.port, self._idle = port, deque()
 
     async def connect(self):
         return await asyncio.open_connection("127.0.0.1", self.port)
 
     async def send(self, request):
         """The status and the body."""
-        while self._idle and self._idle[-1][0].at_eof():
-            self._idle.pop()[1].close()
-        reader, writer = self._idle.pop() if self._idle else await self.connect()
+        while self._idle and time.monotonic() - self._idle[0][2] > MAX_IDLE_SECONDS:
+            self._idle.popleft()[1].close()
+        reader, writer = self._idle.pop()[:2] if self._idle else await self.connect()
         writer.write(request)
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        self._idle.append((reader, writer))
+        self._idle.append((reader, writer, time.monotonic()))
         return int(head[9:12]), body
 
     def close(self):

@@ -160,12 +160,7 @@ async def infer(exchange: Exchange) -> Response:
     exchange.held.callback(instance.close)
     results = await instance.invoke(inputs, named=True, timeout=timeout)
     outputs = {name: tensors.as_tensor(results[name]) for name in wanted}
-    if sum(outputs[n].size for n in wanted if not wanted[n]) > limits.max_json_elements:
-        raise Refusal(
-            413,
-            f"the outputs are over the limit of {limits.max_json_elements} elements for JSON: "
-            "ask for binary data",
-        )
+    _check_size(outputs, wanted, limits)
     head = {"model_name": served.name, "model_version": VERSION}
     return _response(head if request.id is None else head | {"id": request.id}, outputs, wanted)
 
@@ -226,6 +221,17 @@ def _read_inputs(request: InferenceRequest, binary: memoryview, limits: Limits) 
     if binary:
         raise InputError(f"the body ends with {len(binary)} bytes that belong to no input")
     return inputs
+
+
+def _check_size(
+    outputs: Mapping[str, Array], is_binary: Mapping[str, bool], limits: Limits
+) -> None:
+    if sum(array.nbytes for array in outputs.values()) > (most := limits.max_buffered_bytes):
+        raise Refusal(413, f"the outputs are over the limit of {most} bytes: send a smaller batch")
+    as_json = (array.size for name, array in outputs.items() if not is_binary[name])
+    if sum(as_json) > (most := limits.max_json_elements):
+        message = f"the outputs are over the limit of {most} elements for JSON: ask for binary data"
+        raise Refusal(413, message)
 
 
 def _response(

@@ -36,7 +36,7 @@ class Limits:
 
     @property
     def max_buffered_bytes(self) -> int:
-        """The bodies of all requests that are under way."""
+        """The bodies of all requests that are under way, and also the outputs of any one."""
         return 8 * self.max_body_bytes
 
     @property

@@ -35,27 +35,36 @@ class ModelFiles:
             raise InputError(f"a text model is a folder or a repository's name, but got {source!r}")
         self.name, self._file = os.fspath(source), file
         self._repository: str | None = None
-        on_hub = hub.PREFIX + self.name.removeprefix(hub.PREFIX)
-        if os.path.isdir(self.name):
-            self._names = {p.relative_to(self.name).as_posix() for p in Path(self.name).rglob("*")}
-        elif isinstance(source, str) and hub.is_repository(on_hub) and not os.path.exists(source):
-            self._repository, self._names = on_hub, set(hub.list_files(on_hub))
-        else:
+        self._on_hub: set[str] = set()
+        repository = hub.PREFIX + self.name.removeprefix(hub.PREFIX)
+        if isinstance(source, str) and hub.is_repository(repository) and not os.path.exists(source):
+            self._repository, self._on_hub = repository, set(hub.list_files(repository))
+        elif not os.path.isdir(source):
             raise InputError(
                 f"{self.name} is neither a folder nor the owner/name of a repository on the hub"
             )
 
+    def _has(self, name: str) -> bool:
+        return name in self._on_hub if self._repository else Path(self.name, name).is_file()
+
     def model(self, task: str) -> str:
         """The ONNX file, as a source for `compile`. `task` is optimum's name for what it does."""
-        found = sorted(name for name in self._names if name.endswith(".onnx"))
-        if self._file is not None and posixpath.normpath(self._file) not in self._names:
+        wanted = USUAL_NAMES if self._file is None else [posixpath.normpath(self._file)]
+        chosen = next(filter(self._has, wanted), None) or self._only_model(task)
+        return posixpath.join(self._repository or self.name, chosen)
+
+    def _only_model(self, task: str) -> str:
+        local = (path.relative_to(self.name).as_posix() for path in Path(self.name).rglob("*.onnx"))
+        found = sorted(
+            n for n in (self._on_hub if self._repository else local) if n.endswith(".onnx")
+        )
+        if self._file is not None:
             raise CompileError(f"{self.name} has no file {self._file}; its ONNX files are {found}")
-        chosen = self._file or next((name for name in USUAL_NAMES if name in found), None)
-        if chosen is None and not found:
+        if not found:
             raise CompileError(f"{self.name} has no ONNX file. {self._export_advice(task)}")
-        if chosen is None and len(found) > 1:
+        if len(found) > 1:
             raise CompileError(f"{self.name} has several ONNX files, so choose a file: {found}")
-        return f"{self._repository or self.name}/{posixpath.normpath(chosen or found[0])}"
+        return found[0]
 
     def _export_advice(self, task: str) -> str:
         install = "pip install 'optimum-onnx[onnxruntime]'"
@@ -66,16 +75,16 @@ class ModelFiles:
         repository = self._repository.removeprefix(hub.PREFIX).partition("@")[0]
         folder = f"{posixpath.basename(repository)}-onnx"
         commands = [install, shlex.join([*export, "--model", repository, folder])]
-        if left_out := sorted(filter(_POOLING_FILES.fullmatch, self._names)):
+        if left_out := sorted(filter(_POOLING_FILES.fullmatch, self._on_hub)):
             commands += [
                 shlex.join(["hf", "download", repository, *left_out, "--local-dir", folder])
             ]
         return f"Export one, and load the folder {folder}: {' && '.join(commands)}"
 
     def path(self, name: str) -> Path | None:
-        """A file beside the chosen ONNX file, or else at the top. It is downloaded if need be."""
+        """A file beside `file`, at the top, or in onnx/. It is downloaded if need be."""
         for place in (posixpath.dirname(self._file or ""), "", "onnx"):
-            if (whole := posixpath.normpath(posixpath.join(place, name))) in self._names:
+            if self._has(whole := posixpath.normpath(posixpath.join(place, name))):
                 if self._repository is None:
                     return Path(self.name, whole)
                 return hub.download(f"{self._repository}/{whole}")
@@ -99,7 +108,7 @@ class ModelFiles:
 
     def original(self) -> "ModelFiles | None":
         """The repository that this one was converted from, going by its model card."""
-        if self._repository is None or "README.md" not in self._names:
+        if self._repository is None or not self._has("README.md"):
             return None
         base = hub.base_model(self._repository)
         return None if base is None or not hub.is_repository(base) else ModelFiles(base)

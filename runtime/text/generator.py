@@ -22,8 +22,6 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 PROMPT_CHUNK = 128
 """Tokens of a prompt in one call. Most exports give logits for each, which are large."""
-DECODING_CONTEXT = 8
-"""Tokens of a prompt that are decoded with what follows. That covers any one character."""
 
 
 class Generator(TextModel):
@@ -49,7 +47,7 @@ class Generator(TextModel):
         except CompileError as error:
             error.add_note(f"A generator needs a key-value cache, as --task {self.task} exports.")
             raise
-        self._input_names = token_inputs(self.module.inputs, files.name)
+        self._token_inputs = token_inputs(self.module.inputs, files.name)
         if "logits" not in self.module.outputs:
             raise CompileError(f"{files.name} gives {list(self.module.outputs)}, and no logits")
 
@@ -94,14 +92,13 @@ class Generator(TextModel):
             )
         if not len(ids):
             raise InputError("the prompt has no tokens")
-        context = [] if is_chat else ids[-DECODING_CONTEXT:].tolist()
-        return ids, Detokenizer(self._tokenizer, context, stops)
+        return ids, Detokenizer(self._tokenizer, [] if is_chat else ids.tolist(), stops)
 
     async def next_logits(self, cache: Module, start: int, ids: Array) -> Array:
         """Add `ids` to an instance of the module that has `start` tokens so far."""
         for at in range(0, len(ids), PROMPT_CHUNK):
             chunk = ids[at : at + PROMPT_CHUNK]
-            inputs = feed(self._input_names, Tokens(chunk, np.zeros_like(chunk)), start + at)
+            inputs = feed(self._token_inputs, Tokens(chunk, np.zeros_like(chunk)), start + at)
             logits: Array = (await cache.invoke(inputs, named=True))["logits"]
         return np.asarray(logits.reshape(-1, logits.shape[-1])[-1])
 

@@ -72,7 +72,7 @@ class Encoder(TextModel):
     def __init__(self, files: ModelFiles, device: Device | None) -> None:
         super().__init__(files)
         self.module = compile(self._model_file, device=device)
-        self._input_names = token_inputs(self.module.inputs, files.name)
+        self._token_inputs = token_inputs(self.module.inputs, files.name)
         # An embedding model that is built on a decoder may be exported with inputs for a cache.
         self._empty_cache = {
             name: np.zeros([1, *(n if isinstance(n, int) else 0 for n in s.shape[1:])], s.dtype)
@@ -102,7 +102,7 @@ class Encoder(TextModel):
         return tokens
 
     def _inputs_of(self, tokens: Tokens) -> dict[str, Any]:
-        return feed(self._input_names, tokens) | self._empty_cache
+        return feed(self._token_inputs, tokens) | self._empty_cache
 
     async def _run(
         self, texts: Sequence[Tokens], output: str, finish: Callable[[Array], Array]

@@ -54,7 +54,7 @@ def read_steps(files: ModelFiles, pooling: str | None) -> list[Step]:
     ]
     steps = []
     for module in modules:
-        kind, folder = module["type"].rpartition(".")[2], module.get("path", "")
+        kind, folder = module.get("type", "").rpartition(".")[2], module.get("path", "")
         if kind == "Pooling":
             steps.append(_pooling([pooling] if pooling else _modes(files, folder)))
         elif kind == "Dense":

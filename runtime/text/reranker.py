@@ -32,7 +32,7 @@ class Reranker(Encoder):
         config = files.settings("config.json")
         self._activate = activation(
             files.settings("config_sentence_transformers.json").get("activation_fn")
-            or config.get("sentence_transformers", {}).get("activation_fn")
+            or (config.get("sentence_transformers") or {}).get("activation_fn")
             or config.get("sbert_ce_default_activation_function")
             or "Sigmoid"
         )

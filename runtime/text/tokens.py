@@ -8,7 +8,9 @@ import numpy as np
 from tokenizers import CompiledTokenizer, Encoding, Tokenizer, Truncation
 
 from ...errors import CompileError, InputError
-from ...scheduler.ir.program import Array
+from ...frontends.capture.spec import Spec
+from ...frontends.carry import PAST_FLAG
+from ...scheduler.ir.program import Array, DType
 from .files import ModelFiles
 
 T = TypeVar("T")
@@ -103,19 +105,19 @@ _INPUTS: dict[str, Callable[[Tokens, int], Any]] = {
 
 
 def is_cache_input(name: str) -> bool:
-    return name.startswith("past") or name == "use_cache_branch"
+    return name.startswith("past") or name == PAST_FLAG
 
 
-def token_inputs(inputs: Mapping[str, Any], model: str) -> list[str]:
-    """The names of the inputs that `feed` makes. A model that needs others is refused."""
+def token_inputs(inputs: Mapping[str, Spec], model: str) -> dict[str, DType]:
+    """The inputs that `feed` makes. A model that needs others is refused."""
     names = [name for name in inputs if not is_cache_input(name)]
     if "input_ids" not in names or not set(names) <= set(_INPUTS):
         raise CompileError(
             f"{model} takes {names}, but a text model takes input_ids and any of {[*_INPUTS][1:]}"
         )
-    return names
+    return {name: inputs[name].dtype for name in names}
 
 
-def feed(names: Sequence[str], tokens: Tokens, start: int = 0) -> dict[str, Any]:
+def feed(inputs: Mapping[str, DType], tokens: Tokens, start: int = 0) -> dict[str, Array]:
     """The inputs for one text, of which `start` earlier tokens are in the model's cache."""
-    return {name: _INPUTS[name](tokens, start) for name in names}
+    return {name: np.asarray(_INPUTS[name](tokens, start), dtype) for name, dtype in inputs.items()}

@@ -38,6 +38,7 @@ async def served():
         programs = {
             **{dtype: (lambda x: {"y": x[::-1]}, tl.Spec(("n", 2), dtype)) for dtype in DTYPES},
             "us/pick": (pick, tl.Spec(("n", "m")), tl.Spec((), "int64")),
+            "outer": (lambda x: x[:, None] * x, tl.Spec("n")),
             "add": (add, tl.Spec(())),
             "square": (square, tl.Spec("n")),
             "labels": (onnx.parser.parse_model(LABELS),),
@@ -100,7 +101,7 @@ async def test_binary_and_json_mix(client, compression):
             triton.InferRequestedOutput("twice"),
         ],
         request_id="é7",
-        timeout=10**8,
+        timeout=2**62,
         parameters={"ours": 1},
         request_compression_algorithm=compression,
     )
@@ -131,6 +132,7 @@ async def test_the_client_gets_the_cause_of_an_error(client):
         ("add", [], {"outputs": [triton.InferRequestedOutput("total", True, 3)]}, "classification"),
         ("add", [], {"outputs": [triton.InferRequestedOutput("y")]}, "400.*no output 'y'"),
         ("square", inputs_of(x=np.ones(2000, "float32")), {}, "413"),
+        ("outer", inputs_of(x=np.ones(450, "float32")), {}, "413.*800000 bytes"),
         ("other", [], {}, "404"),
     ]:
         with pytest.raises(InferenceServerException, match=message):

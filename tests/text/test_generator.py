@@ -1,13 +1,16 @@
+import json
 import os
 from pathlib import Path
 
 import anyio
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import timelane as tl
 from support.text_models import ANSWERS, SCRIPT, tiny_generator
 from support.waiting import at_rest, until
+from timelane.runtime.text.detokenizer import Detokenizer
 from timelane.runtime.text.sampling import Sampler
 from timelane.text import Generator, Reranker
 
@@ -57,6 +60,33 @@ async def test_pieces_are_whole_characters(generator):
 async def test_stop_strings_span_tokens(generator, stop, expected, reason):
     stream = generator.stream("0", max_tokens=8, stop=stop)
     assert (await text_of(stream), stream.finish_reason) == (expected, reason)
+
+
+SPACE_A, B = 256, 257
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "pieces"),
+    [
+        ([], [SPACE_A, B], ["a", "b"]),
+        ([B], [SPACE_A, B], [" a", "b"]),
+        ([*"駅駅駅".encode()], [*"駅é".encode(), SPACE_A], ["駅", "é", " a"]),
+        ([*"b\ufffd".encode()], [B], ["b"]),
+        ([], [*"駅".encode(), 0xE9, SPACE_A, B, 0xE9], ["駅", "\ufffd a", "b"]),
+    ],
+)
+def test_a_sentencepiece_vocabulary_with_byte_fallback(prompt, tokens, pieces):
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": SPACE_A, "b": B}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    spec = {"version": "1.0", "model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
+    text = Detokenizer(Tokenizer.from_str(json.dumps(spec)).compile(), prompt, ())
+    assert list(filter(None, [*map(text.add, tokens), text.flush()])) == pieces
 
 
 async def test_a_seed_gives_the_same_text_alone_and_among_others(generator):
