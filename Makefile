@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 TORCH_TESTS := tests/frontends/test_torch.py
 
-.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-streams bench-decoding test-models test-ray exports clean
+.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-streams bench-decoding bench-server soak-server test-models test-ray exports clean
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -44,6 +44,12 @@ bench-streams: $(UV)
 
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
+
+bench-server: $(UV) build/servers/ready
+	$(RUN) --group bench python -m benchmarks.servers.throughput --peers build/servers $(ARGS)
+
+soak-server: $(UV)
+	$(RUN) --group bench python -m benchmarks.servers.overload $(ARGS)
 
 bench-pipelines: build/exporter/loaders
 	build/exporter/bin/python tests/support/exports.py build/models
@@ -83,6 +89,13 @@ build/optimum/ready:
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet torch==2.13.0
 	build/optimum/bin/pip install --quiet "optimum-onnx[onnxruntime]" onnxscript
+	touch $@
+
+# What the server is timed against. Infinity needs older releases of NumPy and uvicorn.
+build/servers/ready:
+	$(PYTHON) -m venv build/servers
+	build/servers/bin/pip install --quiet torch==2.13.0
+	build/servers/bin/pip install --quiet "infinity-emb[server,optimum]" litserve uvloop httptools
 	touch $@
 
 $(UV):
