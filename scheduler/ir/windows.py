@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import dims
 from .dims import Dim
 from .elementwise import identity
 from .program import Array, Op, TensorType
@@ -30,11 +31,27 @@ class Window(NamedTuple):
     def position(self, window: Dim, tap: Dim) -> Dim:
         return window * self.step + tap * self.dilation - self.before
 
+    @property
+    def overhang(self) -> Dim:
+        """How far past the end of the axis the last window reaches."""
+        return self.position(self.windows - 1, self.length - 1) + 1 - self.size
+
+    @property
+    def stays_inside(self) -> bool:
+        room = self.size - self.length - (self.length - 1) * (self.dilation - 1)
+        fitting = self.windows == dims.floordiv(room, self.step) + 1
+        return self.before == 0 and (fitting or dims.nonnegative(-self.overhang))
+
 
 def windows_of(op: Op) -> list[Window]:
     """One for each axis that a convolution or a pool slides along."""
     lengths = op.attrs["lengths"] if op.name == "pool" else op.operands[1].shape[:-2]
     return _windows(op.operands[0].shape, op.result.shape, lengths, op.attrs)
+
+
+def has_one_tap(op: Op) -> bool:
+    """Whether each window is one element of the operand, and never its padding."""
+    return all(axis.length == 1 and axis.stays_inside for axis in windows_of(op))
 
 
 def _windows(

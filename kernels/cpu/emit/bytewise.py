@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from ....scheduler.ir.indexing import delinearize
+from ....scheduler.ir.windows import has_one_tap
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements
@@ -74,7 +75,7 @@ class Bytewise(Packed):
         code, lines, is_direct = self.code, self._depth // 4, self.target.sums_bytes_exactly
         attempt = code.variable(_LISTED)
         if is_direct:
-            if len(self.weight_shape) == 2:
+            if len(self.weight_shape) == 2 or has_one_tap(self.op):
                 self.list_rows(each_launch, code.constant(0), self.scratch + ROWS)
             else:
                 self._copy_rows(each_launch, None)

@@ -5,7 +5,7 @@ import math
 from ....scheduler.ir import dims
 from ....scheduler.ir.program import Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
-from ....scheduler.ir.windows import Window, windows_of
+from ....scheduler.ir.windows import Window, has_one_tap, windows_of
 from .bytewise import in_bytes
 from .planes import mark_planar
 from .unfolded import as_convolution
@@ -43,9 +43,8 @@ def _lower(new: Rewriter, op: Op) -> Value | None:
         repeated = new.make("broadcast", [new.reshape(x, (*x.shape, 1))], shape)
         operands = [new.reshape(repeated, (*x.shape[:-1], features)), weight]
         return new.make("conv", operands, op.result.shape, **op.attrs | {"groups": features})
-    single_tap = groups == 1 and all(axis.length == 1 and _stays_inside(axis) for axis in windows)
     packable = weight.made_by("constant") and x.dtype.kind == "f" and depth and features
-    if single_tap or not packable:
+    if (groups == 1 and has_one_tap(op)) or not packable:
         return _as_matmul(new, op)
     last = windows[-1]
     if groups == 1 and depth < MIN_RUN and last.length > 1 and last.dilation == 1:
@@ -53,21 +52,10 @@ def _lower(new: Rewriter, op: Op) -> Value | None:
     return None
 
 
-def _overhang(axis: Window) -> dims.Dim:
-    """How far past the end of the axis the last window reaches."""
-    return axis.position(axis.windows - 1, axis.length - 1) + 1 - axis.size
-
-
-def _stays_inside(axis: Window) -> bool:
-    room = axis.size - axis.length - (axis.length - 1) * (axis.dilation - 1)
-    fitting = axis.windows == dims.floordiv(room, axis.step) + 1
-    return axis.before == 0 and (fitting or dims.nonnegative(-_overhang(axis)))
-
-
 def _padded(new: Rewriter, x: Value, position: int, axis: Window) -> Value:
-    if _stays_inside(axis):
+    if axis.stays_inside:
         return x
-    return new.pad(x, position, axis.before, dims.maximum(_overhang(axis), 0))
+    return new.pad(x, position, axis.before, dims.maximum(axis.overhang, 0))
 
 
 def _merge_last_taps(new: Rewriter, op: Op) -> Value:
