@@ -48,6 +48,8 @@ AGING_NS = 16_000_000
 """This often, a flow that urgent work keeps waiting gets one slice."""
 SPIN_NS = 200_000
 """How long a lane waits for the others to finish a wave before it goes to sleep."""
+LINGER_NS = 300_000
+"""How long the lane that ends the last work waits for more before it goes to sleep."""
 YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
@@ -279,8 +281,25 @@ class _Writer:
             with code.when(flow.differs(0)):
                 flow[Flow.SERVED] = now
                 self._serve(flow, now, protected.get(), scratch)
+                with code.when(pool[Pool.FLOWS].equals(0)):
+                    self._linger()
         self._wake_all()
         self._unlock()
+
+    def _linger(self) -> None:
+        """Stay awake for a moment after the last work, as its caller may have more. Hold the lock.
+
+        If the lane slept, the threads that pass its result on would take its core, and the next
+        call would find it on another, with cold caches.
+        """
+        epoch = self.pool.word(Pool.EPOCH)
+        seen, since = epoch.load_shared(), self._system.now()
+        self._unlock()
+        with self.code.repeat() as leave_if:
+            waited = self._system.now() - since
+            leave_if(epoch.load_shared().differs(seen) | (waited > LINGER_NS))
+            self._pause(waited)
+        self._lock()
 
     def _has_tickets(self, group: Register) -> Register:
         ticket = group.word(Group.TICKET).load_shared()
