@@ -76,7 +76,7 @@ class Bytewise(Packed):
         attempt = code.variable(_LISTED)
         if is_direct:
             if len(self.weight_shape) == 2 or has_one_tap(self.op):
-                self.list_rows(each_launch, code.constant(0), self.scratch + ROWS)
+                self.list_rows(each_launch, code.constant(0), 1)
             else:
                 self._copy_rows(each_launch, None)
             self.multiply_runs((left, right), count, lines)

@@ -17,9 +17,10 @@ from ....scheduler.ir.encodings import HALVES
 from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import BYTE, Function, Op
 from ....scheduler.ir.windows import windows_of
-from ...codegen.assembly import Register
+from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import Argument
+from ...codegen.scopes import Vector
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
 from ..passes.products import RESIDENT_BYTES, weight_shape
@@ -131,8 +132,7 @@ class Packed(Kernel):
         runs = _even(taps, min(self.strip.most_lines // max(lines, 1), MAX_RUNS), 1)
         with code.loop(0, taps, runs) as tap:
             taken = (-tap + taps).min(runs)
-            with code.loop(0, taken) as run:
-                self.list_rows(each_launch, tap + run, (self.scratch + ROWS).word(run * RUN_WORDS))
+            self.list_rows(each_launch, tap, taken)
             self.multiply_runs((left, right), count, lines, Runs(tap, taken, taps), resume=tap)
         with self.each_row(each_launch) as (elements, row, place):
             self.write_epilogue(elements, row, left, right, self.sums_of(place))
@@ -190,13 +190,24 @@ class Packed(Kernel):
         groups: int = self.op.attrs.get("groups", 1)
         return column // (features // groups) * channels if groups > 1 else column.like(0)
 
-    def list_rows(self, each_launch: EachLaunch, tap: Register, table: Register) -> None:
-        with each_launch() as (elements, low, high, origin):
-            lengths = self.weight_shape[:-2]
-            offsets = delinearize(elements.bind(tap, math.prod(lengths)), lengths)
-            zeros = self.arguments[Argument.ZEROS]
-            with elements.each_index(low, high, self.row_shape()) as (row, number):
-                table[number + origin] = self.pixel(elements, row, offsets, zeros)
+    def list_rows(self, each_launch: EachLaunch, first: Register, count: Operand) -> None:
+        """Fill the table of rows for `count` taps from the `first` on, a vector at a time.
+
+        What a vector writes past the end of a line is overwritten by the next, or never read.
+        """
+        lengths, zeros = self.weight_shape[:-2], self.arguments[Argument.ZEROS]
+        width = self.target.vector_bytes // 8
+        with (
+            each_launch() as (elements, low, high, origin),
+            elements.each_line(low, high, self.row_shape()) as line,
+            elements.loop(first, first + count, math.prod(lengths)) as tap,
+        ):
+            run = elements.number(tap) - first
+            table = (self.scratch + ROWS).word(run * RUN_WORDS + line.before + origin)
+            with self.code.loop(line.start, line.stop, width) as start, elements.nested():
+                row = line.at(elements.bind(start, line.size, Vector(width, None)))
+                addresses = self.pixel(elements, row, delinearize(tap, lengths), zeros)
+                table.word(start).store(addresses.widen(width))
 
     def pixel(self, elements: Elements, row: Index, taps: Index, zeros: Register) -> Register:
         """The address of what one row reads for one tap."""
