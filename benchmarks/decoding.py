@@ -135,12 +135,15 @@ def padded_batch(chosen, texts, steps):
         for name, cache in zip(pasts, caches, strict=True):
             binding.bind_ortvalue_input(name, cache)
             present = name.replace("past_key_values", "present")
-            binding.bind_ortvalue_output(present, cache) if in_place else binding.bind_output(
-                present
-            )
+            if in_place:
+                binding.bind_ortvalue_output(present, cache)
+            else:
+                binding.bind_output(present)
         chosen.run_with_iobinding(binding)
-        logits, *caches[:] = binding.get_outputs()
-        return logits.numpy()[:, -1]
+        logits, *presents = binding.get_outputs()
+        if not in_place:  # Else the caches must stay, as they own their arrays.
+            caches[:] = presents
+        return logits.numpy()[:, -1].copy()
 
     async def turn():
         shape = len(texts), GROUPS, longest + steps if in_place else 0, WIDTH
@@ -226,20 +229,21 @@ def resident_mb():
 async def memory(module):
     """Chats of a 32-token prompt and 16 more, and then many streams of one token."""
 
-    async def chat(step, count):
-        for ids in (np.arange(32 if count else 1), *np.arange(count)[:, None]):
+    async def chat(step, prompt, count):
+        for ids in (np.arange(prompt), *np.arange(count)[:, None]):
             await step(ids + 3)
-        return step
 
-    async def at_once(streams, count):
-        return await asyncio.gather(*(chat(timelane_stream(module), count) for _ in range(streams)))
+    async def at_once(streams, prompt, count):
+        steps = [timelane_stream(module) for _ in range(streams)]
+        await asyncio.gather(*(chat(step, prompt, count) for step in steps))
+        return steps
 
-    await at_once(32, 1)  # The memory that calls work in is kept for reuse.
-    before, chats = resident_mb(), await at_once(32, 16)
+    await at_once(32, 32, 1)  # The memory that calls work in is kept for reuse.
+    before, chats = resident_mb(), await at_once(32, 32, 16)
     print(f"{len(chats)} chats of 48 tokens add {resident_mb() - before:.0f} MB")
     del chats
     for _ in range(40):
-        await at_once(25, 0)
+        await at_once(25, 1, 0)
     print(f"After them and 1,000 more streams, {resident_mb() - before:.0f} MB are left")
 
 
