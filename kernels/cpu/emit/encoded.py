@@ -31,6 +31,8 @@ from .tiles import STREAM_DISTANCE, Count, Multiply, Strip, in_strips, tile_heig
 
 FLOAT32 = np.dtype(np.float32)
 ARM_BLOCK_ROWS = 4
+WIDENED_BYTES = 18 << 10
+"""A widened piece of this size stays in the first level of the cache."""
 
 Line = tuple[Register, list[Register]]
 """The number of a line, and its vectors."""
@@ -58,7 +60,7 @@ class Encoded(Strip):
 
     @property
     def most_lines(self) -> int:
-        return DEPTH_BLOCK
+        return min(WIDENED_BYTES // self.line_bytes, DEPTH_BLOCK)
 
     def most_rows(self, target: Target) -> int:
         """Of a tile that reads the weight as it is stored."""
