@@ -1,7 +1,8 @@
 """python -m benchmarks.servers.overload [--minutes N] [--factor F] [--chat FOLDER]
 
 Measures the capacity of `timelane serve`, and then sends several times that in an open loop, with
-disconnects and bad requests. It fails on a 500, on growing memory, or on work left at the end.
+disconnects and bad requests. It fails on a 500, a request with no answer, growing memory, or work
+that is left at the end.
 """
 
 import argparse
@@ -46,6 +47,12 @@ class Load:
         self.has_chat, self.outcomes, self.waits = has_chat, Counter(), []
 
     async def one_request(self):
+        try:
+            await self._one_request()
+        except (OSError, EOFError):
+            self.outcomes["unanswered"] += 1
+
+    async def _one_request(self):
         draw, request = self.random.random(), self.random.choice(self.good)
         if draw < 0.05:
             self.outcomes["bad", (await self.server.send(self.random.choice(BAD)))[0]] += 1
@@ -66,7 +73,7 @@ class Load:
         writer.write(data)
         await asyncio.sleep(within * self.random.random())
         writer.transport.abort()
-        self.outcomes["left", 0] += 1
+        self.outcomes["left"] += 1
 
     async def run(self, rate, seconds):
         """Time that the whole client was held up for is not made up."""
@@ -121,7 +128,8 @@ async def soak(options):
         f"{metrics['499']:.0f} were dropped as their clients left, and {metrics['500']} got a 500"
     )
     print(f"Memory grew by {growth - 1:.1%}. At the end: {left}")
-    if metrics["500"] or "Traceback" in log or growth > MAX_GROWTH or any(left.values()):
+    has_failures = metrics["500"] or load.outcomes["unanswered"] or "Traceback" in log
+    if has_failures or growth > MAX_GROWTH or any(left.values()):
         sys.exit(f"Failed. The server's log:\n{log}")
 
 

@@ -12,6 +12,10 @@ from .exchange import LAST_WORD_SECONDS
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, or a request could meet its closing."""
+ACCEPTS_PER_TURN = 64
+"""uvloop accepts one connection for each listening socket in a turn of the loop. Under load a turn
+is long, so with a single socket, new clients would wait in the backlog and not get their 503.
+"""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -51,6 +55,12 @@ class Server(uvicorn.Server):
         listener.listen(self.config.backlog)
         host, port = listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        with listener:  # If it stayed open, clients could still connect during shutdown.
+            copies = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+        await super().serve(copies)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.drain(self._grace)

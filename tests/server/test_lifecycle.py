@@ -16,7 +16,7 @@ from fastapi import FastAPI
 import timelane as tl
 from support.servers import serve_command, serving
 from support.text_models import SCRIPT, tiny_embedder
-from support.waiting import at_rest, until
+from support.waiting import at_rest, turns, until
 from timelane.runtime.cli.main import main
 from timelane.serving import create_app
 
@@ -135,6 +135,8 @@ async def test_shutdown_lets_requests_finish(held):
         await until(lambda: held.entered)
         served.server.should_exit = True
         await until(lambda: served.service.is_draining)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", served.port))
         held.gate.signal(1)
         assert (await asked).status_code == 200
 
@@ -231,3 +233,13 @@ def test_the_command_names_the_extra_that_it_needs(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", "."]) == 1
     assert "timelane[serve]" in capsys.readouterr().err
+
+
+async def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop(text_models):
+    async with serving(text_models) as served:
+        await until(lambda: served.server.started)
+        with contextlib.ExitStack() as sockets:
+            for _ in range(100):
+                sockets.enter_context(socket.create_connection(("127.0.0.1", served.port)))
+            await turns(20)
+            assert len(served.server.server_state.connections) == 100
