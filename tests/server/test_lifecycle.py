@@ -178,6 +178,7 @@ async def test_a_client_cannot_add_series_to_the_metrics(text_models):
 
 def test_it_mounts_in_another_application(tmp_path, text_models):
     outer = FastAPI()
+    outer.middleware("http")(lambda request, call_next: call_next(request))
     outer.mount(
         "/ml", create_app({"embed": tiny_embedder(tmp_path), "write": text_models["write"]})
     )
@@ -190,6 +191,8 @@ def test_it_mounts_in_another_application(tmp_path, text_models):
             ] == "embed"
             answer = await client.post("/v1/completions", json={"prompt": "?", "top_p": 0})
             assert answer.json()["choices"][0]["text"] == SCRIPT
+            events = await client.post("/v1/completions", json={"prompt": "?", "stream": True})
+            assert events.text.endswith("data: [DONE]\n\n")
             assert "message" in (await client.get("/v1/nothing")).json()["error"]
 
     asyncio.run(use())
