@@ -127,6 +127,12 @@ def _inflate(inflater: Any, chunk: bytes, room: int, is_last: bool) -> bytes:
     return inflated
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames are often in a cycle, and would hold a large body until the next collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
+
+
 Handler = Callable[[Exchange], Awaitable[Response | None]]
 """It gives None if it has sent events. The one that ends them is then sent for it."""
 
@@ -149,6 +155,7 @@ class Endpoint:
                 await self._answer(exchange)
         except Exception as error:
             status = await self._refuse(exchange, error)
+            _drop_tracebacks(error)
         if self.label is not None:
             metrics, labels = self.service.metrics, (exchange.model_name, self.label)
             metrics.requests.labels(*labels, status).inc()

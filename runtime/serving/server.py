@@ -1,8 +1,11 @@
 """Runs the application on uvicorn and uvloop, until a signal tells it to drain."""
 
+import asyncio
+import contextlib
 import math
 import signal
 import socket
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -12,10 +15,6 @@ from .exchange import LAST_WORD_SECONDS
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, or a request could meet its closing."""
-ACCEPTS_PER_TURN = 64
-"""uvloop accepts one connection for each listening socket in a turn of the loop. Under load a turn
-is long, so with a single socket, new clients would wait in the backlog and not get their 503.
-"""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -47,6 +46,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service, self._grace = app.state.service, grace
+        self._connecting: set[asyncio.Task[None]] = set()
 
     def listen(self, listener: socket.socket) -> str:
         """From now on clients may connect, and SIGTERM drains. Gives the URL."""
@@ -56,12 +56,34 @@ class Server(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
         (listener,) = sockets or ()
-        with listener:  # If it stayed open, clients could still connect during shutdown.
-            copies = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
-        await super().serve(copies)
+        self._listener = listener.dup()
+        self._listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._listener, self._accept_the_rest)
+
+    def _accept_the_rest(self) -> None:
+        """uvloop accepts one connection in each turn of the loop, and under load a turn is long.
+
+        New clients would wait in the backlog until they timed out, and never get their 503.
+        """
+        with contextlib.suppress(OSError):
+            for _ in range(self.config.backlog):
+                task = asyncio.create_task(self._connect(self._listener.accept()[0]))
+                self._connecting.add(task)
+                task.add_done_callback(self._connecting.discard)
+
+    async def _connect(self, connection: socket.socket) -> None:
+        protocol: Any = self.config.http_protocol_class
+        with contextlib.suppress(OSError):  # The client has left already.
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: protocol(self.config, self.server_state, self.lifespan.state), connection
+            )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        self._listener.close()
+        await asyncio.gather(*self._connecting)
         self._service.drain(self._grace)
         await super().shutdown(sockets)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import re
 import signal
@@ -18,6 +19,7 @@ from support.servers import serve_command, serving
 from support.text_models import SCRIPT, tiny_embedder
 from support.waiting import at_rest, turns, until
 from timelane.runtime.cli.main import main
+from timelane.runtime.serving.exchange import Exchange
 from timelane.serving import create_app
 
 pytestmark = pytest.mark.anyio
@@ -116,6 +118,23 @@ async def test_bodies_that_are_on_their_way_share_a_limit(text_models):
         assert (await ask(served, "/v1/embeddings", {"input": "a" * 20})).status_code == 503
         await all.aclose()
         await until(lambda: served.service.bodies.used == 0)
+
+
+async def test_a_failed_request_is_freed_without_the_cycle_collector(held, text_models):
+    index = {"name": "input_ids", "datatype": "INT64", "shape": [1, 1], "data": [999]}
+    async with serving({"held": held.module, **text_models}) as served:
+        gc.collect()
+        gc.disable()
+        try:
+            leaving = ask(served)
+            await until(lambda: held.entered)
+            leaving.cancel()
+            await until(lambda: held.cancelled)
+            await ask(served, "/v2/models/us/embed/infer", {"inputs": [index]})
+            await ask(served, "/v1/embeddings", {"input": "a" * 5000, "truncate": False})
+            assert not any(type(each) is Exchange for each in gc.get_objects())
+        finally:
+            gc.enable()
 
 
 async def test_time_limits(held, text_models):
