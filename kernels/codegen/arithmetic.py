@@ -55,8 +55,13 @@ def _except_where(hard: Register, usual: Register, name: str, *operands: Registe
     return result.get()
 
 
-def _in_double(function: Function) -> Function:
-    return lambda x: function(x.convert("fpext", "double")).convert("fptrunc", "float")
+def _exp2(x: Register) -> Register:
+    return doubles.short_exp(x.convert("fpext", "double") * math.log(2)).convert("fptrunc", "float")
+
+
+def _log_to(base: int, x: Register) -> Register:
+    usual = doubles.short_log(x) * (1 / math.log(base))
+    return functions.log_or_limit(x, usual.convert("fptrunc", "float"))
 
 
 def _circular(name: str, x: Register) -> Register:
@@ -70,9 +75,10 @@ def _angle(y: Register, x: Register) -> Register:
 
 
 def _float_power(x: Register, y: Register) -> Register:
-    exponent = doubles.log(x.convert("fpext", "double")) * y.convert("fpext", "double")
-    hard = exponent.differs(exponent) | (x.convert("bitcast", "i32") < 0)
-    return _except_where(hard, doubles.exp(exponent).convert("fptrunc", "float"), "pow", x, y)
+    exponent = doubles.short_log(x) * y.convert("fpext", "double")
+    usual, is_zero = doubles.short_exp(exponent).convert("fptrunc", "float"), x.equals(0.0)
+    is_plain = (x < math.inf) & (x.convert("bitcast", "i32") >= 0) & (~is_zero | (y > 0.0))
+    return _except_where(~is_plain | usual.differs(usual), is_zero.select(x, usual), "pow", x, y)
 
 
 def any_true(mask: Register) -> Register:
@@ -184,9 +190,8 @@ LOWERINGS: dict[str, Lowering] = {
     "tanh": _vectorised("tanh", functions.tanh, doubles.tanh),
     **{name: _vectorised(name, getattr(functions, name)) for name in ("expm1", "log1p", "erf")},
     **{name: _vectorised(name, partial(_circular, name)) for name in ("sin", "cos")},
-    "exp2": _vectorised("exp2", _in_double(lambda x: doubles.exp(x * math.log(2)))),
-    "log2": _vectorised("log2", _in_double(lambda x: doubles.log(x) * math.log2(math.e))),
-    "log10": _vectorised("log10", _in_double(lambda x: doubles.log(x) * math.log10(math.e))),
+    "exp2": _vectorised("exp2", _exp2),
+    **{f"log{base}": _vectorised(f"log{base}", partial(_log_to, base)) for base in (2, 10)},
     "arctan": _vectorised("atan", lambda x: functions.angle(x, x.like(1))),
     "arctan2": _vectorised("atan2", _angle),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")},

@@ -1,12 +1,14 @@
 """Vector code for float64 functions, by Taylor series.
 
-Some float32 functions go through these too, so that log10(1000) and 3 ** 2 come out exact.
+Some float32 functions go through float64 too, so that log10(1000) and 3 ** 2 come out exact. They
+take fewer terms, and meet no subnormal.
 """
 
 import math
+from collections.abc import Sequence
 
 from .assembly import Register
-from .functions import at_most, polynomial
+from .functions import at_most, log_or_limit, log_parts, polynomial
 
 _EXP = [1 / math.factorial(n) for n in range(2, 14)]
 """(exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2."""
@@ -23,12 +25,12 @@ def _power_of_two(exponent: Register) -> Register:
     return ((exponent + 1023) << 52).convert("bitcast", "double")
 
 
-def _exp_parts(x: Register) -> tuple[Register, Register]:
+def _exp_parts(x: Register, terms: Sequence[float] = _EXP) -> tuple[Register, Register]:
     """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER)
     whole, exponent = shifted - _ROUNDER, shifted.convert("bitcast", "i64") - (0x4338 << 48)
     rest = whole.intrinsic("fmuladd", -_LN2_LOW, whole.intrinsic("fmuladd", -_LN2_HIGH, x))
-    return (rest * rest).intrinsic("fmuladd", polynomial(rest, _EXP), rest), exponent
+    return (rest * rest).intrinsic("fmuladd", polynomial(rest, terms), rest), exponent
 
 
 def exp(x: Register) -> Register:
@@ -38,6 +40,13 @@ def exp(x: Register) -> Register:
     half = exponent >> 1
     result = (small + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
     return vanishes.select(0.0, result)
+
+
+def short_exp(x: Register) -> Register:
+    """For a result that is rounded to float32."""
+    small, exponent = _exp_parts(at_most((x < -110.0).select(-110.0, x), 90.0), _EXP[:7])
+    scale = _power_of_two(exponent)
+    return scale.intrinsic("fmuladd", small, scale)
 
 
 def log(x: Register) -> Register:
@@ -52,8 +61,18 @@ def log(x: Register) -> Register:
     tail = square.intrinsic("fmuladd", polynomial(square, _ATANH), -rest)
     small = ratio.intrinsic("fmuladd", tail, whole * _LN2_LOW) + rest
     result = whole.intrinsic("fmuladd", _LN2_HIGH, small)
-    special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return log_or_limit(x, result)
+
+
+def short_log(x: Register) -> Register:
+    """Of a float32, as a float64 with ten digits. It divides only in float32, which is faster."""
+    rest, whole = log_parts(x)
+    guess = (rest.like(1) / (rest + 2.0)).convert("fpext", "double")
+    rest, whole = (each.convert("fpext", "double") for each in (rest, whole))
+    rough, error = rest * guess, guess.intrinsic("fmuladd", -(rest + 2.0), 1.0)
+    ratio = rough.intrinsic("fmuladd", error, rough)
+    small = ratio * polynomial(ratio * ratio, (2, *_ATANH[:5]))
+    return whole.intrinsic("fmuladd", math.log(2), small)
 
 
 def tanh(x: Register) -> Register:

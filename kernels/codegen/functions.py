@@ -104,16 +104,25 @@ def expm1(x: Register) -> Register:
     return large.select(result * 2.0, result).intrinsic("copysign", x)
 
 
-def log(x: Register) -> Register:
+def log_parts(x: Register) -> tuple[Register, Register]:
+    """A small `r` and a whole `n` for which x is (1 + r) * 2**n."""
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**23, x).convert("bitcast", "i32")
     exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2).
     rest = (bits - (exponent << 23)).convert("bitcast", "float") - 1.0
-    whole = subnormal.select(exponent - 23, exponent).convert("sitofp", "float")
-    small = (rest * rest).intrinsic("fmuladd", polynomial(rest, _LOG), whole * _LN2_LOW) + rest
-    result = whole.intrinsic("fmuladd", _LN2_HIGH, small)
+    return rest, subnormal.select(exponent - 23, exponent).convert("sitofp", "float")
+
+
+def log_or_limit(x: Register, usual: Register) -> Register:
+    """`usual` is a logarithm of `x` where that is positive and finite."""
     special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return ((x > 0.0) & (x < math.inf)).select(usual, special)
+
+
+def log(x: Register) -> Register:
+    rest, whole = log_parts(x)
+    small = (rest * rest).intrinsic("fmuladd", polynomial(rest, _LOG), whole * _LN2_LOW) + rest
+    return log_or_limit(x, whole.intrinsic("fmuladd", _LN2_HIGH, small))
 
 
 def log1p(x: Register) -> Register:

@@ -58,6 +58,15 @@ def test_a_matrix_and_a_vector_in_either_layout(cpu, dtype):
     assert "matmul(" not in agree(products, specs, calls, cpu).ir("flow")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_few_rows_read_the_other_operand_in_place(cpu, dtype):
+    sizes = [(1, 0, 9), (1, 7, 9), (2, 8, 16), (4, 21, 801), (5, 21, 801), (3, 8200, 7)]
+    calls = [
+        [integers(-4, 5, shape, dtype) for shape in ((2, m, k), (2, k, n))] for m, k, n in sizes
+    ]
+    agree(np.matmul, [tl.Spec((2, "m", "k"), dtype), tl.Spec((2, "k", "n"), dtype)], calls, cpu)
+
+
 def test_a_deep_product_is_summed_in_chunks(cpu):
     calls = [(integers(-3, 4, (n, 5), "float32"),) for n in (0, 1, 8192, 8193, 50_000)]
     agree(lambda x: np.maximum(x.T @ x, 1), [tl.Spec(("n", 5))], calls, cpu)

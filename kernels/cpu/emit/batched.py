@@ -11,10 +11,10 @@ from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
 from ...codegen.reductions import Total, across
-from ...codegen.scopes import LINES_AHEAD
+from ...codegen.scopes import CACHE_LINE, LINES_AHEAD
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
-from ..passes.products import DEPTH_CHUNK, MAX_ROWS
+from ..passes.products import DEPTH_CHUNK, FEW_ROWS, MAX_ROWS
 from .kernel import Kernel, Range
 from .scratch import DEPTH_BLOCK, PASSING, ROWS, STRIP, SUMS
 from .tiles import Multiply, Strip, strip_for
@@ -22,6 +22,7 @@ from .transposes import Span, copy_transposed
 
 FEW_COLUMNS, MIN_DOT = 4, 64
 """So few columns would leave a tile almost empty. With that many terms, each is a dot product."""
+LINES_AT_ONCE = 8
 
 _COLUMNS = SUMS + 8 * MAX_ROWS * 96
 assert _COLUMNS + 8 * FEW_COLUMNS * DEPTH_CHUNK <= PASSING
@@ -38,7 +39,6 @@ class Product(NamedTuple):
     height: Register
     sums: Register
     pitch: Operand
-    depth_block: Operand = DEPTH_BLOCK
 
     def write(
         self, elements: Elements, lines: Range, columns: Range, resume: Register | int
@@ -46,11 +46,11 @@ class Product(NamedTuple):
         code, (first, last), (left, right) = elements.code, lines, columns
         size, width = self.right.dtype.itemsize, self.strip.width
         with (
-            code.loop(first, last.max(first + 1), self.depth_block) as start,
+            code.loop(first, last.max(first + 1), DEPTH_BLOCK) as start,
             code.loop(left, right, width) as column,
             elements.nested(),
         ):
-            stop, end = (start + self.depth_block).min(last), (column + width).min(right)
+            stop, end = (start + DEPTH_BLOCK).min(last), (column + width).min(right)
             self._pack(elements, (start, stop), (column, end))
             operands = Multiply(
                 rows=self.rows,
@@ -171,16 +171,46 @@ class Batched(Kernel):
             if as_dots:
                 self._write_dots(elements, batch, rows, lines)
                 continue
-            list_rows(table, rows, elements, first_term)
-            (strip,) = self.strips(self.executable, self.target)
-            is_wide = elements.number(self.plan.block[2]) > 2 * self.plan.panel
-            sums = (
-                self.scratch + SUMS,
-                self._pitch(elements),
-                is_wide.select(2 * LINES_AHEAD, DEPTH_BLOCK),
-            )
-            product = Product(right, batch, strip, table, rows[1] - rows[0], *sums)
-            product.write(elements, lines, columns, resume=0)
+            is_thin = FEW_ROWS - left.shape[-2] if stride_of(right, -1) == 1 else -1
+            for in_place in elements.cases((is_thin,)):
+                if in_place:
+                    self._write_in_place(elements, batch, rows, lines, columns)
+                    continue
+                list_rows(table, rows, elements, first_term)
+                (strip,) = self.strips(self.executable, self.target)
+                sums = self.scratch + SUMS, self._pitch(elements)
+                product = Product(right, batch, strip, table, rows[1] - rows[0], *sums)
+                product.write(elements, lines, columns, resume=0)
+
+    def _write_in_place(
+        self, elements: Elements, batch: Index, rows: Range, lines: Range, columns: Range
+    ) -> None:
+        """For so few rows that packing would cost more: add a few lines at a time to each."""
+        code, (left, right), dtype = self.code, self.op.operands, self.op.result.dtype
+        (depth, count), width = right.shape[-2:], self.target.vector_bytes // dtype.itemsize
+        own, whole = batch[: len(right.shape) - 2], lines[1] - (lines[1] - lines[0]) % LINES_AT_ONCE
+
+        def add_lines(first: Register, number: int) -> None:
+            terms = [elements.bind(first + n, depth) for n in range(number)]
+            with elements.loop(*rows, left.shape[-2]) as row:
+                sums = self._sums(elements, elements.number(row) - rows[0])
+                for column in elements.vector_loop(*columns, count, width):
+                    total = Total(code, "add", dtype, width)
+                    for k in terms:
+                        factors = (left, (*batch, row, k)), (right, (*own, k, column))
+                        total.add_product(*(elements.element(*f).widen(width) for f in factors))
+                    offset = elements.number(column, first_only=True) - columns[0]
+                    place = sums + offset * dtype.itemsize
+                    place.store(place.load(kind_of(dtype), width) + total.get())
+
+        with (
+            code.loop(0, rows[1] - rows[0]) as row,
+            code.loop(0, (columns[1] - columns[0]) * dtype.itemsize, CACHE_LINE) as offset,
+        ):
+            (self._sums(elements, row) + offset).store(code.constant(0, "i8", CACHE_LINE))
+        for part, step in (((lines[0], whole), LINES_AT_ONCE), ((whole, lines[1]), 1)):
+            with code.loop(*part, step) as first, elements.nested():
+                add_lines(first, step)
 
     def _write_dots(self, elements: Elements, batch: Index, rows: Range, lines: Range) -> None:
         """Copy each column of the right operand to a row, and take its product with each row."""

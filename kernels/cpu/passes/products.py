@@ -15,7 +15,7 @@ from .winograd import suits_winograd, tiles_of
 ROW_TILE = 24
 """Blocks of rows are multiples of this, which every target's tile height divides."""
 MAX_ROWS = 288
-FEW_ROWS = 8
+FEW_ROWS = 4
 MAX_WEIGHT_ROWS = 144
 MAX_COLUMNS = 384
 """A block of a product by a weight has at most `MAX_WEIGHT_ROWS` rows of this many columns."""
@@ -33,6 +33,8 @@ BYTE_ROWS_BYTES = 384 << 10
 MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
+WORK_PER_OPERAND_BYTE = 2
+"""Reading its operands is most of a thin product's time."""
 KEY_BLOCK = 240
 MAX_VALUE_COLUMNS = 256
 ATTENTION_WORK = 1 << 27
@@ -172,12 +174,12 @@ def plan_batched(body: Block, op: Op) -> Plan:
     spare = floordiv(maximum(depth, 1) - 1, DEPTH_CHUNK)
     # With few rows, reading the right operand is all the work, and that is faster in long runs.
     few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
-    panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 6 * few
+    panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 14 * few
     return Plan.over(
         Kind.BATCHED,
         (dims.product(batch), rows, columns),
         (together, even, panels * panel),
-        _work(body, op, depth),
+        _work(body, op, depth) + WORK_PER_OPERAND_BYTE * sum(x.tensor.nbytes for x in op.operands),
         panel=panel,
         phases=1 if spare == 0 else 2,
         workspace=spare * op.result.tensor.nbytes,
