@@ -74,7 +74,7 @@ class Backend:
         """Start no thread yet: the device may be used only for its queues."""
 
     def warm_up(self) -> None:
-        """Do what most programs need, because this thread would otherwise only wait."""
+        """Do what most programs need, on a spare thread while one of them is being read."""
 
     def record(self, program: Program) -> dict[str, Recording]:
         """Compile the command buffers of a scheduled program."""

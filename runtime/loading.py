@@ -1,13 +1,16 @@
 """From what users hand over to a module."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Literal
 
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
 from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
 from ..frontends.onnx_import.fallback import warn_of_fallbacks
+from ..kernels.backend import Backend
 from ..progress import watcher
 from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
@@ -17,7 +20,7 @@ from ..scheduler.passes.stream.waves import FAVOURS
 from .calls.compiled import Compiled, options_for
 from .devices import Device, default_device
 from .module import Module
-from .saving.onnx_cache import meanwhile
+from .saving.onnx_cache import on_import
 from .saving.schedules import read_and_schedule
 from .sources import Example, Source, read_carrying, read_source, with_seed
 from .terminal import showing
@@ -112,12 +115,24 @@ def _prepare(
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
     with showing("loading the model", after=QUIET_SECONDS):
-        device = device or default_device()
-        token = meanwhile.set(device.backend.warm_up)
+        device, wanted = device or default_device(), checked_carry(carry)
+        return _compiled(source, specs, device, favour, outputs, seed, wanted)
+
+
+@contextlib.contextmanager
+def _warming_up(backend: Backend) -> Iterator[None]:
+    """If a model has to be imported in this block, another thread gets the backend ready."""
+
+    def start() -> None:
+        with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
+            helper.submit(backend.warm_up)
+
+    with ThreadPoolExecutor(1, "timelane-warm-up") as helper:
+        token = on_import.set(start)
         try:
-            return _compiled(source, specs, device, favour, outputs, seed, checked_carry(carry))
+            yield
         finally:
-            meanwhile.reset(token)
+            on_import.reset(token)
 
 
 def _compiled(
@@ -131,15 +146,17 @@ def _compiled(
 ) -> Compiled:
     read = None
     try:
-        if wanted and outputs is not None:
-            read, wanted = read_carrying(source, specs, outputs, wanted)
-        else:
-            read = read_source(source, specs, outputs)
-        read = read if seed is None else with_seed(read, int(seed))
-        options = options_for(device, Options(favour))
-        if isinstance(read, Program):
-            return Compiled(with_carry(read, wanted), device, options)
-        program, scheduled = read_and_schedule(read, options, device.backend.lowering, wanted)
+        with _warming_up(device.backend):
+            if wanted and outputs is not None:
+                read, wanted = read_carrying(source, specs, outputs, wanted)
+            else:
+                read = read_source(source, specs, outputs)
+            read = read if seed is None else with_seed(read, int(seed))
+            options, lowering = options_for(device, Options(favour)), device.backend.lowering
+            if isinstance(read, Program):
+                program, scheduled = with_carry(read, wanted), None
+            else:
+                program, scheduled = read_and_schedule(read, options, lowering, wanted)
         return Compiled(program, device, options, scheduled)
     except Error:
         raise

@@ -1,9 +1,9 @@
 """From what users pass as an input to an array of the right dtype and layout."""
 
+import sys
 from typing import Any
 
 import numpy as np
-import numpy.ma  # Now, because a fork during NumPy's lazy import of it would hang the child.
 
 from ...errors import InputError, OutOfMemory
 from ...scheduler.ir.program import Array, DType
@@ -50,7 +50,8 @@ def read(name: str, item: Any, dtype: DType) -> Array:
         return np.array(item, dtype)
     if type(item) is int and dtype.kind == "i" and item.bit_length() < 8 * dtype.itemsize:
         return np.array(item, dtype)
-    if isinstance(item, np.ma.MaskedArray):
+    # `np.ma` would import it, which is slow, and hangs the child of a fork that comes meanwhile.
+    if isinstance(item, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise InputError(f"input {name!r} is a masked array: pass `.filled(value)` instead")
     array = _as_array(name, item, dtype)
     kinds = {"b": "b", "i": "iu", "u": "iu", "f": "f"}[dtype.kind]

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import numpy.random  # Now, because a fork during NumPy's lazy import of it would hang the child.
 
 from ...errors import CompileError, InputError
 from ...frontends.capture.spec import Spec

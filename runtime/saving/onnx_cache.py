@@ -37,8 +37,8 @@ REQUEST, MODULE, FAILURE = "outputs.json", "module.tlm", "failure.json"
 Names = tuple[str, ...] | None
 """The outputs to keep, or None for the model's own."""
 
-meanwhile: ContextVar[Callable[[], object]] = ContextVar("timelane_meanwhile", default=tuple)
-"""What a thread does while another process imports its model."""
+on_import: ContextVar[Callable[[], object]] = ContextVar("timelane_on_import", default=tuple)
+"""What a thread calls once another process has begun to import its model."""
 
 _POLL_SECONDS = 0.02
 _WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
@@ -176,8 +176,7 @@ def _run_worker(path: Path, folder: Path) -> None:
     command = [sys.executable, "-c", _WORKER, *map(str, (path, folder, *sys.path))]
     with (folder / "log").open("w+", errors="replace") as log, start_child(command, log) as worker:
         try:
-            report("importing the model")
-            meanwhile.get()()
+            on_import.get()()
             while worker.poll() is None:
                 report("importing the model")
                 time.sleep(_POLL_SECONDS)

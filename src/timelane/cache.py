@@ -66,13 +66,18 @@ def changed_since(path: Path, moment: int) -> bool:
     return any(moment <= each <= now for each in (status.st_ctime_ns, status.st_mtime_ns))
 
 
-@functools.cache
 def source_digest(*layers: str) -> str | None:
     """Names the code in some of the package's folders, for the keys of what that code makes.
 
     It is None if the files may not be the code that this process runs, as after an upgrade.
     """
-    paths = sorted(path for layer in layers for path in (_PACKAGE / layer).rglob("*.py"))
+    digests = list(map(_layer_digest, layers))
+    return None if None in digests else digest(*digests)
+
+
+@functools.cache
+def _layer_digest(layer: str) -> str | None:
+    paths = sorted((_PACKAGE / layer).rglob("*.py"), key=str)
     try:
         contents = [xxhash.xxh3_128_digest(path.read_bytes()) for path in paths]
         if not paths or any(changed_since(path, _IMPORTED) for path in paths):

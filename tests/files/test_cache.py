@@ -83,7 +83,7 @@ def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, mo
         (tmp_path / "layer" / "deep").mkdir(parents=True, exist_ok=True)
         (tmp_path / "layer" / "deep" / "code.py").write_text(text)
         monkeypatch.setattr(shelves, "_IMPORTED", imported)
-        return shelves.source_digest.__wrapped__("layer")
+        return shelves._layer_digest.__wrapped__("layer")
 
     monkeypatch.setattr(shelves, "_PACKAGE", tmp_path)
     later = time.time_ns() + 10**12

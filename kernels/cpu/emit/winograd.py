@@ -47,9 +47,11 @@ def transform_weight(weight: Array) -> Array:
         return [a, (a + b + c) / 2, (a - b + c) / 2, c]
 
     with np.errstate(all="ignore"):
-        for number, part in enumerate(result):
-            for row, lines in enumerate(spread(*taps[:, :, number].astype(np.float64))):
-                part[row] = spread(*lines)
+        # A few channels at a time, so that what is made on the way stays in cache.
+        for number, start in product(range(len(result)), range(0, block, CHANNEL_STEP)):
+            some = slice(start, start + CHANNEL_STEP)
+            for row, lines in enumerate(spread(*taps[:, :, number, some].astype(float, "C"))):
+                result[number, row, :, some] = spread(*lines)
     return result.reshape(-1, columns)
 
 

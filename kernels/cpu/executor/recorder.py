@@ -40,7 +40,8 @@ def dispatcher() -> Library:
 
 
 def warm_up() -> None:
-    load([*usual_tiles(host()), _DISPATCHER])
+    for source in (_DISPATCHER, *usual_tiles(host())):
+        load([source])  # One at a time, as the import needs a core too.
 
 
 def _sources(program: Program, target: Target) -> dict[str, Source]:
