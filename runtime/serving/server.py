@@ -58,7 +58,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         self._listener = listener.dup()
         self._listener.setblocking(False)
         asyncio.get_running_loop().add_reader(self._listener, self._accept_the_rest)
