@@ -84,6 +84,8 @@ class _Lowering:
         self._numbers: dict[Value | Symbol, int] = {}
         self._code: list[Instruction] = []
         self._labels = 0
+        self._renamed: dict[Symbol, Dim] = {}
+        self._in_registers = dims.substitution(self._renamed)
         parameters = self._registers((*function.body.arguments, *signature_symbols(function)))
         held = self._block(function.body)
         ending = function.body.ops[-1].operands
@@ -97,9 +99,10 @@ class _Lowering:
         return tuple(self._numbers.setdefault(item, len(self._numbers)) for item in items)
 
     def _rename(self, dim: Dim) -> Dim:
-        names = sorted(dims.symbols(dim))
-        renamed = (dims.symbol(f"r{number}") for number in self._registers(names))
-        return dims.substitute(dim, dict(zip(names, renamed, strict=True)))
+        names = sorted(dims.symbols(dim).difference(self._renamed))
+        for name, number in zip(names, self._registers(names), strict=True):
+            self._renamed[name] = dims.symbol(f"r{number}")
+        return self._in_registers(dim)
 
     def _emit(
         self,

@@ -9,7 +9,7 @@ import contextlib
 import io
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ...errors import CompileError
 from ...frontends.carry import Wanted, with_carry
 from ...progress import report
 from ...scheduler.compile import Lowering, Options, schedule
-from ...scheduler.ir.program import BYTE, Array, Program
+from ...scheduler.ir.program import BYTE, Array, Program, walk
 from ..tlm.container import Container, Contents, write_container
 from ..tlm.contents import read_program
 
@@ -41,27 +41,38 @@ def read_and_schedule(
     versions = compiler, np.__version__, sys.version
     key = digest(contents.checksum, options, carry, lowering.name, *versions)
     shelf = Shelf("schedules", MAX_CACHED_BYTES)
-    if (programs := _cached(shelf, key, contents)) is not None:
+    if (made := _cached(shelf, key)) is not None:
+        programs: tuple[Program, Program] = _Unpickler({**contents.arrays, **made}).load()
         return programs
     report("scheduling")
     source = with_carry(read_program(contents), carry)
     programs = source, schedule(source, options, lowering)
     if compiler is not None:
         with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:
-            write_container(folder / key, _Pickler(contents.arrays).to_arrays(programs))
+            arrays = _Pickler(contents.arrays).to_arrays(programs)
+            write_container(folder / key, arrays)
             shelf.keep(folder / key, key)
-    # Read back, the weights that passes have made are out of resident memory like the others.
-    return _cached(shelf, key, contents) or programs
+            _use_copies(programs, arrays, _cached(shelf, key) or {})
+    return programs
 
 
-def _cached(shelf: Shelf, key: str, contents: Contents) -> tuple[Program, Program] | None:
+def _cached(shelf: Shelf, key: str) -> Mapping[str, Array] | None:
     try:
         with shelf.open(key) as file:
-            made = Container(file, key).read().arrays
+            return Container(file, key).read().arrays
     except (OSError, CompileError):
         return None
-    programs: tuple[Program, Program] = _Unpickler({**contents.arrays, **made}).load()
-    return programs
+
+
+def _use_copies(
+    programs: Iterable[Program], arrays: Mapping[str, Array], stored: Mapping[str, Array]
+) -> None:
+    """Read back, the weights that passes have made are out of resident memory like the others."""
+    names = {id(array): name for name, array in arrays.items()}
+    for function in (each for program in programs for each in program.functions.values()):
+        for op in walk(function.body):
+            if (name := names.get(id(op.attrs.get("value")), "")) in stored:
+                op.attrs["value"] = stored[name]
 
 
 class _Pickler(pickle.Pickler):

@@ -35,6 +35,11 @@ class TooComplicated(CompileError):
     """Multiplying sizes out would take time and memory beyond any use."""
 
 
+def _union(left: frozenset[Symbol], right: frozenset[Symbol]) -> frozenset[Symbol]:
+    """Mostly one of the two. A set for each size would be a third of a program's objects."""
+    return left if right <= left else right if left <= right else left | right
+
+
 class Atom:
     """A factor that is not a number. Its text is its identity."""
 
@@ -82,7 +87,7 @@ class Apply(Atom):
     def __init__(self, function: str, left: Dim, right: Dim) -> None:
         self.function, self.left, self.right = function, left, right
         self.text = f"{function}({left}, {right})"
-        self.symbols = symbols(left) | symbols(right)
+        self.symbols = _union(symbols(left), symbols(right))
         signs = (nonnegative(left), function == "div" or nonnegative(right))
         self.nonnegative: bool = any(signs) if function == "max" else all(signs)
 
@@ -99,7 +104,10 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.symbols = _NO_SYMBOLS.union(*[a.symbols for atoms, _ in terms for a in atoms])
+        self.symbols = _NO_SYMBOLS
+        for atoms, _ in terms:
+            for atom in atoms:
+                self.symbols = _union(self.symbols, atom.symbols)
         self._hash: int | None = None
         self._text: str | None = None
 
@@ -419,18 +427,30 @@ def stride_in(dim: Dim, variable: Symbol) -> Dim | None:
     return _collect(parts)
 
 
-def to_python(dim: Dim, name: Callable[[Symbol], str]) -> str:
-    """Python source for `dim`. A symbol's own name, which is the user's text, never appears."""
+def to_python(
+    dim: Dim, name: Callable[[Symbol], str], computed: dict[Atom, str] | None = None
+) -> str:
+    """Python source for `dim`. A symbol's own name, which is the user's text, never appears.
+
+    Each function is computed once, into a variable. Sizes that are evaluated in the order in which
+    they were written may share those, by sharing `computed`.
+    """
+    known = {} if computed is None else computed
 
     def factor_of(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return name(atom)
         assert isinstance(atom, Apply)
-        left, right = to_python(atom.left, name), to_python(atom.right, name)
+        if atom in known:
+            return known[atom]
+        left, right = to_python(atom.left, name, known), to_python(atom.right, name, known)
         if atom.function != "div":
-            return f"{atom.function}({left}, {right})"
-        safe = isinstance(atom.right, int) and atom.right > 0
-        return f"(({left}) // {right if safe else f'max({right}, 1)'})"
+            value = f"{atom.function}({left}, {right})"
+        else:
+            safe = isinstance(atom.right, int) and atom.right > 0
+            value = f"({left}) // {right if safe else f'max({right}, 1)'}"
+        known[atom] = f"t{len(known)}"
+        return f"({known[atom]} := {value})"
 
     parts = []
     for atoms, factor in terms(dim):

@@ -75,6 +75,7 @@ class _Step(NamedTuple):
     dispatch: Op
     phase: int
     first_check: int
+    work: Dim
 
 
 class NativeRecording:
@@ -144,10 +145,9 @@ class NativeRecording:
         for rounds, steps in self._steps(wave):
             self._fetching = 0
             table = self._table([word for step in steps for word in self._record(step)])
-            for place, (dispatch, _, _) in enumerate(steps):
+            for place, (dispatch, *_) in enumerate(steps):
                 self._dispatches[table + 8 * Dispatch.WORDS * place] = dispatch
-            firsts = (step.dispatch for step in steps if step.phase == 0)
-            work = dims.total(work_of(dispatch, self._program) for dispatch in firsts)
+            work = dims.total(step.work for step in steps if step.phase == 0)
             yield Wave(len(steps), table, work, self._fetching, rounds)
 
     def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_Step]]]:
@@ -158,10 +158,11 @@ class NativeRecording:
             plan = Plan.of(executable)
             pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
             rounds = dims.substitute(plan.rounds, {s: n for dim, n in pairs for s in dim.symbols})
+            work = work_of(dispatch, self._program)
             for phase in range(plan.phases):
                 # The last phases are the ones that always have work, so they run together.
                 phases.setdefault((phase - plan.phases, rounds), []).append(
-                    _Step(dispatch, phase, len(self.checks))
+                    _Step(dispatch, phase, len(self.checks), work)
                 )
             self.checks += dispatch.attrs.get("checks", ())
         for (_, rounds), steps in sorted(phases.items(), key=lambda item: item[0][0]):
@@ -186,7 +187,7 @@ class NativeRecording:
             arguments += self._address(operands[binding]) if binding in operands else nowhere
         arguments += [self._slots.of_size(size) for size in step.dispatch.attrs["sizes"]]
         entries = kernel.addresses["units"], kernel.addresses["run"]
-        work = self._slots.of_size(work_of(step.dispatch, self._program))
+        work = self._slots.of_size(step.work)
         return [*entries, grain, columns, self._table(arguments + headers), work]
 
     def _stage_headers(self, block: Function, operands: dict[Value, Value]) -> list[int]:

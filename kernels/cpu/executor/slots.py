@@ -31,6 +31,7 @@ class Slots:
 def compile_sizes(words: Sequence[Dim], sizes: Sequence[Dim]) -> Callable[..., tuple[int, ...]]:
     """A function from the values of the symbols `sizes` to those of `words`."""
     names = {dims.as_symbol(size): f"s{number}" for number, size in enumerate(sizes)}
-    body = "".join(dims.to_python(word, names.__getitem__) + ", " for word in words)
+    computed: dict[dims.Atom, str] = {}
+    body = "".join(dims.to_python(word, names.__getitem__, computed) + ", " for word in words)
     function: Callable[..., tuple[int, ...]] = eval(f"lambda {', '.join(names.values())}: ({body})")
     return function
