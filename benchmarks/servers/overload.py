@@ -110,8 +110,14 @@ async def soak(options):
         seconds = 60 * options.minutes
         running = asyncio.ensure_future(load.run(options.factor * capacity, seconds))
         while not (await asyncio.wait([running], timeout=seconds / SAMPLES))[0]:
-            resident.append((await read_metrics(server))["process_resident_memory_bytes"] / 2**20)
-            print(f"{resident[-1]:.0f} MiB resident, {load.outcomes.total()} sent", flush=True)
+            metrics = await read_metrics(server)
+            resident.append(metrics["process_resident_memory_bytes"] / 2**20)
+            print(
+                f"{load.outcomes.total()} sent: {resident[-1]:.0f} MiB resident, the device's peak "
+                f"{metrics['timelane_memory_peak_bytes'] / 2**20:.0f} MiB, "
+                f"{metrics['process_open_fds']:.0f} open files",
+                flush=True,
+            )
         running.result()
         await asyncio.sleep(2)
         metrics = await read_metrics(server)

@@ -2,6 +2,7 @@ import threading
 
 import anyio
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import save_file
 
@@ -83,6 +84,18 @@ def test_a_dense_module_and_a_chosen_pooling(tmp_path):
     vectors = anyio.run(Embedder(tmp_path, pooling="cls").embed, ["Hi"])
     expected = unit(np.tanh(TABLE[:3] / 4 @ ROWS[0] + TABLE[3, :3]))
     np.testing.assert_allclose(vectors, [expected], atol=1e-6)
+
+
+def test_a_decoder_that_embeds_gets_an_empty_cache_and_its_own_dtypes(tmp_path):
+    graph = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 17]>
+        m (int32[b, n] input_ids, bool[b, n] attention_mask, float[b, p, 1] past_key)
+            => (float[b, t, 1] last_hidden_state) <int64[1] last = {2}> {
+            ids = Cast<to = 1>(input_ids)
+            rows = Unsqueeze(ids, last)
+            last_hidden_state = Concat<axis = 1>(past_key, rows)
+        }""")
+    folder = tiny_embedder(tmp_path, {"model.onnx": graph, **pooled_by({"pooling_mode": "cls"})})
+    assert anyio.run(Embedder(folder).embed, ["Hi"]).tolist() == [[START]]
 
 
 async def test_many_texts_give_what_each_gives_alone(embedder):
