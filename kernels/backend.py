@@ -1,6 +1,6 @@
 """What a device needs of the hardware that runs its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from ..queues.loops.lanes import Threads
@@ -73,8 +73,8 @@ class Backend:
     def __init__(self, lanes: int) -> None:
         """Start no thread yet: the device may be used only for its queues."""
 
-    def warm_up(self) -> None:
-        """Do what most programs need, on a spare thread while one of them is being read."""
+    def warm_up(self, is_wanted: Callable[[], bool]) -> None:
+        """Do what most programs need, on a spare thread, for as long as that `is_wanted`."""
 
     def record(self, program: Program) -> dict[str, Recording]:
         """Compile the command buffers of a scheduled program."""

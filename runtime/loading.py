@@ -123,15 +123,18 @@ def _prepare(
 def _warming_up(backend: Backend) -> Iterator[None]:
     """If a model has to be imported in this block, another thread gets the backend ready."""
 
+    is_over = threading.Event()
+
     def start() -> None:
         with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
-            helper.submit(backend.warm_up)
+            helper.submit(backend.warm_up, lambda: not is_over.is_set())
 
     with ThreadPoolExecutor(1, "timelane-warm-up") as helper:
         token = on_import.set(start)
         try:
             yield
         finally:
+            is_over.set()
             on_import.reset(token)
 
 

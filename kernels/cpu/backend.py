@@ -1,5 +1,7 @@
 """The backend of the "cpu" and "sync" devices."""
 
+from collections.abc import Callable
+
 from ...scheduler.ir.program import Program
 from ..backend import SMALL_BYTES, Recording
 from ..host import HostBackend
@@ -15,10 +17,10 @@ class CpuBackend(HostBackend):
         self.submitter = self._lanes = NativeLanes(lanes)
         self.small_slab = self.allocator.allocate_block(SMALL_BYTES)
 
-    def warm_up(self) -> None:
+    def warm_up(self, is_wanted: Callable[[], bool]) -> None:
         from .executor.recorder import warm_up
 
-        warm_up()
+        warm_up(is_wanted)
 
     def record(self, program: Program) -> dict[str, Recording]:
         # Imported here so that a program which uses only queues never loads LLVM.

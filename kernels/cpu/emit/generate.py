@@ -68,8 +68,8 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Sou
 
 
 def usual_tiles(target: Target) -> list[Source]:
-    """Those of wide float32 products, which are the largest code that most models have."""
-    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 64)}
+    """Those of float32 products, which are the largest code that most models have."""
+    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 64, 32, 16)}
     return list(map(_multiply, strips))
 
 

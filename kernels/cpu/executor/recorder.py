@@ -1,7 +1,7 @@
 """From the command buffers of a program to launches on a device's native lanes."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ....errors import OutOfMemory
 from ....queues.memory.allocator import Memory
@@ -39,9 +39,10 @@ def dispatcher() -> Library:
     return _kept[0]
 
 
-def warm_up() -> None:
+def warm_up(is_wanted: Callable[[], bool]) -> None:
     for source in (_DISPATCHER, *usual_tiles(host())):
-        load([source])  # One at a time, as the import needs a core too.
+        if is_wanted():
+            load([source])  # One at a time, as the import needs a core too.
 
 
 def _sources(program: Program, target: Target) -> dict[str, Source]:
