@@ -9,6 +9,7 @@ import numpy as np
 
 from ...cache import Shelf, digest, root, source_digest, warn_once
 from ...errors import InputError
+from ...internals import ARRAY_DATA_OFFSET
 from ...platform.features import arm_features
 from .target import Target
 
@@ -67,7 +68,9 @@ def runs_here(target: Target) -> bool:
 def generator() -> str | None:
     """Names all but the target that decides a kernel's machine code, if that is known."""
     source = source_digest("kernels", "scheduler", "queues")
-    return source and digest(source, llvmlite.__version__, llvm.llvm_version_info, np.__version__)
+    versions = llvmlite.__version__, llvm.llvm_version_info, np.__version__
+    # The dispatcher reads arrays, whose layout differs on free-threaded Python.
+    return source and digest(source, *versions, ARRAY_DATA_OFFSET)
 
 
 def _marks() -> Shelf:
@@ -92,6 +95,6 @@ def host() -> Target:
         with contextlib.suppress(OSError), shelf.open(digest(target)) as file:
             if file.read().decode(errors="replace") == generator():
                 return target
-            problem = "it was filled by another version of Timelane, llvmlite or NumPy"
+            problem = "it was filled by another version of Timelane, Python, llvmlite or NumPy"
     warn_once(root(), problem)
     return native()
