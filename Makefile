@@ -8,14 +8,40 @@ export ORT_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the many processes that tests start would compile NumPy again.
 unexport PYTHONDONTWRITEBYTECODE
 TORCH_TESTS := tests/frontends/test_torch.py
+# Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
+EMULATED_TESTS := $(addprefix tests/, \
+	platforms/test_smoke.py platforms/test_levels.py platforms/test_system.py \
+	platforms/test_stored_answers.py queues/test_timelines.py queues/test_ordering.py \
+	runtime/calls/test_state.py kernels/test_bounds.py files/test_saving.py files/test_cache.py \
+	files/test_command_line.py)
+# Wine is some ten times as fast as qemu.
+WINE_TESTS := $(addprefix tests/, \
+	queues/test_cancellation.py queues/test_memory.py runtime/calls/test_calls.py \
+	runtime/calls/test_process.py runtime/profiling/test_trace.py files/test_loading.py \
+	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py)
 
-.PHONY: demo test lint check-wheel bench bench-pipelines bench-published bench-streams bench-decoding bench-server soak-server test-models test-ray exports clean
+.PHONY: demo test test-arm test-windows smoke lint check-wheel test-models test-ray exports clean
+.PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
+.PHONY: bench-server soak-server
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
 
+# On free-threaded Python, libraries that only the tests import would turn the GIL back on.
+test: export PYTHON_GIL = $(shell $(PYTHON) -VV | grep -q free-threading && echo 0)
 test: $(UV)
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
+
+# Each of these sets up its own emulator. ARGS goes to pytest.
+test-arm: $(UV)
+	.ci/emulate arm $(EMULATED_TESTS) -k "not mutated and not long_chain" $(ARGS)
+
+test-windows: $(UV)
+	.ci/emulate windows $(EMULATED_TESTS) $(WINE_TESTS) $(ARGS)
+
+smoke: $(UV)
+	.ci/emulate arm tests/platforms/test_smoke.py
+	.ci/emulate windows tests/platforms/test_smoke.py
 
 lint: $(UV)
 	$(RUN) ruff check .
@@ -50,6 +76,9 @@ bench-server: $(UV) build/servers/ready
 
 soak-server: $(UV)
 	$(RUN) --group bench python -m benchmarks.servers.overload $(ARGS)
+
+bench-threads: $(UV)
+	$(RUN) python benchmarks/threads.py $(ARGS)
 
 bench-pipelines: build/exporter/loaders
 	build/exporter/bin/python tests/support/exports.py build/models

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.systems import WINDOWS
 from support.waiting import script
 from timelane import cache as shelves
 from timelane.kernels.codegen import levels, libraries
@@ -40,7 +41,7 @@ def kernels_in(cache):
 
 def test_a_kernel_is_compiled_once(compiles, cache):
     assert [compiles(), compiles(), compiles(2), compiles()] == [1, 0, 1, 0]
-    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700 or WINDOWS
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,12 @@ def test_code_that_others_could_have_written_is_not_run(compiles, cache):
     kernels_in(cache)[0].chmod(0o666)
     with pytest.warns(UserWarning, match="another user can write"):
         assert [compiles(), compiles()] == [1, 0]
+
+
+def test_pythons_with_and_without_the_gil_share_no_code(compiles, cache, monkeypatch):
+    compiles()
+    monkeypatch.setattr(levels, "ARRAY_DATA_OFFSET", levels.ARRAY_DATA_OFFSET + 16)
+    assert compiles() == 1
 
 
 def test_another_generator_or_compiler_gets_other_code(compiles, cache, monkeypatch):
@@ -114,6 +121,7 @@ def test_the_cache_is_optional(compiles, monkeypatch):
     assert [compiles(), compiles()] == [1, 1]
 
 
+@pytest.mark.linux
 def test_the_default_place_is_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TIMELANE_CACHE", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

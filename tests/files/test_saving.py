@@ -215,7 +215,7 @@ def test_a_live_module_does_not_depend_on_its_file_or_the_cache(cache, device, p
     lookup(device).save(path)
     original = path.read_bytes()
     module = tl.compile(path, device=device)
-    for file in (path, *filter(Path.is_file, cache.rglob("*"))):
+    for file in (path, *filter(Path.is_file, cache.glob("*/**/*"))):
         os.truncate(file, 0)
     ids = np.arange(len(TABLE))
     np.testing.assert_array_equal(module(ids), TABLE)

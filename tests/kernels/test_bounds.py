@@ -9,16 +9,24 @@ import pytest
 import timelane as tl
 from support.onnx_models import single
 from support.oracle import assert_close, floats
+from support.systems import WINDOWS
 
 PAGE = mmap.PAGESIZE
+
+
+def forbid(address, size):
+    if WINDOWS:
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
 
 
 def fenced(array, at_end):
     pages = -(-array.nbytes // PAGE)
     memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * PAGE), np.uint8)
     for page in (0, pages + 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * PAGE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(PAGE), 0) == 0
+        forbid(ctypes.c_void_p(memory.ctypes.data + page * PAGE), ctypes.c_size_t(PAGE))
     start = (pages + 1) * PAGE - array.nbytes if at_end else PAGE
     placed = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     placed[...] = array

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextvars import ContextVar
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -18,8 +19,8 @@ import pytest
 import timelane as tl
 from support.interrupts import FOLDERS
 from support.leftovers import is_running
-from support.systems import WINDOWS
-from support.waiting import closed_fence, script
+from support.systems import FREE_THREADED, WINDOWS
+from support.waiting import closed_fence, run_script, script
 from timelane.kernels.codegen import levels
 from timelane.platform import features, files, limits, memory, processes, threads
 from timelane.runtime.tlm import backing
@@ -30,7 +31,7 @@ ROOT = Path(__file__).parents[2]
 def pretend(monkeypatch, system):
     """Only the platform layer is told."""
     for module in (features, files, limits, memory, processes, threads):
-        monkeypatch.setattr(module, "sys", SimpleNamespace(platform=system))
+        monkeypatch.setattr(module, "sys", SimpleNamespace(**vars(sys) | {"platform": system}))
 
 
 @pytest.fixture(params=[sys.platform, *(["darwin"] if sys.platform == "linux" else [])])
@@ -111,7 +112,7 @@ def test_a_save_waits_for_a_reader_but_not_for_ever(tmp_path, monkeypatch):
     (path := tmp_path / "a.tlm").write_bytes(b"old")
     with path.open("rb") as reader:
         with monkeypatch.context() as patch, pytest.raises(PermissionError):
-            patch.setattr(files, "REPLACE_SECONDS", 0.05)
+            patch.setattr(files, "IN_USE_SECONDS", 0.05)
             module.save(path)
         assert list(tmp_path.iterdir()) == [path] and reader.read() == b"old"
         threading.Timer(0.1, reader.close).start()
@@ -140,6 +141,24 @@ def test_the_features_of_an_apple_cpu(monkeypatch):
 @pytest.mark.skipif(not levels.native().is_arm, reason="this is not an Arm CPU")
 def test_the_features_of_this_arm_cpu_are_those_that_numpy_finds():
     assert levels.native().has_sdot == np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="this Python always has the GIL")
+def test_nothing_that_timelane_imports_turns_the_gil_on(monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHON_GIL", raising=False)
+    source = f"""
+        import sys, timelane as tl, timelane.frontends.onnx_import.importer
+        tl.compile(lambda x: -x, tl.Spec(1)).save({str(tmp_path / "a.tlm")!r})
+        print(sys._is_gil_enabled())
+    """
+    assert run_script(source) == "False"
+
+
+def test_a_thread_keeps_nothing_of_its_starters_context():
+    variable, seen = ContextVar("caller"), SimpleQueue()
+    variable.set("the starter's")
+    threads.start_thread("test", lambda: seen.put(variable.get(None)))
+    assert seen.get() is None
 
 
 @pytest.mark.linux

@@ -1,6 +1,7 @@
 import pytest
 
 import timelane as tl
+from support.systems import WINDOWS
 from support.text_models import tiny_embedder, tiny_generator, tiny_reranker
 from timelane.text import Embedder, Generator, Reranker
 
@@ -8,7 +9,7 @@ from timelane.text import Embedder, Generator, Reranker
 @pytest.fixture(scope="module")
 def anyio_backend():
     """What uvicorn runs on."""
-    return "asyncio", {"use_uvloop": True}
+    return "asyncio", {"use_uvloop": not WINDOWS}
 
 
 @pytest.fixture(scope="module")

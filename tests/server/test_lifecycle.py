@@ -217,6 +217,7 @@ def test_it_mounts_in_another_application(tmp_path, text_models):
     asyncio.run(use())
 
 
+@pytest.mark.posix
 def test_sigterm_ends_the_command_though_a_client_has_stalled(tmp_path):
     tl.compile(lambda x: np.negative(x), tl.Spec(())).save(tmp_path / "negate.tlm")
     with serve_command(tmp_path / "negate.tlm", "--grace", "0.1") as (child, url):

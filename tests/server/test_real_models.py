@@ -15,6 +15,7 @@ from support.text_models import ANSWERS, MINILM, cross_encoder, smollm2
 pytestmark = pytest.mark.timeout(400)
 
 
+@pytest.mark.posix
 def test_the_answers_are_those_of_the_models_own_libraries(tmp_path, minilm_path, minilm):
     """One test, so that the models load once however the tests are shared among workers."""
     models = f"hf:{MINILM}", cross_encoder(tmp_path / "rank"), f"chat={smollm2(tmp_path / 'lm')}"

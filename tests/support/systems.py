@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 WINDOWS = sys.platform == "win32"
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 COMMAND = Path(sysconfig.get_path("scripts"), "timelane")
 
 NEW_LOOPS, RUNS = {"asyncio": asyncio.new_event_loop}, {"asyncio": asyncio.run}

@@ -6,23 +6,42 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Callable
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-REPLACE_SECONDS = 2.0
-"""How long `replace` waits for others to close a file."""
+T = TypeVar("T")
+
+IN_USE_SECONDS = 1.0
+"""How long to wait for a file that Windows refuses because another process has it."""
 
 _COPY_BYTES = 1 << 20
 _OWN_FILES = ("/proc/self", "/dev/fd", "/dev/stdin")
 
 
+def _once_free(action: Callable[[], T]) -> T:
+    """Windows replaces no file that is open, if only to a virus scanner, and opens none that is
+    being replaced or deleted. Both pass in a moment, and look like a lack of permission.
+    """
+    deadline = time.monotonic() + IN_USE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(0.01)
+    return action()
+
+
+def _open_at_once(name: str, flags: int) -> int:
+    """Opening a named pipe would otherwise wait for a writer."""
+    return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 def open_regular(path: Path) -> BufferedReader:
     """Open a file to read. A pipe or a device, which could block or never end, is refused."""
-    if path.is_dir():  # Windows would say that permission is denied.
+    if os.path.isdir(path):  # Windows would say that permission is denied.
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    no_wait = getattr(os, "O_NONBLOCK", 0)  # Opening a named pipe would wait for a writer.
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_wait))  # noqa: SIM115
+    file = _once_free(lambda: open(path, "rb", opener=_open_at_once))  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise OSError("it is not a regular file")
@@ -68,13 +87,12 @@ def flush_to_disk(file: BinaryIO) -> None:
 
 
 def replace(draft: Path, target: Path) -> None:
-    """Rename `draft` over `target`, in one step.
+    """Rename `draft` over `target`, in one step."""
+    _once_free(lambda: os.replace(draft, target))
 
-    Windows refuses while either is open, as it is for a moment to a reader or a virus scanner.
-    """
-    deadline = time.monotonic() + REPLACE_SECONDS
-    while sys.platform == "win32" and time.monotonic() < deadline:
-        with contextlib.suppress(PermissionError):
-            return os.replace(draft, target)
-        time.sleep(0.02)
-    os.replace(draft, target)
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because nobody reads any more."""
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)

@@ -81,6 +81,14 @@ def has_children() -> bool:
     return True
 
 
+def allow_quick_restart(listener: socket.socket) -> None:
+    """Let it take a port whose last connections linger. Windows does so unasked, and with this
+    option would share a port that is in use.
+    """
+    if sys.platform != "win32":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
 def socket_ends() -> list[tuple[object, object]]:
     """For each socket of this process: its own address and its peer's. Either may be empty."""
     if sys.platform == "win32":

@@ -6,8 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import Context
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from ..errors import Overloaded
 from ..internals import start_without_waiting
@@ -18,7 +20,9 @@ INTERRUPT_SECONDS = 0.1
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     """Start a thread that does not hold up exit, or raise `Overloaded`."""
-    thread = threading.Thread(target=target, name=f"timelane-{name}", daemon=True)
+    # Free-threaded Python would give it a copy of this thread's context variables, for good.
+    empty: dict[str, Any] = {"context": Context()} if sys.version_info >= (3, 14) else {}
+    thread = threading.Thread(target=target, name=f"timelane-{name}", daemon=True, **empty)
     try:
         start_without_waiting(thread)
     except (RuntimeError, MemoryError) as error:
