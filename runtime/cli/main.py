@@ -20,6 +20,7 @@ from typer import Argument, Option
 from ...errors import Error, InputError
 from ...frontends.carry import Carry
 from ...kernels.cpu.passes import CPU_LOWERING
+from ...platform.files import is_broken_pipe
 from ...progress import report
 from ...scheduler.opt import pass_names, run_passes
 from ..devices import Device
@@ -183,7 +184,7 @@ def compile_model(
         Option(
             "--cpu",
             metavar="LEVEL",
-            help="With --cache: x86-64-v2, x86-64-v3, x86-64-v4 or x86-64-v4-vnni. Repeatable.",
+            help="With --cache: a level such as x86-64-v3 or armv8-dotprod. Repeatable.",
             show_default="native",
         ),
     ] = None,
@@ -345,6 +346,8 @@ def _fail(message: str, status: int = 1) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if the work failed, 2 for bad usage, and 130 after Ctrl-C."""
     given = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no code for most names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"timelane: warning: {message}")
@@ -353,15 +356,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status or 0 if given else 2
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} (see --help)", error.exit_code)
-    except BrokenPipeError:
-        # Python would try to write the rest again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141  # What a shell reports after SIGPIPE.
     except (Error, TimeoutError) as error:
         return _fail(" ".join([str(error), *_hints(error)]))
     except MemoryError as error:
         return _fail(f"there is not enough memory. {error}".strip())
     except OSError as error:
+        if is_broken_pipe(error):
+            # Python would try to write the rest again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141  # What a shell reports after SIGPIPE.
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}")
 

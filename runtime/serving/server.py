@@ -1,4 +1,4 @@
-"""Runs the application on uvicorn and uvloop, until a signal tells it to drain."""
+"""Runs the application on uvicorn, with uvloop where that exists, until a signal drains it."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from ...errors import InputError
+from ...platform.processes import allow_quick_restart
 from .exchange import LAST_WORD_SECONDS
 
 KEEP_ALIVE_SECONDS = 75
@@ -21,7 +22,7 @@ def bind(host: str, port: int) -> socket.socket:
     """Before the models load, so that a port in use is reported at once. It does not listen yet."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_quick_restart(listener)
         listener.bind((host, port))
     except OSError as error:
         listener.close()
@@ -35,7 +36,6 @@ class Server(uvicorn.Server):
     def __init__(self, app: Starlette, grace: float, access_log: bool = False) -> None:
         config = uvicorn.Config(
             app,
-            loop="uvloop",
             ws="none",
             proxy_headers=access_log,  # Only the log shows a client's address.
             lifespan="off",

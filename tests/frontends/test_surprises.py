@@ -1,5 +1,6 @@
 """Plain NumPy that a capture cannot see, and the advice that warnings and errors give."""
 
+import contextvars
 import math
 import random
 import sys
@@ -106,7 +107,8 @@ def test_numpy_is_unchanged_for_other_code(cpu):
         seen.append((np.zeros is numpy.zeros, type(np.zeros(1)), type(zeros(1))))
 
     def fn(x):
-        (thread := threading.Thread(target=look)).start()
+        # On free-threaded Python a new thread shares its starter's context, and so the capture.
+        (thread := threading.Thread(target=contextvars.Context().run, args=[look])).start()
         thread.join()
         return fills_a_new_array(x)
 

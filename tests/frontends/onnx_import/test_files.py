@@ -119,7 +119,7 @@ def test_a_model_in_memory_reads_no_file(tmp_path, monkeypatch):
         (b"", "holds no graph"),
         (product().SerializeToString()[:60], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (product().SerializeToString().replace(b"MatMul", b"Mat\xfful"), "not valid text"),
+        (product().SerializeToString().replace(b"MatMul", b"Mat\xfful"), "not valid text|utf-8"),
     ],
 )
 def test_damaged_models_are_refused(data, message, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 import timelane as tl
 from support.accounts import ledger_module
+from support.systems import FREE_THREADED
 from support.waiting import at_rest, closed_fence, outcome, run_script, turns
 from timelane.kernels import reference
 
@@ -156,6 +157,7 @@ async def test_results_cross_between_devices_of_different_backends(make_device):
     await at_rest(device)
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="there it also gets what another thread has dropped")
 @pytest.mark.parametrize("function", ["one", "heavy", "loop", "hosted"])
 async def test_a_finished_call_leaves_nothing_for_the_collector(cpu, function):
     """Or else results and weights would stay in memory long after their last use."""
