@@ -62,7 +62,10 @@ class Client:
         writer.write(request)
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        self._idle.append((reader, writer, time.monotonic()))
+        if b"connection: close" in head:
+            writer.close()
+        else:
+            self._idle.append((reader, writer, time.monotonic()))
         return int(head[9:12]), body
 
     def close(self):

@@ -90,9 +90,11 @@ class Load:
 
 
 async def read_metrics(server):
-    _, text = await server.send(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    request = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    while (answer := await server.send(request))[0] == 503:
+        await asyncio.sleep(TICK)
     totals = Counter()
-    for family in text_string_to_metric_families(text.decode()):
+    for family in text_string_to_metric_families(answer[1].decode()):
         for sample in family.samples:
             if not sample.name.endswith("_created"):
                 totals[sample.labels.get("status", sample.name)] += sample.value

@@ -46,6 +46,7 @@ def serve(
     max_requests: Annotated[
         int, Option(min=1, help="Requests under way for one model. More get a 503.")
     ] = DEFAULT.max_requests,
+    max_connections: Annotated[int, Option(min=1, help="Open connections. More get a 503.")] = 2048,
     max_streams: Annotated[
         int, Option(min=1, help="Texts that one model generates at once. More get a 503.")
     ] = DEFAULT.max_streams,
@@ -98,7 +99,7 @@ def serve(
                 loaded[name] = load_model(source, chosen.get(name), device)
             note(f"Loaded {name} ({type(loaded[name]).__name__})")
         app = create_app(loaded, device=device, api_key=api_key, limits=limits)
-        server = Server(app, grace, access_log)
+        server = Server(app, grace, max_connections, access_log)
         note(f"Serving on {server.listen(listener)}")
         server.run([listener])
 

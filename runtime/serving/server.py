@@ -1,10 +1,9 @@
 """Runs the application on uvicorn, with uvloop where that exists, until a signal drains it."""
 
-import asyncio
-import contextlib
 import math
 import signal
 import socket
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -12,6 +11,7 @@ from starlette.applications import Starlette
 
 from ...errors import InputError
 from ...platform.processes import allow_quick_restart
+from .connections import BACKLOG, Acceptor
 from .exchange import LAST_WORD_SECONDS
 
 KEEP_ALIVE_SECONDS = 75
@@ -33,7 +33,9 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """uvicorn would end late requests with a 500. The application ends them first, with a 503."""
 
-    def __init__(self, app: Starlette, grace: float, access_log: bool = False) -> None:
+    def __init__(
+        self, app: Starlette, grace: float, max_connections: int, access_log: bool = False
+    ) -> None:
         config = uvicorn.Config(
             app,
             ws="none",
@@ -46,44 +48,24 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service, self._grace = app.state.service, grace
-        self._connecting: set[asyncio.Task[None]] = set()
+        self._max_connections = max_connections
 
     def listen(self, listener: socket.socket) -> str:
         """From now on clients may connect, and SIGTERM drains. Gives the URL."""
         # uvicorn raises the signal again once it has drained, which must not kill the process.
         signal.signal(signal.SIGTERM, self.handle_exit)
-        listener.listen(self.config.backlog)
+        listener.listen(BACKLOG)
         host, port = listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        (listener,) = sockets or []
-        self._listener = listener.dup()
-        self._listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._listener, self._accept_the_rest)
-
-    def _accept_the_rest(self) -> None:
-        """uvloop accepts one connection in each turn of the loop, and under load a turn is long.
-
-        New clients would wait in the backlog until they timed out, and never get their 503.
-        """
-        with contextlib.suppress(OSError):
-            for _ in range(self.config.backlog):
-                task = asyncio.create_task(self._connect(self._listener.accept()[0]))
-                self._connecting.add(task)
-                task.add_done_callback(self._connecting.discard)
-
-    async def _connect(self, connection: socket.socket) -> None:
-        protocol: Any = self.config.http_protocol_class
-        with contextlib.suppress(OSError):  # The client has left already.
-            await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: protocol(self.config, self.server_state, self.lifespan.state), connection
-            )
+        await super().startup([])
+        (listener,), state = sockets or [], self.server_state
+        kind: Any = self.config.http_protocol_class
+        protocol = partial(kind, self.config, state, self.lifespan.state)
+        self._acceptor = Acceptor(listener, protocol, state.connections, self._max_connections)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener)
-        self._listener.close()
-        await asyncio.gather(*self._connecting)
+        await self._acceptor.aclose()
         self._service.drain(self._grace)
-        await super().shutdown(sockets)
+        await super().shutdown()

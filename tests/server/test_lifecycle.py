@@ -266,3 +266,14 @@ async def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop(tex
                 sockets.enter_context(socket.create_connection(("127.0.0.1", served.port)))
             await turns(20)
             assert len(served.server.server_state.connections) == 100
+
+
+async def test_a_connection_past_the_limit_gets_a_503(text_models):
+    async with serving(text_models, max_connections=1) as served:
+        async with stalled(served):
+            await until(lambda: served.service.bodies.used)
+            refused = await ask(served, "/v1/embeddings", {"input": "a"})
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert "limit of 1 connections" in refused.json()["error"]["message"]
+        await until(lambda: not served.server.server_state.connections)
+        assert (await ask(served, "/v1/embeddings", {"input": "a"})).status_code == 200

@@ -15,9 +15,9 @@ from timelane.serving import Limits, create_app
 
 
 @contextlib.asynccontextmanager
-async def serving(models, device=None, api_key=None, grace=0, **limits):
+async def serving(models, device=None, api_key=None, grace=0, max_connections=200, **limits):
     app = create_app(models, device=device, api_key=api_key, limits=Limits(**limits))
-    server = Server(app, grace)
+    server = Server(app, grace, max_connections)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         port = listener.getsockname()[1]
