@@ -32,33 +32,32 @@ class Acceptor:
         self._connected, self._limit = connected, limit
         self._connecting: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
-        self._resuming = self._loop.call_soon(self._resume)
         listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
 
     async def aclose(self) -> None:
-        self._resuming.cancel()
-        self._loop.remove_reader(self._listener)
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting, *self._connecting])
         self._listener.close()
-        await asyncio.gather(*self._connecting)
 
-    def _resume(self) -> None:
-        self._loop.add_reader(self._listener, self._accept_all)
-
-    def _accept_all(self) -> None:
-        for _ in range(BACKLOG):
+    async def _accept(self) -> None:
+        while True:
             try:
-                connection, _ = self._listener.accept()
+                self._admit((await self._loop.sock_accept(self._listener))[0])
+                for _ in range(BACKLOG):
+                    self._admit(self._listener.accept()[0])
             except (BlockingIOError, ConnectionAbortedError):
-                return
+                pass
             except OSError:
-                self._loop.remove_reader(self._listener)
-                self._resuming = self._loop.call_later(RETRY_SECONDS, self._resume)
-                return
-            if len(self._connected) + len(self._connecting) < self._limit:
-                self._connecting.add(task := asyncio.create_task(self._connect(connection)))
-                task.add_done_callback(self._connecting.discard)
-            else:
-                self._turn_away(connection)
+                await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(0)  # `sock_accept` does not yield while clients are waiting.
+
+    def _admit(self, connection: socket.socket) -> None:
+        if len(self._connected) + len(self._connecting) < self._limit:
+            self._connecting.add(task := asyncio.create_task(self._connect(connection)))
+            task.add_done_callback(self._connecting.discard)
+        else:
+            self._turn_away(connection)
 
     async def _connect(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # The client has left already.
