@@ -18,7 +18,7 @@ EMULATED_TESTS := $(addprefix tests/, \
 WINE_TESTS := $(addprefix tests/, \
 	queues/test_cancellation.py queues/test_memory.py runtime/calls/test_calls.py \
 	runtime/calls/test_process.py runtime/profiling/test_trace.py files/test_loading.py \
-	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py)
+	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py server/test_kserve.py)
 
 .PHONY: demo test test-arm test-windows smoke lint check-wheel test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
