@@ -22,6 +22,8 @@ FEW_TERMS = 4
 """A row of up to this many goes one by one, which is faster than a mostly empty vector."""
 BLOCK_STEPS = 128
 """The most additions in a row that one float32 takes."""
+SIDE_BY_SIDE = 4
+"""A row of unknown length goes so many registers at a time while it can, to hide their latency."""
 
 
 class Total:
@@ -59,12 +61,19 @@ class Total:
         return found.differs(found).select(found, result) if self._apart else result
 
 
-def across(vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
-    """All elements of `vector` combined, in pairs."""
-    while vector.vector_width > 1:
+Combine = Callable[[Register, Register], Register]
+
+
+def _folded(vector: Register, vector_width: int, combine: Combine) -> Register:
+    while vector.vector_width > vector_width:
         half = vector.vector_width // 2
         vector = combine(*(vector.shuffle(vector, range(at, at + half)) for at in (0, half)))
-    return vector.element(0)
+    return vector
+
+
+def across(vector: Register, combine: Combine) -> Register:
+    """All elements of `vector` combined, in pairs."""
+    return _folded(vector, 1, combine).element(0)
 
 
 def write_reduction(
@@ -101,6 +110,9 @@ def _write_loops(
     blocks = code.variable(code.constant(0, "double", width))
     total, at = Total(code, combine, dtype, width), list(index)
 
+    def pair(*two: Register) -> Register:
+        return apply(combine, dtype, two)
+
     def end_block(block: Total) -> None:
         blocks.set(blocks.get() + block.get().convert("fpext", "double"))
 
@@ -116,6 +128,15 @@ def _write_loops(
             if axis != along:
                 at[axis] = loops.enter_context(scopes.loop(start, stop, shape[axis]))
                 continue
+            if not isinstance(lengths[axis], int) and combine != "multiply":
+                wide = SIDE_BY_SIDE * width
+                first, start = start, stop - (stop - start).max(0) % wide
+                with code.when(first < start), scopes.nested():
+                    several = Total(code, combine, dtype, wide)
+                    for position in scopes.vector_loop(first, start, shape[axis], wide, True):
+                        at[axis] = position
+                        several.add(term(tuple(at)))
+                    total.add(_folded(several.get(), width, pair))
             sizes = shape[axis], lengths[axis]
             whole = all(dims.divide_exactly(size, width) is not None for size in sizes)
             for position in scopes.vector_loop(start, stop, shape[axis], width, whole):
@@ -126,7 +147,7 @@ def _write_loops(
         if along is None:
             total.add(term(tuple(at)))
     result = total.get() if cut is None else blocks.get().convert("fptrunc", "float")
-    return result if along is None else across(result, lambda *two: apply(combine, dtype, two))
+    return result if along is None else across(result, pair)
 
 
 def _width_for(length: Dim, vector_width: int) -> int:
