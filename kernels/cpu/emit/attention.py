@@ -24,7 +24,9 @@ from .kernel import Kernel, Range, give_row
 from .scratch import ROWS, RUN_WORDS, SUMS
 from .tiles import Strip, strip_for
 
-_SCORE_PITCH = 4 * (KEY_BLOCK + 16)
+_POWERS = 16
+"""So many are worked out side by side. A row of scores has room for as many past its end."""
+_SCORE_PITCH = 4 * (KEY_BLOCK + _POWERS)
 _SCORES = SUMS
 _HIGHEST = _SCORES + MAX_ROWS * _SCORE_PITCH
 _TOTALS = _HIGHEST + 4 * MAX_ROWS
@@ -153,10 +155,12 @@ class Attention(Kernel):
                 score = vector.mask.select(score, -np.inf)
             (origin + elements.number(key, first_only=True) * 4).store(score)
             best.set(_higher(best.get(), score))
-        after, powers = across(best.get(), _higher), code.variable(before.like(0).widen(width))
-        with code.loop(*block, width) as position:
+        after = across(best.get(), _higher)
+        powers = code.variable(before.like(0).widen(_POWERS))
+        (origin + block[1] * 4).store(powers.get().like(-np.inf))
+        with code.loop(*block, _POWERS) as position:
             address = origin + position * 4
-            address.store(power := exp_of_negative(address.load("float", width) - after))
+            address.store(power := exp_of_negative(address.load("float", _POWERS) - after))
             powers.set(powers.get() + power)
         with code.when((block[0] > 0) & (after > before)):
             factor = exp_of_negative(before - after)
