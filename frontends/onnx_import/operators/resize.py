@@ -151,7 +151,10 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     result = channels_last(widened(x)) if turned else widened(x)
     inside: Any = True
     picks: dict[int, Any] = {}
-    for at, axis in zip((order[at] for at in chosen), plan, strict=True):
+    steps = list(zip((order[at] for at in chosen), plan, strict=True))
+    # Picking along an inner axis costs most, so it is done while the image is smallest.
+    shrinks = all(dims.nonnegative(as_dim(axis.old) - as_dim(axis.new)) for axis in plan)
+    for at, axis in steps if shrinks else reversed(steps):
         if axis.is_unchanged and not crops and mode != "tf_half_pixel_for_nn":
             continue
         sources = _sources(axis, mode, node["mode"] == "nearest")
