@@ -20,7 +20,7 @@ from ....scheduler.ir.indexing import (
 )
 from ....scheduler.ir.ops import VIEWS
 from ....scheduler.ir.program import Block, Op, Value
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
 
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
@@ -167,7 +167,8 @@ def _plan_rows(body: Block, split: int) -> Plan:
         # Elements that may land on one another are written in order.
         racing = [a for a, size in enumerate(shape) if size != 1 and a not in store.attrs["axes"]]
         serial = {int(axis >= split) for axis in racing}
-    work = rows * (columns * per_element + per_row)
+    moving = 2 * WORK_PER_BYTE * space.dtype.itemsize
+    work = rows * (columns * (per_element + moving) + per_row)
     pieces = ceildiv(columns, LONG_ROW) * minimum(floordiv(maximum(columns, 1) - 1, LONG_ROW), 1)
     return Plan.over(
         Kind.LOOPS,

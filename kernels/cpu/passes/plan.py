@@ -11,6 +11,8 @@ from ....scheduler.ir.program import Block, Function, Op
 
 WORKGROUP_WORK = 1 << 20
 """About how much work a workgroup gets: ten microseconds, beside which claiming it is nothing."""
+WORK_PER_BYTE = 2
+"""Of an operand or a result. Moving those is most of the time of a copy or of a thin product."""
 
 
 class Kind(enum.Enum):

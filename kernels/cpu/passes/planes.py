@@ -14,7 +14,7 @@ from ....scheduler.ir.program import Block, Op, Program, Value, walk
 from ....scheduler.ir.windows import Window, windows_of
 from ....scheduler.passes.flow.prune import remove_dead
 from .loops import cost_of
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
 from .winograd import suits_winograd
 
 FEW_CHANNELS = 4
@@ -132,4 +132,5 @@ def plan_planar(body: Block, op: Op) -> Plan:
     together = floordiv(WORKGROUP_WORK // each, maximum(down.windows * along.windows, 1))
     extents = op.result.shape[0] * groups, down.windows, along.windows, features
     work = dims.product(extents[:3]) * each * -(-features // taken)
+    work += WORK_PER_BYTE * (op.operands[0].tensor.nbytes + op.result.tensor.nbytes)
     return Plan.over(Kind.PLANAR, extents, (together, fitting, widest, taken), work)

@@ -9,7 +9,7 @@ from ....scheduler.ir.indexing import find, stride_of, through_casts
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from .loops import cost_of
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
 from .winograd import suits_winograd, tiles_of
 
 ROW_TILE = 24
@@ -33,8 +33,6 @@ BYTE_ROWS_BYTES = 384 << 10
 MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
-WORK_PER_OPERAND_BYTE = 2
-"""Reading its operands is most of a thin product's time."""
 KEY_BLOCK = 240
 MAX_VALUE_COLUMNS = 256
 ATTENTION_WORK = 1 << 27
@@ -179,7 +177,7 @@ def plan_batched(body: Block, op: Op) -> Plan:
         Kind.BATCHED,
         (dims.product(batch), rows, columns),
         (together, even, panels * panel),
-        _work(body, op, depth) + WORK_PER_OPERAND_BYTE * sum(x.tensor.nbytes for x in op.operands),
+        _work(body, op, depth) + WORK_PER_BYTE * sum(x.tensor.nbytes for x in op.operands),
         panel=panel,
         phases=1 if spare == 0 else 2,
         workspace=spare * op.result.tensor.nbytes,
