@@ -62,6 +62,10 @@ class Encoded(Strip):
     def most_lines(self) -> int:
         return min(WIDENED_BYTES // self.line_bytes, DEPTH_BLOCK)
 
+    @property
+    def goes_in_twos(self) -> bool:
+        return False
+
     def most_rows(self, target: Target) -> int:
         """Of a tile that reads the weight as it is stored."""
         return tile_height(self, target)

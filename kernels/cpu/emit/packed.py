@@ -27,7 +27,7 @@ from ..passes.products import RESIDENT_BYTES, weight_shape
 from .encoded import Blocks, ByteBlocks, Halves
 from .kernel import Kernel, Range, Workgroup
 from .scratch import MAX_RUNS, ROWS, RUN_WORDS, STRIP, SUMS
-from .tiles import Multiply, Strip, strip_for
+from .tiles import THIN_ROWS, Multiply, Strip, strip_for
 
 
 class Rows(NamedTuple):
@@ -158,8 +158,11 @@ class Packed(Kernel):
         """Multiply the listed rows, whose runs have so many `lines` each, by some strips."""
         code, (left, right), size = self.code, columns, self.op.result.dtype.itemsize
         piece = _even(lines, self.strip.most_lines, self.strip.lines_together)
+        width = count.like(self.strip.width)
+        if self.strip.goes_in_twos and self.op.attrs.get("groups", 1) == 1:
+            width = (count <= THIN_ROWS).select(2 * self.strip.width, width)
         with (
-            code.loop(left, right, self.strip.width) as column,
+            code.loop(left, right, width) as column,
             code.loop(0, max(lines, 1), piece) as start,
         ):
             self.multiply(
@@ -170,10 +173,11 @@ class Packed(Kernel):
                     runs=runs.listed,
                     strip=self.strip_at(column, runs.total * lines, start + runs.first * lines),
                     depth=(-start + lines).min(piece),
-                    columns=(right - column).min(self.strip.width),
+                    columns=(right - column).min(width),
                     sums=self.sums_of(0) + (column - left) * size,
                     pitch=self.plan.block[1] * size,
                     resume=start + resume,
+                    apart=self.strip.nbytes(runs.total * lines),
                 )
             )
 

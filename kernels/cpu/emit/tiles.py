@@ -33,6 +33,8 @@ SPARSE = 4
 WEIGHT_BLOCK = 128 << 10
 """The most bytes of a weight in one pass of the tiles. As many again are on their way, and both
 must stay in the second level of the cache."""
+THIN_ROWS = 2
+"""So few rows by a narrow strip have too few sums to hide the latency of adding to them."""
 MAX_LINES = 1024
 """Nor does one pass have more terms than this, which bounds the error of its sums."""
 
@@ -79,6 +81,11 @@ class Strip:
     def lines_together(self) -> int:
         """A call starts at a multiple of this many lines."""
         return 8
+
+    @property
+    def goes_in_twos(self) -> bool:
+        """Whether its `multiply` takes two strips at once, for up to `THIN_ROWS` rows."""
+        return self.dtype.kind == "f" and self.line_bytes <= CACHE_LINE
 
     def nbytes(self, lines: Count) -> Count:
         return lines * self.line_bytes
@@ -157,7 +164,7 @@ class Multiply(NamedTuple):
     depth: Operand
     """The number of elements in each run."""
     columns: Operand
-    """How many columns of the strip are wanted."""
+    """How many columns are wanted. Any beyond the strip's are those of the next strip."""
     sums: Register
     pitch: Operand
     """The bytes from one row of `sums` to the next."""
@@ -173,6 +180,8 @@ class Multiply(NamedTuple):
     """
     spare: Operand = 0
     """Room for a widened copy of the strip, if it is narrow."""
+    apart: Operand = 0
+    """The bytes from a line of the strip to that of the next."""
 
 
 def write_multiply(kind: Strip, target: Target) -> str:
@@ -181,15 +190,24 @@ def write_multiply(kind: Strip, target: Target) -> str:
     shapes = [(rows, vectors, 1) for rows in range(1, height + 1) for vectors in range(1, full + 1)]
     shapes += [(height - 1, full, SPARSE), (height, full, SPARSE)]
     resident = [(rows, full, 0) for rows in (1, 2, height)]
-    for shape in (*shapes, *resident):
-        with code.function("tile{}x{}x{}".format(*shape), 10, inline=False) as parameters:
+    twos = [(rows, 2 * full, 1) for rows in range(1, THIN_ROWS + 1) if kind.goes_in_twos]
+    for shape in (*shapes, *resident, *twos):
+        words = 10 + (shape in twos)
+        with code.function("tile{}x{}x{}".format(*shape), words, inline=False) as parameters:
             _Tile(code, kind, target, *shape).write(*parameters)
     with code.function(kind.symbol, len(Multiply._fields)) as parameters:
         addresses, count, skip, runs, strip, depth, columns, sums, pitch, resume, *cache = (
             parameters
         )
-        stored, span, end, _ = cache
+        stored, span, end, _, apart = cache
         needed = (columns + (kind.vector_width - 1)) // kind.vector_width
+        for rows, vectors, _ in twos:
+            with code.when(count.equals(rows) & (needed > full)):
+                soon = (stored + span.min(STREAM_DISTANCE)).min(end - span - apart)
+                ahead = end.equals(0).select(strip, soon), span.min(CACHE_LINE)
+                operands = addresses, skip, runs, strip, depth, sums
+                code.call(f"tile{rows}x{vectors}x1", "i64", *operands, pitch, resume, *ahead, apart)
+                code.give(0)
         # Whole tiles of a weight that is in cache, such as the one row of a recurrent step.
         for rows, _, _ in resident:
             fits = (count % rows).equals(0) if rows == height else count.equals(rows)
@@ -221,7 +239,7 @@ def write_multiply(kind: Strip, target: Target) -> str:
 
 
 class _Tile:
-    """With a `spacing` of 0 it fetches nothing ahead."""
+    """With a `spacing` of 0 it fetches nothing ahead. One wider than a strip takes the next too."""
 
     def __init__(
         self, code: Code, kind: Strip, target: Target, height: int, width: int, spacing: int
@@ -243,7 +261,7 @@ class _Tile:
             self._together = target.vector_bytes // kind.element.itemsize
 
     def write(self, *parameters: Register) -> None:
-        addresses, skip, runs, strip, depth, sums, pitch, resume, ahead, pace = parameters
+        addresses, skip, runs, strip, depth, sums, pitch, resume, ahead, pace, *apart = parameters
         code, kind, vector_width = self._code, self._kind, self._vector_width
         zero = code.constant(0, kind, vector_width)
         totals = {cell: code.variable(zero) for cell in self._order.cells()}
@@ -251,7 +269,7 @@ class _Tile:
         # Counting costs instructions that a core shared with another thread cannot spare.
         line, step = self._strip.line_bytes, vector_width * self._strip.element.itemsize
         least = 2 if self._strip.is_paired else 1
-        unroll = (8 if self._spacing > 1 else 4) if self._width == self._strip.vectors else least
+        unroll = (8 if self._spacing > 1 else 4) if self._width >= self._strip.vectors else least
         if self._strip.dtype == np.int8 and not self._target.sums_bytes_exactly:
             unroll = 1  # A line is three times as long, and LLVM would spill sums between two.
         fetches = -(-unroll * line // (CACHE_LINE * self._spacing)) if self._spacing else 0
@@ -260,11 +278,13 @@ class _Tile:
         with code.loop(0, runs) as run:
             table = addresses.word(run * RUN_WORDS)
             rows = [(table[row] + skip).pointer() for row in range(self._height)]
-            lines = (strip + run * depth * line).pointer()
+            first = strip + run * depth * line
+            lines = [start.pointer() for start in (first, *(first + each for each in apart))]
             with code.loop(0, whole, unroll) as k:
                 for n in range(0, unroll, together):
                     for _ in range((n + together) * fetches // unroll - n * fetches // unroll):
-                        cursor.get().prefetch()
+                        for address in (cursor.get(), *(cursor.get() + each for each in apart)):
+                            address.prefetch()
                         cursor.set(cursor.get() + pace)
                     self._add(totals, self._operands(rows, lines, k), range(n, n + together))
             if unroll > least:
@@ -286,7 +306,7 @@ class _Tile:
         for cell, total in totals.items():
             total.set(values[cell])
 
-    def _operands(self, rows: list[Register], strip: Register, k: Register) -> Operands:
+    def _operands(self, rows: list[Register], strips: list[Register], k: Register) -> Operands:
         """Their line 0 is line `k`."""
         code, kind, width = self._code, self._kind, self._strip.width
 
@@ -299,7 +319,8 @@ class _Tile:
             return less_bias(loaded) if is_biased(self._strip, self._target) else loaded
 
         def right(line: int, column: int) -> Register:
-            place = element(strip, k * width, line * width + column * self._vector_width)
+            number, column = divmod(column, self._strip.vectors)
+            place = element(strips[number], k * width, line * width + column * self._vector_width)
             return place.load(kind, self._vector_width)
 
         return Operands(left, right)
