@@ -115,7 +115,7 @@ async def corpus(rounds):
     tokenizer, cut = Tokenizer.from_file(vocabulary).compile(), Truncation(256)
     words = [w for w in json.loads(Path(vocabulary).read_text())["model"]["vocab"] if w.isalpha()]
     generator = np.random.default_rng(0)
-    counts = np.clip(generator.lognormal(np.log(20), 0.8, 500), 2, 250).astype(int)
+    counts = np.clip(generator.lognormal(np.log(20), 0.8, 2000), 2, 250).astype(int)
     texts = [" ".join(words[n] for n in generator.integers(1000, len(words), c)) for c in counts]
 
     def tokenize(text):
@@ -151,6 +151,6 @@ async def corpus(rounds):
     for label, model in (("onnxruntime", path), ("onnxruntime (fused offline)", fused(path))):
         contenders[f"{label}, sorted batches of 16"] = theirs(model, 1, 16)
         contenders[f"{label}, sorted batches of 8 a core"] = theirs(model, CORES, 8)
-    result = Result("MiniLM, 500 texts through a pipeline", 1.25, "texts", len(texts), {})
+    result = Result("MiniLM, 2,000 texts through a pipeline", 1.25, "texts", len(texts), {})
     result.operations = sum(operations(length_of(tokenize(text))) for text in texts)
     yield await hold(result, contenders, close_to(1e-4), max(rounds // 2, 3))
