@@ -112,6 +112,8 @@ def _within_one_page(address: Register, enabled: Register, size: int) -> Registe
             (target + bit * size).store((source + bit * size).load(f"i{8 * size}"))
     chosen, copy = code.variable(address), code.words(-(-count * size // 8))
     with code.when((address & (PAGE - 1)) > PAGE - count * size):
-        code.call(name, "i64", copy, address, enabled.bits())
+        for first in range(0, count, 64):
+            part = enabled.shuffle(enabled, range(first, min(first + 64, count)))
+            code.call(name, "i64", copy + first * size, address + first * size, part.bits())
         chosen.set(copy)
     return chosen.get()

@@ -44,6 +44,17 @@ def test_a_long_line(cpu, name):
     assert sum(each.dispatch == ran[-1].dispatch for each in ran) >= 8
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float64"])
+def test_a_row_of_unknown_length_that_is_read_under_a_mask(cpu, dtype):
+    def extremes(x):
+        joined = np.concatenate([x[:, 1:], x[:, ::2]], 1)
+        return joined.max(1), np.pad(x, [(0, 0), (3, 1)]).max(1), (joined > 0).any(1)
+
+    # Each row has one element set, and many of its vectors lie across two pages.
+    calls = [(np.eye(n, dtype=dtype),) for n in (1, 63, 300, 1029)]
+    agree(extremes, [tl.Spec(("m", "n"), dtype)], calls, cpu)
+
+
 def test_a_running_product_that_has_overflowed_stays_so(cpu):
     x = np.ones(200_000, np.float32)
     x[[10, 11]], x[[150_000, 150_001]] = 1e30, 1e-30
