@@ -9,7 +9,7 @@ from support.cpus import near
 from support.oracle import agree, floats
 from timelane.kernels.cpu.executor.spans import SpanLog
 
-ROWS = (0, 1, 5, 8, 13, 49, 150)
+ROWS = (0, 1, 2, 5, 8, 13, 49, 150)
 
 
 def rows_of(depth, dtype="float32"):
