@@ -27,7 +27,7 @@ FORMS = {
         ones_like prod ptp ravel real round size sort squeeze std sum trace transpose tril triu
         unique unstack var zeros_like angle linalg.norm linalg.vector_norm fft.fftshift
         fft.ifftshift""",
-    "(A) * 0": "empty_like",
+    "(A)[..., None][..., :0]": "empty_like",
     "(A).real": " ".join(
         f"fft.{i}{r}fft{n}" for i in ("", "i") for r in ("", "r") for n in ("", "2", "n")
     ),
