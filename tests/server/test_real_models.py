@@ -1,12 +1,13 @@
 """`timelane serve` with three real models, driven by the official clients."""
 
+import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
-import tritonclient.http as triton
+import tritonclient.http.aio as triton
 
 from support.models import tokens
 from support.servers import serve_command
@@ -28,7 +29,7 @@ def test_the_answers_are_those_of_the_models_own_libraries(tmp_path, minilm_path
         check_scores(client)
         with ThreadPoolExecutor() as pool:
             list(pool.map(check_chat, [client] * 3, ANSWERS["chats"]))
-        check_tensors(url, minilm)
+        asyncio.run(check_tensors(url, minilm))
         child.send_signal(signal.SIGTERM)
         assert (child.wait(60), child.stderr.read()) == (0, "")
 
@@ -59,12 +60,13 @@ def check_chat(client, chat):
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == chat["text"]
 
 
-def check_tensors(url, module):
+async def check_tensors(url, module):
+    """The blocking client leaves a thread of gevent's, which can crash free-threaded Python."""
     feed = tokens(2, 9)
     inputs = [
         triton.InferInput(n, x.shape, "INT64").set_data_from_numpy(x) for n, x in feed.items()
     ]
-    with triton.InferenceServerClient(url.removeprefix("http://")) as client:
-        assert client.is_server_live() and client.is_server_ready()
-        result = client.infer(MINILM, inputs, headers={"Authorization": "Bearer secret"})
+    async with triton.InferenceServerClient(url.removeprefix("http://")) as client:
+        assert await client.is_server_live() and await client.is_server_ready()
+        result = await client.infer(MINILM, inputs, headers={"Authorization": "Bearer secret"})
     np.testing.assert_array_equal(result.as_numpy("last_hidden_state"), module(feed))
