@@ -25,7 +25,7 @@ async def burst(module):
     ticker.cancel()
     print(
         f"1,000 calls at once, on {threads} threads: a 1 ms ticker lags "
-        f"{1000 * p99(lags):.1f} ms at p99 (goal: under 10)"
+        f"{1000 * p99(lags):.1f} ms at p99"
     )
 
 
@@ -55,7 +55,7 @@ async def urgent(module):
     print(
         f"An urgent 1x16 call among 8 callers of 32x128: p99 {1000 * p99(busy):.1f} ms, which is "
         f"{p99(busy) / usual:.1f}x its idle median of {1000 * usual:.1f} ms "
-        f"and {p99(busy) / p99(idle):.1f}x its idle p99 (goal: at most 3x)"
+        f"and {p99(busy) / p99(idle):.1f}x its idle p99"
     )
 
 
