@@ -21,11 +21,13 @@ import timelane as tl
 class Usage:
     resident_bytes: int
     python_blocks: int
+    python_containers: int
 
     @staticmethod
     def now() -> "Usage":
         gc.collect()
-        return Usage(psutil.Process().memory_info().rss, sys.getallocatedblocks())
+        resident = psutil.Process().memory_info().rss
+        return Usage(resident, sys.getallocatedblocks(), len(gc.get_objects()))
 
 
 def long_pipeline(count: int, device: tl.Device) -> tuple[Usage, Usage]:

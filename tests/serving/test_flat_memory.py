@@ -7,14 +7,19 @@ from memory import Usage, long_pipeline, many_shapes
 
 import timelane as tl
 
-# Free-threaded Python goes on counting some 10,000 blocks that other threads have freed, so it
-# takes a longer run to show the same growth for an item.
-SCALE = 10 if sysconfig.get_config_var("Py_GIL_DISABLED") else 1
+FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+def growth(early, late):
+    """Free-threaded Python frees an int late if another thread made it, so its count of blocks
+    swings by more than a leak would add. Its count of containers is steady."""
+    if FREE_THREADED:
+        return late.python_containers - early.python_containers
+    return late.python_blocks - early.python_blocks
 
 
 def test_a_pipeline_keeps_nothing_for_an_item(cpu):
-    early, late = long_pipeline(5000 * SCALE, cpu)
-    assert late.python_blocks - early.python_blocks < 2000 * SCALE
+    assert growth(*long_pipeline(5000, cpu)) < 2000
     assert cpu.stats().peak_bytes < 1 << 20
 
 
@@ -23,8 +28,8 @@ def test_an_item_that_expands_without_end_keeps_nothing(tmp_path):
     with tl.pipeline([0, 0], *stages, checkpoint=tmp_path / "job", with_source=True) as results:
         list(itertools.islice(results, 500))
         early = Usage.now()
-        assert next(itertools.islice(results, 4500 * SCALE, None))[1] == 501 + 4500 * SCALE
-        assert Usage.now().python_blocks - early.python_blocks < 2000 * SCALE
+        assert next(itertools.islice(results, 4500, None))[1] == 5001
+        assert growth(early, Usage.now()) < 2000
 
 
 def test_a_module_keeps_nothing_for_a_shape(cpu, monkeypatch):
