@@ -128,7 +128,9 @@ async def holds() -> bool:
         task = loop.create_task(fail())
         task.add_done_callback(lambda _: findings.append(has_unretrieved_error(task)))
         await asyncio.gather(task, return_exceptions=True)
-        findings += [resumed == [task, None, None, main], not has_unretrieved_error(task)]
+        first, *callbacks, last = resumed  # How many callbacks `gather` has varies by release.
+        findings.append((first, set(callbacks), last) == (task, {None}, main))
+        findings.append(not has_unretrieved_error(task))
         loop.set_default_executor(executor)
         findings += [chosen_default_executor(loop) is executor, width_of(executor) == 3]
         route_anyio_threads(undo, run_here)
