@@ -3,10 +3,14 @@
 Each loop or branch is written to a list of its own and spliced in when it closes. So while one is
 open, code can still be added in front of it, which is how kernels hoist what a loop does not
 change. llvmlite's own builder can do neither that nor vector intrinsics.
+
+Arithmetic, branches and loops on integer constants are worked out here. Each line that is written
+costs some 50 microseconds by the time that LLVM has removed it again.
 """
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +21,27 @@ import numpy as np
 Operand: TypeAlias = "Register | int | float"
 
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+_FOLDED: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "icmp eq": operator.eq,
+    "icmp ne": operator.ne,
+    "icmp slt": operator.lt,
+    "icmp sle": operator.le,
+    "icmp sgt": operator.gt,
+    "icmp sge": operator.ge,
+    "smin": min,
+    "smax": max,
+}
+"""On signed integers. A true i1 is -1."""
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "and": -1, "or": 0}
+"""Right operands that change nothing."""
+_COMMUTATIVE = ("add", "mul", "and", "or")
 
 
 def type_text(kind: str, vector_width: int) -> str:
@@ -30,14 +55,15 @@ def bits_of(kind: str) -> int:
 class Register:
     """An LLVM value: a scalar if `vector_width` is 0, else a vector. Operators are signed."""
 
-    __slots__ = ("code", "text", "kind", "vector_width")
+    __slots__ = ("code", "text", "kind", "vector_width", "type", "known")
 
-    def __init__(self, code: Code, text: str, kind: str, vector_width: int = 0) -> None:
+    def __init__(
+        self, code: Code, text: str, kind: str, vector_width: int = 0, known: int | None = None
+    ) -> None:
         self.code, self.text, self.kind, self.vector_width = code, text, kind, vector_width
-
-    @property
-    def type(self) -> str:
-        return type_text(self.kind, self.vector_width)
+        self.type = type_text(kind, vector_width)
+        self.known = known
+        """The value of every element, if this is an integer constant."""
 
     @property
     def is_float(self) -> bool:
@@ -57,6 +83,17 @@ class Register:
     def binary(self, opcode: str, other: Operand) -> Register:
         left, right = self.code.match(self, other)
         kind = "i1" if "cmp" in opcode else left.kind
+        if left.known is not None:
+            if right.known is not None and opcode in _FOLDED:
+                number = _FOLDED[opcode](left.known, right.known)
+                return self.code.constant(number, kind, left.vector_width)
+            if opcode in _COMMUTATIVE:
+                left, right = right, left
+        if right.known is not None:
+            if right.known == _NEUTRAL.get(opcode):
+                return left
+            if right.known == 0 and opcode in ("mul", "and"):
+                return right
         return self.code.emit(kind, left.vector_width, f"{opcode} {left}, {right.text}")
 
     def __add__(self, other: Operand) -> Register:
@@ -138,6 +175,8 @@ class Register:
         if self.vector_width or not vector_width:
             return self
         vector, code = type_text(self.kind, vector_width), self.code
+        if not self.text.startswith("%"):
+            return Register(code, f"splat ({self})", self.kind, vector_width, self.known)
         first = code.emit(self.kind, vector_width, f"insertelement {vector} poison, {self}, i32 0")
         return first.shuffle(first, [0] * vector_width)
 
@@ -157,6 +196,8 @@ class Register:
         code = self.code
         left, right = code.match(yes, no)
         vector_width = self.vector_width or left.vector_width
+        if self.known is not None:
+            return (left if self.known else right).widen(vector_width)
         return code.emit(
             left.kind,
             vector_width,
@@ -166,7 +207,9 @@ class Register:
     def intrinsic(self, name: str, *others: Operand) -> Register:
         """Call an LLVM intrinsic whose operands and result all have one type."""
         operands = self.code.match(self, *others)
-        first = operands[0]
+        first, last = operands[0], operands[-1]
+        if first.known is not None and last.known is not None and name in _FOLDED:
+            return first.like(_FOLDED[name](first.known, last.known))
         return self.code.call(
             f"llvm.{name}.{first.suffix}", first.kind, *operands, vector_width=first.vector_width
         )
@@ -264,22 +307,22 @@ class Code:
         self.lines.append(line)
 
     def emit(self, kind: str, vector_width: int, instruction: str) -> Register:
-        result = Register(self, self._fresh("%v"), kind, vector_width)
-        self.add(f"{result.text} = {instruction}")
-        return result
+        name = self._fresh("%v")
+        self.lines.append(f"{name} = {instruction}")
+        return Register(self, name, kind, vector_width)
 
     def constant(self, number: int | float, kind: str = "i64", vector_width: int = 0) -> Register:
+        known = None
         if kind in FLOAT_BITS:
             exact = float(np.dtype(f"f{FLOAT_BITS[kind] // 8}").type(number))
             text = "0x" + struct.pack(">d", exact).hex()
         elif kind == "i1":
-            text = "true" if number else "false"
+            text, known = ("true", -1) if number else ("false", 0)
         else:
             half = 1 << (bits_of(kind) - 1)
-            text = str((int(number) + half) % (2 * half) - half)
-        return Register(
-            self, f"splat ({kind} {text})" if vector_width else text, kind, vector_width
-        )
+            text = str(known := (int(number) + half) % (2 * half) - half)
+        text = f"splat ({kind} {text})" if vector_width else text
+        return Register(self, text, kind, vector_width, known)
 
     def iota(self, vector_width: int, kind: str = "i64") -> Register:
         return Register(
@@ -290,9 +333,10 @@ class Code:
         """`operands` as registers of one type: numbers become constants, and scalars
         are widened.
         """
-        registers = [operand for operand in operands if isinstance(operand, Register)]
-        kind = registers[0].kind if registers else "i64"
-        vector_width = max((register.vector_width for register in registers), default=0)
+        kind, vector_width = "i64", 0
+        for each in reversed(operands):
+            if isinstance(each, Register):
+                kind, vector_width = each.kind, each.vector_width or vector_width
         return [
             each.widen(vector_width)
             if isinstance(each, Register)
@@ -362,6 +406,9 @@ class Code:
     def when(self, condition: Register) -> Iterator[None]:
         with self.into([]) as body:
             yield
+        if condition.known is not None:
+            self.lines += body if condition.known else ()
+            return
         then, end = self._fresh("then"), self._fresh("end")
         self.lines += [f"br {condition}, label %{then}, label %{end}", f"{then}:", *body]
         self.lines += [f"br label %{end}", f"{end}:"]
@@ -381,6 +428,11 @@ class Code:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Register]:
+        first, end, stride = (each.known for each in self.match(start, stop, step))
+        if first is not None and end is not None and stride is not None and first + stride >= end:
+            with self.when(self.constant(first < end, "i1")):
+                yield self.match(start)[0]
+            return
         counter = self.variable(start)
         with self.repeat() as leave_if:
             position = counter.get()

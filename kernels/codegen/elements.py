@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,12 +44,31 @@ class Context(NamedTuple):
     arguments: Register
     scratch: Register
 
-    def read(self, executable: Function) -> tuple[list[Register], list[Register]]:
-        """The address of each binding, and the value of each size."""
-        launch, words = self.launch, self.arguments.word(Argument.BINDINGS)
-        end = 3 * len(executable.body.arguments)
-        bases = [launch[words[n]] + launch[words[n + 1]] + words[n + 2] for n in range(0, end, 3)]
-        return bases, [launch[words[end + n]] for n in range(len(executable.attrs["sizes"]))]
+
+class Bindings(dict[Value, Register]):
+    """The address of each binding. It is read when first needed, at the place where this is made."""
+
+    def __init__(self, executable: Function, context: Context) -> None:
+        self._code = code = context.launch.code
+        self._lines, self._bindings = code.lines, executable.body.arguments
+        self._launch, self._arguments = context.launch.pointer(), context.arguments.pointer()
+        first = 3 * len(self._bindings)
+        self.sizes = [self._slot(first + n) for n in range(len(executable.attrs["sizes"]))]
+
+    def _word(self, table: Register, number: Register) -> Register:
+        return self._code.emit("ptr", 0, f"getelementptr i64, {table}, {number}").load()
+
+    def _argument(self, number: int) -> Register:
+        return self._word(self._arguments, self._code.constant(Argument.BINDINGS + number))
+
+    def _slot(self, number: int) -> Register:
+        return self._word(self._launch, self._argument(number))
+
+    def __missing__(self, binding: Value) -> Register:
+        first = 3 * self._bindings.index(binding)
+        with self._code.into(self._lines):
+            self[binding] = self._slot(first) + self._slot(first + 1) + self._argument(first + 2)
+        return self[binding]
 
 
 class Elements(Scopes):
@@ -61,7 +80,7 @@ class Elements(Scopes):
         executable: Function,
         vector_width: int,
         context: Context,
-        bases: Sequence[Register],
+        bases: Mapping[Value, Register],
         sizes: Sequence[Register],
     ) -> None:
         super().__init__(code, context.scratch, vector_width)
@@ -77,7 +96,7 @@ class Elements(Scopes):
         body = executable.body
         checks = ((op, n) for op in body.ops for n in range(len(checked_indices(op))))
         self._checks = {check: number for number, check in enumerate(checks)}
-        self.bases = dict(zip(body.arguments, bases, strict=True))
+        self.bases = bases
         for size, value in zip(executable.attrs["sizes"], sizes, strict=True):
             self.bind(value, name=dims.as_symbol(size))
 

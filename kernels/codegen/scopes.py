@@ -168,8 +168,8 @@ class Scopes:
             with self.loop(start, stop, limit) as position:
                 yield position
             return
-        left = (stop - start).max(0) % vector_width
-        rest = stop if whole else stop - left
+        left = stop.like(0) if whole else (stop - start).max(0) % vector_width
+        rest = stop - left
         if not (isinstance(limit, int) and limit < vector_width):
             with code.loop(start, rest, vector_width) as first, self.nested():
                 yield self.bind(first, limit, Vector(vector_width, None))
@@ -366,20 +366,23 @@ class Scopes:
             value = address.load(kind)
         else:
             width = vector.vector_width
-            result = code.variable(nothing := code.constant(0, kind, width))
+            nothing = code.constant(0, kind, width)
             mask = None if mask is None else mask.widen(width)
+            merged = code.variable(nothing) if isinstance(self._stride(offset), Expr) else None
             for stride in self._by_stride(offset):
                 if stride is not None:
                     first = base + self.number(offset, first_only=True) * size
                 if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
                     if streamed != 0 and stride > 0:
                         self._fetch_ahead(base, offset, size, width * stride, streamed)
-                    result.set(load_strided(first, stride, nothing, mask))
+                    value = load_strided(first, stride, nothing, mask)
                 elif stride is not None and mask is None and size < 4:
-                    result.set(load_one_by_one(first, self.number(stride * size), nothing))
+                    value = load_one_by_one(first, self.number(stride * size), nothing)
                 else:
-                    result.set(gather(self._addresses(base, offset, size, width), nothing, mask))
-            value = result.get()
+                    value = gather(self._addresses(base, offset, size, width), nothing, mask)
+                if merged is not None:
+                    merged.set(value)
+            value = value if merged is None else merged.get()
         return value.differs(0) if dtype.kind == "b" else value
 
     def store(

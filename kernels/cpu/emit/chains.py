@@ -31,7 +31,7 @@ class _Staged(Kernel):
         self, outer: Elements, rows: list[Range], rank: int
     ) -> dict[Value, Register]:
         """The address of each binding, given which `rows` of `rank` axes each stage makes."""
-        bases = dict(outer.bases)
+        bases = {binding: outer.bases[binding] for binding in self.body.arguments}
         for number, (stage, (top, bottom)) in enumerate(
             zip(self.body.ops[:-1], rows, strict=False)
         ):
@@ -47,7 +47,8 @@ class _Staged(Kernel):
         self, outer: Elements, stage: Op, bases: Mapping[Value, Register]
     ) -> Elements:
         executable = self.functions[stage.attrs["entry"]]
-        addresses = [bases[operand] for operand in stage.operands]
+        pairs = zip(executable.body.arguments, stage.operands, strict=True)
+        addresses = {binding: bases[operand] for binding, operand in pairs}
         sizes = [outer.number(size) for size in stage.attrs["sizes"]]
         return Elements(self.code, executable, outer.vector_width, outer.context, addresses, sizes)
 

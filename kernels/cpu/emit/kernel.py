@@ -8,7 +8,7 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, iteration_space, long_axes
 from ....scheduler.ir.program import Function, Value
 from ...codegen.assembly import Code, Register
-from ...codegen.elements import Context, Elements
+from ...codegen.elements import Bindings, Context, Elements
 from ...codegen.launch_args import Argument, LaunchArgs
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
@@ -54,8 +54,8 @@ class Kernel:
 
     def elements(self, launch: Register) -> Elements:
         context = Context(launch, self.arguments, self.scratch)
-        bound = context.read(self.executable)
-        return Elements(self.code, self.executable, self.target.vector_width, context, *bound)
+        bases, width = Bindings(self.executable, context), self.target.vector_width
+        return Elements(self.code, self.executable, width, context, bases, bases.sizes)
 
     def units(self, elements: Elements) -> Register:
         # A grid with no rounds is still sent through one.
