@@ -6,7 +6,6 @@ from typing import Literal
 
 from ..errors import InputError
 from ..scheduler.ir.carry import Pairs, is_flag, named_inputs, named_outputs, pairs_of, refusal
-from ..scheduler.ir.indexing import under_casts
 from ..scheduler.ir.program import Function, Program, Value
 
 Carry = Mapping[str, str] | Literal["auto"] | None
@@ -71,5 +70,7 @@ def _words(pattern: re.Pattern[str], name: str) -> tuple[str, ...] | None:
 
 
 def _extended(value: Value) -> Value | None:
+    from ..scheduler.ir.indexing import under_casts
+
     concat = under_casts(value).made_by("concat")
     return None if concat is None else under_casts(concat.operands[0])

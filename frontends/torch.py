@@ -17,7 +17,6 @@ import numpy as np
 from ..errors import CompileError, InputError
 from ..progress import report
 from ..scheduler.ir.program import Op, Program
-from .capture.functions import parameter_names
 from .capture.spec import Spec
 
 TRIAL_SIZES = ((64, 32), (7, 2), (224, 32))
@@ -38,6 +37,8 @@ def is_exported(source: object) -> bool:
 
 def import_module(module: Any, examples: Sequence[Any]) -> Program:
     """`examples` has a `Spec`, a tensor or an array for each argument of `module.forward`."""
+    from .capture.functions import parameter_names
+
     torch = _torch()
     names = parameter_names(module.forward, len(examples))
     labels = [_labels(name, example) for name, example in zip(names, examples, strict=True)]

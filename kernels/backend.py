@@ -7,8 +7,8 @@ from ..queues.loops.lanes import Threads
 from ..queues.memory.allocator import Allocator, Memory
 from ..queues.memory.storage import Storage
 from ..queues.ops.execution import Executor, InlineExecutor
-from ..scheduler.compile import Lowering
 from ..scheduler.ir.program import DType, Program
+from ..scheduler.options import Lowering
 
 SMALL_BYTES = 256 << 10
 
@@ -55,6 +55,14 @@ class Overwrite(NamedTuple):
     """The attributes of the write: its window, or the axes of its indices."""
 
 
+class Builder(NamedTuple):
+    """Compiles the command buffers of a scheduled program, to something that can be pickled."""
+
+    build: Callable[[Program], Any]
+    key: str | None = None
+    """Names all but the program that decides the result, if that is worth caching."""
+
+
 class Backend:
     """Memory, passes, a recorder and a submitter. Each device has one of its own."""
 
@@ -76,8 +84,12 @@ class Backend:
     def warm_up(self, is_wanted: Callable[[], bool]) -> None:
         """Do what most programs need, on a spare thread, for as long as that `is_wanted`."""
 
-    def record(self, program: Program) -> dict[str, Recording]:
-        """Compile the command buffers of a scheduled program."""
+    def builder(self) -> Builder:
+        """Unless a backend says otherwise, it records straight from the program."""
+        return Builder(lambda program: None)
+
+    def record(self, built: Any, program: Callable[[], Program]) -> dict[str, Recording]:
+        """Make what its builder gave ready to run. Getting the scheduled `program` may be slow."""
         raise NotImplementedError
 
     def undo(self, write: Overwrite, target: Memory, saved: Memory, *indices: Memory) -> None:

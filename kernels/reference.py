@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -41,8 +41,8 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     lowering = CPU_LOWERING
 
-    def record(self, program: Program) -> dict[str, Recording]:
-        return {each.name: _Recording(each, program) for each in program.of_kind("commands")}
+    def record(self, built: None, program: Callable[[], Program]) -> dict[str, Recording]:
+        return {each.name: _Recording(each, program()) for each in program().of_kind("commands")}
 
 
 class _Recording:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
@@ -9,22 +10,20 @@ from typing import Literal
 
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
 from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
-from ..frontends.onnx_import.fallback import warn_of_fallbacks
 from ..kernels.backend import Backend
 from ..progress import watcher
 from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
-from ..scheduler.compile import Options
 from ..scheduler.ir.program import Program
-from ..scheduler.passes.stream.waves import FAVOURS
+from ..scheduler.options import FAVOURS, Options
 from .calls.compiled import Compiled, options_for
+from .calls.forms import Forms
 from .devices import Device, default_device
 from .module import Module
 from .saving.onnx_cache import on_import
-from .saving.schedules import read_and_schedule
+from .saving.schedules import Stored, StoredForms
 from .sources import Example, Source, read_carrying, read_source, with_seed
 from .terminal import showing
-from .tlm.container import Contents
 
 Favour = Literal["concurrency", "memory"]
 
@@ -56,7 +55,7 @@ def compile(
     `favour` is "concurrency" or "memory": which to prefer when ordering independent kernels.
     """
     compiled = _prepare(source, specs, device, favour, outputs, seed, carry)
-    warn_of_fallbacks(compiled.source)
+    _warn_of_fallbacks(compiled)
     return Module(compiled)
 
 
@@ -95,8 +94,18 @@ async def load(
         abandoned.set()
     if isinstance(outcome[0], BaseException):
         raise outcome.pop()  # type: ignore[misc]
-    warn_of_fallbacks(outcome[0].source)
+    _warn_of_fallbacks(outcome[0])
     return Module(outcome[0])
+
+
+def _warn_of_fallbacks(compiled: Compiled) -> None:
+    if compiled.fallbacks:
+        warnings.warn(
+            f"no native kernels for {', '.join(compiled.fallbacks)}: the onnx package's reference "
+            "evaluator runs these nodes in Python, which is slow",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _prepare(
@@ -120,19 +129,21 @@ def _prepare(
 
 
 @contextlib.contextmanager
-def _warming_up(backend: Backend) -> Iterator[None]:
-    """If a model has to be imported in this block, another thread gets the backend ready."""
-
-    is_over = threading.Event()
+def _warming_up(backend: Backend) -> Iterator[threading.Event]:
+    """If a model has to be imported in this block, another thread gets the backend ready, and the
+    event is set.
+    """
+    is_cold, is_over = threading.Event(), threading.Event()
 
     def start() -> None:
+        is_cold.set()
         with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
             helper.submit(backend.warm_up, lambda: not is_over.is_set())
 
     with ThreadPoolExecutor(1, "timelane-warm-up") as helper:
         token = on_import.set(start)
         try:
-            yield
+            yield is_cold
         finally:
             is_over.set()
             on_import.reset(token)
@@ -149,7 +160,7 @@ def _compiled(
 ) -> Compiled:
     read = None
     try:
-        with _warming_up(device.backend):
+        with _warming_up(device.backend) as is_cold:
             if wanted and outputs is not None:
                 read, wanted = read_carrying(source, specs, outputs, wanted)
             else:
@@ -157,16 +168,18 @@ def _compiled(
             read = read if seed is None else with_seed(read, int(seed))
             options, lowering = options_for(device, Options(favour)), device.backend.lowering
             if isinstance(read, Program):
-                program, scheduled = with_carry(read, wanted), None
+                forms = Forms(with_carry(read, wanted), options, lowering)
             else:
-                program, scheduled = read_and_schedule(read, options, lowering, wanted)
-        return Compiled(program, device, options, scheduled)
+                forms = StoredForms(read, options, lowering, wanted)
+            if is_cold.is_set():
+                _ = forms.scheduled  # That too leaves a core free.
+        return Compiled(forms, device)
     except Error:
         raise
     except MemoryError as error:
         raise OutOfMemory("there is not enough memory to compile the module") from error
     except Exception as error:
         # A file can hold a valid program that is unlike any that tracing makes.
-        if isinstance(read, Contents):
-            raise CompileError(f"cannot compile {read.name}: {error!r}") from error
+        if isinstance(read, Stored):
+            raise CompileError(f"cannot compile {read.contents.name}: {error!r}") from error
         raise

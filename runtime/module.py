@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Cancelled
-from ..frontends.capture.builder import active_capture, refuse
+from ..frontends.capture.active import is_capturing
 from ..frontends.capture.spec import Spec
-from ..frontends.numpy_api.inlining import call_program
-from ..frontends.numpy_api.state import State
 from ..queues.loops.current import awaiting_site, no_loop, running_waker
 from ..queues.loops.fence import Fence, Waitable, fence_of
 from ..queues.pending import Pending
 from ..queues.timeline.sites import caller_site
 from ..queues.timeline.steps import step
-from ..scheduler.compile import Options
 from ..scheduler.ir.program import Array, Program
+from ..scheduler.options import Options
 from .calls.awaiting import block_to_end, must_return, run_to_end
 from .calls.beginning import begin
 from .calls.call import Call
@@ -25,8 +23,9 @@ from .calls.compiled import Compiled
 from .calls.entry import Entry
 from .calls.loaded import Loaded, stand_ins
 from .devices import default_device
-from .tlm.contents import save as save_program
-from .tlm.pickles import from_pickle, to_pickle
+
+if TYPE_CHECKING:
+    from ..frontends.numpy_api.state import State
 
 
 class Module:
@@ -40,8 +39,7 @@ class Module:
         self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
         names = list(self._signatures)
         self._described = self._signatures["main" if "main" in names else names[0]]
-        first = compiled.source.functions[names[0]]
-        self._metadata = dict(first.attrs.get("metadata", ()))
+        self._metadata = compiled.metadata
         self._states: dict[str, State] = {}
 
     @property
@@ -134,7 +132,7 @@ class Module:
     ) -> Any:
         """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
         entry = self.loaded.entry(function)
-        if active_capture() is not None:
+        if is_capturing():
             return entry.signature.pack(self._inline(entry, inputs), named)
         call = begin(self.loaded.instance, entry, inputs, None, wait, signal, priority, timeout)
         if not isinstance(call, Call):
@@ -151,7 +149,9 @@ class Module:
 
         With `state`, the state that the calls so far leave takes the place of the initial one.
         """
-        source = self.loaded.compiled.source
+        from .tlm.contents import save as save_program
+
+        source = self.loaded.compiled.forms.source
         if state:
             source = source.copy()
             source.globals.update(self.loaded.read_state())
@@ -174,15 +174,17 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the state that the calls so far leave, and runs on the default device."""
-        compiled = self.loaded.compiled
-        return _unpickle, (
-            to_pickle(compiled.source),
-            compiled.options.favour,
-            self.loaded.read_state(),
-        )
+        from .tlm.pickles import to_pickle
+
+        forms = self.loaded.compiled.forms
+        return _unpickle, (to_pickle(forms.source), forms.options.favour, self.loaded.read_state())
 
     def _inline(self, entry: Entry, inputs: Sequence[Any]) -> Sequence[Any]:
-        source = self.loaded.compiled.source
+        from ..frontends.capture.builder import refuse
+        from ..frontends.numpy_api.inlining import call_program
+        from ..frontends.numpy_api.state import State
+
+        source = self.loaded.compiled.forms.source
         if entry.carrier is not None:
             raise refuse(
                 "a module with `carry=` cannot be part of a traced function: load it without, "
@@ -198,9 +200,11 @@ class Module:
 
 
 def _unpickle(saved: Any, favour: str, state: Mapping[str, Array]) -> Module:
+    from .tlm.pickles import from_pickle
+
     return _restore(from_pickle(saved), Options(favour), state)
 
 
 def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:
     """Release 0.1 pickled these arguments as they are."""
-    return Module(Compiled(source, default_device(), Options(options.favour)), state)
+    return Module(Compiled.of(source, default_device(), Options(options.favour)), state)

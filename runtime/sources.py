@@ -1,10 +1,14 @@
-"""Reads each kind of thing that can be compiled, as a program or as a saved one."""
+"""Reads each kind of thing that can be compiled, as a program or as a stored one.
+
+A frontend is imported only when a source needs it, as a warm load needs none.
+"""
 
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,15 +17,14 @@ from ..errors import CompileError, InputError
 from ..frontends import torch
 from ..frontends.capture.spec import Spec
 from ..frontends.carry import Wanted, with_carry
-from ..frontends.numpy_api.stand_ins import capture_numpy
 from ..platform.files import open_regular
 from ..scheduler.ir.carry import Pairs
 from ..scheduler.ir.program import Program
-from ..scheduler.passes.flow.prune import remove_dead
 from . import hub
+from .saving import pickling
 from .saving.onnx_cache import Names, import_file
+from .saving.schedules import Stored
 from .tlm.container import Container, Contents, is_container
-from .tlm.contents import read_program
 
 
 class ModelProto(Protocol):
@@ -40,12 +43,12 @@ Source = str | os.PathLike[str] | bytes | bytearray | ModelProto | Callable[...,
 
 def read_source(
     source: object, specs: Sequence[Any], outputs: Sequence[str] | None = None
-) -> Program | Contents:
+) -> Program | Stored:
     wanted = _checked_names(outputs)
     if torch.is_module(source):
         return _keep(torch.import_module(source, specs), wanted)
     if callable(source) and not torch.is_exported(source):
-        return _keep(capture_numpy({"main": (source, specs)}), wanted)
+        return _keep(_capture({"main": (source, specs)}), wanted)
     if specs:
         raise InputError("only a function or a torch.nn.Module takes specs: a model has its own")
     if torch.is_exported(source):
@@ -53,7 +56,7 @@ def read_source(
     if isinstance(source, Mapping):
         if not source:
             raise InputError("a module needs at least one function")
-        return _keep(capture_numpy({n: _function(n, item) for n, item in source.items()}), wanted)
+        return _keep(_capture({n: _function(n, item) for n, item in source.items()}), wanted)
     if isinstance(source, str) and source.startswith(hub.PREFIX):
         return _read_from_hub(source, wanted)
     if isinstance(source, str | os.PathLike):
@@ -72,7 +75,7 @@ def read_source(
 
 def read_carrying(
     source: object, specs: Sequence[Any], outputs: Sequence[str], carry: Wanted
-) -> tuple[Program | Contents, Pairs]:
+) -> tuple[Program | Stored, Pairs]:
     """With those `outputs`, and the ones that are carried. Gives what `carry` comes to as well."""
     whole = with_carry(_as_program(read_source(source, specs)), carry)
     attrs = whole.default_function.attrs
@@ -83,7 +86,7 @@ def read_carrying(
     return read_source(source, specs, names), attrs["carry"]
 
 
-def with_seed(read: Program | Contents, seed: int) -> Program:
+def with_seed(read: Program | Stored, seed: int) -> Program:
     """Each function gets a seed of its own, or they would all draw the same numbers."""
     program = _as_program(read)
     for number, function in enumerate(program.of_kind("public")):
@@ -92,8 +95,8 @@ def with_seed(read: Program | Contents, seed: int) -> Program:
     return program
 
 
-def _as_program(read: Program | Contents) -> Program:
-    return read_program(read) if isinstance(read, Contents) else read
+def _as_program(read: Program | Stored) -> Program:
+    return read.read() if isinstance(read, Stored) else read
 
 
 def _checked_names(outputs: object) -> Names:
@@ -112,37 +115,57 @@ def _function(name: object, item: Any) -> tuple[Callable[..., Any], Sequence[Any
     return function, [specs] if isinstance(specs, Spec | np.ndarray | np.generic) else list(specs)
 
 
+def _capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> Program:
+    from ..frontends.numpy_api.stand_ins import capture_numpy
+
+    return capture_numpy(functions)
+
+
+def _saved(file: BinaryIO, name: str) -> Stored:
+    def read() -> Program:
+        from .tlm.contents import read_program
+
+        return read_program(contents)
+
+    contents = Container(file, name).read()
+    return Stored(contents, read)
+
+
 def _import(model: Any, outputs: Names) -> Program:
     from ..frontends.onnx_import.importer import import_model
 
     return import_model(model, outputs)
 
 
-def _read_bytes(data: bytes, outputs: Names) -> Program | Contents:
+def _imported(contents: Contents) -> Stored:
+    return Stored(contents, partial(pickling.load, [contents.arrays]))
+
+
+def _read_bytes(data: bytes, outputs: Names) -> Program | Stored:
     name = "the model in bytes"
     if is_container(data[:16]):
         with tempfile.TemporaryFile() as file:
             file.write(data)
             file.flush()
-            return _keep(Container(file, name).read(), outputs)
+            return _keep(_saved(file, name), outputs)
     from ..frontends.onnx_import.reading import parse_model
 
     return _import(parse_model(data, name), outputs)
 
 
-def _read_file(path: Path, outputs: Names) -> Program | Contents:
+def _read_file(path: Path, outputs: Names) -> Program | Stored:
     try:
         with open_regular(path) as file:
             if path.suffix == ".pt2":
                 return _keep(torch.import_file(file, str(path)), outputs)
             if path.suffix == ".tlm" or is_container(file.read(16)):
-                return _keep(Container(file, str(path)).read(), outputs)
-        return import_file(path, outputs)
+                return _keep(_saved(file, str(path)), outputs)
+        return _imported(import_file(path, outputs))
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def _read_from_hub(name: str, outputs: Names) -> Program | Contents:
+def _read_from_hub(name: str, outputs: Names) -> Program | Stored:
     path = hub.download(name)
     if path.suffix == ".pt2":
         raise InputError(f"loading {name} can run its author's code; if you trust it, pass {path}")
@@ -155,10 +178,12 @@ def _read_from_hub(name: str, outputs: Names) -> Program | Contents:
     return _read_file(path, outputs)
 
 
-def _keep(read: Program | Contents, outputs: Names) -> Program | Contents:
+def _keep(read: Program | Stored, outputs: Names) -> Program | Stored:
     """`read`, with only these outputs of the function that `module.outputs` describes."""
     if outputs is None:
         return read
+    from ..scheduler.passes.flow.prune import remove_dead
+
     program = _as_program(read)
     function = program.default_function
     ending = function.body.ops[-1]

@@ -1,11 +1,10 @@
 """The passes that `compile` runs, in order."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from .ir.program import LEVEL_ORDER, Program
 from .ir.verifier import verify
+from .options import Lowering, Options, Pass
 from .passes.flow.caches import expand_cache_writes
 from .passes.flow.carry import carry_state
 from .passes.flow.closures import simplify_closures
@@ -33,52 +32,16 @@ from .passes.stream.timepoints import place_timepoints
 from .passes.stream.transfers import pipeline_transfers
 from .passes.stream.waves import form_waves
 
-LEVELS = LEVEL_ORDER[1:]
-"""The levels that passes lead to."""
-
-
-@dataclass(frozen=True)
-class Options:
-    favour: str = "concurrency"
-    blocking: bool = False
-    """Whether the device's queue can only block."""
-    disabled: frozenset[str] = frozenset()
-    """Optimising passes to leave out, which must not change any result."""
-    verify_each: bool = False
-
-
-@dataclass(frozen=True)
-class Pass:
-    name: str
-    level: str
-    run: Callable[[Program], None]
-    optimises: bool = False
-    plain: Callable[[Program], None] | None = None
-    """What must still be done when an optimising pass is left out."""
-
-
-@dataclass(frozen=True)
-class Lowering:
-    """A backend's own passes, by their place among the others."""
-
-    name: str
-    """Tells one backend's scheduled programs from another's in a cache."""
-    rewrite: tuple[Pass, ...]
-    """Replace tensor operations by others. Constants are folded, and sizes not yet guarded."""
-    prepare: tuple[Pass, ...]
-    """Put operations into the forms that the backend's kernels take, just before fusion."""
-    tile: tuple[Pass, ...]
-    """Cut executables into workgroups. The first gives each its `workgroups` and its `work`."""
-
 
 def passes(options: Options, lowering: Lowering) -> list[Pass]:
+    own = lowering.passes()
     listed = [
         # Make the program small and plain, so that fusion sees as much as it can.
         Pass("inline", "flow", inline_calls, optimises=True),
         Pass("carry", "flow", carry_state),
         Pass("caches", "flow", expand_cache_writes),
         Pass("fold", "flow", fold, optimises=True),
-        *lowering.rewrite,
+        *own.rewrite,
         Pass("prune", "flow", prune, optimises=True),
         Pass("presize", "flow", presize, optimises=True),
         # From here on, passes and kernels take it that every operation's sizes fit.
@@ -88,7 +51,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("offload", "flow", offload, optimises=True),
         Pass("journal", "flow", save_overwritten),
         Pass("legalize", "flow", legalize),
-        *lowering.prepare,
+        *own.prepare,
         # Fusion moves reads, so only after it is it known which writes can be in place.
         Pass("fuse", "flow", fuse, optimises=True, plain=partial(fuse, enabled=False)),
         Pass("fold-slices", "flow", fold_slices, optimises=True),
@@ -97,7 +60,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("preplan", "flow", preplan),
         # Outlining merges identical kernels, so that each is cut into workgroups once.
         Pass("outline", "flow", outline),
-        *lowering.tile,
+        *own.tile,
         # Order the work safely first, then relax that order.
         Pass("regions", "stream", form_regions),
         Pass("waves", "stream", partial(form_waves, favour=options.favour), optimises=True),

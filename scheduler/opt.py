@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from ..errors import CompileError, InputError
-from .compile import Lowering, Options, passes
+from .compile import passes
 from .ir.op_rules import is_time
 from .ir.ops import TENSOR_OPS
 from .ir.parser import Parser
 from .ir.printer import to_text
 from .ir.program import LEVEL_ORDER, Function, Op, Program, all_host_blocks
 from .ir.verifier import verify
-from .passes.stream.waves import FAVOURS
+from .options import FAVOURS, Lowering, Options
 
 
 def pass_names(lowering: Lowering) -> tuple[str, ...]:
@@ -81,4 +81,4 @@ def _marks_of_progress(
             yield op, None, "fuse"
     for executable in program.of_kind("executable"):
         if "workgroups" not in executable.attrs:
-            yield executable, "outline", lowering.tile[0].name
+            yield executable, "outline", lowering.passes().tile[0].name

@@ -20,7 +20,7 @@ from .ir.program import (
     TensorType,
     Value,
     bind_shapes,
-    inputs_of,
+    last_uses,
     map_attrs,
     signature_symbols,
     types_of,
@@ -67,15 +67,6 @@ def disassemble(routines: Iterable[Routine]) -> str:
                 lines.append(text + printer.attrs(each.attrs))
         lines.append("")
     return "\n".join(lines)
-
-
-def last_uses(block: Block) -> dict[Op, list[Value]]:
-    """For each operation, the block's own values that nothing after it uses."""
-    last_use = {value: op for op in block.ops for value in (*op.results, *inputs_of(op))}
-    dying: dict[Op, list[Value]] = {}
-    for value in (*block.arguments, *(result for op in block.ops for result in op.results)):
-        dying.setdefault(last_use.get(value, block.ops[-1]), []).append(value)
-    return dying
 
 
 class _Lowering:

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from support.models import tokens
-from timelane.kernels.codegen import libraries
+from timelane.kernels.codegen import linking
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def peer(minilm_path):
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_one_compile_matches_at_every_shape(minilm, peer, monkeypatch, batch, length, padded):
-    monkeypatch.delattr(libraries, "Library")  # Loading any more code would now fail.
+    monkeypatch.delattr(linking, "Library")  # Loading any more code would now fail.
     inputs = tokens(batch, length, padded=padded)
     np.testing.assert_allclose(minilm(inputs), peer.run(None, inputs)[0], rtol=0, atol=1e-4)
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from timelane.kernels.codegen.assembly import Code
-from timelane.kernels.codegen.compiler import Library, machine_code
+from timelane.kernels.codegen.compiler import machine_code
 from timelane.kernels.codegen.levels import host
+from timelane.kernels.codegen.linking import Library
 from timelane.queues.memory.blocks import Block
 
 CORES = len(os.sched_getaffinity(0))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +27,7 @@ from ...scheduler.ir.program import (
     Type,
     Value,
 )
+from .active import is_capturing, latest_capture
 
 MAX_NESTING = 32
 KEY = "#key"
@@ -74,11 +74,11 @@ class Capture:
 
     @contextmanager
     def active(self) -> Iterator[Capture]:
-        token = _active.set(self)
+        token = latest_capture.set(self)
         try:
             yield self
         finally:
-            _active.reset(token)
+            latest_capture.reset(token)
 
     @contextmanager
     def nested(self, loops: bool = False) -> Iterator[Scope]:
@@ -104,12 +104,8 @@ class Capture:
         return known
 
 
-_active: ContextVar[Capture | None] = ContextVar("timelane_capture", default=None)
-
-
 def active_capture() -> Capture | None:
-    capture = _active.get()
-    return capture if capture is not None and capture.scopes else None
+    return latest_capture.get() if is_capturing() else None
 
 
 def current() -> Capture:
@@ -120,7 +116,7 @@ def current() -> Capture:
 
 
 def location() -> str:
-    capture = _active.get()
+    capture: Capture | None = latest_capture.get()
     if capture is not None and capture.location is not None:
         return capture.location
     frame: Any = inspect.currentframe()

@@ -10,7 +10,12 @@ from numpy.typing import DTypeLike
 from ...errors import InputError
 from ...scheduler.ir import dims
 from ...scheduler.ir.program import DTYPE_NAMES, MAX_RANK, DType, TensorType
-from .tracer import Size
+
+
+class Symbolic:
+    """The base of the sizes that a traced function sees."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, init=False)
@@ -27,13 +32,13 @@ class Spec:
         self, shape: Sequence[int | str | None] | int | str, dtype: DTypeLike = "float32"
     ) -> None:
         try:
-            sizes = (shape,) if isinstance(shape, int | str | Size) else tuple(shape)
+            sizes = (shape,) if isinstance(shape, int | str | Symbolic) else tuple(shape)
             kind = np.dtype(np.dtype(dtype).newbyteorder("=").str)
         except TypeError as error:
             raise InputError(f"a Spec takes a shape and a dtype: {error}") from None
         for size in sizes:
             number = isinstance(size, int | np.integer) and not isinstance(size, bool) and size >= 0
-            if not (number or size is None or isinstance(size, str | Size)):
+            if not (number or size is None or isinstance(size, str | Symbolic)):
                 raise InputError(f"a size is a number from 0 up, a name or None, but got {size!r}")
         if kind not in DTYPE_NAMES or len(sizes) > MAX_RANK:
             raise InputError(

@@ -15,6 +15,7 @@ from ...scheduler.ir.program import DType, Value
 from .builder import Scope, current, emit, location, no_contents, refuse
 from .knowledge import sizes_in
 from .shaping import constant
+from .spec import Symbolic
 
 HANDLERS: dict[object, Callable[..., Any]] = {}
 """What each NumPy function, and each hook of an array, does with traced values."""
@@ -119,7 +120,7 @@ class Compound(_Numeric):
     """A traced array that is made of several tensors."""
 
 
-class Size(_Numeric):
+class Size(_Numeric, Symbolic):
     """A size that differs from call to call. It acts as a Python int."""
 
     __slots__ = ("dim",)

@@ -1,6 +1,5 @@
 """What a traced function needs where NumPy gives a tracer no hook. All of it also runs untraced."""
 
-import asyncio
 import inspect
 import secrets
 import time
@@ -162,6 +161,8 @@ def _with_open_sizes(
 
 
 def _run_alone(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio  # Here, so that the process which imports a model does without it.
+
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -132,6 +132,8 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
         number: {makers[name] for name in names_read(node) if name in makers}
         for number, node in enumerate(nodes)
     }
+    if all(maker < number for number, needed in needs.items() for maker in needed):
+        return list(nodes)
     sorter = graphlib.TopologicalSorter(needs)
     try:
         sorter.prepare()

@@ -4,7 +4,6 @@ This file imports onnx only when a node first runs, so that loading a saved modu
 """
 
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -67,13 +66,3 @@ def fallback_operators(program: Program) -> list[str]:
     """The operators that `program` leaves to the reference evaluator."""
     calls = (op.attrs.get("fn") for each in program.routines() for op in walk(each.body))
     return sorted({call.operator for call in calls if isinstance(call, Fallback)})
-
-
-def warn_of_fallbacks(program: Program) -> None:
-    if names := fallback_operators(program):
-        warnings.warn(
-            f"no native kernels for {', '.join(names)}: the onnx package's reference evaluator "
-            "runs these nodes in Python, which is slow",
-            RuntimeWarning,
-            stacklevel=3,
-        )

@@ -118,8 +118,12 @@ def nested_nodes(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    found = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    return found + [graph for attribute in node.attribute for graph in attribute.graphs]
+    found = []
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            found.append(attribute.g)
+        found += attribute.graphs[:]
+    return found
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -139,17 +143,19 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 def check_text(message: Any) -> None:
     """Refuse names that are not UTF-8, which protobuf hands over as bytes."""
-    fields = message.DESCRIPTOR.fields
-    for field in (f for f in fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE)):
-        value = getattr(message, field.name)
-        if isinstance(value, Message):
-            items = [value] * message.HasField(field.name)
-        else:
-            items = [value] if isinstance(value, str | bytes) else value
-        for item in items:
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+        names = "name", "external_data", "metadata_props"
+        fields = [(name, getattr(message, name, ())) for name in names]
+    else:
+        listed = message.ListFields()
+        fields = [
+            (f.name, value) for f, value in listed if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE)
+        ]
+    for name, value in fields:
+        for item in [value] if isinstance(value, Message | str | bytes) else value:
             if isinstance(item, Message):
                 check_text(item)
-            elif isinstance(item, bytes) and field.name != "doc_string":
+            elif isinstance(item, bytes) and name != "doc_string":
                 raise CompileError(f"the model is damaged: {item[:80]!r} is not valid text")
 
 

@@ -81,7 +81,9 @@ class Register:
         return f"{self.type} {self.text}"
 
     def binary(self, opcode: str, other: Operand) -> Register:
-        left, right = self.code.match(self, other)
+        if not isinstance(other, Register):
+            other = self.like(other)
+        left, right = self.widen(other.vector_width), other.widen(self.vector_width)
         kind = "i1" if "cmp" in opcode else left.kind
         if left.known is not None:
             if right.known is not None and opcode in _FOLDED:

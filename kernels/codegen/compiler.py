@@ -1,17 +1,17 @@
-"""Makes machine code from LLVM assembly, and loads it into this process."""
+"""Makes machine code from LLVM assembly."""
 
-import functools
-import itertools
-import threading
-from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from ...internals.llvm import emit_object_unlocked, without_strength_reduction
-from ...platform import default_lanes
-from ...platform.processes import hold_at_fork
-from ...platform.symbols import pinned_symbols
+from ...internals.llvm import (
+    emit_object_unlocked,
+    parse_unlocked,
+    run_passes_unlocked,
+    without_strength_reduction,
+)
+from ...parallel import MAX_THREADS
+from ...platform.processes import lock_held_at_fork
 from .halves import CONVERSIONS
 from .target import Target
 
@@ -20,7 +20,7 @@ class Compiler:
     """Makes machine code on one thread at a time. Several compilers work side by side."""
 
     def __init__(self) -> None:
-        self._lock = _held_at_fork()
+        self._lock = lock_held_at_fork()
         self._machines: dict[Target, Any] = {}
 
     def machine_code(self, text: str, target: Target) -> bytes:
@@ -52,29 +52,16 @@ def _new_machine(target: Target) -> Any:
     )
 
 
-def _held_at_fork() -> "threading.RLock":
-    """Nothing in LLVM may be half done at a fork."""
-    lock = threading.RLock()
-    hold_at_fork(lock)
-    return lock
-
-
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-_linker_lock, _library_numbers = _held_at_fork(), itertools.count()
-COMPILERS = [Compiler() for _ in range(default_lanes())]
+COMPILERS = [Compiler() for _ in range(MAX_THREADS)]
 machine_code, listing = COMPILERS[0].machine_code, COMPILERS[0].listing
-
-
-@functools.cache
-def _linker() -> Any:
-    return llvm.create_lljit_compiler(use_jit_link="windows" not in llvm.get_process_triple())
 
 
 def _optimised(text: str, target: Target, machine: Any) -> Any:
     if not target.converts_halves and "half" in text:
         text += CONVERSIONS
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = parse_unlocked(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # Kernels are written in vectors, with what a loop does not change in front of it. LLVM's own
@@ -88,21 +75,6 @@ def _optimised(text: str, target: Target, machine: Any) -> Any:
     passes.add_instruction_combine_pass()
     passes.add_aggressive_dce_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    run_passes_unlocked(passes, module, builder)
     return module
-
-
-class Library:
-    """An object file loaded into this process. Its code stays there for as long as this lives."""
-
-    def __init__(self, image: bytes, exports: Sequence[str], imports: Sequence["Library"]) -> None:
-        self._imports = imports
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for known in (pinned_symbols(), *(library.addresses for library in imports)):
-            for name, address in known.items():
-                builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        with _linker_lock:
-            self._tracker = builder.link(_linker(), f"timelane{next(_library_numbers)}")
-        self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

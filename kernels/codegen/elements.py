@@ -46,7 +46,7 @@ class Context(NamedTuple):
 
 
 class Bindings(dict[Value, Register]):
-    """The address of each binding. It is read when first needed, at the place where this is made."""
+    """The address of each binding. It is read if it is needed, at the place where this is made."""
 
     def __init__(self, executable: Function, context: Context) -> None:
         self._code = code = context.launch.code

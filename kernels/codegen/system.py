@@ -3,9 +3,6 @@
 from .assembly import Code, Register
 from .target import Target
 
-OBJECT_WORDS = 16
-"""Room for a lock or a condition on any system."""
-
 
 class Posix:
     def __init__(self, code: Code, clock: int) -> None:

@@ -1,12 +1,31 @@
-"""The backend of the "cpu" and "sync" devices."""
+"""The backend of the "cpu" and "sync" devices.
+
+It imports late: a program that uses only queues never loads LLVM, and one that finds its code in
+the cache never loads the code generator.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
+from ...cache import digest
 from ...scheduler.ir.program import Program
-from ..backend import SMALL_BYTES, Recording
+from ..backend import SMALL_BYTES, Builder, Recording
+from ..codegen.target import Target
 from ..host import HostBackend
 from .executor.lanes import NativeLanes
 from .passes import CPU_LOWERING
+
+
+def builder_for(target: Target) -> Builder:
+    from ..codegen.levels import generator
+
+    def build(program: Program) -> Any:
+        from .executor import building
+
+        return building.build(program, target)
+
+    version = generator()
+    return Builder(build, version and digest(version, target))
 
 
 class CpuBackend(HostBackend):
@@ -18,15 +37,19 @@ class CpuBackend(HostBackend):
         self.small_slab = self.allocator.allocate_block(SMALL_BYTES)
 
     def warm_up(self, is_wanted: Callable[[], bool]) -> None:
-        from .executor.recorder import warm_up
+        from .executor.building import warm_up
 
         warm_up(is_wanted)
 
-    def record(self, program: Program) -> dict[str, Recording]:
-        # Imported here so that a program which uses only queues never loads LLVM.
+    def builder(self) -> Builder:
+        from ..codegen.levels import host
+
+        return builder_for(host())
+
+    def record(self, built: Any, program: Callable[[], Program]) -> dict[str, Recording]:
         from .executor.recorder import record
 
-        return record(program, self._lanes)
+        return record(built, program, self._lanes)
 
     def dispatch_names(self) -> dict[int, tuple[str, str]]:
         return self._lanes.dispatch_names()

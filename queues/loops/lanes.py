@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from ...errors import Overloaded
-from ...platform import start_thread
+from ...platform.threads import start_thread
 from ..timeline.steps import Action, after_step, step
 from . import blocking, wakers
 from .timers import Timer, is_set

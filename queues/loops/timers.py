@@ -8,7 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from ...platform import start_thread
+from ...platform.threads import start_thread
 from ..timeline.steps import Action, after_fork, after_step, schedule, step
 
 MAX_AT_ONCE = 64

@@ -11,7 +11,7 @@ from ...queues.memory.allocator import Allocator, DeviceTensor, Memory
 from ...scheduler.ir import dims
 from ...scheduler.ir.carry import Variable, saved_name
 from ...scheduler.ir.program import DType, Function, signature_symbols
-from ..vm.translate import Shapes
+from ..vm.machine import Shapes
 from .carried import Carried, Layout, Move
 from .conversion import HostInput
 from .instance import Instance

@@ -4,16 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...errors import InputError
-from ...progress import report
 from ...queues.timeline.steps import step
-from ...scheduler.compile import LEVELS, Options, schedule
-from ...scheduler.ir.printer import to_text
-from ...scheduler.ir.program import Array, Program
-from ...scheduler.vm_code import disassemble, lower_to_vm
+from ...scheduler.ir.program import Program
+from ...scheduler.options import LEVELS, Options
 from ..devices import Device
 from ..tlm.backing import release_pages
-from ..vm.translate import translate
+from ..vm.machine import link
 from .entry import Entry, variables_of
+from .forms import Forms
 from .planner import planner
 
 
@@ -24,47 +22,47 @@ def options_for(device: Device, options: Options) -> Options:
 class Compiled:
     """The code and weights that all instances of a module share."""
 
-    def __init__(
-        self, source: Program, device: Device, options: Options, scheduled: Program | None = None
-    ) -> None:
-        """`scheduled` is `source` at the level "hal", if that is at hand."""
-        backend = device.backend
-        self.source, self.device = source, device
-        self.options, self.lowering = options_for(device, options), backend.lowering
-        if scheduled is None:
-            report("scheduling")
-            scheduled = schedule(source, self.options, self.lowering)
-        self.scheduled = scheduled
-        self.initial: dict[str, Array] = {n: a for n, a in source.globals.items() if a is not None}
-        recordings = backend.record(scheduled)
+    def __init__(self, forms: Forms, device: Device) -> None:
+        self.forms, self.device, backend = forms, device, device.backend
+        build = forms.build(backend.builder())
+        heads, host = build.heads, build.host
+        self.initial, self.fallbacks = build.initial, build.fallbacks
+        recordings = backend.record(build.commands, lambda: forms.scheduled)
         step(self._announce)
-        release_pages(source, scheduled)
-        routines = translate(lower_to_vm(scheduled), recordings, backend.allocator)
-        public = source.of_kind("public")
-        groups = _groups({f.name: variables_of(scheduled.functions[f.name]) for f in public})
+        release_pages(forms.weights())
+        routines = link(build.translations, recordings, backend.allocator)
+        self.metadata = dict(heads[0].attrs.get("metadata", ()))
+        groups = _groups({each.name: variables_of(host.functions[each.name]) for each in heads})
         self.groups = sorted({group for each in groups.values() for group in each})
         planners = {
-            each.name: planner(scheduled, each, routines[each.name], backend)
-            for each in scheduled.of_kind("public")
+            each.name: planner(host, each, routines[each.name], backend)
+            for each in host.of_kind("public")
         }
         self.entries = {
-            each.name: Entry(each, scheduled, planners, backend.allocator, groups[each.name])
-            for each in public
+            each.name: Entry(each, host, planners, backend.allocator, groups[each.name])
+            for each in heads
         }
+
+    @classmethod
+    def of(cls, source: Program, device: Device, options: Options) -> "Compiled":
+        return cls(Forms(source, options_for(device, options), device.backend.lowering), device)
 
     def _announce(self) -> None:
         for observer in self.device.ledger.observers:
             observer.compiled(self.device.backend.dispatch_names())
 
     def text(self, level: str) -> str:
+        from ...scheduler.ir.printer import to_text
+        from ...scheduler.vm_code import disassemble, lower_to_vm
+
         if level == "vm":
-            return disassemble(lower_to_vm(self.scheduled).values())
+            return disassemble(lower_to_vm(self.forms.scheduled).values())
         if level == "input":
-            return to_text(self.source)
+            return to_text(self.forms.source)
         if level not in LEVELS:
             names = ", ".join(map(repr, ("input", *LEVELS, "vm")))
             raise InputError(f"a stage is one of {names}, but got {level!r}")
-        return to_text(schedule(self.source, self.options, self.lowering, level))
+        return to_text(self.forms.scheduled_to(level))
 
 
 def _groups(used: Mapping[str, tuple[str, ...]]) -> dict[str, list[int]]:

@@ -1,14 +1,15 @@
 """Runs a function on the VM, which issues queue operations on behalf of one call."""
 
+from __future__ import annotations
+
 import contextvars
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...frontends.numpy_api.helpers import HostFunction
 from ...kernels.backend import Overwrite, Recording, Submission
 from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import Memory
@@ -19,12 +20,15 @@ from ...queues.ops.execution import Execute, Executor
 from ...queues.ops.host_call import HostCall
 from ...queues.timeline.base import Points, are_reached
 from ...scheduler.ir.program import Array
-from ..vm.translate import Frames, Types
+from ..vm.machine import Frames, Types
 from .parts import Parts
 from .transaction import Transaction
 from .transfers import copy_arguments
 from .turns import Turn
 from .undo_log import ENTRY_BYTES, MIN_BYTES
+
+if TYPE_CHECKING:
+    from ...frontends.numpy_api.helpers import HostFunction
 
 MAX_AHEAD = 32
 """How many operations a loop may have in flight before it waits for the oldest."""

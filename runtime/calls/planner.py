@@ -8,7 +8,7 @@ from ...queues.memory.storage import Storage
 from ...scheduler.ir import dims
 from ...scheduler.ir.program import Function, Program, signature_symbols
 from ..vm.footprint import footprint
-from ..vm.translate import Frames
+from ..vm.machine import Frames
 from .plans import Interpretation, Plan, rehearse
 
 MAX_PLANS = 256

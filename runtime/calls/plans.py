@@ -5,10 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from itertools import starmap
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ...errors import Error
-from ...frontends.numpy_api.helpers import HostFunction
 from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording, SmallSubmission
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Account, Holding
@@ -17,9 +16,12 @@ from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
 from ...queues.timeline.base import Points
 from ...scheduler.ir.program import BYTE, Array, DType
-from ..vm.translate import Frames, Shapes, Types
+from ..vm.machine import Frames, Shapes, Types
 from .invocation import Caller, Invocation
 from .transaction import Transaction
+
+if TYPE_CHECKING:
+    from ...frontends.numpy_api.helpers import HostFunction
 
 E = TypeVar("E", bound=Executor)
 

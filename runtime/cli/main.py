@@ -248,10 +248,10 @@ def inspect(
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
         text = None if ir is None else module.ir(ir)
-        program = compiled.scheduled
+        program = compiled.forms.scheduled
     specs = {label: spec for each in signatures.values() for label, spec in each.inputs.items()}
     chosen = arrays.parse_sizes(specs, size or (), shape or ())
-    described = summary.describe_module(compiled.source)
+    described = summary.describe_module(compiled.forms.source)
     for name, signature in signatures.items():
         sizes = arrays.complete_sizes(signature.inputs, chosen)
         plan = Plan(program, name, sizes)

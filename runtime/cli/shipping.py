@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...errors import InputError
+from ...kernels.cpu.backend import builder_for
 from ..module import Module
 
 
@@ -21,7 +22,8 @@ def public_cache(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.environ["TIMELANE_CACHE"] = before
-    shelves = (folder / name for name in ("kernels", "levels", "models", "externals", "schedules"))
+    names = "builds", "externals", "kernels", "levels", "models", "schedules"
+    shelves = (folder / name for name in names)
     for path in (folder, *(each for shelf in shelves for each in (shelf, *shelf.rglob("*")))):
         if path.exists():
             path.chmod(0o755 if path.is_dir() else 0o644)
@@ -35,8 +37,8 @@ def check_levels(names: Sequence[str]) -> None:
 
 
 def compile_for(module: Module, names: Sequence[str]) -> None:
-    from ...kernels.codegen.levels import level
-    from ...kernels.cpu.executor.recorder import precompile
+    from ...kernels.codegen.levels import level, mark
 
-    for name in names:
-        precompile(module.loaded.compiled.scheduled, level(name))
+    for target in map(level, names):
+        module.loaded.compiled.forms.build(builder_for(target))
+        mark(target)

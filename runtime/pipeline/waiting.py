@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
-from ...platform import start_thread
+from ...platform.threads import start_thread
 from ...queues.loops.current import no_loop, running_waker
 from ...queues.loops.lanes import join_all
 from ...queues.loops.waiting import block_until_settled, until_settled

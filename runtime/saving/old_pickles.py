@@ -4,34 +4,33 @@ They hold the IR's own objects, and name each class by the module that it had th
 of a module hold only the .tlm format and the state.
 """
 
+import importlib
 import sys
+from functools import partial
 from types import ModuleType
 
-from ...frontends.capture.spec import Spec
-from ...frontends.numpy_api.helpers import HostFunction
-from ...frontends.numpy_api.state import State
-from ...scheduler.compile import Options
-from ...scheduler.ir.dims import Apply, Expr, Symbol
-from ...scheduler.ir.program import Block, Function, Handle, Op, Program, TensorType, Value
-from ..calls.signature import Outputs
-from ..profiling.report import DispatchTime
-
-_OLD_HOMES: dict[str, tuple[type, ...]] = {
-    "frontends.helpers": (HostFunction,),
-    "frontends.spec": (Spec,),
-    "frontends.state": (State,),
-    "runtime.signature": (Outputs,),
-    "runtime.tracing.report": (DispatchTime,),
-    "scheduler.dims": (Apply, Expr, Symbol),
-    "scheduler.ir": (Block, Function, Handle, Op, Program, TensorType, Value),
-    "scheduler.pipeline": (Options,),
+_MOVES = {
+    "frontends.helpers": ("frontends.numpy_api.helpers", "HostFunction"),
+    "frontends.spec": ("frontends.capture.spec", "Spec"),
+    "frontends.state": ("frontends.numpy_api.state", "State"),
+    "runtime.signature": ("runtime.calls.signature", "Outputs"),
+    "runtime.tracing.report": ("runtime.profiling.report", "DispatchTime"),
+    "scheduler.dims": ("scheduler.ir.dims", "Apply Expr Symbol"),
+    "scheduler.ir": ("scheduler.ir.program", "Block Function Handle Op Program TensorType Value"),
+    "scheduler.pipeline": ("scheduler.options", "Options"),
 }
+"""From an old module, to today's and the classes that went there."""
 
 
 def register_old_names() -> None:
     """Make each old name importable. `pickle.loads` has no other hook for a class that moved."""
-    for home, classes in _OLD_HOMES.items():
-        name = f"timelane.{home}"
+    for old, (new, classes) in _MOVES.items():
+        name = f"timelane.{old}"
         module = sys.modules.setdefault(name, ModuleType(name))
-        for each in classes:
-            setattr(module, each.__name__, each)
+        vars(module)["__getattr__"] = partial(_moved, f"timelane.{new}", classes.split())
+
+
+def _moved(home: str, classes: list[str], name: str) -> object:
+    if name not in classes:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(home), name)

@@ -1,4 +1,4 @@
-"""Imports an ONNX file in another process, and caches the result as a saved module.
+"""Imports an ONNX file in another process, and caches the result.
 
 Importing the onnx package and parsing a model each hold the GIL for a long time, and leave copies
 of the weights behind. They can also crash on a malformed file.
@@ -28,11 +28,11 @@ from ...platform.files import is_same_for_other_processes, open_regular
 from ...platform.processes import at_fork, start_child, was_killed
 from ...progress import report
 from ..tlm.container import Container, Contents, checksum, dense
-from ..tlm.contents import to_arrays
+from . import pickling
 from .messages import rebuild_error, repeat_warnings
 
 MAX_CACHED_BYTES = 8 << 30
-REQUEST, MODULE, FAILURE = "outputs.json", "module.tlm", "failure.json"
+REQUEST, MODULE, FAILURE = "outputs.json", "program", "failure.json"
 
 Names = tuple[str, ...] | None
 """The outputs to keep, or None for the model's own."""
@@ -40,8 +40,15 @@ Names = tuple[str, ...] | None
 on_import: ContextVar[Callable[[], object]] = ContextVar("timelane_on_import", default=tuple)
 """What a thread calls once another process has begun to import its model."""
 
-_POLL_SECONDS = 0.02
-_WORKER = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main()"
+_POLL_SECONDS = 0.005
+_WORKER = f"""
+import json, sys, types
+package = sys.modules["timelane"] = types.ModuleType("timelane")
+package.__path__, sys.path[:] = json.loads(sys.argv[3])
+from {__package__}.worker import main
+main()
+"""
+"""It leaves out the package's `__init__`, which imports much that the worker does not need."""
 
 
 @functools.cache
@@ -80,7 +87,9 @@ def _key(path: Path, outputs: Names) -> str | None:
     importer = importer_digest()
     if importer is None:
         return None
-    return digest(file_digest(path), outputs, importer, _onnx_version(), np.__version__)
+    return digest(
+        file_digest(path), outputs, importer, _onnx_version(), np.__version__, sys.version
+    )
 
 
 def _externals() -> Shelf:
@@ -144,7 +153,7 @@ def _import(shelf: Shelf, key: str | None, path: Path, outputs: Names) -> Conten
     from ...frontends.onnx_import.importer import import_model
     from ...frontends.onnx_import.reading import read_model
 
-    arrays = dense(to_arrays(import_model(read_model(path), outputs)))
+    arrays = dense(pickling.dump(import_model(read_model(path), outputs)))
     return Contents(str(path), arrays, checksum(arrays, None))
 
 
@@ -173,7 +182,8 @@ def _import_in(folder: Path, shelf: Shelf, key: str | None, path: Path, outputs:
 
 
 def _run_worker(path: Path, folder: Path) -> None:
-    command = [sys.executable, "-c", _WORKER, *map(str, (path, folder, *sys.path))]
+    places = json.dumps([list(sys.modules["timelane"].__path__), list(map(str, sys.path))])
+    command = [sys.executable, "-c", _WORKER, str(path), str(folder), places]
     with (folder / "log").open("w+", errors="replace") as log, start_child(command, log) as worker:
         try:
             on_import.get()()

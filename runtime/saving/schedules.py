@@ -1,119 +1,105 @@
-"""Caches the scheduled form of a file's program: parsing and scheduling are most of a warm load.
+"""Caches the forms of a file's program, so that a warm load reads its build and nothing else."""
 
-Unlike a saved module, an entry here is a pickle. It never leaves the user's own cache, which holds
-machine code too, and is used only by the very source files that wrote it.
-"""
-
-import bisect
 import contextlib
-import io
-import pickle
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from ...cache import Shelf, digest, source_digest
+from ...cache import Shelf, digest, is_source_unchanged, source_digest
 from ...errors import CompileError
 from ...frontends.carry import Wanted, with_carry
+from ...kernels.backend import Builder
 from ...progress import report
-from ...scheduler.compile import Lowering, Options, schedule
-from ...scheduler.ir.program import BYTE, Array, Program, walk
+from ...scheduler.ir.program import Program
+from ...scheduler.options import Lowering, Options
+from ..calls.forms import Build, Forms
 from ..tlm.container import Container, Contents, write_container
-from ..tlm.contents import read_program
+from . import pickling
 
 MAX_CACHED_BYTES = 2 << 30
-_PICKLE = "pickle"
-_SMALL_BYTES = 4096
 
 
 def scheduler_digest() -> str | None:
-    return source_digest("frontends", "scheduler", "kernels", "runtime/tlm", "runtime/saving")
+    runtime = (f"runtime/{name}" for name in ("calls", "saving", "tlm", "vm"))
+    return source_digest("frontends", "scheduler", "kernels", *runtime)
 
 
-def read_and_schedule(
-    contents: Contents, options: Options, lowering: Lowering, carry: Wanted = ()
-) -> tuple[Program, Program]:
-    """The program of a file, and its scheduled form."""
-    compiler = scheduler_digest()
-    versions = compiler, np.__version__, sys.version
-    key = digest(contents.checksum, options, carry, lowering.name, *versions)
-    shelf = Shelf("schedules", MAX_CACHED_BYTES)
-    if (made := _cached(shelf, key)) is not None:
-        programs: tuple[Program, Program] = _Unpickler({**contents.arrays, **made}).load()
-        return programs
-    report("scheduling")
-    source = with_carry(read_program(contents), carry)
-    programs = source, schedule(source, options, lowering)
-    if compiler is not None:
-        with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:
-            arrays = _Pickler(contents.arrays).to_arrays(programs)
-            write_container(folder / key, arrays)
-            shelf.keep(folder / key, key)
-            _use_copies(programs, arrays, _cached(shelf, key) or {})
-    return programs
+class Stored(NamedTuple):
+    """A program in a file, which is not read until it is needed."""
+
+    contents: Contents
+    read: Callable[[], Program]
 
 
-def _cached(shelf: Shelf, key: str) -> Mapping[str, Array] | None:
-    try:
-        with shelf.open(key) as file:
-            return Container(file, key).read().arrays
-    except (OSError, CompileError):
-        return None
+class StoredForms(Forms):
+    def __init__(self, stored: Stored, options: Options, lowering: Lowering, carry: Wanted) -> None:
+        super().__init__(None, options, lowering)
+        self._stored, self._carry, self._version = stored, carry, scheduler_digest()
+        key = stored.contents.checksum, options, carry, lowering.name
+        self._key = digest(*key, self._version, np.__version__, sys.version)
+        self._entries = [stored.contents]
+        """The file, and then the entry that has its schedule, if there is one."""
+        if (schedule := _read("schedules", self._key)) is not None:
+            self._entries.append(schedule)
 
+    @property
+    def source(self) -> Program:
+        if self._source is None:
+            self._source = with_carry(self._stored.read(), self._carry)
+        return self._source
 
-def _use_copies(
-    programs: Iterable[Program], arrays: Mapping[str, Array], stored: Mapping[str, Array]
-) -> None:
-    """Read back, the weights that passes have made are out of resident memory like the others."""
-    names = {id(array): name for name, array in arrays.items()}
-    for function in (each for program in programs for each in program.functions.values()):
-        for op in walk(function.body):
-            if (name := names.get(id(op.attrs.get("value")), "")) in stored:
-                op.attrs["value"] = stored[name]
+    @cached_property
+    def scheduled(self) -> Program:
+        if len(self._entries) == 1:
+            report("scheduling")
+            program = self.scheduled_to("hal")
+            if not self._write("schedules", self._key, program):
+                return program
+            if (schedule := _read("schedules", self._key)) is None:
+                return program
+            # Read back, the weights that passes have made are out of resident memory too.
+            self._entries.append(schedule)
+        scheduled: Program = _load(self._entries)
+        return scheduled
 
+    def build(self, builder: Builder) -> Build:
+        if (entry := _read("builds", self._build_key(builder))) is not None:
+            cached: Build = _load([*self._entries, entry])
+            return cached
+        build = super().build(builder)
+        self._write("builds", self._build_key(builder), build)
+        return build
 
-class _Pickler(pickle.Pickler):
-    """Refers to the file's own weights, and to views of them, instead of copying them."""
+    def weights(self) -> Iterable[object]:
+        return (array for entry in self._entries for array in entry.arrays.values())
 
-    def __init__(self, weights: Mapping[str, Array]) -> None:
-        self._stream = io.BytesIO()
-        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
-        self._bounds = sorted((*byte_bounds(a), name) for name, a in weights.items() if a.size)
-        self._made: dict[str, Array] = {}
-        self._places: dict[int, tuple[Any, ...]] = {}
-
-    def to_arrays(self, item: object) -> dict[str, Array]:
-        self.dump(item)
-        return {_PICKLE: np.frombuffer(self._stream.getbuffer(), BYTE), **self._made}
-
-    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
-        if not isinstance(item, np.ndarray) or item.nbytes <= _SMALL_BYTES:
+    def _build_key(self, builder: Builder) -> str | None:
+        """A build refers to the weights of one very entry."""
+        if builder.key is None or len(self._entries) == 1:
             return None
-        if id(item) not in self._places:
-            self._places[id(item)] = self._place(item)
-        return self._places[id(item)]
+        return digest(self._key, self._entries[-1].checksum, builder.key)
 
-    def _place(self, array: Array) -> tuple[Any, ...]:
-        low, high = byte_bounds(array)
-        if found := bisect.bisect_right(self._bounds, low, key=lambda bounds: bounds[0]):
-            start, stop, name = self._bounds[found - 1]
-            if high <= stop:
-                return name, array.shape, array.dtype.str, array.ctypes.data - start, array.strides
-        self._made[name := f"made {len(self._made)}"] = array
-        return name, array.shape, array.dtype.str, 0, None
+    def _write(self, name: str, key: str | None, form: object) -> bool:
+        if key is not None and self._version is not None and is_source_unchanged():
+            shelf = Shelf(name, MAX_CACHED_BYTES)
+            with contextlib.suppress(OSError, RecursionError), shelf.drafts() as folder:
+                arrays = pickling.dump(form, [each.arrays for each in self._entries])
+                write_container(folder / key, arrays)
+                shelf.keep(folder / key, key)
+                return True
+        return False
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        super().__init__(io.BytesIO(arrays[_PICKLE].data))
-        self._arrays = arrays
-        self._views: dict[tuple[Any, ...], Array] = {}
+def _read(name: str, key: str | None) -> Contents | None:
+    if key is not None:
+        shelf = Shelf(name, MAX_CACHED_BYTES)
+        with contextlib.suppress(OSError, CompileError), shelf.open(key) as file:
+            return Container(file, key).read()
+    return None
 
-    def persistent_load(self, place: tuple[Any, ...]) -> Array:
-        if place not in self._views:
-            name, shape, dtype, offset, strides = place
-            self._views[place] = np.ndarray(shape, dtype, self._arrays[name], offset, strides)
-        return self._views[place]
+
+def _load(entries: Sequence[Contents]) -> Any:
+    return pickling.load([each.arrays for each in entries])

@@ -1,6 +1,7 @@
 """The process that imports one ONNX file. Its arguments are that file and a folder to write to."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ from ...frontends.onnx_import.reading import read_model_and_files
 from ...platform.files import replace
 from ...platform.processes import end_with_parent
 from ..tlm.container import write_container
-from ..tlm.contents import to_arrays
+from . import pickling
 from .messages import describe_error, describe_warnings
 from .onnx_cache import FAILURE, MODULE, REQUEST, file_digest, importer_digest
 
@@ -20,6 +21,7 @@ from .onnx_cache import FAILURE, MODULE, REQUEST, file_digest, importer_digest
 def main() -> None:
     path, folder = map(Path, sys.argv[1:3])
     end_with_parent()
+    gc.set_threshold(100_000)  # Nearly all that an import makes lives to the end.
     try:
         _convert(path, folder / MODULE, json.loads((folder / REQUEST).read_text()))
     except Exception as error:
@@ -38,7 +40,7 @@ def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
         "importer": importer_digest(),
         "warnings": describe_warnings(caught),
     }
-    arrays, draft = to_arrays(program), target.with_suffix(".part")
+    arrays, draft = pickling.dump(program), target.with_suffix(".part")
     # With no room here, the parent finds no result and tries somewhere else.
     with contextlib.suppress(OSError):
         write_container(draft, arrays, notes)

@@ -6,11 +6,12 @@ that it had when the test first used it.
 
 import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...kernels.backend import Recording, Submission
+from ...kernels.backend import Builder, Recording, Submission
 from ...kernels.cpu.backend import CpuBackend
 from ...kernels.host import HostBackend
 from ...queues.ledger import CLOSED
@@ -22,6 +23,7 @@ from ...queues.ops.python_executor import Dispatch, PythonExecutor
 from ...queues.timeline.steps import after_step, step
 from ...scheduler.ir.program import Array, Program
 from ..calls.compiled import Compiled, options_for
+from ..calls.forms import Forms
 from ..calls.loaded import Loaded, stand_ins
 from ..devices import Device, default_device, substitute_default
 from .device import SimDevice
@@ -63,9 +65,11 @@ def _lasting_default() -> Device:
 
 
 def _compile_for(device: Device, compiled: Compiled) -> Compiled:
-    options = options_for(device, compiled.options)
-    is_same = options == compiled.options and device.backend.lowering is compiled.lowering
-    return Compiled(compiled.source, device, options, compiled.scheduled if is_same else None)
+    forms = compiled.forms
+    options = options_for(device, forms.options)
+    if options != forms.options or device.backend.lowering is not forms.lowering:
+        forms = Forms(forms.source, options, device.backend.lowering)
+    return Compiled(forms, device)
 
 
 class StandIns:
@@ -132,8 +136,11 @@ class _NativeKernels(HostBackend):
     def __init__(self, lanes: int) -> None:
         self._real = Device("cpu", lanes)
 
-    def record(self, program: Program) -> dict[str, Recording]:
-        recordings = self._real.backend.record(program)
+    def builder(self) -> Builder:
+        return self._real.backend.builder()
+
+    def record(self, built: Any, program: Callable[[], Program]) -> dict[str, Recording]:
+        recordings = self._real.backend.record(built, program)
         return {name: _Recording(each, self._real.ledger) for name, each in recordings.items()}
 
 

@@ -9,7 +9,7 @@ import contextlib
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -20,7 +20,7 @@ from ...platform.files import copy_some
 from ...platform.memory import page_out, trim_heap
 from ...progress import report
 from ...queues.memory.blocks import ALIGNMENT
-from ...scheduler.ir.program import BYTE, Array, Program, walk
+from ...scheduler.ir.program import BYTE, Array
 
 MAPPED_FROM = 4 << 20
 """Less than this is not worth the file descriptor that a mapping holds."""
@@ -68,12 +68,10 @@ def _read(file: BinaryIO, start: int, size: int) -> Array:
     return array
 
 
-def release_pages(*programs: Program) -> None:
+def release_pages(weights: Iterable[object]) -> None:
     """Take mapped weights out of resident memory. What is read again comes back by itself."""
-    functions = (each for program in programs for each in program.functions.values())
-    ops = (op for function in functions for op in walk(function.body))
     mappings = set()
-    for owner in (op.attrs.get("value") for op in ops):
+    for owner in weights:
         while isinstance(owner, np.ndarray):
             owner = owner.base
         if isinstance(owner, _Mapping):

@@ -16,10 +16,10 @@ from ...scheduler.ir.program import (
     Program,
     Value,
     bind_shapes,
+    last_uses,
     signature_symbols,
     types_of,
 )
-from ...scheduler.vm_code import last_uses
 
 Sizes = dict[Symbol, int]
 

@@ -1,12 +1,13 @@
 """Reading the command buffers of a scheduled program."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from ...errors import InputError
 from . import dims
-from .dims import Dim, Symbol
+from .dims import Dim, Shape, Symbol
 from .offloaded import possible_regions
-from .program import CONTROL, Block, Op, Program, Value
+from .program import CONTROL, Block, Function, Op, Program, Value
 
 
 def steps_of(block: Block) -> list[list[Op] | Op]:
@@ -54,9 +55,15 @@ def place_of(operand: Value) -> tuple[Value, Dim]:
 
 def work_of(dispatch: Op, program: Program) -> Dim:
     """The backend's estimate of the time that `dispatch` takes."""
-    attrs = program.functions[dispatch.attrs["entry"]].attrs
-    actual = zip(attrs["sizes"], dispatch.attrs["sizes"], strict=True)
-    return dims.substitute(attrs["work"], {s: size for dim, size in actual for s in dim.symbols})
+    return _work(program.functions[dispatch.attrs["entry"]], dispatch.attrs["sizes"])
+
+
+@functools.lru_cache(64)
+def _work(executable: Function, sizes: Shape) -> Dim:
+    """Each layer of a network asks again."""
+    actual = zip(executable.attrs["sizes"], sizes, strict=True)
+    values = {name: size for dim, size in actual for name in dims.symbols(dim)}
+    return dims.substitute(executable.attrs["work"], values)
 
 
 def work_of_one_pass(block: Block, program: Program) -> Dim:

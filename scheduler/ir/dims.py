@@ -6,6 +6,7 @@ equal sizes compare equal, and the `//` and `%` of a reshape cancel when memory 
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -40,25 +41,14 @@ def _union(left: frozenset[Symbol], right: frozenset[Symbol]) -> frozenset[Symbo
     return left if right <= left else right if left <= right else left | right
 
 
-class Atom:
-    """A factor that is not a number. Its text is its identity."""
+class Atom(str):
+    """A factor that is not a number. It is its text, which is quick to hash and to compare."""
 
-    __slots__ = ("text", "symbols")
+    __slots__ = ("symbols",)
 
-    text: str
     symbols: frozenset[Symbol]
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
-
-    def __repr__(self) -> str:
-        return self.text
+    __repr__ = str.__str__
 
     @property
     def dim(self) -> Expr:
@@ -70,12 +60,14 @@ class Symbol(Atom):
 
     __slots__ = ("name", "limit")
 
-    def __init__(self, name: str, limit: Dim | None = None) -> None:
-        self.name = name
-        self.limit = limit
+    name: str
+    limit: Dim | None
+
+    def __new__(cls, name: str, limit: Dim | None = None) -> Symbol:
         plain = _PLAIN_NAME.fullmatch(name) and name not in _RESERVED
-        self.text = name if plain else "$" + json.dumps(name)
-        self.symbols = frozenset((self,))
+        self = super().__new__(cls, name if plain else "$" + json.dumps(name))
+        self.name, self.limit, self.symbols = name, limit, frozenset((self,))
+        return self
 
     def __reduce__(self) -> tuple[type[Symbol], tuple[str, Dim | None]]:
         return Symbol, (self.name, self.limit)
@@ -84,15 +76,24 @@ class Symbol(Atom):
 class Apply(Atom):
     __slots__ = ("function", "left", "right", "nonnegative")
 
-    def __init__(self, function: str, left: Dim, right: Dim) -> None:
-        self.function, self.left, self.right = function, left, right
-        self.text = f"{function}({left}, {right})"
-        self.symbols = _union(symbols(left), symbols(right))
-        signs = (nonnegative(left), function == "div" or nonnegative(right))
-        self.nonnegative: bool = any(signs) if function == "max" else all(signs)
+    function: str
+    left: Dim
+    right: Dim
+    nonnegative: bool
 
-    def __reduce__(self) -> tuple[type[Apply], tuple[str, Dim, Dim]]:
-        return Apply, (self.function, self.left, self.right)
+    def __new__(cls, function: str, left: Dim, right: Dim, sign: bool | None = None) -> Apply:
+        """`sign` is whether it is provably at least 0, if that has been worked out."""
+        self = super().__new__(cls, f"{function}({left}, {right})")
+        self.function, self.left, self.right = function, left, right
+        self.symbols = _union(symbols(left), symbols(right))
+        if sign is None:
+            signs = (nonnegative(left), function == "div" or nonnegative(right))
+            sign = any(signs) if function == "max" else all(signs)
+        self.nonnegative = sign
+        return self
+
+    def __reduce__(self) -> tuple[type[Apply], tuple[str, Dim, Dim, bool]]:
+        return Apply, (self.function, self.left, self.right, self.nonnegative)
 
 
 class Expr:
@@ -104,10 +105,12 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.symbols = _NO_SYMBOLS
+        found = _NO_SYMBOLS
         for atoms, _ in terms:
             for atom in atoms:
-                self.symbols = _union(self.symbols, atom.symbols)
+                if not atom.symbols <= found:
+                    found = _union(found, atom.symbols)
+        self.symbols = found
         self._hash: int | None = None
         self._text: str | None = None
 
@@ -156,7 +159,7 @@ class Expr:
             return self._text
         text = ""
         for atoms, factor in sorted(self.terms, key=lambda term: not term[0]):
-            parts = [atom.text for atom in atoms]
+            parts: list[str] = [*atoms]
             if abs(factor) != 1 or not atoms:
                 parts.insert(0, str(abs(factor)))
             if text:
@@ -234,8 +237,12 @@ def _signless(atom: Atom) -> bool:
 
 def nonnegative(dim: Dim, depth: int = 3) -> bool:
     """Whether `dim` is provably at least 0."""
-    if isinstance(dim, int):
-        return dim >= 0
+    return dim >= 0 if isinstance(dim, int) else _proves_nonnegative(dim, depth)
+
+
+@functools.lru_cache(1024)
+def _proves_nonnegative(dim: Expr, depth: int) -> bool:
+    """It must not look at limits, in which equal symbols may differ."""
     parts = dim.terms
     if all(factor > 0 and all(map(_signless, atoms)) for atoms, factor in parts):
         return True

@@ -235,6 +235,15 @@ def inputs_of(op: Op) -> list[Value]:
     return list(used)
 
 
+def last_uses(block: Block) -> dict[Op, list[Value]]:
+    """For each operation, the block's own values that nothing after it uses."""
+    last_use = {value: op for op in block.ops for value in (*op.results, *inputs_of(op))}
+    dying: dict[Op, list[Value]] = {}
+    for value in (*block.arguments, *(result for op in block.ops for result in op.results)):
+        dying.setdefault(last_use.get(value, block.ops[-1]), []).append(value)
+    return dying
+
+
 def replace_uses(block: Block, replacements: Mapping[Value, Value]) -> None:
     if replacements:
         for op in walk(block):

@@ -1,6 +1,8 @@
 """Timelane: an async tensor runtime. `await module.invoke(...)` runs a model on native kernels."""
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 # In a clone, links lead from here to the source folders at its root. Where there are no links,
 # git makes plain files of them.
@@ -19,10 +21,6 @@ from .errors import (
     Overloaded,
 )
 from .frontends.capture.spec import Spec
-from .frontends.numpy_api.control import cond, scan, while_loop
-from .frontends.numpy_api.helpers import arange, asarray, full, host_call
-from .frontends.numpy_api.random import normal, uniform
-from .frontends.numpy_api.state import State
 from .queues.loops.fence import Fence, wait_any
 from .queues.loops.semaphore import Semaphore
 from .queues.ops.buffer import Buffer
@@ -32,11 +30,39 @@ from .queues.queue import Queue
 from .runtime.devices import Device
 from .runtime.loading import compile, load
 from .runtime.module import Module
-from .runtime.pipeline.interface import pipeline
-from .runtime.pipeline.options import batch, flat_map, stage
-from .runtime.pipeline.options import filter as filter
-from .runtime.profiling.session import trace
 from .runtime.saving.old_pickles import register_old_names as _register_old_names
+
+# A service that only loads models needs none of these, so each is imported when it is first used.
+if _TYPE_CHECKING:
+    from .frontends.numpy_api.control import cond, scan, while_loop
+    from .frontends.numpy_api.helpers import arange, asarray, full, host_call
+    from .frontends.numpy_api.random import normal, uniform
+    from .frontends.numpy_api.state import State
+    from .runtime.pipeline.interface import pipeline
+    from .runtime.pipeline.options import batch, flat_map, stage
+    from .runtime.pipeline.options import filter as filter
+    from .runtime.profiling.session import trace
+else:
+    _LATE = {
+        **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),
+        **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
+        **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
+        **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "runtime.pipeline.options"),
+        "State": "frontends.numpy_api.state",
+        "pipeline": "runtime.pipeline.interface",
+        "trace": "runtime.profiling.session",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(
+            name, getattr(_import_module(f".{_LATE[name]}", __name__), name)
+        )
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATE})
+
 
 __version__ = "0.2.0"
 

@@ -25,6 +25,7 @@ MAX_ENTRIES = 1000
 
 _PACKAGE = Path(sys.modules["timelane"].__path__[-1])
 _IMPORTED = time.time_ns()
+_digested: set[Path] = set()
 _warned: set[Path] = set()
 _DRAFT = "draft-"
 _ABANDONED_AFTER = 24 * 3600
@@ -75,9 +76,17 @@ def source_digest(*layers: str) -> str | None:
     return None if None in digests else digest(*digests)
 
 
+def is_source_unchanged() -> bool:
+    """Whether those digests still hold. Ask before writing what code that is imported late made."""
+    with contextlib.suppress(OSError):
+        return not any(changed_since(path, _IMPORTED) for path in tuple(_digested))
+    return False
+
+
 @functools.cache
 def _layer_digest(layer: str) -> str | None:
     paths = sorted((_PACKAGE / layer).rglob("*.py"), key=str)
+    _digested.update(paths)
     try:
         contents = [xxhash.xxh3_128_digest(path.read_bytes()) for path in paths]
         if not paths or any(changed_since(path, _IMPORTED) for path in paths):

@@ -14,19 +14,26 @@ import timelane as tl
 from support.systems import WINDOWS
 from support.waiting import script
 from timelane import cache as shelves
-from timelane.kernels.codegen import levels, libraries
+from timelane.kernels.codegen import levels, libraries, linking
 from timelane.kernels.codegen.compiler import Compiler, _optimised
-from timelane.kernels.cpu.executor.recorder import dispatcher
+from timelane.kernels.cpu.executor.building import DISPATCHER
+
+
+@pytest.fixture(scope="module")
+def dispatcher():
+    return libraries.images([DISPATCHER], levels.host())[0]
 
 
 @pytest.fixture
-def compiles(cpu, monkeypatch):
+def compiles(cpu, dispatcher, monkeypatch):
     """Compiles as a new process would, checks the result, and says how many kernels were made."""
 
     def count(addend=1):
         made, real = [], Compiler.machine_code
         with monkeypatch.context() as patch:
-            patch.setattr(libraries, "_loaded", OrderedDict(dispatcher=dispatcher()))
+            patch.setattr(
+                linking, "_loaded", OrderedDict({dispatcher.key: linking.link(dispatcher)})
+            )
             patch.setattr(Compiler, "machine_code", lambda *args: made.append(1) or real(*args))
             module = tl.compile(lambda x: x + addend, tl.Spec(3), device=cpu)
         np.testing.assert_array_equal(module([1, 2, 3]), np.add([1, 2, 3], addend))
@@ -93,9 +100,16 @@ def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, mo
         return shelves._layer_digest.__wrapped__("layer")
 
     monkeypatch.setattr(shelves, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(shelves, "_digested", set())
     later = time.time_ns() + 10**12
     assert digest_of("a", later) == digest_of("a", later) != digest_of("b", later)
     assert digest_of("edited since the import", 0) is None
+
+
+def test_nothing_is_cached_after_an_upgrade_under_a_running_process(compiles, cache, monkeypatch):
+    levels.generator()
+    monkeypatch.setattr(shelves, "_IMPORTED", 0)
+    assert [compiles(), compiles()] == [1, 1]
 
 
 def test_code_that_is_made_side_by_side_is_what_llvmlite_makes(cache):
@@ -103,8 +117,8 @@ def test_code_that_is_made_side_by_side_is_what_llvmlite_makes(cache):
     text = "define i64 @f(i64 %x) {{\n%y = mul i64 %x, {}\nret i64 %y\n}}"
     sources = [libraries.Source(str(n), lambda _, n=n: text.format(n), ["f"]) for n in range(40)]
     made, machine = libraries.images(sources, target), Compiler()._machine(target)
-    for source in sources:
-        assert made[source.key] == machine.emit_object(_optimised(source.write(0), target, machine))
+    for source, image in zip(sources, made, strict=True):
+        assert image.code == machine.emit_object(_optimised(source.write(0), target, machine))
 
 
 def test_no_compiling_thread_outlives_a_failure_or_a_cancellation(cache):
@@ -112,7 +126,7 @@ def test_no_compiling_thread_outlives_a_failure_or_a_cancellation(cache):
         raise tl.Cancelled("enough")
 
     with pytest.raises(tl.Cancelled):
-        libraries.load([libraries.Source(f"refused {n}", refuse, []) for n in range(9)])
+        libraries.images([libraries.Source(str(-n), refuse, []) for n in range(9)], levels.host())
     assert "timelane-compile" not in [thread.name for thread in threading.enumerate()]
 
 

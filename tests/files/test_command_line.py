@@ -22,7 +22,8 @@ from support.systems import COMMAND
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.cli.main import main
 from timelane.runtime.cli.plan import Plan
-from timelane.scheduler.compile import Options, schedule
+from timelane.scheduler.compile import schedule
+from timelane.scheduler.options import Options
 
 W, X, IDS = normal(64, 64), normal(3, 64), np.array([2, 0], "int32")
 SVG = "{http://www.w3.org/2000/svg}"
@@ -142,7 +143,7 @@ def test_a_plan_has_the_lifetime_and_place_of_each_temporary(reference):
             x = np.tanh(x @ W)
         return x
 
-    source = tl.compile(deep, tl.Spec(("n", 64)), device=reference).loaded.compiled.source
+    source = tl.compile(deep, tl.Spec(("n", 64)), device=reference).loaded.compiled.forms.source
     program = schedule(source, Options(disabled=frozenset(["chain"])), CPU_LOWERING)
     (region,) = Plan(program, "main", {"n": 8}).regions
     tensors = region.temporaries

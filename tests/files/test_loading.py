@@ -79,6 +79,36 @@ def test_neither_a_cold_nor_a_warm_load_imports_onnx(cache, model):
     assert float(cold[2]) == float(warm[2]) == pytest.approx(normal(8, 200).sum(), abs=1e-3)
 
 
+def test_a_warm_load_imports_no_compiler_and_can_still_do_everything(cache, model, tmp_path):
+    source = f"""
+        import pickle, sys
+        import timelane as tl
+
+        module = tl.compile({str(model)!r})
+        x, parts = [[1.0] * 8], ("numpy_api", "passes.flow", "emit", "parser", "profiling")
+        answer = module(x)
+        print(sum(f".{{part}}" in name for name in list(sys.modules) for part in parts) > 0)
+        with tl.trace(None) as trace:
+            module(x)
+        module.save(saved := {str(tmp_path / "saved.tlm")!r})
+        inlined = tl.compile(lambda x: module(x), tl.Spec((1, 8)))
+        for other in (tl.compile(saved), pickle.loads(pickle.dumps(module)), inlined):
+            assert (other(x) == answer).all()
+        assert "by [8, 200]" in trace.dispatches[0][0] and "matmul" in module.ir("hal")
+    """
+    assert [run_script(source).strip() for _ in ("cold", "warm")] == ["True", "False"]
+
+
+def test_a_damaged_build_or_a_lost_schedule_is_made_again(cache, model, cpu):
+    assert steps_of(model, cpu, normal(8, 200)) == COLD
+    (build,) = (cache / "builds").iterdir()
+    build.write_bytes(damaged := build.read_bytes()[:-9] + b"something")
+    assert not steps_of(model, cpu, normal(8, 200))
+    assert build.read_bytes() != damaged
+    shutil.rmtree(cache / "schedules")
+    assert steps_of(model, cpu, normal(8, 200)) == {"scheduling"}
+
+
 def test_the_cache_follows_contents_and_is_rebuilt_when_damaged(cache, model, reference):
     assert steps_of(model, reference, normal(8, 200)) == COLD
     before = model.stat()

@@ -204,7 +204,7 @@ def test_the_checksum_does_not_depend_on_the_layout(scale, reference, path):
     ],
 )
 def test_a_bad_program_is_refused_despite_its_checksum(old, new, message, scale, reference, path):
-    arrays = contents.to_arrays(scale.loaded.compiled.source)
+    arrays = contents.to_arrays(scale.loaded.compiled.forms.source)
     text = scale.ir("input").replace(old, new)
     container.write_container(path, arrays | {"program": np.frombuffer(text.encode(), "u1")})
     with pytest.raises(tl.CompileError, match=message):

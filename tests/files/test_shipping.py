@@ -31,11 +31,14 @@ needs_root = pytest.mark.skipif(not IS_ROOT, reason="only root can become anothe
 SERVICE = """
     import json, os, sys, warnings
     import numpy as np, timelane as tl
-    import timelane.kernels.cpu.executor.recorder
+    import timelane.frontends.onnx_import.fallback, timelane.kernels.cpu.executor.building
+    import timelane.kernels.cpu.executor.recorder, timelane.runtime.tlm.contents
+    import timelane.runtime.vm.translate, timelane.scheduler.compile
     from timelane import cache, progress
     from timelane.kernels.codegen import levels, target
     from timelane.runtime.saving import onnx_cache, schedules
 
+    timelane.kernels.cpu.passes.CPU_LOWERING.passes()
     onnx_cache.importer_digest(), schedules.scheduler_digest(), levels.generator()
     onnx_cache._onnx_version = onnx_cache._onnx_version().copy
     {before}

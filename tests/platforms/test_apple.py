@@ -12,11 +12,12 @@ from support.systems import WINDOWS
 from timelane.kernels.codegen import libraries
 from timelane.kernels.codegen.arithmetic import apply, kind_of
 from timelane.kernels.codegen.assembly import Code
-from timelane.kernels.codegen.compiler import Library, machine_code
+from timelane.kernels.codegen.compiler import machine_code
 from timelane.kernels.codegen.levels import native
+from timelane.kernels.codegen.linking import Library
 from timelane.kernels.codegen.system import system_of
 from timelane.kernels.codegen.target import Target
-from timelane.kernels.cpu.executor import recorder
+from timelane.kernels.cpu.executor import building
 from timelane.kernels.cpu.executor.dispatcher import write_dispatcher
 from timelane.kernels.cpu.executor.tables import Pool
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
@@ -56,7 +57,8 @@ def link(sources, target, symbols):
     linker = llvm.create_lljit_compiler(use_jit_link=True)
     mark = "" if native().is_apple else "_"  # What a Mac puts in front of each name.
     every = {source.key: source for source in libraries._with_imports(sources)}
-    for number, (key, image) in enumerate(libraries.images(list(every.values()), target).items()):
+    made = zip(every, libraries.images(list(every.values()), target), strict=True)
+    for number, (key, (_, image, *_)) in enumerate(made):
         assert image.startswith((0xFEEDFACF).to_bytes(4, "little"))
         builder = llvm.JITLibraryBuilder().add_object_img(image)
         for name in (*symbols, *(name for each in every[key].imports for name in each.exports)):
@@ -75,14 +77,16 @@ links_here = pytest.mark.skipif(WINDOWS, reason="LLVM has no linker for Mach-O t
 )
 def test_the_dispatcher_and_every_kind_of_kernel_need_only_apples_symbols(target):
     programs = (reference_of(name)[0] for name in CASES)
-    kernels = [each for program in programs for each in recorder._sources(program, target).values()]
-    link([recorder._DISPATCHER, *kernels], target, SYMBOLS)
+    kernels = [
+        each for program in programs for each in building.sources_of(program, target).values()
+    ]
+    link([building.DISPATCHER, *kernels], target, SYMBOLS)
 
 
 @links_here
 def test_a_symbol_that_is_not_listed_fails_the_link():
     with pytest.raises(RuntimeError, match="Failed to materialize"):
-        link([recorder._DISPATCHER], M2, SYMBOLS - {"sched_yield"})
+        link([building.DISPATCHER], M2, SYMBOLS - {"sched_yield"})
 
 
 def test_the_dispatcher_passes_what_apples_functions_take():

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from timelane.kernels.codegen import levels, libraries
+from timelane.kernels.codegen import levels
 from timelane.kernels.cpu.executor import recorder
 
 
@@ -14,19 +14,13 @@ def as_host(target):
     """What is compiled in the block, on a new device, is code for `target`, with its dispatcher."""
     with (
         mock.patch.object(levels, "native", lambda: target),
-        mock.patch.object(
-            libraries, "_loaded", _loaded.setdefault(target, libraries.OrderedDict())
-        ),
-        mock.patch.object(recorder, "_kept", []),
+        mock.patch.object(recorder, "_dispatchers", []),
     ):
         levels.host.cache_clear()
         try:
             yield
         finally:
             levels.host.cache_clear()
-
-
-_loaded = {}
 
 
 def near(zero, *shape):

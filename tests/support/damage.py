@@ -16,12 +16,13 @@ import timelane as tl
 from timelane.kernels import reference
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
-from timelane.scheduler.compile import LEVELS, Options, schedule
+from timelane.scheduler.compile import schedule
 from timelane.scheduler.ir import dims, ops
 from timelane.scheduler.ir.parser import parse_source
 from timelane.scheduler.ir.printer import Printer, to_text
 from timelane.scheduler.ir.program import walk
 from timelane.scheduler.opt import pass_names, run_passes
+from timelane.scheduler.options import LEVELS, Options
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support.programs import Case
@@ -134,7 +135,7 @@ def _run(text, weights, calls):
         mock.patch.multiple(reference, window=_strict_window, run_reference=_strict_reference),
         np.errstate(all="ignore"),
     ):
-        module, outcome = tl.Module(Compiled(program, device, Options())), "ran"
+        module, outcome = tl.Module(Compiled.of(program, device, Options())), "ran"
         for call in calls:
             try:
                 module(*call)

@@ -133,7 +133,7 @@ def reference_of(name):
     """The scheduled program of a case, and what NumPy makes of it."""
     with tl.Device("reference") as device:
         module = CASES[name].compile(device)
-        return module.loaded.compiled.scheduled, module(*CASES[name].inputs)
+        return module.loaded.compiled.forms.scheduled, module(*CASES[name].inputs)
 
 
 def assert_agrees(name, device):

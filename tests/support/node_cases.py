@@ -113,7 +113,7 @@ def run_case(case, device):
             np.testing.assert_allclose(got, expected, case.rtol, case.atol + slack)
     if other is not None:
         return "different"
-    return "fallback" if fallback_operators(module.loaded.compiled.source) else "native"
+    return "fallback" if fallback_operators(module.loaded.compiled.forms.source) else "native"
 
 
 def outcome(case, device):

@@ -89,8 +89,9 @@ class OpaqueBackend(Backend):
         self.allocator = OpaqueAllocator()
         self._kernels = ReferenceBackend(lanes)
 
-    def record(self, program):
-        return {name: _OnDevice(each) for name, each in self._kernels.record(program).items()}
+    def record(self, built, program):
+        recordings = self._kernels.record(built, program)
+        return {name: _OnDevice(each) for name, each in recordings.items()}
 
     def undo(self, write, *memories):
         self._kernels.undo(write, *(memory.cells for memory in memories))

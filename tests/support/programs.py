@@ -25,10 +25,11 @@ import timelane as tl
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.loading import read_source
-from timelane.scheduler.compile import LEVELS, Options, passes, schedule
+from timelane.scheduler.compile import passes, schedule
 from timelane.scheduler.ir.parser import parse
 from timelane.scheduler.ir.printer import to_text
 from timelane.scheduler.ir.program import CONTROL, walk
+from timelane.scheduler.options import LEVELS, Options
 from timelane.testing import InjectedFailure, SimDevice
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -263,7 +264,7 @@ class Case:
                     self.names[name].set(value)
 
     def module(self, device, **options):
-        return tl.Module(Compiled(self.source, device, Options(**options)))
+        return tl.Module(Compiled.of(self.source, device, Options(**options)))
 
     def check(self, module, device):
         pending = [module.submit(*call) for call in self.calls]
@@ -308,7 +309,7 @@ class Case:
         with SimDevice(self.seed) as device:
             module = self.module(device, disabled=frozenset(without))
             if stays_on_lanes(self.seed) and not without:
-                ops = walk(module.loaded.compiled.scheduled.functions["main"].body)
+                ops = walk(module.loaded.compiled.forms.scheduled.functions["main"].body)
                 assert [op.name for op in ops if op.name in ("queue.execute", *CONTROL)] == [
                     "queue.execute"
                 ]

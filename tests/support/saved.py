@@ -120,7 +120,7 @@ def build(device):
 
 if __name__ == "__main__":
     module = build(tl.Device("reference"))
-    for function in module.loaded.compiled.source.functions.values():
+    for function in module.loaded.compiled.forms.source.functions.values():
         for op in walk(function.body):
             op.location = op.location.replace(f"{Path(__file__).parent}/", "")
     module.save(sys.argv[1])

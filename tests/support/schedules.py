@@ -2,10 +2,11 @@
 
 import timelane as tl
 from timelane.kernels.cpu.passes import CPU_LOWERING
-from timelane.scheduler.compile import Options, schedule
+from timelane.scheduler.compile import schedule
 from timelane.scheduler.ir import dims
 from timelane.scheduler.ir.parser import parse
 from timelane.scheduler.ir.program import walk
+from timelane.scheduler.options import Options
 from timelane.testing import SimDevice
 
 

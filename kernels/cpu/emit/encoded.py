@@ -11,23 +11,21 @@ from itertools import product
 
 import numpy as np
 
-from ....queues.memory.blocks import Block
 from ....scheduler.ir.encodings import (
     BFLOAT16,
     RECORD_TAIL,
-    fields_of,
-    packed_fields,
     row_block,
 )
-from ....scheduler.ir.program import BYTE, Array, DType
+from ....scheduler.ir.program import DType
 from ...codegen.arithmetic import cast, kind_of
 from ...codegen.assembly import Code, Register
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
+from ..packing import InBlocks, Packing
 from .dots import BIAS, add_on_arm, add_quads, less_bias, quads_in_16_bits, widened_sums
 from .scratch import DEPTH_BLOCK, RUN_WORDS
-from .tile_sums import Broadcast, ByElement, InPairs, Operands, Totals, in_pairs
-from .tiles import STREAM_DISTANCE, Count, Multiply, Strip, in_strips, tile_height
+from .tile_sums import Broadcast, ByElement, InPairs, Operands, Totals
+from .tiles import STREAM_DISTANCE, Count, Multiply, Strip, tile_height
 
 FLOAT32 = np.dtype(np.float32)
 ARM_BLOCK_ROWS = 4
@@ -134,11 +132,7 @@ class Halves(Encoded):
 
 @dataclass(frozen=True)
 class Blocks(Encoded):
-    """Each block of lines is a line of scales, perhaps one of zeros, and lines of 32-bit words.
-
-    A word has levels of one column. The lowest fields of its four bytes are the first four, so one
-    shift and one mask give neighbours along k, as a product of bytes takes them.
-    """
+    """Levels of a few bits with scales, laid out as `InBlocks` says."""
 
     bits: int
     block: int
@@ -161,28 +155,9 @@ class Blocks(Encoded):
     def nbytes(self, lines: Count) -> Count:
         return lines // self.block * (self._head_bytes + self.width * self.block * self.bits // 8)
 
-    def pack(self, *arrays: Array) -> Block:
-        levels, *parameters = arrays
-        columns, blocks, _ = levels.shape
-        result = Block(-(-columns // self.width) * self.nbytes(blocks * self.block))
-        strips = result.bytes.reshape(-1, blocks, self.nbytes(self.block))
-        # In pieces, so that scratch arrays stay small and other threads get the GIL.
-        for first in range(0, len(strips), 16):
-            own = slice(first * self.width, (first + 16) * self.width)
-            lines = [in_strips(each[own].T, self.width) for each in parameters]
-            words = in_strips(self._words(levels[own]).T, self.width)
-            lines.append(words.reshape(len(words), blocks, -1))
-            strips[first : first + 16] = np.concatenate([each.view(BYTE) for each in lines], -1)
-        return result
-
-    def _words(self, levels: Array) -> Array:
-        fields = fields_of(levels, self.bits).reshape(len(levels), -1)
-        if self.is_paired:
-            quads = np.pad(fields, ((0, -len(fields) % 4), (0, 0))).view(np.int32)
-            fields = np.ascontiguousarray(in_pairs(quads.T).T).view(BYTE)
-        by_word = fields.reshape(len(fields), -1, 8 // self.bits, 4)
-        packed = packed_fields(by_word.swapaxes(-1, -2), self.bits)
-        return packed.reshape(len(fields), -1).view(np.int32)
+    @property
+    def packing(self) -> Packing:
+        return InBlocks(self.bits, self.width, self.is_paired)
 
     def parameters(self, block: Register, column: int) -> tuple[Register, Register]:
         """The scales and the zeros of one vector of a block."""

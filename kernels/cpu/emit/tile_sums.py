@@ -4,7 +4,6 @@ from collections.abc import Callable, MutableMapping
 from itertools import product
 from typing import NamedTuple
 
-from ....scheduler.ir.program import Array
 from ...codegen.assembly import Register
 
 Cell = tuple[int, int]
@@ -58,7 +57,7 @@ class ByElement(Broadcast):
 class InPairs(Broadcast):
     """With i8mm, an instruction multiplies two rows by two columns, for two lines of bytes.
 
-    The strip is laid out by `in_pairs`. A cell is a pair of rows and a pair of columns.
+    The strip is packed in pairs. A cell is a pair of rows and a pair of columns.
     """
 
     def cells(self) -> list[Cell]:
@@ -82,12 +81,3 @@ class InPairs(Broadcast):
             first, second = (totals[row // 2, 2 * column + half] for half in range(2))
             sums[row, column] = first.shuffle(second, [2 * (row % 2) + n for n in (0, 1, 4, 5)])
         return sums
-
-
-def in_pairs(words: Array) -> Array:
-    """Reorder (..., lines, columns) so that each square of 2 lines by 4 columns goes by columns.
-
-    Its upper line then has two whole columns, and its lower line the other two.
-    """
-    columns = words.shape[-1]
-    return words.reshape(-1, 2, columns // 4, 2, 2).transpose(0, 3, 2, 4, 1).reshape(words.shape)

@@ -14,15 +14,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ....queues.memory.blocks import Block
-from ....scheduler.ir.program import Array, DType
+from ....scheduler.ir.program import DType
 from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Code, Operand, Register, Variable
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
+from ..packing import InStrips, Packing
 from .dots import add_on_arm, add_pairs, add_quads, in_order, less_bias
 from .scratch import RUN_WORDS
-from .tile_sums import Broadcast, ByElement, Cell, InPairs, Operands, in_pairs
+from .tile_sums import Broadcast, ByElement, Cell, InPairs, Operands
 
 MAX_HEIGHT = 8
 """Each row of a tile needs a register for its address."""
@@ -49,7 +49,7 @@ class Strip:
     vectors: int
     vector_width: int
     is_paired: bool = field(default=False, kw_only=True)
-    """Whether its words of bytes are laid out by `in_pairs`."""
+    """Whether its words of bytes are laid out for `InPairs`."""
 
     @property
     def width(self) -> int:
@@ -94,39 +94,13 @@ class Strip:
         """How much of a row of the left operand goes with so many lines."""
         return lines * self.element.itemsize
 
-    def pack(self, *arrays: Array) -> Block:
-        """A weight as strips, each contiguous; the last is padded with zeros."""
-        (weight,) = arrays
-        weight = weight.reshape(math.prod(weight.shape[:-1]), weight.shape[-1])
-        if (count := 4 // self.dtype.itemsize) > 1:
-            neighbours = [weight[n::count] for n in range(count)]
-            weight = np.stack(neighbours, -1, dtype=self.dtype).view(np.int32)[..., 0]
-        (depth, columns), width = weight.shape, self.width
-        strips = -(-columns // width)
-        block = Block(strips * self.nbytes(depth))
-        packed = block.bytes.view(weight.dtype).reshape(strips, depth, width)
-        # In pieces, so that the other threads of a process that is loading a model get the GIL.
-        for first in range(0, strips, 16):
-            part = weight[:, first * width : (first + 16) * width]
-            filled = in_strips(part, width, packed[first : first + 16])
-            if self.is_paired:
-                filled[:] = in_pairs(filled)
-        return block
+    @property
+    def packing(self) -> Packing:
+        return InStrips(self.dtype, self.width, self.is_paired)
 
     def write(self, target: Target) -> str:
         """The code of its `multiply`."""
         return write_multiply(self, target)
-
-
-def in_strips(matrix: Array, width: int, strips: Array | None = None) -> Array:
-    """(lines, columns) as (strips, lines, `width`), padded with zeros."""
-    lines, (whole, rest) = len(matrix), divmod(matrix.shape[1], width)
-    if strips is None:
-        strips = np.empty((whole + (rest > 0), lines, width), matrix.dtype)
-    strips[:whole] = matrix[:, : whole * width].reshape(lines, whole, width).swapaxes(0, 1)
-    strips[whole:] = 0
-    strips[whole:, :, :rest] = matrix[:, whole * width :]
-    return strips
 
 
 def strip_for(panel: int, dtype: DType, target: Target) -> Strip:

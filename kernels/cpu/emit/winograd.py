@@ -10,49 +10,22 @@ not hold it. Here a result depends on its own window alone.
 from collections.abc import Callable, Sequence
 from itertools import product
 
-import numpy as np
-
 from ....scheduler.ir.dims import Shape
 from ....scheduler.ir.indexing import Index
-from ....scheduler.ir.program import Array
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES, Argument
 from ...codegen.scopes import CACHE_LINE
+from ..packing import MAX_WINOGRAD_CHANNELS, winograd_block
 from ..passes.products import MAX_TILE_COLUMNS, MAX_TILES
-from ..passes.winograd import CHANNEL_STEP, tiles_of
+from ..passes.winograd import tiles_of
 from .packed import EachLaunch, Packed
 from .scratch import ROWS, SUMS
 from .tiles import Multiply
 
-MAX_CHANNELS = 128
-"""How many channels are transformed at a time."""
-
 _RESULTS = SUMS + 16 * (4 * MAX_TILES * MAX_TILE_COLUMNS + CACHE_LINE)
 _INPUTS = _RESULTS + 4 * 4 * MAX_TILE_COLUMNS
-assert _INPUTS + 16 * (4 * MAX_TILES * MAX_CHANNELS + CACHE_LINE) <= SCRATCH_BYTES
-
-
-def _block_of(channels: int) -> int:
-    return max(n for n in range(CHANNEL_STEP, MAX_CHANNELS + 1, CHANNEL_STEP) if channels % n == 0)
-
-
-def transform_weight(weight: Array) -> Array:
-    """The 16 matrices, with their lines in the order in which the kernel reads them."""
-    block, columns = _block_of(weight.shape[-2]), weight.shape[-1]
-    taps = weight.reshape(3, 3, -1, block, columns)
-    result = np.empty((taps.shape[2], 4, 4, block, columns), np.float32)
-
-    def spread(a: Array, b: Array, c: Array) -> list[Array]:
-        return [a, (a + b + c) / 2, (a - b + c) / 2, c]
-
-    with np.errstate(all="ignore"):
-        # A few channels at a time, so that what is made on the way stays in cache.
-        for number, start in product(range(len(result)), range(0, block, CHANNEL_STEP)):
-            some = slice(start, start + CHANNEL_STEP)
-            for row, lines in enumerate(spread(*taps[:, :, number, some].astype(float, "C"))):
-                result[number, row, :, some] = spread(*lines)
-    return result.reshape(-1, columns)
+assert _INPUTS + 16 * (4 * MAX_TILES * MAX_WINOGRAD_CHANNELS + CACHE_LINE) <= SCRATCH_BYTES
 
 
 def _both_ways(
@@ -73,7 +46,7 @@ class Winograd(Packed):
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
         code, scratch, channels = self.code, self.scratch, self.weight_shape[-2]
-        block, width, pitch = _block_of(channels), self.strip.width, 4 * self.plan.block[1]
+        block, width, pitch = winograd_block(channels), self.strip.width, 4 * self.plan.block[1]
         # The spare line keeps the 16 planes out of each other's cache sets.
         inputs, sums = (count * size + CACHE_LINE for size in (4 * block, pitch))
         with code.loop(0, count) as slot:

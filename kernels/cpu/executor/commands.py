@@ -53,7 +53,8 @@ class CommandList:
             command, following = commands[position], [position + 1]
             if command[Command.OPCODE] in (Opcode.JUMP, Opcode.JUMP_IF_FALSE):
                 target = position + command[Command.TARGET]
-                is_sure = tuple(command[Command.TERMS :][:3]) == _NOTHING
+                terms = tuple(command[Command.TERMS :][:3])
+                is_sure = command[Command.OPCODE] == Opcode.JUMP and terms == _NOTHING
                 if target > position:
                     following = [target] if is_sure else [*following, target]
             later = max(commands[each][Command.FETCHING] for each in following)

@@ -11,7 +11,7 @@ from typing import Protocol
 from weakref import WeakSet
 
 from ....errors import DeviceClosed, Overloaded
-from ....platform import start_thread
+from ....platform.threads import start_thread
 from ....queues.loops.wakers import Waker, this_thread
 from ....queues.memory.blocks import Block
 from ....queues.timeline.steps import at_end_of_step, step

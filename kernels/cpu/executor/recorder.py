@@ -9,62 +9,30 @@ from ....queues.memory.storage import Storage
 from ....queues.operation import Batch, Operation
 from ....queues.ops.execution import Executor, InlineExecutor
 from ....queues.timeline.steps import step
-from ....scheduler.ir.program import Program, walk
+from ....scheduler.ir.program import Program
 from ...backend import Recording, Submission
-from ...codegen.compiler import Library
 from ...codegen.launch_args import LaunchArgs, Status
-from ...codegen.levels import host, mark
-from ...codegen.libraries import Source, load, store
-from ...codegen.target import Target
+from ...codegen.linking import Library, link
 from ...host import out_of_range
-from ..emit.generate import source_of, usual_tiles
-from .dispatcher import EXPORTS, write_dispatcher
 from .lanes import NativeLanes
-from .recording import NativeRecording, Weights
+from .recording import NativeCode, NativeRecording
 
 INLINE_WORK = 8_000_000
 """Less work than this takes about as long as handing it to a lane and back."""
 
 _PRIORITY, _STATUS = int(LaunchArgs.PRIORITY), int(LaunchArgs.STATUS)
 
-
-_DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
-_kept: list[Library] = []
-"""The first dispatcher to be loaded, which lanes run for as long as the process lasts."""
+_dispatchers: list[Library] = []
+"""The first to be loaded, which lanes run for as long as the process lasts."""
 
 
-def dispatcher() -> Library:
-    if not _kept:
-        _kept.extend(load([_DISPATCHER]))
-    return _kept[0]
-
-
-def warm_up(is_wanted: Callable[[], bool]) -> None:
-    for source in (_DISPATCHER, *usual_tiles(host())):
-        if is_wanted():
-            load([source])  # One at a time, as the import needs a core too.
-
-
-def _sources(program: Program, target: Target) -> dict[str, Source]:
-    ops = (op for commands in program.of_kind("commands") for op in walk(commands.body))
-    names = {op.attrs["entry"]: None for op in ops if op.name == "dispatch"}
-    functions = program.functions
-    return {name: source_of(functions[name], functions, target) for name in names}
-
-
-def precompile(program: Program, target: Target) -> None:
-    """Put in the cache all the code that a scheduled program needs on another CPU."""
-    store([_DISPATCHER, *_sources(program, target).values()], target)
-    mark(target)
-
-
-def record(program: Program, lanes: NativeLanes) -> dict[str, Recording]:
-    sources, weights = _sources(program, host()), Weights()
-    _, *libraries = load([_DISPATCHER, *sources.values()])
-    kernels = dict(zip(sources, libraries, strict=True))
-    buffers = program.of_kind("commands")
-    tables = {each.name: NativeRecording(each, program, weights, kernels) for each in buffers}
-    step(lanes.connect, dispatcher().addresses, list(tables.values()))
+def record(
+    code: NativeCode, program: Callable[[], Program], lanes: NativeLanes
+) -> dict[str, Recording]:
+    if not _dispatchers:
+        _dispatchers.append(link(code.dispatcher))
+    tables = {draft.name: NativeRecording(draft, program) for draft in code.drafts}
+    step(lanes.connect, _dispatchers[0].addresses, list(tables.values()))
     return {name: _Recording(each, lanes) for name, each in tables.items()}
 
 

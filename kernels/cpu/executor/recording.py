@@ -1,109 +1,144 @@
-"""Records a command buffer as the tables that the native executor walks."""
+"""Makes the draft of a command buffer ready to run, by filling in the addresses of this process."""
 
 import functools
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ....errors import OutOfMemory
-from ....progress import report
+from ....parallel import on_every_core
 from ....queues.memory.blocks import Block
-from ....scheduler.ir import dims
-from ....scheduler.ir.commands import bind_sizes, place_of, violation, work_of
+from ....scheduler.ir.commands import bind_sizes, violation
 from ....scheduler.ir.dims import MAX_WORD, Dim
-from ....scheduler.ir.program import Array, Function, Op, Program, Value
-from ...codegen.compiler import Library
-from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
-from ...codegen.levels import host
-from ..emit.generate import strips_of
-from ..emit.tiles import Strip
-from ..emit.winograd import transform_weight
-from ..passes.plan import Kind, Plan, main_op
-from ..passes.products import weight_operands
-from ..passes.titles import title_of
-from .commands import CommandList, Wave
-from .slots import Slots, compile_sizes
-from .tables import Dispatch
+from ....scheduler.ir.program import Array, Op, Program, walk
+from ...codegen.launch_args import LaunchArgs
+from ...codegen.linking import Image, Library, link
+from ..packing import Packing
 
-WORK_PER_WEIGHT_BYTE = 8
-"""Fetching a byte of a weight takes about as long as this much arithmetic, however few the rows."""
+LARGE_BYTES = 256 << 10
+"""Threads that pack smaller weights would only take turns with the GIL."""
+
+
+class Weight(NamedTuple):
+    """One array to be made contiguous, or else those that are packed together."""
+
+    arrays: Sequence[Array]
+    packing: Packing | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return (*((a.ctypes.data, a.shape, a.strides, a.dtype) for a in self.arrays), self.packing)
+
+
+class Export(NamedTuple):
+    image: Image
+    name: str
+
+
+class End(NamedTuple):
+    weight: Weight
+
+
+Place = Weight | End | Export | None
+"""What has an address only in a process. None is the recording's own table."""
+
+
+class Draft(NamedTuple):
+    """The tables that the native executor walks for one command buffer, as plain data."""
+
+    name: str
+    words: "array[int]"
+    places: Sequence[tuple[int, Place]]
+    """The words to which an address is added."""
+    first_command: int
+    sizes: Sequence[Dim]
+    launch_words: CodeType
+    """A lambda from the values of `sizes` to the words of a launch."""
+    all_work: CodeType | None
+    """One to the work of a launch with all the steps of its loops, if the sizes tell that."""
+    checks: Sequence[str]
+    requires: Sequence[Op]
+    dispatches: Mapping[int, int]
+    """From the first word of a record, to the number of its op in a walk of the commands."""
+
+
+class NativeCode(NamedTuple):
+    dispatcher: Image
+    drafts: Sequence[Draft]
 
 
 class Form:
     """A constant as kernels read it. It keeps its sources, whose addresses identify it."""
 
-    def __init__(self, sources: Sequence[Array], strip: Strip | None, winograd: bool) -> None:
-        if strip is None:
-            form: Array | Block = np.ascontiguousarray(sources[0])
+    def __init__(self, weight: Weight) -> None:
+        if weight.packing is None:
+            form: Array | Block = np.ascontiguousarray(weight.arrays[0])
             memory = np.asarray(form)
         else:
-            matrix = transform_weight(*sources) if winograd else sources[0]
-            form = strip.pack(matrix, *sources[1:])
+            form = weight.packing.pack(*weight.arrays)
             memory = form.bytes
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
-        self._held = sources, form
+        self._held = weight, form
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
 _forms: WeakValueDictionary[tuple[object, ...], Form] = WeakValueDictionary()
 
 
-class Weights:
-    """The constants of one module, in the forms that its kernels read, each made once."""
+def _forms_for(draft: Draft) -> dict[int, Form]:
+    """By the `id` of each weight."""
+    weights = {id(place): place for _, place in draft.places if isinstance(place, Weight)}
+    keys = {number: weight.key for number, weight in weights.items()}
+    forms = {key: form for key in keys.values() if (form := _forms.get(key)) is not None}
+    missing = {key: weights[number] for number, key in keys.items() if key not in forms}
 
-    def __init__(self) -> None:
-        self._held: set[Form] = set()
+    def make(key: tuple[object, ...], thread: int = 0) -> None:
+        forms[key] = Form(missing[key])
 
-    def form(self, *arrays: Array, strip: Strip | None = None, winograd: bool = False) -> Form:
-        """One array made contiguous, or else those of a weight packed in strips of one kind."""
-        places = ((a.__array_interface__["data"][0], a.shape, a.strides, a.dtype) for a in arrays)
-        key = (*places, strip, winograd)
-        if (form := _forms.get(key)) is None:
-            report("preparing weights")
-            form = _forms[key] = Form(arrays, strip, winograd)
-        self._held.add(form)
-        return form
-
-
-class _Step(NamedTuple):
-    """One phase of a dispatch."""
-
-    dispatch: Op
-    phase: int
-    first_check: int
-    work: Dim
+    large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]
+    on_every_core("preparing weights", make, large)
+    for key in missing.keys() - forms.keys():
+        make(key)
+    _forms.update(forms)
+    return {number: forms[key] for number, key in keys.items()}
 
 
 class NativeRecording:
-    def __init__(
-        self, commands: Function, program: Program, weights: Weights, kernels: Mapping[str, Library]
-    ) -> None:
-        self.checks: list[str] = []
-        self._dispatches: dict[int, Op] = {}
-        self._program, self._weights, self._kernels = program, weights, kernels
-        self._held: list[object] = []
-        self._fetching = 0
-        self._sizes, self._slots = commands.attrs["sizes"], Slots()
-        for binding in commands.body.arguments:
-            self._slots.of(binding)
-        listed = CommandList(self._slots, self._address, self._waves)
-        work = listed.block(commands.body, is_outermost=True)
-        self._requires = listed.requires
-        self._all_work = compile_sizes([work], self._sizes) if listed.is_bounded else None
-        header: list[Dim] = [0] * LaunchArgs.VALUES
-        header[LaunchArgs.RECORDING] = header[LaunchArgs.COMMAND] = self._table(listed.words())
-        header[LaunchArgs.WORK], header[LaunchArgs.PROGRESS] = commands.attrs["work"], -1
-        self._words = compile_sizes([*header, *self._slots.first_values], self._sizes)
+    def __init__(self, draft: Draft, program: Callable[[], Program]) -> None:
+        """`program` gives the scheduled one, which only traces need."""
+        self.checks, self._draft, self._program = draft.checks, draft, program
+        self._forms, self._libraries = _forms_for(draft), set[Library]()
+        self._table = draft.words[:]
+        for position, place in draft.places:
+            self._table[position] += self._address(place)
+        self._words = eval(draft.launch_words)
+        self._all_work = None if draft.all_work is None else eval(draft.all_work)
+
+    def _address(self, place: Place) -> int:
+        if place is None:
+            return self._table.buffer_info()[0]
+        if isinstance(place, Export):
+            self._libraries.add(library := link(place.image))
+            return library.addresses[place.name]
+        if isinstance(place, End):
+            return self._forms[id(place.weight)].end
+        return self._forms[id(place)].address
 
     @functools.cached_property
     def dispatches(self) -> dict[int, tuple[str, str]]:
         """The title and source location of each dispatch, by the address of its record."""
+        from ..passes.titles import title_of
+
+        program, table = self._program(), self._address(None)
+        ops = list(walk(program.functions[self._draft.name].body))
         return {
-            at: (title_of(op, self._program), op.location) for at, op in self._dispatches.items()
+            table + 8 * word: (title_of(ops[number], program), ops[number].location)
+            for word, number in self._draft.dispatches.items()
         }
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
@@ -114,118 +149,16 @@ class NativeRecording:
                 f"with the sizes {list(sizes)}, the work of this call cannot be counted in 64 bits"
             )
         try:
-            return array("q", words)
+            args = array("q", words)
         except OverflowError:  # Such words belong to a branch that these sizes rule out.
-            return array("q", [word if abs(word) <= MAX_WORD else 0 for word in words])
+            args = array("q", [word if abs(word) <= MAX_WORD else 0 for word in words])
+        first = self._address(None) + 8 * self._draft.first_command
+        args[LaunchArgs.RECORDING] = args[LaunchArgs.COMMAND] = first
+        return args
 
     def takes_less_than(self, work: int, sizes: Sequence[int]) -> bool:
         """Whether a launch surely does, with all the steps of its loops."""
         return self._all_work is not None and self._all_work(*sizes)[0] < work
 
     def violation(self, number: int, sizes: Sequence[int]) -> Exception:
-        return violation(self._requires[number], bind_sizes(self._sizes, sizes))
-
-    def _table(self, words: Sequence[int]) -> int:
-        table = array("q", words)
-        self._held.append(table)
-        return table.buffer_info()[0]
-
-    def _address(self, operand: Value) -> list[int]:
-        base, offset = place_of(operand)
-        if base.op is not None and base.op.name == "constant":
-            assert isinstance(offset, int)
-            return [
-                LaunchArgs.ZERO,
-                LaunchArgs.ZERO,
-                self._weights.form(base.op.attrs["value"]).address + offset,
-            ]
-        return [self._slots.of(base), self._slots.of_size(offset), 0]
-
-    def _waves(self, wave: list[Op]) -> Iterator[Wave]:
-        for rounds, steps in self._steps(wave):
-            self._fetching = 0
-            table = self._table([word for step in steps for word in self._record(step)])
-            for place, (dispatch, *_) in enumerate(steps):
-                self._dispatches[table + 8 * Dispatch.WORDS * place] = dispatch
-            work = dims.total(step.work for step in steps if step.phase == 0)
-            yield Wave(len(steps), table, work, self._fetching, rounds)
-
-    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_Step]]]:
-        """A wave as the executor's waves: one for each phase and number of rounds, or several."""
-        phases: dict[tuple[int, Dim], list[_Step]] = {}
-        for dispatch in wave:
-            executable = self._program.functions[dispatch.attrs["entry"]]
-            plan = Plan.of(executable)
-            pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
-            rounds = dims.substitute(plan.rounds, {s: n for dim, n in pairs for s in dim.symbols})
-            work = work_of(dispatch, self._program)
-            for phase in range(plan.phases):
-                # The last phases are the ones that always have work, so they run together.
-                phases.setdefault((phase - plan.phases, rounds), []).append(
-                    _Step(dispatch, phase, len(self.checks), work)
-                )
-            self.checks += dispatch.attrs.get("checks", ())
-        for (_, rounds), steps in sorted(phases.items(), key=lambda item: item[0][0]):
-            for start in range(0, len(steps), MAX_WAVE):
-                yield rounds, steps[start : start + MAX_WAVE]
-
-    def _record(self, step: _Step) -> list[int]:
-        executable = self._program.functions[step.dispatch.attrs["entry"]]
-        body, plan = executable.body, Plan.of(executable)
-        kernel = self._kernels[executable.name]
-        operands = dict(zip(body.arguments, step.dispatch.operands, strict=True))
-        arguments = [0] * Argument.BINDINGS
-        arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
-        grain = columns = 1
-        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.BYTEWISE):
-            grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
-            for unread in self._pack(executable, operands, arguments):
-                del operands[unread]
-        headers = self._stage_headers(executable, operands) if plan.kind is Kind.BLOCK else []
-        for binding in body.arguments:
-            nowhere = [int(LaunchArgs.ZERO)] * 3
-            arguments += self._address(operands[binding]) if binding in operands else nowhere
-        arguments += [self._slots.of_size(size) for size in step.dispatch.attrs["sizes"]]
-        entries = kernel.addresses["units"], kernel.addresses["run"]
-        work = self._slots.of_size(step.work)
-        return [*entries, grain, columns, self._table(arguments + headers), work]
-
-    def _stage_headers(self, block: Function, operands: dict[Value, Value]) -> list[int]:
-        """The words before `BINDINGS`, for each stage. Its small weight stays bound too."""
-        words = []
-        for stage in block.body.ops:
-            executable, header = (
-                self._program.functions[stage.attrs["entry"]],
-                [0] * Argument.BINDINGS,
-            )
-            if Plan.of(executable).kind is Kind.PACKED:
-                bound = zip(executable.body.arguments, stage.operands, strict=True)
-                self._pack(executable, {inner: operands[outer] for inner, outer in bound}, header)
-            words += header
-        return words
-
-    def _pack(
-        self, executable: Function, operands: dict[Value, Value], words: list[int]
-    ) -> set[Value]:
-        """Put the packed weight in `words`. Gives the bindings that are read only in that form."""
-        body, product = executable.body, main_op(executable.body)
-        assert product is not None
-        source, arrays, unread = product.operands[0], [], set()
-        for loaded in weight_operands(product):
-            assert loaded.op is not None
-            binding = loaded.op.operands[0]
-            constant = place_of(operands[binding])[0].op
-            assert constant is not None
-            arrays.append(constant.attrs["value"])
-            if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
-                unread.add(binding)
-        winograd = Plan.of(executable).kind is Kind.WINOGRAD
-        form = self._weights.form(
-            *arrays, strip=strips_of(executable, host())[0], winograd=winograd
-        )
-        words[Argument.PACKED], words[Argument.PACKED_END] = form.address, form.end
-        if product.name == "conv":
-            self._held.append(zeros := np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype))
-            words[Argument.ZEROS] = zeros.ctypes.data
-        self._fetching += (form.end - form.address) * WORK_PER_WEIGHT_BYTE
-        return unread
+        return violation(self._draft.requires[number], bind_sizes(self._draft.sizes, sizes))

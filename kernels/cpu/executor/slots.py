@@ -1,6 +1,7 @@
 """Which word of a launch holds what."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from types import CodeType
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
@@ -28,10 +29,9 @@ class Slots:
         self._slots[key] = self.of(other)
 
 
-def compile_sizes(words: Sequence[Dim], sizes: Sequence[Dim]) -> Callable[..., tuple[int, ...]]:
-    """A function from the values of the symbols `sizes` to those of `words`."""
+def compile_sizes(words: Sequence[Dim], sizes: Sequence[Dim]) -> CodeType:
+    """A lambda from the values of the symbols `sizes` to those of `words`."""
     names = {dims.as_symbol(size): f"s{number}" for number, size in enumerate(sizes)}
     computed: dict[dims.Atom, str] = {}
     body = "".join(dims.to_python(word, names.__getitem__, computed) + ", " for word in words)
-    function: Callable[..., tuple[int, ...]] = eval(f"lambda {', '.join(names.values())}: ({body})")
-    return function
+    return compile(f"lambda {', '.join(names.values())}: ({body})", "<timelane sizes>", "eval")

@@ -2,8 +2,8 @@
 
 from enum import IntEnum
 
-from ...codegen.system import OBJECT_WORDS
-
+OBJECT_WORDS = 16
+"""Room for a lock or a condition on any system."""
 MAX_SHARES = 16
 LINE_WORDS = 16
 """Words this far apart are never in one cache line, which has 128 bytes on Apple's CPUs."""

@@ -1,38 +1,44 @@
 """The CPU's own passes. They need no LLVM, and the reference device runs what they make too."""
 
-from ....scheduler.compile import Lowering, Pass
-from .attention import form_attention
-from .blocks import form_blocks
-from .chain import chain_rows
-from .convolutions import lower_convolutions
-from .distribute import distribute
-from .narrow import narrow_matmuls
-from .ordering import limit_argsorts, select_extremes
-from .pack import pack_weights
-from .reductions import split_reductions
-from .shared_keys import share_keys
-from .vectors import sum_vector_products
+from ....scheduler.options import Lowering, OwnPasses, Pass
 
-CPU_LOWERING = Lowering(
-    "cpu",
-    rewrite=(
-        # First, because the matmuls that it makes may be narrowed.
-        Pass("convolutions", "flow", lower_convolutions),
-        Pass("narrow", "flow", narrow_matmuls, optimises=True),
-        Pass("attention", "flow", form_attention, optimises=True),
-        Pass("share-keys", "flow", share_keys, optimises=True),
-        Pass("vector-products", "flow", sum_vector_products, optimises=True),
-    ),
-    prepare=(
-        # After `guard`, which has checked that the part to keep lies within the line.
-        Pass("top-k", "flow", select_extremes, optimises=True),
-        Pass("limit-argsorts", "flow", limit_argsorts),
-        Pass("split-reductions", "flow", split_reductions, optimises=True),
-        Pass("pack", "flow", pack_weights),
-    ),
-    tile=(
-        Pass("distribute", "flow", distribute),
-        Pass("chain", "flow", chain_rows, optimises=True),
-        Pass("blocks", "flow", form_blocks, optimises=True),
-    ),
-)
+
+def _passes() -> OwnPasses:
+    """A process that finds its schedule in the cache imports none of these."""
+    from .attention import form_attention
+    from .blocks import form_blocks
+    from .chain import chain_rows
+    from .convolutions import lower_convolutions
+    from .distribute import distribute
+    from .narrow import narrow_matmuls
+    from .ordering import limit_argsorts, select_extremes
+    from .pack import pack_weights
+    from .reductions import split_reductions
+    from .shared_keys import share_keys
+    from .vectors import sum_vector_products
+
+    return OwnPasses(
+        rewrite=(
+            # First, because the matmuls that it makes may be narrowed.
+            Pass("convolutions", "flow", lower_convolutions),
+            Pass("narrow", "flow", narrow_matmuls, optimises=True),
+            Pass("attention", "flow", form_attention, optimises=True),
+            Pass("share-keys", "flow", share_keys, optimises=True),
+            Pass("vector-products", "flow", sum_vector_products, optimises=True),
+        ),
+        prepare=(
+            # After `guard`, which has checked that the part to keep lies within the line.
+            Pass("top-k", "flow", select_extremes, optimises=True),
+            Pass("limit-argsorts", "flow", limit_argsorts),
+            Pass("split-reductions", "flow", split_reductions, optimises=True),
+            Pass("pack", "flow", pack_weights),
+        ),
+        tile=(
+            Pass("distribute", "flow", distribute),
+            Pass("chain", "flow", chain_rows, optimises=True),
+            Pass("blocks", "flow", form_blocks, optimises=True),
+        ),
+    )
+
+
+CPU_LOWERING = Lowering("cpu", _passes)

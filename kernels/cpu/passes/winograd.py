@@ -6,8 +6,8 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, Shape
 from ....scheduler.ir.program import Op
 from ....scheduler.ir.windows import windows_of
+from ..packing import WINOGRAD_CHANNEL_STEP
 
-CHANNEL_STEP = 16
 MIN_CHANNELS = 32
 MIN_FEATURES = 24
 """With fewer coming in or going out, the transforms cost more than they save."""
@@ -23,7 +23,8 @@ def suits_winograd(conv: Op) -> bool:
         return False
     if any(isinstance(axis.windows, int) and axis.windows < MIN_SIDE for axis in windows):
         return False
-    return channels % CHANNEL_STEP == 0 and channels >= MIN_CHANNELS and features >= MIN_FEATURES
+    is_wide = channels >= MIN_CHANNELS and features >= MIN_FEATURES
+    return is_wide and channels % WINOGRAD_CHANNEL_STEP == 0
 
 
 def tiles_of(result: Shape) -> tuple[Dim, ...]:

@@ -3,8 +3,6 @@
 from ...ir.program import Block, Op, Program, Value, inputs_of, storage_of, walk
 from .regions import is_device_work, overwritten
 
-FAVOURS = ("concurrency", "memory")
-
 
 def form_waves(program: Program, favour: str = "concurrency") -> None:
     """For "concurrency" each dispatch runs as early as it can. For "memory" none overtakes one that

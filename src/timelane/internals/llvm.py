@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from llvmlite.binding import ffi, set_option
+from llvmlite.binding import ModuleRef, create_context, ffi, set_option
 
 _emitting: set[object] = set()
 
@@ -31,11 +31,25 @@ def without_strength_reduction() -> Iterator[None]:
                 set_option("timelane", "-disable-lsr=false")
 
 
-def emit_object_unlocked(machine: Any, module: Any) -> bytes:
-    """`machine.emit_object(module)`, without the one lock that llvmlite holds around every call.
+# These do without the one lock that llvmlite holds around every call. LLVM itself needs none, if no
+# other thread uses the same target machine or context.
 
-    LLVM itself needs none, if no other thread uses `machine` or the context of `module`.
-    """
+
+def parse_unlocked(text: str) -> Any:
+    """`parse_assembly`, in a context of its own."""
+    context = create_context()
+    with ffi.OutputString() as error:
+        module = ffi.lib.LLVMPY_ParseAssembly._cfn(context, text.encode(), error)
+        if error:
+            raise RuntimeError(str(error))
+    return ModuleRef(module, context)
+
+
+def run_passes_unlocked(passes: Any, module: Any, builder: Any) -> None:
+    ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
+
+
+def emit_object_unlocked(machine: Any, module: Any) -> bytes:
     with ffi.OutputString() as error:
         buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
         if not buffer:

@@ -4,6 +4,5 @@ Generated code makes its own, which `kernels/codegen/system.py` writes.
 """
 
 from .limits import default_lanes, default_memory_limit
-from .threads import start_thread
 
-__all__ = ["default_lanes", "default_memory_limit", "start_thread"]
+__all__ = ["default_lanes", "default_memory_limit"]

@@ -25,6 +25,12 @@ def hold_at_fork(lock: "threading.Lock | threading.RLock") -> None:
     at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
+def lock_held_at_fork() -> "threading.RLock":
+    lock = threading.RLock()
+    hold_at_fork(lock)
+    return lock
+
+
 def start_child(command: Sequence[str], log: IO[Any]) -> "subprocess.Popen[bytes]":
     """Ctrl-C at the terminal does not reach it. It should call `end_with_parent`."""
     apart: dict[str, Any] = {"start_new_session": True}
