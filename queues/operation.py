@@ -18,7 +18,7 @@ from .states import NEW, READY, RETIRED, RUNNING, STOPPING, WAITING
 from .timeline.base import Point, Points, Timeline, first_failure
 from .timeline.counter import Counter
 from .timeline.sites import Site, describe_site
-from .timeline.steps import schedule
+from .timeline.steps import Action, schedule
 
 Keys = tuple[int | str, ...]
 Signals = Sequence[tuple[Counter, int]]
@@ -226,6 +226,10 @@ class Operation(Timeline):
         """That of the task which waits for it from the start, if one does."""
         return None if self.owner is None else self.owner.awaiting_loop()
 
+    def blocked_caller(self) -> Guest | None:
+        """The thread of this step, if that has nothing to do but wait for this operation."""
+        return None
+
     def label(self) -> str:
         return self.kind
 
@@ -287,6 +291,15 @@ def check_signal(signal: Fence, wait: Points) -> Signals:
             )
         members.append((timeline, value))
     return members
+
+
+class Guest:
+    """What an executor asks of a caller that blocks, and so may as well do some of the work."""
+
+    work: Action = tuple
+    """Outside any step. It returns within some tens of milliseconds."""
+    leave: Action = tuple
+    """In a step, after `work` or in its place. Safe to repeat."""
 
 
 class Access(NamedTuple):

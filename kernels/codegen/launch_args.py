@@ -30,13 +30,23 @@ class LaunchArgs(IntEnum):
     GROUP_SIZE = 11
     """How many launches were in that group."""
     QUEUED = 12
-    """Set once the lanes have it."""
+    """A `Queueing`."""
     COMMAND = 13
     """The address of the next command of its recording."""
     ROUNDS_LEFT = 14
     """In a wave that is repeated, how many more times it will be."""
     VALUES = 15
     """The address of each binding, then the sizes, offsets and counters that the recording has."""
+
+
+class Queueing(IntEnum):
+    NOT_YET = 0
+    QUEUED = 1
+    """The lanes have it, and it will come back by way of the thread that retires."""
+    PROMISED = 2
+    """Its blocked caller is about to bring it."""
+    KEPT = 3
+    """It has ended while its caller was a guest, and is left to that caller."""
 
 
 class Status(IntEnum):

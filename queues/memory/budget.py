@@ -31,6 +31,10 @@ class Holding(enum.Enum):
     READ_AHEAD = "the consumer of a pipeline"
 
 
+# Looking up a member of an enum takes as long as a call.
+_CARRIED, _UNDER_WAY = Holding.CARRIED, (Holding.PARTIAL, Holding.FINAL)
+
+
 class Owner(Protocol):
     priority: int
 
@@ -143,6 +147,10 @@ class Budget:
 
     def take(self, account: Account, nbytes: int, holding: Holding) -> bool:
         """`try_take`, or else join the line. The owner is poked when it should ask again."""
+        if nbytes and self.has_room(account, nbytes):
+            account.holding = holding
+            self.set_used(account, account.used + nbytes)
+            return True
         self.check_fits(nbytes)
         if not nbytes or self.try_take(account, nbytes, holding):
             return True
@@ -156,7 +164,8 @@ class Budget:
 
     def has_room(self, account: Account, nbytes: int) -> bool:
         """Whether `take` would succeed even if nobody gave anything back."""
-        return not self.waiting and account.remaining(nbytes) <= self.limit - self.live
+        free = self.limit - self.live
+        return not self.waiting and nbytes <= free and account.claim - account.used <= free
 
     def is_safe(self, account: Account, nbytes: int) -> bool:
         free = self.limit - self.live
@@ -200,9 +209,9 @@ class Budget:
             schedule(self._serve)
         self.accounts[account] = None
         more = used - account.used
-        carried = self.carried + more if account.holding is Holding.CARRIED else self.carried
+        carried = self.carried + more if account.holding is _CARRIED else self.carried
         self.live, self.carried, account.used = self.live + more, carried, used
-        if used and account.holding in (Holding.PARTIAL, Holding.FINAL):
+        if used and account.holding in _UNDER_WAY:
             self.under_way[account] = None
         if self.live > self.peak:
             self.peak = self.live
@@ -210,7 +219,8 @@ class Budget:
 
     def close(self, account: Account) -> None:
         """Take back all that `account` has. Safe to repeat."""
-        self.withdraw(account)
+        if self.waiting:
+            self.withdraw(account)
         while account.blocks:
             self.pool.give(0, *account.blocks.pop())
         if account.used:
@@ -223,9 +233,12 @@ class Budget:
 
     def lend_blocks(self, account: Account, sizes: Sequence[int]) -> list[Memory]:
         """Pooled memory for bytes that `account` has taken, until it is closed."""
-        account.blocks += [(nbytes, self.pool.take(0, nbytes)) for nbytes in sizes]
+        blocks = []
+        for nbytes in sizes:
+            blocks.append(block := self.pool.take(0, nbytes))
+            account.blocks.append((nbytes, block))
         self.trim_idle()
-        return [block for _, block in account.blocks]
+        return blocks
 
     def trim_idle(self) -> None:
         """Idle blocks count against the limit too."""

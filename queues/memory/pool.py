@@ -1,11 +1,14 @@
 """Idle blocks of a device's memory, kept for reuse."""
 
+from functools import lru_cache
+
 from .allocator import Allocator, Memory
 from .blocks import ALIGNMENT
 
 MAX_IDLE_BYTES = 1 << 30
 
 
+@lru_cache(256)
 def size_class(nbytes: int) -> int:
     """`nbytes` rounded up by at most a quarter, so that similar requests share blocks."""
     step = max(1 << max(nbytes.bit_length() - 3, 0), ALIGNMENT)

@@ -7,6 +7,7 @@ from ...errors import Cancelled
 from ...queues.loops.fence import Fence
 from ...queues.loops.waiting import block_until_settled, until_ended
 from ...queues.loops.wakers import Waker
+from ...queues.operation import Guest
 from ...queues.timeline.steps import from_finalizer, step
 from ...scheduler.ir.program import Array
 from .call import Call
@@ -58,14 +59,19 @@ async def _until_unread(call: Call, waker: Waker) -> None:
 
 def block_to_end(call: Call, signal: Fence | None) -> list[Array]:
     """The blocking form of `run_to_end`."""
+    guest = Guest()
     try:
-        step(call.submit, signal)
+        step(call.submit_with, guest, signal)
+        if not call.value:
+            guest.work()
+            step(guest.leave)
         if not call.value:
             expires = call.timeout is not None
             block_until_settled(call.fence.points, None, "await module.invoke(...)", expires)
             _block_until_unread(call)
     except BaseException:
         step(call.fail, Cancelled(f"the blocking {call.label()} was interrupted"))
+        step(guest.leave)
         _block_until_unread(call)
         raise
     return call.hand_over()

@@ -55,7 +55,7 @@ def begin(
         and (done := step(_run, instance, entry, plan, inputs))
     ):
         return done
-    staging = None if are_usable else Staging(entry, inputs, plan)
+    staging = None if are_usable and plan else Staging(entry, inputs, plan, are_usable)
     return Call(instance, entry, inputs, plan, staging, waker, points, priority, timeout)
 
 

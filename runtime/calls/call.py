@@ -6,12 +6,13 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...queues.loops.fence import Fence
 from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
 from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import DeviceTensor, Memory
 from ...queues.memory.budget import Account, Holding
-from ...queues.operation import Keys, Operation, select
+from ...queues.operation import Guest, Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
 from ...queues.states import COPYING, READY, RUNNING, WAITING
@@ -39,7 +40,7 @@ class Call(Operation):
     __slots__ = (
         *("signature", "plan", "transaction", "task_loop", "timeout", "_instance", "_entry"),
         *("_inputs", "_staging", "_caller", "_host_call", "_executor", "_account", "_place"),
-        *("_timer", "_copies"),
+        *("_timer", "_copies", "_guest"),
     )
 
     kind = "module"
@@ -56,8 +57,8 @@ class Call(Operation):
         priority: int,
         timeout: float | None,
     ) -> None:
-        """`inputs` and `plan` come from `Entry.bind`. There is a `staging` unless the inputs are
-        usable as they are. Async host calls run on `waker`'s loop.
+        """`inputs` and `plan` come from `Entry.bind`. There is a `staging` unless all inputs are
+        given and usable. Async host calls run on `waker`'s loop.
         """
         Operation.__init__(self, instance.ledger, None, wait)
         self.signature = entry.signature
@@ -75,20 +76,29 @@ class Call(Operation):
         self._account: Account | None = None
         self._place: PlaceInLine | None = None
         self._timer: Timer | None = None
+        self._guest: Guest | None = None
         self._copies: dict[int, Array] | None = None
         """The outputs that have been given out through a `Pending`."""
-        if staging is not None:
+        if staging is not None and not staging.is_plain:
             self.wait += staging.expect(self.ledger.budget.limit)
         if timeout == 0:
             self.wait += ((Counter(0, "time to start"), 1),)
 
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
-        self._staging = self._staging or Staging(self._entry, self._inputs, self.plan)
+        self._staging = self._staging or Staging(self._entry, self._inputs, self.plan, True)
         self._staging.take_snapshot(self.ledger)
         self._inputs, self._copies = (), {}
 
     # Its way through the states.
+
+    def submit_with(self, guest: Guest, signal: Fence | None) -> None:
+        """`submit`, for a caller who then blocks. It is of use only if the call starts at once."""
+        try:
+            self._guest = guest
+            self.submit(signal)
+        finally:
+            self._guest = None
 
     def admit(self) -> None:
         if self._entry.groups:
@@ -170,7 +180,8 @@ class Call(Operation):
     def _reserve(self) -> bool:
         budget, account, plan = self.ledger.budget, self._open_account(), self.plan
         nbytes = plan.upfront + (0 if self._staging is None else self._staging.nbytes)
-        budget.check_fits(account.used + nbytes)
+        if account.used:
+            budget.check_fits(account.used + nbytes)
         return budget.take(account, nbytes, plan.holding)
 
     def _start(self, inputs: Sequence[Memory]) -> None:
@@ -228,6 +239,9 @@ class Call(Operation):
 
     def awaiting_loop(self) -> Waker | None:
         return self.task_loop
+
+    def blocked_caller(self) -> Guest | None:
+        return self._guest
 
     def is_active(self) -> bool:
         return self._executor is not None and not isinstance(self._executor, Invocation)

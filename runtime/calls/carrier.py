@@ -190,6 +190,10 @@ class Carrier:
         self._nothing = Carried([None] * len(self._positions), (), 0)
         self._feeds: dict[object, Feed] = {}
 
+    def adds_only_memories(self, instance: Instance) -> bool:
+        """Else `fill` may add a saved value or a flag, which is still to be copied."""
+        return instance.carried is not None and self._signature.past_flag is None
+
     def fill(self, instance: Instance, inputs: list[Any]) -> Feed:
         """Turn a call's inputs, with None for those left out, into the function's arguments."""
         signature, budget = self._signature, instance.ledger.budget

@@ -63,9 +63,9 @@ class Entry:
 
     def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
         """Check a call's inputs. Gives them in order, the plan if their shapes are all known, and
-        whether they are usable as they are.
+        whether they are usable as they are. One that is carried may be left out, as None.
 
-        If not, each has been through `Signature.accept`, or is a `Pending`, or is left out as None.
+        If they are not usable, each has been through `Signature.accept`, or is a `Pending`.
         """
         arranged: Any = args
         key: tuple[object, ...] = ()
@@ -85,7 +85,7 @@ class Entry:
             inputs = list(arranged)
             for position in self._optional:
                 inputs.insert(position, None)
-            return inputs, None, False
+            return inputs, None, True
         return self._check(self.signature.arrange(args))
 
     def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
@@ -110,4 +110,4 @@ class Entry:
                 self._usable = {}
             required = (item for item in args if item is not None)
             self._usable[tuple(chain.from_iterable(map(_layout, required)))] = plan
-        return inputs, plan, are_usable and plan is not None
+        return inputs, plan, are_usable

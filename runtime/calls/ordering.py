@@ -27,7 +27,7 @@ class PlaceInLine(Timeline):
     __slots__ = ("earlier", "_call", "_instance", "_groups")
 
     def __init__(self, instance: Instance, call: Timeline, groups: Sequence[int]) -> None:
-        super().__init__()
+        Timeline.__init__(self)
         self.earlier = earlier_calls(instance, groups)
         self._call: Timeline | None = call
         self._instance: Instance | None = instance

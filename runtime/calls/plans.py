@@ -131,6 +131,7 @@ class Replay(Plan):
         self._pick = _picker([places[tensor] for tensor in bindings])
         self._stored = list(rehearsal.stored)
         self._pick_stores = _picker([places[tensor] for tensor in rehearsal.stored.values()])
+        self._is_extended = bool(self._others or self._loaded or self._stored)
         state = rehearsal.loaded.values()
         self._overwrites = [each for each in overwrites if bindings[each.target] in state]
 
@@ -143,20 +144,21 @@ class Replay(Plan):
         caller: Caller | None,
     ) -> Executor:
         blocks = () if account is None else call.ledger.budget.lend_blocks(account, self._slabs)
-        outputs = [*starmap(self._allocate, self._outputs)]
-        call.result = [*outputs, *map(inputs.__getitem__, self._owned)], self.shapes
+        outputs = self._new_outputs()
         memories = [*inputs, *outputs, *self._fixed, *blocks]
-        self._extend(memories, transaction)
-        bindings = self._pick(memories)
-        return self._logged(self._submission.executor(bindings), bindings, transaction)
+        if self._owned:
+            outputs += map(inputs.__getitem__, self._owned)
+        call.result = outputs, self.shapes
+        if self._is_extended:
+            self._extend(memories, transaction)
+        executor = self._submission.executor(bindings := self._pick(memories))
+        return self._logged(executor, bindings, transaction) if self._overwrites else executor
 
     def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
         submission: SmallSubmission = self._submission  # type: ignore[assignment]
-        outputs = []
-        for shape, dtype in self._outputs:  # A comprehension or a map would add a tenth to this.
-            outputs.append(self._allocate(shape, dtype))
+        outputs = self._new_outputs()
         memories = [*inputs, *outputs, *self._fixed]
-        if transaction is not None or self._others:
+        if self._is_extended:
             self._extend(memories, transaction)
         bindings = self._pick(memories)
         if self._overwrites:
@@ -166,6 +168,12 @@ class Replay(Plan):
         if self._download is None:
             return outputs
         return [self._download(each, *type) for each, type in zip(outputs, self._outputs)]  # noqa: B905
+
+    def _new_outputs(self) -> list[Memory]:
+        outputs = []
+        for shape, dtype in self._outputs:  # A comprehension or a map takes much longer.
+            outputs.append(self._allocate(shape, dtype))
+        return outputs
 
     def _extend(self, memories: list[Memory], transaction: Transaction | None) -> None:
         if self._others:
@@ -177,7 +185,7 @@ class Replay(Plan):
     def _logged(
         self, executor: E, bindings: Sequence[Memory], transaction: Transaction | None
     ) -> E:
-        if self._overwrites and transaction is not None:
+        if transaction is not None:
             transaction.log().add(executor, self._overwrites, bindings)
         return executor
 

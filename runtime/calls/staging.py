@@ -24,12 +24,16 @@ from .transfers import copy_inputs
 class Staging:
     """An input may be a `Pending`, need a copy, or be left out for the instance to supply."""
 
-    __slots__ = ("inputs", "plan", "nbytes", "snapshot_bytes", "_entry", "_feed")
+    __slots__ = ("inputs", "plan", "nbytes", "snapshot_bytes", "is_plain", "_entry", "_feed")
 
-    def __init__(self, entry: Entry, inputs: Sequence[Any], plan: Plan | None) -> None:
+    def __init__(
+        self, entry: Entry, inputs: Sequence[Any], plan: Plan | None, is_plain: bool
+    ) -> None:
         """There is a `plan` if the shapes of all inputs are known."""
         self.inputs, self.plan, self._entry = list(inputs), plan, entry
-        self.nbytes = _bytes_to_copy(inputs)
+        self.is_plain = is_plain
+        """Whether each input that is given is a plain memory already."""
+        self.nbytes = 0 if is_plain else _bytes_to_copy(inputs)
         """What it takes once the call is ready."""
         self.snapshot_bytes = 0
         self._feed: Feed | None = None
@@ -53,6 +57,7 @@ class Staging:
         allocator, names = ledger.budget.allocator, self._entry.signature.argument_names
         given = [(at, x) for at, x in enumerate(self.inputs) if not isinstance(x, Pending | None)]
         self.snapshot_bytes, self.nbytes = sum(item.nbytes for _, item in given), 0
+        self.is_plain = False
         step(ledger.budget.check_room, self.snapshot_bytes)
         for position, item in given:
             array = item.array() if type(item) is HostInput else item
@@ -70,15 +75,18 @@ class Staging:
         """Once the call's waits are met and it is its turn on the state."""
         if self.plan is None:
             entry, inputs = self._entry, self.inputs
-            for position, item in enumerate(inputs):
+            for position, item in enumerate(() if self.is_plain else inputs):
                 if type(item) is Pending:
                     inputs[position] = self._result_of(position, item, instance)
             if entry.carrier is None:
                 self.plan = entry.plan(entry.signature.measure([item.shape for item in inputs]))
-                self.nbytes = _bytes_to_copy(inputs)
+                self.nbytes = 0
             else:
+                self.is_plain &= entry.carrier.adds_only_memories(instance)
                 self._feed = feed = entry.carrier.fill(instance, inputs)
-                self.plan, self.nbytes = feed.plan, _bytes_to_copy(inputs) + feed.nbytes
+                self.plan, self.nbytes = feed.plan, feed.nbytes
+            if not self.is_plain:
+                self.nbytes += _bytes_to_copy(inputs)
         return self.plan
 
     def _result_of(self, position: int, pending: Pending, instance: Instance) -> Any:
@@ -91,8 +99,10 @@ class Staging:
 
     def copy(self, ledger: DeviceLedger) -> Executor | None:
         """Once `nbytes` are granted. `inputs` are all memories when what this gives has ended."""
-        self.inputs = inputs = [x.memory if type(x) is DeviceTensor else x for x in self.inputs]
         moves = () if self._feed is None else self._feed.moves
+        if self.is_plain and not moves:
+            return None
+        self.inputs = inputs = [x.memory if type(x) is DeviceTensor else x for x in self.inputs]
         if not moves and HostInput not in map(type, inputs):
             return None
         return copy_inputs(ledger, inputs, moves, self.nbytes)

@@ -35,7 +35,8 @@ class Transaction:
         instance = self.instance
         if self._previous is None:
             self._previous = instance.memories.copy(), instance.carried
-        instance.memories.update(zip(*self.stores))  # noqa: B905 (strict costs time)
+        if self.stores[0]:
+            instance.memories.update(zip(*self.stores))  # noqa: B905 (strict costs time)
         if self.carried is not None:
             instance.carry(self.carried)
         self._version = instance.version = instance.version + 1

@@ -46,8 +46,10 @@ class Bridge:
 
         self.open, self.stop = (bind(ctypes.PYFUNCTYPE, name, 1) for name in ("open", "stop"))
         self.submit = bind(ctypes.PYFUNCTYPE, "submit", 2)
+        self.release = bind(ctypes.PYFUNCTYPE, "release", 2)
         self.cancel = bind(ctypes.PYFUNCTYPE, "cancel", 2)
         self.lane = bind(ctypes.CFUNCTYPE, "lane", 3)
+        self.attend = bind(ctypes.CFUNCTYPE, "attend", 3)
         self.collect = bind(ctypes.CFUNCTYPE, "collect", 1)
 
         self._scratch = Block(SCRATCH_BYTES)

@@ -11,6 +11,9 @@ Otherwise callers that once fell out of step would stay so for good.
 A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
 fit, its members go to the back of the flow when they have had their slice of time.
 
+A caller that blocks on an idle device is a *guest*: it works in the place of lane 0 for a while. A
+short call then wakes no thread, and waits for none to wake.
+
 Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
 the lock. Those of a group's wave belong to its leader, who hands them to the other lanes by writing
 `TICKET` and gets them back through `FINISHED`. The rest are atomic. Where two threads each write
@@ -21,8 +24,8 @@ accesses are sequentially consistent, so at least one of the two sees the other.
 from enum import IntEnum
 from typing import NamedTuple
 
-from ...codegen.assembly import Code, Register, Variable
-from ...codegen.launch_args import LaunchArgs, Status
+from ...codegen.assembly import Code, Operand, Register, Variable
+from ...codegen.launch_args import LaunchArgs, Queueing, Status
 from ...codegen.system import spin, system_of
 from ...codegen.target import Target
 from . import groups
@@ -50,11 +53,16 @@ SPIN_NS = 200_000
 """How long a lane waits for the others to finish a wave before it goes to sleep."""
 LINGER_NS = 300_000
 """How long the lane that ends the last work waits for more before it goes to sleep."""
+GUEST_NS = 20_000_000
+"""A guest leaves after this long, as it cannot see Ctrl-C."""
 YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
 
-EXPORTS = ("open", "submit", "cancel", "lane", "collect", "stop", "bind", "run_here")
+EXPORTS = (
+    *("open", "submit", "release", "cancel", "lane", "attend", "collect", "stop"),
+    *("bind", "run_here"),
+)
 
 
 class Flow(IntEnum):
@@ -76,7 +84,7 @@ class _Turn(NamedTuple):
 
     scratch: Register
     epoch: Register
-    slice_end: Register
+    end: Register
     rivals: Register
     """Whether there are other flows."""
     protected: Register
@@ -130,9 +138,13 @@ def write_dispatcher(target: Target) -> str:
     groups.write_groups(code, target)
     for name, count, write in (
         ("open", 1, _Writer.open),
+        ("enqueue", 2, _Writer.enqueue),
+        ("release", 2, _Writer.release),
         ("submit", 2, _Writer.submit),
         ("cancel", 2, _Writer.cancel),
+        ("serve", 6, _Writer.serve),
         ("lane", 3, _Writer.lane),
+        ("attend", 3, _Writer.attend),
         ("collect", 1, _Writer.collect),
         ("stop", 1, _Writer.stop),
     ):
@@ -142,11 +154,14 @@ def write_dispatcher(target: Target) -> str:
 
 
 class _Writer:
-    """Its public methods write the bodies of the exported functions."""
+    """Its public methods write the bodies of functions, whose first argument is the pool."""
 
     def __init__(self, code: Code, pool: Register, target: Target) -> None:
         self.code, self.pool, self._target = code, pool, target
         self._system = system_of(code, target)
+
+    def _call(self, function: str, *arguments: Operand) -> Register:
+        return self.code.call(function, "i64", self.pool, *arguments)
 
     def _lock(self) -> None:
         self._system.lock(self.pool.word(Pool.MUTEX))
@@ -154,17 +169,29 @@ class _Writer:
     def _unlock(self) -> None:
         self._system.unlock(self.pool.word(Pool.MUTEX))
 
-    def _wait(self, condition: Pool) -> None:
+    def _wait(self, condition: Register | Pool) -> None:
         self._system.wait(self.pool.word(condition), self.pool.word(Pool.MUTEX))
 
     def _wake_lanes(self) -> None:
-        self._system.wake_all(self.pool.word(Pool.WORK_ARRIVED))
+        pool = self.pool
+        pool.word(Pool.WAKINGS).update_shared("add", 1)
+        self._system.wake_all(pool.word(Pool.WORK_ARRIVED))
+        # A guest that leaves any work behind comes here itself.
+        with self.code.when(pool.word(Pool.GUEST).load_shared().equals(0)):
+            self._system.wake_one(pool.word(Pool.FIRST_LANE_WANTED))
 
     def _allocate(self, words: int) -> Register:
         return self.code.call("malloc", "ptr", 8 * words).convert("ptrtoint", "i64")
 
     def _finish(self, launch: Register) -> None:
         """Hand `launch` back to Python. Hold the lock."""
+        is_guests = launch.equals(self.pool[Pool.GUEST])
+        with self.code.when(is_guests):
+            launch[LaunchArgs.QUEUED] = Queueing.KEPT
+        with self.code.when(~is_guests):
+            self._list_as_done(launch)
+
+    def _list_as_done(self, launch: Register) -> None:
         launch[LaunchArgs.NEXT], self.pool[Pool.DONE] = self.pool[Pool.DONE], launch
         self._system.wake_one(self.pool.word(Pool.LAUNCHES_DONE))
 
@@ -194,7 +221,7 @@ class _Writer:
 
     def open(self) -> None:
         self._system.make_lock(self.pool.word(Pool.MUTEX))
-        for condition in (Pool.WORK_ARRIVED, Pool.LAUNCHES_DONE):
+        for condition in (Pool.WORK_ARRIVED, Pool.FIRST_LANE_WANTED, Pool.LAUNCHES_DONE):
             self._system.make_condition(self.pool.word(condition))
 
     def stop(self) -> None:
@@ -216,18 +243,52 @@ class _Writer:
 
     def submit(self, first: Register) -> None:
         """Take a list of ready launches."""
-        code, pool = self.code, self.pool
         self._lock()
-        with code.follow(first, LaunchArgs.NEXT) as launch:
-            launch[LaunchArgs.QUEUED] = 1
-            flow = self._flow_of(launch)
-            with code.when(flow.equals(0)):
-                self._refuse(launch)
-            with code.when(flow.differs(0)):
-                _push(flow, launch)
-        pool.word(Pool.EPOCH).update_shared("add", 1)
+        with self.code.follow(first, LaunchArgs.NEXT) as launch:
+            self._call("enqueue", launch)
         self._unlock()
         self._wake_lanes()
+
+    def enqueue(self, launch: Register) -> None:
+        """Hold the lock."""
+        launch[LaunchArgs.QUEUED] = Queueing.QUEUED
+        flow = self._flow_of(launch)
+        with self.code.when(flow.equals(0)):
+            self._refuse(launch)
+        with self.code.when(flow.differs(0)):
+            _push(flow, launch)
+        self.pool.word(Pool.EPOCH).update_shared("add", 1)
+
+    def attend(self, scratch: Register, launch: Register) -> None:
+        """Take a promised launch, as a guest if there is no other work. `scratch` is lane 0's."""
+        code, pool = self.code, self.pool
+        self._lock()
+        with code.when(launch[LaunchArgs.QUEUED].equals(Queueing.PROMISED)):
+            is_idle = pool[Pool.FLOWS].equals(0) & pool[Pool.GUEST].equals(0)
+            self._call("enqueue", launch)
+            epoch, has_ended = pool[Pool.EPOCH], code.variable(0)
+            with code.when(is_idle & pool[Pool.FLOWS].differs(0)):
+                pool.word(Pool.GUEST).update_shared("xchg", launch)
+                has_ended.set(
+                    self._call("serve", pool[Pool.FLOWS], self._system.now(), 0, scratch, 0)
+                )
+                pool.word(Pool.GUEST).update_shared("xchg", 0)
+            has_news = pool[Pool.EPOCH].differs(epoch) | pool[Pool.CLOSED].differs(0)
+            with code.when(has_ended.get().equals(0) | has_news):
+                self._wake_lanes()
+        self._unlock()
+
+    def release(self, launch: Register) -> None:
+        """Have `launch` go on as any other, in case its caller never comes for it."""
+        self._lock()
+        state = launch[LaunchArgs.QUEUED]
+        with self.code.when(state.equals(Queueing.PROMISED)):
+            self._call("enqueue", launch)
+            self._wake_lanes()
+        with self.code.when(state.equals(Queueing.KEPT)):
+            launch[LaunchArgs.QUEUED] = Queueing.QUEUED
+            self._list_as_done(launch)
+        self._unlock()
 
     def cancel(self, launch: Register) -> None:
         """Start no more workgroups of `launch`. Gives 1 if a lane is still in one, or else 0."""
@@ -265,8 +326,8 @@ class _Writer:
         return found.get()
 
     def lane(self, scratch: Register, number: Register) -> None:
-        self._number = number
         code, pool = self.code, self.pool
+        is_first = number.equals(0)
         protected = code.variable(code.constant(0, "i1"))
         self._lock()
         with code.repeat() as leave_if:
@@ -274,14 +335,22 @@ class _Writer:
             # Counted before looking, so that a lane which opens a wave meanwhile sees this one.
             pool.word(Pool.SLEEPERS).update_shared("add", 1)
             now = self._system.now()
-            flow = self._pick_flow(now, protected)
+            picked = code.variable(0)
+            with code.when(~is_first | pool[Pool.GUEST].equals(0)):
+                picked.set(self._pick_flow(now, protected))
+            flow = picked.get()
             with code.when(flow.equals(0)):
-                self._wait(Pool.WORK_ARRIVED)
+                self._wait(is_first.select(Pool.FIRST_LANE_WANTED, Pool.WORK_ARRIVED))
             pool.word(Pool.SLEEPERS).update_shared("add", -1)
             with code.when(flow.differs(0)):
-                flow[Flow.SERVED] = now
-                self._serve(flow, now, protected.get(), scratch)
-                with code.when(pool[Pool.FLOWS].equals(0)):
+                flow[Flow.SERVED], epoch = now, pool[Pool.EPOCH]
+                helps_guest = pool[Pool.GUEST].differs(0)
+                keeps_slice = protected.get().convert("zext", "i64")
+                has_ended = self._call("serve", flow, now, keeps_slice, scratch, number).differs(0)
+                is_undisturbed = pool[Pool.EPOCH].equals(epoch)
+                with code.when(
+                    pool[Pool.FLOWS].equals(0) | (helps_guest & has_ended & is_undisturbed)
+                ):
                     self._linger()
         self._wake_all()
         self._unlock()
@@ -292,13 +361,15 @@ class _Writer:
         If the lane slept, the threads that pass its result on would take its core, and the next
         call would find it on another, with cold caches.
         """
-        epoch = self.pool.word(Pool.EPOCH)
-        seen, since = epoch.load_shared(), self._system.now()
+        wakings, sleepers = self.pool.word(Pool.WAKINGS), self.pool.word(Pool.SLEEPERS)
+        seen, since = wakings.load_shared(), self._system.now()
+        sleepers.update_shared("add", 1)
         self._unlock()
         with self.code.repeat() as leave_if:
             waited = self._system.now() - since
-            leave_if(epoch.load_shared().differs(seen) | (waited > LINGER_NS))
+            leave_if(wakings.load_shared().differs(seen) | (waited > LINGER_NS))
             self._pause(waited)
+        sleepers.update_shared("add", -1)
         self._lock()
 
     def _has_tickets(self, group: Register) -> Register:
@@ -424,9 +495,14 @@ class _Writer:
             _push(group[Group.FLOW], member)
         group[Group.SIZE] = kept
 
-    def _serve(self, flow: Register, now: Register, protected: Register, scratch: Register) -> None:
-        """Work on one group of `flow`. The lock is held before and after, but not during."""
-        code, pool = self.code, self.pool
+    def serve(
+        self, flow: Register, now: Register, protected: Register, scratch: Register, lane: Register
+    ) -> None:
+        """Work on one group of `flow`, and give 1 if that has ended. The lock is held before and
+        after, but not during.
+        """
+        code, pool, self._number = self.code, self.pool, lane
+        has_ended = code.variable(0)
         chosen = code.variable(self._open_group(flow))
         taken = code.variable(code.constant(1, "i1"))
         with code.when(chosen.get().differs(0)):
@@ -439,8 +515,10 @@ class _Writer:
         with code.when(group.differs(0)):
             group.word(Group.LANES).store_shared(group[Group.LANES] + 1)
             rivals = pool[Pool.FLOWS].differs(flow) | flow[Flow.NEXT].differs(0)
+            is_guest = lane.equals(0) & pool[Pool.GUEST].differs(0)
+            end = rivals.select(now + SLICE_NS, is_guest.select(now + GUEST_NS, 2**63 - 1))
             turn = _Turn(
-                *(scratch, pool[Pool.EPOCH], now + SLICE_NS, rivals, protected),
+                *(scratch, pool[Pool.EPOCH], end, rivals, protected.differs(0)),
                 yield_due=code.variable(now + YIELD_INTERVAL_NS),
                 is_over=code.variable(code.constant(0, "i1")),
             )
@@ -449,10 +527,12 @@ class _Writer:
             self._lock()
             flow[Flow.SERVED] = self._system.now()
             group.word(Group.LANES).store_shared(group[Group.LANES] - 1)
+            has_ended.set((group.word(Group.TICKET).load_shared() < 0).select(1, 0))
             with code.when(group[Group.LANES].equals(0)):
                 self._put_down(group, flow)
         with code.when(flow[Flow.HEAD].equals(0) & flow[Flow.GROUPS].equals(0)):
             self._remove(pool.word(Pool.FLOWS), flow, Flow.NEXT)
+        code.give(has_ended.get())
 
     def _put_down(self, group: Register, flow: Register) -> None:
         """When the last lane leaves. A group that loops counts as the newest, so all get turns."""
@@ -506,7 +586,7 @@ class _Writer:
             self._system.offer_core()
             turn.yield_due.set(self._system.now() + YIELD_INTERVAL_NS)
         has_news = self.pool.word(Pool.EPOCH).load_shared().differs(turn.epoch)
-        turn.is_over.set((has_news & ~turn.protected) | (turn.rivals & (now > turn.slice_end)))
+        turn.is_over.set((has_news & ~turn.protected) | (now > turn.end))
 
     def _lead(self, group: Register, turn: _Turn) -> None:
         """For the lane that ended a wave: run the light ones that follow, and open the next."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 from weakref import WeakSet
@@ -15,7 +15,7 @@ from ....platform.threads import start_thread
 from ....queues.loops.wakers import Waker, this_thread
 from ....queues.memory.blocks import Block
 from ....queues.timeline.steps import at_end_of_step, step
-from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs
+from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs, Queueing
 from .bridge import Bridge
 from .spans import LOG_ADDRESS
 from .tables import LINE_WORDS, MAX_SHARES, Pool
@@ -59,6 +59,7 @@ class NativeLanes:
         self._running: dict[int, Queued] = {}
         self._threads: dict[int, threading.Thread] = {}
         """The retiring thread is number -1."""
+        self._scratches: dict[int, Block] = {}
 
     def connect(self, addresses: Mapping[str, int], recordings: Iterable[Named]) -> None:
         """Get ready for new recordings. `addresses` are the dispatcher's."""
@@ -71,14 +72,34 @@ class NativeLanes:
 
     def put(self, launch: Queued, loop: Waker | None) -> None:
         """If a task on `loop` awaits it, it may wait for what other tasks are about to submit."""
-        if self._closed:
-            raise DeviceClosed("the device is closed")
-        if len(self._threads) <= self._count:
-            self._start()
+        self._get_ready()
         may_wait = loop is this_thread.waker and len(self._staged) + 1 < MAX_GATHERED
         if loop is None or not may_wait or not loop.gather(self._hand_over):
             at_end_of_step(self._hand_over)
         self._staged[launch.address] = launch
+
+    def promise(self, launch: Queued) -> Callable[[], object]:
+        """In place of `put`, for a caller that blocks. It is to call what this gives, outside any
+        step, and then `settle`.
+        """
+        self._get_ready()
+        assert self._pool is not None
+        launch.args[_QUEUED], self._running[launch.address] = Queueing.PROMISED, launch
+        return partial(
+            self.bridge.attend, self._pool.address, self._scratches[0].address, launch.address
+        )
+
+    def settle(self, launch: Queued) -> None:
+        """Retire a promised launch if it has ended, or leave it to the lanes. Safe to repeat."""
+        if launch.args[_QUEUED] == Queueing.KEPT and launch.address in self._running:
+            launch.finish()
+            del self._running[launch.address]
+        else:
+            self._release(launch)
+
+    def _release(self, launch: Queued) -> None:
+        if self._pool is not None and launch.address in self._running:
+            self.bridge.release(self._pool.address, launch.address)
 
     def withdraw(self, launch: Queued) -> bool:
         """Cancel `launch`, and say whether it is over. Safe to repeat."""
@@ -93,7 +114,9 @@ class NativeLanes:
         """Start no more workgroups of `launch`, and say whether one is still running."""
         if self._pool is None or launch.address not in self._running:
             return False
-        return bool(self.bridge.cancel(self._pool.address, launch.address))
+        is_running = self.bridge.cancel(self._pool.address, launch.address)
+        self._release(launch)
+        return bool(is_running)
 
     def _hand_over(self) -> None:
         self._running.update(self._staged)
@@ -104,6 +127,12 @@ class NativeLanes:
         if following and self._pool is not None:
             self.bridge.submit(self._pool.address, following)
         self._staged.clear()
+
+    def _get_ready(self) -> None:
+        if self._closed:
+            raise DeviceClosed("the device is closed")
+        if len(self._threads) <= self._count:
+            self._start()
 
     def _start(self) -> None:
         """Start the threads that are missing. One lane is enough to make progress."""
@@ -124,7 +153,9 @@ class NativeLanes:
     def _start_one(self, pool: Block, number: int) -> None:
         if number not in self._threads:
             # The scratch memory comes first, so that a thread which has started cannot fail.
-            scratch = None if number < 0 else Block(SCRATCH_BYTES)
+            if number >= 0 and number not in self._scratches:
+                self._scratches[number] = Block(SCRATCH_BYTES)
+            scratch = self._scratches.get(number)
             name = "retire" if number < 0 else str(number)
             self._threads[number] = start_thread(name, partial(self._work, pool, number, scratch))
 
@@ -150,6 +181,8 @@ class NativeLanes:
     def close(self) -> list[threading.Thread]:
         self._closed = True
         self._hand_over()
+        for launch in self._running.values():
+            self._release(launch)
         if self._pool is not None:
             self.bridge.stop(self._pool.address)
         return list(self._threads.values())

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ....errors import OutOfMemory
 from ....queues.memory.allocator import Memory
@@ -129,7 +130,7 @@ class _QueuedLaunch(_Launch):
     __slots__ = ("address", "_operation", "_is_over")
 
     def __init__(self, submission: _Submission, memories: Sequence[Memory]) -> None:
-        super().__init__(submission, memories)
+        _Launch.__init__(self, submission, memories)
         self.address = 0
         self._operation: Operation | None = None
         self._is_over = False
@@ -140,7 +141,11 @@ class _QueuedLaunch(_Launch):
             self.address, self._operation = self.args.buffer_info()[0], operation
             self.args[_PRIORITY] = operation.priority
             lanes.bridge.bind(self.address, *self.memories)
-            lanes.put(self, operation.awaiting_loop())
+            if (guest := operation.blocked_caller()) is None:
+                lanes.put(self, operation.awaiting_loop())
+            else:
+                guest.leave = partial(lanes.settle, self)
+                guest.work = lanes.promise(self)
         elif self._is_over and self.args[_STATUS]:
             raise self.submission.fault(self.args)
         return self._is_over

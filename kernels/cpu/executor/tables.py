@@ -61,19 +61,26 @@ class Pool(IntEnum):
     MUTEX = 0
     WORK_ARRIVED = OBJECT_WORDS
     LAUNCHES_DONE = 2 * OBJECT_WORDS
-    FLOWS = 48
-    DONE = 49
-    CLOSED = 50
-    AGING_DUE = 51
-    LOG = 52
+    FIRST_LANE_WANTED = 3 * OBJECT_WORDS
+    """Lane 0 sleeps on this in place of `WORK_ARRIVED`, so that it can be left asleep."""
+    FLOWS = 64
+    DONE = 65
+    CLOSED = 66
+    AGING_DUE = 67
+    LOG = 68
     """The address of a word that holds the address of the log of spans, or 0 if none is kept."""
-    SHARES = 53
+    SHARES = 69
     """How many parts each wave is cut into: the number of lanes, up to a limit."""
-    LANES = 54
-    SLEEPERS = 56
-    EPOCH = 57
+    LANES = 70
+    GUEST = 71
+    """The launch whose caller is working in the place of lane 0, or 0."""
+    SLEEPERS = 72
+    """The lanes that sleep or linger."""
+    WAKINGS = 73
+    """Changes whenever those are wanted."""
+    EPOCH = 74
     """Changes when work arrives, to make lanes look up."""
-    READING = 64
+    READING = 80
     """A cache line for each lane, which says whose memory its workgroup may touch: the address of
     some launches in a group's list, shifted up by 8 bits, plus their number."""
 
