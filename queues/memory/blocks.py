@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...platform.memory import map_private
+from ...platform.memory import ask_for_pages, map_private
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -19,15 +19,20 @@ class Block:
     def __init__(self, nbytes: int) -> None:
         alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else ALIGNMENT
         if nbytes >= MAPPED_FROM:
-            mapping = map_private(nbytes + alignment, True if alignment == HUGE_PAGE else None)
-            root = np.frombuffer(mapping, np.uint8)
+            root = np.frombuffer(mapping := map_private(nbytes + alignment), np.uint8)
         else:
             root = np.empty(nbytes + alignment, np.uint8)
         start = -root.ctypes.data % alignment
+        if alignment == HUGE_PAGE:  # Only whole ones: the last might be nearly all waste.
+            whole = nbytes - nbytes % HUGE_PAGE
+            ask_for_pages(mapping, True, start, whole)
+            ask_for_pages(mapping, False, start + whole, len(mapping) - start - whole)
         self.bytes: Bytes = root[start : start + nbytes]
         self.address: int = root.ctypes.data + start
 
 
 def untouched(nbytes: int) -> Bytes:
     """Memory that the system supplies a small page at a time, as it is first written."""
-    return np.frombuffer(map_private(max(nbytes, 1), huge_pages=False), np.uint8)
+    mapping = map_private(max(nbytes, 1))
+    ask_for_pages(mapping, False, 0, len(mapping))
+    return np.frombuffer(mapping, np.uint8)

@@ -13,7 +13,7 @@ from ...errors import CompileError
 from ...frontends.carry import Wanted, with_carry
 from ...kernels.backend import Builder
 from ...progress import report
-from ...scheduler.ir.program import Program
+from ...scheduler.ir.program import Program, walk
 from ...scheduler.options import Lowering, Options
 from ..calls.forms import Build, Forms
 from ..tlm.container import Container, Contents, write_container
@@ -62,6 +62,8 @@ class StoredForms(Forms):
                 return program
             # Read back, the weights that passes have made are out of resident memory too.
             self._entries.append(schedule)
+            for op in (op for each in program.functions.values() for op in walk(each.body)):
+                op.attrs.clear()  # Its cycles would keep them until the next full collection.
         scheduled: Program = _load(self._entries)
         return scheduled
 

@@ -120,6 +120,19 @@ def test_quantised_products_are_exact(device, depth, low, high, narrowed):
     assert f"{narrowed}[{depth}, 70]" in module.ir("flow")
 
 
+@pytest.mark.parametrize("depth", [8, 72, 76, 9000])
+@pytest.mark.parametrize("zero", [0, 16])
+def test_bytes_with_a_low_zero_point_are_exact_however_large(cpu, depth, zero):
+    weight, random = integers(-128, 128, (depth, 70), "int32"), np.random.default_rng(depth)
+    weight[:, :2] = -128, 127
+    calls = []
+    for usual, share in itertools.product((64, 65, 128, 255), (0, 0.01, 0.2)):
+        rows = np.where(random.random((13, depth)) < share, 255, random.integers(60, usual + 1))
+        rows[0, :8] = 255
+        calls.append((rows.astype("uint8"),))
+    agree(lambda x: (x.astype("int32") - zero) @ weight, [rows_of(depth, "uint8")], calls, cpu)
+
+
 @pytest.mark.parametrize("dtype", ["float64", "int32", "int64"])
 def test_other_dtypes(cpu, dtype):
     weight = integers(-(2**20), 2**20, (19, 50), dtype)

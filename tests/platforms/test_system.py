@@ -65,7 +65,8 @@ def test_the_defaults_fit_the_machine(system):
 
 
 def test_memory_is_zeros_or_refused(system):
-    assert not any(memory.map_private(5000, huge_pages=True)[:])
+    memory.ask_for_pages(mapping := memory.map_private(5000), True, 0, 5000)
+    assert not any(mapping[:])
     with pytest.raises(MemoryError):
         memory.map_private(1 << 60)
 

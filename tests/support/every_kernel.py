@@ -38,7 +38,8 @@ def integers_by_weights():
     weights = [integers(-128, 128, depth, 13) for depth in (88, 84, 86)]
 
     def products(usual, anywhere, zero):
-        rows = (x.astype("int32") - zero.astype("int32") for x in (usual, anywhere))
+        rows = [x.astype("int32") - zero.astype("int32") for x in (usual, anywhere)]
+        rows.append((usual // 3).astype("int32"))
         return [x[:, : len(weight)] @ weight for x in rows for weight in weights]
 
     anywhere = integers(0, 256, 3, 88).astype(np.uint8)

@@ -5,31 +5,43 @@ the two unsigned bytes add up to at most 256. Real activations lie near their ze
 they are shifted down, nearly all pairs do. The rows are therefore copied with the few other pairs
 cut back, and what was cut off is listed and multiplied apart. If the list grows long, the rows are
 instead multiplied twice: up to 128, and then the rest.
+
+After a ReLU most bytes are smaller still, and even four add up to at most 256. Two lines then share
+the step from 16 bits to 32, which saves a quarter of the multiplications. That is tried first where
+the zero point is known to be low.
 """
 
 import math
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from ....scheduler.ir.indexing import delinearize
+from ....scheduler.ir.indexing import delinearize, under_views
+from ....scheduler.ir.program import Function
 from ....scheduler.ir.windows import has_one_tap
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES
 from ...codegen.scopes import CACHE_LINE
-from ..passes.products import BYTE_ROWS_BYTES
+from ...codegen.target import Target
+from ..passes.plan import main_op
+from ..passes.products import BYTE_ROWS_BYTES, weight_shape
 from .dots import BIAS, as_parts, quads_in_16_bits, widened_sums
 from .packed import EachLaunch, Packed
 from .scratch import PASSING, ROWS, STRIP
-from .tiles import is_biased
+from .tiles import Multiply, Strip, is_biased
 
 CENTRE = 80
 """Where a higher zero point is shifted to. What is then below 0 is listed too."""
 RARE = 8
 """With more than one word in this many listed, it is faster to multiply twice."""
 
-_LISTED, _LOW, _HIGH = range(3)
-"""The kinds of attempt: the usual one, and the two that replace it."""
+RARE_IF_DOUBLED = 20
+LOW_ZERO = 16
+
+_DOUBLED, _LISTED, _LOW, _HIGH = range(4)
+"""The kinds of attempt, in the order in which they are made. The last two go together."""
 _LIST = PASSING + PASSING_BYTES
 _ENTRY_BYTES = 16
 """The place of the word among the rows, the word, and its sign."""
@@ -44,10 +56,11 @@ class _Attempt(NamedTuple):
     room: Register
 
     def cutting(self, zero: Register) -> "_Cutting":
-        lists, shift = self.kind.equals(_LISTED), _shift_for(zero)
+        lists, shift = self.kind <= _LISTED, _shift_for(zero)
         shift = lists.select(shift, self.kind.equals(_LOW).select(shift.like(0), 128))
         limit = lists.select(zero.code.constant(256, "i16"), 0)
-        return _Cutting(shift, limit, self.found, lists.select(self.room, -1))
+        room = lists.select(self.room, -1)
+        return _Cutting(shift, limit, self.found, room, self.kind.equals(_DOUBLED))
 
 
 class _Cutting(NamedTuple):
@@ -57,9 +70,33 @@ class _Cutting(NamedTuple):
     limit: Register
     found: Variable
     room: Register
+    is_doubled: Register
+    """Whether the limit is for each pair together with the one in the next or the last line."""
 
 
 class Bytewise(Packed):
+    @classmethod
+    def strips(cls, executable: Function, target: Target) -> list[Strip]:
+        (strip,), op = super().strips(executable, target), main_op(executable.body)
+        assert op is not None
+        zero = under_views(op.operands[3]).made_by("splat")
+        is_low = zero is not None and zero.attrs["value"] <= LOW_ZERO
+        in_16_bits = target.byte_pair_product is not None and not target.sums_bytes_exactly
+        may_double = is_low and in_16_bits and weight_shape(op)[-2] % 8 == 0
+        return [strip, replace(strip, is_doubled=True)] if may_double else [strip]
+
+    @cached_property
+    def _doubled(self) -> Strip | None:
+        return next(iter(self.strips(self.executable, self.target)[1:]), None)
+
+    def call_tiles(self, operands: Multiply) -> None:
+        is_doubled = self.code.constant(0, "i1")
+        if self._doubled is not None:
+            with self.code.when(is_doubled := self._attempt.get().equals(_DOUBLED)):
+                self.code.call(self._doubled.symbol, "i64", *operands)
+        with self.code.when(~is_doubled):
+            super().call_tiles(operands)
+
     @property
     def _depth(self) -> int:
         return math.prod(self.weight_shape[:-1])
@@ -73,7 +110,7 @@ class Bytewise(Packed):
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
         code, lines, is_direct = self.code, self._depth // 4, self.target.sums_bytes_exactly
-        attempt = code.variable(_LISTED)
+        attempt = self._attempt = code.variable(_LISTED if self._doubled is None else _DOUBLED)
         if is_direct:
             if len(self.weight_shape) == 2 or has_one_tap(self.op):
                 self.list_rows(each_launch, code.constant(0), 1)
@@ -82,7 +119,8 @@ class Bytewise(Packed):
             self.multiply_runs((left, right), count, lines)
         else:
             with code.repeat() as leave_if:
-                found, room = code.variable(0), count * lines // RARE
+                rare = attempt.get().equals(_DOUBLED).select(RARE_IF_DOUBLED, RARE)
+                found, room = code.variable(0), count * lines // rare
                 self._copy_rows(each_launch, _Attempt(attempt.get(), found, room))
                 fits = found.get() <= room
                 with code.when(fits):
@@ -91,7 +129,7 @@ class Bytewise(Packed):
                     self._add_listed(found.get(), left, right)
                 leave_if(fits & attempt.get().differs(_LOW))
                 attempt.set(attempt.get() + 1)
-        is_shifted = attempt.get().equals(_LISTED) & code.constant(not is_direct, "i1")
+        is_shifted = (attempt.get() <= _LISTED) & code.constant(not is_direct, "i1")
         with self.each_row(each_launch) as (elements, row, place):
             sums, zero = self.sums_of(place), self._zero(elements)
             rest = (zero - is_shifted.select(_shift_for(zero), 0)).convert("zext", "i32")
@@ -148,16 +186,24 @@ class Bytewise(Packed):
 
     def _cut(self, given: Register, place: Register, cutting: _Cutting) -> Register:
         """The bytes shifted down, with no pair above the limit. Lists what that leaves out."""
-        code, (shift, limit, found, room) = self.code, cutting
-        shifted = given.intrinsic("usub.sat", shift)
-        pairs, capped = (as_parts(x, "i16") for x in (shifted, shifted.intrinsic("umin", 128)))
-        kept = as_parts(
-            ((pairs & 255) + pairs.binary("lshr", 8) > limit).select(capped, pairs), "i8"
-        )
+        code, (shift, limit, found, room, is_doubled) = self.code, cutting
+        shifted, cap = given.intrinsic("usub.sat", shift), shift.like(128)
+        pairs = as_parts(shifted, "i16")
+        sums = (pairs & 255) + pairs.binary("lshr", 8)
+        if self._doubled is not None:
+            partners = sums.shuffle(sums, [n ^ 2 for n in range(sums.vector_width)])
+            sums += partners & is_doubled.convert("sext", "i16")
+            cap = is_doubled.select(64, cap)
+        capped = as_parts(shifted.intrinsic("umin", cap), "i16")
+        kept = as_parts((sums > limit).select(capped, pairs), "i8")
         changed = as_parts(kept + shift, "i32").differs(as_parts(given, "i32"))
         with code.when(any_true(changed)), code.when(found.get() <= room):
             spill = code.words(CACHE_LINE // 8)
-            for sign, rest in ((1, shifted - kept), (-1, shift.intrinsic("usub.sat", given))):
+            above = shifted - kept
+            rests = (1, above), (-1, shift.intrinsic("usub.sat", given))
+            if self._doubled is not None:  # Nothing is shifted, but too much may be above 64.
+                rests = (1, above.intrinsic("umin", 128)), (1, above.intrinsic("usub.sat", 128))
+            for sign, rest in rests:
                 spill.store(rest)
                 with code.each_bit(as_parts(rest, "i32").differs(0).bits()) as word:
                     entry = self.scratch + _LIST + found.get() * _ENTRY_BYTES

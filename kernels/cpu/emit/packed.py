@@ -186,7 +186,10 @@ class Packed(Kernel):
             span = self.strip.nbytes(self.code.match(operands.depth)[0] * operands.runs)
             end = self.arguments[Argument.PACKED_END]
             operands = operands._replace(stored=operands.strip, span=span, end=end)
-        self.code.call(self.strip.symbol, "i64", *operands._replace(spare=self.scratch + STRIP))
+        self.call_tiles(operands._replace(spare=self.scratch + STRIP))
+
+    def call_tiles(self, operands: Multiply) -> None:
+        self.code.call(self.strip.symbol, "i64", *operands)
 
     def _first_channel(self, column: Register) -> Register:
         """The first of the channels that a column's group reads."""

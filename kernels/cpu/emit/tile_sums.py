@@ -5,6 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 from ...codegen.assembly import Register
+from ...codegen.target import Target
+from .dots import in_order, quads_in_16_bits, widened_sums
 
 Cell = tuple[int, int]
 Totals = MutableMapping[Cell, Register]
@@ -52,6 +54,26 @@ class ByElement(Broadcast):
             for row, elements in enumerate(lefts):
                 left = elements.shuffle(elements, [number] * right.vector_width)
                 totals[row, column] = self._multiply_add(left, right, totals.get((row, column)))
+
+
+class TwoLines(Broadcast):
+    """For bytes so small that the products of two lines add up in 16 bits, and are widened once."""
+
+    def __init__(self, height: int, width: int, target: Target) -> None:
+        self._height, self._width, self._target = height, width, target
+
+    def add(self, totals: Totals, operands: Operands, lines: range) -> None:
+        target, columns = self._target, range(self._width)
+        rights = [[operands.right(line, column) for column in columns] for line in lines]
+        for row in range(self._height):
+            halves: dict[int, Register] = {}
+            for line, vectors in zip(lines, rights, strict=True):
+                left = operands.left(row, line, 0).widen(vectors[0].vector_width)
+                for column, right in enumerate(vectors):
+                    halves[column] = quads_in_16_bits(target, left, right, halves.get(column))
+            for column, sums in halves.items():
+                total = totals[row, column] + widened_sums(target, sums)
+                totals[row, column] = in_order(target, total)
 
 
 class InPairs(Broadcast):

@@ -22,7 +22,7 @@ from ...codegen.target import Target
 from ..packing import InStrips, Packing
 from .dots import add_on_arm, add_pairs, add_quads, in_order, less_bias
 from .scratch import RUN_WORDS
-from .tile_sums import Broadcast, ByElement, Cell, InPairs, Operands
+from .tile_sums import Broadcast, ByElement, Cell, InPairs, Operands, TwoLines
 
 MAX_HEIGHT = 8
 """Each row of a tile needs a register for its address."""
@@ -50,6 +50,8 @@ class Strip:
     vector_width: int
     is_paired: bool = field(default=False, kw_only=True)
     """Whether its words of bytes are laid out for `InPairs`."""
+    is_doubled: bool = field(default=False, kw_only=True)
+    """Whether its tiles add the products of two lines of bytes in 16 bits, as `TwoLines` does."""
 
     @property
     def width(self) -> int:
@@ -115,6 +117,9 @@ def tile_height(kind: Strip, target: Target) -> int:
     rows, vectors = target.tile
     if target.is_arm:
         return rows  # There each row holds a register, however few the vectors.
+    if kind.is_doubled:  # Two lines of the strip stay in registers, and four more are worked in.
+        registers = 32 if target.vector_bytes == 64 else 16
+        return min((registers - 4) // kind.vectors - 2, MAX_HEIGHT)
     if kind.dtype == np.int8 and target.vector_bytes < 64:
         rows -= target.quad_product is None  # Two of its 16 registers go to widening the sums.
     return min(rows * vectors // kind.vectors, MAX_HEIGHT)
@@ -230,6 +235,8 @@ class _Tile:
                 InPairs(height, width, partial(add_on_arm, target, "usmmla")),
                 2,
             )
+        elif kind.is_doubled:
+            self._order, self._together = TwoLines(height, width, target), 2
         elif target.is_arm and is_whole and (kind.dtype.kind == "f" or is_biased(kind, target)):
             self._order = ByElement(height, width, self._multiply_add)
             self._together = target.vector_bytes // kind.element.itemsize
@@ -242,10 +249,10 @@ class _Tile:
 
         # Counting costs instructions that a core shared with another thread cannot spare.
         line, step = self._strip.line_bytes, vector_width * self._strip.element.itemsize
-        least = 2 if self._strip.is_paired else 1
+        least = 2 if self._strip.is_paired or self._strip.is_doubled else 1
         unroll = (8 if self._spacing > 1 else 4) if self._width >= self._strip.vectors else least
         if self._strip.dtype == np.int8 and not self._target.sums_bytes_exactly:
-            unroll = 1  # A line is three times as long, and LLVM would spill sums between two.
+            unroll = least  # A line is three times as long, and LLVM would spill sums between two.
         fetches = -(-unroll * line // (CACHE_LINE * self._spacing)) if self._spacing else 0
         cursor, whole = code.variable(ahead), depth - depth % unroll
         together = min(self._together, unroll)

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 
-def map_private(nbytes: int, huge_pages: bool | None = None) -> mmap.mmap:
-    """Zeros that are this process's own, or `MemoryError`. Only Linux heeds `huge_pages`."""
+def map_private(nbytes: int) -> mmap.mmap:
+    """Zeros that are this process's own, or `MemoryError`."""
     try:
         if sys.platform == "win32":
             mapping = mmap.mmap(-1, nbytes)
@@ -17,10 +17,14 @@ def map_private(nbytes: int, huge_pages: bool | None = None) -> mmap.mmap:
             mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(str(error)) from None
-    if sys.platform == "linux" and huge_pages is not None:
-        with contextlib.suppress(OSError):  # The kernel may be built without them.
-            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return mapping
+
+
+def ask_for_pages(mapping: mmap.mmap, huge: bool, start: int, nbytes: int) -> None:
+    """Huge ones or small ones, from the `start` of a page on. Only Linux heeds it."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes)
 
 
 def page_out(mapping: mmap.mmap) -> None:
