@@ -103,6 +103,16 @@ def _running(combine: str) -> Any:
     return running
 
 
+def _running_extreme(combine: str) -> Any:
+    def running(array: Any, axis: Any = 0) -> Tracer:
+        x = lift(array)
+        return Tracer(emit("accumulate", [x.value], axis=axis_of(axis, x.ndim), combine=combine))
+
+    return running
+
+
+implements(np.maximum.accumulate)(_running_extreme("maximum"))
+implements(np.minimum.accumulate)(_running_extreme("minimum"))
 implements(np.sum)(_total("add"))
 implements(np.prod)(_total("multiply"))
 implements(np.max, np.amax)(_extreme("maximum"))

@@ -25,6 +25,8 @@ _METHODS: dict[tuple[str, str], Any] = {
     ("logical_or", "reduce"): np.any,
     ("add", "accumulate"): np.cumsum,
     ("multiply", "accumulate"): np.cumprod,
+    ("maximum", "accumulate"): np.maximum.accumulate,
+    ("minimum", "accumulate"): np.minimum.accumulate,
 }
 
 

@@ -86,11 +86,13 @@ class Namespace:
     def run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         capture = current()
         outer, ops = capture.location, capture.scope.block.ops
+        convolutions = (n for n, node in enumerate(nodes) if self._may_convolve(node))
+        last_convolution = len(nodes) if self.depth else max(convolutions, default=0)
         try:
             for number, node in enumerate(nodes):
                 count = len(ops)
                 try:
-                    self._step(node)
+                    self._step(node, number < last_convolution)
                 except Diverges as arms:
                     return self._fork(arms, nodes[number:], outputs)
                 self.shared.inputs.watch(ops[count:])
@@ -100,7 +102,10 @@ class Namespace:
             capture.location = outer
         return [self._lookup(name) for name in outputs]
 
-    def _step(self, node: onnx.NodeProto) -> None:
+    def _may_convolve(self, node: onnx.NodeProto) -> bool:
+        return "Conv" in node.op_type or called(node) in self.shared.functions
+
+    def _step(self, node: onnx.NodeProto, precedes_convolution: bool) -> None:
         if not self.standard:
             current().location = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
         self.shared.nodes += 1
@@ -108,7 +113,7 @@ class Namespace:
             raise refuse(f"the model expands to more than {MAX_NODES} nodes")
         inputs = [self._lookup(name) if name else None for name in node.input]
         try:
-            results = self._run_node(self._resolved(node), inputs)
+            results = self._run_node(self._resolved(node), inputs, precedes_convolution)
             for position, name in enumerate(node.output):
                 if name:
                     self.values[name] = _settled(results[position])
@@ -154,7 +159,9 @@ class Namespace:
                 copy.attribute[-1].name = each.name
         return copy
 
-    def _run_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+    def _run_node(
+        self, node: onnx.NodeProto, inputs: list[Any], precedes_convolution: bool
+    ) -> list[Any]:
         given = {attribute.name: attribute for attribute in node.attribute}
         if not self.standard and (function := self.shared.functions.get(called(node))) is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
@@ -171,7 +178,7 @@ class Namespace:
             operands = [_operand(encoded(item, vocabulary), name in _WIDENING) for item in inputs]
             if name in OPERATORS and schema.since_version <= NEWEST_OPSET:
                 decoded = {key: self._decode(each) for key, each in attributes.items()}
-                described = Node(opset, decoded, len(node.output), vocabulary)
+                described = Node(opset, decoded, len(node.output), vocabulary, precedes_convolution)
 
                 def lower(*operands: Any) -> list[Any]:
                     results = OPERATORS[name](described, *operands)

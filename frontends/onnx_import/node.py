@@ -36,6 +36,8 @@ class Node:
     """With the standard's defaults. A graph is a function from its inputs to its outputs."""
     outputs: int
     vocabulary: Vocabulary
+    precedes_convolution: bool
+    """Whether one may come later in the model. It is only a hint, for the choice of a layout."""
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:

@@ -120,7 +120,13 @@ def _truncated(signed: bool, x: Register, y: Register) -> tuple[Register, Regist
     zero = y.equals(0)
     minus_one = y.equals(-1) if signed else zero
     safe = (zero | minus_one).select(1, y)
-    quotient = x.binary("sdiv" if signed else "udiv", safe)
+    if x.vector_width and y.known is None and bits_of(x.kind) <= 32:
+        # No CPU divides vectors of integers. Their quotient in a wider float truncates exactly.
+        real, sign = "float" if bits_of(x.kind) == 8 else "double", "s" if signed else "u"
+        above, below = (each.convert(f"{sign}itofp", real) for each in (x, safe))
+        quotient = (above / below).convert(f"fpto{sign}i", x.kind)
+    else:
+        quotient = x.binary("sdiv" if signed else "udiv", safe)
     return zero.select(0, minus_one.select(-x, quotient)), x - quotient * safe
 
 

@@ -4,6 +4,7 @@ A long sum of float32 goes in blocks, whose sums are added in float64. Its error
 with its length, and its order depends on its own shape alone.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -38,14 +39,16 @@ class Total:
         self._total = code.variable(self.neutral.convert("fpext", self._kind))
         # Apart from the search for a NaN, an extreme is one instruction that waits for little.
         self._apart = dtype.kind == "f" and combine in ("maximum", "minimum")
-        self._spoilt = code.variable(self.neutral.like(0))
+        self._bits = f"i{8 * dtype.itemsize}"
+        self._spoilt = code.variable(code.constant(0, self._bits, vector_width))
+        """All ones where a NaN has been seen."""
 
     def add(self, value: Register) -> None:
         best, value = value.code.match(self._total.get(), value.convert("fpext", self._kind))
         if self._apart:
             better = value > best if self._combine == "maximum" else value < best
             self._total.set(better.select(value, best))
-            self._spoilt.set(value.differs(value).select(value, self._spoilt.get()))
+            self._spoilt.set(self._spoilt.get() | value.differs(value).convert("sext", self._bits))
         else:
             self._total.set(apply(self._combine, self._dtype, [best, value]))
 
@@ -57,8 +60,8 @@ class Total:
         )
 
     def get(self) -> Register:
-        result, found = self._total.get().convert("fptrunc", self.neutral.kind), self._spoilt.get()
-        return found.differs(found).select(found, result) if self._apart else result
+        result = self._total.get().convert("fptrunc", self.neutral.kind)
+        return self._spoilt.get().differs(0).select(math.nan, result) if self._apart else result
 
 
 Combine = Callable[[Register, Register], Register]

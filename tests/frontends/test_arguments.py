@@ -111,7 +111,7 @@ def compare(call, seed, device):
 
 def test_every_function_has_a_call():
     covered = {eval(call.partition("(")[0]) for call in CALLS}
-    functions = {key for key in HANDLERS if getattr(key, "__module__", "").startswith("numpy")}
+    functions = {key for key in HANDLERS if str(getattr(key, "__module__", "")).startswith("numpy")}
     assert {each for each in functions - covered if not isinstance(each, type)} == set()
 
 

@@ -123,3 +123,16 @@ def test_whole_powers_and_their_logarithms_are_exact(cpu):
     n = np.arange(11, dtype=np.float32)
     expected = [10.0 ** np.arange(11), n, 2.0 ** np.arange(11), n, n]
     np.testing.assert_array_equal(tl.compile(powers, n, device=cpu)(n), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_quotients_next_to_a_whole_number_are_exact(cpu, dtype):
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    y = random.integers(limits.min, limits.max, 3000) >> random.integers(0, limits.bits, 3000)
+    y[y == 0] = 1
+    multiples = np.array([[limits.min], [limits.max]]) // y * y
+    x = (multiples + np.array([-1, 0, 1])[:, None, None]).astype(dtype)
+    y = y.astype(dtype)
+    quotients, rests = tl.compile(lambda x, y: (x // y, x % y), x, y, device=cpu)(x, y)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal([quotients, rests], [x // y, x % y])

@@ -60,6 +60,7 @@ def test_running_totals(cpu):
     calls = [(values("int32", *shape),) for shape in shapes]
     spec = tl.Spec(("m", "n"), "int32")
     agree(lambda x: (np.cumsum(x, 0), np.cumsum(x, 1), np.cumprod(x | 1, 0)), [spec], calls, cpu)
+    agree(lambda x: (np.maximum.accumulate(x), np.minimum.accumulate(x, 1)), [spec], calls, cpu)
 
 
 @pytest.mark.parametrize(

@@ -319,8 +319,10 @@ def max_roi_pool(d, schema):
 @recipe("Col2Im")
 def col2im(d, schema):
     steps = d.sizes(2, 1, 2)
-    count = math.prod(3 // step + 1 for step in steps)
-    return [d.reals(2, 8, count), np.array([5, 5]), np.array([2, 2])], {"strides": steps}
+    dilations, pads = d.sizes(2, 1, 2), d.sizes(4, 0, 2)
+    count = math.prod((4 + pads[n] + pads[n + 2] - dilations[n]) // steps[n] + 1 for n in range(2))
+    attributes = {"strides": steps, "dilations": dilations, "pads": pads}
+    return [d.reals(2, 8, count), np.array([5, 5]), np.array([2, 2])], attributes
 
 
 @recipe("DeformConv")

@@ -15,6 +15,9 @@ from ..node import Node, along, count_up, known, operator, widened
 from ..sizes import checked_sizes
 from ..windows import channels_first, channels_last, has_few_channels
 
+MAX_UNROLLED_RADIUS = 4
+"""So few taps are added one by one, which leaves the vectors to the image."""
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -120,9 +123,16 @@ def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
     if node.get("exclude_outside") or node.get("antialias"):
         weights = weights / np.sum(weights, 1, keepdims=True)
     dtype = x.dtype if x.dtype.kind == "f" else np.float32
-    weights = weights.astype(dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - at))
-    terms = np.take(x, taps.astype(np.int64), at, mode="clip").astype(dtype) * weights
-    return np.sum(np.where(weights == 0, 0, terms), at + 1)
+    weights, taps = weights.astype(dtype), np.clip(taps.astype(np.int64), 0, axis.old - 1)
+
+    def terms(places: Any, factors: Any) -> Any:
+        factors = factors.reshape(*factors.shape, *[1] * (x.ndim - 1 - at))
+        return np.where(factors == 0, 0, np.take(x, places, at).astype(dtype) * factors)
+
+    if not isinstance(radius, int) or radius > MAX_UNROLLED_RADIUS:
+        return np.sum(terms(taps, weights), at + 1)
+    each = (terms(taps[:, n], weights[:, n]) for n in range(2 * radius))
+    return functools.reduce(np.add, each)
 
 
 def _pick(x: Any, picks: dict[int, Any]) -> Any:
@@ -145,8 +155,10 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     crops = mode == "tf_crop_and_resize"
     chosen = axes_of(node.get("axes"), x.ndim)
     plan = _plan(node, [x.shape[at] for at in chosen], roi if crops else None, scales, sizes)
-    # Images come from convolutions, and go to them, with their channels last.
-    turned = x.ndim > 2 and not has_few_channels(x)
+    # Images come from convolutions, and go to them, with their channels last. One that is leaving
+    # the network, and may grow much, is turned back first.
+    grows_little = all(dims.nonnegative(2 * as_dim(axis.old) - as_dim(axis.new)) for axis in plan)
+    turned = x.ndim > 2 and not has_few_channels(x) and (node.precedes_convolution or grows_little)
     order = [0, x.ndim - 1, *range(1, x.ndim - 1)] if turned else range(x.ndim)
     result = channels_last(widened(x)) if turned else widened(x)
     inside: Any = True

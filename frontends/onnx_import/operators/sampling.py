@@ -1,4 +1,4 @@
-"""Reading an image at any coordinates."""
+"""Reading an image at any coordinates, and adding blocks into one."""
 
 import functools
 import itertools
@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Node, NoLowering, along, count_up, operator
+from ....scheduler.ir import dims
+from ...capture.builder import require
+from ...capture.tracer import as_dim, as_size
+from ...numpy_api.arranging import full
+from ..node import Node, NoLowering, along, count_up, operator, widened
+from ..sizes import checked_sizes
 from ..windows import channels_first, channels_last
 from .resize import cubic_weight
 
@@ -60,3 +65,33 @@ def grid_sample(node: Node, x: Any, grid: Any) -> Any:
         weight, found = functools.reduce(np.multiply, weights)[..., None], image[(batch, *places)]
         total = total + np.where(weight == 0, 0, found * weight.astype(image.dtype))
     return channels_first(total).astype(x.dtype)
+
+
+@operator("Col2Im")
+def columns_to_image(node: Node, x: Any, image_shape: Any, block_shape: Any) -> Any:
+    sizes, lengths = ([*map(as_dim, checked_sizes(each))] for each in (image_shape, block_shape))
+    rank = len(sizes)
+    steps, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = node.get("pads") or [0] * (2 * rank)
+    if min(*steps, *dilations) < 1 or min(pads) < 0:
+        raise ValueError("its strides and dilations must be positive, and its pads not negative")
+    places: Any = 0
+    inside: Any = True
+    for axis, (size, length) in enumerate(zip(sizes, lengths, strict=True)):
+        room = size + pads[axis] + pads[rank + axis] - dilations[axis] * (length - 1)
+        require(dims.minimum(room, length) - 1, ">=", "a block does not fit in the image")
+        taps = along(count_up(as_size(length)) * dilations[axis], axis, 2 * rank)
+        windows = count_up(as_size(dims.ceildiv(room, steps[axis]))) * steps[axis] - pads[axis]
+        position = taps + along(windows, rank + axis, 2 * rank)
+        places = places * as_size(size) + position
+        inside = inside & (position >= 0) & (position < as_size(size))
+    # What lies in the padding goes to one more element, which is then dropped.
+    area, block = as_size(dims.product(sizes)), as_size(dims.product(lengths))
+    places = np.where(inside, places, area).reshape(block, -1)
+    columns = widened(x).reshape(x.shape[0], x.shape[1] // block, block, x.shape[2])
+    terms = np.moveaxis(columns, 1, -1)
+    sums: Any = full((x.shape[0], area + 1, terms.shape[-1]), 0, terms.dtype)
+    index: Any = slice(None), places
+    np.add.at(sums, index, terms)
+    image = sums[:, :area].reshape(x.shape[0], *map(as_size, sizes), terms.shape[-1])
+    return channels_first(image).astype(x.dtype)

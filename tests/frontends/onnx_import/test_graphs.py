@@ -142,14 +142,10 @@ def test_fallbacks_warn_once_and_feed_kernels(device):
             a = Det(x)
             b = Det(x)
             total = Add(a, b)
-            columns = Reshape(total, shape)
-            image = Col2Im(columns, one, one)
-            y = Neg(image)
-        }""",
-        shape=[-1, 1, 1],
-        one=[1, 1],
+            y = Neg(total)
+        }"""
     )
-    with pytest.warns(RuntimeWarning, match="Col2Im, Det") as caught:
+    with pytest.warns(RuntimeWarning, match="kernels for Det:") as caught:
         assert_matches(model, {"x": normal(9, 2, 2)}, {"x": normal(1, 2, 2)}, device=device)
     assert len(caught) == 1
 
