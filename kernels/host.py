@@ -4,7 +4,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..queues.memory.allocator import HOST, Memory
-from ..scheduler.ir.ops import scatter_into, window
+from ..scheduler.ir.places import scatter_into, window
 from .backend import Backend, Overwrite
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Expr
-from ...scheduler.ir.ops import TENSOR_OPS, VIEWS, OutOfRange, run_reference
+from ...scheduler.ir.ops import TENSOR_OPS, VIEWS, run_reference
+from ...scheduler.ir.places import OutOfRange
 from ...scheduler.ir.program import Array, Handle, Op, Value
 from .builder import add_op, current, refuse
 from .shaping import piece, retype

@@ -12,6 +12,7 @@ from ...scheduler.ir.program import BYTE, Array, DType
 
 STRIPS_AT_ONCE = 16
 """Scratch arrays stay small, and the other threads of a process that is loading get the GIL."""
+WINOGRAD_ELEMENTS = 1 << 14
 WINOGRAD_CHANNEL_STEP = 16
 MAX_WINOGRAD_CHANNELS = 128
 """How many channels are transformed at a time."""
@@ -120,14 +121,15 @@ def _winograd_matrices(weight: Array) -> Array:
     result = np.empty((taps.shape[2], 4, 4, block, columns), np.float32)
 
     def spread(a: Array, b: Array, c: Array) -> list[Array]:
-        outer, middle = (a + c) / 2, b / 2
+        outer, middle = (a + c) * 0.5, b * 0.5
         return [a, outer + middle, outer - middle, c]
 
     with np.errstate(all="ignore"):
         # A few channels at a time, so that what is made on the way stays in cache.
-        for number, start in product(range(len(result)), range(0, block, WINOGRAD_CHANNEL_STEP)):
-            some = slice(start, start + WINOGRAD_CHANNEL_STEP)
-            for row, lines in enumerate(spread(*taps[:, :, number, some].astype(float, "C"))):
+        step = max(WINOGRAD_ELEMENTS // columns, 1)
+        for number, start in product(range(len(result)), range(0, block, step)):
+            some = slice(start, start + step)
+            for row, lines in enumerate(spread(*taps[:, :, number, some])):
                 for column, matrix in enumerate(spread(*lines)):
                     result[number, row, column, some] = matrix
     return result.reshape(-1, columns)

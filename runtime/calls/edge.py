@@ -1,7 +1,7 @@
 """What lies between a caller's values and a program's tensors: strings, maps and random keys."""
 
 import copy
-import secrets
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 from ...errors import CompileError, InputError
 from ...frontends.capture.spec import Spec
 from ...scheduler.ir.program import Array
+
+_SYSTEM = random.SystemRandom()
 
 
 class Labels:
@@ -68,5 +70,5 @@ class Keys:
     def draw(self) -> np.uint64:
         """Without a seed it asks the system each time, so that forked processes differ."""
         return np.uint64(
-            secrets.randbits(64) if self._stream is None else self._stream.random_raw()
+            _SYSTEM.getrandbits(64) if self._stream is None else self._stream.random_raw()
         )

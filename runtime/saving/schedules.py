@@ -62,8 +62,7 @@ class StoredForms(Forms):
                 return program
             # Read back, the weights that passes have made are out of resident memory too.
             self._entries.append(schedule)
-            for op in (op for each in program.functions.values() for op in walk(each.body)):
-                op.attrs.clear()  # Its cycles would keep them until the next full collection.
+            _dismantle(program)
         scheduled: Program = _load(self._entries)
         return scheduled
 
@@ -72,7 +71,9 @@ class StoredForms(Forms):
             cached: Build = _load([*self._entries, entry])
             return cached
         build = super().build(builder)
-        self._write("builds", self._build_key(builder), build)
+        if self._write("builds", self._build_key(builder), build):
+            self._source = None  # Few programs ever need these again.
+            del self.scheduled
         return build
 
     def weights(self) -> Iterable[object]:
@@ -101,6 +102,12 @@ def _read(name: str, key: str | None) -> Contents | None:
         with contextlib.suppress(OSError, CompileError), shelf.open(key) as file:
             return Container(file, key).read()
     return None
+
+
+def _dismantle(program: Program) -> None:
+    """Its cycles would keep it, with its weights, until a full collection, and make that long."""
+    for op in [op for each in program.functions.values() for op in walk(each.body)]:
+        op.operands, op.results, op.attrs = [], [], {}
 
 
 def _load(entries: Sequence[Contents]) -> Any:

@@ -7,7 +7,6 @@ copies each array while holding the GIL.
 import json
 import math
 import os
-import secrets
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -82,7 +81,7 @@ def replace_container(path: Path, arrays: Mapping[str, Array]) -> None:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {path}: it is not a regular file")
-    draft = target.with_name(f".timelane-{secrets.token_hex(8)}.part")
+    draft = target.with_name(f".timelane-{os.urandom(8).hex()}.part")
     try:
         draft.touch(exist_ok=False)
     except OSError as error:

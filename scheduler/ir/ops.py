@@ -21,6 +21,7 @@ from .encodings import (
     run_quantize_rows,
     widened,
 )
+from .places import positions, scatter_into, window
 from .program import BOOL, BYTE, INDEX, Array, DType, Op, TensorType, map_attrs
 from .trees import run_descend
 from .windows import run_conv, run_pool
@@ -37,13 +38,6 @@ MAX_POOL = 1024
 
 class Invalid(Exception):
     """The IR breaks a rule."""
-
-
-class OutOfRange(Exception):
-    """An index, in the operation's index operand number `operand`, is outside its axis."""
-
-    def __init__(self, operand: int, index: int, size: int) -> None:
-        self.operand, self.index, self.size = operand, index, size
 
 
 class Trait(enum.Flag):
@@ -174,19 +168,6 @@ def check_window(whole: TensorType, part: TensorType, attrs: Attrs) -> None:
                 check(not outside or Expr in (type(end), type(size)), "is out of bounds")
 
 
-def window(whole: Array, shape: Sequence[Any], attrs: Attrs) -> Array:
-    """The NumPy view of a strided box."""
-    counts = list(shape)
-    for axis in attrs.get("dropped", ()):
-        counts.insert(axis, 1)
-    spans: list[Any] = []
-    for count, start, step in zip(counts, attrs["starts"], attrs["steps"], strict=True):
-        stop = start + count * step
-        spans.append(slice(start, None if stop < 0 else stop, step) if count else slice(0, 0))
-    box: Array = whole[tuple([*spans, ...])]  # noqa: C409
-    return box.squeeze(tuple(attrs.get("dropped", ())))
-
-
 def _slice(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     (source,) = types
     check_window(source, declared, attrs)
@@ -256,22 +237,6 @@ def check_indexing(table: TensorType, part: TensorType, indices: Types, attrs: A
         check(axis == -1 or (axis >= 0 and part.shape[axis] == size), "has a mismatched axis")
 
 
-def positions(table: Array, indices: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
-    """The NumPy index of a gather or a scatter. Negative indices count from the end."""
-    grids = np.indices(indices[0].shape, sparse=True)
-    operands = iter(enumerate(indices))
-    found: list[Array] = []
-    for size, axis in zip(table.shape, attrs["axes"], strict=True):
-        if axis >= 0:
-            found.append(grids[axis])
-            continue
-        number, index = next(operands)
-        if (outside := (index < -size) | (index >= size)).any():
-            raise OutOfRange(number, int(index[outside][0]), size)
-        found.append(index)
-    return tuple(found)
-
-
 def _gather(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     result = TensorType(types[1].shape, types[0].dtype)
     check_indexing(types[0], result, types[1:], attrs)
@@ -282,15 +247,6 @@ def _scatter(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     check_indexing(types[0], types[1], types[2:], attrs)
     check(attrs.get("combine") in (None, *REDUCERS), "has an unknown `combine`")
     return types[0]
-
-
-def scatter_into(target: Array, patch: Array, indices: Sequence[Array], attrs: Attrs) -> Array:
-    where = positions(target, indices, attrs)
-    if attrs.get("combine") is None:
-        target[where] = patch
-    else:
-        getattr(np, attrs["combine"]).at(target, where, patch)
-    return target
 
 
 def _check_combine(source: TensorType, attrs: Attrs) -> None:

@@ -25,7 +25,7 @@ MAX_ENTRIES = 1000
 
 _PACKAGE = Path(sys.modules["timelane"].__path__[-1])
 _IMPORTED = time.time_ns()
-_digested: set[Path] = set()
+_digested: set[str] = set()
 _warned: set[Path] = set()
 _DRAFT = "draft-"
 _ABANDONED_AFTER = 24 * 3600
@@ -60,10 +60,10 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def changed_since(path: Path, moment: int) -> bool:
+def changed_since(path: Path | str, moment: int) -> bool:
     # On Windows the first is when it was created. A time in the future comes from another
     # machine's clock, and says nothing.
-    status, now = path.stat(), time.time_ns()
+    status, now = os.stat(path), time.time_ns()
     return any(moment <= each <= now for each in (status.st_ctime_ns, status.st_mtime_ns))
 
 
@@ -85,15 +85,22 @@ def is_source_unchanged() -> bool:
 
 @functools.cache
 def _layer_digest(layer: str) -> str | None:
-    paths = sorted((_PACKAGE / layer).rglob("*.py"), key=str)
+    # With pathlib this would take twice as long, in every process that loads a model.
+    found = ((at, name) for at, _, names in os.walk(_PACKAGE / layer) for name in names)
+    paths = sorted(os.path.join(at, name) for at, name in found if name.endswith(".py"))
     _digested.update(paths)
     try:
-        contents = [xxhash.xxh3_128_digest(path.read_bytes()) for path in paths]
+        contents = [_file_digest(path) for path in paths]
         if not paths or any(changed_since(path, _IMPORTED) for path in paths):
             return None
     except OSError:
         return None
     return digest(*contents)
+
+
+def _file_digest(path: str) -> bytes:
+    with open(path, "rb", 0) as file:
+        return xxhash.xxh3_128_digest(file.read())
 
 
 class Shelf:

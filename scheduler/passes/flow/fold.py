@@ -11,7 +11,8 @@ import numpy as np
 from ...ir import dims
 from ...ir.dims import Dim, Shape
 from ...ir.indexing import reshape_groups, under_views, window_index
-from ...ir.ops import CONTRACTIONS, POINTWISE, TENSOR_OPS, VIEWS, Attrs, OutOfRange, run_reference
+from ...ir.ops import CONTRACTIONS, POINTWISE, TENSOR_OPS, VIEWS, Attrs, run_reference
+from ...ir.places import OutOfRange
 from ...ir.program import (
     CONTROL,
     INDEX,

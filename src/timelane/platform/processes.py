@@ -36,7 +36,15 @@ def start_child(command: Sequence[str], log: IO[Any]) -> "subprocess.Popen[bytes
     apart: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
         apart = {"creationflags": subprocess.CREATE_NO_WINDOW}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, **apart)
+    # OpenBLAS's threads spin as they start, and page faults are much of the time to read a model.
+    settings = {
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        **os.environ,
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=settings, **apart
+    )
 
 
 def end_with_parent() -> None:
