@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from numbers import Integral
 from typing import Literal
 
@@ -168,7 +169,7 @@ def _compiled(
             read = read if seed is None else with_seed(read, int(seed))
             options, lowering = options_for(device, Options(favour)), device.backend.lowering
             if isinstance(read, Program):
-                forms = Forms(with_carry(read, wanted), options, lowering)
+                forms = Forms(partial(with_carry, read, wanted), options, lowering)
             else:
                 forms = StoredForms(read, options, lowering, wanted)
             if is_cold.is_set():

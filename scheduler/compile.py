@@ -79,8 +79,12 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
 
 def schedule(source: Program, options: Options, lowering: Lowering, until: str = "hal") -> Program:
     """A copy of `source`, taken to the end of the level `until`."""
-    assert source.level == "input"
-    program = source.copy()
+    return lower(source.copy(), options, lowering, until)
+
+
+def lower(program: Program, options: Options, lowering: Lowering, until: str = "hal") -> Program:
+    """`schedule`, in place."""
+    assert program.level == "input"
     verify(program)
     for each in passes(options, lowering):
         if LEVEL_ORDER.index(each.level) > LEVEL_ORDER.index(until):

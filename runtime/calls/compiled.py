@@ -25,8 +25,7 @@ class Compiled:
     def __init__(self, forms: Forms, device: Device) -> None:
         self.forms, self.device, backend = forms, device, device.backend
         build = forms.build(backend.builder())
-        heads, host = build.heads, build.host
-        self.initial, self.fallbacks = build.initial, build.fallbacks
+        (heads, self.initial, self.fallbacks), host = build.interface, build.host
         recordings = backend.record(build.commands, lambda: forms.scheduled)
         step(self._announce)
         release_pages(forms.weights())
@@ -45,7 +44,8 @@ class Compiled:
 
     @classmethod
     def of(cls, source: Program, device: Device, options: Options) -> "Compiled":
-        return cls(Forms(source, options_for(device, options), device.backend.lowering), device)
+        forms = Forms(lambda: source, options_for(device, options), device.backend.lowering)
+        return cls(forms, device)
 
     def _announce(self) -> None:
         for observer in self.device.ledger.observers:

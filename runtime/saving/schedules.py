@@ -15,7 +15,7 @@ from ...kernels.backend import Builder
 from ...progress import report
 from ...scheduler.ir.program import Program, walk
 from ...scheduler.options import Lowering, Options
-from ..calls.forms import Build, Forms
+from ..calls.forms import Build, Forms, Interface
 from ..tlm.container import Container, Contents, write_container
 from . import pickling
 
@@ -32,12 +32,13 @@ class Stored(NamedTuple):
 
     contents: Contents
     read: Callable[[], Program]
+    """Gives a new one each time."""
 
 
 class StoredForms(Forms):
     def __init__(self, stored: Stored, options: Options, lowering: Lowering, carry: Wanted) -> None:
-        super().__init__(None, options, lowering)
-        self._stored, self._carry, self._version = stored, carry, scheduler_digest()
+        super().__init__(lambda: with_carry(stored.read(), carry), options, lowering)
+        self._version = scheduler_digest()
         key = stored.contents.checksum, options, carry, lowering.name
         self._key = digest(*key, self._version, np.__version__, sys.version)
         self._entries = [stored.contents]
@@ -45,17 +46,15 @@ class StoredForms(Forms):
         if (schedule := _read("schedules", self._key)) is not None:
             self._entries.append(schedule)
 
-    @property
-    def source(self) -> Program:
-        if self._source is None:
-            self._source = with_carry(self._stored.read(), self._carry)
-        return self._source
-
     @cached_property
     def scheduled(self) -> Program:
         if len(self._entries) == 1:
+            from ...scheduler.compile import lower
+
             report("scheduling")
-            program = self.scheduled_to("hal")
+            program = self.read()  # One of its own, as few programs ever need the source again.
+            self.interface = Interface.of(program)
+            lower(program, self.options, self.lowering)
             if not self._write("schedules", self._key, program):
                 return program
             if (schedule := _read("schedules", self._key)) is None:
@@ -71,9 +70,7 @@ class StoredForms(Forms):
             cached: Build = _load([*self._entries, entry])
             return cached
         build = super().build(builder)
-        if self._write("builds", self._build_key(builder), build):
-            self._source = None  # Few programs ever need these again.
-            del self.scheduled
+        self._write("builds", self._build_key(builder), build)
         return build
 
     def weights(self) -> Iterable[object]:

@@ -68,7 +68,7 @@ def _compile_for(device: Device, compiled: Compiled) -> Compiled:
     forms = compiled.forms
     options = options_for(device, forms.options)
     if options != forms.options or device.backend.lowering is not forms.lowering:
-        forms = Forms(forms.source, options, device.backend.lowering)
+        forms = Forms(forms.read, options, device.backend.lowering)
     return Compiled(forms, device)
 
 

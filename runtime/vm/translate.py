@@ -30,12 +30,13 @@ class _Translator:
     def translation(self) -> Translation:
         return Translation(compile("\n".join(self._lines()), "<timelane vm>", "exec"), self._names)
 
-    def _text(self, item: Any) -> str:
+    def _text(self, item: Any, computed: dict[dims.Atom, str] | None = None) -> str:
         """Source for an attribute, with its sizes computed from registers."""
+        computed = {} if computed is None else computed
         if isinstance(item, Expr) or type(item) is int:
-            return dims.to_python(item, lambda register: f"r{int(register.name[1:])}")
+            return dims.to_python(item, lambda register: f"r{int(register.name[1:])}", computed)
         if isinstance(item, tuple):
-            return _tuple([self._text(part) for part in item])
+            return _tuple([self._text(part, computed) for part in item])
         return self._name(item)
 
     def _name(self, item: object) -> str:
