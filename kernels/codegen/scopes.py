@@ -21,7 +21,15 @@ from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols
 from ...scheduler.ir.program import DType, Op
 from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
-from .vectors import gather, load_one_by_one, load_strided, scatter, store_in_turn, store_run
+from .vectors import (
+    gather,
+    load_one_by_one,
+    load_strided,
+    scatter,
+    store_first,
+    store_in_turn,
+    store_run,
+)
 
 T = TypeVar("T")
 
@@ -32,6 +40,8 @@ LINES_AHEAD = 16
 """A loop that takes a little of each line of a matrix fetches this many lines ahead."""
 LONG_LINE = 16 << 10
 """The loop comes to the next lines too late for that, if each has more bytes than this."""
+MASKED_WIDTH = 16
+"""CPUs with vectors this wide have fast masked stores."""
 MAX_SHUFFLED_STRIDE = 4
 """Elements up to this far apart are picked from whole vectors, and not gathered."""
 
@@ -51,6 +61,8 @@ class Vector(NamedTuple):
 
     vector_width: int
     mask: Register | None
+    length: Register | None = None
+    """With a mask, how many exist. They are the first."""
 
 
 class Extent(NamedTuple):
@@ -176,7 +188,7 @@ class Scopes:
         if not whole:
             with code.when(left > 0), self.nested():
                 mask = code.iota(vector_width, "i32") < left.convert("trunc", "i32")
-                yield self.bind(rest, limit, Vector(vector_width, mask))
+                yield self.bind(rest, limit, Vector(vector_width, mask, left))
 
     def covering_loop(
         self,
@@ -209,7 +221,7 @@ class Scopes:
         if extent.least < width:
             with code.when((length > 0) & (length < width)), self.nested():
                 mask = code.iota(width, "i32") < length.convert("trunc", "i32")
-                yield self.bind(code.match(start)[0], limit, Vector(width, mask))
+                yield self.bind(code.match(start)[0], limit, Vector(width, mask, length))
 
     @contextmanager
     def each_line(self, start: Register, stop: Register, shape: Shape) -> Iterator[Line]:
@@ -403,12 +415,16 @@ class Scopes:
                 (base + self.number(offset) * size).store(value)
             return
         width = vector.vector_width
+        length = vector.length if mask is vector.mask and self.vector_width < MASKED_WIDTH else None
         value, mask = value.widen(width), None if mask is None else mask.widen(width)
         for stride in self._by_stride(offset):
             if stride == 1:
                 if streamed != 0:
                     self._fetch_ahead(base, offset, size, width, streamed)
-                store_run(base + self.number(offset, first_only=True) * size, value, mask)
+                first = base + self.number(offset, first_only=True) * size
+                store_run(first, value, mask) if length is None else store_first(
+                    first, value, length
+                )
             else:
                 scatter(self._addresses(base, offset, size, width), value, mask)
 

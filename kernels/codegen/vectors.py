@@ -45,6 +45,18 @@ def store_run(address: Register, value: Register, mask: Register | None) -> None
         _masked_store("store", address, value, mask)
 
 
+def store_first(address: Register, value: Register, count: Register) -> None:
+    """Fewer elements than it has, as halves, quarters and so on.
+
+    Short of AVX-512, a masked store takes dozens of cycles on AMD's CPUs, and others have none.
+    """
+    while half := value.vector_width // 2:
+        low, high = (value.shuffle(value, range(at, at + half)) for at in (0, half))
+        with address.code.when(is_taken := (count & half).differs(0)):
+            address.store(low)
+        value, address = is_taken.select(high, low), address + (count & half) * _size(value)
+
+
 def store_in_turn(address: Register, vectors: Sequence[Register]) -> None:
     """The first element of each vector, then the second of each, and so on."""
     count, width = len(vectors), vectors[0].vector_width

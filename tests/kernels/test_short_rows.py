@@ -14,6 +14,7 @@ def softmax(x):
 
 FUNCTIONS = {
     "moves": lambda x: (x.T + 1, np.concatenate([x, x[::-1, :1]], 1), x[::3] - x[0]),
+    "pads": lambda x: (np.pad(x, [(2, 9), (0, 0)]), np.concatenate([x[1:], -x[:1], x])[1:-1]),
     "bytes": lambda x: (x > 0).astype("uint8").T[::-1].T,
     "reductions": lambda x: (x.sum(1), softmax(x)),
     "products": lambda x: (x.T @ x / x.shape[0], x @ x[:1].T, x[:2, :1] @ x[:, :1].T),

@@ -4,7 +4,7 @@ Vectors lie along the rows. Where a row, or what a reduction takes of one, is to
 vector, each element of a vector has a row of its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from ....scheduler.ir.program import Block, Op, Value
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements, always
 from ...codegen.reductions import Total
-from ...codegen.scopes import Extent, Guard
+from ...codegen.scopes import Extent, Guard, Line
 from ..passes.loops import COLUMN_STEP, LONG_ROW
 from .kernel import Kernel, Range
 
@@ -39,7 +39,7 @@ _NEVER: Guard = (-1,)
 
 
 class _Segment(NamedTuple):
-    """Columns for which each of some concats takes the same one of its pieces."""
+    """Positions for which each of some concats takes the same one of its pieces."""
 
     start: Dim
     length: Dim
@@ -108,11 +108,8 @@ class Loops(Kernel):
         split, space, columns = self.plan.split, self.store.operands[1], uses.columns
         unrolled = dims.nonnegative(dims.minimum(block, FEW_COLUMNS) - columns)
         is_light = sum(op.name not in VIEWS for op in self.body.ops) <= MAX_UNROLLED_OPS
-        elements.pieces = {}
         with elements.each_line(*rows, space.shape[:split]) as line:
-            extent = Extent(1, Extent.of(line.size).most, 1)
-            for position in elements.covering_loop(line.start, line.stop, line.size, extent):
-                row = line.at(position)
+            for row in self._rows_of(elements, uses, line):
                 for op, at in uses.per_row:
                     elements.element(op.result, uses.instantiate(at, row))
                 if isinstance(columns, int) and unrolled and is_light:
@@ -122,6 +119,16 @@ class Loops(Kernel):
                 with elements.loop(*part, columns) as column:
                     index = (*row, *delinearize(column, space.shape[split:]))
                     elements.write(self.store, index, elements.element(space, index))
+
+    def _rows_of(self, elements: Elements, uses: "_Uses", line: Line) -> Iterator[Index]:
+        """A vector of them at a time."""
+        for segment in _segments(uses.concats_down, line.size):
+            elements.pieces = segment.pieces
+            start, length = elements.number(segment.start), elements.number(segment.length)
+            part = (line.start - start).max(0), (line.stop - start).min(length)
+            extent = Extent(1, Extent.of(segment.length).most, 1)
+            for position in elements.covering_loop(*part, segment.length, extent):
+                yield line.at(segment.start + position)
 
     def _write_row(
         self,
@@ -133,7 +140,7 @@ class Loops(Kernel):
         block: Dim,
     ) -> None:
         split, space, columns = self.plan.split, self.store.operands[1], uses.columns
-        for segment in uses.segments():
+        for segment in _segments(uses.concats_along, columns):
             elements.pieces = segment.pieces
             start, length = elements.number(segment.start), elements.number(segment.length)
             first, stop = (part[0] - start).max(0), (part[1] - start).min(length)
@@ -202,16 +209,15 @@ class _Uses:
         if down is None or in_chunks or needless or not plain:
             self.goes_down = _NEVER
 
-        self._concats: dict[Op, list[Dim]] = {}
-        """Those that lie along the columns, with the column at which each piece ends."""
-        for op in (op for op in body.ops if op.name == "concat" and inner):
-            (at, *others), axis = needed[op.result], op.attrs["axis"]
-            end = index[split] - at[axis]
-            if not others and not any(name.name.startswith("#") for name in dims.symbols(end)):
-                self._concats[op] = [end := end + piece.shape[axis] for piece in op.operands]
+        self.concats_along = _concats(body, needed, index[split]) if inner else {}
+        self.concats_down = {} if down is None or uses else _concats(body, needed, index[down])
 
         self.stash: tuple[Op, Value] | None = None
-        if store.name == "store" and store.operands[0].type == space.type and not self._concats:
+        if (
+            store.name == "store"
+            and store.operands[0].type == space.type
+            and not self.concats_along
+        ):
             for op, at in self.per_row:
                 (source,) = op.operands
                 fits = source.type == space.type and op.attrs["axes"] == (split,)
@@ -225,30 +231,43 @@ class _Uses:
         values = {name: new for old, new in pairs for name in dims.symbols(old)}
         return tuple(dims.substitute(dim, values) for dim in at)
 
-    def segments(self) -> list[_Segment]:
-        """Each gets a loop of its own, which needs no masks to keep within the pieces."""
-        columns = self.columns
-        fixed = {
-            op: [dims.evaluate(end, {}) for end in ends]
-            for op, ends in self._concats.items()
-            if all(isinstance(end, int) for end in ends)
-        }
-        if fixed and isinstance(columns, int):
-            cuts = {0, columns, *(n for ends in fixed.values() for n in ends if 0 < n < columns)}
-            if len(cuts) <= MAX_SEGMENTS + 1:
-                return [
-                    _Segment(
-                        start,
-                        stop - start,
-                        {op: sum(n <= start for n in ends[:-1]) for op, ends in fixed.items()},
-                    )
-                    for start, stop in pairwise(sorted(cuts))
-                ]
-        for op, ends in reversed(self._concats.items()):
-            if ends[-1] == columns == op.result.shape[op.attrs["axis"]]:
-                spans = enumerate(pairwise([0, *ends]))
-                return [_Segment(start, stop - start, {op: n}) for n, (start, stop) in spans]
-        return [_Segment(0, columns, {})]
+
+def _concats(
+    body: Block, needed: Mapping[Value, list[Index]], position: Dim
+) -> dict[Op, list[Dim]]:
+    """Those that lie along the axis of `position`, with where each piece ends."""
+    found = {}
+    for op in (op for op in body.ops if op.name == "concat"):
+        (at, *others), axis = needed[op.result], op.attrs["axis"]
+        end = position - at[axis]
+        if not others and not any(name.name.startswith("#") for name in dims.symbols(end)):
+            found[op] = [end := end + piece.shape[axis] for piece in op.operands]
+    return found
+
+
+def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_Segment]:
+    """Each gets a loop of its own, which needs no masks to keep within the pieces."""
+    fixed = {
+        op: [dims.evaluate(end, {}) for end in ends]
+        for op, ends in concats.items()
+        if all(isinstance(end, int) for end in ends)
+    }
+    if fixed and isinstance(length, int):
+        cuts = {0, length, *(n for ends in fixed.values() for n in ends if 0 < n < length)}
+        if len(cuts) <= MAX_SEGMENTS + 1:
+            return [
+                _Segment(
+                    start,
+                    stop - start,
+                    {op: sum(n <= start for n in ends[:-1]) for op, ends in fixed.items()},
+                )
+                for start, stop in pairwise(sorted(cuts))
+            ]
+    for op, ends in reversed(concats.items()):
+        if ends[-1] == length == op.result.shape[op.attrs["axis"]]:
+            spans = enumerate(pairwise([0, *ends]))
+            return [_Segment(start, stop - start, {op: n}) for n, (start, stop) in spans]
+    return [_Segment(0, length, {})]
 
 
 def _line_length(reduction: Op) -> Dim:
