@@ -1,7 +1,6 @@
 """The forms that a module's program goes through on its way to a device."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...kernels.backend import Builder
@@ -45,17 +44,22 @@ class Forms:
     def __init__(self, read: Callable[[], Program], options: Options, lowering: Lowering) -> None:
         """`read` gives the source."""
         self.read, self.options, self.lowering = read, options, lowering
+        # Not `cached_property`, which in Python 3.11 holds one lock for all instances meanwhile.
+        self._source: Program | None = None
+        self._scheduled: Program | None = None
+        self._interface: Interface | None = None
 
-    @cached_property
+    @property
     def source(self) -> Program:
-        return self.read()
+        self._source = self._source or self.read()
+        return self._source
 
-    @cached_property
-    def interface(self) -> Interface:
-        return Interface.of(self.source)
-
-    @cached_property
+    @property
     def scheduled(self) -> Program:
+        self._scheduled = self._scheduled or self._schedule()
+        return self._scheduled
+
+    def _schedule(self) -> Program:
         report("scheduling")
         return self.scheduled_to("hal")
 
@@ -71,7 +75,8 @@ class Forms:
         scheduled = self.scheduled
         host = Program({each.name: each for each in scheduled.routines()}, level=scheduled.level)
         translations = translate(lower_to_vm(scheduled))
-        return Build(self.interface, host, translations, builder.build(scheduled))
+        interface = self._interface or Interface.of(self.source)
+        return Build(interface, host, translations, builder.build(scheduled))
 
     def weights(self) -> Iterable[object]:
         functions = (*self.source.functions.values(), *self.scheduled.functions.values())

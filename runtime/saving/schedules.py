@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,14 +45,13 @@ class StoredForms(Forms):
         if (schedule := _read("schedules", self._key)) is not None:
             self._entries.append(schedule)
 
-    @cached_property
-    def scheduled(self) -> Program:
+    def _schedule(self) -> Program:
         if len(self._entries) == 1:
             from ...scheduler.compile import lower
 
             report("scheduling")
             program = self.read()  # One of its own, as few programs ever need the source again.
-            self.interface = Interface.of(program)
+            self._interface = Interface.of(program)
             lower(program, self.options, self.lowering)
             if not self._write("schedules", self._key, program):
                 return program

@@ -3,6 +3,7 @@
 A rate limiter that sleeps on the loop and reads `time.monotonic` must see the time pass.
 """
 
+import importlib
 import math
 import sys
 import time
@@ -21,6 +22,10 @@ _REAL_TIME_USERS = (
     *("concurrent.futures._base", "multiprocessing", "subprocess"),
 )
 """Modules that time real threads and processes."""
+
+# These keep the clocks that they find, so a test must not be the first to import them.
+for _name in ("timelane.runtime.pipeline.interface", "timelane.runtime.profiling.session"):
+    importlib.import_module(_name)
 
 
 class Host(Protocol):

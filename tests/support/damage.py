@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import timelane as tl
-from timelane.kernels import reference
+from timelane.kernels import evaluator
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
 from timelane.scheduler.compile import schedule
@@ -132,7 +132,7 @@ def _run(text, weights, calls):
     with (
         tl.Device("reference", lanes=1) as device,
         mock.patch.object(ops, "window", _strict_window),
-        mock.patch.multiple(reference, window=_strict_window, run_reference=_strict_reference),
+        mock.patch.multiple(evaluator, window=_strict_window, run_reference=_strict_reference),
         np.errstate(all="ignore"),
     ):
         module, outcome = tl.Module(Compiled.of(program, device, Options())), "ran"

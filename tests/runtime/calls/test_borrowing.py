@@ -11,7 +11,7 @@ import timelane as tl
 from support.accounts import ledger_module
 from support.systems import FREE_THREADED
 from support.waiting import at_rest, closed_fence, outcome, run_script, turns
-from timelane.kernels import reference
+from timelane.kernels import evaluator
 
 pytestmark = pytest.mark.anyio
 
@@ -23,8 +23,8 @@ ONES = np.ones(4, np.float32)
 async def test_a_caller_is_released_only_when_no_kernel_reads_its_input(
     make_device, gate, monkeypatch, how
 ):
-    evaluate, done, released = reference._evaluate, closed_fence(), closed_fence()
-    monkeypatch.setattr(reference, "_evaluate", lambda *args: (gate(), evaluate(*args))[1])
+    evaluate, done, released = evaluator._evaluate, closed_fence(), closed_fence()
+    monkeypatch.setattr(evaluator, "_evaluate", lambda *args: (gate(), evaluate(*args))[1])
     module = tl.compile(np.tanh, VECTOR, device=make_device("reference"))
     scope = anyio.CancelScope()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import timelane as tl
 from support.waiting import closed_fence
-from timelane.kernels import reference
+from timelane.kernels import evaluator
 from timelane.queues.operation import Operation
 from timelane.queues.states import NEW, TRANSITIONS, State
 from timelane.runtime.calls import transfers
@@ -30,7 +30,7 @@ def test_calls_walk_exactly_the_table(make_device, monkeypatch, gate):
         return lambda *args: (name in held and gate(), function(*args))[1]
 
     monkeypatch.setattr(Call, "state", property(slot.__get__, enter), raising=False)
-    monkeypatch.setattr(reference, "_evaluate", holding("kernel", reference._evaluate))
+    monkeypatch.setattr(evaluator, "_evaluate", holding("kernel", evaluator._evaluate))
     monkeypatch.setattr(transfers, "convert_into", holding("copy", transfers.convert_into))
     device = make_device("reference", memory_limit=3 * X.nbytes)
     module, queue = tl.compile(np.sum, tl.Spec("n"), device=device), device.queue()
