@@ -26,13 +26,15 @@ class _Translator:
     def __init__(self, routine: Routine) -> None:
         self._routine = routine
         self._names: dict[str, Any] = {}
+        self._computed: dict[dims.Atom, str] = {}
+        """The functions of sizes that are sure to be in a variable, at the line being written."""
 
     def translation(self) -> Translation:
         return Translation(compile("\n".join(self._lines()), "<timelane vm>", "exec"), self._names)
 
     def _text(self, item: Any, computed: dict[dims.Atom, str] | None = None) -> str:
         """Source for an attribute, with its sizes computed from registers."""
-        computed = {} if computed is None else computed
+        computed = dict(self._computed) if computed is None else computed
         if isinstance(item, Expr) or type(item) is int:
             return dims.to_python(item, lambda register: f"r{int(register.name[1:])}", computed)
         if isinstance(item, tuple):
@@ -58,12 +60,16 @@ class _Translator:
             " while True:",
         ]
         lines += ["  if at == 0:", "   if False: yield"]
+        written = set(parameters)
         for each in routine.code:
             if each.opcode == "label":
                 label = int(each.attrs["label"])
                 lines += [f"   at = {label}", f"  if at == {label}:"]
             else:
                 lines += [f"   {line}" for line in self._instruction(each)]
+            if each.opcode == "label" or not written.isdisjoint(each.results):
+                self._computed = {}
+            written.update(each.results)
         return lines
 
     def _instruction(self, instruction: Instruction) -> list[str]:
@@ -92,7 +98,7 @@ class _Translator:
                 forget = f"{' = '.join(operands)} = None"
                 return [*self._on_tensors("release", instruction.operands), forget]
             case "size":
-                return give(", ".join(self._text(value) for value in attrs["values"]))
+                return give(", ".join(self._text(size, self._computed) for size in attrs["values"]))
             case "bind":
                 sides = (f"{sign}{operands[0]}" for sign in "+-"[: len(results)])
                 return give(", ".join(f"min(max({side}, 0), {MAX_WORD})" for side in sides))
@@ -105,7 +111,8 @@ class _Translator:
                 return [*chosen, *self._on_tensors("hold", instruction.results)]
             case "require":
                 broken = {"==": "!=", ">=": "<"}[attrs["relation"]]
-                return [f"if {attr('value')} {broken} 0: raise violated(*{attr('message')})"]
+                value = self._text(attrs["value"], self._computed)
+                return [f"if {value} {broken} 0: raise violated(*{attr('message')})"]
             case "jump":
                 return [f"at = {attr('label')}; continue"]
             case "jump.zero":
