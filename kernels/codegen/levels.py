@@ -10,7 +10,7 @@ import numpy as np
 from ...cache import Shelf, digest, root, source_digest, warn_once
 from ...errors import InputError
 from ...internals import ARRAY_DATA_OFFSET
-from ...platform.features import arm_features
+from ...platform.features import arm_features, request_amx
 from .target import Target
 
 NATIVE = "native"
@@ -18,6 +18,7 @@ _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 X86_LEVELS = {
+    "x86-64-v4-amx": ("x86-64-v4", f"{_V4} avx512vnni amx-tile amx-int8"),
     "x86-64-v4-vnni": ("x86-64-v4", f"{_V4} avx512vnni"),
     "x86-64-v4": ("x86-64-v4", _V4),
     "x86-64-v3": ("x86-64-v3", _V3),
@@ -37,6 +38,8 @@ def native() -> Target:
     features = llvm.get_host_cpu_features()
     if own.is_arm:
         features.update(arm_features(), neon=True)
+    if features.get("amx-int8") and not request_amx():
+        features["amx-int8"] = False
     return Target(own.triple, own.cpu, features.flatten())
 
 

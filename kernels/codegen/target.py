@@ -75,6 +75,11 @@ class Target:
         return f"llvm.x86.avx512.vpdpbusd.{8 * self.vector_bytes}" if usable else None
 
     @property
+    def has_amx(self) -> bool:
+        """Intel's products of whole tiles of bytes."""
+        return self._has("amx-int8") and self._has("avx512vnni")
+
+    @property
     def has_sdot(self) -> bool:
         """Arm's form of `quad_product`, in which both operands are signed."""
         return self._has("dotprod")

@@ -28,6 +28,8 @@ class InStrips(NamedTuple):
     width: int
     is_paired: bool
     is_winograd: bool = False
+    lines_together: int = 1
+    """Lines of zeros make each strip a multiple of this long."""
 
     def pack(self, *arrays: Array) -> Block:
         (weight,) = arrays
@@ -37,6 +39,8 @@ class InStrips(NamedTuple):
         if (count := 4 // self.dtype.itemsize) > 1:
             neighbours = [weight[n::count] for n in range(count)]
             weight = np.stack(neighbours, -1, dtype=self.dtype).view(np.int32)[..., 0]
+        if missing := -len(weight) % self.lines_together:
+            weight = np.pad(weight, ((0, missing), (0, 0)))
         (depth, columns), width = weight.shape, self.width
         strips = -(-columns // width)
         block = Block(strips * depth * width * weight.itemsize)

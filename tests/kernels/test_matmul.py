@@ -120,6 +120,18 @@ def test_quantised_products_are_exact(device, depth, low, high, narrowed):
     assert f"{narrowed}[{depth}, 70]" in module.ir("flow")
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(4, 1), (64, 48), (68, 17), (700, 1000)])
+def test_bytes_are_exact_for_every_number_of_rows(cpu, depth, columns):
+    weight = integers(-128, 128, (depth, columns), "int32")
+    rows = integers(0, 256, (160, depth), "uint8")
+    module = tl.compile(
+        lambda x: (x.astype("int32") - 7) @ weight, rows_of(depth, "uint8"), device=cpu
+    )
+    expected = (rows.astype("int32") - 7) @ weight
+    for count in range(len(rows) + 1):
+        np.testing.assert_array_equal(module(rows[:count]), expected[:count])
+
+
 @pytest.mark.parametrize("depth", [8, 72, 76, 9000])
 @pytest.mark.parametrize("zero", [0, 16])
 def test_bytes_with_a_low_zero_point_are_exact_however_large(cpu, depth, zero):

@@ -22,11 +22,12 @@ from ....scheduler.ir.windows import has_one_tap
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements
-from ...codegen.launch_args import PASSING_BYTES
+from ...codegen.launch_args import PASSING_BYTES, Argument
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.target import Target
 from ..passes.plan import main_op
 from ..passes.products import BYTE_ROWS_BYTES, weight_shape
+from .amx import AmxStrip, MultiplyBlock
 from .dots import BIAS, as_parts, quads_in_16_bits, widened_sums
 from .packed import EachLaunch, Packed
 from .scratch import PASSING, ROWS, STRIP
@@ -45,7 +46,7 @@ _DOUBLED, _LISTED, _LOW, _HIGH = range(4)
 _LIST = PASSING + PASSING_BYTES
 _ENTRY_BYTES = 16
 """The place of the word among the rows, the word, and its sign."""
-assert BYTE_ROWS_BYTES <= PASSING_BYTES
+assert BYTE_ROWS_BYTES <= PASSING_BYTES  # What AMX reads past the last row is within `_LIST`.
 
 
 class _Attempt(NamedTuple):
@@ -111,7 +112,10 @@ class Bytewise(Packed):
     ) -> None:
         code, lines, is_direct = self.code, self._depth // 4, self.target.sums_bytes_exactly
         attempt = self._attempt = code.variable(_LISTED if self._doubled is None else _DOUBLED)
-        if is_direct:
+        if isinstance(self.strip, AmxStrip):
+            self._copy_rows(each_launch, None)
+            self._multiply_in_tile_registers(count, left, right)
+        elif is_direct:
             if len(self.weight_shape) == 2 or has_one_tap(self.op):
                 self.list_rows(each_launch, code.constant(0), 1)
             else:
@@ -138,6 +142,21 @@ class Bytewise(Packed):
             with code.when(rest.differs(0)), elements.nested():
                 self._take_off(elements, rest, sums - left * 4, left, right)
             self.write_epilogue(elements, row, left, right, sums)
+
+    def _multiply_in_tile_registers(self, count: Register, left: Register, right: Register) -> None:
+        lines = -(-self._depth // CACHE_LINE) * self.strip.lines_together
+        operands = MultiplyBlock(
+            rows=self.scratch + PASSING,
+            height=count,
+            row_pitch=self._row_pitch,
+            strips=self.strip_at(left, lines, left.like(0)),
+            lines=lines,
+            columns=right - left,
+            sums=self.sums_of(0),
+            pitch=self.plan.block[1] * 4,
+            end=0 if self.is_resident else self.arguments[Argument.PACKED_END],
+        )
+        self.code.call(self.strip.symbol, "i64", *operands)
 
     def epilogue_registers(self) -> int:
         """Quantising again is a long chain of steps, each of which waits for the one before."""

@@ -24,6 +24,7 @@ from ...codegen.scopes import Vector
 from ...codegen.target import Target
 from ..passes.plan import Plan, main_op
 from ..passes.products import RESIDENT_BYTES, weight_shape
+from .amx import AmxStrip
 from .encoded import Blocks, ByteBlocks, Halves
 from .kernel import Kernel, Range, Workgroup
 from .scratch import MAX_RUNS, ROWS, RUN_WORDS, STRIP, SUMS
@@ -67,6 +68,11 @@ class Packed(Kernel):
     @cached_property
     def weight_shape(self) -> list[int]:
         return weight_shape(self.op)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the weight stays in cache from one block to the next."""
+        return dims.nonnegative(RESIDENT_BYTES - self.op.operands[1].tensor.nbytes)
 
     def row_shape(self) -> dims.Shape:
         return self.op.result.shape[:-1]
@@ -182,7 +188,7 @@ class Packed(Kernel):
             )
 
     def multiply(self, operands: Multiply) -> None:
-        if not dims.nonnegative(RESIDENT_BYTES - self.op.operands[1].tensor.nbytes):
+        if not self.is_resident:
             span = self.strip.nbytes(self.code.match(operands.depth)[0] * operands.runs)
             end = self.arguments[Argument.PACKED_END]
             operands = operands._replace(stored=operands.strip, span=span, end=end)
@@ -231,6 +237,8 @@ class Packed(Kernel):
 
 def _strip_of(op: Op, panel: int, target: Target) -> Strip:
     left, weight, *parameters = op.operands
+    if op.name == "byte_product" and target.has_amx:
+        return AmxStrip(weight.dtype, 1, target.vector_width)
     if op.name == "byte_product":
         is_paired = target.has_i8mm and math.prod(weight_shape(op)[:-1]) % 8 == 0
         return replace(strip_for(panel, weight.dtype, target), is_paired=is_paired)

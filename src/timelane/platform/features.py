@@ -1,7 +1,4 @@
-"""The optional instructions of an Arm CPU, which only the system can tell a program.
-
-LLVM infers them from the CPU's name, and so finds none in a CPU that is newer than itself.
-"""
+"""The optional instructions that only the system can tell a program of, or allow it."""
 
 import ctypes
 import sys
@@ -9,10 +6,25 @@ import sys
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _LINUX_BITS = {"lse": (_AT_HWCAP, 8), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 _APPLE_NAMES = {"lse": b"FEAT_LSE", "dotprod": b"FEAT_DotProd", "i8mm": b"FEAT_I8MM"}
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
+
+def request_amx() -> bool:
+    """On an x86-64 CPU with AMX, ask that this process and its forks may use it.
+
+    Linux refuses before 5.16, and if a thread's signal stack is too small for the tile registers.
+    """
+    if sys.platform == "linux":
+        request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+        return bool(ctypes.CDLL(None).syscall(*request) == 0)
+    return False
 
 
 def arm_features() -> dict[str, bool]:
-    """Whether this CPU has each feature that kernels gain from, by LLVM's name for it."""
+    """Whether this CPU has each feature that kernels gain from, by LLVM's name for it.
+
+    LLVM infers them from the CPU's name, and so finds none in a CPU that is newer than itself.
+    """
     if sys.platform == "linux":
         return {name: bool(_auxiliary(key) >> bit & 1) for name, (key, bit) in _LINUX_BITS.items()}
     if sys.platform == "darwin":
