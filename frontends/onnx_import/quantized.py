@@ -102,6 +102,7 @@ def blockwise(apply: Callable[..., Any], x: Any, axis: int, block: int, *paramet
         return result.reshape(*before, count * length, *after)
 
     if isinstance(size, int):
+        block = min(block, max(size, 1))
         whole, rest = divmod(size, block)
         parts = [part(0, whole, block), *([part(whole, 1, rest)] if rest else [])]
         return np.concatenate(parts, at)

@@ -182,7 +182,8 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     if picks:
         result = _pick(result, picks)
     if crops:
-        result = np.where(inside, result, node["extrapolation_value"])
+        outside = node["extrapolation_value"]
+        result = np.where(inside, result, np.trunc(outside) if x.dtype.kind in "iu" else outside)
     if x.dtype.kind in "iu" and result.dtype.kind == "f":
         result = np.clip(np.rint(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return (channels_first(result) if turned else result).astype(x.dtype)

@@ -192,6 +192,19 @@ def test_with_sizes_that_vary(operator, inputs, options, cpu):
     assert_matches(*single(operator, *inputs, **options), device=cpu)
 
 
+def test_a_crop_of_integers_truncates_the_value_for_what_lies_outside(cpu):
+    box = floats(0, 0, -0.3, 0.2, 1, 1, 0.8, 1.4)
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 6.7}
+    assert_matches(*single("Resize", U8, box, None, ints(2, 8, 9, 5), **options), device=cpu)
+
+
+def test_a_block_may_be_far_longer_than_its_axis(cpu):
+    x, w, scales = normal(3, 5), levels(np.int8, 3, 5), abs(normal(3, 1))
+    body = f"v = DequantizeLinear<axis = 1, block_size = {2**62}>(w, scales) y = Mul(x, v)"
+    model = parse(f"g (float[3, 5] x) => (y) {{ {body} }}", w=w, scales=scales)
+    np.testing.assert_allclose(tl.compile(model, device=cpu)(x), x * (w * scales), rtol=1e-6)
+
+
 def test_an_image_smaller_than_the_window_is_refused(cpu):
     model, _ = single("Conv", IMAGE, normal(4, 20, 5, 5), varying=(2, 3))
     with pytest.raises(tl.InputError, match="window of 5 does not fit in 3"):
