@@ -1,9 +1,9 @@
 """What a traced function needs where NumPy gives a tracer no hook. All of it also runs untraced."""
 
 import inspect
-import secrets
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from random import SystemRandom
 from typing import Any
 
 import numpy as np
@@ -132,7 +132,7 @@ class _Parked:
 
     def _park(self, returned: Any) -> tuple[int, list[np.uint64]]:
         arrays = self._function.unpack(returned, list(self._types))
-        ticket, now = secrets.randbits(63), time.monotonic()
+        ticket, now = SystemRandom().getrandbits(63), time.monotonic()
         for old, (since, _) in self._results.copy().items():
             if now - since > ABANDONED_SECONDS:
                 self._results.pop(old, None)
