@@ -38,9 +38,11 @@ def native() -> Target:
     features = llvm.get_host_cpu_features()
     if own.is_arm:
         features.update(arm_features(), neon=True)
-    if features.get("amx-int8") and not request_amx():
+    target = Target(own.triple, own.cpu, features.flatten())
+    if target.has_amx and not request_amx():
         features["amx-int8"] = False
-    return Target(own.triple, own.cpu, features.flatten())
+        return Target(own.triple, own.cpu, features.flatten())
+    return target
 
 
 def listed(triple: str) -> dict[str, Target]:
