@@ -12,6 +12,7 @@ from support.accounts import ledger_module, total_of
 from support.interrupts import interrupted
 from support.waiting import at_rest, closed_fence
 from timelane.queues.timeline.steps import in_step
+from timelane.testing import SimDevice
 
 LARGE = np.ones(70_000, np.float64)
 """Too large to run, or to be converted, on the caller's thread."""
@@ -25,6 +26,8 @@ PATIENCE = 30
 MOST_POINTS = 24
 """The usual run tries a spread of this many, and every point of a small call on the CPU. The
 others take minutes, so `make test-models` tries them."""
+MOST_SIMULATED_POINTS = 600
+"""The simulator does the device's work on the caller's thread, so its calls have up to 30,000."""
 
 
 @pytest.fixture(
@@ -32,6 +35,10 @@ others take minutes, so `make test-models` tries them."""
 )
 def most(request):
     return request.param
+
+
+def limit_on(device, most):
+    return most or (MOST_SIMULATED_POINTS if isinstance(device, SimDevice) else None)
 
 
 def points(count, most):
@@ -74,7 +81,7 @@ def submitted(module, function):
 @pytest.mark.parametrize("way", [blocking, submitted])
 @pytest.mark.parametrize("function", CALLS)
 def test_a_blocking_caller_is_interrupted_at_each_point(any_device, function, way, most):
-    books = Books(any_device)
+    books, most = Books(any_device), limit_on(any_device, most)
     if function == "one" and "'cpu'" in repr(any_device):
         most = None
     for at in itertools.chain([0, 0], spread := []):
@@ -96,7 +103,7 @@ def test_a_blocking_caller_is_interrupted_at_each_point(any_device, function, wa
 @pytest.mark.anyio
 @pytest.mark.parametrize("function", CALLS)
 async def test_a_task_is_interrupted_at_each_point(any_device, function, most):
-    books = Books(any_device)
+    books, most = Books(any_device), limit_on(any_device, most)
 
     class OnlyInTheTask:
         """The loop's own callbacks are left alone: what Ctrl-C does there is up to the loop."""
@@ -157,7 +164,7 @@ def test_an_interrupted_step_of_a_stream_counts_wholly_or_not_at_all(kind, make_
 
 def test_an_interrupted_signal_strands_nobody(async_device, most):
     books = Books(async_device)
-    for at in points(1500, most):
+    for at in points(1500, limit_on(async_device, most)):
         start = closed_fence()
         calls = [
             books.module.submit(*CALLS[name], function=name, wait=start) for name in ("one", "loop")
