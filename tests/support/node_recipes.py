@@ -58,11 +58,17 @@ def _of_integers(named, inputs, opset):
     return inputs[0].dtype.kind in "iu" and named.get("mode") != b"nearest"
 
 
+def _reorders_packed_zero_points(named, inputs, opset):
+    zeros, groups = (*inputs, None, None)[3:5]
+    return groups is not None and zeros is not None and zeros.dtype == np.uint8
+
+
 DEPARTURES = {
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "ConvTranspose"), _skips_elements),
     **dict.fromkeys(("NhwcMaxPool", "QLinearAveragePool"), _skips_elements),
     **dict.fromkeys(("Resize", "Upsample", "Shrink", "ReduceLogSumExp"), _of_integers),
     "Attention": lambda named, inputs, _: named.get("is_causal") and inputs[0].shape[-2] == 1,
+    "MatMulNBits": _reorders_packed_zero_points,
     "LabelEncoder": lambda named, _, opset: opset < 4 and "keys_floats" in named,
     "TreeEnsemble": lambda named, *_: named["post_transform"] in (1, 2),
     "TreeEnsembleRegressor": lambda named, *_: (

@@ -63,6 +63,19 @@ def test_blocks_of_a_few_bits(depth, columns, bits, block, zeros, accuracy, cpu,
     assert_matches(model, *calls, device=cpu, tolerance=2e-2 if accuracy else 1e-5)
 
 
+def test_reordered_groups_take_their_own_zero_points(cpu):
+    """onnxruntime ignores packed zero points where there is a `g_idx`."""
+    random = np.random.default_rng(0)
+    levels, zeros = (random.integers(0, 16, (5, count), np.uint8) for count in (64, 4))
+    groups, scales, x = random.integers(0, 4, 64, np.int32), normal(5, 4), normal(3, 64)
+    w, z = (each[:, ::2] | each[:, 1::2] << 4 for each in (levels, zeros))
+    node = "com.microsoft.MatMulNBits<K=64, N=5, block_size=16>(x, w, s, z, g)"
+    text = f"g (float[n, 64] x) => (y) {{ y = {node} }}"
+    model = parse(text, w=w.reshape(5, 4, 8), s=scales, z=z, g=groups)
+    weight = (levels.astype(np.float32) - zeros[:, groups]) * scales[:, groups]
+    np.testing.assert_allclose(tl.compile(model, device=cpu)(x), x @ weight.T, atol=1e-4)
+
+
 def test_rounding_to_bytes_keeps_zeros_and_what_is_not_finite(device):
     x = np.zeros((2, 2, 608), np.float32)
     x[0, 1, 5], x[1, 0, 40], x[1, 1, 0] = np.nan, np.inf, 1e-42
