@@ -42,7 +42,7 @@ def in_steps(x: Any, scale: Any) -> Any:
 
     There a division would cost as much as a small convolution, and `x` is inexact anyway.
     """
-    fixed = known(scale)
+    fixed = None if scale.dtype == np.float16 else known(scale)  # Its inverse is too coarse.
     is_usual = fixed is not None and bool(((abs(fixed) > 1e-30) & (abs(fixed) < 1e30)).all())
     return x * (1 / scale) if is_usual and _comes_from_levels(x.value) else x / scale
 

@@ -58,6 +58,13 @@ def _of_integers(named, inputs, opset):
     return inputs[0].dtype.kind in "iu" and named.get("mode") != b"nearest"
 
 
+def _crops_an_unscaled_axis(named, inputs, opset):
+    if named.get("coordinate_transformation_mode") != b"tf_crop_and_resize":
+        return False
+    x, _, scales, sizes = (*inputs, None)[:4]
+    return 1 in (scales if sizes is None else sizes / x.shape)[2:]
+
+
 def _reorders_packed_zero_points(named, inputs, opset):
     zeros, groups = (*inputs, None, None)[3:5]
     return groups is not None and zeros is not None and zeros.dtype == np.uint8
@@ -66,7 +73,8 @@ def _reorders_packed_zero_points(named, inputs, opset):
 DEPARTURES = {
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "ConvTranspose"), _skips_elements),
     **dict.fromkeys(("NhwcMaxPool", "QLinearAveragePool"), _skips_elements),
-    **dict.fromkeys(("Resize", "Upsample", "Shrink", "ReduceLogSumExp"), _of_integers),
+    **dict.fromkeys(("Upsample", "Shrink", "ReduceLogSumExp"), _of_integers),
+    "Resize": lambda *node: _of_integers(*node) or _crops_an_unscaled_axis(*node),
     "Attention": lambda named, inputs, _: named.get("is_causal") and inputs[0].shape[-2] == 1,
     "MatMulNBits": _reorders_packed_zero_points,
     "LabelEncoder": lambda named, _, opset: opset < 4 and "keys_floats" in named,
@@ -77,6 +85,7 @@ DEPARTURES = {
     ),
     "TreeEnsembleClassifier": lambda named, *_: (
         (len(named["classlabels_int64s"]), len(set(named["class_ids"]))) not in ((2, 1), (3, 3))
+        or (named.get("post_transform") == b"LOGISTIC" and min(named["class_weights"]) >= 0)
     ),
 }
 """The nodes on which onnxruntime departs from the standard. docs/onnx.md lists them."""

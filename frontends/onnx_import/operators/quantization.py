@@ -27,7 +27,8 @@ from .linear import conv
 def quantize_linear(node: Node, x: Any, scale: Any, zero: Any = None) -> Any:
     axis = node.get("axis", 1)
     dtype = zero.dtype if zero is not None else dtype_of(node.get("output_dtype") or 2)
-    precision = dtype_of(node["precision"]) if node.get("precision") else widened(scale).dtype
+    usual = scale.dtype if node.opset >= 23 else widened(scale).dtype
+    precision = dtype_of(node["precision"]) if node.get("precision") else usual
     precision = precision if precision.kind == "f" else np.float64
 
     def quantize(x: Any, scale: Any, zero: Any) -> Any:

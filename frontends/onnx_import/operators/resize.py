@@ -84,10 +84,15 @@ def _sources(axis: _Axis, mode: str, nearest: bool) -> Any:
         )
     centres = (at + 0.5) * below / above
     if mode == "half_pixel_symmetric":
-        return centres - 0.5 + (old - new * below / above) / 2
+        # Counted from the middle, so that the middle element lands exactly on the old middle.
+        return (at - ((new - 1) / 2).astype(at.dtype)) * below / above + (old - 1) / 2
     if mode == "pytorch_half_pixel":
         return np.where(new > 1, centres - 0.5, 0)
-    return centres - {"half_pixel": 0.5, "tf_half_pixel_for_nn": 0}[mode]
+    if mode == "tf_half_pixel_for_nn":  # Shifting an unscaled axis would mix images or channels.
+        return np.where(above == below, at, centres)
+    if mode != "half_pixel":
+        raise ValueError(f"{mode!r} is not a coordinate_transformation_mode")
+    return centres - 0.5
 
 
 _TIE = 1e-6
@@ -167,7 +172,7 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     # Picking along an inner axis costs most, so it is done while the image is smallest.
     shrinks = all(dims.nonnegative(as_dim(axis.old) - as_dim(axis.new)) for axis in plan)
     for at, axis in steps if shrinks else reversed(steps):
-        if axis.is_unchanged and not crops and mode != "tf_half_pixel_for_nn":
+        if axis.is_unchanged and not crops:
             continue
         sources = _sources(axis, mode, node["mode"] == "nearest")
         if node["mode"] != "nearest":

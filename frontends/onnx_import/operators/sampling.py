@@ -1,4 +1,4 @@
-"""Reading an image at any coordinates, and adding blocks into one."""
+"""Making coordinates, reading an image at them, and adding blocks into one."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ import numpy as np
 
 from ....scheduler.ir import dims
 from ...capture.builder import require
-from ...capture.tracer import as_dim, as_size
+from ...capture.tracer import as_dim, as_size, lift
 from ...numpy_api.arranging import full
 from ..node import Node, NoLowering, along, count_up, operator, widened
 from ..sizes import checked_sizes
@@ -65,6 +65,20 @@ def grid_sample(node: Node, x: Any, grid: Any) -> Any:
         weight, found = functools.reduce(np.multiply, weights)[..., None], image[(batch, *places)]
         total = total + np.where(weight == 0, 0, found * weight.astype(image.dtype))
     return channels_first(total).astype(x.dtype)
+
+
+@operator("AffineGrid")
+def affine_grid(node: Node, theta: Any, size: Any) -> Any:
+    """An axis of one element lies at 0, as in PyTorch. Coordinates start with the last axis."""
+    extents = checked_sizes(size)[2:]
+    rank = len(extents)
+    matrices = widened(theta).reshape(theta.shape[0], *[1] * rank, rank, rank + 1)
+    grid = matrices[..., rank]
+    for at, extent in enumerate(extents):
+        span = np.maximum(lift(extent) - node["align_corners"], 1)
+        centres = ((2 * count_up(extent) + 1 - extent) / span).astype(matrices.dtype)
+        grid = grid + along(centres, 1 + at, grid.ndim) * matrices[..., rank - 1 - at]
+    return grid.astype(theta.dtype)
 
 
 @operator("Col2Im")

@@ -102,6 +102,7 @@ OTHERS = [
     case("DynamicQuantizeLinear", np.zeros((2, 3), np.float32), outputs=3),
     case("DequantizeLinear", U8, abs(normal(8)), levels(np.uint8, 8)),
     case("QuantizeLinear", IMAGE, SCALE, np.int8(-3)),
+    case("QuantizeLinear", IMAGE, np.float16(0.03), np.int8(-3), opset=23),
     case("Softmax", IMAGE, axis=2, opset=11),
     case("LogSoftmax", IMAGE, opset=11),
     case("Hardmax", SIGNAL, opset=11),
@@ -196,6 +197,25 @@ def test_a_crop_of_integers_truncates_the_value_for_what_lies_outside(cpu):
     box = floats(0, 0, -0.3, 0.2, 1, 1, 0.8, 1.4)
     options = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 6.7}
     assert_matches(*single("Resize", U8, box, None, ints(2, 8, 9, 5), **options), device=cpu)
+
+
+@pytest.mark.parametrize(
+    ("mode", "opset"), [("tf_half_pixel_for_nn", 11), ("half_pixel_symmetric", 19)]
+)
+def test_rounding_up_moves_no_element_that_lies_on_an_old_one(mode, opset, cpu):
+    options = {"coordinate_transformation_mode": mode, "nearest_mode": "ceil", "opset": opset}
+    model, feeds = single("Resize", normal(2, 4, 5, 6), floats(), floats(1, 1, 0.6, 1), **options)
+    assert_matches(model, feeds, device=cpu)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("extents", [(3, 7), (2, 5, 4)])
+def test_a_grid_whose_size_is_an_input(extents, corners, cpu):
+    rank = len(extents)
+    inputs = f"float[n, {rank}, {rank + 1}] theta, int64[{rank + 2}] size"
+    model = parse(f"g ({inputs}) => (y) {{ y = AffineGrid<align_corners={corners}>(theta, size) }}")
+    feeds = {"theta": normal(2, rank, rank + 1), "size": ints(2, 1, *extents)}
+    assert_matches(model, feeds, device=cpu)
 
 
 def test_a_block_may_be_far_longer_than_its_axis(cpu):
