@@ -3,12 +3,12 @@
 This file imports onnx only when a node first runs, so that loading a saved module does not.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ...errors import CompileError, InputError
+from ...internals import cached_property
 from ...scheduler.ir.program import Array, DType, Program, walk
 from ..numpy_api.helpers import HostFunction
 
@@ -27,7 +27,7 @@ class Fallback(HostFunction):
     def __reduce__(self) -> tuple[type["Fallback"], tuple[str, bytes]]:
         return Fallback, (self.operator, self.model)
 
-    @functools.cached_property
+    @cached_property
     def _evaluator(self) -> Any:
         from onnx.reference import ReferenceEvaluator
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ...internals import cached_property
 from ...kernels.backend import Builder
 from ...progress import report
 from ...scheduler.ir.program import Array, Block, Function, Op, Program, Value, walk
@@ -44,20 +45,15 @@ class Forms:
     def __init__(self, read: Callable[[], Program], options: Options, lowering: Lowering) -> None:
         """`read` gives the source."""
         self.read, self.options, self.lowering = read, options, lowering
-        # Not `cached_property`, which in Python 3.11 holds one lock for all instances meanwhile.
-        self._source: Program | None = None
-        self._scheduled: Program | None = None
         self._interface: Interface | None = None
 
-    @property
+    @cached_property
     def source(self) -> Program:
-        self._source = self._source or self.read()
-        return self._source
+        return self.read()
 
-    @property
+    @cached_property
     def scheduled(self) -> Program:
-        self._scheduled = self._scheduled or self._schedule()
-        return self._scheduled
+        return self._schedule()
 
     def _schedule(self) -> Program:
         report("scheduling")

@@ -13,9 +13,9 @@ the zero point is known to be low.
 
 import math
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
+from ....internals import cached_property
 from ....scheduler.ir.indexing import delinearize, under_views
 from ....scheduler.ir.program import Function
 from ....scheduler.ir.windows import has_one_tap

@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
+from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.encodings import HALVES

@@ -6,9 +6,9 @@ positions, whatever the image's width, in which those over the padding are throw
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
+from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.elementwise import identity

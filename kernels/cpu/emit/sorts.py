@@ -7,10 +7,10 @@ Each later one merges pairs of runs between the two halves of the workspace, a b
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
+from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize

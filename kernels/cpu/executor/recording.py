@@ -1,6 +1,5 @@
 """Makes the draft of a command buffer ready to run, by filling in the addresses of this process."""
 
-import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ....errors import OutOfMemory
+from ....internals import cached_property
 from ....parallel import on_every_core
 from ....queues.memory.blocks import Block
 from ....scheduler.ir.commands import bind_sizes, violation
@@ -129,7 +129,7 @@ class NativeRecording:
             return self._forms[id(place.weight)].end
         return self._forms[id(place)].address
 
-    @functools.cached_property
+    @cached_property
     def dispatches(self) -> dict[int, tuple[str, str]]:
         """The title and source location of each dispatch, by the address of its record."""
         from ..passes.titles import title_of

@@ -1,22 +1,35 @@
 """All that leans on another project's internals. `self_check` says whether they still hold."""
 
 import asyncio
+import contextlib
 import contextvars
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from types import NoneType, coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
 current_task: Callable[[Any], asyncio.Task[Any] | None] = asyncio.current_task
 if sys.version_info < (3, 12):  # There that is a Python function around this.
     current_task = asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
+
+
+def cached_property(compute: Callable[[Any], T]) -> "functools.cached_property[T]":
+    """functools' own, but with no lock. In Python 3.11 that is one lock for all instances, so one
+    slow instance would hold up the others, and for good in a child that is forked meanwhile.
+    """
+    cached = functools.cached_property(compute)
+    vars(cached)["lock"] = contextlib.nullcontext()
+    return cached
 
 
 def ownership_test(lock: Any) -> Callable[[], bool]:

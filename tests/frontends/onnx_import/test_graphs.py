@@ -1,8 +1,10 @@
 """Control flow, functions and sequences, and the fallback."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.reference
 import pytest
 
 import timelane as tl
@@ -167,6 +169,20 @@ def test_a_fallback_that_fails_names_its_operator(cpu):
     model, _ = single("Det", normal(2, 2), varying=(0, 1))
     with pytest.warns(RuntimeWarning), pytest.raises(tl.InputError, match="Det cannot take"):
         tl.compile(model, device=cpu)(normal(2, 3))
+
+
+def test_a_fallback_that_is_slow_to_start_holds_up_no_other(monkeypatch):
+    model, _ = single("Neg", normal(2))
+    slow, other = (Fallback("Neg", model.SerializeToString()) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+
+        def start_once_the_other_has_run(model):
+            monkeypatch.undo()
+            assert pool.submit(other, np.ones(2, np.float32)).result(30)[0].tolist() == [-1, -1]
+            return onnx.reference.ReferenceEvaluator(model)
+
+        monkeypatch.setattr("onnx.reference.ReferenceEvaluator", start_once_the_other_has_run)
+        assert slow(np.ones(2, np.float32))[0].tolist() == [-1, -1]
 
 
 def test_a_fallback_is_plain_data_and_reads_no_file():

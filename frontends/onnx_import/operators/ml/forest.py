@@ -1,11 +1,11 @@
 """Turns decision trees into the table that a `descend` walks, in which all tests are alike."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .....internals import cached_property
 from .....scheduler.ir.program import Array, DType
 from ....capture.builder import emit, require
 from ....capture.shaping import conform, constant
@@ -40,7 +40,7 @@ class Forest:
         if not np.isin(self.modes, range(6)).all():
             raise ValueError("a node of a tree has an unknown mode")
 
-    @functools.cached_property
+    @cached_property
     def levels(self) -> list[Array]:
         return _levels(np.stack([self.if_true, self.if_false], 1))
 
