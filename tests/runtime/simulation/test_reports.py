@@ -16,12 +16,19 @@ from support.exploring import ON_ASYNCIO, outcomes, report_of
 from support.known_bugs import BUGS, together
 from support.waiting import closed_fence
 from timelane.queues.registry import all_ledgers
+from timelane.runtime.simulation.outside import Outside
 from timelane.testing import explore
 
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_deadlock_names_each_tasks_line_and_wait():
+@pytest.fixture
+def no_bystanders(monkeypatch):
+    """A thread that an earlier test left ending would have `explore` wait out its `patience`."""
+    monkeypatch.setattr(Outside, "has_bystanders", lambda self: False)
+
+
+async def test_a_deadlock_names_each_tasks_line_and_wait(no_bystanders):
     async def values():
         yield await anyio.Event().wait()
 
@@ -39,7 +46,7 @@ async def test_a_deadlock_names_each_tasks_line_and_wait():
     assert re.search(r"(?s)fenced was waiting at .* in timelane.Fence.wait.*nobody is due", report)
 
 
-async def test_a_deadlock_with_a_thread_is_one_too():
+async def test_a_deadlock_with_a_thread_is_one_too(no_bystanders):
     release = threading.Event()
     try:
         report = await report_of(lambda: anyio.to_thread.run_sync(release.wait), patience=1000)
