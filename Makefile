@@ -105,7 +105,7 @@ build/exporter/ready:
 # The quantisers and converters, and Timelane itself for the tests that hand it PyTorch models.
 build/exporter/tools: build/exporter/ready
 	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
-		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout -e .
+		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout uvloop -e .
 	touch $@
 
 # What a pipeline is timed against, beside PyTorch's DataLoader.

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from importlib.util import find_spec
 
 import onnx
 import pytest
@@ -31,9 +30,9 @@ def assert_enough_pass(found):
 
 
 def assert_documented(cases, found):
-    """The table holds for one version of onnx, and without Pillow, which `ImageDecoder` needs."""
+    """The table holds for one version of onnx."""
     text = DOCUMENT.read_text()
-    if f"onnx {onnx.__version__} " in text and not find_spec("PIL"):
+    if f"onnx {onnx.__version__} " in text:
         assert text == with_table(text, table(cases, found)), "run `python -m support.node_cases`"
 
 

@@ -77,7 +77,7 @@ def test_one_seed_is_replayed_and_drawn(tmp_path):
 @pytest.mark.parametrize("mode", ["--asyncio-mode=auto", "-oanyio_mode=auto", "-pno:anyio"])
 def test_the_number_of_seeds_can_be_set_in_any_mode(tmp_path, mode):
     (tmp_path / "test_it.py").write_text(TESTS)
-    printed = run(tmp_path, "--explore-seeds=4", mode, "-k", "alone or failing")
+    printed = run(tmp_path, "--explore-seeds=4", mode, "-omarkers=anyio", "-k", "alone or failing")
     assert set(seen_by_each(printed)) == {"[0, 1, 2, 3]"} and "failed" not in printed
 
 
