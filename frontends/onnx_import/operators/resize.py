@@ -82,10 +82,10 @@ def _sources(axis: _Axis, mode: str, nearest: bool) -> Any:
         return np.where(
             new > 1, start * (old - 1) + at * (end - start) * (old - 1) / (new - 1), alone
         )
-    centres = (at + 0.5) * below / above
     if mode == "half_pixel_symmetric":
         # Counted from the middle, so that the middle element lands exactly on the old middle.
         return (at - ((new - 1) / 2).astype(at.dtype)) * below / above + (old - 1) / 2
+    centres = (at + 0.5) * below / above
     if mode == "pytorch_half_pixel":
         return np.where(new > 1, centres - 0.5, 0)
     if mode == "tf_half_pixel_for_nn":  # Shifting an unscaled axis would mix images or channels.
