@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -19,6 +20,8 @@ SYSTEMS = {
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name, (meaning, _) in SYSTEMS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextvars
+import math
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import Cancelled
-from ...internals import StandInFuture, current_task, is_from_anyio, running_loop
+from ...internals import StandInFuture, current_task, running_loop
 from ..timeline.steps import Action
 from .wakers import Outcome, Sleeper, Waker
 
@@ -67,7 +69,9 @@ class AsyncioWaker(Waker):
                 task.uncancel()
 
         message = error.args[:1]
-        if not is_from_anyio(error):  # That repeats its own for as long as it applies.
+        # One of anyio's scopes repeats its own cancellation for as long as it applies.
+        anyio = sys.modules.get("anyio")
+        if anyio is None or anyio.current_effective_deadline() > -math.inf:
             self._loop.call_soon(cancel_again)
         self._postponed.add(task)
         task.add_done_callback(self._postponed.discard)

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import gc
 import itertools
+import sys
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -12,16 +13,20 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import anyio
+
 from ...internals import asyncio_loop as internals
-from ...internals import current_task, is_from_anyio
+from ...internals import current_task
 from ...internals.patching import replace
 from ...queues.loops.asyncio_waker import AsyncioWaker
 from ...queues.loops.wakers import Sleeper
 from ...queues.timeline.steps import Action
-from . import tasks
+from . import anyio_hooks, tasks
 from .driver import Driver
 from .events import CALLBACK, TIMER, WORK, Event
 from .host import Host, ScheduledWaker, seed_of_context, thread_label
+from .places import is_anyios
+from .threads import Threads
 
 Context = contextvars.Context
 
@@ -56,7 +61,7 @@ class SeededTask(asyncio.Task[Any]):
         return self._hash
 
     def cancel(self, msg: Any = None) -> bool:
-        if not is_from_anyio(asyncio.CancelledError(msg)):
+        if not is_anyios(sys._getframe(1)):
             return super().cancel(msg)
         self._host.rank = self._hash  # anyio walks its scopes in the order of their addresses.
         try:
@@ -68,6 +73,10 @@ class SeededTask(asyncio.Task[Any]):
 class _Task(tasks.Task):
     real: asyncio.Task[Any]
     peers: "dict[asyncio.Task[Any], _Task]"
+    scopes: list[anyio.CancelScope]
+    outer_scopes: list[anyio.CancelScope]
+    """Those that it was started in."""
+    on_future: Callable[[], object] | None = None
 
     def coroutine(self) -> Coroutine[Any, Any, Any]:
         return self.real.get_coro()  # type: ignore[return-value]
@@ -86,9 +95,12 @@ class _Task(tasks.Task):
         return "the tasks of asyncio.gather" if internals.is_gathering(future) else "a future"
 
     def cancel_politely(self) -> bool:
-        if self.real.cancelling() or internals.is_shielded_by_anyio(self.real):
+        if self.real.cancelling() or any(s.shield for s in (*self.outer_scopes, *self.scopes)):
             return False
-        internals.cancel_alone(self.real)
+        # anyio gives each task of a group a scope. To cancel the task would take the others along.
+        frame = getattr(self.coroutine(), "cr_frame", None)
+        has_own_scope = self.scopes and frame is not None and is_anyios(frame)
+        (self.scopes[0] if has_own_scope else self.real).cancel()
         return True
 
     def cancel(self) -> None:
@@ -118,7 +130,7 @@ class AsyncioHost(Host):
         for name in _IO_METHODS:
             replace(undo, loop, name, partial(self._do_io, getattr(loop, name)))
         replace(undo, asyncio, "as_completed", partial(self._as_completed, asyncio.as_completed))
-        internals.route_anyio_threads(undo, self._start_thread)
+        anyio_hooks.install(undo, self._running_task)
 
     def begin_seed(self, driver: Driver, start_of: Callable[[float], float]) -> None:
         super().begin_seed(driver, start_of)
@@ -226,7 +238,10 @@ class AsyncioHost(Host):
 
     def call_soon_threadsafe(self, call: Any, *args: Any, context: Context | None = None) -> Any:
         if self.driver is not None and self.driver.is_inside():
-            return self.call_soon(call, *args, context=context)
+            handle = self.call_soon(call, *args, context=context)
+            if (job := self.driver.threads.here.job) is not None and job.has_returned:
+                job.end()
+            return handle
         self.has_mail = True
         if context is None and self.is_tests_thread():
             context = contextvars.copy_context()
@@ -294,7 +309,11 @@ class AsyncioHost(Host):
 
     def _adopt(self, driver: Driver, real: asyncio.Task[Any], is_marked: bool) -> _Task:
         task = self._tasks[real] = driver.tasks.add(_Task, is_marked or self._is_starting_own)
-        task.real, task.peers = real, self._tasks
+        task.real, task.peers, task.scopes = real, self._tasks, []
+        starter = driver.schedule.cause().actor
+        task.outer_scopes = (
+            [*starter.outer_scopes, *starter.scopes] if isinstance(starter, _Task) else []
+        )
         return task
 
     def _step(self, driver: Driver, task: _Task, handle: asyncio.Handle) -> None:
@@ -305,6 +324,8 @@ class AsyncioHost(Host):
         finally:
             if not self._note_end(driver, task):
                 driver.tasks.after_step(task, event)
+                if task.on_future is not None and internals.awaited_by(task.real) is not None:
+                    task.on_future()
 
     def _note_end(self, driver: Driver, task: _Task) -> bool:
         if is_done := task.real.done():
@@ -357,10 +378,12 @@ class AsyncioHost(Host):
             future.add_done_callback(lambda _: driver.threads.withdraw(job))
         return future
 
-    def _start_thread(self, function: object, body: Action) -> bool:
-        if (driver := self.inside()) is not None:
-            driver.threads.start(thread_label(function), body)
-        return driver is not None
+    def _running_task(self) -> tuple[Threads, _Task] | None:
+        driver, real = self.inside(), current_task(self._loop)
+        if driver is None or real is None or driver.threads.here.job is not None:
+            return None
+        task = self._tasks.get(real)
+        return None if task is None else (driver.threads, task)
 
     def _do_io(self, method: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if (driver := self.inside()) is not None:

@@ -21,6 +21,7 @@ from ...queues.loops.current import no_loop, running_waker
 from ..devices import substitute_default
 from .asyncio_host import AsyncioHost
 from .clocks import Clocks
+from .compatibility import check_compatibility
 from .device import check_rate
 from .driver import Settings
 from .host import Host
@@ -80,6 +81,7 @@ async def explore(
         while not _exploring.acquire(blocking=False):
             await anyio.sleep(TURN_POLL)
         undo.callback(_exploring.release)
+        check_compatibility("asyncio" if isinstance(loop, asyncio.AbstractEventLoop) else "trio")
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback((workers := Workers()).close)

@@ -40,6 +40,10 @@ def is_loops(frame: FrameType) -> bool:
     return module.partition(".")[0] in _LOOPS or module.startswith(__package__)
 
 
+def is_anyios(frame: FrameType) -> bool:
+    return module_of(frame).startswith("anyio.")
+
+
 def does_io(stack: Sequence[FrameType]) -> bool:
     """Whether a task with this stack waits for a socket, a pipe or a process."""
     return any(module_of(frame).startswith(_IO_MODULES) for frame in stack[-3:])

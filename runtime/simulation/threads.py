@@ -72,10 +72,12 @@ class Abandoned(BaseException):
 class Job:
     """One call on a thread. It runs only in its turns, unless it blocks on something real."""
 
-    def __init__(self, threads: "Threads", label: str, body: Action) -> None:
+    def __init__(self, threads: "Threads", label: str, body: Action = int) -> None:
         self.label = label
         self.thread: threading.Thread | None = None
         self.is_running = self.is_over = False
+        self.has_returned = False
+        """Set on a library's worker thread, whose turn lasts until it has told the loop."""
         self.when_over: Action = int
         self._threads, self._body = threads, body
         self._turns: SimpleQueue[Event | None] = SimpleQueue()
@@ -84,19 +86,24 @@ class Job:
     # On its thread.
 
     def main(self) -> None:
-        self.thread, threads = threading.current_thread(), self._threads
         try:
-            threads.here.job = self
-            self._await_turn()
+            self.begin()
             self._body()
         except Abandoned:
             pass
         finally:
-            threads.here.job = threads.schedule.here.event = None
-            self._body = int
-            self.when_over()
-            self.is_over = True
-            self._end_turn()
+            self.end()
+
+    def begin(self) -> None:
+        self.thread, self._threads.here.job = threading.current_thread(), self
+        self._await_turn()
+
+    def end(self) -> None:
+        self._threads.here.job = self._threads.schedule.here.event = None
+        self._body = int
+        self.when_over()
+        self.is_over = True
+        self._end_turn()
 
     def wait(self, is_over: Callable[[], bool]) -> None:
         """Give up the turn, and get the next once `is_over`."""
@@ -160,14 +167,19 @@ class Threads:
         self._workers, self._started = workers, started
         self._lines: dict[object, tuple[int, dict[Job, Event | None]]] = {}
 
-    def _add(self, label: str, body: Action) -> Job:
+    def _add(self, job: Job) -> Job:
         self._started()
-        self.jobs[job := Job(self, label, body)] = None
+        self.jobs[job] = None
         return job
+
+    def _first_turn(self, job: Job) -> Event:
+        event = self.schedule.make(WORK, job.take_turn, job.label)
+        event.may_be_late = True
+        return event
 
     def run(self, label: str, body: Action) -> None:
         """In an event: give `body` a thread and its first turn."""
-        self._workers.run(job := self._add(label, body))
+        self._workers.run(job := self._add(Job(self, label, body)))
         job.take_turn()
 
     def start(self, label: str, body: Action) -> None:
@@ -178,11 +190,13 @@ class Threads:
 
     def line_up(self, pool: object, width: int, label: str, body: Action) -> Job:
         """For a thread of `pool` to call `main` of. The first `width` in line may have turns."""
-        job = self._add(label, body)
-        event = self.schedule.make(WORK, job.take_turn, label)
-        event.may_be_late = True
-        self._lines.setdefault(pool, (width, {}))[1][job] = event
+        job = self._add(Job(self, label, body))
+        self._lines.setdefault(pool, (width, {}))[1][job] = self._first_turn(job)
         return job
+
+    def adopt(self, job: Job) -> None:
+        """Give turns to a job that a library's own thread has begun."""
+        self.schedule.post(self._first_turn(self._add(job)))
 
     def withdraw(self, job: Job) -> None:
         """Drop `job`, unless it is at the front of its line, and so as good as begun."""

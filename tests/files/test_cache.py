@@ -69,9 +69,10 @@ def test_one_kernel_cannot_stand_in_for_another(compiles, cache):
 
 
 @pytest.mark.posix
-def test_code_that_others_could_have_written_is_not_run(compiles, cache):
+@pytest.mark.parametrize("mode", [0o660, 0o606], ids=["group", "anyone"])
+def test_code_that_others_could_have_written_is_not_run(compiles, cache, mode):
     compiles()
-    kernels_in(cache)[0].chmod(0o666)
+    kernels_in(cache)[0].chmod(mode)
     with pytest.warns(UserWarning, match="another user can write"):
         assert [compiles(), compiles()] == [1, 0]
 

@@ -278,7 +278,6 @@ def test_the_installed_command_shows_progress_on_a_terminal_and_obeys_ctrl_c(fol
         [COMMAND, "run", folder / "endless.tlm"],
         stderr=other_end,
         env={**os.environ, "TERM": "xterm"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(other_end)
         shown = b""

@@ -2,6 +2,7 @@
 
 import _thread
 import ctypes
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
 import timelane as tl
 from support.interrupts import FOLDERS
@@ -62,6 +64,13 @@ def test_a_large_module_is_saved_and_mapped(system, tmp_path):
 def test_the_defaults_fit_the_machine(system):
     assert 1 <= limits.default_lanes() <= psutil.cpu_count()
     assert 0 < limits.default_memory_limit() <= psutil.virtual_memory().total // 2
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_psutil_is_installed_wherever_it_is_imported(platform):
+    requirements = map(Requirement, importlib.metadata.requires("timelane"))
+    (psutil_needed,) = (each for each in requirements if each.name == "psutil")
+    assert psutil_needed.marker.evaluate({"sys_platform": platform})
 
 
 def test_memory_is_zeros_or_refused(system):

@@ -1,4 +1,4 @@
-"""All that leans on another project's internals. `self_check` says whether they still hold."""
+"""All that leans on another project's internals. Each module's `holds` checks its assumptions."""
 
 import asyncio
 import contextlib
@@ -128,45 +128,17 @@ async def _stand_in_future_holds() -> bool:
     return False
 
 
-def is_from_anyio(error: asyncio.CancelledError) -> bool:
-    """Whether one of anyio's cancel scopes asked for it. Its message is how anyio itself tells."""
-    return bool(error.args) and " cancel scope " in str(error.args[0])
-
-
-async def _anyio_message_holds() -> bool:
-    import anyio
-
-    with anyio.CancelScope() as scope:
-        scope.cancel()
-        try:
-            await anyio.sleep_forever()
-        except asyncio.CancelledError as error:
-            return is_from_anyio(error)
-    return False
-
-
-def self_check() -> list[str]:
-    """What no longer works as this package takes it to, with the packages that are imported."""
-    from . import asyncio_loop, frames
-
+def holds() -> bool:
+    """Whether Python's threads and asyncio's futures are as this module takes them to be."""
     lock = threading.RLock()
     is_owned = ownership_test(lock)
     with lock, ThreadPoolExecutor(1) as other:
-        findings = {
-            "NumPy's object layout": _array_layout_holds(),
-            "the owner of an RLock": is_owned() and not other.submit(is_owned).result(),
-            "the start of a thread": _starts_without_waiting(),
-            "asyncio's futures": other.submit(asyncio.run, _stand_in_future_holds()).result(),
-            "anyio's cancellations": other.submit(asyncio.run, _anyio_message_holds()).result(),
-            "asyncio's tasks and threads": other.submit(asyncio.run, asyncio_loop.holds()).result(),
-            "the stacks of tasks and threads": frames.holds(),
-        }
-        if "trio" in sys.modules:
-            from . import trio_run
-
-            run = sys.modules["trio"].run
-            findings["trio's scheduler"] = other.submit(run, trio_run.holds).result()
-    return [name for name, holds in findings.items() if not holds]
+        return (
+            is_owned()
+            and not other.submit(is_owned).result()
+            and _starts_without_waiting()
+            and other.submit(asyncio.run, _stand_in_future_holds()).result()
+        )
 
 
 # Kernels would read wild addresses, so this one is not left to the tests.

@@ -1,16 +1,12 @@
-"""What `explore` needs to know of asyncio's tasks and executors, and of anyio's on top of them."""
+"""What `explore` needs to know of asyncio's tasks and executors."""
 
 import asyncio
-import sys
-from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
 
 from .patching import replace
 
-ANYIO = "anyio._backends._asyncio"
 _RESUMERS = {"TaskStepMethWrapper", "task_wakeup", "__step", "__wakeup"}
 
 
@@ -55,49 +51,7 @@ def chosen_default_executor(loop: object) -> Executor | None:
     return None if getattr(executor, "_thread_name_prefix", None) == "asyncio" else executor
 
 
-def is_shielded_by_anyio(task: "asyncio.Task[Any]") -> bool:
-    state = sys.modules[ANYIO]._task_states.get(task) if ANYIO in sys.modules else None
-    scope = state and state.cancel_scope
-    while scope is not None and not scope.shield:
-        scope = scope._parent_scope
-    return scope is not None
-
-
-def cancel_alone(task: "asyncio.Task[Any]") -> None:
-    """Cancel `task`. In one of anyio's groups, a plain `cancel` would take the others along."""
-    frame = getattr(task.get_coro(), "cr_frame", None)
-    is_anyios = frame is not None and frame.f_code.co_qualname == "TaskHandle._run_coro"
-    (frame.f_locals["self"] if frame and is_anyios else task).cancel()
-
-
-def route_anyio_threads(
-    undo: ExitStack, start: Callable[[Callable[..., object], Callable[[], object]], bool]
-) -> None:
-    """Offer each call of `anyio.to_thread` to `start(function, body)`, which says if it took it."""
-    import anyio._backends._asyncio
-
-    backend: Any = anyio._backends._asyncio
-    real = backend.WorkerThread
-
-    class OneCall(real):  # type: ignore[misc, valid-type]
-        def start(self) -> None:
-            self.queue, self.stopping = SimpleNamespace(put_nowait=self._take), True
-
-        def _take(self, call: Any) -> None:
-            self.queue = SimpleNamespace(get=[None, call].pop, task_done=int, put_nowait=bool)
-            self.root_task.remove_done_callback(self.stop)
-            self.workers.discard(self)
-            if not start(call[1], self.run):
-                real.start(self)
-
-    for worker in list(backend._threadpool_idle_workers.get(())):
-        worker.stop()
-    replace(undo, backend, "WorkerThread", OneCall)
-
-
 async def holds() -> bool:
-    import anyio
-
     loop, findings = asyncio.get_running_loop(), []
     call_soon, resumed = loop.call_soon, []
 
@@ -105,22 +59,9 @@ async def holds() -> bool:
         resumed.append(task_resumed_by(callback))
         return call_soon(callback, *args, context=context)
 
-    def run_here(function: object, body: Callable[[], object]) -> bool:
-        findings.append(function is int)
-        return bool(executor.submit(body))
-
     async def fail() -> None:
         findings.append(main is not None and is_gathering(awaited_by(main)))
         raise ValueError
-
-    async def shielded() -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        with anyio.CancelScope(shield=True):
-            findings.append(is_shielded_by_anyio(task))
-        findings.append(not is_shielded_by_anyio(task))
-        cancel_alone(task)
-        await anyio.sleep_forever()
 
     main = asyncio.current_task()
     with ExitStack() as undo, ThreadPoolExecutor(3) as executor:
@@ -133,9 +74,5 @@ async def holds() -> bool:
         findings.append(not has_unretrieved_error(task))
         loop.set_default_executor(executor)
         findings += [chosen_default_executor(loop) is executor, width_of(executor) == 3]
-        route_anyio_threads(undo, run_here)
-        findings.append(await anyio.to_thread.run_sync(int, "7") == 7)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(shielded)
     run_handle(UnlistedTimer(0, findings.append, [True], loop))
-    return findings == [True] * 11
+    return findings == [True] * 7

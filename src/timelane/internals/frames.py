@@ -9,10 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType, coroutine
 from typing import Any
 
-LONG_WAIT = 10
+LONG_WAIT = 9
 """A thread whose wait ends only after this many seconds is as good as idle."""
 
 _WRAPPERS = {"async_generator_asend", "async_generator_athrow", "coroutine_wrapper"}
+_WAITS = {
+    ("threading", "Condition.wait"),
+    ("threading", "Thread.join"),
+    ("concurrent.futures.thread", "_worker"),
+    ("trio._core._thread_cache", "WorkerThread._work"),
+    ("trio._threads", "_send_message_to_trio"),
+}
 
 
 def await_stack(awaited: Any) -> list[FrameType]:
@@ -42,6 +49,8 @@ def thread_frames() -> dict[int, FrameType]:
 def waits_for_work(frame: FrameType) -> bool:
     """Whether the thread with this innermost frame will do nothing until another one tells it."""
     place = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return place in _WAITS  # Without the GIL, it is not safe to read a running frame's locals.
     if place == ("threading", "Condition.wait"):
         names = frame.f_locals
         is_long = names["timeout"] is None or names["timeout"] >= LONG_WAIT

@@ -57,7 +57,8 @@ def others_can_write(file: BinaryIO) -> bool:
     if sys.platform == "win32":
         return False
     status = os.fstat(file.fileno())
-    return status.st_uid not in (0, os.geteuid()) or bool(status.st_mode & stat.S_IWOTH)
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid not in (0, os.geteuid()) or bool(is_shared)
 
 
 def set_mode(path: Path, mode: int) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anyio
 import numpy as np
@@ -35,6 +36,41 @@ async def order_after(wait):
 async def test_the_seed_decides_the_order(wait):
     orders = await outcomes(lambda: order_after(wait), [*range(30), *range(30)])
     assert orders[:30] == orders[30:] and len(set(orders)) == 6
+
+
+async def test_anyios_threads_keep_to_their_limiter_and_replay():
+    async def test():
+        limiter, log = anyio.CapacityLimiter(2), []
+
+        def work(name):
+            log.append(name)
+            assert limiter.borrowed_tokens <= 2
+            time.sleep(1)
+            anyio.from_thread.run_sync(log.append, name.upper())
+
+        start = anyio.current_time()
+        run = partial(anyio.to_thread.run_sync, work, limiter=limiter)
+        await together(*(partial(run, name) for name in "abcde"))
+        assert anyio.current_time() - start == pytest.approx(3, abs=0.01)
+        return "".join(log)
+
+    orders = await outcomes(test, [*range(15), *range(15)])
+    assert orders[:15] == orders[15:] and len(set(orders)) > 5
+
+
+async def test_a_thread_sees_that_its_scope_is_cancelled():
+    def poll():
+        while True:
+            time.sleep(1)
+            anyio.from_thread.check_cancelled()
+
+    async def test():
+        start = anyio.current_time()
+        with anyio.move_on_after(9.5):
+            await anyio.to_thread.run_sync(poll)
+        return round(anyio.current_time() - start)
+
+    assert await outcomes(test, 3) == [10] * 3
 
 
 async def test_timers_that_are_apart_keep_their_order():
