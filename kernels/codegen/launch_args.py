@@ -64,7 +64,9 @@ class Argument(IntEnum):
     ZEROS = 3
     """For a convolution, the address of one pixel of padding."""
     PHASE = 4
-    BINDINGS = 5
+    UNPACKED = 5
+    """For Winograd's rule, the address of an `InPlace` record of the weight."""
+    BINDINGS = 6
     """Three words each: two launch slots and a number, whose sum is its address. Then a launch slot
     for each size."""
 

@@ -90,7 +90,17 @@ class InBlocks(NamedTuple):
         return packed.reshape(len(fields), -1).view(np.int32)
 
 
-Packing = InStrips | InBlocks
+class InPlace(NamedTuple):
+    """The address of a weight as it lies, and then its strides. Its pages stay untouched."""
+
+    def pack(self, *arrays: Array) -> Block:
+        (weight,) = arrays
+        record = Block(8 * (1 + weight.ndim))
+        record.bytes.view(np.int64)[:] = weight.ctypes.data, *weight.strides
+        return record
+
+
+Packing = InStrips | InBlocks | InPlace
 
 
 def _in_strips(matrix: Array, width: int, strips: Array | None = None) -> Array:

@@ -1,6 +1,7 @@
 """3x3 convolutions, against the direct sums of the reference device."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -49,6 +50,23 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(cpu, make_device):
     x = floats(49, 32, 7, 7)
     x.reshape(49, 32, 49)[range(49), 5, range(49)] = np.nan
     np.testing.assert_array_equal(np.isnan(fast(x)), np.isnan(direct(x)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_infinities_and_huge_inputs_give_what_onnxruntime_gives(cpu, seed):
+    rng, model = np.random.default_rng(seed), convolution(32, 40, (9, 8))
+    weight = numpy_helper.to_array(model.graph.initializer[0]).copy()
+    weight[rng.random(weight.shape) < 0.1] = 0
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(weight, "w"))
+    model.ir_version, model.opset_import[0].version = 9, 18
+    x = rng.standard_normal((3, 32, 9, 8), "float32")
+    x[0].flat[rng.choice(x[0].size, 4)] = np.inf, -np.inf, np.inf, np.nan
+    x[1, 3] = rng.choice([-3e38, 3e38], (9, 8))
+    (wanted,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    got = tl.compile(model, device=cpu)(x)
+    assert np.isinf(wanted[0]).any() and np.isfinite(wanted[1]).all()
+    np.testing.assert_allclose(got[::2], wanted[::2], rtol=0, atol=1e-5)
+    np.testing.assert_allclose(got[1], wanted[1], rtol=0, atol=1e33)
 
 
 def test_batched_calls_equal_solo_ones_at_any_size(cpu, make_device):

@@ -5,13 +5,18 @@ multiplied by a matrix of its own, and sums and differences of the products are 
 
 Larger tiles would save more, but they lose precision, and let a NaN reach results whose windows do
 not hold it. Here a result depends on its own window alone.
+
+Differences turn an infinity into NaN, and sums of huge inputs may overflow. So a result that is not
+finite is worked out again as a plain sum.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
 from ....scheduler.ir.dims import Shape
 from ....scheduler.ir.indexing import Index
+from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES, Argument
@@ -34,6 +39,10 @@ def _both_ways(
     """`rule` along each row, and then down each column. The results are in rows."""
     columns = [rule(*column) for column in zip(*(rule(*row) for row in square), strict=True)]
     return [each for row in zip(*columns, strict=True) for each in row]
+
+
+def _is_finite(value: Register) -> Register:
+    return value.intrinsic("fabs") < math.inf
 
 
 class Winograd(Packed):
@@ -106,12 +115,15 @@ class Winograd(Packed):
     ) -> None:
         code, vector_width = self.code, self.target.vector_width
         results, pitch = self.scratch + _RESULTS, 4 * self.plan.block[1]
+        checksum = code.variable(code.constant(0, "float", vector_width))
         with code.loop(0, (right - left) * 4, 4 * vector_width) as offset:
             loaded = [(sums + plane * n + offset).load("float", vector_width) for n in range(16)]
             square = [loaded[start : start + 4] for start in range(0, 16, 4)]
             mixed = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], square)
             for (row, column), value in zip(product((0, 1), repeat=2), mixed, strict=True):
                 (results + (2 * row + column) * pitch + offset).store(value)
+            checksum.set(checksum.get() + ((mixed[0] + mixed[1]) + (mixed[2] + mixed[3])))
+        is_suspect = any_true(~_is_finite(checksum.get()))
 
         height, width = self.op.result.shape[1:3]
         top, start = (elements.number(2 * at) for at in tile[1:])
@@ -120,4 +132,24 @@ class Winograd(Packed):
             elements.loop(start, (start + 2).min(elements.number(width)), width) as x,
         ):
             corner = (elements.number(y) - top) * 2 + elements.number(x) - start
-            self.write_epilogue(elements, (tile[0], y, x), left, right, results + corner * pitch)
+            pixel, own = (tile[0], y, x), results + corner * pitch
+            with code.when(is_suspect), code.loop(left, right) as feature:
+                place = own + (feature - left) * 4
+                with code.when(~_is_finite(place.load("float"))), elements.nested():
+                    place.store(self._direct_sum(elements, pixel, feature))
+            self.write_epilogue(elements, pixel, left, right, own)
+
+    def _direct_sum(self, elements: Elements, pixel: Index, feature: Register) -> Register:
+        """One result, by the weight as it was given. It stops at a NaN, which nothing changes."""
+        code, record = self.code, self.arguments[Argument.UNPACKED]
+        total = code.variable(code.constant(0, "double"))
+        with elements.loop(0, 3, 3) as i, elements.loop(0, 3, 3) as j:
+            inputs = self.pixel(elements, pixel, (i, j), self.arguments[Argument.ZEROS])
+            tap = elements.number(i) * record[1] + elements.number(j) * record[2]
+            weights = record[0] + tap + feature * record[4]
+            count = total.get().equals(total.get()).select(code.constant(self.weight_shape[-2]), 0)
+            with code.loop(0, count) as channel:
+                places = inputs + channel * 4, weights + channel * record[3]
+                x, weight = (each.load("float").convert("fpext", "double") for each in places)
+                total.set(total.get() + x * weight)
+        return total.get().convert("fptrunc", "float")

@@ -15,7 +15,7 @@ from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
 from ...codegen.linking import Image
 from ...codegen.target import Target
 from ..emit.generate import strips_of
-from ..packing import InStrips
+from ..packing import InPlace, InStrips
 from ..passes.plan import Kind, Plan, main_op
 from ..passes.products import weight_operands, weight_shape
 from .commands import CommandList, Wave
@@ -177,6 +177,7 @@ class Drafter:
         lines = math.prod(taps) * channels * strip.dtype.itemsize // strip.element.itemsize
         if isinstance(packing, InStrips) and Plan.of(executable).kind is Kind.WINOGRAD:
             packing, lines = packing._replace(is_winograd=True), 16 * channels
+            words[Argument.UNPACKED] = _address_of(Weight(arrays, InPlace()))
         weight = Weight(arrays, packing)
         words[Argument.PACKED] = _address_of(weight)
         words[Argument.PACKED_END] = _address_of(End(weight))
