@@ -7,6 +7,7 @@ RUN := $(UV) run --locked --python $(PYTHON)
 export ORT_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the many processes that tests start would compile NumPy again.
 unexport PYTHONDONTWRITEBYTECODE
+TORCH := torch==2.13.0
 TORCH_TESTS := tests/frontends/test_torch.py
 # Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
 EMULATED_TESTS := $(addprefix tests/, \
@@ -20,7 +21,8 @@ WINE_TESTS := $(addprefix tests/, \
 	runtime/calls/test_process.py runtime/profiling/test_trace.py files/test_loading.py \
 	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py server/test_kserve.py)
 
-.PHONY: demo test test-arm test-windows smoke lint check-wheel test-models test-ray exports clean
+.PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
+.PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
 .PHONY: bench-server soak-server
 
@@ -51,6 +53,9 @@ lint: $(UV)
 
 check-wheel: $(UV)
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-wheel
+
+check-fresh: $(UV)
+	UV=$(abspath $(UV)) PYTHON=$(PYTHON) TORCH=$(TORCH) TORCH_TESTS="$(TORCH_TESTS)" bash .ci/check-fresh
 
 bench: $(UV) exports
 	build/exporter/bin/python benchmarks/speed/exports.py build/models
@@ -97,7 +102,7 @@ exports: build/exporter/tools build/optimum/ready
 
 build/exporter/ready:
 	$(PYTHON) -m venv build/exporter
-	build/exporter/bin/pip install --quiet torch==2.13.0
+	build/exporter/bin/pip install --quiet $(TORCH)
 	build/exporter/bin/pip install --quiet "transformers>=5.27,<6" onnx pillow
 	build/exporter/bin/pip install --quiet --no-deps "timm>=1.0.32,<2"
 	touch $@
@@ -116,14 +121,14 @@ build/exporter/loaders: build/exporter/ready
 # Optimum needs an older transformers than onnxruntime-genai does.
 build/optimum/ready:
 	$(PYTHON) -m venv build/optimum
-	build/optimum/bin/pip install --quiet torch==2.13.0
+	build/optimum/bin/pip install --quiet $(TORCH)
 	build/optimum/bin/pip install --quiet "optimum-onnx[onnxruntime]" onnxscript
 	touch $@
 
 # What the server is timed against. Infinity needs older releases of NumPy and uvicorn.
 build/servers/ready:
 	$(PYTHON) -m venv build/servers
-	build/servers/bin/pip install --quiet torch==2.13.0
+	build/servers/bin/pip install --quiet $(TORCH)
 	build/servers/bin/pip install --quiet "infinity-emb[server,optimum]" litserve uvloop httptools
 	touch $@
 

@@ -1,8 +1,13 @@
 """The documentation runs, and points only at things that exist."""
 
+import http.client
+import json
 import re
+import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -51,6 +56,26 @@ def test_every_code_block_runs(page, tmp_path, request):
         errors="replace",
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_the_server_command_of_the_README_answers_its_request(minilm_path):
+    lines = PAGES[0].read_text("utf-8").splitlines()
+    command, request = (
+        next(shlex.split(line, comments=True) for line in lines if line.startswith(start))
+        for start in ("timelane serve", "curl")
+    )
+    program = shutil.which(command[0], path=sysconfig.get_path("scripts"))
+    arguments = [program, *command[1:], "--port", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = next(line.rpartition(":")[2] for line in server.stderr if "Serving on" in line)
+            client = http.client.HTTPConnection("127.0.0.1", int(port))
+            route = "/" + request[1].partition("/")[2]
+            client.request("POST", route, request[-1], {"Content-Type": "application/json"})
+            answer = json.load(client.getresponse())
+        finally:
+            server.kill()
+    assert len(answer["data"][0]["embedding"]) == 384
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
