@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from ..queues.loops.lanes import Threads
 from ..queues.memory.allocator import Allocator, Memory
 from ..queues.memory.storage import Storage
-from ..queues.ops.execution import Executor, InlineExecutor
+from ..queues.ops.execution import Executor
 from ..scheduler.ir.program import DType, Program
 from ..scheduler.options import Lowering
 
@@ -25,10 +25,6 @@ class Submission(Protocol):
 
 class SmallSubmission(Submission, Protocol):
     """What one that `is_small` also offers."""
-
-    def executor(
-        self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
-    ) -> InlineExecutor: ...
 
     def run(self, memories: Sequence[Memory]) -> None:
         """Run it now, in a step, with no record of how far it got."""
@@ -93,8 +89,8 @@ class Backend:
         raise NotImplementedError
 
     def undo(self, write: Overwrite, target: Memory, saved: Memory, *indices: Memory) -> None:
-        """Put back what `write` replaced, ahead of all later work. It is called in a step, and
-        perhaps again after an interruption.
+        """Put back what `write` replaced, ahead of all later work. It may be called again after an
+        interruption.
         """
         raise NotImplementedError
 

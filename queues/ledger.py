@@ -64,6 +64,8 @@ class Ledger(Generic[OperationT, ObserverT]):
         self.pending: set[OperationT] = set()
         """The user's own that have not settled."""
         self.observers: list[ObserverT] = []
+        self.tallies: list[Callable[[OperationT, int], object]] = []
+        """Are given each operation as it settles, and its nanoseconds since it was submitted."""
         self.budget = Budget(memory_limit, allocator, _announcer(self.observers))
         self.when_empty: Action | None = None
         """Wakes whoever is closing the device."""

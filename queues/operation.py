@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from time import perf_counter_ns
 from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -36,7 +37,16 @@ class Operation(Timeline):
 
     __slots__ = (
         *("ledger", "site", "wait", "signals", "priority", "owner", "state", "result"),
-        *("serial", "_met", "_is_midway", "_is_known", "_is_inherited", "_traceback"),
+        *(
+            "batch",
+            "submitted_at",
+            "serial",
+            "_met",
+            "_is_midway",
+            "_is_known",
+            "_is_inherited",
+            "_traceback",
+        ),
     )
 
     kind: ClassVar[str] = "barrier"
@@ -51,9 +61,11 @@ class Operation(Timeline):
         self, ledger: DeviceLedger, site: Site, wait: Points = (), owner: Operation | None = None
     ) -> None:
         """`owner` is the call that this is part of; an operation without one is the user's own."""
-        self.value = self._met = 0
+        self.value = self._met = self.submitted_at = 0
         self.error = self.watchers = None
         self.result: Any = None
+        self.batch: Batch | None = None
+        """Set once its native kernels have run."""
         self.ledger = ledger
         self.site = site
         self.wait = wait
@@ -79,6 +91,8 @@ class Operation(Timeline):
         self.admit()
         try:
             self.state = WAITING
+            if self.ledger.tallies:
+                self.submitted_at = perf_counter_ns()
             if signal is not None or self.ledger.observers:
                 self._announce()
             self.advance()
@@ -138,6 +152,10 @@ class Operation(Timeline):
         else:
             self.wind_down()
             self.state = RETIRED
+        if self.submitted_at:
+            nanoseconds, self.submitted_at = perf_counter_ns() - self.submitted_at, 0
+            for tally in self.ledger.tallies:
+                tally(self, nanoseconds)
 
     def _pass_waits(self) -> bool:
         """It watches one point at a time, since it needs them all to settle anyway."""
@@ -235,7 +253,7 @@ class Operation(Timeline):
 
     def describe(self, value: int) -> str:
         running = ", ready or running" if self.state is RUNNING else ""
-        return f"{self.label()} submitted at {describe_site(self.site)}{running}"
+        return f"{self.label()} submitted at {describe_site((self.owner or self).site)}{running}"
 
     def needs(self, value: int) -> Sequence[Point] | None:
         return self.wait
@@ -319,8 +337,11 @@ class Batch(NamedTuple):
     size: int
 
 
+ALONE = Batch(0, 1)
+
+
 class Observer:
-    """How traces, metrics and the simulator see what one device does.
+    """How traces and the simulator see what one device does.
 
     It is called from any thread, mostly in a step, so each method must be quick and must not
     submit. Times are `time.perf_counter_ns`.
@@ -337,9 +358,6 @@ class Observer:
 
     def settled(self, operation: Operation) -> None:
         """It has just succeeded or failed."""
-
-    def executed(self, operation: Operation, batch: Batch) -> None:
-        """Its kernels have stopped."""
 
     def touching(self, operation: Operation, wave: Sequence[tuple[str, Sequence[Access]]]) -> None:
         """These named commands are about to overlap. Raising fails the operation."""

@@ -1,7 +1,7 @@
 """Devices: queues, lanes and memory, together with a backend that runs kernels."""
 
 from contextvars import ContextVar
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakSet
 
 from ..errors import InputError
@@ -29,6 +29,9 @@ class Device(DeviceCore):
     Leaving its `with` block finishes the work that can run and cancels the rest; leaving by an
     exception cancels at once.
     """
+
+    redirect: Any = None
+    """If modules can outlive the device, what gives the instance that then takes their calls."""
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from ..scheduler.ir.program import Program
 from ..scheduler.options import FAVOURS, Options
 from .calls.compiled import Compiled, options_for
 from .calls.forms import Forms
+from .calls.instance import Instance
 from .devices import Device, default_device
 from .module import Module
 from .saving.onnx_cache import on_import
@@ -57,7 +58,7 @@ def compile(
     """
     compiled = _prepare(source, specs, device, favour, outputs, seed, carry)
     _warn_of_fallbacks(compiled)
-    return Module(compiled)
+    return Module(Instance(compiled))
 
 
 async def load(
@@ -96,7 +97,7 @@ async def load(
     if isinstance(outcome[0], BaseException):
         raise outcome.pop()  # type: ignore[misc]
     _warn_of_fallbacks(outcome[0])
-    return Module(outcome[0])
+    return Module(Instance(outcome[0]))
 
 
 def _warn_of_fallbacks(compiled: Compiled) -> None:

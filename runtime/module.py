@@ -6,22 +6,23 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..checks import whole_number
 from ..errors import Cancelled
 from ..frontends.capture.active import is_capturing
 from ..frontends.capture.spec import Spec
 from ..queues.loops.current import awaiting_site, no_loop, running_waker
 from ..queues.loops.fence import Fence, Waitable, fence_of
+from ..queues.loops.waiting import until_ended
 from ..queues.pending import Pending
 from ..queues.timeline.sites import caller_site
 from ..queues.timeline.steps import step
 from ..scheduler.ir.program import Array, Program
 from ..scheduler.options import Options
-from .calls.awaiting import block_to_end, must_return, run_to_end
-from .calls.beginning import begin
+from .calls.awaiting import abandon, block_to_end, must_return, until_unread
 from .calls.call import Call
 from .calls.compiled import Compiled
 from .calls.entry import Entry
-from .calls.loaded import Loaded, stand_ins
+from .calls.instance import Instance, redirects
 from .devices import default_device
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ class Module:
     It is tied to no event loop, and is safe from any thread.
     """
 
-    def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
-        self._loaded = Loaded(compiled, state or {})
+    def __init__(self, instance: Instance) -> None:
+        self._instance, compiled = instance, instance.compiled
         self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
         names = list(self._signatures)
         self._described = self._signatures["main" if "main" in names else names[0]]
@@ -43,8 +44,9 @@ class Module:
         self._states: dict[str, State] = {}
 
     @property
-    def loaded(self) -> Loaded:
-        return stand_ins[0](self._loaded) if stand_ins else self._loaded
+    def loaded(self) -> Instance:
+        redirect = redirects[0] if redirects else self._instance.redirect
+        return self._instance if redirect is None else redirect(self._instance)
 
     @property
     def inputs(self) -> Mapping[str, Spec]:
@@ -77,21 +79,33 @@ class Module:
         does `timeout`, which counts time spent queueing. A higher `priority` goes first. With
         `named`, the result is a dict, however many outputs there are.
         """
-        waker, loaded = running_waker() or no_loop(), self.loaded if stand_ins else self._loaded
-        entry = loaded.entry(function)
+        waker, instance = running_waker() or no_loop(), self._instance
+        if redirects or instance.redirect:
+            instance = self.loaded
+        entry = instance.entry(function)
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()
-        call = begin(loaded.instance, entry, inputs, waker, wait, signal, priority, timeout)
-        if isinstance(call, Call):
-            call.site, call.task_loop = awaiting_site(waker), waker
-            outputs = await run_to_end(call, signal, waker)
-        else:
-            outputs, transaction = call
-            try:
+        call = Call(instance, entry, inputs, waker, wait, priority, timeout)
+        call.task_loop = waker
+        # Finding the caller's line is slow, and only observers and waits ever show it.
+        if instance.ledger.observers or timeout == 0:
+            call.site = awaiting_site(waker)
+        try:
+            step(call.submit, signal)
+            if call.value or call.error is not None:
                 await waker.checkpoint()  # Every call gives other tasks a turn.
-            except BaseException as error:
-                if transaction is None or not must_return(transaction, waker, error):
-                    raise
+            else:
+                call.site = awaiting_site(waker)
+                await until_ended(call)
+            if call.error is not None:
+                await until_unread(call, waker)
+        except GeneratorExit:
+            abandon(call)
+            raise
+        except BaseException as error:
+            if not await must_return(call, waker, error, signal is not None):
+                raise
+        outputs = call.hand_over()
         if len(outputs) == 1 and not named and not entry.signature.has_labels:
             return outputs[0]
         return entry.signature.pack(outputs, named)
@@ -106,11 +120,9 @@ class Module:
         timeout: float | None = None,
     ) -> Pending:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
-        instance, entry, waker = self.loaded.instance, self.loaded.entry(function), running_waker()
-        call = begin(
-            instance, entry, inputs, waker, wait, signal, priority, timeout, needs_handle=True
-        )
-        assert isinstance(call, Call)
+        instance = self.loaded
+        entry = instance.entry(function)
+        call = Call(instance, entry, inputs, running_waker(), wait, priority, timeout)
         call.site = caller_site()
         call.take_snapshot()
         try:
@@ -131,12 +143,11 @@ class Module:
         named: bool = False,
     ) -> Any:
         """Like `invoke`, but blocks. Inside a traced function, the module becomes part of it."""
-        entry = self.loaded.entry(function)
+        instance = self.loaded
+        entry = instance.entry(function)
         if is_capturing():
             return entry.signature.pack(self._inline(entry, inputs), named)
-        call = begin(self.loaded.instance, entry, inputs, None, wait, signal, priority, timeout)
-        if not isinstance(call, Call):
-            return entry.signature.pack(call[0], named)
+        call = Call(instance, entry, inputs, None, wait, priority, timeout)
         call.site = caller_site()
         return entry.signature.pack(block_to_end(call, signal), named)
 
@@ -159,7 +170,17 @@ class Module:
 
     def instance(self) -> Module:
         """A module with the same code and weights but fresh state. Its calls batch with these."""
-        return Module(self.loaded.compiled)
+        return Module(Instance(self.loaded.compiled))
+
+    def fork(self, length: int | None = None) -> Module:
+        """An instance with the state that the calls made so far will leave. It returns at once.
+
+        The two share memory until one changes it. `length` cuts the fork's caches back to that many
+        positions; if they turn out to be shorter, its calls raise `InputError`.
+        """
+        return Module(
+            self.loaded.fork(length if length is None else whole_number("length", length))
+        )
 
     def close(self) -> Fence:
         """Refuse new calls. The fence is reached once the others are over and all is freed."""
@@ -207,4 +228,4 @@ def _unpickle(saved: Any, favour: str, state: Mapping[str, Array]) -> Module:
 
 def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:
     """Release 0.1 pickled these arguments as they are."""
-    return Module(Compiled.of(source, default_device(), Options(options.favour)), state)
+    return Module(Instance(Compiled.of(source, default_device(), Options(options.favour)), state))

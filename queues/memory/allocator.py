@@ -1,12 +1,13 @@
 """What a backend does with its memory. Nothing above it looks inside a `Memory`."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import Block, Bytes, untouched
+from .blocks import Block, Bytes, discard_from, untouched
 
 Memory = Any
 """A backend's handle on one allocation, which lives as long as the handle does."""
@@ -20,6 +21,8 @@ class Allocator(Protocol):
 
     shares_host_memory: bool
     """Whether a C-contiguous array is a `Memory` as it is, so that transfers cost nothing."""
+    page_bytes: int
+    """Reserved memory becomes resident in pieces of this size, as it is written."""
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> Memory:
         """Memory for a tensor that may be handed to the user for good."""
@@ -29,6 +32,9 @@ class Allocator(Protocol):
 
     def reserve(self, nbytes: int) -> Memory:
         """Room for a tensor to grow in. Only the part that is written counts against the limit."""
+
+    def discard(self, memory: Memory, offset: int) -> bool:
+        """Give back the whole pages of reserved memory from `offset` on, if that is possible."""
 
     def upload(self, array: Array) -> Memory:
         """Memory that holds a C-contiguous array. It may be that array."""
@@ -70,7 +76,9 @@ class HostAllocator:
     shares_host_memory = True
     allocate: Any = staticmethod(np.empty)
     map = staticmethod(bytes_of)
+    page_bytes = mmap.PAGESIZE
     reserve = staticmethod(untouched)
+    discard = staticmethod(discard_from)
 
     def allocate_block(self, nbytes: int) -> Array:
         return Block(nbytes).bytes

@@ -1,9 +1,11 @@
 """Aligned blocks of the host's memory."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from ...platform.memory import ask_for_pages, map_private
+from ...platform.memory import ask_for_pages, discard_pages, map_private
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -36,3 +38,9 @@ def untouched(nbytes: int) -> Bytes:
     mapping = map_private(max(nbytes, 1))
     ask_for_pages(mapping, False, 0, len(mapping))
     return np.frombuffer(mapping, np.uint8)
+
+
+def discard_from(memory: Bytes, offset: int) -> bool:
+    """Make the pages of `untouched` memory from `offset` on so again, if the system can."""
+    view: Any = memory.base
+    return discard_pages(view.obj, offset)

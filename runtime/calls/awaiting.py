@@ -5,60 +5,45 @@ from functools import partial
 
 from ...errors import Cancelled
 from ...queues.loops.fence import Fence
-from ...queues.loops.waiting import block_until_settled, until_ended
+from ...queues.loops.waiting import block_until_settled
 from ...queues.loops.wakers import Waker
 from ...queues.operation import Guest
 from ...queues.timeline.steps import from_finalizer, step
 from ...scheduler.ir.program import Array
 from .call import Call
-from .transaction import Transaction
 
 READING_POLL = 0.0002
 """Seconds between looks at whether the kernels of a failed call have left its inputs."""
 
 
-async def run_to_end(call: Call, signal: Fence | None, waker: Waker) -> list[Array]:
-    """Submit `call`, and give its outputs. No kernel reads its inputs once this has ended."""
-    try:
-        step(call.submit, signal)
-        if call.is_settled:
-            await waker.checkpoint()
-        else:
-            await until_ended(call)
-        if call.error is not None:
-            await _until_unread(call, waker)
-    except GeneratorExit:  # The collector ends the tasks of a dead loop.
-        from_finalizer(partial(call.fail, Cancelled("the task of the call was destroyed")))
-        raise
-    except BaseException as error:
-        step(call.fail, Cancelled(f"the task that awaited the {call.label()} was cancelled"))
-        transaction = call.transaction if call.value else None
-        if transaction is None or not must_return(transaction, waker, error, signal is not None):
-            await _until_unread(call, waker)
-            raise
-    return call.hand_over()
+async def must_return(call: Call, waker: Waker, error: BaseException, has_signal: bool) -> bool:
+    """For a task that meets `error` while it awaits `call`. Stops the call if it is not over.
 
-
-def must_return(
-    transaction: Transaction, waker: Waker, error: BaseException, has_signalled: bool = False
-) -> bool:
-    """For a task that meets `error` after its call has committed.
-
-    A cancelled call must leave the state as it was, so the commit is taken back. If others may
-    have seen it, the call has to count: it returns, and the cancellation strikes at the next wait.
+    A cancelled call must leave the state as it was, so a commit is taken back. If that is no longer
+    possible, the call has to count: it returns, and the cancellation strikes at the next wait.
     """
-    if isinstance(error, GeneratorExit) or (not has_signalled and step(transaction.revoke)):
+    step(call.fail, Cancelled(f"the task that awaited the {call.label()} was cancelled"))
+    if (transaction := call.transaction if call.value else None) is None:
+        await until_unread(call, waker)
+        return False
+    if not has_signal and step(transaction.revoke, call):
         return False
     return waker.postpone_cancellation(error)
 
 
-async def _until_unread(call: Call, waker: Waker) -> None:
+def abandon(call: Call) -> None:
+    """The collector ends the tasks of a dead loop."""
+    from_finalizer(partial(call.fail, Cancelled("the task of the call was destroyed")))
+
+
+async def until_unread(call: Call, waker: Waker) -> None:
+    """Wait until no kernel of a call that has failed reads its inputs."""
     if step(call.is_reading):
         await waker.pause_until(lambda: not step(call.is_reading), READING_POLL)
 
 
 def block_to_end(call: Call, signal: Fence | None) -> list[Array]:
-    """The blocking form of `run_to_end`."""
+    """Submit `call`, and give its outputs. No kernel reads its inputs once this has ended."""
     guest = Guest()
     try:
         step(call.submit_with, guest, signal)

@@ -6,41 +6,43 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...queues.loops.fence import Fence
+from ...checks import check_priority, check_timeout
+from ...errors import DeviceClosed, InputError
+from ...queues.loops.fence import Fence, Waitable, points_of
 from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
 from ...queues.loops.wakers import Waker
-from ...queues.memory.allocator import DeviceTensor, Memory
+from ...queues.memory.allocator import DeviceTensor
 from ...queues.memory.budget import Account, Holding
 from ...queues.operation import Guest, Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
 from ...queues.states import COPYING, READY, RUNNING, WAITING
-from ...queues.timeline.base import Point, Points, are_reached
+from ...queues.timeline.base import Point, are_reached
 from ...queues.timeline.counter import Counter
 from ...queues.timeline.explain import timed_out
 from ...scheduler.ir.program import Array
+from ..state.transaction import Transaction
 from .entry import Entry
 from .instance import Instance
 from .invocation import Caller, Invocation
 from .ordering import PlaceInLine
-from .plans import Plan
 from .signature import Outputs
 from .staging import Staging
-from .transaction import Transaction
 
 
 class Call(Operation):
-    """It has a plan, an executor for its present state, an account for its memory, and, if its
-    function has state, a place in line and a transaction. `queues/states.py` lists the states.
+    """Every call is one of these, however it is made, and whether or not it ever has to wait.
 
+    It has a plan, an executor for its present state, an account for its memory, and, if its
+    function has state, a place in line and a transaction. `queues/states.py` lists the states.
     Make it on the caller's thread. From `submit` on, use it in a step.
     """
 
     __slots__ = (
-        *("signature", "plan", "transaction", "task_loop", "timeout", "_instance", "_entry"),
-        *("_inputs", "_staging", "_caller", "_host_call", "_executor", "_account", "_place"),
-        *("_timer", "_copies", "_guest"),
+        *("signature", "plan", "transaction", "task_loop", "timeout", "gives_arrays"),
+        *("_instance", "_entry", "_inputs", "_binding", "_staging", "_caller", "_host_call"),
+        *("_executor", "_account", "_place", "_timer", "_copies", "_guest"),
     )
 
     kind = "module"
@@ -49,29 +51,27 @@ class Call(Operation):
         self,
         instance: Instance,
         entry: Entry,
-        inputs: Sequence[Any],
-        plan: Plan | None,
-        staging: Staging | None,
+        args: Sequence[Any],
         waker: Waker | None,
-        wait: Points,
+        wait: Waitable,
         priority: int,
         timeout: float | None,
     ) -> None:
-        """`inputs` and `plan` come from `Entry.bind`. There is a `staging` unless all inputs are
-        given and usable. Async host calls run on `waker`'s loop.
-        """
-        Operation.__init__(self, instance.ledger, None, wait)
-        self.signature = entry.signature
-        self.plan: Any = plan
-        self.priority, self.timeout = priority, timeout
+        """Checks the inputs and the options. Async host calls run on `waker`'s loop."""
+        self._inputs, self._binding, are_usable = entry.bind(args)
+        Operation.__init__(self, instance.ledger, None, () if wait is None else points_of(wait))
+        self.signature, self.timeout = entry.signature, timeout
+        self._instance: Any = instance
+        self._entry: Any = entry
+        self.plan: Any = None
+        """Set once it is the call's turn."""
+        self.gives_arrays = False
         self.transaction: Transaction | None = None
         self.task_loop: Waker | None = None
         """Set if a task there awaits the call from its start."""
-        self._instance: Any = instance
-        self._entry: Any = entry
-        self._inputs, self._staging = inputs if staging is None else (), staging
         self._caller = Caller(waker, contextvars.copy_context()) if entry.has_host_calls else None
         self._host_call: object = inside_host_call.get()
+        self._staging: Staging | None = None
         self._executor: Executor | None = None
         self._account: Account | None = None
         self._place: PlaceInLine | None = None
@@ -79,16 +79,25 @@ class Call(Operation):
         self._guest: Guest | None = None
         self._copies: dict[int, Array] | None = None
         """The outputs that have been given out through a `Pending`."""
-        if staging is not None and not staging.is_plain:
-            self.wait += staging.expect(self.ledger.budget.limit)
-        if timeout == 0:
-            self.wait += ((Counter(0, "time to start"), 1),)
+        if priority != 0:
+            self.priority = check_priority(priority)
+        if timeout is not None:
+            self.timeout = check_timeout(timeout)
+            if self.timeout == 0:
+                self.wait += ((Counter(0, "time to start"), 1),)
+        if not are_usable:
+            self._staging, self._inputs = Staging(entry, self._inputs, False), ()
+            self.wait += self._staging.expect(self.ledger.budget.limit)
+
+    def _staged(self) -> Staging:
+        if self._staging is None:
+            self._staging, self._inputs = Staging(self._entry, self._inputs, True), ()
+        return self._staging
 
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
-        self._staging = self._staging or Staging(self._entry, self._inputs, self.plan, True)
-        self._staging.take_snapshot(self.ledger)
-        self._inputs, self._copies = (), {}
+        self._staged().take_snapshot(self.ledger)
+        self._copies = {}
 
     # Its way through the states.
 
@@ -101,18 +110,25 @@ class Call(Operation):
             self._guest = None
 
     def admit(self) -> None:
-        if self._entry.groups:
-            self._place = PlaceInLine(self._instance, self, self._entry.groups)
+        instance = self._instance
+        if instance.drained is not None:
+            raise DeviceClosed("the module is closed")
+        if instance.calls and self._entry.groups:
+            self._place = PlaceInLine(instance.lines, self._entry.groups, self)
             self.wait += self._place.earlier
         if self._staging is not None and (nbytes := self._staging.snapshot_bytes):
-            claim, can_start = 0 if self.plan is None else self.plan.claim, are_reached(self.wait)
-            self.ledger.budget.check_snapshot(nbytes, claim, can_start)
-        self._instance.admit()
+            plan = None if self._binding is None else self._binding.plan
+            claim = 0 if plan is None else plan.claim
+            self.ledger.budget.check_snapshot(nbytes, claim, are_reached(self.wait))
+        self.ledger.admit()
 
     def linger(self) -> None:
+        instance, groups = self._instance, self._entry.groups
+        if groups and self._place is None and (self.error is None or self.transaction is not None):
+            self._place = PlaceInLine(instance.lines, groups, self)
         if self._place is not None:
             self._place.take()
-        self._instance.calls[self] = None
+        instance.calls[self] = None
         if self.error is not None:
             return
         if self.state is WAITING:
@@ -130,29 +146,45 @@ class Call(Operation):
     def proceed(self) -> bool:
         staging = self._staging
         if self.state is READY:
+            if (plan := self.plan) is None:
+                if (binding := self._binding) is None:
+                    binding = self._binding = self._staged().resolve_pending(self.ledger)
+                plan = binding.plan
+                if self._entry.groups:
+                    instance = self._instance
+                    self.transaction = Transaction(instance.store)
+                    if (plan := instance.store.steady.get(binding)) is None:
+                        if instance.fork_error is not None:
+                            raise InputError(str(instance.fork_error))
+                        staging = self._staged()
+                        plan = staging.plan_state(instance, self.transaction, binding)
+                self.plan = plan
+            is_lent = plan.is_small and staging is None and self.ledger.budget.lend(plan.claim)
+            if not is_lent and not self._reserve():
+                if staging is not None:
+                    staging.let_go()
+                return False
+            if staging is not None and (copying := staging.copy(self.ledger)) is not None:
+                self.state, self._executor = COPYING, copying
+        if self.state is not RUNNING:
+            if self._executor is not None and not self._executor.proceed(self):
+                return False
+            self.state, plan, transaction = RUNNING, self.plan, self.transaction
+            for observer in self.ledger.observers:
+                observer.granted(self)
+            inputs, state = self._inputs, () if transaction is None else transaction.read
             if staging is not None:
-                self._stage(staging)
-            elif (
-                self.plan.is_small and self.ledger.budget.lend(self.plan.claim)
-            ) or self._reserve():
-                self._start(self._inputs)
-        if self._executor is None or not self._executor.proceed(self):
+                inputs = staging.passed_inputs()
+                state = () if transaction is None else staging.state(transaction)
+            self.gives_arrays = plan.gives_arrays
+            self._executor = plan.start(
+                self, inputs, state, transaction, self._account, self._caller
+            )
+        if self._executor is not None and not self._executor.proceed(self):
             return False
         if staging is not None:
-            if self.state is COPYING:
-                self._start(staging.inputs)
-                return self.proceed()
-            staging.finish(self, self.transaction)
+            staging.finish(self._instance, self.result[1])
         return True
-
-    def _stage(self, staging: Staging) -> None:
-        self.plan = staging.resolve(self._instance)
-        if not self._reserve():
-            staging.let_go()
-        elif (executor := staging.copy(self.ledger)) is not None:
-            self.state, self._executor = COPYING, executor
-        else:
-            self._start(staging.inputs)
 
     def _open_account(self) -> Account:
         budget, account, staging = self.ledger.budget, self._account, self._staging
@@ -160,21 +192,21 @@ class Call(Operation):
             account = self._account = Account(self, Holding.UNSTARTED)
             if staging is not None and staging.snapshot_bytes:
                 budget.set_used(account, staging.snapshot_bytes)
-        if self.plan is not None:
+        if plan := self.plan or (self._binding and self._binding.plan):
             copies = 0 if staging is None else staging.snapshot_bytes + staging.nbytes
-            account.claim = copies + self.plan.claim + self.plan.nested
+            account.claim = copies + plan.claim + plan.nested
             if self._host_call is not None:
-                self._tell_outer_call(self._host_call, account)
+                self._tell_outer_call(self._host_call, account, plan)
         budget.open(account)
         return account
 
-    def _tell_outer_call(self, host_call: object, account: Account) -> None:
+    def _tell_outer_call(self, host_call: object, account: Account, plan: object) -> None:
         """If this is made in a call's host call, have later calls like that one leave it room."""
         if isinstance(host_call, Operation) and host_call.ledger is self.ledger:
             outer = host_call.owner
             if isinstance(outer, Call) and outer.plan is not None:
                 account.is_nested = True
-                if outer.plan is not self.plan:
+                if outer.plan is not plan:
                     outer.plan.nested = max(outer.plan.nested, account.claim)
 
     def _reserve(self) -> bool:
@@ -184,52 +216,50 @@ class Call(Operation):
             budget.check_fits(account.used + nbytes)
         return budget.take(account, nbytes, plan.holding)
 
-    def _start(self, inputs: Sequence[Memory]) -> None:
-        self.state, self._inputs = RUNNING, inputs
-        for observer in self.ledger.observers:
-            observer.granted(self)
-        if self._place is not None:
-            self.transaction = Transaction(self._instance)
-        self._executor = self.plan.start(
-            self, inputs, self.transaction, self._account, self._caller
-        )
-
     def wind_down(self) -> bool:
         if self._timer is not None:
             self._timer.clear()
-        executor = self._executor
-        is_over = self.error is None or executor is None or executor.stop()
-        # First, so that what the call hands on to its instance is never counted twice.
-        if is_over and self._account is not None:
-            self.ledger.budget.close(self._account)
-        # The next call on the state does not wait for a host call that cannot be stopped.
-        if is_over or (isinstance(executor, Invocation) and executor.is_quiet):
-            self._end_transaction()
-        if not is_over:
+        transaction = self.transaction
+        if self.error is None:
+            # First, so that what the call hands on to its instance is never counted twice.
+            if self._account is not None:
+                self.ledger.budget.close(self._account)
+            if transaction is not None and self._entry is not None:
+                transaction.commit(self._entry.own)
+                if self.task_loop is None:  # Else it may be revoked.
+                    self.transaction = None
+        elif not self._stop():
             return False
-        if self._instance is not None and self._instance.calls:
+        if self._place is not None:
+            self._place.leave()
+        if self._is_known and self._instance is not None:
             self._instance.forget(self)
-        if self.error is not None:
-            self.result = None
         self._inputs = ()
-        self._instance = self._entry = self._staging = self.plan = None
+        self._instance = self._entry = self._staging = self.plan = self._binding = None
         self._executor = self._caller = self._host_call = None
         return True
 
-    def _end_transaction(self) -> None:
-        if (transaction := self.transaction) is not None:
-            if self.error is None:
-                transaction.commit()
-            else:
-                transaction.roll_back()
-            if self.task_loop is None or self.error is not None:  # Else it may be revoked.
-                self.transaction = None
+    def _stop(self) -> bool:
+        """For a call that has failed. Says whether its work is over and its state is back."""
+        executor = self._executor
+        is_over = executor is None or executor.stop()
+        if is_over and self._account is not None:
+            self.ledger.budget.close(self._account)
+        # The next call on the state does not wait for a host call that cannot be stopped.
+        if not is_over and not (isinstance(executor, Invocation) and executor.is_quiet):
+            return False
+        if self.transaction is not None and not self.transaction.roll_back(self):
+            return False
+        self.transaction = self.result = None
         if self._place is not None:
             self._place.leave()
+        return is_over
 
     def orphan(self) -> None:
         if self._executor is not None:
             self._executor.orphan()
+        if self.transaction is not None and self.transaction.undo_log is not None:
+            self.transaction.undo_log.orphan()
 
     # What others ask of it.
 
@@ -261,16 +291,21 @@ class Call(Operation):
 
     def input_shapes(self) -> list[tuple[str, object]]:
         """Only until it starts."""
-        inputs = self._inputs if self._staging is None else self._staging.inputs
-        given = zip(self.signature.argument_names, inputs, strict=False)
+        names, inputs = self.signature.required_names, self._inputs
+        if self._staging is not None:
+            names, inputs = self.signature.argument_names, self._staging.inputs
+        given = zip(names, inputs, strict=False)
         return [(name, getattr(x, "shape", "pending")) for name, x in given if x is not None]
 
     # Its results, once it has settled. They stay on the device until the host asks for them.
 
     def hand_over(self) -> list[Array]:
         """The outputs themselves, for a caller who is the only one to have the call."""
-        self.check()
+        if self.error is not None:
+            self.check()
         self.transaction = None
+        if self.gives_arrays:
+            return self.result[0]  # type: ignore[no-any-return]
         download = self.ledger.budget.allocator.download
         return [*map(download, *self.result, self.signature.output_dtypes)]
 

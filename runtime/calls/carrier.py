@@ -1,238 +1,253 @@
-"""Feeds a call what its instance carries, and takes the next values from its results."""
+"""The front end of `carry=`: it feeds a call what its instance carries."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...queues.memory.allocator import Allocator, DeviceTensor, Memory
+from ...errors import InputError
+from ...queues.memory.allocator import Allocator, Memory
 from ...scheduler.ir import dims
-from ...scheduler.ir.carry import Variable, saved_name
-from ...scheduler.ir.program import DType, Function, signature_symbols
+from ...scheduler.ir.carry import MAX_SEGMENTS, CacheVariables, Variable, saved_name
+from ...scheduler.ir.program import BYTE, Array, Function, signature_symbols
+from ..state.caches import Cache, plan_append
+from ..state.copies import Source
+from ..state.shares import Shape, Share
+from ..state.store import Store
+from ..state.transaction import LayoutChange
 from ..vm.machine import Shapes
-from .carried import Carried, Layout, Move
-from .conversion import HostInput
-from .instance import Instance
+from .conversion import on_host, with_axis_first
 from .planner import MAX_PLANS, Planner
 from .plans import Plan
-from .signature import Shape, Signature
+from .signature import Signature
 
-MIN_CAPACITY = 1024
-GROWTH = 4
-"""A cache that is full moves to room for this many times its length, which costs only addresses."""
-
-
-class Feed(NamedTuple):
-    """All that follows from the shapes of a call's inputs and the layouts of what is carried."""
-
-    plan: Plan
-    moves: Sequence[Move]
-    nbytes: int
-    """What the moves and the appends take, beyond the plan's claim."""
-    variables: Sequence[Variable]
-    after: Sequence[Layout]
-    """The next layouts. That of a variable which is replaced still lacks its shape."""
-    fixed: tuple[tuple[Layout, ...], int] | None
-    """Those and their bytes, if the plan knows the shapes of its results."""
-
-    def carried(
-        self, memories: Sequence[Memory], results: Sequence[Memory], shapes: Shapes
-    ) -> Carried:
-        """`memories` are those that the call was given for its variables."""
-        following = [
-            memory if each.result is None else results[each.result]
-            for each, memory in zip(self.variables, memories, strict=True)
-        ]
-        return Carried(following, *(self.fixed or _filled_in(self.variables, self.after, shapes)))
+Known = tuple[Shape | None, ...]
+"""A shape for each input, or None."""
 
 
-def _filled_in(
-    variables: Sequence[Variable], after: Sequence[Layout], shapes: Shapes
-) -> tuple[tuple[Layout, ...], int]:
-    layouts = tuple(
-        layout
-        if each.result is None or each.appended is not None
-        else Layout.exact(shapes[each.result], layout.dtype, each.axis)
-        for each, layout in zip(variables, after, strict=True)
-    )
-    return layouts, sum(layout.nbytes for layout in layouts)
+class CacheSizes(NamedTuple):
+    shapes: tuple[Shape, ...]
+    """Without the growing axis."""
+    row_bytes: tuple[int, ...]
+    lengths: tuple[int, int]
+    """Before the call, and after it."""
 
 
-class _Role(NamedTuple):
-    """All that matters to a variable's next layout. Most of a decoder's have the same."""
+class Sizes(NamedTuple):
+    """All that follows from the shapes of a call's inputs and of what is carried."""
 
-    dtype: DType
-    axis: int | None
-    stays: bool
-    """Whether its memory outlasts the call."""
-    is_read: bool
-    appended: dims.Shape | None
-    """Its shape after an append."""
-
-
-class _Change(NamedTuple):
-    before: Layout | None
-    during: Layout
-    after: Layout
-    must_move: bool
-    nbytes: int
+    values: tuple[int, ...]
+    shapes: Sequence[Shape]
+    caches: Sequence[CacheSizes]
 
 
 class Variant:
     """A scheduled function that carries. `scheduler/passes/flow/carry.py` says what it takes."""
 
-    def __init__(self, function: Function, plan: Planner) -> None:
+    def __init__(self, function: Function, signature: Signature, plan: Planner) -> None:
         self.variables = [Variable(*each) for each in function.attrs["variables"]]
-        self._plan, self._symbols = plan, signature_symbols(function)
+        self.caches = [CacheVariables(*each) for each in function.attrs["caches"]]
+        self.plan, self._signature = plan, signature
+        self._symbols = signature_symbols(function)
         self._first_shapes = function.attrs["first_shapes"]
-        self._roles = [
-            _Role(
-                function.body.arguments[each.position].dtype,
-                each.axis,
-                each.appended is not None or each.result is None,
-                each.is_read,
-                each.appended,
-            )
-            for each in self.variables
-        ]
-        self._kinds = [*map(self._roles.index, self._roles)]
+        self.sizes = lru_cache(MAX_PLANS)(self._sizes)
 
-    def feed(
-        self,
-        signature: Signature,
-        shapes: Sequence[Shape | None],
-        held: Sequence[Layout | None],
-        limit: int,
-    ) -> Feed:
-        """`shapes` are of the inputs that are given, and `held` is what the instance has."""
+    def _sizes(self, given: Known, held: Known, caches: Sequence[tuple[Any, int]]) -> Sizes:
+        """`held` are the variables' shapes, and `caches` the shapes and the length of each."""
+        signature, shapes = self._signature, list[Any](given)
         # A first step may start again with another batch, as it only replaces what is held.
-        pairs = zip(self._roles, held, strict=True)
-        held = [layout if role.is_read or role.stays else None for role, layout in pairs]
-        known: list[Any] = list(shapes)
-        for each, layout in zip(self.variables, held, strict=True):
-            if known[each.position] is None and layout is not None:
-                known[each.position] = layout.shape
-        sizes = self._sizes(signature, known)
-        values = dict(zip(self._symbols, sizes, strict=False))
+        known = {
+            each.position: shape
+            for each, shape in zip(self.variables, held, strict=True)
+            if each.is_read or each.result is None
+        }
+        for each, (rows, length) in zip(self.caches, caches, strict=False):
+            for position, axis, row in zip(each.positions, each.axes, rows, strict=True):
+                known[position] = None if each.restarts else (*row[:axis], length, *row[axis:])
+        for position, shape in known.items():
+            shapes[position] = shape if given[position] is None else given[position]
+        values = signature.measure(shapes)
+        if None in shapes:
+            self._add_first_shapes(shapes, values)
+            values = signature.measure(shapes)
+        by_symbol = dict(zip(self._symbols, values, strict=False))
+        return Sizes(values, shapes, [self._grown(each, shapes, by_symbol) for each in self.caches])
 
-        @cache
-        def change(kind: int, layout: Layout | None, shape: Shape, is_given: bool) -> _Change:
-            return _change(self._roles[kind], layout, shape, is_given, values, limit)
-
-        changes = [
-            change(kind, layout, known[each.position], shapes[each.position] is not None)
-            for each, kind, layout in zip(self.variables, self._kinds, held, strict=True)
-        ]
-        moves = [
-            Move(position, each.before, each.during)
-            for position, each in enumerate(changes, len(shapes))
-            if each.must_move
-        ]
-        capacities = (each.during.capacity for each in changes if each.during.axis is not None)
-        plan, after = self._plan((*sizes, *capacities)), [each.after for each in changes]
-        fixed = None if plan.shapes is None else _filled_in(self.variables, after, plan.shapes)
-        return Feed(plan, moves, sum(each.nbytes for each in changes), self.variables, after, fixed)
-
-    def _sizes(self, signature: Signature, shapes: list[Shape | None]) -> tuple[int, ...]:
-        """It fills in the shapes of the variables that have no value yet."""
-        sizes = signature.measure(shapes)
-        if None not in shapes:
-            return sizes
-        values = dict(zip(self._symbols, sizes, strict=False))
-        for each, first in zip(self.variables, self._first_shapes, strict=True):
-            if shapes[each.position] is None:
-                measured = signature.shape_of(each.position, sizes)
-                shapes[each.position] = tuple(
-                    size if size >= 0 else max(dims.evaluate(default, values), 0)
+    def _add_first_shapes(self, shapes: list[Shape | None], values: Sequence[int]) -> None:
+        by_symbol = dict(zip(self._symbols, values, strict=False))
+        for position, first in self._first_shapes:
+            if shapes[position] is None:
+                measured = self._signature.shape_of(position, values)
+                shapes[position] = tuple(
+                    size if size >= 0 else max(dims.evaluate(default, by_symbol), 0)
                     for size, default in zip(measured, first, strict=True)
                 )
-        return signature.measure(shapes)
+
+    def _grown(
+        self, cache: CacheVariables, shapes: Sequence[Shape], values: Mapping[dims.Symbol, int]
+    ) -> CacheSizes:
+        distinct = {
+            shape: tuple(max(dims.evaluate(size, values), 0) for size in shape)
+            for shape in set(cache.shapes)
+        }
+        after = [distinct[shape] for shape in cache.shapes]
+        position, axis = cache.positions[0], cache.axes[0]
+        length = 0 if cache.restarts else shapes[position][axis]
+        if not cache.restarts:  # If the sizes disagree, the function itself says how.
+            after, end = [shapes[each] for each in cache.positions], max(after[0][axis], length)
+        else:
+            end = after[0][axis]
+        rows = tuple((*s[:a], *s[a + 1 :]) for s, a in zip(after, cache.axes, strict=True))
+        dtypes = (self._signature.argument_dtypes[each] for each in cache.positions)
+        row_bytes = (math.prod(row) * t.itemsize for row, t in zip(rows, dtypes, strict=True))
+        return CacheSizes(rows, tuple(row_bytes), (length, end))
 
 
-def _change(
-    role: _Role,
-    held: Layout | None,
-    shape: Shape,
-    is_given: bool,
-    sizes: Mapping[dims.Symbol, int],
-    limit: int,
-) -> _Change:
-    exact = Layout.exact(shape, role.dtype, role.axis)
-    before = exact if is_given else held
-    during = before or exact
-    must_move = role.stays if is_given else before is None and (role.stays or role.is_read)
-    if role.appended is not None:
-        assert role.axis is not None
-        shape = tuple(dims.evaluate(size, sizes) for size in role.appended)
-        if shape[role.axis] > during.capacity:
-            during, must_move = during._replace(capacity=_capacity(during, shape, limit)), True
-    after = during._replace(shape=shape)
-    nbytes = after.nbytes - (0 if must_move else during.nbytes)
-    return _Change(before, during, after, must_move, nbytes)
+class Feed(NamedTuple):
+    """What one call gets."""
 
-
-def _capacity(layout: Layout, shape: Shape, limit: int) -> int:
-    assert layout.axis is not None
-    length = shape[layout.axis]
-    row = math.prod(shape) // length * layout.dtype.itemsize
-    return max(length, min(max(GROWTH * length, MIN_CAPACITY), limit // max(row, 1)))
+    plan: Plan
+    variant: Variant
 
 
 class Carrier:
-    """Use it in a step."""
+    """Its variables are a store's last, from number `first` on. Use it in a step."""
 
-    def __init__(self, signature: Signature, variants: Mapping[bool, Variant]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        variants: Mapping[bool, Variant],
+        allocator: Allocator,
+        first: int,
+    ) -> None:
         """`variants` are by whether there is a past."""
-        self._signature, self._variants = signature, variants
-        self._positions = [each.position for each in variants[True].variables]
-        self._nothing = Carried([None] * len(self._positions), (), 0)
-        self._feeds: dict[object, Feed] = {}
+        self._signature, self._variants, self._allocator = signature, variants, allocator
+        self._variables, self._caches = variants[True].variables, variants[True].caches
+        self.own = range(first, first + len(self._variables))
+        self._names = {
+            position: saved_name(number) for number, position in enumerate(signature.carried)
+        }
+        self._empty = allocator.allocate((0,), BYTE)
 
-    def adds_only_memories(self, instance: Instance) -> bool:
-        """Else `fill` may add a saved value or a flag, which is still to be copied."""
-        return instance.carried is not None and self._signature.past_flag is None
+    def prepare(
+        self, store: Store, change: LayoutChange, inputs: list[Any], saved: Mapping[str, Array]
+    ) -> Feed:
+        """Plan the copies and appends of a call, whose `inputs` are None where left out."""
+        signature, (shares, caches) = self._signature, store.layout
+        held = tuple([share and share.shape for share in shares[self.own.start :]])
+        if not caches and not any(shares[self.own.start :]):
+            self._restore(inputs, saved)
+        has_past = signature.past_flag is None or self._has_past(store, inputs)
+        given = tuple([None if item is None else item.shape for item in inputs])
+        variant = self._variants[has_past]
+        sizes = variant.sizes(given, held, tuple([(each.shapes, each.length) for each in caches]))
+        for number, (position, result, is_read) in zip(self.own, variant.variables, strict=True):
+            is_given, shape = given[position] is not None, sizes.shapes[position]
+            if (is_given or shares[number] is None) and (is_read or result is None):
+                nbytes = math.prod(shape) * signature.argument_dtypes[position].itemsize
+                change.copy(number, [Source(inputs, position, nbytes)] * is_given, nbytes)
+                change.shares[number] = Share(shape, nbytes)
+                change.nbytes += nbytes
+        shared: list[int] = []
+        for number, (each, grown) in enumerate(zip(variant.caches, sizes.caches, strict=True)):
+            pieces = caches[number].pieces if caches and not each.restarts else ()
+            sources = {} if each.restarts else self._given_rows(each, grown, inputs)
+            before = Cache(grown.shapes, pieces)
+            append = plan_append(before, sources, grown.row_bytes, grown.lengths, store.holdings)
+            change.append(append)
+            rows = [piece.rows for piece in append.after.pieces[:-1]]
+            shared += rows + [0] * (MAX_SEGMENTS - 1 - len(rows))
+        return Feed(variant.plan((*sizes.values, *shared)), variant)
 
-    def fill(self, instance: Instance, inputs: list[Any]) -> Feed:
-        """Turn a call's inputs, with None for those left out, into the function's arguments."""
-        signature, budget = self._signature, instance.ledger.budget
-        carried = instance.carried or self._nothing
-        if carried is self._nothing:
-            self._restore(instance, inputs)
-        has_past = signature.past_flag is None or self._has_past(budget.allocator, inputs, carried)
-        shapes = [None if item is None else item.shape for item in inputs]
-        if (feed := self._feeds.get(key := (has_past, *shapes, carried.layouts))) is None:
-            if len(self._feeds) >= MAX_PLANS:
-                del self._feeds[next(iter(self._feeds))]
-            held = carried.layouts or [None] * len(self._positions)
-            variant = self._variants[has_past]
-            feed = self._feeds[key] = variant.feed(signature, shapes, held, budget.limit)
-        for position, memory in zip(self._positions, carried.memories, strict=True):
-            inputs.append(memory if inputs[position] is None else inputs[position])
-            inputs[position] = None
-        return feed
+    def _given_rows(
+        self, cache: CacheVariables, sizes: CacheSizes, inputs: list[Any]
+    ) -> dict[int, Source]:
+        sources = {}
+        for number, position in enumerate(cache.positions):
+            if inputs[position] is not None:
+                name = self._signature.argument_names[position]
+                inputs[position] = with_axis_first(name, inputs[position], cache.axes[number])
+                nbytes = sizes.lengths[0] * sizes.row_bytes[number]
+                sources[number] = Source(inputs, position, nbytes)
+        return sources
 
-    def _restore(self, instance: Instance, inputs: list[Any]) -> None:
+    def cache_arguments(self, change: LayoutChange) -> list[Memory]:
+        """Once the copies are made."""
+        memories: list[Memory] = []
+        for cache in change.caches:
+            *shared, tail = (piece.segment.memories for piece in cache.pieces)
+            unused = [[self._empty] * len(tail)] * (MAX_SEGMENTS - 1 - len(shared))
+            for segment in (*shared, *unused, tail, tail):
+                memories += segment
+        return memories
+
+    def note_results(self, store: Store, change: LayoutChange, feed: Feed, shapes: Shapes) -> None:
+        """Give a new share to each variable whose next value cannot take over the old one's."""
+        for number, (position, result, _) in zip(self.own, feed.variant.variables, strict=True):
+            if result is not None:
+                old, shape = store.layout.shares[number], shapes[result]
+                change.shares.pop(number, None)
+                if old is None or old.shape != shape or change.is_shared(number):
+                    size = self._signature.argument_dtypes[position].itemsize
+                    change.shares[number] = Share(shape, math.prod(shape) * size)
+
+    def _restore(self, inputs: list[Any], saved: Mapping[str, Array]) -> None:
         """What a module was saved with counts as given, until a call has succeeded."""
-        allocator = instance.backend.allocator
-        for number, position in enumerate(self._positions):
-            saved = instance.initial.get(saved_name(number))
-            if inputs[position] is None and saved is not None:
-                inputs[position] = self._signature.accept(position, saved, allocator)
+        for position, name in self._names.items():
+            if inputs[position] is None and name in saved:
+                inputs[position] = self._signature.accept(position, saved[name], self._allocator)
 
-    def _has_past(self, allocator: Allocator, inputs: list[Any], carried: Carried) -> bool:
+    def _has_past(self, store: Store, inputs: list[Any]) -> bool:
         signature, position = self._signature, self._signature.past_flag
         assert position is not None
-        flag = inputs[position]
-        if flag is None:
-            given = (inputs[at] for at in self._positions if inputs[at] is not None)
-            sizes = [math.prod(item.shape) for item in given]
-            has_past = all(sizes) and (bool(sizes) or carried.nbytes > 0)
-            flag = np.full(signature.shape_of(position, ()), has_past)
-            inputs[position] = signature.accept(position, flag, allocator)
-        elif type(flag) is DeviceTensor:
-            flag = allocator.download(flag.memory, flag.shape, flag.dtype)
-        elif type(flag) is HostInput:
-            flag = flag.array()
-        return bool(flag.any())
+        if inputs[position] is not None:
+            return bool(on_host(inputs[position]).any())
+        sizes = [math.prod(inputs[at].shape) for at in self._names if inputs[at] is not None]
+        shares = store.layout.shares[self.own.start :]
+        held = [
+            *(s and math.prod(s.shape) for s in shares),
+            *(c.length for c in store.layout.caches),
+        ]
+        has_past = all(sizes) and (bool(sizes) or any(held))
+        flag = np.full(signature.shape_of(position, ()), has_past)
+        inputs[position] = signature.accept(position, flag, self._allocator)
+        return has_past
+
+    def read(self, store: Store) -> dict[str, Array]:
+        """Copies on the host. Call it outside a step, on a store that nothing else uses."""
+        dtypes, values = self._signature.argument_dtypes, {}
+        for number, (position, _, _) in zip(self.own, self._variables, strict=True):
+            if (share := store.layout.shares[number]) is not None:
+                memory = store.memories[number]
+                view = self._allocator.download(memory, share.shape, dtypes[position])
+                values[self._names[position]] = np.array(view)
+        for each, cache in zip(self._caches, store.layout.caches, strict=False):
+            for number, (position, axis) in enumerate(zip(each.positions, each.axes, strict=True)):
+                rows = cache.read(self._allocator, number, dtypes[position])
+                values[self._names[position]] = np.ascontiguousarray(np.moveaxis(rows, 0, axis))
+        return values
+
+    def check_can_cut(self) -> None:
+        names = self._signature.input_names
+        if changing := [
+            names[each.position] for each in self._variables if each.result is not None
+        ]:
+            raise InputError(f"length= cannot cut back {changing}, which each call replaces")
+        if not self._caches:
+            raise InputError("length= cuts back a cache that grows, and this module carries none")
+
+    def cut_saved(self, store: Store, saved: Mapping[str, Array], length: int) -> dict[str, Array]:
+        """`saved` with its caches cut to `length`. Raises if the state has a shorter one."""
+        lengths, cut = [cache.length for cache in store.layout.caches], dict(saved)
+        for cache in () if lengths else self._caches:
+            for position, axis in zip(cache.positions, cache.axes, strict=True):
+                if (array := saved.get(name := self._names[position])) is not None:
+                    lengths.append(array.shape[axis])
+                    cut[name] = array[(*[slice(None)] * axis, slice(length))]
+        if length > (shortest := min(lengths, default=0)):
+            raise InputError(
+                f"cannot fork at length={length}: the cache holds {shortest} positions"
+            )
+        return cut

@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from ...errors import InputError
+from ...queues.memory.allocator import Memory
 from ...queues.timeline.steps import step
-from ...scheduler.ir.program import Program
+from ...scheduler.ir.program import Array, Program
 from ...scheduler.options import LEVELS, Options
 from ..devices import Device
 from ..tlm.backing import release_pages
 from ..vm.machine import link
-from .entry import Entry, variables_of
+from .entry import Entry, variable_count, variables_of
 from .forms import Forms
-from .planner import planner
 
 
 def options_for(device: Device, options: Options) -> Options:
@@ -33,14 +35,29 @@ class Compiled:
         self.metadata = dict(heads[0].attrs.get("metadata", ()))
         groups = _groups({each.name: variables_of(host.functions[each.name]) for each in heads})
         self.groups = sorted({group for each in groups.values() for group in each})
-        planners = {
-            each.name: planner(host, each, routines[each.name], backend)
-            for each in host.of_kind("public")
-        }
+        used = {name for each in host.of_kind("public") for name in variables_of(each)}
+        self.state = {name: array for name, array in self.initial.items() if name in used}
+        """The first value of each `tl.State` that a function uses."""
+        self._variable_count = variable_count(host, self.state)
+        self.first_memories = self.upload({})
         self.entries = {
-            each.name: Entry(each, host, planners, backend.allocator, groups[each.name])
+            each.name: Entry(each, host, routines, backend, self.state, groups[each.name])
             for each in heads
         }
+        self.entries_by_option: dict[str | None, Entry] = {**self.entries}  # type: ignore[dict-item]
+        """With the default function under None."""
+        if "main" in self.entries or len(self.entries) == 1:
+            self.entries_by_option[None] = self.entries.get("main") or self.entries[heads[0].name]
+        carriers = (each.carrier for each in self.entries.values())
+        self.carrier = next((each for each in carriers if each is not None), None)
+
+    def upload(self, values: Mapping[str, Array]) -> list[Memory]:
+        """What a store starts with, if `values` take the place of the first ones."""
+        arrays = (
+            np.require(values.get(name, x), None, ["C", "A"]) for name, x in self.state.items()
+        )
+        memories = list(map(self.device.backend.allocator.upload, arrays))
+        return memories + [None] * (self._variable_count - len(memories))
 
     @classmethod
     def of(cls, source: Program, device: Device, options: Options) -> "Compiled":

@@ -1,11 +1,14 @@
 """From what users pass as an input to an array of the right dtype and layout."""
 
+import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError, OutOfMemory
+from ...queues.memory.allocator import DeviceTensor
 from ...scheduler.ir.program import Array, DType
 
 TINY_BYTES = 1024
@@ -17,13 +20,20 @@ _FLOAT_LIMITS = {np.dtype(kind): float(np.finfo(kind).max) for kind in "efd"}
 class HostInput:
     """An input that has been checked, and must be copied before a kernel can read it."""
 
-    __slots__ = ("name", "shape", "dtype", "nbytes", "_item", "_array")
+    __slots__ = ("name", "shape", "dtype", "nbytes", "_fetch", "_array")
 
-    def __init__(self, name: str, item: Any, array: Array, dtype: DType) -> None:
-        self.name, self.shape, self.dtype = name, array.shape, dtype
-        self.nbytes: int = array.size * dtype.itemsize
-        self._item = item
-        self._array: Array | None = array
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        fetch: Callable[[], Array],
+        array: Array | None = None,
+    ) -> None:
+        """`fetch` gives its contents, and `array` is what it has given, if it has been called."""
+        self.name, self.shape, self.dtype = name, shape, dtype
+        self.nbytes: int = math.prod(shape) * dtype.itemsize
+        self._fetch, self._array = fetch, array
 
     def let_go(self) -> None:
         """Hold no copy while waiting: reading a list, say, has made one."""
@@ -32,10 +42,22 @@ class HostInput:
     def array(self) -> Array:
         array = self._array
         if array is None:
-            array = self._array = read(self.name, self._item, self.dtype)
+            array = self._array = self._fetch()
             if array.shape != self.shape:
                 raise InputError(f"input {self.name!r} changed its shape while it was borrowed")
         return array
+
+
+def on_host(item: Array | HostInput | DeviceTensor) -> Array:
+    """The contents of an input that has been accepted."""
+    if isinstance(item, DeviceTensor):
+        return item.allocator.download(item.memory, item.shape, item.dtype)
+    return item.array() if isinstance(item, HostInput) else item
+
+
+def with_axis_first(name: str, item: Array | HostInput | DeviceTensor, axis: int) -> HostInput:
+    shape = (item.shape[axis], *item.shape[:axis], *item.shape[axis + 1 :])
+    return HostInput(name, shape, item.dtype, lambda: np.moveaxis(on_host(item), axis, 0))
 
 
 def is_usable(array: Array, dtype: DType) -> bool:

@@ -2,17 +2,19 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from ...queues.memory.allocator import Allocator
+from ...kernels.backend import Backend
 from ...queues.pending import Pending
-from ...scheduler.ir.program import Function, Program, walk
-from .carrier import Carrier, Variant
+from ...scheduler.ir.program import Array, Function, Program, walk
+from .carrier import Carrier, Known, Variant
 from .conversion import HostInput
-from .planner import MAX_PLANS, Planner
-from .plans import Plan
+from .planner import MAX_PLANS, planner
+from .plans import Plan, Routine
 from .signature import Signature
+from .wiring import Wiring
 
 CARRIED = ""
 """Stands for all that a function carries, among the names of its variables."""
@@ -26,6 +28,21 @@ def variables_of(function: Function) -> tuple[str, ...]:
     return (*names, CARRIED) if "variables" in function.attrs else tuple(names)
 
 
+def variable_count(program: Program, state: Mapping[str, Array]) -> int:
+    """How many memories a store has: one for each `tl.State` and carried input, but for caches."""
+    carried = (len(each.attrs.get("variables", ())) for each in program.of_kind("public"))
+    return len(state) + max(carried)
+
+
+class Binding:
+    """Inputs of certain shapes, with their plan unless that depends on what is carried."""
+
+    __slots__ = ("plan",)
+
+    def __init__(self, plan: Plan | None) -> None:
+        self.plan = plan
+
+
 class Entry:
     """Safe from any thread: two that race for one plan each make their own."""
 
@@ -33,39 +50,61 @@ class Entry:
         self,
         source: Function,
         program: Program,
-        planners: Mapping[str, Planner],
-        allocator: Allocator,
+        routines: Mapping[str, Routine],
+        backend: Backend,
+        state: Mapping[str, Array],
         groups: Sequence[int],
     ) -> None:
-        """`program` is the scheduled one, and `groups` are those of the function's variables."""
+        """`program` is the scheduled one, `state` has the first value of each `tl.State` in it, and
+        `groups` are those of the function's variables.
+        """
         self.name = source.name
-        self.signature = Signature(source)
-        self._names = self.signature.required_names
+        self.signature = signature = Signature(source)
         self.groups = groups
         function = program.functions[source.name]
-        self.variables = variables_of(function)
         variants = {True: function}
         if "without_past" in function.attrs:
             variants[False] = program.functions[function.attrs["without_past"]]
         reachable = (*variants.values(), *program.of_kind("private"))
-        ops = (op for each in reachable for op in walk(each.body))
+        ops = [op for each in reachable for op in walk(each.body)]
         self.has_host_calls = any(op.name == "queue.host_call" for op in ops)
-        self.plan = planners[source.name]
+
+        numbers = {name: number for number, name in enumerate(state)}
+        stored = {op.attrs["name"] for op in ops if op.name == "global.store"} & numbers.keys()
+        self.stored = sorted(numbers[name] for name in stored)
+        """The variables that it sets or writes, by their number in a store."""
+        consumed = (name for each in variants.values() for name in each.attrs.get("consumes", ()))
+        self.consumed = {numbers[name]: state[name].nbytes for name in consumed}
+        """Those whose memory it writes or gives away, with their sizes."""
+
+        count = variable_count(program, state) if groups else 0
+        planners = {}
+        for key, each in variants.items():
+            wiring = Wiring(each, signature, state, count)
+            planners[key] = planner(program, each, routines[each.name], backend, wiring)
+        self._plan = planners[True]
         self.carrier: Carrier | None = None
-        if self.signature.optional:
-            made = {key: Variant(each, planners[each.name]) for key, each in variants.items()}
-            self.carrier = Carrier(self.signature, made)
-        self._usable: dict[object, Plan | None] = {}
-        """The layouts of required inputs that are known to need no checks, each with its plan
-        unless that depends on what is carried."""
-        self._optional = sorted(self.signature.optional)
-        self._allocator = allocator
+        self.own = self.stored
+        """All of the variables that it may replace."""
+        if signature.optional:
+            made = {key: Variant(each, signature, planners[key]) for key, each in variants.items()}
+            self.carrier = Carrier(signature, made, backend.allocator, len(state))
+            self.own = [*self.stored, *self.carrier.own]
+        self.binding = lru_cache(MAX_PLANS)(self._binding)
+        self._names = signature.required_names
+        self._usable: dict[object, Binding] = {}
+        """By the layouts of required inputs that are known to need no checks."""
+        self._allocator = backend.allocator
 
-    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
-        """Check a call's inputs. Gives them in order, the plan if their shapes are all known, and
-        whether they are usable as they are. One that is carried may be left out, as None.
+    def _binding(self, shapes: Known) -> Binding:
+        sizes = self.signature.measure(shapes)
+        return Binding(self._plan(sizes) if self.carrier is None else None)
 
-        If they are not usable, each has been through `Signature.accept`, or is a `Pending`.
+    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Binding | None, bool]:
+        """Check a call's inputs. Gives them, their binding if their shapes are all known, and
+        whether they are the required ones, usable as they are.
+
+        If not, each input has an item: None, a `Pending`, or what `Signature.accept` gave.
         """
         arranged: Any = args
         key: tuple[object, ...] = ()
@@ -76,38 +115,32 @@ class Entry:
                     arranged.append(given[name])
             for item in arranged:
                 key += _layout(item)
-            plan = self._usable[key]
+            return arranged, self._usable[key], True
         except (AttributeError, LookupError, TypeError):
             pass
-        else:
-            if plan is not None:
-                return arranged, plan, True
-            inputs = list(arranged)
-            for position in self._optional:
-                inputs.insert(position, None)
-            return inputs, None, True
         return self._check(self.signature.arrange(args))
 
-    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Plan | None, bool]:
+    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Binding | None, bool]:
         signature, allocator = self.signature, self._allocator
         inputs = list(args)
         shapes: list[Any] = [None] * len(args)
         are_usable = are_unchanged = True
         for position, item in enumerate(args):
-            if type(item) is not Pending and (
-                item is not None or position not in signature.optional
-            ):
+            is_optional = position in signature.optional
+            if type(item) is not Pending and (item is not None or not is_optional):
                 inputs[position] = accepted = signature.accept(position, item, allocator)
                 shapes[position] = accepted.shape
-                are_usable = are_usable and type(accepted) is not HostInput
+                are_usable = are_usable and type(accepted) is not HostInput and not is_optional
                 are_unchanged = are_unchanged and accepted is item
-        sizes = signature.measure(shapes)
         if Pending in map(type, args):
+            signature.measure(shapes)
             return inputs, None, False
-        plan = self.plan(sizes) if self.carrier is None else None
-        if are_usable and are_unchanged and shapes.count(None) == len(self._optional):
+        binding = self.binding(tuple(shapes))
+        if not are_usable:
+            return inputs, binding, False
+        required = [item for item in inputs if item is not None]
+        if are_unchanged:
             if len(self._usable) >= MAX_PLANS:
                 self._usable = {}
-            required = (item for item in args if item is not None)
-            self._usable[tuple(chain.from_iterable(map(_layout, required)))] = plan
-        return inputs, plan, are_usable
+            self._usable[tuple(chain.from_iterable(map(_layout, required)))] = binding
+        return required, binding, True

@@ -1,81 +1,146 @@
-"""What one module has of its own: its state, and its unfinished calls."""
+"""What is inside a module: code that it shares, and its own state and unfinished calls."""
 
-import weakref
-from collections.abc import Iterable, Mapping
-from functools import partial
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ...errors import DeviceClosed
-from ...kernels.backend import Backend
-from ...queues.memory.allocator import Memory
-from ...queues.memory.budget import Account, Holding
-from ...queues.operation import DeviceLedger, Operation
+from ...errors import DeviceClosed, InputError
+from ...queues.loops.waiting import block_until_settled
 from ...queues.timeline.base import Milestone, Timeline
-from ...queues.timeline.steps import from_finalizer, schedule
+from ...queues.timeline.steps import schedule, step
 from ...scheduler.ir.program import Array
-from .carried import Carried
+from ..state.store import Store
+from .compiled import Compiled
+from .entry import Entry
+from .ordering import Lines, PlaceInLine
+
+redirects: list[Callable[[Instance], Instance]] = []
+"""While `explore` runs, what gives the instance that takes a module's calls."""
 
 
 class Instance:
-    """Use it in a step, unless a method says otherwise."""
+    """Use its store, lines and calls in a step."""
 
-    def __init__(
-        self, ledger: DeviceLedger, backend: Backend, initial: Mapping[str, Array]
-    ) -> None:
-        self.ledger, self.backend, self.initial = ledger, backend, initial
-        self.memories: dict[str, Memory] = {}
-        """The committed value of each variable that a call has needed so far."""
-        self.carried: Carried | None = None
-        """The committed outputs that feed the next call."""
-        self._account: Account | None = None
-        self.version = 0
-        """Rises whenever a call begins to read the state, and whenever one commits."""
-        self.last_in_line: dict[int, Timeline] = {}
-        """For each group of variables."""
-        self.calls: dict[Operation, None] = {}
+    def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
+        """`state` takes the place of the initial values."""
+        self.device = device = compiled.device
+        self.ledger = device.ledger
+        self.redirect: Callable[[Instance], Instance] | None = device.redirect
+        self.saved = {**compiled.initial, **state} if state else compiled.initial
+        """What it started with, by name."""
+        first = compiled.upload(state) if state else compiled.first_memories
+        self.store = Store(device.backend, device.ledger.budget, first)
+        self.lines: Lines = {}
+        self.calls: dict[Timeline, None] = {}
+        """Those that have not retired, and the forks that wait for their turn."""
+        self.fork_error: InputError | None = None
+        """Set if it is a fork that could not be made."""
         self.drained: Milestone | None = None
         """Set once it is closed."""
+        self._compiled: Compiled | None = compiled
+        self.entries = compiled.entries_by_option
 
-    def materialise(self, names: Iterable[str]) -> None:
-        """Give variables their first value. Call it outside a step, as they may be large."""
-        memories, initial = self.memories, self.initial
-        for name in names:
-            if name not in memories and name in initial:
-                memory = self.backend.allocator.upload(np.array(initial[name], order="C"))
-                memories.setdefault(name, memory)
+    @property
+    def is_closed(self) -> bool:
+        return self._compiled is None
 
-    def carry(self, carried: Carried | None) -> None:
-        """Keep `carried`, and count it against the device's memory limit. Safe to repeat."""
-        budget, account = self.ledger.budget, self._account
-        if account is None:
-            account = Account(None, Holding.CARRIED)
-            weakref.finalize(self, from_finalizer, partial(budget.close, account)).atexit = False
-            self._account = account
-        self.carried, nbytes = carried, 0 if carried is None else carried.nbytes
-        if nbytes != account.used:
-            budget.set_used(account, nbytes)
-
-    def admit(self) -> None:
-        """Count a call, or refuse it."""
-        if self.drained is not None:
+    @property
+    def compiled(self) -> Compiled:
+        compiled = self._compiled
+        if compiled is None:
             raise DeviceClosed("the module is closed")
-        self.ledger.admit()
+        return compiled
+
+    def entry(self, function: str | None) -> Entry:
+        try:
+            return self.entries[function]
+        except (KeyError, TypeError):
+            names = list(self.compiled.entries)
+            raise InputError(f"function= must be one of {names}, but got {function!r}") from None
+
+    def fork(self, length: int | None = None) -> Instance:
+        """A branch with the state that the calls so far will leave, its caches cut to `length`."""
+        compiled = self.compiled
+        if length is not None:
+            _check_can_cut(compiled)
+        branch = Instance(compiled)
+        step(self._line_up_fork, branch, length)
+        if branch.fork_error is not None:
+            raise branch.fork_error
+        return branch
+
+    def _line_up_fork(self, branch: Instance, length: int | None) -> None:
+        compiled = self.compiled
+        place = PlaceInLine(self.lines, compiled.groups, None)
+
+        def line_up() -> None:
+            self.calls[place] = branch.calls[place] = None
+            branch.lines.update(dict.fromkeys(compiled.groups, place))
+            place.run_in_turn(share)
+
+        def share() -> None:
+            branch.fork_error, branch.saved = self.fork_error, self.saved
+            try:
+                if length is not None and compiled.carrier is not None:
+                    branch.saved = compiled.carrier.cut_saved(self.store, self.saved, length)
+                self.store.fork_into(branch.store, length)
+            except InputError as error:
+                branch.fork_error = error
+            self.forget(place)
+            branch.forget(place)
+
+        schedule(line_up)
+
+    def read_state(self) -> dict[str, Array]:
+        """What the calls so far leave. Blocks until they are over, but holds up no later call."""
+        compiled = self.compiled
+        if not compiled.groups:
+            return {}
+        branch = self.fork()
+        try:
+            points = tuple((place, 1) for place in step(list, branch.calls))
+            block_until_settled(points, None, "await asyncio.to_thread(...)")
+            if branch.fork_error is not None:
+                raise branch.fork_error
+            store, values = branch.store, dict(branch.saved)
+            download = store.backend.allocator.download
+            for number, (name, like) in enumerate(compiled.state.items()):
+                if store.layout.shares[number] is not None:
+                    values[name] = np.array(
+                        download(store.memories[number], like.shape, like.dtype)
+                    )
+            return values | ({} if compiled.carrier is None else compiled.carrier.read(store))
+        finally:
+            branch.close()
 
     def close(self) -> Milestone:
+        self._compiled, self.entries = None, {}
+        return step(self._drain)
+
+    def _drain(self) -> Milestone:
         schedule(self._free_if_idle)
         if self.drained is None:
             self.drained = Milestone("the end of a closed module's calls", self.calls)
         return self.drained
 
-    def forget(self, call: Operation) -> None:
+    def forget(self, call: Timeline) -> None:
+        """Call in a step."""
         self.calls.pop(call, None)
         if self.drained is not None:
-            self._free_if_idle()
+            schedule(self._free_if_idle)
 
     def _free_if_idle(self) -> None:
         if self.drained is not None and not self.calls:
-            self.memories, self.initial, self.version = {}, {}, -1
-            if self.carried is not None:
-                self.carry(None)
+            self.store.free()
+            self.saved = {}
             self.drained.rise(1)
+
+
+def _check_can_cut(compiled: Compiled) -> None:
+    if any(entry.stored for entry in compiled.entries.values()):
+        raise InputError("length= cannot cut back a `tl.State` that calls change")
+    if compiled.carrier is None:
+        raise InputError("length= cuts back a cache that grows, and this module carries none")
+    compiled.carrier.check_can_cut()

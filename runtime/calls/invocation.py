@@ -20,12 +20,13 @@ from ...queues.ops.execution import Execute, Executor
 from ...queues.ops.host_call import HostCall
 from ...queues.timeline.base import Points, are_reached
 from ...scheduler.ir.program import Array
+from ..state.transaction import Transaction
+from ..state.undo_log import MIN_BYTES
 from ..vm.machine import Frames, Types
 from .parts import Parts
-from .transaction import Transaction
-from .transfers import copy_arguments
+from .transfers import copy_arguments, on_a_lane
 from .turns import Turn
-from .undo_log import ENTRY_BYTES, MIN_BYTES
+from .wiring import Wiring
 
 if TYPE_CHECKING:
     from ...frontends.numpy_api.helpers import HostFunction
@@ -55,12 +56,15 @@ class Invocation:
         self,
         call: Operation,
         account: Account,
+        wiring: Wiring,
+        state: Sequence[Memory],
         transaction: Transaction | None,
         caller: Caller | None,
     ) -> None:
         self.parts = parts = Parts(call, account)
         self.hold, self.release = parts.hold, parts.release
         self._call, self._transaction, self._caller = call, transaction, caller
+        self._wiring, self._state = wiring, state
         self.is_quiet = False
         """Set once it has stopped, but for plain host calls, which run to their end."""
         self._frames: Frames | None = None
@@ -90,10 +94,14 @@ class Invocation:
         if self.parts.running:
             return False
         tensors, shapes = self._ending
-        operation.result = [tensor.memory for tensor in tensors], shapes
-        if self._transaction is not None:
-            values = [tensor.memory for tensor in self._stores.values()]
-            self._transaction.stores = list(self._stores), values
+        wiring = self._wiring
+        operation.result = [tensor.memory for tensor in tensors[: wiring.output_count]], shapes
+        if self._transaction is not None and (self._stores or wiring.is_carrying):
+            self._transaction.written = written = list(self._state[: wiring.variables])
+            for name, tensor in self._stores.items():
+                written[wiring.globals[name][0]] = tensor.memory
+            for number, result in wiring.replaced.items():
+                written[number] = tensors[result].memory
         self.parts.free()
         return True
 
@@ -142,11 +150,9 @@ class Invocation:
         if writes and self._transaction is not None:
             log = self._transaction.log()
             writes = [each for each in writes if not log.has_copy_of(tensors[each.target].memory)]
-            kept = {slot for each in writes for slot in (each.saved, *each.indices)}
-            slots = kept | {each.target for each in writes}
+            slots = {slot for each in writes for slot in (each.target, each.saved, *each.indices)}
             if writes:
                 log.add(executor, writes, {slot: tensors[slot].memory for slot in slots})
-                log.nbytes += ENTRY_BYTES + sum(tensors[slot].nbytes for slot in kept)
         return executor
 
     def host_call(
@@ -175,9 +181,8 @@ class Invocation:
         return int(allocator.download(tensor.memory, (), np.dtype(dtype)))
 
     def load(self, name: str) -> Storage:
-        assert self._transaction is not None
-        instance = self._transaction.instance
-        tensor = Storage(instance.initial[name].nbytes, None, instance.memories[name])
+        number, nbytes = self._wiring.globals[name]
+        tensor = Storage(nbytes, None, self._state[number])
         self._loaded.add(tensor)
         self._undo_room += tensor.nbytes
         return tensor
@@ -193,7 +198,7 @@ class Invocation:
         if len(running) > MAX_AHEAD or (running and is_full):
             return ((next(iter(running)), 1),)
         if log is not None and is_full:
-            log.compact()
+            return self._issue_execute(partial(on_a_lane, self._call.ledger, log.compact), (), ())
         self._laps += 1
         if self._laps % TURN_EVERY:
             return ()

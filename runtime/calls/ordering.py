@@ -1,20 +1,12 @@
-"""The order of the calls that share state."""
+"""The order of the calls and forks that share state."""
 
 from collections.abc import Sequence
 
 from ...queues.timeline.base import Point, Points, Timeline
-from ...queues.timeline.steps import schedule
-from .instance import Instance
+from ...queues.timeline.steps import Action, schedule
 
-
-def earlier_calls(instance: Instance, groups: Sequence[int]) -> Points:
-    """What a call on these groups of variables must wait for, if it is submitted in this step."""
-    points: Points = ()
-    for group in groups:
-        last = instance.last_in_line.get(group)
-        if last is not None and not last.value:
-            points += ((last, 1),)
-    return points
+Lines = dict[int, Timeline]
+"""For each group of an instance's variables, the last place in its line."""
 
 
 class PlaceInLine(Timeline):
@@ -24,30 +16,41 @@ class PlaceInLine(Timeline):
     same functions use form one group, which has one line.
     """
 
-    __slots__ = ("earlier", "_call", "_instance", "_groups")
+    __slots__ = ("earlier", "_call", "_lines", "_groups", "_action")
 
-    def __init__(self, instance: Instance, call: Timeline, groups: Sequence[int]) -> None:
+    def __init__(self, lines: Lines, groups: Sequence[int], call: Timeline | None) -> None:
         Timeline.__init__(self)
-        self.earlier = earlier_calls(instance, groups)
-        self._call: Timeline | None = call
-        self._instance: Instance | None = instance
-        self._groups = groups
+        self.earlier: Points = ()
+        for group in groups:
+            if (last := lines.get(group)) is not None and not last.value:
+                self.earlier += ((last, 1),)
+        self._call, self._groups = call, groups
+        self._lines: Lines | None = lines
+        self._action: Action | None = None
 
     def take(self) -> None:
         """Have later calls wait for it. Safe to repeat."""
-        if self._instance is not None:
+        if self._lines is not None:
             for group in self._groups:
-                self._instance.last_in_line[group] = self
-            self._instance = None
+                self._lines[group] = self
+            self._lines = None
+
+    def run_in_turn(self, action: Action) -> None:
+        """Take the place for `action`, which cannot fail or be cancelled and is safe to repeat."""
+        self._action = action
+        self.take()
+        self.leave()
 
     def leave(self) -> None:
         """Safe to repeat."""
-        self._call = self._instance = None
+        self._call = self._lines = None
         for timeline, _ in self.earlier:
             if not timeline.value:
                 timeline.watch(1, self._earlier_ended)
                 return
-        self.earlier = ()
+        if self._action is not None:
+            self._action()
+        self.earlier, self._action = (), None
         self.rise(1)
 
     def _earlier_ended(self, error: BaseException | None) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from ...kernels.backend import Backend
-from ...queues.memory.storage import Storage
 from ...scheduler.ir import dims
 from ...scheduler.ir.program import Function, Program, signature_symbols
 from ..vm.footprint import footprint
-from ..vm.machine import Frames
-from .plans import Interpretation, Plan, rehearse
+from .plans import Interpretation, Plan, Routine, replay_of
+from .wiring import Wiring
 
 MAX_PLANS = 256
 """For how many sets of sizes one function keeps a plan."""
@@ -19,18 +18,16 @@ Planner = Callable[[tuple[int, ...]], Plan]
 
 
 def planner(
-    program: Program, function: Function, routine: Callable[..., Frames], backend: Backend
+    program: Program, function: Function, routine: Routine, backend: Backend, wiring: Wiring
 ) -> Planner:
     arguments = [value.tensor for value in function.body.arguments if value.is_tensor]
-    dtypes = [value.dtype for value in function.body.ops[-1].operands if value.is_tensor]
-    inputs, owned = [Storage(0) for _ in arguments], function.attrs.get("owned", ())
 
     @lru_cache(MAX_PLANS)
     def plan(sizes: tuple[int, ...]) -> Plan:
-        if (replay := rehearse(backend, routine, inputs, sizes, dtypes, owned)) is not None:
+        if (replay := replay_of(backend, routine, sizes, wiring)) is not None:
             return replay
         values = dict(zip(signature_symbols(function), sizes, strict=True))
         nbytes = [dims.evaluate(each.nbytes, values) for each in arguments]
-        return Interpretation(routine, sizes, nbytes, footprint(program, function, sizes))
+        return Interpretation(routine, sizes, nbytes, wiring, footprint(program, function, sizes))
 
     return plan

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from itertools import starmap
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import Error
 from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording, SmallSubmission
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Account, Holding
 from ...queues.memory.storage import Storage
-from ...queues.operation import Operation
+from ...queues.operation import ALONE, Operation
 from ...queues.ops.execution import Executor
 from ...queues.timeline.base import Points
-from ...scheduler.ir.program import BYTE, Array, DType
+from ...scheduler.ir.program import BYTE
+from ..state.transaction import Transaction
 from ..vm.machine import Frames, Shapes, Types
 from .invocation import Caller, Invocation
-from .transaction import Transaction
+from .wiring import Wiring
 
 if TYPE_CHECKING:
     from ...frontends.numpy_api.helpers import HostFunction
 
-E = TypeVar("E", bound=Executor)
+Routine = Callable[..., Frames]
 
 
 class Plan:
@@ -36,6 +36,8 @@ class Plan:
     """Whether it ends in the step that starts it, and so only borrows its memory."""
     shapes: Shapes | None = None
     """Those of its results, if they are known before it runs."""
+    gives_arrays = False
+    """Whether the memories of its outputs are arrays of their own shape and dtype."""
     nested = 0
     """The largest claim that a call made from one of its host calls has had."""
 
@@ -43,17 +45,14 @@ class Plan:
         self,
         call: Operation,
         inputs: Sequence[Memory],
+        state: Sequence[Memory],
         transaction: Transaction | None,
         account: Account | None,
         caller: Caller | None,
-    ) -> Executor:
-        """In a step. By the time that the executor succeeds, `call.result` is the memories and the
-        shapes of the outputs, and `transaction` has its stores.
+    ) -> Executor | None:
+        """In a step. Gives None if it has already succeeded. By the time that it has, `call.result`
+        is the memories of the outputs and the shapes of all results, and `transaction` is written.
         """
-        raise NotImplementedError
-
-    def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
-        """If it `is_small`: all of the work, in this step. Gives the outputs on the host."""
         raise NotImplementedError
 
 
@@ -62,26 +61,31 @@ class Interpretation(Plan):
 
     def __init__(
         self,
-        routine: Callable[..., Frames],
+        routine: Routine,
         sizes: Sequence[int],
         nbytes: Sequence[int],
+        wiring: Wiring,
         claim: int,
     ) -> None:
-        """`nbytes` are those of the inputs."""
+        """`nbytes` are those of the arguments."""
         self.claim = claim
-        self._routine, self._sizes, self._nbytes = routine, sizes, nbytes
+        self._routine, self._sizes, self._nbytes, self._wiring = routine, sizes, nbytes, wiring
 
     def start(
         self,
         call: Operation,
         inputs: Sequence[Memory],
+        state: Sequence[Memory],
         transaction: Transaction | None,
         account: Account | None,
         caller: Caller | None,
     ) -> Executor:
         assert account is not None
-        invocation = Invocation(call, account, transaction, caller)
-        tensors = [Storage(n, None, each) for n, each in zip(self._nbytes, inputs, strict=True)]
+        wiring, tensors = self._wiring, [Storage(nbytes) for nbytes in self._nbytes]
+        for sources, indices in ((inputs, wiring.from_inputs), (state, wiring.from_state)):
+            for position, index in indices.items():
+                tensors[position].memory = sources[index]
+        invocation = Invocation(call, account, wiring, state, transaction, caller)
         invocation.begin(self._routine, tensors, self._sizes)
         return invocation
 
@@ -89,8 +93,9 @@ class Interpretation(Plan):
 class Replay(Plan):
     """The function is one submission, so what the VM would do has been worked out once for all.
 
-    A call lists its memories: the inputs, the outputs, what is the same for every call, slabs,
-    other results, and the state. The submission's bindings are picked from that list.
+    A call lists its memories: the state, its results and whatever else it allocates for good, what
+    is the same for every call, slabs, and the inputs. Its bindings and the next state are picked
+    from that list.
     """
 
     holding = Holding.FINAL
@@ -98,94 +103,70 @@ class Replay(Plan):
     def __init__(
         self,
         backend: Backend,
-        rehearsal: Rehearsal,
-        inputs: Sequence[Storage],
-        outputs: Sequence[Storage],
+        dry_run: DryRun,
+        results: Sequence[Storage],
         shapes: Shapes,
-        dtypes: Sequence[DType],
-        owned: Sequence[int],
+        wiring: Wiring,
     ) -> None:
-        """The results are `outputs`, and then the inputs at the positions `owned`."""
-        recording, sizes, bindings, overwrites = rehearsal.submissions[0]
-        self._submission = recording.prepare(sizes)
-        self.claim = self.upfront = sum(tensor.nbytes for tensor in rehearsal.allocated)
-        slabs = [tensor for tensor in rehearsal.allocated if tensor.pool is not None]
-        self.is_small = self._submission.is_small and self.claim <= SMALL_BYTES and len(slabs) <= 1
+        recording, sizes, bindings, overwrites = dry_run.submissions[0]
+        self._submission = submission = recording.prepare(sizes)
+        self.claim = self.upfront = sum(tensor.nbytes for tensor in dry_run.allocated)
+        slabs = [tensor for tensor in dry_run.allocated if tensor.pool is not None]
+        self.is_small = submission.is_small and self.claim <= SMALL_BYTES and len(slabs) <= 1
         fixed = {tensor: tensor.memory for tensor in bindings if tensor.memory is not None}
         if self.is_small:
             fixed.update(dict.fromkeys(slabs, backend.small_slab))
             slabs = []
-        others = [t for t in rehearsal.allocated if t.pool is None and t not in outputs]
-        listed = [*inputs, *outputs, *fixed, *slabs, *others, *rehearsal.loaded.values()]
-        places = {tensor: place for place, tensor in enumerate(listed)}
+        others = [t for t in dry_run.allocated if t.pool is None and t not in results]
+        listed = [*results, *others, *fixed, *slabs]
+        places = {tensor: place for place, tensor in enumerate(listed, wiring.state_size)}
+        for position, index in wiring.from_inputs.items():
+            places[wiring.arguments[position]] = wiring.state_size + len(listed) + index
+        places.update((wiring.arguments[at], index) for at, index in wiring.from_state.items())
+        places.update((tensor, wiring.globals[name][0]) for name, tensor in dry_run.loaded.items())
 
-        allocator = backend.allocator
-        self._allocate = allocator.allocate
-        self._download = None if allocator.shares_host_memory else allocator.download
-        self._outputs, self.shapes = list(zip(shapes, dtypes, strict=True))[: len(outputs)], shapes
-        self._owned = owned
+        self.shapes, self.gives_arrays = shapes, backend.allocator.shares_host_memory
+        self._allocate = backend.allocator.allocate
+        self._types = list(zip(shapes[: len(results)], wiring.dtypes, strict=False))
+        self._types += [((tensor.nbytes,), BYTE) for tensor in others]
+        self._outputs = slice(wiring.state_size, wiring.state_size + wiring.output_count)
         self._fixed = list(fixed.values())
-        self._loaded = list(rehearsal.loaded)
-        self._others = [((tensor.nbytes,), BYTE) for tensor in others]
         self._slabs = [tensor.nbytes for tensor in slabs]
         self._pick = _picker([places[tensor] for tensor in bindings])
-        self._stored = list(rehearsal.stored)
-        self._pick_stores = _picker([places[tensor] for tensor in rehearsal.stored.values()])
-        self._is_extended = bool(self._others or self._loaded or self._stored)
-        state = rehearsal.loaded.values()
+        written = {wiring.globals[name][0]: tensor for name, tensor in dry_run.stored.items()}
+        written.update((number, results[at]) for number, at in wiring.replaced.items())
+        following = [places[written[n]] if n in written else n for n in range(wiring.variables)]
+        self._pick_state = _picker(following) if written or wiring.is_carrying else None
+        state = dry_run.loaded.values()
         self._overwrites = [each for each in overwrites if bindings[each.target] in state]
+        small: SmallSubmission = submission  # type: ignore[assignment]
+        self._run = small.run if submission.is_small and not self._overwrites else None
 
     def start(
         self,
         call: Operation,
         inputs: Sequence[Memory],
+        state: Sequence[Memory],
         transaction: Transaction | None,
         account: Account | None,
         caller: Caller | None,
-    ) -> Executor:
-        blocks = () if account is None else call.ledger.budget.lend_blocks(account, self._slabs)
-        outputs = self._new_outputs()
-        memories = [*inputs, *outputs, *self._fixed, *blocks]
-        if self._owned:
-            outputs += map(inputs.__getitem__, self._owned)
-        call.result = outputs, self.shapes
-        if self._is_extended:
-            self._extend(memories, transaction)
-        executor = self._submission.executor(bindings := self._pick(memories))
-        return self._logged(executor, bindings, transaction) if self._overwrites else executor
-
-    def run(self, inputs: Sequence[Memory], transaction: Transaction | None) -> list[Array]:
-        submission: SmallSubmission = self._submission  # type: ignore[assignment]
-        outputs = self._new_outputs()
-        memories = [*inputs, *outputs, *self._fixed]
-        if self._is_extended:
-            self._extend(memories, transaction)
-        bindings = self._pick(memories)
-        if self._overwrites:
-            self._logged(submission.executor(bindings), bindings, transaction).run()
-        else:
-            submission.run(bindings)
-        if self._download is None:
-            return outputs
-        return [self._download(each, *type) for each, type in zip(outputs, self._outputs)]  # noqa: B905
-
-    def _new_outputs(self) -> list[Memory]:
-        outputs = []
-        for shape, dtype in self._outputs:  # A comprehension or a map takes much longer.
-            outputs.append(self._allocate(shape, dtype))
-        return outputs
-
-    def _extend(self, memories: list[Memory], transaction: Transaction | None) -> None:
-        if self._others:
-            memories += starmap(self._allocate, self._others)
-        if transaction is not None:
-            memories += map(transaction.instance.memories.__getitem__, self._loaded)
-            transaction.stores = self._stored, self._pick_stores(memories)
-
-    def _logged(
-        self, executor: E, bindings: Sequence[Memory], transaction: Transaction | None
-    ) -> E:
-        if transaction is not None:
+    ) -> Executor | None:
+        memories = [*state]
+        for shape, dtype in self._types:  # A comprehension or a map takes much longer.
+            memories.append(self._allocate(shape, dtype))
+        memories += self._fixed
+        if account is not None and self._slabs:
+            memories += call.ledger.budget.lend_blocks(account, self._slabs)
+        memories += inputs
+        call.result, bindings = (memories[self._outputs], self.shapes), self._pick(memories)
+        if transaction is not None and self._pick_state is not None:
+            transaction.written = self._pick_state(memories)
+        if self._run is not None:
+            call.batch = ALONE
+            self._run(bindings)
+            return None
+        executor = self._submission.executor(bindings)
+        if transaction is not None and self._overwrites:
             transaction.log().add(executor, self._overwrites, bindings)
         return executor
 
@@ -200,7 +181,7 @@ class _NeedsTheVm(Exception):
     pass
 
 
-class Rehearsal:
+class DryRun:
     """A `Machine` that runs nothing, and notes what a routine asks for. Every fence is reached."""
 
     def __init__(self) -> None:
@@ -252,31 +233,20 @@ class Rehearsal:
         raise _NeedsTheVm
 
 
-def rehearse(
-    backend: Backend,
-    routine: Callable[..., Frames],
-    inputs: Sequence[Storage],
-    sizes: Sequence[int],
-    dtypes: Sequence[DType],
-    owned: Sequence[int],
+def replay_of(
+    backend: Backend, routine: Routine, sizes: Sequence[int], wiring: Wiring
 ) -> Replay | None:
-    """The replay of a routine, if it has one for these sizes. `inputs` stand for the real ones.
-
-    Its last results are the inputs at the positions `owned`, unless it has had to copy one.
-    """
-    rehearsal = Rehearsal()
+    """The replay of a routine, if it has one for these sizes."""
+    dry_run = DryRun()
     try:
         try:
-            routine(rehearsal, *inputs, *sizes).send(None)
+            routine(dry_run, *wiring.arguments, *sizes).send(None)
         except StopIteration as stop:
-            outputs, shapes = stop.value
-        if list(outputs[len(outputs) - len(owned) :]) != [inputs[at] for at in owned]:
+            results, shapes = stop.value
+        results = results[: len(results) - len(wiring.owned)]
+        fresh = {tensor for tensor in dry_run.allocated if tensor.pool is None}
+        if not dry_run.submissions or len(fresh.intersection(results)) < len(results):
             return None
-        outputs = outputs[: len(outputs) - len(owned)]
-        fresh = {tensor for tensor in rehearsal.allocated if tensor.pool is None}
-        are_own = len(fresh.intersection(outputs)) == len(outputs)
-        if not rehearsal.submissions or not are_own:
-            return None
-        return Replay(backend, rehearsal, inputs, outputs, shapes, dtypes, owned)
+        return Replay(backend, dry_run, results, shapes, wiring)
     except (_NeedsTheVm, Error):  # An error is the call's own, which the VM will raise in its turn.
         return None

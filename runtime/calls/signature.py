@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -68,6 +69,10 @@ class Signature:
         self.required_names = tuple(
             name for at, name in enumerate(self.input_names) if at not in self.optional
         )
+        self.carried = [self.input_names.index(name) for name in carry]
+        self.passed = [at for at in range(len(arguments)) if at not in self.optional]
+        """The inputs that a plan takes: the required ones, and then the flag."""
+        self.passed += [] if self.past_flag is None else [self.past_flag]
         outputs = {n: v for n, v in named_outputs(function).items() if n not in carry.values()}
         self.output_names, results = tuple(outputs), list(outputs.values())
         self.has_labels = bool(self._labels.outputs)
@@ -132,7 +137,7 @@ class Signature:
                     return converted(name, array, dtype)
             elif is_tiny or array is item or not array.flags.owndata:
                 return array
-        return HostInput(name, item, array, dtype)
+        return HostInput(name, array.shape, dtype, partial(read, name, item, dtype), array)
 
     def convert(self, position: int, item: Any) -> Array:
         """`item` as a contiguous array of the input's dtype. It is `item` itself if that is one."""

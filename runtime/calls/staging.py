@@ -1,4 +1,4 @@
-"""The inputs of a call, while some of them are not yet plain memories on the device."""
+"""A call's inputs and state, while some of them are not yet memories that its plan can take."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,36 +6,39 @@ from typing import Any
 import numpy as np
 
 from ...errors import OutOfMemory
-from ...queues.memory.allocator import DeviceTensor
-from ...queues.operation import DeviceLedger, Operation
+from ...queues.memory.allocator import DeviceTensor, Memory
+from ...queues.operation import DeviceLedger
 from ...queues.ops.execution import Executor
 from ...queues.pending import Pending
 from ...queues.timeline.base import Points
 from ...queues.timeline.steps import step
+from ..state.copies import Source
+from ..state.shares import Share
+from ..state.transaction import LayoutChange, Transaction
+from ..vm.machine import Shapes
 from .carrier import Feed
 from .conversion import HostInput, converted
-from .entry import Entry
+from .entry import Binding, Entry
 from .instance import Instance
 from .plans import Plan
-from .transaction import Transaction
-from .transfers import copy_inputs
+from .transfers import bytes_to_convert, copy_inputs
 
 
 class Staging:
-    """An input may be a `Pending`, need a copy, or be left out for the instance to supply."""
+    """An input may be a `Pending` or need a copy, and state may be shared or change its shape."""
 
-    __slots__ = ("inputs", "plan", "nbytes", "snapshot_bytes", "is_plain", "_entry", "_feed")
+    __slots__ = ("inputs", "nbytes", "snapshot_bytes", "_entry", "_change", "_feed")
 
-    def __init__(
-        self, entry: Entry, inputs: Sequence[Any], plan: Plan | None, is_plain: bool
-    ) -> None:
-        """There is a `plan` if the shapes of all inputs are known."""
-        self.inputs, self.plan, self._entry = list(inputs), plan, entry
-        self.is_plain = is_plain
-        """Whether each input that is given is a plain memory already."""
-        self.nbytes = 0 if is_plain else _bytes_to_copy(inputs)
+    def __init__(self, entry: Entry, inputs: Sequence[Any], are_usable: bool) -> None:
+        """`inputs` and `are_usable` are what `Entry.bind` gave."""
+        self.inputs, self._entry = list(inputs), entry
+        """One for every input, with None for each that is left out."""
+        for position in sorted(entry.signature.optional) if are_usable else ():
+            self.inputs.insert(position, None)
+        self.nbytes = bytes_to_convert(inputs)
         """What it takes once the call is ready."""
         self.snapshot_bytes = 0
+        self._change: LayoutChange | None = None
         self._feed: Feed | None = None
 
     def expect(self, limit: int) -> Points:
@@ -57,7 +60,6 @@ class Staging:
         allocator, names = ledger.budget.allocator, self._entry.signature.argument_names
         given = [(at, x) for at, x in enumerate(self.inputs) if not isinstance(x, Pending | None)]
         self.snapshot_bytes, self.nbytes = sum(item.nbytes for _, item in given), 0
-        self.is_plain = False
         step(ledger.budget.check_room, self.snapshot_bytes)
         for position, item in given:
             array = item.array() if type(item) is HostInput else item
@@ -71,51 +73,62 @@ class Staging:
             if type(item) is HostInput:
                 item.let_go()
 
-    def resolve(self, instance: Instance) -> Plan:
-        """Once the call's waits are met and it is its turn on the state."""
-        if self.plan is None:
-            entry, inputs = self._entry, self.inputs
-            for position, item in enumerate(() if self.is_plain else inputs):
-                if type(item) is Pending:
-                    inputs[position] = self._result_of(position, item, instance)
-            if entry.carrier is None:
-                self.plan = entry.plan(entry.signature.measure([item.shape for item in inputs]))
-                self.nbytes = 0
-            else:
-                self.is_plain &= entry.carrier.adds_only_memories(instance)
-                self._feed = feed = entry.carrier.fill(instance, inputs)
-                self.plan, self.nbytes = feed.plan, feed.nbytes
-            if not self.is_plain:
-                self.nbytes += _bytes_to_copy(inputs)
-        return self.plan
+    def resolve_pending(self, ledger: DeviceLedger) -> Binding:
+        """Once the call's waits are met."""
+        signature, inputs = self._entry.signature, self.inputs
+        for position, item in enumerate(inputs):
+            if type(item) is Pending:
+                result = signature.operand(position, item)
+                inputs[position] = x = signature.accept(position, result, ledger.budget.allocator)
+                if type(x) is np.ndarray:  # A host call may fill the same array again.
+                    name = signature.argument_names[position]
+                    inputs[position] = HostInput(name, x.shape, x.dtype, x.view)
+        self.nbytes = bytes_to_convert(inputs)
+        return self._entry.binding(tuple([x if x is None else x.shape for x in inputs]))
 
-    def _result_of(self, position: int, pending: Pending, instance: Instance) -> Any:
-        signature = self._entry.signature
-        result = signature.operand(position, pending)
-        accepted = signature.accept(position, result, instance.backend.allocator)
-        if type(accepted) is np.ndarray:  # A host call may fill the same array again.
-            return HostInput(signature.argument_names[position], accepted, accepted, accepted.dtype)
-        return accepted
+    def plan_state(self, instance: Instance, transaction: Transaction, binding: Binding) -> Plan:
+        """Work out what the call changes in its store's layout. If that is nothing, the store
+        remembers its plan, and the next call like it is spared this.
+        """
+        entry, store, plan = self._entry, instance.store, binding.plan
+        transaction.change = self._change = change = LayoutChange(store)
+        for variable in filter(change.is_shared, entry.stored):
+            change.shares[variable] = Share()
+            if (nbytes := entry.consumed.get(variable)) is not None:
+                change.copy(variable, [Source(store.memories, variable, nbytes)], nbytes)
+        is_known = True
+        if entry.carrier is not None:
+            self._feed = entry.carrier.prepare(store, change, self.inputs, instance.saved)
+            plan = self._feed.plan
+            is_known = plan.shapes is not None and entry.signature.past_flag is None
+            if plan.shapes is not None:
+                self.finish(instance, plan.shapes)
+        assert plan is not None
+        self.nbytes = bytes_to_convert(self.inputs) + change.nbytes
+        if is_known and not (change.shares or change.copies or change.caches):
+            transaction.change = self._change = None
+            store.remember(binding, plan)
+        return plan
 
     def copy(self, ledger: DeviceLedger) -> Executor | None:
-        """Once `nbytes` are granted. `inputs` are all memories when what this gives has ended."""
-        moves = () if self._feed is None else self._feed.moves
-        if self.is_plain and not moves:
+        """Once `nbytes` are granted. All is on the device when what this gives has ended."""
+        inputs, copies = self.inputs, () if self._change is None else self._change.copies
+        inputs[:] = [x.memory if type(x) is DeviceTensor else x for x in inputs]
+        if not copies and HostInput not in map(type, inputs):
             return None
-        self.inputs = inputs = [x.memory if type(x) is DeviceTensor else x for x in self.inputs]
-        if not moves and HostInput not in map(type, inputs):
-            return None
-        return copy_inputs(ledger, inputs, moves, self.nbytes)
+        return copy_inputs(ledger, inputs, copies)
 
-    def finish(self, call: Operation, transaction: Transaction | None) -> None:
-        """Once the function has ended: the results that are carried leave those of the call."""
-        if (feed := self._feed) is not None:
-            assert transaction is not None
-            results, shapes = call.result
-            transaction.carried = feed.carried(self.inputs[-len(feed.variables) :], results, shapes)
-            count = len(self._entry.signature.output_names)
-            call.result = results[:count], shapes[:count]
+    def passed_inputs(self) -> list[Memory]:
+        return [self.inputs[position] for position in self._entry.signature.passed]
 
+    def state(self, transaction: Transaction) -> Sequence[Memory]:
+        carrier, change = self._entry.carrier, self._change
+        if change is None:
+            return transaction.read
+        return change.memories + ([] if carrier is None else carrier.cache_arguments(change))
 
-def _bytes_to_copy(inputs: Sequence[Any]) -> int:
-    return sum([item.nbytes for item in inputs if type(item) is HostInput])
+    def finish(self, instance: Instance, shapes: Shapes) -> None:
+        """Once the `shapes` of the function's results are known."""
+        if self._feed is not None and self._change is not None and self._entry.carrier is not None:
+            self._entry.carrier.note_results(instance.store, self._change, self._feed, shapes)
+            self._feed = None

@@ -12,13 +12,8 @@ from ...queues.operation import DeviceLedger
 from ...queues.ops.execution import Executor, InlineExecutor
 from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
 from ...scheduler.ir.program import Array
-from .carried import Move
+from ..state.copies import AT_ONCE_BYTES, CHUNK_BYTES, Copy
 from .conversion import HostInput, convert_into, is_usable, room_for
-
-AT_ONCE_BYTES = 256 << 10
-"""Copying this much takes no longer than handing it to a lane."""
-CHUNK_BYTES = 2 << 20
-"""Larger copies run as workgroups of about this size, so that they can be cancelled."""
 
 
 class _AtOnce(InlineExecutor):
@@ -42,10 +37,16 @@ def _once(action: Callable[[], object]) -> Dispatch:
     return Dispatch("", 1, lambda index: action())
 
 
-def copy_inputs(
-    ledger: DeviceLedger, inputs: list[Any], moves: Sequence[Move], nbytes: int
-) -> Executor:
-    """Replaces each `HostInput` in `inputs` by memory on the device, and then makes `moves`."""
+def on_a_lane(ledger: DeviceLedger, action: Callable[[], object]) -> Executor:
+    return PythonExecutor(iter([[_once(action)]]), ledger.lanes.service)
+
+
+def bytes_to_convert(inputs: Sequence[Any]) -> int:
+    return sum([item.nbytes for item in inputs if type(item) is HostInput])
+
+
+def copy_inputs(ledger: DeviceLedger, inputs: list[Any], copies: Sequence[Copy]) -> Executor:
+    """Replaces each `HostInput` in `inputs` by memory on the device, and then makes `copies`."""
     allocator = ledger.budget.allocator
 
     def waves() -> Waves:
@@ -59,9 +60,10 @@ def copy_inputs(
                     convert = partial(_convert_chunk, item.name, array, target, chunks)
                     yield [Dispatch("", len(chunks), convert)]
                 yield [_once(partial(_upload, allocator, target, inputs, position))]
-        for move in moves:
-            yield from move.waves(allocator, inputs)
+        if wave := [each for copy in copies for each in copy.dispatches(allocator)]:
+            yield wave
 
+    nbytes = bytes_to_convert(inputs) + sum(copy.nbytes for copy in copies)
     return _executor(ledger, waves(), nbytes)
 
 

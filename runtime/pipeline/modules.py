@@ -11,7 +11,6 @@ from ...queues.operation import Operation
 from ...queues.pending import Pending
 from ...queues.timeline.sites import Site
 from ...queues.timeline.steps import after_step, schedule, step
-from ..calls.beginning import begin
 from ..calls.call import Call
 from ..calls.entry import Entry
 from ..calls.signature import Outputs
@@ -28,7 +27,7 @@ class ModuleRunner(MapRunner):
     """Calls a module. If another follows, that gets the call before it has finished."""
 
     def __init__(self, run: Run, window: Window, stage: Stage, module: Module, site: Site) -> None:
-        has_state = bool(module.loaded.entry(stage.function).variables)
+        has_state = bool(module.loaded.entry(stage.function).groups)
         # A later call would get to the state before the retry of an earlier one.
         width = 1 if has_state and stage.retries else stage.workers or window.size
         super().__init__(run, window, stage, width, run.ordered and (has_state or width == 1))
@@ -104,10 +103,8 @@ class ModuleRunner(MapRunner):
         waker = run.waker() if entry.has_host_calls else None
         # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
         inputs = _arguments(item.value, entry)
-        options = None, None, stage.priority, stage.timeout
-        call = run.context.copy().run(begin, loaded.instance, entry, inputs, waker, *options)
-        if not isinstance(call, Call):
-            return step(self._end_at_once, item, entry.signature.pack(call[0]), None)
+        options = None, stage.priority, stage.timeout
+        call = run.context.copy().run(Call, loaded, entry, inputs, waker, *options)
         call.site = self._site
         # Only a result that is final can be promised.
         chains = isinstance(self.following, ModuleRunner) and not stage.retries

@@ -5,10 +5,10 @@ from __future__ import annotations
 import bisect
 import itertools
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from time import perf_counter_ns
+from typing import Any
 
 from prometheus_client import registry
 from prometheus_client.core import (
@@ -20,7 +20,7 @@ from prometheus_client.core import (
 
 from ...errors import Cancelled, InputError
 from ...queues.device import Stats
-from ...queues.operation import Batch, Observer, Operation
+from ...queues.operation import Operation
 from ...queues.timeline.steps import from_finalizer, step
 from ..calls.call import Call
 from ..devices import Device, default_device
@@ -33,9 +33,9 @@ class _Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
 
-    def add(self, value: float) -> None:
-        self._counts[bisect.bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def add(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self._sum += value * times
 
     def report(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
         names = [*(repr(float(bound)) for bound in self._bounds), "+Inf"]
@@ -43,35 +43,27 @@ class _Histogram:
         family.add_metric(labels, list(buckets), self._sum)
 
 
-class _Tally(Observer):
+class _Tally:
     def __init__(self) -> None:
         self.failures = self.cancellations = 0
         self.seconds: dict[str, _Histogram] = defaultdict(lambda: _Histogram(SECONDS))
-        self.batch_sizes = _Histogram(BATCH_SIZES)
-        self._starts: dict[Operation, int] = {}
+        self.batch_sizes: Counter[int] = Counter()
 
-    def submitted(self, operation: Operation) -> None:
-        if type(operation) is Call:
-            self._starts[operation] = perf_counter_ns()
-
-    def settled(self, operation: Operation) -> None:
-        if operation.owner is not None:
-            return
-        start = self._starts.pop(operation, None)
-        if isinstance(operation.error, Cancelled):
-            self.cancellations += 1
-        elif operation.error is not None:
-            self.failures += 1
-        elif start is not None and isinstance(operation, Call):
-            self.seconds[operation.signature.name].add((perf_counter_ns() - start) / 1e9)
-
-    def executed(self, operation: Operation, batch: Batch) -> None:
-        self.batch_sizes.add(batch.size)
+    def count(self, operation: Operation, nanoseconds: int) -> None:
+        if operation.batch is not None:
+            self.batch_sizes[operation.batch.size] += 1
+        if operation.error is None:
+            if type(operation) is Call:
+                self.seconds[operation.signature.name].add(nanoseconds / 1e9)
+        elif operation.owner is None:
+            is_cancelled = isinstance(operation.error, Cancelled)
+            self.cancellations += is_cancelled
+            self.failures += not is_cancelled
 
 
-def _remove(observers: list[Observer], observer: Observer) -> None:
-    if observer in observers:
-        observers.remove(observer)
+def _remove(tallies: list[Any], tally: object) -> None:
+    if tally in tallies:
+        tallies.remove(tally)
 
 
 class Collector(registry.Collector):
@@ -85,9 +77,9 @@ class Collector(registry.Collector):
             raise InputError(f"Collector takes a tl.Device or None, but got {device!r}")
         self._device, self._namespace = device or default_device(), namespace
         self._tally = _Tally()
-        observers = self._device.ledger.observers
-        step(observers.append, self._tally)
-        weakref.finalize(self, from_finalizer, partial(_remove, observers, self._tally))
+        tallies = self._device.ledger.tallies
+        step(tallies.append, self._tally.count)
+        weakref.finalize(self, from_finalizer, partial(_remove, tallies, self._tally.count))
 
     def collect(self) -> Iterator[Metric]:
         prefix, tally = self._namespace, self._tally
@@ -103,7 +95,10 @@ class Collector(registry.Collector):
         def read() -> tuple[Stats, int, int]:
             for function, histogram in tally.seconds.items():
                 histogram.report(seconds, [function])
-            tally.batch_sizes.report(batches, [])
+            sizes = _Histogram(BATCH_SIZES)
+            for size, times in tally.batch_sizes.items():
+                sizes.add(size, times)
+            sizes.report(batches, [])
             return self._device.stats(), tally.failures, tally.cancellations
 
         stats, failures, cancellations = step(read)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from ...kernels.cpu.executor.spans import SpanLog
 from ...progress import PipelineMeters
 from ...queues.memory.budget import Budget
-from ...queues.operation import Batch, Observer, Operation
+from ...queues.operation import Observer, Operation
 from ...queues.timeline.base import Point, Timeline
 from ...queues.timeline.sites import Site
 from ..calls.call import Call
@@ -114,6 +114,9 @@ class Recorder(Observer):
         if (record := self._known.get(operation)) is not None:
             record.ended = perf_counter_ns()
             record.error = _describe(operation.error)
+            if operation.batch is not None:
+                record.batch, record.group_size = operation.batch
+                record.started = record.batch or record.granted or record.ready
             self._note_signals(operation.signals, record)
 
     def signalled(self, points: Sequence[Point]) -> None:
@@ -127,11 +130,6 @@ class Recorder(Observer):
     def _note_signals(self, points: Sequence[Point], record: Record) -> None:
         for semaphore, value in points:
             bisect.insort(self._signals.setdefault(semaphore, []), (value, record), key=_value)
-
-    def executed(self, operation: Operation, batch: Batch) -> None:
-        if (record := self._known.get(operation)) is not None:
-            record.batch, record.group_size = batch
-            record.started = record.batch or record.granted or record.ready
 
     def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
         if operation.needs_loop() is not None:

@@ -24,36 +24,33 @@ from ...queues.timeline.steps import after_step, step
 from ...scheduler.ir.program import Array, Program
 from ..calls.compiled import Compiled, options_for
 from ..calls.forms import Forms
-from ..calls.loaded import Loaded, stand_ins
+from ..calls.instance import Instance, redirects
 from ..devices import Device, default_device, substitute_default
 from .device import SimDevice
 from .host import Host
 from .scheduled_device import ScheduledDevice
 
-_exploring: list["StandIns"] = []
 _originals: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
 """For code that is on the device of a seed: the same code on a device that lasts."""
-_successors: WeakKeyDictionary[Loaded, Loaded] = WeakKeyDictionary()
+_successors: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
 """For a module that was made during a seed: what it has become since."""
 
 
-def _find(loaded: Loaded) -> Loaded:
-    if _exploring and (device := _exploring[0].device_for_caller()) is not None:
-        return _exploring[0].find(_successors.get(loaded, loaded), device)
-    if not _has_outlived_its_seed(loaded):
-        return loaded
-    if (successor := _successors.get(loaded)) is None:
-        compiled = loaded.compiled
+def _outside_a_seed(instance: Instance) -> Instance:
+    if not _has_outlived_its_seed(instance):
+        return instance
+    if (successor := _successors.get(instance)) is None:
+        compiled = instance.compiled
         if compiled not in _originals:
             _originals[compiled] = _compile_for(_lasting_default(), compiled)
-        successor = Loaded(_originals[compiled], loaded.instance.initial)
-        successor = _successors.setdefault(loaded, successor)
+        successor = Instance(_originals[compiled], instance.saved)
+        successor = _successors.setdefault(instance, successor)
     return successor
 
 
-def _has_outlived_its_seed(loaded: Loaded) -> bool:
-    device = loaded.device
-    return isinstance(device, ScheduledDevice) and device.is_over and not loaded.is_closed
+def _has_outlived_its_seed(instance: Instance) -> bool:
+    device = instance.device
+    return isinstance(device, ScheduledDevice) and device.is_over and not instance.is_closed
 
 
 def _lasting_default() -> Device:
@@ -78,36 +75,40 @@ class StandIns:
     def __init__(self, undo: ExitStack, host: Host) -> None:
         self._host = host
         self._device: ScheduledDevice | None = None
-        self._states: WeakKeyDictionary[Loaded, Mapping[str, Array]] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Instance, Mapping[str, Array]] = WeakKeyDictionary()
         self._twins: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
-        self._of_this_seed: WeakKeyDictionary[Loaded, Loaded] = WeakKeyDictionary()
-        stand_ins[:] = [_find]
-        _exploring.append(self)
-        undo.callback(_exploring.clear)
+        self._of_this_seed: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
+        redirects.append(self._redirect)
+        undo.callback(redirects.clear)
 
     def use(self, device: ScheduledDevice | None) -> None:
         """A seed begins or ends."""
         self._device, self._of_this_seed = device, WeakKeyDictionary()
+        if device is not None:
+            device.redirect = _outside_a_seed
 
-    def device_for_caller(self) -> ScheduledDevice | None:
-        """The seed's, for the test's tasks and for the threads that it has started."""
-        return self._device if self._host.inside() or self._host.is_tests_thread() else None
+    def _redirect(self, instance: Instance) -> Instance:
+        """The test's tasks, and the threads that it has started, use the seed's device."""
+        device = self._device
+        if device is not None and (self._host.inside() or self._host.is_tests_thread()):
+            return self._find(_successors.get(instance, instance), device)
+        return _outside_a_seed(instance)
 
-    def find(self, loaded: Loaded, device: ScheduledDevice) -> Loaded:
-        if loaded.device is device:
-            return loaded
-        if (stand_in := self._of_this_seed.get(loaded)) is not None:
+    def _find(self, instance: Instance, device: ScheduledDevice) -> Instance:
+        if instance.device is device:
+            return instance
+        if (stand_in := self._of_this_seed.get(instance)) is not None:
             return stand_in
-        if loaded.is_closed or self._stays(loaded.device, device):
-            return loaded
-        original, is_orphan = loaded.compiled, _has_outlived_its_seed(loaded)
-        if loaded not in self._states:
-            self._states[loaded] = loaded.instance.initial if is_orphan else loaded.read_state()
+        if instance.is_closed or self._stays(instance.device, device):
+            return instance
+        original, is_orphan = instance.compiled, _has_outlived_its_seed(instance)
+        if instance not in self._states:
+            self._states[instance] = instance.saved if is_orphan else instance.read_state()
         compiled = copy.copy(original if is_orphan else self._twin_of(original))
         compiled.device = device
         if not is_orphan or original in _originals:
             _originals[compiled] = _originals.get(original, original)
-        return self._of_this_seed.setdefault(loaded, Loaded(compiled, self._states[loaded]))
+        return self._of_this_seed.setdefault(instance, Instance(compiled, self._states[instance]))
 
     def _stays(self, home: Device, device: ScheduledDevice) -> bool:
         """A closed device refuses work, and a test that makes a simulator means to watch it."""

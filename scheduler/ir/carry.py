@@ -12,20 +12,30 @@ from .program import BOOL, Function, Value
 
 Pairs = tuple[tuple[str, str | None], ...]
 
+MAX_SEGMENTS = 3
+"""A cache is read as up to this many segments, of which all but the last may be shared by forks."""
+
 
 class Variable(NamedTuple):
-    """A carried input, in a function that the pass `carry` has been through."""
+    """A carried input that is no cache, in a function that the pass `carry` has been through."""
 
     position: int
     """Of the input, which now gives only its sizes."""
-    axis: int | None
-    """The one along which its memory has room to grow."""
     result: int | None
     """The position of the result that is its next memory, unless it stays as it is."""
-    appended: Shape | None
-    """If that result is its old memory with more in it, the shape of all that is then in it."""
     is_read: bool
     """Whether the function needs its contents, or a size that no other input has."""
+
+
+class CacheVariables(NamedTuple):
+    """Carried inputs to which the function adds the same number of rows."""
+
+    positions: tuple[int, ...]
+    axes: tuple[int, ...]
+    restarts: bool
+    """Whether the function drops the old rows, as a merged decoder's first step does."""
+    shapes: tuple[Shape, ...]
+    """Those that they have afterwards."""
 
 
 def pairs_of(function: Function) -> Pairs:

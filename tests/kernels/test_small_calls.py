@@ -22,7 +22,7 @@ def test_a_plan_serves_other_arrays_and_leaves_old_results_alone(cpu):
     inputs = [floats(3, 8, seed=seed) for seed in range(4)]
     for x, result in zip(inputs, list(map(module, inputs)), strict=True):
         assert_close(result, two_layers(x))
-    plans = {module.loaded.entry(None).bind([x])[1] for x in inputs}
+    plans = {module.loaded.entry(None).bind([x])[1].plan for x in inputs}
     assert [plan.is_small for plan in plans] == [True]
 
 

@@ -7,6 +7,7 @@ import timelane as tl
 from support.oracle import agree, assert_close, floats
 from support.schedules import bytes_written, ops_named, scheduled
 from timelane.runtime.calls.compiled import Compiled
+from timelane.runtime.calls.instance import Instance
 from timelane.runtime.loading import read_source
 from timelane.scheduler.ir import dims
 from timelane.scheduler.ir.commands import place_of, steps_of
@@ -18,7 +19,9 @@ ROWS = tl.Spec(("n", 128, 128))
 
 def virtual_time(fn, spec, x, lanes=4, **options):
     with SimDevice(lanes=lanes, cost=1.0) as device:
-        module = tl.Module(Compiled.of(read_source(fn, [spec]), device, Options(**options)))
+        module = tl.Module(
+            Instance(Compiled.of(read_source(fn, [spec]), device, Options(**options)))
+        )
         assert_close(module(x), fn(x))
         assert not device.problems
         return device.now
@@ -114,7 +117,7 @@ def test_the_memory_of_a_loop_does_not_grow_with_its_steps(disabled, make_device
     source = read_source(relax, [tl.Spec(4096), np.int64(0)])
     device = make_device("cpu")
     module, peaks = (
-        tl.Module(Compiled.of(source, device, Options(disabled=frozenset(disabled)))),
+        tl.Module(Instance(Compiled.of(source, device, Options(disabled=frozenset(disabled))))),
         [],
     )
     for trips in (3, 100):

@@ -8,6 +8,7 @@ import pytest
 import timelane as tl
 from support import damage
 from timelane.runtime.calls.compiled import Compiled
+from timelane.runtime.calls.instance import Instance
 from timelane.scheduler.ir.parser import parse, parse_source
 from timelane.scheduler.ir.printer import to_text
 from timelane.scheduler.options import Options
@@ -141,7 +142,7 @@ def test_a_saved_program_has_stricter_rules(text, problem):
 def test_sizes_that_only_a_call_knows_are_checked_by_the_call(operation, device):
     operation = operation.replace("HUGE", str(2**61))
     text = program(f"%y = {operation}").replace("return()", "return(%y)").replace("= []", '= ["y"]')
-    module = tl.Module(Compiled.of(parse_source(text, "file.ir", {}), device, Options()))
+    module = tl.Module(Instance(Compiled.of(parse_source(text, "file.ir", {}), device, Options())))
     assert (module(np.ones((4, 4), np.float32), 0) == 1).all()
     with pytest.raises(tl.InputError, match="do not fit, with n = "):
         module(np.ones((9 if "min" in operation else 3, 4), np.float32), 0)

@@ -16,6 +16,7 @@ import timelane as tl
 from timelane.kernels import evaluator
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
+from timelane.runtime.calls.instance import Instance
 from timelane.scheduler.compile import schedule
 from timelane.scheduler.ir import dims, ops
 from timelane.scheduler.ir.parser import parse_source
@@ -135,7 +136,7 @@ def _run(text, weights, calls):
         mock.patch.multiple(evaluator, window=_strict_window, run_reference=_strict_reference),
         np.errstate(all="ignore"),
     ):
-        module, outcome = tl.Module(Compiled.of(program, device, Options())), "ran"
+        module, outcome = tl.Module(Instance(Compiled.of(program, device, Options()))), "ran"
         for call in calls:
             try:
                 module(*call)

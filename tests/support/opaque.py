@@ -34,7 +34,11 @@ class OpaqueAllocator:
     def allocate_block(self, nbytes):
         return DeviceMemory(nbytes)
 
-    reserve = allocate_block
+    reserve, page_bytes = allocate_block, 1
+
+    def discard(self, memory, offset):
+        memory.cells[offset:] = 0xA5
+        return True
 
     def upload(self, array):
         assert array.flags.c_contiguous

@@ -24,6 +24,7 @@ import numpy as np
 import timelane as tl
 from timelane.kernels.cpu.passes import CPU_LOWERING
 from timelane.runtime.calls.compiled import Compiled
+from timelane.runtime.calls.instance import Instance
 from timelane.runtime.loading import read_source
 from timelane.scheduler.compile import passes, schedule
 from timelane.scheduler.ir.parser import parse
@@ -264,7 +265,7 @@ class Case:
                     self.names[name].set(value)
 
     def module(self, device, **options):
-        return tl.Module(Compiled.of(self.source, device, Options(**options)))
+        return tl.Module(Instance(Compiled.of(self.source, device, Options(**options))))
 
     def check(self, module, device):
         pending = [module.submit(*call) for call in self.calls]

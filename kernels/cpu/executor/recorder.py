@@ -22,6 +22,8 @@ INLINE_WORK = 8_000_000
 """Less work than this takes about as long as handing it to a lane and back."""
 
 _PRIORITY, _STATUS = int(LaunchArgs.PRIORITY), int(LaunchArgs.STATUS)
+_PROGRESS, _STARTED = int(LaunchArgs.PROGRESS), int(LaunchArgs.STARTED)
+_GROUP_SIZE = int(LaunchArgs.GROUP_SIZE)
 
 _dispatchers: list[Library] = []
 """The first to be loaded, which lanes run for as long as the process lasts."""
@@ -101,10 +103,8 @@ class _Launch:
 
     def _report(self, operation: Operation) -> None:
         args = self.args
-        if args[LaunchArgs.PROGRESS] >= 0:
-            batch = Batch(args[LaunchArgs.STARTED], args[LaunchArgs.GROUP_SIZE] or 1)
-            for observer in operation.ledger.observers:
-                observer.executed(operation, batch)
+        if args[_PROGRESS] >= 0:
+            operation.batch = Batch(args[_STARTED], args[_GROUP_SIZE] or 1)
 
 
 class _InlineLaunch(_Launch, InlineExecutor):
@@ -121,8 +121,7 @@ class _InlineLaunch(_Launch, InlineExecutor):
         try:
             self.run()
         finally:
-            if operation.ledger.observers:
-                self._report(operation)
+            self._report(operation)
         return True
 
 
@@ -153,11 +152,12 @@ class _QueuedLaunch(_Launch):
     def finish(self) -> None:
         if (operation := self._operation) is not None:
             operation.poke()
-            if operation.ledger.observers:
-                self._report(operation)
+            self._report(operation)
         self.orphan()
 
     def stop(self) -> bool:
+        if self._operation is not None:
+            self._report(self._operation)
         if not self._is_over and self.submission.lanes.withdraw(self):
             self.orphan()
         return self._is_over

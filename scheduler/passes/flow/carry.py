@@ -1,15 +1,27 @@
 """Gives what a function carries arguments of its own, and appends to a cache in place.
 
 The function keeps its arguments, but a carried one now gives only its sizes. After them comes the
-memory of each carried variable, which for a cache is longer than its contents. The results are the
-outputs that the caller sees, and then the variables' next memories. An append writes only beyond
-the contents, so the old length is all that it takes to undo it.
+memory of each variable that is no cache. Then, for each cache, come its segments, and its last
+segment once more as the room that the new rows go into. Each has the growing axis first.
+
+The results are the outputs that the caller sees, the next memories of the variables that are
+replaced, and the rooms.
 
 A function that branches on whether it has a past becomes two, each without the branch.
 """
 
+from collections.abc import Sequence
+
 from ...ir import dims
-from ...ir.carry import Pairs, Variable, named_inputs, named_outputs, pairs_of
+from ...ir.carry import (
+    MAX_SEGMENTS,
+    CacheVariables,
+    Pairs,
+    Variable,
+    named_inputs,
+    named_outputs,
+    pairs_of,
+)
 from ...ir.dims import Dim, Symbol
 from ...ir.indexing import under_casts
 from ...ir.program import (
@@ -22,9 +34,9 @@ from ...ir.program import (
     Value,
     copy_block,
     copy_op,
-    inputs_of,
     map_type,
     replace_uses,
+    signature_symbols,
     symbols_of,
     unique_name,
     walk,
@@ -43,10 +55,23 @@ def carry_state(program: Program) -> None:
     for function in program.of_kind("public"):
         if "carry" in function.attrs and (pairs := pairs_of(function)):
             variants = [_Variant(each, pairs) for each in _by_flag(program, function)]
-            found = zip(*(variant.growing_axes() for variant in variants), strict=True)
-            axes = [next((axis for axis in each if axis is not None), None) for each in found]
+            caches = _find_caches(variants, len(pairs))
             for variant in variants:
-                variant.finish(axes, namer)
+                variant.finish(caches, namer)
+
+
+def _find_caches(variants: Sequence["_Variant"], count: int) -> list[dict[int, int]]:
+    """The variables that grow together, each with its axis. Every variant must append to one, or
+    else make it anew.
+    """
+    caches: dict[object, dict[int, int]] = {}
+    for number in range(count):
+        axes = {_axis_of(op) for each in variants if (op := each.append_to(number)) is not None}
+        if len(axes) == 1:
+            lengths = tuple(each.lengths(number, min(axes)) for each in variants)
+            if None not in lengths:
+                caches.setdefault(lengths, {})[number] = min(axes)
+    return list(caches.values())
 
 
 def _by_flag(program: Program, function: Function) -> list[Function]:
@@ -68,9 +93,15 @@ class _Variant:
         self._given = [value for value in self._body.arguments if value not in self._inputs]
         self._unknowns = _symbols(self._inputs) - _symbols(self._given)
         writes = (under_casts(v).made_by("cache.write") for v in self._following() if v is not None)
-        self._body.ops[-1:-1] = [alignment_check(op) for op in writes if op is not None]
+        self._body.ops[-1:-1] = [
+            alignment_check(op) for op in writes if op is not None and self._is_sized(op.result)
+        ]
         self._first_sizes = self._sizes_of_first_call()
         self._memories = self._tie_sizes()
+
+    def _is_sized(self, value: Value) -> bool:
+        """Whether the sizes of the inputs tell its shape, which the data then does not decide."""
+        return _symbols([value]) <= set(signature_symbols(self._function))
 
     def _following(self) -> list[Value | None]:
         """The next value of each variable."""
@@ -95,6 +126,8 @@ class _Variant:
                         sizes[name] = 0
                     elif dims.symbols(after) <= known:
                         hints[name] = after
+                    elif not dims.symbols(after) <= known | self._unknowns:
+                        hints[name] = 0  # The data decides how much it grows.
         solved, _ = solve(self._function, walk(self._body), self._unknowns - sizes.keys())
         # What nothing else decides is taken to be the batch.
         batch = next((value.shape[0] for value in self._given if value.shape), 1)
@@ -135,91 +168,135 @@ class _Variant:
         self._body.ops = ops
         replace_uses(self._body, narrowed)
 
-    def _append_to(self, number: int) -> Op | None:
+    def append_to(self, number: int) -> Op | None:
         following = self._following()[number]
         op = None if following is None else following.made_by(*_APPENDS)
-        return op if op is not None and op.operands[0] is self._memories[number] else None
+        is_append = op is not None and op.operands[0] is self._memories[number]
+        return op if is_append and following is not None and self._is_sized(following) else None
 
-    def growing_axes(self) -> list[int | None]:
-        appends = map(self._append_to, range(len(self._pairs)))
-        return [None if op is None else _axis_of(op) for op in appends]
+    def lengths(self, number: int, axis: int) -> tuple[Dim | None, Dim] | None:
+        """If it can be a cache: its length before, or None if it is made anew, and after."""
+        memory, following = self._memories[number], self._following()[number]
+        if following is None or self._stays(number, following) or not self._is_sized(following):
+            return None
+        if self.append_to(number) is not None:
+            return memory.shape[axis], following.shape[axis]
+        return None if number in self._read() else (None, following.shape[axis])
 
-    def finish(self, axes: list[int | None], namer: Namer) -> None:
-        body, attrs = self._body, self._function.attrs
-        fed = {output for _, output in self._pairs}
-        outputs = {n: value for n, value in named_outputs(self._function).items() if n not in fed}
-        following = self._following()
-        appends = {
-            op: number
-            for number, axis in enumerate(axes)
-            if (op := self._append_to(number)) is not None and _axis_of(op) == axis
-        }
-        replaced = {
-            number: value
-            for number, value in enumerate(following)
-            if value is not None and value.op not in appends and not self._stays(number, value)
-        }
-        body.ops[-1].operands = [*outputs.values(), *replaced.values()]
-        rooms = [
-            value if axis is None else _with_length(value, axis, namer.fresh("capacity"))
-            for value, axis in zip(self._memories, axes, strict=True)
-        ]
-        positions = [body.arguments.index(value) for value in self._inputs]
-        attrs["owned"] = tuple(len(body.arguments) + number for number in appends.values())
-        body.arguments += rooms
-        latest = self._write_in_place(appends, rooms)
-        body.ops[-1].operands += [latest[number] for number in appends.values()]
-        remove_dead(body)
-
-        changed = [*replaced, *appends.values()]
-        results = {number: len(outputs) + place for place, number in enumerate(changed)}
-        read = {value for op in walk(body) for value in op.operands}
-        measured = self._unknowns.intersection(symbols_of(body.ops))
-        read.update(r for r, v in zip(rooms, self._inputs, strict=True) if measured & _symbols([v]))
-        shapes = {number: op.result.shape for op, number in appends.items()}
-        attrs["variables"] = tuple(
-            tuple(Variable(at, axis, results.get(n), shapes.get(n), room in read))
-            for n, (at, axis, room) in enumerate(zip(positions, axes, rooms, strict=True))
-        )
-        attrs["first_shapes"] = tuple(
-            tuple(dims.substitute(size, self._first_sizes) for size in value.shape)
-            for value in self._inputs
-        )
-        attrs["outputs"] = (*outputs, *(self._pairs[number][1] for number in changed))
-        del attrs["carry"]
+    def _read(self) -> set[int]:
+        """The variables whose contents are needed, or a size that no other input has."""
+        operands = {value for op in walk(self._body) for value in op.operands}
+        measured = self._unknowns.intersection(symbols_of(self._body.ops))
+        pairs = enumerate(zip(self._memories, self._inputs, strict=True))
+        return {n for n, (held, given) in pairs if held in operands or measured & _symbols([given])}
 
     def _stays(self, number: int, following: Value) -> bool:
         """A merged decoder's later steps give an empty tensor for what its first step made."""
         is_placeholder = "without_past" in self._function.attrs and following.tensor.size == 0
         return is_placeholder or following is self._memories[number]
 
-    def _write_in_place(self, appends: dict[Op, int], rooms: list[Value]) -> list[Value]:
-        """Gives each variable's memory as the function leaves it."""
-        latest, ops = list(rooms), list[Op]()
-        numbers = {value: n for n, value in enumerate(self._memories) if value is not rooms[n]}
-        contents: dict[Value, Value] = {}
-        for op in self._body.ops:
-            new = Rewriter(ops, op.location)
-            # Each reads the latest memory, as a read of an earlier one would force a copy.
-            read = op.operands[1:] if op in appends else inputs_of(op)
-            views = {v: _contents(new, latest[numbers[v]], v.shape) for v in read if v in numbers}
-            op.operands = [views.get(value, value) for value in op.operands]
-            for region in op.regions:
-                replace_uses(region, views)
-            if op not in appends:
-                ops.append(op)
+    def finish(self, caches: Sequence[dict[int, int]], namer: Namer) -> None:
+        body, attrs, following = self._body, self._function.attrs, self._following()
+        fed = {output for _, output in self._pairs}
+        outputs = {n: value for n, value in named_outputs(self._function).items() if n not in fed}
+        positions = [body.arguments.index(value) for value in self._inputs]
+        plain = [n for n in range(len(positions)) if not any(n in cache for cache in caches)]
+        replaced = {
+            number: value
+            for number in plain
+            if (value := following[number]) is not None and not self._stays(number, value)
+        }
+        body.arguments += [self._memories[number] for number in plain]
+        described, writer = [], _CacheWriter(self._function)
+        for cache in caches:
+            ends = [value for number in cache if (value := following[number]) is not None]
+            restarts = self.append_to(min(cache)) is None
+            starts = [None if restarts else self._memories[number] for number in cache]
+            writer.add(starts, ends, list(cache.values()), namer)
+            places, shapes = tuple(positions[n] for n in cache), tuple(end.shape for end in ends)
+            described.append(CacheVariables(places, tuple(cache.values()), restarts, shapes))
+        body.ops[-1].operands = [*outputs.values(), *replaced.values()]
+        writer.write()
+        remove_dead(body)
+
+        read, results = self._read(), {n: len(outputs) + at for at, n in enumerate(replaced)}
+        variables = (Variable(positions[n], results.get(n), n in read) for n in plain)
+        attrs["variables"] = tuple(map(tuple, variables))
+        attrs["caches"] = tuple(map(tuple, described))
+        attrs["first_shapes"] = tuple(
+            (position, tuple(dims.substitute(size, self._first_sizes) for size in value.shape))
+            for position, value in zip(positions, self._inputs, strict=True)
+        )
+        changed = (*replaced, *(number for cache in caches for number in cache))
+        attrs["outputs"] = (*outputs, *(self._pairs[number][1] for number in changed))
+        del attrs["carry"]
+
+
+class _CacheWriter:
+    """Gives caches their arguments, and has the function read and write those."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._body = function, function.body
+        self._rooms: list[tuple[Value | None, Value, int, list[Value], Value]] = []
+        """For each variable: its value before and after, its axis, its segments and its room."""
+
+    def add(
+        self, starts: Sequence[Value | None], ends: Sequence[Value], axes: list[int], namer: Namer
+    ) -> None:
+        """The variables of one cache. They start as None if it is made anew."""
+        shared: list[Dim] = [namer.fresh("shared") for _ in range(MAX_SEGMENTS - 1)]
+        lengths = [*shared, 0, ends[0].shape[axes[0]]]
+        if starts[0] is not None:
+            lengths[-2] = starts[0].shape[axes[0]] - dims.total(shared)
+            lengths[-1] -= dims.total(shared)
+        table = [
+            [_rows_of(end, axis, length) for end, axis in zip(ends, axes, strict=True)]
+            for length in lengths
+        ]
+        self._body.arguments += [value for row in table for value in row]
+        for start, end, axis, *segments, room in zip(starts, ends, axes, *table, strict=True):
+            self._rooms.append((start, end, axis, segments, room))
+
+    def write(self) -> None:
+        body, contents, written = self._body, dict[Value, Value](), list[Value]()
+        first, last, appends = list[Op](), list[Op](), dict[Op | None, list[Op]]()
+        for start, end, axis, segments, room in self._rooms:
+            if start is None:
+                written.append(_write_rows(Rewriter(last, ""), room, 0, [end], axis))
                 continue
-            number, axis, rank = appends[op], _axis_of(op), len(op.result.shape)
-            start = self._memories[number].shape[axis]
-            for rows in op.operands[1:] if op.name == "concat" else [appended_rows(new, op)]:
-                starts = tuple(start if each == axis else 0 for each in range(rank))
-                window = {"starts": starts, "steps": (1,) * rank}
-                latest[number] = new.make("update", [latest[number], rows], **window)
-                start += rows.shape[axis]
-            contents[op.result] = _contents(new, latest[number], op.result.shape)
-        self._body.ops = ops
-        replace_uses(self._body, contents)
-        return latest
+            assert end.op is not None
+            contents[start] = _joined(Rewriter(first, end.op.location), segments, axis)
+            new = Rewriter(appends.setdefault(end.op, []), end.op.location)
+            rows = end.op.operands[1:] if end.op.name == "concat" else [appended_rows(new, end.op)]
+            written.append(_write_rows(new, room, segments[-1].shape[0], rows, axis))
+            contents[end] = _joined(new, [*segments[:-1], written[-1]], axis)
+        *ops, ending = (each for op in body.ops for each in appends.get(op, [op]))
+        body.ops = [*first, *ops, *last, ending]
+        replace_uses(body, contents)
+        ending.operands += written
+        rooms = (room for *_, room in self._rooms)
+        self._function.attrs["owned"] = tuple(map(body.arguments.index, rooms))
+
+
+def _rows_of(value: Value, axis: int, length: Dim) -> Value:
+    return Value(TensorType((length, *value.shape[:axis], *value.shape[axis + 1 :]), value.dtype))
+
+
+def _joined(new: Rewriter, segments: Sequence[Value], axis: int) -> Value:
+    """The segments as one tensor, whose rows lie along `axis`."""
+    rank = len(segments[0].shape)
+    order = (*range(1, axis + 1), 0, *range(axis + 1, rank))
+    return new.make("concat", [new.transpose(each, order) for each in segments], axis=axis)
+
+
+def _write_rows(new: Rewriter, room: Value, start: Dim, parts: Sequence[Value], axis: int) -> Value:
+    rank = len(room.shape)
+    for part in parts:
+        rows = new.transpose(part, (axis, *range(axis), *range(axis + 1, rank)))
+        window = {"starts": (start, *[0] * (rank - 1)), "steps": (1,) * rank}
+        room = new.make("update", [room, rows], **window)
+        start += part.shape[axis]
+    return room
 
 
 def _as_half(new: Rewriter, value: Value) -> Value:
@@ -236,11 +313,3 @@ def _symbols(values: list[Value]) -> set[Symbol]:
 def _axis_of(append: Op) -> int:
     axis: int = append.attrs["axis"]
     return axis
-
-
-def _with_length(value: Value, axis: int, length: Dim) -> Value:
-    return Value(TensorType((*value.shape[:axis], length, *value.shape[axis + 1 :]), value.dtype))
-
-
-def _contents(new: Rewriter, memory: Value, shape: dims.Shape) -> Value:
-    return new.make("slice", [memory], shape, starts=(0,) * len(shape), steps=(1,) * len(shape))

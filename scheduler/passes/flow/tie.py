@@ -16,7 +16,12 @@ def insert_copies(program: Program) -> None:
         replaced = {op.attrs["name"] for op in ops if op.name == "global.store"}
         state = (op for op in ops if op.name == "global.load" and op.attrs["name"] in replaced)
         caches = (function.body.arguments[slot] for slot in function.attrs.get("owned", ()))
-        _visit(function.body, {*(op.results[0] for op in state), *caches})
+        loads = {op.results[0]: op.attrs["name"] for op in state}
+        _visit(function.body, {*loads, *caches})
+        # Forks share state, so a call needs a copy of its own of each variable that it consumes.
+        taken = (storage_of(op.operands[n]) for op in walk(function.body) for n in _consumed(op))
+        if names := {loads[value]: None for value in taken if value in loads}:
+            function.attrs["consumes"] = tuple(names)
 
 
 def _consumed(op: Op) -> list[int]:

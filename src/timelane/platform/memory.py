@@ -27,6 +27,18 @@ def ask_for_pages(mapping: mmap.mmap, huge: bool, start: int, nbytes: int) -> No
             mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes)
 
 
+def discard_pages(mapping: mmap.mmap, offset: int) -> bool:
+    """Free the whole pages of `map_private` memory from `offset` on. Only Linux does so at once."""
+    start = offset + -offset % mmap.PAGESIZE
+    if start >= len(mapping):
+        return True
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The process has locked its memory.
+            mapping.madvise(mmap.MADV_DONTNEED, start)
+            return True
+    return False
+
+
 def page_out(mapping: mmap.mmap) -> None:
     """Take a file's mapping out of resident memory. What is read again comes back by itself."""
     if sys.platform == "win32":

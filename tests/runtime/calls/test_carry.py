@@ -12,7 +12,7 @@ import timelane as tl
 from support import decoders
 from support.waiting import at_rest, closed_fence, outcome
 from support.workloads import together
-from timelane.runtime.calls import carrier
+from timelane.runtime.state import caches
 
 pytestmark = pytest.mark.anyio
 
@@ -54,8 +54,8 @@ def counter(device, **options):
 
 @pytest.fixture
 def small_caches(monkeypatch):
-    monkeypatch.setattr(carrier, "MIN_CAPACITY", 2)
-    monkeypatch.setattr(carrier, "GROWTH", 2)
+    monkeypatch.setattr(caches, "MIN_CAPACITY", 2)
+    monkeypatch.setattr(caches, "GROWTH", 2)
 
 
 async def test_an_output_feeds_the_next_call_of_its_own_instance(any_device):

@@ -67,7 +67,7 @@ class Books:
         budget, stats = self.device.ledger.budget, self.device.stats()
         assert (stats.live_bytes, stats.pending) == (0, 0)
         assert not budget.accounts and not budget.under_way and not budget.waiting
-        assert not self.module.loaded.instance.calls
+        assert not self.module.loaded.calls
 
 
 def blocking(module, function):

@@ -41,7 +41,7 @@ def hosted(x):
 @pytest.mark.parametrize("function", [loop, branches, scanned, hosted])
 async def test_calls_that_each_fit_alone_all_succeed(any_kind, make_device, function):
     module = tl.compile(function, VECTOR, device=make_device("reference"))
-    claim = module.loaded.entry(None).bind([X])[1].claim
+    claim = module.loaded.entry(None).bind([X])[1].plan.claim
     assert claim <= 8 * X.nbytes
     for limit in (claim, claim * 5 // 2):
         device = make_device(any_kind, memory_limit=limit + X.nbytes * (any_kind == "opaque"))

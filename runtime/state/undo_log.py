@@ -1,13 +1,15 @@
 """How to take back the writes that one call has made to state."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ...kernels.backend import Backend, Overwrite
 from ...queues.memory.allocator import Memory
+from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
+from ...queues.timeline.steps import step
+from .copies import AT_ONCE_BYTES
 
 ENTRY_BYTES = 2048
 """About what the objects that an entry keeps alive take."""
@@ -31,33 +33,43 @@ class _Original(NamedTuple):
 class UndoLog:
     """What each write replaced. Once that outgrows the state, one copy of the state replaces it.
 
-    Use it in a step, and undo only while none of the call's kernels is running.
+    Undo only while none of the call's kernels is running. A long log is undone on a lane.
     """
 
-    __slots__ = ("_backend", "_entries", "_originals", "nbytes")
+    __slots__ = ("nbytes", "_backend", "_entries", "_originals", "_call", "_is_claimed", "_is_done")
 
     def __init__(self, backend: Backend) -> None:
+        self.nbytes = 0
+        """What its entries keep alive."""
         self._backend = backend
         self._entries: list[_Entry] = []
         self._originals: dict[int, _Original] = {}
         """By the `id` of the state's memory."""
-        self.nbytes = 0
-        """Whoever may add entries without end keeps count here."""
+        self._call: Operation | None = None
+        self._is_claimed = self._is_done = False
+
+    @property
+    def is_short(self) -> bool:
+        return self.nbytes + sum(each.nbytes for each in self._originals.values()) <= AT_ONCE_BYTES
 
     def add(self, executor: Executor, writes: Sequence[Overwrite], bindings: Bindings) -> None:
-        """Call before `executor` starts."""
+        """Call in a step, before `executor` starts."""
         self._entries.append(_Entry(executor, writes, bindings))
+        self.nbytes += ENTRY_BYTES
+        for write in writes:
+            each = write.dtype.itemsize + 8 * len(write.indices)
+            self.nbytes += math.prod(write.saved_shape) * each
 
     def has_copy_of(self, target: Memory) -> bool:
         return id(target) in self._originals
 
     def compact(self) -> None:
-        """All of the logged writes must have succeeded."""
+        """Call outside a step. All of the logged writes must have succeeded."""
         allocator, made = self._backend.allocator, {}
         for entry in self._entries:
             for write in entry.writes:
                 if id(target := entry.bindings[write.target]) not in made:
-                    nbytes = int(np.prod(write.shape)) * write.dtype.itemsize
+                    nbytes = math.prod(write.shape) * write.dtype.itemsize
                     copy = allocator.allocate(write.shape, write.dtype)
                     allocator.copy(target, 0, copy, 0, nbytes)
                     made[id(target)] = _Original(target, copy, nbytes)
@@ -65,8 +77,40 @@ class UndoLog:
         originals = self._originals | made
         self._entries, self._originals, self.nbytes = [], originals, 0
 
-    def roll_back(self) -> None:
-        """Safe to repeat."""
+    def roll_back(self, call: Operation) -> bool:
+        """In a step. Says whether it is done, or else will poke `call`. Safe to repeat."""
+        if self.is_short and not self._is_done:
+            self._restore()
+            self._is_done = True
+        if not self._is_done and self._call is None:
+            call.ledger.lanes.service.put(self, call.priority)
+            self._call = call
+        return self._is_done
+
+    def claim(self) -> bool:
+        was_claimed, self._is_claimed = self._is_claimed, True
+        return not was_claimed and not self._is_done
+
+    def run(self) -> None:
+        self._restore()
+        step(self._finish)
+
+    def abandon(self, error: BaseException) -> None:
+        """No lane will do it, and the state must come back all the same."""
+        if not self._is_done:
+            self._restore()
+            self._finish()
+
+    def orphan(self) -> None:
+        """The lane that was to undo it is gone, as after a fork."""
+        self._call, self._is_claimed = None, False
+
+    def _finish(self) -> None:
+        if self._call is not None:
+            self._call.poke()
+        self._is_done, self._call = True, None
+
+    def _restore(self) -> None:
         self._undo({})
         for target, copy, nbytes in self._originals.values():
             self._backend.allocator.copy(copy, 0, target, 0, nbytes)

@@ -1,0 +1,1 @@
+"""What an instance keeps from call to call: `tl.State` and `carry=` share this one store."""

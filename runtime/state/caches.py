@@ -1,0 +1,133 @@
+"""Caches that only grow, such as a decoder's keys and values, and how forks share them.
+
+A cache is stored row after row along its growing axis, in up to `MAX_SEGMENTS` segments. An append
+writes past the end of the last one, so the old length is all that it takes to undo it. Of the forks
+that share a segment, the first to append goes on in it, and the others begin segments of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...queues.memory.allocator import Allocator, Memory, bytes_of
+from ...scheduler.ir.carry import MAX_SEGMENTS
+from ...scheduler.ir.program import Array, DType
+from .copies import Copy, Source
+from .shares import Holdings, Shape, Share
+
+MIN_CAPACITY = 1024
+GROWTH = 4
+"""A full segment moves to room for this many times its rows, which costs only addresses."""
+MIN_SHARED_ROWS = 8
+"""Fewer rows than this are copied, which saves a segment for a longer common part."""
+
+
+class Segment(Share):
+    """Some rows of all the variables of one cache. Use it in a step."""
+
+    __slots__ = ("memories", "row_bytes", "capacity", "is_appended", "touched", "_allocator")
+
+    def __init__(self, allocator: Allocator, row_bytes: Sequence[int], capacity: int) -> None:
+        super().__init__()
+        self.memories: list[Memory] = [None] * len(row_bytes)
+        self.row_bytes, self.capacity, self._allocator = row_bytes, capacity, allocator
+        self.is_appended = False
+        """Whether a call is under way that writes past its end."""
+        self.touched = 0
+        """The rows that may be resident."""
+
+    def bytes_for(self, rows: int) -> int:
+        page = self._allocator.page_bytes
+        return sum([-(-rows * size // page) for size in self.row_bytes]) * page
+
+    def resident_bytes(self) -> int:
+        """It first gives back the pages that no holder sees, where the system allows that."""
+        rows = max(self.holders.values())
+        if self.is_appended:  # The call has been charged for what it adds.
+            return self.bytes_for(rows)
+        if rows < self.touched:
+            pairs = zip(self.memories, self.row_bytes, strict=True)
+            if all(self._allocator.discard(memory, rows * size) for memory, size in pairs):
+                self.touched = rows
+        return self.bytes_for(self.touched)
+
+    def is_free_after(self, rows: int, holder: Holdings) -> bool:
+        """Whether nobody but `holder` sees or writes anything past these."""
+        others = (seen for other, seen in self.holders.items() if other is not holder)
+        return not self.is_appended and max(others, default=0) <= rows
+
+
+class Piece(NamedTuple):
+    segment: Segment
+    rows: int
+
+
+class Cache(NamedTuple):
+    """Variables that grow together. Their `shapes` leave out the axis along which they do."""
+
+    shapes: tuple[Shape, ...]
+    pieces: tuple[Piece, ...]
+
+    @property
+    def length(self) -> int:
+        return sum([piece.rows for piece in self.pieces])
+
+    def cut(self, length: int) -> Cache:
+        kept = []
+        for segment, rows in self.pieces:
+            if length > 0:
+                kept.append(Piece(segment, min(rows, length)))
+            length -= rows
+        return Cache(self.shapes, tuple(kept))
+
+    def read(self, allocator: Allocator, variable: int, dtype: DType) -> Array:
+        """A copy on the host, with the growing axis first."""
+        array = np.empty((self.length, *self.shapes[variable]), dtype)
+        start = 0
+        for segment, rows in self.pieces:
+            allocator.read(segment.memories[variable], 0, bytes_of(array[start : start + rows]))
+            start += rows
+        return array
+
+
+class Append(NamedTuple):
+    """What a call must do to add rows to a cache."""
+
+    after: Cache
+    copies: Sequence[Copy]
+    nbytes: int
+    """What it makes resident."""
+
+
+def plan_append(
+    before: Cache,
+    given: Mapping[int, Source],
+    row_bytes: Sequence[int],
+    lengths: tuple[int, int],
+    holder: Holdings,
+) -> Append:
+    """From the first of `lengths` to the second. What is `given` replaces a variable's old rows."""
+    kept, copied, added = list(before.pieces), list[Piece](), lengths[1] - lengths[0]
+    if given:
+        kept, copied = [], kept
+    elif kept:
+        tail, rows = kept[-1]
+        is_free = tail.is_free_after(rows, holder)
+        if is_free and rows + added <= tail.capacity:
+            after = Cache(before.shapes, (*kept[:-1], Piece(tail, rows + added)))
+            return Append(after, (), tail.bytes_for(rows + added) - tail.bytes_for(rows))
+        if len(tail.holders) == 1 or len(kept) == MAX_SEGMENTS or rows < MIN_SHARED_ROWS:
+            copied = [kept.pop()]
+    old_rows = lengths[0] - sum(piece.rows for piece in kept)
+    rows, budget = old_rows + added, holder.budget
+    most = budget.limit // max(sum(row_bytes), 1)
+    capacity = max(rows, min(max(GROWTH * rows, MIN_CAPACITY), most))
+    tail, copies = Segment(budget.allocator, row_bytes, capacity), []
+    for variable, size in enumerate(row_bytes):
+        held = [Source(each.segment.memories, variable, each.rows * size) for each in copied]
+        sources = [given[variable]] if variable in given else held
+        copies.append(Copy(tail.memories, variable, sources, old_rows * size, capacity * size))
+    return Append(Cache(before.shapes, (*kept, Piece(tail, rows))), copies, tail.bytes_for(rows))

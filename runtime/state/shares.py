@@ -1,0 +1,58 @@
+"""Which stores hold a piece of state. However many do, it is charged to the budget once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...queues.memory.budget import Account, Budget, Holding
+
+Shape = tuple[int, ...]
+
+
+class Share:
+    """Stands for one variable's memory in each store that has it. Use it in a step.
+
+    A store that alone holds a share keeps it when a call replaces the memory by the same shape.
+    """
+
+    __slots__ = ("shape", "holders", "_nbytes", "_account")
+
+    def __init__(self, shape: Shape = (), nbytes: int = 0) -> None:
+        """`nbytes` are those that count against the limit."""
+        self.shape, self._nbytes = shape, nbytes
+        self.holders: dict[Holdings, int] = {}
+        """Each with how many rows it sees, if this is a segment of a cache."""
+        self._account = Account(None, Holding.CARRIED)
+
+    def resident_bytes(self) -> int:
+        return self._nbytes
+
+    def charge(self, budget: Budget) -> None:
+        """Bring its account up to date. Safe to repeat."""
+        if not self.holders:
+            budget.close(self._account)
+        elif (nbytes := self.resident_bytes()) != self._account.used:
+            budget.set_used(self._account, nbytes)
+
+
+class Holdings:
+    """The shares of one store. They refer to this and not to the store, which can so be freed."""
+
+    __slots__ = ("budget", "shares")
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.shares: dict[Share, int] = {}
+
+    def become(self, wanted: Mapping[Share, int]) -> None:
+        """Hold these and no others. Safe to repeat."""
+        for share in [each for each in self.shares if each not in wanted]:
+            share.holders.pop(self, None)
+            share.charge(self.budget)
+            del self.shares[share]
+        for share, rows in wanted.items():
+            if self.shares.get(share) != rows:
+                self.shares[share] = -1  # An interruption must not lose it.
+                share.holders[self] = rows
+                share.charge(self.budget)
+                self.shares[share] = rows
