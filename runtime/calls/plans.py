@@ -243,7 +243,9 @@ def replay_of(
             routine(dry_run, *wiring.arguments, *sizes).send(None)
         except StopIteration as stop:
             results, shapes = stop.value
-        results = results[: len(results) - len(wiring.owned)]
+        count = len(results) - len(wiring.owned)
+        results, rooms = results[:count], results[count:]
+        assert list(rooms) == [wiring.arguments[at] for at in wiring.owned]
         fresh = {tensor for tensor in dry_run.allocated if tensor.pool is None}
         if not dry_run.submissions or len(fresh.intersection(results)) < len(results):
             return None

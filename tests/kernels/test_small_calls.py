@@ -62,7 +62,7 @@ def test_plans_are_bounded_and_shared_by_threads(cpu):
         for x, result in zip(inputs, threads.map(module, inputs), strict=True):
             assert_close(result, two_layers(x))
     entry = module.loaded.entry(None)
-    assert entry.plan.cache_info().currsize == MAX_PLANS and len(entry._usable) <= MAX_PLANS + 4
+    assert entry.binding.cache_info().currsize == MAX_PLANS and len(entry._usable) <= MAX_PLANS + 4
 
 
 def test_work_too_large_to_count_is_refused(cpu):

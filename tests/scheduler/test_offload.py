@@ -87,7 +87,7 @@ def test_it_is_one_submission_and_agrees_with_numpy(fn, kind, make_device):
     device = make_device(kind)
     module = agree(fn, [MATRIX, NUMBER], CALLS, device)
     entry = module.loaded.entry(None)
-    assert all(isinstance(entry.plan(x.shape), Replay) for x, _ in CALLS)
+    assert all(isinstance(entry.bind(call)[1].plan, Replay) for call in CALLS)
     assert device.stats().live_bytes == 0
     assert not getattr(device, "problems", None)
 

@@ -246,7 +246,10 @@ class _CacheWriter:
         """The variables of one cache. They start as None if it is made anew."""
         shared: list[Dim] = [namer.fresh("shared") for _ in range(MAX_SEGMENTS - 1)]
         lengths = [*shared, 0, ends[0].shape[axes[0]]]
-        if starts[0] is not None:
+        if starts[0] is None:
+            # Nothing is shared then, but a write to all of it would be folded away.
+            lengths[-1] += dims.total(shared)
+        else:
             lengths[-2] = starts[0].shape[axes[0]] - dims.total(shared)
             lengths[-1] -= dims.total(shared)
         table = [

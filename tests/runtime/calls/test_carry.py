@@ -1,6 +1,8 @@
 """Outputs that feed an instance's next call, and caches that grow in place."""
 
 import functools
+import math
+import mmap
 import os
 import pickle
 
@@ -145,7 +147,7 @@ def test_a_float16_cache_stays_narrow_and_grows_in_place(form, cpu):
     ):
         cpu.ledger.budget.peak = before = cpu.stats().live_bytes
         assert np.abs(stream(feed) - logits).mean() < 0.005 * np.abs(logits).mean()
-    assert before == 2 * 801 * decoders.GROUPS * decoders.WIDTH * 2
+    assert 0 <= before - 2 * 801 * decoders.GROUPS * decoders.WIDTH * 2 < 2 * mmap.PAGESIZE
     assert cpu.stats().peak_bytes - before < before / 4
 
 
@@ -248,14 +250,19 @@ def test_a_forked_child_appends_to_its_own_copy(cpu):
 
 async def test_a_cache_counts_by_its_length_until_its_stream_is_gone(any_device):
     module = history(any_device)
+    page = any_device.backend.allocator.page_bytes
+
+    def pages(count):
+        return math.ceil(count * ROW / page) * page
+
     closed, dropped = module.instance(), module.instance()
     for count in range(1, 4):
         await closed.invoke(rows(1))
         await dropped.invoke(rows(2))
         await at_rest(any_device)
-        assert any_device.stats().live_bytes == 3 * count * ROW
+        assert any_device.stats().live_bytes == pages(count) + pages(2 * count)
     await closed.close()
-    assert any_device.stats().live_bytes == 6 * ROW
+    assert any_device.stats().live_bytes == pages(6)
     del dropped
     assert any_device.stats().live_bytes == 0
 

@@ -1,6 +1,7 @@
 """Ctrl-C at any point of a call reaches the caller, and leaves all usable with nothing leaked."""
 
 import contextlib
+import math
 import itertools
 
 import anyio
@@ -156,7 +157,10 @@ def test_an_interrupted_step_of_a_stream_counts_wholly_or_not_at_all(kind, make_
             length = stream([], timeout=PATIENCE)
             assert length in (held + 1, held + (interrupter.place is None)), interrupter.place
             anyio.run(at_rest, device)
-            assert device.stats().live_bytes == 4 * length, interrupter.place
+            page = device.backend.allocator.page_bytes
+            assert device.stats().live_bytes == math.ceil(4 * length / page) * page, (
+                interrupter.place
+            )
             stream.close()
             if interrupter.place is None:
                 break

@@ -67,7 +67,7 @@ async def test_metrics_count_what_their_own_device_did(make_device):
 
 def test_a_collector_that_is_dropped_stops_listening(cpu):
     collector = Collector(cpu)
-    assert cpu.ledger.observers
+    assert cpu.ledger.tallies
     del collector
     gc.collect()
-    assert not cpu.ledger.observers
+    assert not cpu.ledger.tallies
