@@ -1,1 +1,11 @@
+import pytest
+
 from support.devices import *  # noqa: F403
+from timelane.runtime.state import caches
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    monkeypatch.setattr(caches, "MIN_CAPACITY", 2)
+    monkeypatch.setattr(caches, "GROWTH", 2)
+    monkeypatch.setattr(caches, "MIN_SHARED_ROWS", 2)

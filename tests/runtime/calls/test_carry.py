@@ -12,52 +12,17 @@ import pytest
 
 import timelane as tl
 from support import decoders
+from support.streams import ROW, counter, decoder, history, rows
 from support.waiting import at_rest, closed_fence, outcome
 from support.workloads import together
-from timelane.runtime.state import caches
 
 pytestmark = pytest.mark.anyio
 
 FORMS = [decoders.plain, decoders.grouped, decoders.merged]
-ROW = 4 * 256
 
 
 def close_to(answer, expected):
     np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=2e-4)
-
-
-@functools.cache
-def decoder(form):
-    return tl.compile(form(), carry="auto")
-
-
-def history(device, **options):
-    """Appends rows to its past, and gives the sum of all of them."""
-
-    def step(rows, past):
-        present = np.concatenate([past, rows], 1)
-        return {"total": present.sum((1, 2)), "present": present}
-
-    specs = tl.Spec(("batch", "new", 256)), tl.Spec(("batch", "old", 256))
-    return tl.compile(step, *specs, device=device, carry={"past": "present"}, **options)
-
-
-def rows(count, value=1, batch=1):
-    return np.full((batch, count, 256), value / 256, np.float32)
-
-
-def counter(device, **options):
-    def step(amount, total):
-        return {"before": total * 1, "after": total + amount}
-
-    specs = tl.Spec(("n",), "int64"), tl.Spec(("n",), "int64")
-    return tl.compile(step, *specs, device=device, carry={"total": "after"}, **options)
-
-
-@pytest.fixture
-def small_caches(monkeypatch):
-    monkeypatch.setattr(caches, "MIN_CAPACITY", 2)
-    monkeypatch.setattr(caches, "GROWTH", 2)
 
 
 async def test_an_output_feeds_the_next_call_of_its_own_instance(any_device):
@@ -284,3 +249,47 @@ async def test_a_stream_that_runs_out_of_room_fails_alone(any_kind, make_device)
     assert 90 <= sum(held) <= 100 and device.stats().peak_bytes <= 100 * ROW
     await streams[np.argmax(held[1:]) + 1].close()
     assert await streams[0].invoke(rows(4)) == held[0] + 4
+
+
+def _in_a_branch(x, past):
+    return tl.cond(x.sum() > 0, lambda: np.concatenate([past * 0.5, x]), lambda: past)
+
+
+def _in_a_loop(x, past):
+    def grow(pair):
+        return pair[0] + 1, np.concatenate([pair[1], x])
+
+    return tl.while_loop(lambda pair: pair[0] < 2, grow, (0, past))[1]
+
+
+GROWTH = {
+    "in a branch": _in_a_branch,
+    "in a loop": _in_a_loop,
+    "as a set": lambda x, past: np.unique(np.concatenate([x, past])),
+    "by a count from the data": lambda x, past: np.concatenate([past, x[x > 0]]),
+    "at the front": lambda x, past: np.concatenate([x, past]),
+    "twice": lambda x, past: np.concatenate([np.concatenate([past, x]), x * 2]),
+}
+
+
+@pytest.mark.parametrize("grow", GROWTH.values(), ids=GROWTH)
+def test_what_grows_in_any_way_starts_empty(grow, cpu):
+    def step(x, past):
+        present = grow(x, past)
+        return {"all": present * 1, "present": present}
+
+    stream = tl.compile(step, tl.Spec("n"), tl.Spec("p"), carry={"past": "present"}, device=cpu)
+    past = np.zeros(0, np.float32)
+    for x in map(np.float32, ([1, -2, 3], [-5], [4, 4])):
+        past = grow(x, past)
+        assert stream(x).tolist() == past.tolist()
+
+
+def test_two_inputs_may_be_fed_by_one_value(cpu):
+    def step(x, keys, values):
+        both = np.concatenate([keys, x])
+        return {"old": np.stack([keys.sum(), values.sum()]), "k": both, "v": both}
+
+    specs = tl.Spec("n"), tl.Spec("p"), tl.Spec("q")
+    stream = tl.compile(step, *specs, carry={"keys": "k", "values": "v"}, device=cpu)
+    assert [stream([x]).tolist() for x in (1, 2, 4)] == [[0, 0], [1, 1], [3, 3]]

@@ -1,8 +1,8 @@
 """Ctrl-C at any point of a call reaches the caller, and leaves all usable with nothing leaked."""
 
 import contextlib
-import math
 import itertools
+import math
 
 import anyio
 import numpy as np
