@@ -3,7 +3,7 @@
 python -m benchmarks.calls
 
 The network is 64-128-10 with one row. Its stateful form adds each result to a running total, which
-all callers share or each has for itself. The contenders take turns, and a figure is the median of
+all callers share or each has for itself, as a `tl.State` or through `carry=`. The contenders take turns, and a figure is the median of
 the ratios within each round.
 """
 
@@ -15,8 +15,10 @@ import time
 
 import numpy as np
 import onnxruntime
+from prometheus_client import REGISTRY
 
 import timelane as tl
+from timelane.metrics import Collector
 
 from .speed.arrays import write_network
 
@@ -34,6 +36,15 @@ def contenders():
 
     shared = tl.compile(accumulate, tl.Spec((1, 64)))
     own = itertools.cycle([shared.instance() for _ in range(64)])
+
+    def carrying(x, total):
+        total = total + network(x)
+        return {"y": total * 1, "next": total}
+
+    stream = tl.compile(carrying, tl.Spec((1, 64)), tl.Spec((1, 10)), carry={"total": "next"})
+    streams = itertools.cycle([stream.instance() for _ in range(64)])
+    counted = tl.compile(path, device=(device := tl.Device()))
+    REGISTRY.register(Collector(device))
     session = onnxruntime.InferenceSession(path)
     np.testing.assert_allclose(shared(feed), session.run(None, feed)[0], atol=1e-6)
     return {
@@ -41,6 +52,9 @@ def contenders():
         "with timeout= and priority=": lambda: network.invoke(feed, timeout=5, priority=1),
         "stateful, one module": lambda: shared.invoke(feed),
         "stateful, 64 instances": lambda: next(own).invoke(feed),
+        "carried, one module": lambda: stream.invoke(feed),
+        "carried, 64 instances": lambda: next(streams).invoke(feed),
+        "with metrics": lambda: counted.invoke(feed),
         PEER: lambda: asyncio.to_thread(session.run, None, feed),
     }
 
