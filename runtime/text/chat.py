@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...errors import CompileError, InputError
 from .files import ModelFiles
+from .tokenizer_config import TokenizerConfig
 
 Message = Mapping[str, Any]
 
@@ -36,28 +37,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def special_tokens(files: ModelFiles) -> dict[str, str]:
-    """By their role, such as "eos_token"."""
-    tokens = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for role, token in files.settings(name).items():
-            content = token.get("content") if isinstance(token, dict) else token
-            if role.endswith("_token") and isinstance(content, str):
-                tokens[role] = content
-    return tokens
-
-
 class ChatTemplate:
     """A template comes with a download, so it runs in Jinja's sandbox."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        source = (
-            files.text("chat_template.jinja")
-            or files.settings("tokenizer_config.json").get("chat_template")
-            or files.settings("chat_template.json").get("chat_template")
-        )
-        if isinstance(source, list):
-            source = {each["name"]: each["template"] for each in source}.get("default")
+    def __init__(self, files: ModelFiles, source: str, tokens: Mapping[str, str]) -> None:
+        """`tokens` are the special tokens by their role, such as "eos_token"."""
+        self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -65,25 +50,34 @@ class ChatTemplate:
         names = {
             "raise_exception": _refuse,
             "strftime_now": lambda format: datetime.now().strftime(format),
+            "add_generation_prompt": False,
             "tools": None,
             "documents": None,
-            **special_tokens(files),
+            **tokens,
         }
         try:
-            self._template = sandbox.from_string(source, names) if source else None
+            self._template = sandbox.from_string(source, names)
         except jinja2.TemplateError as error:
             raise CompileError(f"cannot read the chat template of {files.name}: {error}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt after which the assistant's next message follows."""
-        if self._template is None:
-            raise InputError("this model has no chat template, so it takes only a plain prompt")
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError(f"message {index} must have a role and a content, each a str")
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render({**variables, "messages": messages})
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(f"the model's chat template refused the messages: {error}") from error
+            raise InputError(
+                f"the model's chat template refused the messages: {error!s:.500}"
+            ) from error
+
+
+def read_template(files: ModelFiles, config: TokenizerConfig) -> ChatTemplate | None:
+    source = (
+        files.text("chat_template.jinja")
+        or config.chat_template
+        or files.json("chat_template.json").get("chat_template")
+    )
+    if isinstance(source, list):
+        named = (each for each in source if isinstance(each, dict))
+        source = {each.get("name"): each.get("template") for each in named}.get("default")
+    if source and not isinstance(source, str):
+        raise CompileError(f"cannot read the chat template of {files.name}: it is not text")
+    return ChatTemplate(files, source, config.named_tokens) if source else None

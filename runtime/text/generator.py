@@ -1,27 +1,40 @@
 """Text that continues a prompt, or answers a chat."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from tokenizers import Truncation
 
 from ...errors import CompileError, InputError
-from ...scheduler.ir.program import Array
 from ..devices import Device
 from ..loading import compile
-from ..module import Module
-from .chat import ChatTemplate, Message, special_tokens
-from .detokenizer import Detokenizer
+from .config import ModelConfig
+from .decoder import Cache, Decoder
+from .detokenizer import MAX_CONTEXT, Detokenizer
+from .escaping import any_of
 from .files import ModelFiles, Source
+from .generation_config import GenerationConfig
 from .model import TextModel
+from .prompts import Prompt, PromptReader, is_chat
 from .sampling import Sampler
-from .tokens import Tokens, TooLong, checked_ids, encode, feed, off_loop_if_long, token_inputs
+from .tasks import ARITHMETIC
+from .tokenizer import Tokenizer
+from .tokens import Array, is_list
 
-Prompt = str | Sequence[Message] | Sequence[int]
+__all__ = ["Generator", "Prompt", "Stream"]
 
-PROMPT_CHUNK = 128
-"""Tokens of a prompt in one call. Most exports give logits for each, which are large."""
+TASK = "text-generation-with-past"
+
+
+class Beginning(NamedTuple):
+    """What a stream starts from."""
+
+    ids: Array
+    text: Detokenizer
+    stop_ids: frozenset[int]
+    max_tokens: int
 
 
 class Generator(TextModel):
@@ -30,96 +43,88 @@ class Generator(TextModel):
     `file` chooses among its ONNX files, which must have inputs and outputs for a key-value cache.
     """
 
-    task = "text-generation-with-past"
-
     def __init__(
         self, source: Source, file: str | None = None, device: Device | None = None
     ) -> None:
         files = ModelFiles(source, file)
-        if files.settings("config.json").get("is_encoder_decoder"):
+        config = ModelConfig(files)
+        if config.settings.take("is_encoder_decoder"):
             raise CompileError(f"{files.name} has an encoder too, but a Generator takes a decoder")
-        super().__init__(files)
-        self._template = ChatTemplate(files)
-        self._start_ids = self._special_ids(files, "bos")[:1]
-        self.stop_ids = frozenset(self._special_ids(files, "eos"))
+        super().__init__(files, TASK)
+        self._generation = generation = GenerationConfig(files, config)
+        self._tokenizer = tokenizer = Tokenizer(files, config.model_type, {}, escapes=True)
+        if tokenizer.config.cleans_up_spaces and not tokenizer.is_bpe:  # transformers spares BPE.
+            raise tokenizer.config.settings.refusal("clean_up_tokenization_spaces")
+        self.max_length = config.lowest_limit(config.positions or tokenizer.config.max_length)
+
+        named = tokenizer.config.named_tokens
+        start_id = next(iter(generation.start_ids), tokenizer.id_of(named.get("bos_token")))
+        end_id = tokenizer.id_of(named.get("eos_token"))
+        self.stop_ids = frozenset(generation.stop_ids or ([] if end_id is None else [end_id]))
+        self._prompts = PromptReader(files, tokenizer, self.max_length, start_id)
+        self._special_tokens = re.compile(any_of(tokenizer.special_ids))
+
         try:
             self.module = compile(self._model_file, device=device, carry="auto")
         except CompileError as error:
-            error.add_note(f"A generator needs a key-value cache, as --task {self.task} exports.")
+            error.add_note(f"A generator needs a key-value cache, as --task {TASK} exports.")
             raise
-        self._token_inputs = token_inputs(self.module.inputs, files.name)
-        if "logits" not in self.module.outputs:
-            raise CompileError(f"{files.name} gives {list(self.module.outputs)}, and no logits")
+        self._decoder = Decoder(self.module, files.name, tokenizer.size, config.long_rope_switch)
 
     def stream(
         self,
         prompt: Prompt,
         max_tokens: int = 64,
-        temperature: float = 0,
-        top_p: float = 1,
+        temperature: float | None = 0,
+        top_p: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = (),
         *,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         truncate: bool = False,
     ) -> "Stream":
         """The pieces of text that follow a str, a list of token ids, or a list of chat messages.
 
         It ends at one of the model's stop tokens, before a `stop` string, after `max_tokens`, or
         when the context is full. A prompt that leaves no room is an `InputError`; with `truncate`,
-        a long one loses its start instead. A `temperature` of 0 takes the likeliest token.
+        a long one loses its start instead. A `temperature` of 0 takes the likeliest token. An
+        option for sampling that is None has the value in the model's generation_config.json.
         """
-        if not isinstance(prompt, Sequence | np.ndarray) or isinstance(prompt, bytes):
+        if not is_list(prompt) or isinstance(prompt, bytes):
             raise InputError(f"a prompt is a str or a list, but got {type(prompt).__name__}")
         if not (isinstance(max_tokens, int | np.integer) and max_tokens >= 1):
             raise InputError(f"max_tokens is an integer from 1 up, but got {max_tokens!r}")
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(each, str) and each for each in stops):
             raise InputError("each stop string must be a str that is not empty")
-        return Stream(self, prompt, max_tokens, Sampler(temperature, top_p, seed), stops, truncate)
-
-    async def read_prompt(
-        self, prompt: Prompt, max_tokens: int, truncate: bool, stops: Sequence[str]
-    ) -> tuple[Array, Detokenizer]:
-        """The prompt's token ids, and what turns those that follow into text."""
-        is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        size = len(prompt) + sum(len(str(each)) for each in (prompt if is_chat else ()))
-        ids = await off_loop_if_long(size, lambda: self._ids_of(prompt, is_chat))
-        if truncate:
-            ids = ids[-max(self.max_length - max_tokens, self.max_length // 2) :]
-        if len(ids) >= self.max_length:
-            raise TooLong(
-                f"the prompt leaves no room in this model's context of {self.max_length} tokens"
-            )
-        if not len(ids):
-            raise InputError("the prompt has no tokens")
-        return ids, Detokenizer(self._tokenizer, [] if is_chat else ids.tolist(), stops)
-
-    async def next_logits(self, cache: Module, start: int, ids: Array) -> Array:
-        """Add `ids` to an instance of the module that has `start` tokens so far."""
-        for at in range(0, len(ids), PROMPT_CHUNK):
-            chunk = ids[at : at + PROMPT_CHUNK]
-            inputs = feed(self._token_inputs, Tokens(chunk, np.zeros_like(chunk)), start + at)
-            logits: Array = (await cache.invoke(inputs, named=True))["logits"]
-        return np.asarray(logits.reshape(-1, logits.shape[-1])[-1])
-
-    def _ids_of(self, prompt: Any, is_chat: bool) -> Array:
-        if not is_chat and not isinstance(prompt, str):
-            return checked_ids(prompt, self._vocabulary_size)
-        # A template writes the special tokens itself.
-        text = self._template.render(prompt) if is_chat else prompt
-        cut = Truncation(self.max_length, direction="left")
-        ids = encode(self._tokenizer, text, cut, add_special_tokens=not is_chat).ids
-        return np.array(ids or self._start_ids, np.int64)
-
-    def _special_ids(self, files: ModelFiles, role: str) -> list[int]:
-        """All that the model's files give for "bos" or "eos"."""
-        key = f"{role}_token_id"
-        given = (
-            (files.settings("config.json") | files.settings("generation_config.json")).get(key),
-            files.settings("genai_config.json").get("model", {}).get(key),
-            self._tokenizer.token_to_id(special_tokens(files).get(f"{role}_token", "")),
+        sampling = self._generation.sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
         )
-        return [int(each) for ids in given if ids is not None for each in np.ravel(ids)]
+        stops = stops or self._generation.stop_strings
+        begin = partial(self._begin, prompt, int(max_tokens), stops, truncate)
+        return Stream(begin, Cache(self._decoder), Sampler(sampling, seed))
+
+    async def _begin(
+        self, prompt: Prompt, max_tokens: int, stops: Sequence[str], truncate: bool
+    ) -> Beginning:
+        room = max(self.max_length - max_tokens, self.max_length // 2, 1) if truncate else None
+        ids, tokenizer = await self._prompts.read(prompt, room), self._tokenizer
+        context, stop_ids = ids[-MAX_CONTEXT:].tolist(), self.stop_ids
+        if is_chat(prompt):
+            context = []
+            # A model that was tuned to chat often keeps the stop tokens of the one it came from.
+            if self._prompts.end_of_turn is not None:
+                stop_ids |= {self._prompts.end_of_turn}
+        found = {token for stop in stops for token in self._special_tokens.findall(stop)}
+        spelled = {tokenizer.special_ids[token]: token for token in found}
+        text = Detokenizer(tokenizer.decode, context, stops, spelled)
+        return Beginning(ids, text, stop_ids, min(max_tokens, self.max_length - len(ids)))
 
 
 class Stream:
@@ -130,36 +135,27 @@ class Stream:
     """
 
     def __init__(
-        self,
-        generator: Generator,
-        prompt: Prompt,
-        max_tokens: int,
-        sampler: Sampler,
-        stops: Sequence[str],
-        truncate: bool,
+        self, begin: Callable[[], Awaitable[Beginning]], cache: Cache, sampler: Sampler
     ) -> None:
-        self._generator, self._prompt, self._max_tokens = generator, prompt, max_tokens
-        self._sampler, self._stops, self._truncate = sampler, stops, truncate
-        self._cache: Module | None = generator.module.instance()
+        self._begin, self._sampler = begin, sampler
+        self._cache: Cache | None = cache
         self.prompt_tokens = self.completion_tokens = 0
         self.finish_reason: Literal["stop", "length"] | None = None
 
     async def start(self) -> None:
         """Tokenise and check the prompt, if that is still to do."""
         if not self.prompt_tokens:
-            self._unread, self._text = await self._generator.read_prompt(
-                self._prompt, self._max_tokens, self._truncate, self._stops
-            )
-            self.prompt_tokens = len(self._unread)
+            self._ids, self._text, self._stop_ids, self._max_tokens = await self._begin()
+            self.prompt_tokens = len(self._ids)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
         try:
-            while self._cache is not None:
+            while (cache := self._cache) is not None:
                 await self.start()
-                if piece := await self._step(self._cache):
+                if piece := await self._step(cache):
                     return piece
         except BaseException:
             self._close()
@@ -169,16 +165,16 @@ class Stream:
     async def aclose(self) -> None:
         self._close()
 
-    async def _step(self, cache: Module) -> str:
-        generator, length = self._generator, self.prompt_tokens + self.completion_tokens
-        logits = await generator.next_logits(cache, length - len(self._unread), self._unread)
-        token = self._sampler.choose(logits)
-        self._unread = np.array([token], np.int64)
+    async def _step(self, cache: Cache) -> str:
+        sampler, ids = self._sampler, self._ids
+        logits = await cache.logits_after(ids)
+        choose = partial(sampler.choose, logits, ids, self.completion_tokens, self._stop_ids)
+        token = await ARITHMETIC.run(choose, sampler.is_slow(logits, ids))
+        self._ids = np.append(ids, token)
         self.completion_tokens += 1
-        is_stop_token = token in generator.stop_ids
-        is_full = self.completion_tokens == self._max_tokens or length + 1 == generator.max_length
+        is_stop_token = token in self._stop_ids
         piece = "" if is_stop_token else self._text.add(token)
-        if is_stop_token or is_full or self._text.is_stopped:
+        if is_stop_token or self._text.is_stopped or self.completion_tokens >= self._max_tokens:
             piece += self._text.flush()
             self.finish_reason = "stop" if is_stop_token or self._text.is_stopped else "length"
             self._close()

@@ -1,27 +1,19 @@
-"""From text to token ids, and from those to a model's inputs."""
+"""Token ids: checking them, cutting them, and putting a model's special tokens round them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-import anyio.to_thread
 import numpy as np
-from tokenizers import CompiledTokenizer, Encoding, Tokenizer, Truncation
+from numpy.typing import NDArray
 
-from ...errors import CompileError, InputError
-from ...frontends.capture.spec import Spec
-from ...frontends.carry import PAST_FLAG
-from ...scheduler.ir.program import Array, DType
-from .files import ModelFiles
+from ...errors import InputError
 
-T = TypeVar("T")
+Array = NDArray[Any]
+Side = Literal["left", "right"]
+"""The end at which a text is cut."""
 
-MAX_CHARACTERS_ON_LOOP = 2000
-"""Tokenising fewer takes less time than handing them to a thread."""
-DEFAULT_LENGTH = 512
-_NO_LENGTH = 10**9
-"""transformers writes a larger number than this for a length that it does not know."""
-_POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
-"""These number their positions from 2, so they take two tokens fewer than they have positions."""
+IDS_AT_ONCE = 2**16
+"""Converting a list holds the GIL, for a few milliseconds at this size."""
 
 
 class TooLong(InputError):
@@ -31,93 +23,89 @@ class TooLong(InputError):
 class Tokens(NamedTuple):
     ids: Array
     type_ids: Array
+    prompt_length: int = 0
+    """The tokens at the start that pooling leaves out."""
 
 
-def load_tokenizer(files: ModelFiles) -> CompiledTokenizer:
-    if (text := files.text("tokenizer.json")) is None:
-        raise CompileError(f"{files.name} has no tokenizer.json")
-    try:
-        return Tokenizer.from_str(text).compile()
-    except ValueError as error:
-        raise CompileError(f"cannot read tokenizer.json of {files.name}: {error}") from error
+class Excerpt(NamedTuple):
+    """A text's tokens. Of one that is over a limit, only enough from the end that would be kept."""
+
+    ids: Array
+    length: int
+    """The tokens in the whole text. It is an estimate, and over the limit, if not all were read."""
 
 
-def model_length(files: ModelFiles) -> int:
-    """The most tokens that the model takes: the lowest of the limits in its files."""
-    config = files.settings("config.json")
-    positions = config.get("max_position_embeddings", config.get("n_positions"))
-    if isinstance(positions, int) and config.get("model_type") in _POSITIONS_AFTER_PADDING:
-        positions -= 2
-    limits = (
-        positions,
-        files.settings("tokenizer_config.json").get("model_max_length"),
-        files.settings("genai_config.json").get("model", {}).get("context_length"),
-    )
-    known = (int(n) for n in limits if isinstance(n, int | float) and 0 < n < _NO_LENGTH)
-    return min(known, default=DEFAULT_LENGTH)
+def cut(items: Any, count: int, side: Side) -> Any:
+    return items[:count] if side == "right" else items[max(len(items) - count, 0) :]
 
 
-def encode(
-    tokenizer: CompiledTokenizer,
-    text: str | tuple[str, str],
-    cut: Truncation,
-    add_special_tokens: bool = True,
-) -> Encoding:
-    """With no padding, whatever tokenizer.json says."""
-    try:
-        return tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, padding=None, truncation=cut
-        )
-    except TypeError:  # How the library says that a string is not valid Unicode.
-        raise InputError("a text holds half of a surrogate pair, which is no character") from None
-    except ValueError as error:
-        raise InputError(f"a text cannot be tokenised: {error}") from None
+class Layout:
+    """Where a model's special tokens go round one text, or round the two of a pair."""
 
+    def __init__(self, ids: Sequence[int], type_ids: Sequence[int], slots: Sequence[int]) -> None:
+        """`slots` are the indexes of the tokens that stand for the texts."""
+        self._slots, self._type_ids = list(slots), np.array(type_ids, np.int64)
+        starts, ends = [0, *(slot + 1 for slot in slots)], [*slots, len(ids)]
+        self._specials = [np.array(ids[a:b], np.int64) for a, b in zip(starts, ends, strict=True)]
+        self.added = len(ids) - len(slots)
 
-def checked_ids(ids: object, vocabulary_size: int) -> Array:
-    if isinstance(ids, np.ndarray):
-        ids = ids.tolist()
-    if not isinstance(ids, Sequence) or isinstance(ids, bytes):
-        raise InputError(f"a text is a str or a list of token ids, but got {type(ids).__name__}")
-    for each in ids:
-        is_integer = isinstance(each, int | np.integer) and not isinstance(each, bool)
-        if not (is_integer and 0 <= each < vocabulary_size):
+    def fits(self, texts: Sequence[Excerpt], limit: int) -> bool:
+        return self.added + sum(text.length for text in texts) <= limit
+
+    def join(self, texts: Sequence[Excerpt], limit: int, side: Side) -> Tokens:
+        """At most `limit` tokens. Of a pair, the longer text is cut first."""
+        kept = _shares([text.length for text in texts], max(limit - self.added, 0))
+        pieces, repeats = [self._specials[0]], np.ones(len(self._type_ids), np.intp)
+        for index, text in enumerate(texts):
+            ids = cut(text.ids, kept[index], side)
+            pieces += ids, self._specials[index + 1]
+            repeats[self._slots[index]] = len(ids)
+        return Tokens(np.concatenate(pieces), self._type_ids.repeat(repeats))
+
+    def fit_ids(self, ids: object, limit: int, side: Side, vocabulary_size: int) -> Array:
+        """At most `limit` of a caller's ids, with the special tokens that they have at the ends."""
+        if isinstance(ids, bytes) or not is_list(ids):
             raise InputError(
-                f"this model's token ids are from 0 to {vocabulary_size - 1}, but got {each!r:.40}"
+                f"a text is a str or a list of token ids, but got {type(ids).__name__}"
             )
-    return np.array(ids, np.int64)
+        given: Any = ids
+        kept = _checked_ids(cut(given, limit, side), vocabulary_size)
+        first, last = self._specials
+        if len(given) > limit > self.added:
+            if list(cut(given, len(first), "right")) == first.tolist():
+                kept[: len(first)] = first
+            if list(cut(given, len(last), "left")) == last.tolist():
+                kept[limit - len(last) :] = last
+        return kept
 
 
-async def off_loop_if_long(characters: int, work: Callable[[], T]) -> T:
-    if characters <= MAX_CHARACTERS_ON_LOOP:
-        return work()
-    return await anyio.to_thread.run_sync(work)
+BARE = Layout([0], [0], [0])
+"""For a text that has its special tokens already."""
 
 
-_INPUTS: dict[str, Callable[[Tokens, int], Any]] = {
-    "input_ids": lambda tokens, start: tokens.ids[None],
-    "token_type_ids": lambda tokens, start: tokens.type_ids[None],
-    "attention_mask": lambda tokens, start: np.ones((1, start + len(tokens.ids)), np.int64),
-    "position_ids": lambda tokens, start: np.arange(start, start + len(tokens.ids))[None],
-    "cache_position": lambda tokens, start: np.arange(start, start + len(tokens.ids)),
-    "num_logits_to_keep": lambda tokens, start: 1,
-}
+def is_list(value: object) -> bool:
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim == 1)
 
 
-def is_cache_input(name: str) -> bool:
-    return name.startswith("past") or name == PAST_FLAG
+def _shares(lengths: Sequence[int], room: int) -> Sequence[int]:
+    """How many tokens each text keeps, as the tokenizers library's "longest_first" has it."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
-def token_inputs(inputs: Mapping[str, Spec], model: str) -> dict[str, DType]:
-    """The inputs that `feed` makes. A model that needs others is refused."""
-    names = [name for name in inputs if not is_cache_input(name)]
-    if "input_ids" not in names or not set(names) <= set(_INPUTS):
-        raise CompileError(
-            f"{model} takes {names}, but a text model takes input_ids and any of {[*_INPUTS][1:]}"
-        )
-    return {name: inputs[name].dtype for name in names}
-
-
-def feed(inputs: Mapping[str, DType], tokens: Tokens, start: int = 0) -> dict[str, Array]:
-    """The inputs for one text, of which `start` earlier tokens are in the model's cache."""
-    return {name: np.asarray(_INPUTS[name](tokens, start), dtype) for name, dtype in inputs.items()}
+def _checked_ids(ids: Any, vocabulary_size: int) -> Array:
+    checked = np.empty(len(ids), np.int64)
+    for start in range(0, len(ids), IDS_AT_ONCE):
+        part = ids[start : start + IDS_AT_ONCE]
+        for each in part:
+            is_integer = type(each) is int or isinstance(each, np.integer)
+            if not (is_integer and 0 <= each < vocabulary_size):
+                # The text of a huge list or number takes long to make.
+                shown = each if is_integer and abs(each) < 2**64 else type(each).__name__
+                raise InputError(
+                    f"this model's token ids are from 0 to {vocabulary_size - 1}, but got {shown}"
+                )
+        checked[start : start + IDS_AT_ONCE] = part
+    return checked

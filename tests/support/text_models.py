@@ -36,6 +36,16 @@ def write(folder, files):
     return folder
 
 
+async def text_of(stream):
+    return "".join([piece async for piece in stream])
+
+
+def modules(*kinds):
+    """What modules.json holds, with these after the model."""
+    listed = [("", "Transformer"), *((f"{n}_{kind}", kind) for n, kind in enumerate(kinds, 1))]
+    return [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in listed]
+
+
 def _model(signature, body, weights):
     model = parser.parse_model(
         f'<ir_version: 9, opset_import: ["" : 17, "com.microsoft" : 1]> m {signature} {{ {body} }}'
@@ -70,14 +80,20 @@ def _byte_tokenizer(wraps):
 
 
 def tiny_embedder(folder, files=()):
-    """Each token's vector is its row of TABLE."""
+    """Each token's vector is its row of TABLE. A text's is their mean, at unit length."""
     model = _model(
         "(int64[b, n] input_ids) => (float[b, n, 8] last_hidden_state)",
         "last_hidden_state = Gather(table, input_ids)",
         {"table": TABLE},
     )
-    usual = {"model.onnx": model, "tokenizer.json": _byte_tokenizer(wraps=True)}
-    return write(folder, usual | {"config.json": {"max_position_embeddings": 32}} | dict(files))
+    usual = {
+        "model.onnx": model,
+        "tokenizer.json": _byte_tokenizer(wraps=True),
+        "config.json": {"max_position_embeddings": 32},
+        "modules.json": modules("Pooling", "Normalize"),
+        "1_Pooling/config.json": {"pooling_mode": "mean"},
+    }
+    return write(folder, usual | dict(files))
 
 
 def tiny_reranker(folder, files=()):

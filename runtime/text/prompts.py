@@ -1,0 +1,114 @@
+"""From the prompts that callers give a generator to the model's tokens."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError
+from .chat import Message, read_template
+from .escaping import Escaper, looks_like_markup
+from .files import ModelFiles
+from .tasks import CHARACTERS_ON_LOOP, TEMPLATING, TOKENIZING
+from .tokenizer import Tokenizer
+from .tokens import BARE, Array, Layout, TooLong
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+class PromptReader:
+    """`start_id` is the token that begins a text, if the model has one."""
+
+    def __init__(
+        self, files: ModelFiles, tokenizer: Tokenizer, max_length: int, start_id: int | None
+    ) -> None:
+        self._tokenizer, self._max_length, self._start_id = tokenizer, max_length, start_id
+        self._layout = tokenizer.layout(1)
+        self._template = read_template(files, tokenizer.config)
+        source = self._template.source if self._template else ""
+
+        def is_control(token: str) -> bool:
+            if tokenizer.config.control_tokens is not None:
+                return token in tokenizer.config.control_tokens
+            return looks_like_markup(token) and token in source
+
+        tokens = tokenizer.added_tokens if source else []
+        self._escape = Escaper([t for t in tokens if t["special"] or is_control(t["content"])])
+        # The model writes tokens such as <think> in its answers, and templates look for them there.
+        self._escape_answer = Escaper([token for token in tokens if token["special"]])
+
+        end = tokenizer.config.named_tokens.get("eos_token")
+        ends_turns = end is not None and (end in source or "eos_token" in source)
+        self.end_of_turn = tokenizer.id_of(end) if ends_turns else None
+
+    async def read(self, prompt: Prompt, room: int | None) -> Array:
+        """A prompt loses its start to fit `room`. With no `room`, a long one is refused."""
+        limit = self._max_length - 1 if room is None else room
+        if is_chat(prompt):
+            text = await TEMPLATING.run(partial(self._render, prompt), not _is_short(prompt))
+            work = partial(self._of_chat, text, limit)
+        elif isinstance(prompt, str):
+            text, work = prompt, partial(self._of_text, prompt, self._layout, limit)
+        else:
+            text, work = "", partial(self._of_ids, prompt, limit)
+        ids, fits = await TOKENIZING.run(work, max(len(text), len(prompt)) > CHARACTERS_ON_LOOP)
+        if room is None and not fits:
+            raise TooLong(
+                f"the prompt leaves no room in this model's context of {self._max_length} tokens"
+            )
+        if not len(ids) and (self._start_id is None or not isinstance(prompt, str)):
+            raise InputError("the prompt has no tokens")
+        return ids if len(ids) else np.array([self._start_id], np.int64)
+
+    def _of_text(
+        self, text: str, layout: Layout, limit: int, is_escaped: bool = False
+    ) -> tuple[Array, bool]:
+        parts = [self._tokenizer.encode(text, limit, "left", is_escaped)]
+        return layout.join(parts, limit, "left").ids[-limit:], layout.fits(parts, limit)
+
+    def _of_chat(self, text: str, limit: int) -> tuple[Array, bool]:
+        """A template writes the special tokens itself."""
+        ids, fits = self._of_text(text, BARE, limit, is_escaped=True)
+        start = self._tokenizer.config.named_tokens.get("bos_token")
+        if not fits and len(ids) > 1 and start and text.startswith(start):
+            ids[0] = self._tokenizer.id_of(start)
+        return ids, fits
+
+    def _of_ids(self, given: Any, limit: int) -> tuple[Array, bool]:
+        return self._layout.fit_ids(given, limit, "left", self._tokenizer.size), len(given) <= limit
+
+    def _render(self, messages: Any) -> str:
+        """The prompt after which the assistant's next message follows."""
+        if self._template is None:
+            raise InputError("this model has no chat template, so it takes only a plain prompt")
+        escaped = []
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise InputError(f"message {index} must have a role and a content, each a str")
+            escape = self._escape_answer if message["role"] == "assistant" else self._escape
+            escaped.append(_escaped(message, escape))
+        return self._template.render(escaped, {"add_generation_prompt": True})
+
+
+def _escaped(value: Any, escape: Escaper) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, Mapping):
+        return {_escaped(key, escape): _escaped(item, escape) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item, escape) for item in value]
+    return value
+
+
+def _is_short(messages: Sequence[Any]) -> bool:
+    if len(messages) > 4 or not all(isinstance(message, Mapping) for message in messages):
+        return False
+    values = [value for message in messages for value in message.values()]
+    return all(isinstance(v, str) for v in values) and sum(map(len, values)) <= CHARACTERS_ON_LOOP
