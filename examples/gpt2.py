@@ -91,7 +91,9 @@ def main(prompt: str, count: int = 20) -> None:
     """Print the prompt and the likeliest tokens after it."""
     from tokenizers import Tokenizer
 
-    tokenizer, stream = Tokenizer.from_pretrained(REPOSITORY).compile(), load_gpt2()
+    tokenizer, stream = Tokenizer.from_pretrained(REPOSITORY), load_gpt2()
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
     tokens = new = tokenizer.encode(prompt).ids or [END_OF_TEXT]
     for _ in range(count):
         new = [int(stream(new).argmax())]

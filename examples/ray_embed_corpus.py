@@ -22,19 +22,20 @@ from timelane.text import Embedder
 class Embed:
     """Each worker makes one, and so loads the model on a device of its own size."""
 
-    def __init__(self, model: str) -> None:
-        self.embedder = Embedder(model, device=replica_device())
+    def __init__(self, model: str, truncate: bool) -> None:
+        self.embedder, self.truncate = Embedder(model, device=replica_device()), truncate
 
     def __call__(self, batch):
-        return {**batch, "vector": asyncio.run(self.embedder.embed(batch["text"]))}
+        vectors = asyncio.run(self.embedder.embed(batch["text"], truncate=self.truncate))
+        return {**batch, "vector": vectors}
 
 
-def embed(texts: list[str], model: str, workers: int, cpus: int):
+def embed(texts: list[str], model: str, workers: int, cpus: int, truncate: bool = False):
     rows = [{"row": number, "text": text} for number, text in enumerate(texts)]
     dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), 8 * workers))
     return dataset.map_batches(
         Embed,
-        fn_constructor_args=[model],
+        fn_constructor_args=[model, truncate],
         batch_size=256,
         batch_format="numpy",
         num_cpus=cpus,
@@ -50,6 +51,7 @@ def main() -> None:
     parser.add_argument("--column", default="text")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--format", choices=list(READERS), help="default: by suffix")
+    parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpus", type=int, default=1, help="for each worker")
     options = parser.parse_args()
@@ -66,7 +68,7 @@ def main() -> None:
 
     # One CPU more, for writing.
     with local_ray.cluster(options.workers * options.cpus + 1):
-        vectors = embed(texts, options.model, options.workers, options.cpus)
+        vectors = embed(texts, options.model, options.workers, options.cpus, options.truncate)
         vectors.write_parquet(str(options.output.resolve()))
     print(f"Wrote {len(texts)} vectors to {options.output}")
 

@@ -10,9 +10,8 @@ import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
-from tokenizers import Tokenizer, Truncation
 
-from ..speed.encoders import BATCHING, download, feed_of, fused
+from ..speed.encoders import BATCHING, download, feed_of, fused, load_tokenizer
 from ..speed.machine import CORES
 from ..speed.peers import Batcher, session
 
@@ -26,7 +25,7 @@ class Query(BaseModel):
 
 
 def handler(tokenizer, model, workers, size):
-    pool, cut = ThreadPoolExecutor(workers), Truncation(256)
+    pool = ThreadPoolExecutor(workers)
 
     def run(feed):
         return asyncio.get_running_loop().run_in_executor(pool, model.run, None, feed)
@@ -34,7 +33,7 @@ def handler(tokenizer, model, workers, size):
     batcher = Batcher(run, workers, size, BATCHING)
 
     async def embed(query: Query):
-        ids = tokenizer.encode(query.input, padding=None, truncation=cut).ids
+        ids = tokenizer.encode(query.input).ids
         (hidden,) = await batcher(feed_of(np.array([ids])))
         total = hidden[0].sum(0)
         vector = base64.b64encode((total / np.linalg.norm(total)).tobytes()).decode()
@@ -48,7 +47,7 @@ def handler(tokenizer, model, workers, size):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--port", type=int)
-    app, tokenizer = FastAPI(), Tokenizer.from_file(download("tokenizer.json")).compile()
+    app, tokenizer = FastAPI(), load_tokenizer()
     path = fused(download("onnx/model.onnx"))
     models = {workers: session(path, CORES // workers) for workers in (1, CORES)}
     for workers, size in SETTINGS:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, Truncation
 
 import timelane as tl
+from timelane.runtime.text.tokenizer import from_json
 
 from .contest import OURS, Result, close_to, closed_loop, hold, timed
 from .machine import CORES
@@ -110,16 +110,23 @@ async def one_caller(rounds):
         yield await hold(result, contenders, same_hidden, 2 * rounds)
 
 
+def load_tokenizer():
+    """MiniLM's, with no padding, and cutting at 256 tokens."""
+    spec = json.loads(Path(download("tokenizer.json")).read_bytes())
+    spec["padding"], spec["truncation"]["max_length"] = None, 256
+    return from_json(json.dumps(spec))
+
+
 async def corpus(rounds):
     path, vocabulary = download("onnx/model.onnx"), download("tokenizer.json")
-    tokenizer, cut = Tokenizer.from_file(vocabulary).compile(), Truncation(256)
+    tokenizer = load_tokenizer()
     words = [w for w in json.loads(Path(vocabulary).read_text())["model"]["vocab"] if w.isalpha()]
     generator = np.random.default_rng(0)
     counts = np.clip(generator.lognormal(np.log(20), 0.8, 2000), 2, 250).astype(int)
     texts = [" ".join(words[n] for n in generator.integers(1000, len(words), c)) for c in counts]
 
     def tokenize(text):
-        return feed_of(np.array([tokenizer.encode(text, padding=None, truncation=cut).ids]))
+        return feed_of(np.array([tokenizer.encode(text).ids]))
 
     def pool(hidden):
         return hidden[0].mean(axis=0)
@@ -138,7 +145,7 @@ async def corpus(rounds):
             return [pool(each[0]) for each in unpad(feeds, chosen.run(None, pad(feeds)))]
 
         def script():
-            encodings = tokenizer.encode_batch(texts, padding=None, truncation=cut)
+            encodings = tokenizer.encode_batch(texts)
             feeds = [feed_of(np.array([each.ids])) for each in encodings]
             order = sorted(range(len(feeds)), key=lambda n: length_of(feeds[n]))
             batches = ([feeds[n] for n in order[s : s + size]] for s in range(0, len(order), size))

@@ -43,6 +43,10 @@ class ModelConfig:
         self.settings = Settings(whole.values | whole.section("text_config").values, whole.place)
         """Those of the text model, which one that also takes images keeps in a section."""
         self.genai = files.settings("genai_config.json")
+        self._rope = self.settings.section("rope_scaling") or self.settings.section(
+            "rope_parameters"
+        )
+        self._rope_type = self._rope.take("rope_type") or self._rope.take("type")
 
     @property
     def padding_position(self) -> int | None:
@@ -62,9 +66,10 @@ class ModelConfig:
         return min(filter(None, (count, context)), default=None)
 
     @property
-    def is_rotary(self) -> bool:
-        """Such a model has no table of positions, so it can go past their number."""
-        return "rope_theta" in self.settings or "rope_parameters" in self.settings
+    def can_pass_positions(self) -> bool:
+        """Rotary angles need no table. Exports lose the branch by which dynamic ones change."""
+        is_rotary = "rope_theta" in self.settings or "rope_parameters" in self.settings
+        return is_rotary and self._rope_type != "dynamic"
 
     def lowest_limit(self, *limits: int | None) -> int:
         default = UNLIMITED_LENGTH if self.model_type else UNKNOWN_LENGTH
@@ -73,8 +78,8 @@ class ModelConfig:
     @property
     def long_rope_switch(self) -> int | None:
         """With LongRoPE, a text of more tokens than this has other angles at every position."""
-        rope = self.settings.section("rope_scaling") or self.settings.section("rope_parameters")
-        if (rope.take("rope_type") or rope.take("type")) not in _LONG_ROPE:
+        rope = self._rope
+        if self._rope_type not in _LONG_ROPE:
             return None
         if "long_factor" in rope and rope.take("long_factor") == rope.take("short_factor"):
             return None

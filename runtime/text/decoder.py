@@ -56,7 +56,7 @@ class Decoder:
         self._has_long_angles: bool | None = None
 
     async def extend(self, instance: Module, start: int, ids: Array, rows: slice) -> Array:
-        """Add `ids` to an instance that has `start` tokens, and give a copy of some logits."""
+        """Add `ids` to an instance that has `start` tokens, and keep only these rows of logits."""
         inputs = self._inputs.feed(Tokens(ids, np.zeros_like(ids)), start)
         async with contextlib.AsyncExitStack() as stack:
             if len(ids) > 1:
@@ -66,7 +66,8 @@ class Decoder:
                     budget.holding(4 * len(ids) * self._vocabulary_size)
                 )
             logits: Array = (await instance.invoke(inputs, named=True))["logits"]
-            return logits.reshape(-1, logits.shape[-1])[rows].copy()
+            logits = logits.reshape(-1, logits.shape[-1])
+            return logits[rows].copy() if len(logits) > 1 else logits
 
     async def check_long_angles(self, switch: int) -> None:
         """An export that was traced on a short text has lost the branch that changes the angles.

@@ -11,8 +11,8 @@ from .chat import Message, read_template
 from .escaping import Escaper, looks_like_markup
 from .files import ModelFiles
 from .tasks import CHARACTERS_ON_LOOP, TEMPLATING, TOKENIZING
-from .tokenizer import Tokenizer
-from .tokens import BARE, Array, Layout, TooLong
+from .tokenizer import Tokenizer, most_characters
+from .tokens import Array, TooLong
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -48,52 +48,62 @@ class PromptReader:
 
     async def read(self, prompt: Prompt, room: int | None) -> Array:
         """A prompt loses its start to fit `room`. With no `room`, a long one is refused."""
-        limit = self._max_length - 1 if room is None else room
+        limit, truncate = room or self._max_length - 1, room is not None
         if is_chat(prompt):
-            text = await TEMPLATING.run(partial(self._render, prompt), not _is_short(prompt))
-            work = partial(self._of_chat, text, limit)
-        elif isinstance(prompt, str):
-            text, work = prompt, partial(self._of_text, prompt, self._layout, limit)
+            render = partial(self._render, prompt, truncate)
+            text = await TEMPLATING.run(render, is_slow=not _is_short(prompt))
+            size, work = len(text), partial(self._of_chat, text)
         else:
-            text, work = "", partial(self._of_ids, prompt, limit)
-        ids, fits = await TOKENIZING.run(work, max(len(text), len(prompt)) > CHARACTERS_ON_LOOP)
-        if room is None and not fits:
-            raise TooLong(
-                f"the prompt leaves no room in this model's context of {self._max_length} tokens"
-            )
+            reader = self._of_text if isinstance(prompt, str) else self._of_ids
+            size, work = len(prompt), partial(reader, prompt)
+        ids = await TOKENIZING.run(partial(work, limit, truncate), size > CHARACTERS_ON_LOOP)
         if not len(ids) and (self._start_id is None or not isinstance(prompt, str)):
             raise InputError("the prompt has no tokens")
         return ids if len(ids) else np.array([self._start_id], np.int64)
 
-    def _of_text(
-        self, text: str, layout: Layout, limit: int, is_escaped: bool = False
-    ) -> tuple[Array, bool]:
-        parts = [self._tokenizer.encode(text, limit, "left", is_escaped)]
-        return layout.join(parts, limit, "left").ids[-limit:], layout.fits(parts, limit)
+    def _of_text(self, text: Any, limit: int, truncate: bool) -> Array:
+        whole = self._tokenizer.encode(text, limit, "left" if truncate else None)
+        if not (truncate or self._layout.fits([whole], limit)):
+            raise self._too_long()
+        return self._layout.join([whole], limit, "left").ids[-limit:]
 
-    def _of_chat(self, text: str, limit: int) -> tuple[Array, bool]:
+    def _of_chat(self, text: str, limit: int, truncate: bool) -> Array:
         """A template writes the special tokens itself."""
-        ids, fits = self._of_text(text, BARE, limit, is_escaped=True)
-        start = self._tokenizer.config.named_tokens.get("bos_token")
-        if not fits and len(ids) > 1 and start and text.startswith(start):
-            ids[0] = self._tokenizer.id_of(start)
-        return ids, fits
+        whole = self._tokenizer.encode(text, limit, "left" if truncate else None, is_escaped=True)
+        ids = whole.ids[-limit:]
+        if whole.length > limit:
+            if not truncate:
+                raise self._too_long()
+            start = self._tokenizer.config.named_tokens.get("bos_token")
+            if len(ids) > 1 and start and text.startswith(start):
+                ids[0] = self._tokenizer.id_of(start)
+        return ids
 
-    def _of_ids(self, given: Any, limit: int) -> tuple[Array, bool]:
-        return self._layout.fit_ids(given, limit, "left", self._tokenizer.size), len(given) <= limit
+    def _of_ids(self, given: Any, limit: int, truncate: bool) -> Array:
+        if len(given) > limit and not truncate:
+            raise self._too_long()
+        return self._layout.fit_ids(given, limit, "left", self._tokenizer.size)
 
-    def _render(self, messages: Any) -> str:
+    def _too_long(self) -> TooLong:
+        return TooLong(
+            f"the prompt leaves no room in this model's context of {self._max_length} tokens"
+        )
+
+    def _render(self, messages: Any, truncate: bool) -> str:
         """The prompt after which the assistant's next message follows."""
         if self._template is None:
             raise InputError("this model has no chat template, so it takes only a plain prompt")
-        escaped = []
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not all(
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f"message {index} must have a role and a content, each a str")
-            escape = self._escape_answer if message["role"] == "assistant" else self._escape
-            escaped.append(_escaped(message, escape))
+        if not truncate and _characters(messages) > most_characters(self._max_length):
+            raise self._too_long()
+        escaped = [
+            _escaped(each, self._escape_answer if each["role"] == "assistant" else self._escape)
+            for each in messages
+        ]
         return self._template.render(escaped, {"add_generation_prompt": True})
 
 
@@ -107,8 +117,12 @@ def _escaped(value: Any, escape: Escaper) -> Any:
     return value
 
 
+def _characters(messages: Sequence[Message]) -> int:
+    return sum(len(value) for each in messages for value in each.values() if isinstance(value, str))
+
+
 def _is_short(messages: Sequence[Any]) -> bool:
     if len(messages) > 4 or not all(isinstance(message, Mapping) for message in messages):
         return False
-    values = [value for message in messages for value in message.values()]
-    return all(isinstance(v, str) for v in values) and sum(map(len, values)) <= CHARACTERS_ON_LOOP
+    is_flat = all(isinstance(value, str) for message in messages for value in message.values())
+    return is_flat and _characters(messages) <= CHARACTERS_ON_LOOP

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...errors import CompileError, InputError
-from .chat import ChatTemplate, read_template
+from .chat import read_template
 from .config import ModelConfig
 from .files import ModelFiles
 from .recipe import Recipe
@@ -35,27 +35,32 @@ class TextReader:
             files, config.model_type, recipe.tokenizer_overrides, lower_case=recipe.lower_case
         )
         self._roles, self._prompt = roles, recipe.prompt
-        if recipe.max_length is None:
-            self.max_length = config.lowest_limit(config.positions, tokenizer.config.max_length)
-        else:
-            positions = None if config.is_rotary else config.positions
-            self.max_length = config.lowest_limit(positions, recipe.max_length)
+        self.max_length = config.lowest_limit(
+            recipe.max_length or tokenizer.config.max_length,
+            None if recipe.max_length and config.can_pass_positions else config.positions,
+            config.long_rope_switch,  # An export may have only the angles for shorter texts.
+        )
 
-        self._format, self._variables = recipe.message_format, recipe.template_variables
-        self._template: ChatTemplate | None = None
-        self._layout = tokenizer.layout(len(roles))
-        if self._format is not None:
-            self._template = read_template(files, tokenizer.config)
-            self._template_end = self._end_of_template(files)
+        self._layout, self._variables = tokenizer.layout(len(roles)), recipe.template_variables
+        formats = recipe.message_formats
+        self._template = read_template(files, tokenizer.config) if any(formats) else None
+        usable = [each for each in formats if each is None or self._template_shows_texts(each)]
+        if not usable:
+            raise CompileError(
+                f"{files.name} takes its texts as messages, but has no chat template with a place "
+                f"for the roles {list(roles)}"
+            )
+        self._format = usable[0]
+        self._template_end = self._end_of_template() if self._format else []
         if self.max_length <= self._layout.added:
             raise CompileError(f"a limit of {self.max_length} tokens leaves {files.name} no room")
 
     def prompt_length(self) -> int:
         """The tokens that pooling leaves out, if it leaves out the prompt."""
-        if not self._prompt or self._template is not None:
+        if not self._prompt or self._format:
             return 0
         alone = self._tokenizer.layout(1).join(
-            [self._encode(self._prompt)], self.max_length, "right"
+            [self._encode(self._prompt, True)], self.max_length, "right"
         )
         is_closed = len(alone.ids) > 0 and int(alone.ids[-1]) in self._tokenizer.special_tokens
         return len(alone.ids) - is_closed
@@ -66,9 +71,9 @@ class TextReader:
         def tokens_of(text: Text, index: int) -> Tokens:
             if not isinstance(text, str):
                 return self._of_ids(text, index, truncate)
-            if self._template is not None:
+            if self._format:
                 return self._of_messages([text], index, truncate)
-            parts = [self._encode(self._prompt + text)]
+            parts = [self._encode(self._prompt + text, truncate)]
             return self._joined(self._layout, parts, index, truncate, unpooled)
 
         return await _each(tokens_of, texts, len(self._prompt))
@@ -76,22 +81,23 @@ class TextReader:
     async def read_pairs(
         self, query: str, documents: Sequence[str], truncate: bool, unpooled: int
     ) -> list[Tokens]:
-        if self._template is not None:
+        if self._format:
             return await _each(
                 lambda text, index: self._of_messages([query, text], index, truncate),
                 documents,
                 len(query),
             )
-        (first,) = await _each(lambda text, _: self._encode(self._prompt + text), [query])
+        (first,) = await _each(lambda text, _: self._encode(self._prompt + text, truncate), [query])
 
         def tokens_of(document: str, index: int) -> Tokens:
-            parts = [first, self._encode(document)]
+            parts = [first, self._encode(document, truncate)]
             return self._joined(self._layout, parts, index, truncate, unpooled)
 
         return await _each(tokens_of, documents)
 
-    def _encode(self, text: str) -> Excerpt:
-        return self._tokenizer.encode(text, self.max_length, self._tokenizer.side)
+    def _encode(self, text: str, truncate: bool) -> Excerpt:
+        side = self._tokenizer.side if truncate else None
+        return self._tokenizer.encode(text, self.max_length, side)
 
     def _joined(
         self, layout: Layout, parts: Sequence[Excerpt], index: int, truncate: bool, unpooled: int
@@ -116,40 +122,37 @@ class TextReader:
         )
 
     def _of_messages(self, texts: Sequence[str], index: int, truncate: bool) -> Tokens:
-        whole = self._encode(self._render(texts))
+        whole = self._encode(self._render(texts, self._format), truncate)
         tokens = self._joined(BARE, [whole], index, truncate, 0)
         # The model is read at the template's last tokens, so a cut must leave those.
         if whole.length > self.max_length and (end := self._template_end[-len(tokens.ids) :]):
             tokens.ids[-len(end) :] = end
         return tokens
 
-    def _render(self, texts: Sequence[str]) -> str:
+    def _render(self, texts: Sequence[str], format: str | None) -> str:
         assert self._template is not None
         turns = [("system", self._prompt)] if self._prompt else []
         turns += zip(self._roles, texts, strict=True)
-        is_flat = self._format == "flat"
+        is_flat = format == "flat"
         messages = [
             {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
             for role, text in turns
         ]
         return self._template.render(messages, self._variables)
 
-    def _end_of_template(self, files: ModelFiles) -> list[int]:
-        """The tokens that follow the last text, whatever that is."""
-        if self._template is None:
-            raise CompileError(
-                f"{files.name} takes its texts as messages, but has no chat template"
-            )
+    def _template_shows_texts(self, format: str) -> bool:
         samples = [f"the {role}'s own text" for role in self._roles]
         try:
-            shown = self._render(samples)
-            renderings = [self._render([text] * len(samples)) for text in ("0", "1 2 3 4")]
-        except InputError as error:
-            raise CompileError(f"cannot use {files.name}: {error}") from error
-        if not all(sample in shown for sample in samples):
-            raise CompileError(
-                f"the chat template of {files.name} has no place for the roles {list(self._roles)}"
-            )
+            shown = self._render(samples, format) if self._template else ""
+        except InputError:
+            return False
+        return all(sample in shown for sample in samples)
+
+    def _end_of_template(self) -> list[int]:
+        """The tokens that follow the last text, whatever that is."""
+        renderings = [
+            self._render([text] * len(self._roles), self._format) for text in ("0", "1 2 3 4")
+        ]
         encode = partial(self._tokenizer.encode, limit=self.max_length, side="left")
         backwards = zip(*(encode(text).ids[::-1].tolist() for text in renderings), strict=False)
         return [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], backwards)][::-1]

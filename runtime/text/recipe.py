@@ -49,16 +49,25 @@ class Recipe:
 
     def __init__(self, files: ModelFiles, model_type: str) -> None:
         self.files = files
-        listed = [self._listed(entry) for entry in files.json("modules.json", list)]
+        settings = files.settings(MODEL_FILE)
+        # Cross-encoders had no modules until they had a model_type, so any others are left over.
+        is_modular = model_type != "CrossEncoder" or "model_type" in settings
+        listed = [self._listed(entry) for entry in files.json("modules.json", list) if is_modular]
         if listed and listed[0].kind != "Transformer":
             raise unsupported_module(files, listed[0].kind)
         self.has_modules, self.modules = bool(listed), listed[1:]
-        self._read_model(files.settings(MODEL_FILE), model_type)
+        self._read_model(settings, model_type)
         folder = listed[0].folder if listed else ""
         # The other names are from before 2021, when the model had a folder of its own.
         names = _TRANSFORMER_FILES if folder else _TRANSFORMER_FILES[:1]
         paths = [posixpath.join(folder, name) for name in names]
-        self._read_transformer(files.settings(next(filter(files.find, paths), paths[0])))
+        found = next(filter(files.find, paths), None) if is_modular else None
+        self.message_formats: list[str | None] = [None]
+        """The ways to try of giving the model its texts. None is as they are. In a message for the
+        chat template, a "flat" content is a str, and a "structured" one is a list of parts."""
+        self._read_transformer(files.settings(found) if found else Settings({}, files.name))
+        if model_type == "CrossEncoder" and not listed:
+            self.message_formats = ["flat", "structured", None]
 
     def _listed(self, entry: object) -> Listed:
         match entry:
@@ -114,14 +123,12 @@ class Recipe:
         processing.refuse_unread(("audio", "image", "video"))
 
         modalities = settings.section("modality_config")
-        self.message_format: str | None = None
-        """If a text goes through the chat template: "flat", or "structured" for a list of parts."""
         way = modalities.section("message" if "message" in modalities else "text")
         way.require("method", "forward")
         way.require("method_output_name", _OUTPUTS[self.task])
         if "message" in modalities:
             way.require("format", "flat", "structured")
-            self.message_format = way.get("format", str, "flat")
+            self.message_formats = [way.get("format", str, "flat")]
         way.refuse_unread()
         settings.refuse_unread(_TRANSFORMER_NO_EFFECT)
 

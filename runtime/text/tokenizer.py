@@ -23,8 +23,11 @@ CHUNK = 2**14
 """Characters. A longer text is counted a chunk at a time, to find how much of it is needed."""
 MARGIN = 128
 """The most tokens that may change where a text is split. WordPiece's words have up to 100."""
-CHARACTERS_PER_TOKEN = 256
-"""No more of a text is read, for each token that the model takes. Prose has about 4."""
+
+
+def most_characters(limit: int) -> int:
+    """A longer text counts as over `limit` tokens. Prose has about 4 characters to a token."""
+    return 32 * limit + 2**16
 
 
 def from_json(text: str) -> Any:
@@ -92,12 +95,18 @@ class Tokenizer:
         text: str = self._library.decode(ids)
         return text
 
-    def encode(self, text: str, limit: int, side: Side, is_escaped: bool = False) -> Excerpt:
+    def encode(self, text: str, limit: int, side: Side | None, is_escaped: bool = False) -> Excerpt:
         """With no special tokens added. The time that it takes is bounded by `limit`.
 
-        In a text that `is_escaped`, the only special tokens may be those that it spells exactly.
+        With no `side`, a text that is over the limit will be refused, so it may give no ids. In a
+        text that `is_escaped`, the only special tokens may be those that it spells exactly.
         """
-        part = cut(text, self._characters_needed(text, limit, side), side)
+        if side is not None:
+            part = cut(text, self._characters_needed(text, limit, side), side)
+        elif most_characters(limit) >= len(text) == self._characters_needed(text, limit, "right"):
+            part = text
+        else:
+            return Excerpt(np.zeros(0, np.int64), limit + 1)
         ids = np.array(self._encoding(part).ids, np.int64)
         if is_escaped:
             self._check_special_tokens(part, ids)
@@ -127,7 +136,7 @@ class Tokenizer:
 
     def _characters_needed(self, text: str, limit: int, side: Side) -> int:
         """Those that give over `limit` tokens, of which none is changed by the rest of the text."""
-        most = min(len(text), CHARACTERS_PER_TOKEN * (limit + MARGIN))
+        most = min(len(text), most_characters(limit))
         read = certain = 0
         while read + CHUNK < most:
             start = read if side == "right" else len(text) - read - CHUNK

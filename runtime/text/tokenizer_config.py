@@ -18,6 +18,8 @@ NO_EFFECT = frozenset(
         *("local_files_only", "merges_file", "name_or_path", "processor_class", "revision"),
         *("special_tokens_map_file", "subfolder", "tokenizer_file", "torch_dtype", "use_fast"),
         *("transformers_version", "trust_remote_code", "verbose", "vocab_file", "vocab_size"),
+        *("fast_tokenizer_files", "max_model_input_sizes", "model_type", "tokenizer_type"),
+        *("bos_token_id", "eos_token_id", "mask_token_id", "pad_token_id", "unk_token_id"),
         # Padding, offsets and arguments of one call, which transformers does not take from here.
         *("max_length", "pad_to_multiple_of", "pad_token_type_id", "padding", "padding_side"),
         *("return_attention_mask", "return_tensors", "return_token_type_ids", "stride"),
@@ -29,7 +31,7 @@ NO_EFFECT = frozenset(
         *("strip_accents", "tokenize_chinese_chars", "unk_id", "vocab_type", "wordpieces_prefix"),
         *("use_default_system_prompt", "fix_mistral_regex"),
         # About chats. Messages are always sanitised, and answers are not parsed.
-        *("response_schema", "response_template", "sanitize_control_tokens"),
+        *("response_schema", "response_template", "sanitize_control_tokens", "tool_parser_type"),
     }
 )
 

@@ -16,7 +16,7 @@ import transformers
 
 from .text_models import write
 
-WORDS = "the bread was stale and old rain fell on a quiet town query passage user".split()
+WORDS = ["the", "bread", "was", "stale", "and", "old", "rain", "a", "query", "passage", "user"]
 PIECES = [
     *WORDS,
     *("The", "BREAD", "Café", "naïve", "ΟΔΟΣ", "İ", "駅は", "🙂", "ﬁ", "12", "2024", "don't"),
@@ -24,17 +24,20 @@ PIECES = [
 ]
 SPELLED = ["[SEP]", "[MASK]", "</s>", "<s>", "<mask>", "<|turn|>", "<think>", "<extra>"]
 VOCABULARY, POSITIONS = 400, 48
+QUICK_SEEDS = 20
 
 TEMPLATES = [
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}",
-    "{% for m in messages %}\n  {% if m.role != 'assistant' %}\n[{{ m.role }}] {{ m.content | trim }}"
-    "\n  {% else %}\n{{ m.content.split('<think>')[-1] }}{% endif %}\n{% endfor %}<think>",
+    "{% for m in messages %}\n  {% if m.role != 'assistant' %}\n"
+    "[{{ m.role }}] {{ m.content | trim }}\n  {% else %}\n"
+    "{{ m.content.split('<think>')[-1] }}{% endif %}\n{% endfor %}<think>",
 ]
 
 
-def seeds(quick, many):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.models) for n in range(quick, many))]
+def seeds(many):
+    slow = (pytest.param(seed, marks=pytest.mark.models) for seed in range(QUICK_SEEDS, many))
+    return [*range(QUICK_SEEDS), *slow]
 
 
 def random_text(random, longest, pieces=(*PIECES, *SPELLED)):
@@ -218,28 +221,34 @@ def _network(family, kind, folder):
     torch.manual_seed(0)
     auto, output = HEADS[kind]
     model = auto.from_config(_config(family), attn_implementation="eager").eval()
-    ids, new, total = torch.arange(5, 9)[None], torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
-    inputs, shapes = {"input_ids": ids}, [{1: new}]
+    ids = torch.arange(5, 9)[None]
+    inputs, caches = {"input_ids": ids}, []
     if family == "bert":
         inputs["token_type_ids"] = torch.zeros_like(ids)
     elif family == "roberta" or kind == "generator":
         inputs["position_ids"] = ids - 2
-    shapes *= len(inputs)
-    caches = []
     if kind == "generator":
         layers = range(model.config.num_hidden_layers)
         caches = [f"{layer}.{part}" for layer in layers for part in ("key", "value")]
-    file = Path(folder, f"{family}-{kind}.onnx")
+    inputs["attention_mask"] = torch.ones(1, 4 + 3 * bool(caches), dtype=int)
+    pasts, file = (
+        [f"past_key_values.{name}" for name in caches],
+        Path(folder, f"{family}-{kind}.onnx"),
+    )
+    axes = {name: {1: "total" if name == "attention_mask" else "new"} for name in inputs}
+    axes |= {name: {2: "past"} for name in pasts}
+    options = {"dynamo": False, "dynamic_axes": axes}
+    if family == "phi3":  # Only the newer exporter, which is far slower, keeps LongRoPE's choice.
+        shapes = tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes.values())
+        options = {"dynamic_shapes": (shapes,), "external_data": False, "verbose": False}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             _Exported(copy.deepcopy(model), list(inputs), output).eval(),
             (*inputs.values(), *(torch.zeros(1, 2, 3, 8) for _ in caches)),
             file,
-            input_names=[*inputs, *(f"past_key_values.{name}" for name in caches)],
+            input_names=[*inputs, *pasts],
             output_names=[output, *(f"present.{name}" for name in caches)],
-            dynamic_shapes=((*shapes, *({2: total} for _ in caches)),),
-            external_data=False,
-            verbose=False,
+            **options,
         )
     return model, file
 

@@ -58,7 +58,7 @@ def _model(signature, body, weights):
     return model
 
 
-def _byte_tokenizer(wraps):
+def byte_tokenizer(wraps):
     """If it `wraps`, START and END go round a text, as [CLS] and [SEP] do."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in visible]
@@ -88,7 +88,7 @@ def tiny_embedder(folder, files=()):
     )
     usual = {
         "model.onnx": model,
-        "tokenizer.json": _byte_tokenizer(wraps=True),
+        "tokenizer.json": byte_tokenizer(wraps=True),
         "config.json": {"max_position_embeddings": 32},
         "modules.json": modules("Pooling", "Normalize"),
         "1_Pooling/config.json": {"pooling_mode": "mean"},
@@ -104,7 +104,7 @@ def tiny_reranker(folder, files=()):
         {"axis": np.array([1])},
     )
     config = {"architectures": ["TinyForSequenceClassification"], "max_position_embeddings": 32}
-    usual = {"model.onnx": model, "tokenizer.json": _byte_tokenizer(wraps=True)}
+    usual = {"model.onnx": model, "tokenizer.json": byte_tokenizer(wraps=True)}
     return write(folder, usual | {"config.json": config} | dict(files))
 
 
@@ -123,7 +123,7 @@ def tiny_generator(folder, files=()):
     )
     usual = {
         "model.onnx": model,
-        "tokenizer.json": _byte_tokenizer(wraps=False),
+        "tokenizer.json": byte_tokenizer(wraps=False),
         "config.json": {"architectures": ["TinyForCausalLM"], "max_position_embeddings": 10**8},
         "generation_config.json": {"eos_token_id": [END]},
         "tokenizer_config.json": {"bos_token": {"content": "<s>"}, "chat_template": TEMPLATE},

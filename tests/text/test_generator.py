@@ -1,22 +1,35 @@
 import json
 import os
+import threading
 from pathlib import Path
 
 import anyio
 import numpy as np
+import onnx
 import pytest
-from tokenizers import Tokenizer
 
 import timelane as tl
-from support.text_models import ANSWERS, SCRIPT, tiny_generator
+from support.text_models import (
+    ANSWERS,
+    END,
+    SCRIPT,
+    START,
+    WORDS,
+    byte_tokenizer,
+    text_of,
+    tiny_generator,
+)
 from support.waiting import at_rest, until
+from timelane.runtime.text import decoder, sampling
 from timelane.runtime.text.detokenizer import Detokenizer
-from timelane.runtime.text.sampling import Sampler
+from timelane.runtime.text.sampling import Sampler, Sampling
+from timelane.runtime.text.tokenizer import from_json
 from timelane.text import Generator, Reranker
 
 pytestmark = pytest.mark.anyio
 
 HELLO = [{"role": "user", "content": "Hi"}]
+WRAPPING = byte_tokenizer(wraps=True)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +41,6 @@ def device():
 @pytest.fixture(scope="module")
 def generator(tmp_path_factory, device):
     return Generator(tiny_generator(tmp_path_factory.mktemp("generator")), device=device)
-
-
-async def text_of(stream):
-    return "".join([piece async for piece in stream])
 
 
 async def test_pieces_are_whole_characters(generator):
@@ -85,8 +94,149 @@ def test_a_sentencepiece_vocabulary_with_byte_fallback(prompt, tokens, pieces):
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": SPACE_A, "b": B}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
     spec = {"version": "1.0", "model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
-    text = Detokenizer(Tokenizer.from_str(json.dumps(spec)).compile(), prompt, ())
+    text = Detokenizer(from_json(json.dumps(spec)).decode, prompt, (), {})
     assert list(filter(None, [*map(text.add, tokens), text.flush()])) == pieces
+
+
+async def test_a_run_of_replacement_characters_is_not_held_for_ever(generator):
+    text = Detokenizer(generator._tokenizer.decode, [], (), {})
+    written = b"\xff" * 20 + "\ufffd".encode() * 20
+    shown = "".join(map(text.add, written))
+    assert len(shown) > 36
+    assert shown + "".join(map(text.add, "駅".encode())) == "\ufffd" * 40 + "駅"
+
+
+def configured(folder, settings, **files):
+    files["generation_config.json"] = {"eos_token_id": END} | settings
+    return Generator(tiny_generator(folder, files))
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("<s>", "12"), ("2<s>?", "1"), ("<s>x", "12?ab"), ("2?", "1")]
+)
+async def test_a_stop_string_may_spell_a_special_token(tmp_path, stop, expected):
+    generator = configured(tmp_path, {"sequence_bias": [[[ord("2"), START], 9.0]]})
+    assert await text_of(generator.stream("0", 6, stop=stop)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "expected"),
+    [
+        ({"do_sample": True, "temperature": 99}, {}, "1234"),
+        ({"do_sample": True, "top_k": 1}, {"temperature": 99}, "1234"),
+        ({"do_sample": True, "temperature": 99, "top_p": 0.001}, {"temperature": None}, "1234"),
+        ({"do_sample": False, "temperature": 99}, {"temperature": None}, "1234"),
+        ({"min_p": 0.99}, {"temperature": 99}, "1234"),
+        ({"typical_p": 0.5, "max_new_tokens": 1, "num_beams": 1}, {}, "1234"),
+        ({"suppress_tokens": [ord("3")]}, {}, "12\0\0"),
+        ({"bad_words_ids": [[*b"23"], [*b"01"], [*b"92"]]}, {}, "\0\0\0\0"),
+        ({"repetition_penalty": 2, "sequence_bias": [[[ord("x")], 5.0]]}, {"prompt": "20"}, "1xyz"),
+        ({"stop_strings": "3"}, {}, "12"),
+        ({"eos_token_id": ord("2")}, {}, "1"),
+        ({"eos_token_id": ord("2"), "min_new_tokens": 2}, {}, "1\0\0\0"),
+    ],
+)
+def test_it_follows_generation_config(tmp_path, settings, options, expected):
+    stream = configured(tmp_path, settings).stream(**{"prompt": "0", "max_tokens": 4} | options)
+    assert anyio.run(text_of, stream) == expected
+
+
+def test_a_caller_overrides_generation_config(tmp_path):
+    generator = configured(tmp_path, {"temperature": 99, "top_k": 1})
+    own, free = (generator.stream("0", 9, None, seed=0, top_k=k) for k in (None, 0))
+    assert anyio.run(text_of, own) == "123456789" != anyio.run(text_of, free)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_beams": 4}, {"new_idea": 1}, {"top_p": 7}, {"top_k": "5"}, {"bad_words_ids": [[]]}],
+    ids=str,
+)
+def test_a_setting_that_is_not_applied_is_refused_by_name(tmp_path, settings):
+    with pytest.raises(tl.CompileError, match=rf"generation_config\.json.* {next(iter(settings))}"):
+        configured(tmp_path, settings)
+
+
+def test_a_setting_for_sampling_is_refused_when_it_would_act(tmp_path):
+    with pytest.raises(tl.InputError, match="typical_p"):
+        configured(tmp_path, {"typical_p": 0.5}).stream("0", temperature=1)
+
+
+def test_a_chat_also_stops_at_the_token_that_ends_a_turn(tmp_path):
+    template = {"chat_template": "{{ messages[0].content + eos_token }}?", "eos_token": "</s>"}
+    generator = configured(tmp_path, {"eos_token_id": 1}, **{"tokenizer_config.json": template})
+    streams = generator.stream(HELLO), generator.stream("?")
+    assert [anyio.run(text_of, stream).rstrip("\0") for stream in streams] == [SCRIPT] * 2
+    assert [stream.finish_reason for stream in streams] == ["stop", "length"]
+
+
+async def test_sampling_from_a_large_vocabulary_is_on_a_thread(generator, monkeypatch):
+    threads, choose = [], Sampler.choose
+    monkeypatch.setattr(sampling, "LOGITS_ON_LOOP", WORDS - 1)
+    monkeypatch.setattr(
+        Sampler, "choose", lambda *a: threads.append(threading.get_ident()) or choose(*a)
+    )
+    await text_of(generator.stream("0", 1))
+    await text_of(generator.stream("0", 1, temperature=1, top_p=0.9))
+    assert threads[0] == threading.get_ident() != threads[1]
+
+
+async def test_prompts_take_turns_to_hold_their_logits(generator, monkeypatch):
+    running, most, invoke = [], [], tl.Module.invoke
+
+    async def counted(*arguments, **options):
+        running.append(None)
+        most.append(len(running))
+        try:
+            await anyio.wait_all_tasks_blocked()
+            return await invoke(*arguments, **options)
+        finally:
+            running.pop()
+
+    monkeypatch.setattr(tl.Module, "invoke", counted)
+    monkeypatch.setattr(decoder, "LOGITS_BYTES", 2 * decoder.PROMPT_CHUNK * WORDS * 4)
+    streams = [generator.stream("0" * 2 * decoder.PROMPT_CHUNK, 1) for _ in range(5)]
+    async with anyio.create_task_group() as tasks:
+        for stream in streams:
+            tasks.start_soon(text_of, stream)
+    assert (len(most), max(most)) == (10, 2)
+
+
+def long_rope_generator(folder, switch):
+    """A key is 1 if it was made for a text of up to `switch` tokens. After such a key the model
+    writes "s", and otherwise "l". Its config has the switch at 200.
+    """
+    graph = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 17]>
+        m (int64[b, n] input_ids, int64[b, t] attention_mask, float[b, p] past_key)
+            => (float[b, n, {WORDS}] logits, float[b, t] present_key)
+            <int64[1] switch = {{{switch}}}> {{
+            length = Shape<start = 1>(attention_mask)
+            is_short = LessOrEqual(length, switch)
+            shape = Shape(input_ids)
+            mark = Cast<to = 1>(is_short)
+            keys = Expand(mark, shape)
+            present_key = Concat<axis = 1>(past_key, keys)
+            highest = ReduceMax<axes = [1]>(present_key)
+            row = Cast<to = 7>(highest)
+            rows = Expand(row, shape)
+            logits = Gather(table, rows)
+        }}""")
+    table = np.eye(WORDS, dtype="float32")[[*b"ls"]]
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 200}
+    config = {"max_position_embeddings": 999, "rope_parameters": rope}
+    return Generator(tiny_generator(folder, {"model.onnx": graph, "config.json": config}))
+
+
+async def test_past_the_switch_of_long_rope_every_key_is_made_again(tmp_path):
+    generator = long_rope_generator(tmp_path / "switching", 200)
+    assert await text_of(generator.stream("0" * 199, 4)) == "ssll"
+    assert await text_of(generator.stream("0" * 500, 2)) == "ll"
+
+    frozen = long_rope_generator(tmp_path / "frozen", 999)
+    assert await text_of(frozen.stream("0" * 199, 2)) == "ss"
+    with pytest.raises(tl.InputError, match="right for only 200 tokens"):
+        await text_of(frozen.stream("0" * 199, 3))
 
 
 async def test_a_seed_gives_the_same_text_alone_and_among_others(generator):
@@ -115,8 +265,9 @@ async def test_a_seed_gives_the_same_text_alone_and_among_others(generator):
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, expected):
     logits = np.array([np.log(0.1), np.log(0.5), -np.inf, np.log(0.3), np.log(0.1)], "float32")
-    sampler = Sampler(temperature, top_p, seed=0)
-    counts = np.bincount([sampler.choose(logits) for _ in range(2000)], minlength=5)
+    sampler = Sampler(Sampling(temperature=temperature, top_p=top_p), seed=0)
+    drawn = [sampler.choose(logits, np.zeros(1, int), 0, ()) for _ in range(2000)]
+    counts = np.bincount(drawn, minlength=5)
     np.testing.assert_allclose(counts / 2000, expected, atol=0.03)
     assert list(counts > 0) == [share > 0 for share in expected]
 
@@ -149,10 +300,27 @@ async def test_the_context_is_a_limit(tmp_path):
     assert await text_of(generator.stream("0" * 5000 + "5", 2, truncate=True)) == "67"
 
 
+async def prompt_ids(stream):
+    await stream.start()
+    return stream._ids.tolist()
+
+
+async def test_a_prompt_that_is_cut_keeps_its_first_special_token(tmp_path):
+    files = {"config.json": {"text_config": {"n_positions": 8}}}
+    generator = Generator(tiny_generator(tmp_path, files | {"tokenizer.json": WRAPPING}))
+    for prompt, end in [
+        ("0123456789", [*b"6789", END]),
+        ([START, *b"0123456789"], [*b"56789"]),
+        ([{"role": "user", "content": "0123456789"}], [*b"6789?"]),
+    ]:
+        assert await prompt_ids(generator.stream(prompt, 2, truncate=True)) == [START, *end]
+
+
 async def chat_with(folder, template, messages=HELLO):
     generator = Generator(tiny_generator(folder, {"chat_template.jinja": template}))
-    ids, _ = await generator.read_prompt(messages, 1, False, ())
-    return generator._tokenizer.decode(ids, skip_special_tokens=False)
+    spelled = {START: b"<s>", END: b"</s>"}
+    ids = await prompt_ids(generator.stream(messages))
+    return b"".join(spelled.get(token) or bytes([token]) for token in ids).decode()
 
 
 def test_a_template_has_what_transformers_gives_it(tmp_path):
@@ -188,7 +356,8 @@ def test_a_template_may_refuse_and_cannot_leave_the_sandbox(tmp_path, template, 
         ),
         *({"max_tokens": each} for each in (0, 1.5, None)),
         *({"temperature": each} for each in (-1, float("nan"), "1")),
-        *({"top_p": 1.5}, {"seed": "a"}, {"stop": [""]}, {"stop": [1]}),
+        *({"top_p": 1.5}, {"top_k": -1}, {"min_p": 2}, {"repetition_penalty": 0}),
+        *({"seed": "a"}, {"stop": [""]}, {"stop": [1]}),
     ],
     ids=ascii,
 )
@@ -214,5 +383,8 @@ def test_what_exporters_write_chats_as_in_transformers(name):
 
 @pytest.mark.models
 def test_what_optimum_writes_scores_as_the_cross_encoder():
-    scores = anyio.run(Reranker(exported("optimum")).score, ANSWERS["query"], ANSWERS["documents"])
+    reranker = Reranker(exported("optimum"))
+    scores = anyio.run(
+        lambda: reranker.score(ANSWERS["query"], ANSWERS["documents"], truncate=True)
+    )
     np.testing.assert_allclose(scores, ANSWERS["scores"], atol=1e-4)

@@ -62,7 +62,9 @@ def random_modules(random):
     modes = random.sample(POOLINGS, random.choice([1, 1, 1, 2, 3]))
     chosen.append(modules.Pooling(width, modes, include_prompt=random.random() < 0.6))
     width *= len(modes)
-    for kind in random.choices(["Dense", "Normalize", "LayerNorm", "Dropout"], k=random.randint(0, 3)):
+    for kind in random.choices(
+        ["Dense", "Normalize", "LayerNorm", "Dropout"], k=random.randint(0, 3)
+    ):
         if kind == "Dense":
             chosen.append(random_dense(random, width, width := random.choice([width, 10])))
         elif kind == "LayerNorm":
@@ -108,10 +110,10 @@ def edit_files(random, folder, family):
             ]
         )
         edit(config, **{name: value})
-    if (folder / "1_Pooling").exists() and random.random() < 0.1:
-        if len(list(folder.glob("*_*/"))) == 1:  # Nothing that follows depends on the width.
-            flags = {flag: random.random() < 0.3 for flag in sorted(OLD_POOLING_FLAGS)}
-            edit(folder / "1_Pooling/config.json", pooling_mode=None, **flags)
+    only_pools = [path.name for path in folder.glob("*_*/")] == ["1_Pooling"]
+    if only_pools and random.random() < 0.5:  # Nothing that follows depends on the width.
+        flags = {flag: random.random() < 0.3 for flag in sorted(OLD_POOLING_FLAGS)}
+        edit(folder / "1_Pooling/config.json", pooling_mode=None, **flags)
     if random.random() < 0.05:
         name, value, refused = random.choice(UNSUPPORTED)
         edit(config, **{name: value})
@@ -151,7 +153,7 @@ def limit_of(model):
     return model[0].processing_kwargs.get("text", {}).get("max_length", model.max_seq_length)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 1000))
+@pytest.mark.parametrize("seed", seeds(500))
 def test_an_embedder(seed, tmp_path, exports):
     random, base, folder = Random(seed), tmp_path / "base", tmp_path / "model"
     family = random.choice(["bert", "roberta", "llama"])
@@ -180,10 +182,12 @@ def test_an_embedder(seed, tmp_path, exports):
     compare(ours, model.encode, counter(model), texts, limit_of(model))
 
 
-@pytest.mark.parametrize("seed", seeds(30, 600))
+@pytest.mark.parametrize("seed", seeds(300))
 def test_a_reranker(seed, tmp_path, exports):
     random, base, folder = Random(seed), tmp_path / "base", tmp_path / "model"
     family, form = random.choice(["bert", "roberta"]), random.choice(["head", "modules", "older"])
+    if seed % 3 == 0 and (form == "modules" or seed >= saved.QUICK_SEEDS):
+        family = "llama"
     torch.manual_seed(seed)
     name = random.choice([None, "Identity", "Sigmoid", "Tanh"])
     options = random_prompts(random) | {"activation_fn": name and getattr(torch.nn, name)()}
@@ -197,11 +201,12 @@ def test_a_reranker(seed, tmp_path, exports):
         file = save_base(random, base, family, "reranker", exports)
         library.CrossEncoder(str(base), **options).save(str(folder), create_model_card=False)
     else:
-        family = random.choice([family, "llama"])
         file = save_base(random, base, family, "embedder", exports)
         later, width = random_modules(random)
         head = random_dense(random, width, 1, module_output_name="scores")
-        made = library.CrossEncoder(modules=[modules.Transformer(str(base)), *later, head], **options)
+        made = library.CrossEncoder(
+            modules=[modules.Transformer(str(base)), *later, head], **options
+        )
         made.save(str(folder), create_model_card=False)
     shutil.copy(file, folder / "model.onnx")
     if refused := edit_files(random, folder, family):

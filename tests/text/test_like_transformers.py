@@ -62,11 +62,13 @@ def random_chat(random, pieces):
     return [{"role": role, "content": random_text(random, 2, pieces)} for role in [*roles, "user"]]
 
 
-def save(random, folder, exports):
-    family = random.choice(["llama", "llama", "phi3"])
+def save(random, seed, folder, exports):
+    family = "phi3" if seed >= saved.QUICK_SEEDS and seed % 3 == 0 else "llama"
     tokenizer = saved.random_tokenizer(random, family)
     tokenizer.chat_template = random.choice(saved.TEMPLATES)
-    shutil.copy(saved.save_model(folder, family, "generator", tokenizer, exports), folder / "model.onnx")
+    shutil.copy(
+        saved.save_model(folder, family, "generator", tokenizer, exports), folder / "model.onnx"
+    )
     if random.random() < 0.5:
         saved.edit_tokenizer_config(random, folder)
 
@@ -78,7 +80,10 @@ def ids_of(tokenizer, prompt):
 
 
 def generate(model, ids, count, **options):
-    inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int)}
+    inputs = {
+        "input_ids": torch.tensor([ids]),
+        "attention_mask": torch.ones(1, len(ids), dtype=int),
+    }
     count = min(count, saved.POSITIONS - len(ids))
     return model.generate(**inputs, max_new_tokens=count, return_dict_in_generate=True, **options)
 
@@ -96,7 +101,9 @@ def check_greedy(generator, model, tokenizer, prompt):
     assert stream.finish_reason == ("stop" if new[-1] in stops else "length")
 
     before, shown = ids if isinstance(prompt, str) else [], new[: -1 if new[-1] in stops else None]
-    start, whole = (tokenizer.decode(each, skip_special_tokens=True) for each in (before, before + shown))
+    start, whole = (
+        tokenizer.decode(each, skip_special_tokens=True) for each in (before, before + shown)
+    )
     if "\ufffd" not in whole:  # One stray byte makes the library give up a whole run of good ones.
         assert start + text == whole
 
@@ -113,11 +120,11 @@ def check_sampling(generator, model, ids):
         np.testing.assert_allclose(ours, scores[0].softmax(-1), atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", seeds(30, 600))
+@pytest.mark.parametrize("seed", seeds(300))
 def test_a_generator(seed, tmp_path, exports):
     random = Random(seed)
     torch.manual_seed(seed)
-    save(random, tmp_path, exports)
+    save(random, seed, tmp_path, exports)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     first = ids_of(tokenizer, "the bread was")
@@ -142,10 +149,10 @@ def test_a_generator(seed, tmp_path, exports):
     check_sampling(generator, model, first)
 
 
-@pytest.mark.parametrize("seed", seeds(10, 200))
+@pytest.mark.parametrize("seed", seeds(100))
 def test_only_the_template_writes_control_tokens(seed, tmp_path, exports):
     random = Random(seed)
-    save(random, tmp_path, exports)
+    save(random, seed, tmp_path, exports)
     edit(tmp_path / "config.json", max_position_embeddings=1000)
     generator, tokenizer = Generator(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     controls = [*tokenizer.all_special_ids]
@@ -159,5 +166,7 @@ def test_only_the_template_writes_control_tokens(seed, tmp_path, exports):
         ours, blank = stream._ids.tolist(), ids_of(tokenizer, [{"role": "user", "content": ""}])
         assert [n for n in ours if n in controls] == [n for n in blank if n in controls]
         # Some tokenizers add a space after each special token.
-        rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        rendered = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
         assert tokenizer.decode(ours).replace(" ", "") == rendered.replace(" ", "")

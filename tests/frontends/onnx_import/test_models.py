@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from tokenizers import Tokenizer
 
 import timelane as tl
 from support.models import download, tokens
 from support.onnx_models import assert_matches, normal, peer
 from support.random_nodes import assert_alike
+from timelane.runtime.text.tokenizer import from_json
 
 pytestmark = [pytest.mark.filterwarnings("error:no native kernels"), pytest.mark.timeout(900)]
 
@@ -191,8 +191,7 @@ def greedy(path, prompt, inputs_at, device):
 
 
 def token_ids(path, text):
-    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).compile()
-    return tokenizer.encode(text).ids
+    return from_json(path.with_name("tokenizer.json").read_text("utf-8")).encode(text).ids
 
 
 @pytest.mark.models
