@@ -36,7 +36,9 @@ class Detokenizer:
             self._stops.append(stop)
         # The tokens before decide, say, whether the next one begins with a space.
         endings = (list(prompt[-count:]) for count in range(1, MAX_CONTEXT + 1))
-        self._context = next(filter(self._is_whole, endings), [])
+        # A lone space decodes to nothing, but the space after it is then kept.
+        blank = [] if decode(last := list(prompt[-MAX_CONTEXT:])) else last
+        self._context = next(filter(self._is_whole, endings), blank)
         self._held_tokens: list[int] = []
         self._held_text = ""
         self.is_stopped = False

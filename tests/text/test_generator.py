@@ -71,7 +71,7 @@ async def test_stop_strings_span_tokens(generator, stop, expected, reason):
     assert (await text_of(stream), stream.finish_reason) == (expected, reason)
 
 
-SPACE_A, B = 256, 257
+SPACE_A, B, SPACE = 256, 257, 258
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,7 @@ SPACE_A, B = 256, 257
     [
         ([], [SPACE_A, B], ["a", "b"]),
         ([B], [SPACE_A, B], [" a", "b"]),
+        ([SPACE], [SPACE_A], [" a"]),
         ([*"駅駅駅".encode()], [*"駅é".encode(), SPACE_A], ["駅", "é", " a"]),
         ([*"b\ufffd".encode()], [B], ["b"]),
         ([], [*"駅".encode(), 0xE9, SPACE_A, B, 0xE9], ["駅", "\ufffd a", "b"]),
@@ -91,7 +92,8 @@ def test_a_sentencepiece_vocabulary_with_byte_fallback(prompt, tokens, pieces):
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": SPACE_A, "b": B}
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocabulary |= {"▁a": SPACE_A, "b": B, "▁": SPACE}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
     spec = {"version": "1.0", "model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
     text = Detokenizer(from_json(json.dumps(spec)).decode, prompt, (), {})

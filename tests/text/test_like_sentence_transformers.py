@@ -121,6 +121,17 @@ def edit_files(random, folder, family):
     return None
 
 
+def edit_and_load(random, folder, family, file, kind):
+    """None if the model is refused, which it may be only for a setting that is not supported."""
+    shutil.copy(file, folder / "model.onnx")
+    if refused := edit_files(random, folder, family):
+        with pytest.raises(tl.CompileError, match=refused):
+            kind(folder)
+        return None
+    assert kind_of(folder, None) is kind
+    return kind(folder)
+
+
 def compare(ours, theirs, tokens_of, inputs, max_length):
     """`theirs` cuts a text that is too long, which `ours` does only if it is told to."""
     for each in inputs:
@@ -164,14 +175,9 @@ def test_an_embedder(seed, tmp_path, exports):
         truncate_dim=random.choice([None, None, 5, 999]),
         **random_prompts(random),
     ).save(str(folder), create_model_card=False)
-    shutil.copy(file, folder / "model.onnx")
-    if refused := edit_files(random, folder, family):
-        with pytest.raises(tl.CompileError, match=refused):
-            Embedder(folder)
+    if (embedder := edit_and_load(random, folder, family, file, Embedder)) is None:
         return
-
-    assert kind_of(folder, None) is Embedder
-    embedder, model = Embedder(folder), library.SentenceTransformer(str(folder))
+    model = library.SentenceTransformer(str(folder))
 
     def ours(text, **options):
         (vector,) = anyio.run(lambda: embedder.embed([text], **options))
@@ -208,14 +214,9 @@ def test_a_reranker(seed, tmp_path, exports):
             modules=[modules.Transformer(str(base)), *later, head], **options
         )
         made.save(str(folder), create_model_card=False)
-    shutil.copy(file, folder / "model.onnx")
-    if refused := edit_files(random, folder, family):
-        with pytest.raises(tl.CompileError, match=refused):
-            Reranker(folder)
+    if (reranker := edit_and_load(random, folder, family, file, Reranker)) is None:
         return
-
-    assert kind_of(folder, None) is Reranker
-    reranker, model = Reranker(folder), library.CrossEncoder(str(folder))
+    model = library.CrossEncoder(str(folder))
 
     def ours(pair, **options):
         return anyio.run(lambda: reranker.score(pair[0], [pair[1]], **options))
