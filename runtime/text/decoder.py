@@ -43,6 +43,12 @@ class _Budget:
 _budget = anyio.lowlevel.RunVar[_Budget]("timelane.text.logits")
 
 
+def _loop_budget() -> _Budget:
+    if (budget := _budget.get(None)) is None:
+        _budget.set(budget := _Budget())
+    return budget
+
+
 class Decoder:
     """`long_rope_switch` is as `ModelConfig` has it."""
 
@@ -58,13 +64,8 @@ class Decoder:
     async def extend(self, instance: Module, start: int, ids: Array, rows: slice) -> Array:
         """Add `ids` to an instance that has `start` tokens, and keep only these rows of logits."""
         inputs = self._inputs.feed(Tokens(ids, np.zeros_like(ids)), start)
-        async with contextlib.AsyncExitStack() as stack:
-            if len(ids) > 1:
-                if (budget := _budget.get(None)) is None:
-                    _budget.set(budget := _Budget())
-                await stack.enter_async_context(
-                    budget.holding(4 * len(ids) * self._vocabulary_size)
-                )
+        size = 4 * len(ids) * self._vocabulary_size
+        async with _loop_budget().holding(size) if len(ids) > 1 else contextlib.nullcontext():
             logits: Array = (await instance.invoke(inputs, named=True))["logits"]
             logits = logits.reshape(-1, logits.shape[-1])
             return logits[rows].copy() if len(logits) > 1 else logits

@@ -12,7 +12,7 @@ from .escaping import Escaper, looks_like_markup
 from .files import ModelFiles
 from .tasks import CHARACTERS_ON_LOOP, TEMPLATING, TOKENIZING
 from .tokenizer import Tokenizer, most_characters
-from .tokens import Array, TooLong
+from .tokens import Array, TooLong, cut
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -98,8 +98,11 @@ class PromptReader:
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f"message {index} must have a role and a content, each a str")
-        if not truncate and _characters(messages) > most_characters(self._max_length):
-            raise self._too_long()
+        # Joining and copying megabytes of text would hold the GIL, and no more than this is read.
+        if _characters(messages) > (most := most_characters(self._max_length)):
+            if not truncate:
+                raise self._too_long()
+            messages = _last_characters(messages, most)
         escaped = [
             _escaped(each, self._escape_answer if each["role"] == "assistant" else self._escape)
             for each in messages
@@ -119,6 +122,17 @@ def _escaped(value: Any, escape: Escaper) -> Any:
 
 def _characters(messages: Sequence[Message]) -> int:
     return sum(len(value) for each in messages for value in each.values() if isinstance(value, str))
+
+
+def _last_characters(messages: Sequence[Message], count: int) -> Sequence[Message]:
+    """All of the messages, with `count` characters left in their texts."""
+    kept = [dict(message) for message in messages]
+    for message in reversed(kept):
+        for key in sorted(message.keys() - {"role"}, key=lambda key: key != "content"):
+            if isinstance(message[key], str):
+                message[key] = cut(message[key], count, "left")
+                count -= len(message[key])
+    return kept
 
 
 def _is_short(messages: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """What sentence-transformers' files say is done to a text before the model, and after it."""
 
 import posixpath
+import re
 from typing import Any, NamedTuple
 
 from ...errors import CompileError
@@ -27,6 +28,7 @@ _TRANSFORMER_NO_EFFECT = (
 _LOADING_NO_EFFECT = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code")
 _OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
 """The tasks that are supported, and what the model gives for each."""
+_FORMAT_WORD = re.compile(r"onnx|ort|quantized|q\d?|u?int\d|fp\d\d|o\d")
 _CHECKPOINTS = (
     "adapter_config.json",
     "model.safetensors",
@@ -86,8 +88,8 @@ class Recipe:
         name = settings.get("default_prompt_name", str)
         if name is not None and name not in ("query", "document", *prompts):
             raise settings.refusal("default_prompt_name", "is not among its prompts")
-        self.prompts = Settings(prompts, f"prompts in {settings.place}")
-        self.prompt = self.prompts.get(name, str, "") if name else ""
+        named = Settings(prompts, f"prompts in {settings.place}")
+        self.prompt = named.get(name, str, "") if name else ""
         self.dimensions = settings.size("truncate_dim")
         self.activation = settings.get("activation_fn", str)
         settings.refuse_unread(_MODEL_NO_EFFECT)
@@ -158,9 +160,15 @@ def with_modules(files: ModelFiles) -> ModelFiles:
             f"{files.name} does not say how it pools, and its original cannot be used: {error}"
         ) from error
     # Weights are right only for the very model that they were trained with.
-    is_namesake = posixpath.basename(base).lower() in files.repository.id.lower()
+    is_namesake = _words(base) == _words(files.repository.id)
     has_weights = any(module.kind in ("Dense", "LayerNorm") for module in modules)
     return original if modules and (relation or is_namesake or not has_weights) else files
+
+
+def _words(repository: str) -> list[str]:
+    """Those of its name, less any for a file format."""
+    words = re.split(r"[-_]", posixpath.basename(repository).lower())
+    return [word for word in words if not _FORMAT_WORD.fullmatch(word)]
 
 
 def _was_trained(files: ModelFiles, card: dict[str, Any]) -> bool:

@@ -75,6 +75,8 @@ class Sampler:
     def choose(self, logits: Array, ids: Array, written: int, stop_ids: Collection[int]) -> int:
         """The token after `ids`, of which the model has `written` the last. It changes `logits`."""
         tokens, weights = self.candidates(logits, ids, written, stop_ids)
+        if self._sampling.is_greedy:
+            return int(tokens[0])
         totals = np.cumsum(weights)
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], "right")])
 

@@ -24,7 +24,7 @@ PIECES = [
 ]
 SPELLED = ["[SEP]", "[MASK]", "</s>", "<s>", "<mask>", "<|turn|>", "<think>", "<extra>"]
 VOCABULARY, POSITIONS = 400, 48
-QUICK_SEEDS = 20
+QUICK_SEEDS = 30
 
 TEMPLATES = [
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n"

@@ -314,6 +314,7 @@ async def test_a_prompt_that_is_cut_keeps_its_first_special_token(tmp_path):
         ("0123456789", [*b"6789", END]),
         ([START, *b"0123456789"], [*b"56789"]),
         ([{"role": "user", "content": "0123456789"}], [*b"6789?"]),
+        ([*HELLO, {"role": "user", "content": "0123456789" * 10**5}], [*b"6789?"]),
     ]:
         assert await prompt_ids(generator.stream(prompt, 2, truncate=True)) == [START, *end]
 

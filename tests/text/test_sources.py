@@ -94,11 +94,11 @@ def test_weights_are_taken_only_for_what_is_surely_a_copy(hub):
     dense = {"modules.json": modules("Pooling", "Dense"), "2_Dense/config.json": {"bias": False}}
     original = write(hub.folder / "us/original", FIRST_TOKEN | dense)
     save_file({"linear.weight": TABLE[:3]}, original / "2_Dense/model.safetensors")
-    for name in ("them/original-ONNX", "them/other"):
+    for name in ("them/original-ONNX", "them/original-legal"):
         tiny_embedder(hub.folder / name, copy_of("us/original"))
     assert Embedder("them/original-ONNX").dimensions == 3
     with pytest.raises(tl.CompileError, match="does not say how it pools"):
-        Embedder("them/other")
+        Embedder("them/original-legal")
 
 
 def test_a_partial_cache_is_not_taken_for_the_repository(hub):
