@@ -65,7 +65,7 @@ def activation(path: str, place: str) -> Function:
 
 
 def normalize(x: Array) -> Array:
-    return np.asarray(x / np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-12))
+    return np.asarray(x / np.maximum(np.sqrt(np.vecdot(x, x))[..., None], 1e-12))
 
 
 class Step(NamedTuple):

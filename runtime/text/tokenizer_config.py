@@ -42,6 +42,7 @@ _CLASS_OF_MODEL = {
     "gpt2": "GPT2",
     "mpnet": "MPNet",
     "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
 }
 """For files that name no class."""
 _BERT_CLASSES = ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "MPNet")
@@ -113,6 +114,11 @@ class TokenizerConfig:
         elif self._class in _BYTE_LEVEL_CLASSES and "add_prefix_space" in self.settings:
             for level in components(spec.get("pre_tokenizer"), "ByteLevel"):
                 level["add_prefix_space"] = self.settings.get("add_prefix_space", bool)
+        elif self._class == "XLMRoberta" and "add_prefix_space" in self.settings:
+            adds = self.settings.get("add_prefix_space", bool)
+            for metaspace in components(spec.get("pre_tokenizer"), "Metaspace"):
+                metaspace.pop("add_prefix_space", None)  # The older name.
+                metaspace["prepend_scheme"] = "always" if adds else "never"
         elif (self._class, self._model_type) == ("Llama", "llama"):
             self._place_prefix_space(spec)
 

@@ -143,6 +143,17 @@ def test_it_follows_generation_config(tmp_path, settings, options, expected):
     assert anyio.run(text_of, stream) == expected
 
 
+def test_the_settings_of_a_genai_export(tmp_path):
+    search = {"do_sample": False, "top_k": 1, "no_repeat_ngram_size": 1, "max_length": 9}
+    config = {"model": {"context_length": 9, "eos_token_id": [ord("3")]}, "search": search}
+    files = {"generation_config.json": None, "genai_config.json": config}
+    generator = Generator(tiny_generator(tmp_path, files))
+    assert generator.max_length == 9
+    assert anyio.run(text_of, generator.stream("0")) == "12"
+    assert anyio.run(text_of, generator.stream("20", 2)) == "1\0"
+    assert anyio.run(text_of, generator.stream("0", temperature=99, seed=0)) != "12"
+
+
 def test_a_caller_overrides_generation_config(tmp_path):
     generator = configured(tmp_path, {"temperature": 99, "top_k": 1})
     own, free = (generator.stream("0", 9, None, seed=0, top_k=k) for k in (None, 0))

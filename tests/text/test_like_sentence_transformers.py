@@ -76,6 +76,11 @@ def random_modules(random):
     return chosen, width
 
 
+def long_text(random):
+    """Of several chunks, but within the limit on characters."""
+    return (random_text(random, 9) * 2000)[:60_000]
+
+
 def random_prompts(random):
     prompts = {"query": random.choice(["query: ", "The query", "", " a"]), "other": "passage "}
     return {"prompts": prompts, "default_prompt_name": random.choice([None, "query", "other"])}
@@ -184,7 +189,7 @@ def test_an_embedder(seed, tmp_path, exports):
         assert len(vector) == embedder.dimensions
         return vector
 
-    texts = [random_text(random, 30) for _ in range(8)] + [random_text(random, 9) * 2000]
+    texts = [random_text(random, 30) for _ in range(8)] + [long_text(random)]
     compare(ours, model.encode, counter(model), texts, limit_of(model))
 
 
@@ -222,5 +227,5 @@ def test_a_reranker(seed, tmp_path, exports):
         return anyio.run(lambda: reranker.score(pair[0], [pair[1]], **options))
 
     pairs = [(random_text(random, 20), random_text(random, 30)) for _ in range(8)]
-    pairs.append(("the bread", random_text(random, 9) * 2000))
+    pairs.append(("the bread", long_text(random)))
     compare(ours, lambda pair: model.predict([pair]), counter(model), pairs, limit_of(model))
