@@ -16,6 +16,8 @@ import transformers
 
 from .text_models import write
 
+torch.set_num_threads(1)  # At these sizes, more would only spin.
+
 WORDS = ["the", "bread", "was", "stale", "and", "old", "rain", "a", "query", "passage", "user"]
 PIECES = [
     *WORDS,
