@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextvars
 import functools
 import importlib
+import json
 import math
 import os
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -33,6 +35,9 @@ Source: TypeAlias = "Module | str | os.PathLike[str] | Loader"
 
 MAX_ONGOING_REQUESTS = 128
 """Serve's own default of five would leave a replica little to run in lock-step."""
+
+_CONSTANTS = {"NaN": "null", "Infinity": "1e999"}
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*+"|NaN|Infinity')
 
 
 def replica_device() -> Device:
@@ -107,7 +112,9 @@ class _Worker:
         if not isinstance(module, Module):
             raise InputError(f"the source must return a module, not {type(module).__name__}")
         self._module, self._function = module, function
-        self._signature: Signature = module.loaded.entry(function).signature
+        entry = module.loaded.entry(function)
+        self._signature: Signature = entry.signature
+        self._has_state = bool(entry.groups)
 
     def _by_name(self, result: Any) -> dict[str, Array]:
         names = self._signature.output_names
@@ -139,7 +146,9 @@ class ModuleReplica(_Worker):
             return respond({"detail": str(error)}, 422)
         except Overloaded as error:
             return respond({"detail": str(error)}, 503, {"Retry-After": "1"})
-        return respond({name: _to_json(array) for name, array in self._by_name(result).items()})
+        outputs = self._by_name(result).items()
+        members = ",".join(f"{json.dumps(name)}:{_to_json(output)}" for name, output in outputs)
+        return _starlette("responses").Response(f"{{{members}}}", media_type="application/json")
 
 
 @functools.cache
@@ -148,20 +157,34 @@ def _starlette(name: str) -> Any:
     return importlib.import_module(f"starlette.{name}")
 
 
-def _to_json(array: Array) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    finite, values = np.isfinite(array), array
-    if not finite.all():
-        values = array.astype(object)
-        values[~finite] = None
-    return values.tolist()
+def _to_json(output: Array | list[Any]) -> str:
+    """JSON has no NaN, which becomes null, nor infinity, which becomes a number that overflows."""
+    text = json.dumps(
+        output if isinstance(output, list) else output.tolist(), separators=(",", ":")
+    )
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return _STRING_OR_CONSTANT.sub(lambda found: _CONSTANTS.get(found[0], found[0]), text)
 
 
 class ModuleBatches(_Worker):
+    def __init__(self, load: Loader, function: str | None) -> None:
+        super().__init__(load, function)
+        if self._has_state:
+            raise InputError(
+                "the module keeps state from call to call, so a row's result would depend on "
+                "which rows its worker had before: make the state an input and an output"
+            )
+
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         names = self._signature.input_names
         if absent := [name for name in names if name not in batch]:
             raise InputError(f"the module needs the columns {absent}, but there are {list(batch)}")
+        if taken := [name for name in self._signature.output_names if name in batch]:
+            raise InputError(
+                f"the module's outputs would overwrite the columns {taken}: "
+                "rename or drop those columns, or rename the outputs"
+            )
         columns = [batch[name] for name in names]
         count = len(next(iter(batch.values())))
         if all(column.dtype != object for column in columns):
