@@ -34,10 +34,10 @@ def queries(count):
     return [" ".join(words[n] for n in random.integers(len(words), size=k - 2)) for k in lengths]
 
 
-def post(path, body):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
+def post(path, body, *headers):
+    data = body if isinstance(body, bytes) else json.dumps(body, ensure_ascii=False).encode()
+    lines = [f"POST {path} HTTP/1.1", "Host: localhost", "Content-Type: application/json", *headers]
+    return "\r\n".join([*lines, f"Content-Length: {len(data)}", "", ""]).encode() + data
 
 
 def embedding_request(text, path="/v1/embeddings"):
@@ -95,6 +95,9 @@ class Server(Client):
                     return
             await asyncio.sleep(0.2)
         raise RuntimeError(f"{self._process.args} ended:\n{self.log()}")
+
+    def resident_mib(self):
+        return self._process.memory_info().rss / 2**20
 
     def log(self):
         self._log.seek(0)

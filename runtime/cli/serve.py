@@ -1,5 +1,6 @@
 """`timelane serve`. What only it needs is imported when it runs, since that is an extra."""
 
+import gc
 import math
 import os
 from collections.abc import Iterable
@@ -36,6 +37,12 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="TIMELANE_API_KEY", help="Require this bearer token.")
     ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut texts that are too long to embed or rerank.")
+    ] = False,
+    token_ids: Annotated[
+        bool, Option("--token-ids", help="Accept texts as token ids, taken as the model's own.")
+    ] = False,
     lanes: Annotated[
         int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
     ] = None,
@@ -72,8 +79,9 @@ def serve(
 ) -> None:
     """Serve models over HTTP, with OpenAI's routes and the Open Inference Protocol."""
     try:
-        from ..serving.app import check_settings, create_app, is_text_model, load_model
-        from ..serving.server import Server, bind
+        from ..serving.app import app_for, check_settings, is_text_model, load_model
+        from ..serving.server import Server, listen, url_of
+        from ..serving.service import Service
     except ModuleNotFoundError as error:
         raise InputError(f"serving needs {error.name}: pip install 'timelane[serve]'") from None
 
@@ -92,16 +100,23 @@ def serve(
     chosen = _files_by_name(files or (), [n for n in sources if is_text_model(sources[n])])
     check_settings(sources, api_key)
     memory_limit = memory_mib and memory_mib * MIB
-    with bind(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
-        loaded = {}
-        for name, source in sources.items():
-            with showing(f"loading {name}"):
-                loaded[name] = load_model(source, chosen.get(name), device)
-            note(f"Loaded {name} ({type(loaded[name]).__name__})")
-        app = create_app(loaded, device=device, api_key=api_key, limits=limits)
-        server = Server(app, grace, max_connections, access_log)
-        note(f"Serving on {server.listen(listener)}")
-        server.run([listener])
+    with listen(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
+        service = Service(device, api_key, limits, truncate=truncate, token_ids=token_ids)
+        server = Server(app_for(service), listener, grace, max_connections, access_log)
+        url = url_of(listener)
+        note(f"Listening on port {listener.getsockname()[1]}, while the models load")
+        with server.in_background() as wait_for_good:
+            loaded = {}
+            for name, source in sources.items():
+                with showing(f"loading {name}"):
+                    loaded[name] = load_model(source, chosen.get(name), device)
+                note(f"Loaded {name} ({type(loaded[name]).__name__})")
+            # What exists now stays, so the garbage collector need not pause the loop to visit it.
+            gc.collect()
+            gc.freeze()
+            service.set_models(loaded)
+            note(f"Serving on {url}")
+            wait_for_good()
 
 
 def _by_name(arguments: Iterable[str]) -> dict[str, str]:

@@ -18,9 +18,11 @@ from ..module import Module
 from ..text.kinds import kind_of
 from ..text.model import TextModel
 from . import kserve, openai
-from .exchange import Endpoint, Exchange, json_response
+from .exchange import Endpoint, Exchange
 from .limits import Limits
+from .pacing import pace
 from .refusals import Refusal
+from .replies import Reply, to_json
 from .service import Service
 
 Model = Module | TextModel | str | os.PathLike[str]
@@ -32,18 +34,29 @@ def create_app(
     device: Device | None = None,
     api_key: str | None = None,
     limits: Limits | None = None,
+    truncate: bool = False,
+    token_ids: bool = False,
 ) -> Starlette:
     """An ASGI application that serves `models` by name. It needs no lifespan, so it can be mounted.
 
     Each is a `Module`, a model from `timelane.text`, or what `timelane serve` takes, which this
-    loads on `device` before it returns. /metrics reports on `device`.
+    loads on `device` before it returns. /metrics reports on `device`, whose idle memory goes back
+    to the system after a burst.
+
+    With `truncate`, a text that is too long to embed or rerank is cut, unless its request says not
+    to. With `token_ids`, a text may come as ids, which are taken to be the model's own.
     """
     check_settings(models, api_key)
     loaded = {
         name: model if isinstance(model, Module | TextModel) else load_model(model, None, device)
         for name, model in models.items()
     }
-    service = Service(loaded, device, api_key, limits or Limits())
+    service = Service(device, api_key, limits or Limits(), truncate=truncate, token_ids=token_ids)
+    service.set_models(loaded)
+    return app_for(service)
+
+
+def app_for(service: Service) -> Starlette:
     metrics = Route("/metrics", Endpoint(service, _metrics, kserve.describe), methods=["GET"])
     app = Starlette(
         routes=[*openai.routes(service), *kserve.routes(service), metrics],
@@ -79,9 +92,12 @@ def load_model(
     return compile(source, device=device)
 
 
-async def _metrics(exchange: Exchange) -> Response:
-    text = generate_latest(exchange.service.metrics.registry)
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
+async def _metrics(exchange: Exchange) -> Reply:
+    await pace()
+    reply = Reply()
+    reply.headers["content-type"] = CONTENT_TYPE_LATEST
+    reply.add(generate_latest(exchange.service.metrics.registry))
+    return reply
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -89,4 +105,4 @@ async def _no_route(request: Request, error: Exception) -> Response:
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     describe = openai.describe if path.startswith("/v1") else kserve.describe
     refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {path}")
-    return json_response(describe(refusal), error.status_code, error.headers)
+    return Response(to_json(describe(refusal)), refusal.status, error.headers, "application/json")

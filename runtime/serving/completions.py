@@ -5,12 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from starlette.responses import Response
-
 from ..text.generator import Generator, Prompt
 from ..text.tasks import concurrently
-from .exchange import Exchange, json_response, to_json
+from .exchange import Exchange
 from .refusals import Refusal
+from .replies import Reply, to_json
 from .schemas import GenerationRequest
 from .service import Served
 
@@ -51,7 +50,7 @@ async def generate(
     prompts: Sequence[Prompt],
     max_tokens: int,
     form: type[Completion],
-) -> Response | None:
+) -> Reply | None:
     """`n` choices for each prompt, all at once."""
     limits, count = exchange.service.limits, len(prompts) * request.n
     if max_tokens > limits.max_tokens:
@@ -102,7 +101,9 @@ async def generate(
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     ending = {**head, "choices": [choices[index] for index in sorted(choices)], "usage": usage}
     if not request.stream:
-        return json_response(ending)
+        reply = exchange.new_reply()
+        reply.add_json(ending)
+        return reply
     if request.stream_options.include_usage:
         await exchange.send_event(to_json(ending))
     return None

@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 import time
-import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-import pydantic_core
-from pydantic import BaseModel
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from .bodies import read_body
 from .deadlines import Deadlines
-from .refusals import CLIENT_LEFT, Refusal, refusal_for
+from .json_reader import PIECE_BYTES, LongJsonReader, read_short_json
+from .pacing import pace
+from .refusals import CLIENT_LEFT, Refusal, client_left, refusal_for
+from .replies import Reply, json_reply, to_json
 from .service import Served, Service
+from .validation import Schema, validate_in_pieces
 
-M = TypeVar("M", bound=BaseModel)
+S = TypeVar("S", bound=Schema)
 
 LAST_WORD_SECONDS = 0.5
 """For sending an error, since a client that reads nothing would block that for ever."""
@@ -28,25 +30,17 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
 ]
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-
-
-def to_json(content: Any) -> bytes:
-    return pydantic_core.to_json(content, inf_nan_mode="constants")
-
-
-def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
-    return Response(to_json(content), status, headers, "application/json")
 
 
 class Exchange:
     """What a handler is given. It holds its share of each quota until its response is sent."""
 
     def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self.service, self.request, self._send = service, request, send
+        self.service, self.request, self._asgi_send = service, request, send
         self.held, self.deadlines = contextlib.ExitStack(), Deadlines()
-        self.body, self.model_name = b"", ""
+        self.body, self.model_name = bytearray(), ""
         self.is_streaming = self.is_answered = False
+        self._watching: asyncio.Task[None] | None = None
 
     def admit(self, served: Served) -> None:
         self.model_name = served.name
@@ -55,57 +49,61 @@ class Exchange:
     def count_tokens(self, kind: str, count: int) -> None:
         self.service.metrics.tokens.labels(self.model_name, kind).inc(count)
 
-    async def read_body(self) -> None:
-        limit, headers = self.service.limits.max_body_bytes, self.request.headers
-        too_large = f"the body is over the limit of {limit} bytes"
-        if (declared := headers.get("content-length", "")).isdecimal() and float(declared) > limit:
-            raise Refusal(413, too_large)
-        encoding = headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise Refusal(415, f"the Content-Encoding {encoding} is not gzip or deflate")
-        inflater = None if encoding == "identity" else zlib.decompressobj(_GZIP_OR_ZLIB)
-        chunks, size, is_last = [], 0, False
-        while not is_last:
-            chunk, is_last = await self._next_chunk()
-            if inflater is not None:
-                chunk = _inflate(inflater, chunk, limit - size + 1, is_last)
-            if (size := size + len(chunk)) > limit:
-                raise Refusal(413, too_large)
-            self.service.bodies.take(len(chunk), self.held)
-            chunks.append(chunk)
-        self.body = b"".join(chunks)
+    async def receive(self) -> None:
+        """Read the body. From then on, the request is cancelled if its client leaves."""
+        service = self.service
+        self.body = await read_body(
+            self.request, service.limits, self.deadlines, service.bodies, self.held
+        )
+        self._watching = asyncio.create_task(self._watch_client())
+        self.held.callback(self._stop_watching)
 
-    async def _next_chunk(self) -> tuple[bytes, bool]:
-        seconds = self.service.limits.body_timeout
-        self.deadlines.set("body", seconds, 408, f"no more of the body came for {seconds:g} s")
-        message = await self.request.receive()
-        self.deadlines.clear("body")
-        if message["type"] == "http.disconnect":
-            raise Refusal(CLIENT_LEFT, "the client left")
-        return message.get("body", b""), not message.get("more_body", False)
-
-    async def watch_client(self) -> None:
+    async def _watch_client(self) -> None:
         """An ASGI server does not cancel the handler of a client that leaves, so this does."""
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
-        self.deadlines.set("client", 0, CLIENT_LEFT, "the client left")
+        self.deadlines.set("client", 0, CLIENT_LEFT, str(client_left()))
 
-    def parse(self, schema: type[M], length: int | None = None) -> M:
-        """The JSON of the body, or of its first `length` bytes."""
-        limit = self.service.limits.max_json_bytes
-        if (len(self.body) if length is None else length) > limit:
-            raise Refusal(413, f"the JSON is over the limit of {limit} bytes")
-        try:
-            content = pydantic_core.from_json(self.body[:length].removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise Refusal(400, f"the body is not valid JSON: {error}") from None
-        return schema.model_validate(content)
+    def _stop_watching(self) -> None:
+        if self._watching is not None:
+            self._watching.cancel()
+            self._watching = None
 
-    async def respond(self, response: Response) -> None:
-        start = {"status": response.status_code, "headers": response.raw_headers}
+    async def parse(self, schema: type[S], length: int | None = None) -> S:
+        """The JSON of the body, or of its first `length` bytes.
+
+        One pass of the garbage collector visits the lists and objects of all requests. So those
+        that have many take turns, and a handler must let go of them before it next waits.
+        """
+        limits, length = self.service.limits, len(self.body) if length is None else length
+        if length > limits.max_json_bytes:
+            raise Refusal(413, f"the JSON is over the limit of {limits.max_json_bytes} bytes")
+        await pace(length)
+        if length <= PIECE_BYTES:
+            return schema.model_validate(read_short_json(self.body, length))
+        async with contextlib.AsyncExitStack() as stack:
+            take_turn = partial(stack.enter_async_context, self.service.many_objects)
+            reader = LongJsonReader(self.body, length, limits, schema.unread, take_turn)
+            return await validate_in_pieces(schema, await reader.read())
+
+    def new_reply(self) -> Reply:
+        """One that may grow large, and so counts against the limit on all responses."""
+        return Reply(self._hold_reply)
+
+    def _hold_reply(self, size: int) -> None:
+        quota = self.service.replies
+        quota.take(min(size, quota.limit) - quota.share_of(self.held), self.held)
+
+    async def respond(self, reply: Reply) -> None:
+        start = {"status": reply.status, "headers": reply.raw_headers()}
         await self._send({"type": "http.response.start", **start})
         self.is_answered = True
-        await self._send({"type": "http.response.body", "body": response.body})
+        unsent, patience = reply.size, self.service.limits.body_timeout
+        for piece in reply.pieces():
+            if unsent := unsent - len(piece):
+                await pace()
+                self.deadlines.set("reader", patience, 408, "the client stopped reading")
+            await self._send_body(piece, is_last=not unsent)
 
     async def send_event(self, data: bytes, is_last: bool = False) -> None:
         """A server-sent event. Until the first, an error can still have a status of its own."""
@@ -113,18 +111,18 @@ class Exchange:
             self.is_streaming = True
             start = {"status": 200, "headers": _EVENT_HEADERS}
             await self._send({"type": "http.response.start", **start})
-        event = {"body": b"data: %s\n\n" % data, "more_body": not is_last}
-        await self._send({"type": "http.response.body", **event})
+        await self._send_body(b"data: %s\n\n" % data, is_last)
 
+    async def _send_body(self, piece: bytes, is_last: bool) -> None:
+        if is_last:
+            self._stop_watching()  # To the watcher, the end of a response looks like a disconnect.
+        await self._send({"type": "http.response.body", "body": piece, "more_body": not is_last})
 
-def _inflate(inflater: Any, chunk: bytes, room: int, is_last: bool) -> bytes:
-    try:
-        inflated: bytes = inflater.decompress(chunk, room)
-    except zlib.error as error:
-        raise Refusal(400, f"the body cannot be decompressed: {error}") from None
-    if inflater.unused_data or (is_last and not inflater.eof and len(inflated) < room):
-        raise Refusal(400, "the body is not one whole compressed stream")
-    return inflated
+    async def _send(self, message: Message) -> None:
+        try:
+            await self._asgi_send(message)
+        except OSError:  # That is how it reports a disconnect, from version 2.4 of ASGI.
+            raise client_left() from None
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
@@ -133,13 +131,16 @@ def _drop_tracebacks(error: BaseException | None) -> None:
         error.__traceback__, error = None, error.__context__
 
 
-Handler = Callable[[Exchange], Awaitable[Response | None]]
+Handler = Callable[[Exchange], Awaitable[Reply | None]]
 """It gives None if it has sent events. The one that ends them is then sent for it."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """The ASGI application for one route. `label` names it in metrics, if it is counted."""
+    """The ASGI application for one route. `label` names it in metrics, if it is counted.
+
+    A public one needs no key, so it takes no body either.
+    """
 
     service: Service
     handler: Handler
@@ -149,43 +150,38 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self.service, Request(scope, receive), send)
-        started, status = time.perf_counter(), 200
+        started, refusal = time.perf_counter(), None
         try:
             with exchange.held, exchange.deadlines:
                 await self._answer(exchange)
         except Exception as error:
-            status = await self._refuse(exchange, error)
+            is_generating = any(each.streams.used for each in self.service.models.values())
+            refusal = refusal_for(error, others_hold_memory=is_generating)
             _drop_tracebacks(error)
+        if refusal is not None:
+            exchange.body = bytearray()
+            await self._refuse(exchange, refusal)
         if self.label is not None:
+            self.service.idle_memory.release_soon()
             metrics, labels = self.service.metrics, (exchange.model_name, self.label)
-            metrics.requests.labels(*labels, status).inc()
-            if status == 200:
+            metrics.requests.labels(*labels, 200 if refusal is None else refusal.status).inc()
+            if refusal is None:
                 metrics.seconds.labels(*labels).observe(time.perf_counter() - started)
 
     async def _answer(self, exchange: Exchange) -> None:
         self.service.enter(exchange.deadlines, exchange.held)
         if not self.is_public:
             self.service.authorize(exchange.request.headers.get("authorization", ""))
-        await exchange.read_body()
-        watching = asyncio.create_task(exchange.watch_client())
-        try:
-            response = await self.handler(exchange)
-        finally:
-            watching.cancel()
-        if response is None:
+            await exchange.receive()
+        if (reply := await self.handler(exchange)) is None:
             await exchange.send_event(b"[DONE]", is_last=True)
         else:
-            await exchange.respond(response)
+            await exchange.respond(reply)
 
-    async def _refuse(self, exchange: Exchange, error: Exception) -> int:
-        if isinstance(error, OSError) and not isinstance(error, TimeoutError):
-            return CLIENT_LEFT  # That is how `send` says so, from version 2.4 of ASGI.
-        is_generating = any(each.streams.used for each in self.service.models.values())
-        refusal = refusal_for(error, others_hold_memory=is_generating)
+    async def _refuse(self, exchange: Exchange, refusal: Refusal) -> None:
         content = self.describe(refusal)
-        with anyio.move_on_after(LAST_WORD_SECONDS), contextlib.suppress(OSError):
+        with anyio.move_on_after(LAST_WORD_SECONDS), contextlib.suppress(Refusal):
             if exchange.is_streaming:
                 await exchange.send_event(to_json(content), is_last=True)
             elif not exchange.is_answered:
-                await exchange.respond(json_response(content, refusal.status, refusal.headers))
-        return refusal.status
+                await exchange.respond(json_reply(content, refusal.status, refusal.headers))

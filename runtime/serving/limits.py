@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from ...errors import InputError
 
 MIB = 1 << 20
+DEFAULT_JSON_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +22,12 @@ class Limits:
     """Tokens generated for one text."""
     max_body_bytes: int = 64 * MIB
     """One request's body, once decompressed."""
-    max_json_bytes: int = 16 * MIB
+    max_json_bytes: int = DEFAULT_JSON_BYTES
     """The JSON in a body, which takes far more time and memory to read than binary data."""
     timeout: float = 300
     """Seconds for one request, from its headers to the end of its response."""
     body_timeout: float = 30
-    """Seconds that a client may pause for while it sends a body."""
+    """Seconds that a client may take for its headers, or pause for in a body or a response."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -38,6 +39,21 @@ class Limits:
     def max_buffered_bytes(self) -> int:
         """The bodies of all requests that are under way, and also the outputs of any one."""
         return 8 * self.max_body_bytes
+
+    @property
+    def max_unsent_bytes(self) -> int:
+        """The large responses that are being written, or wait for their clients to read them."""
+        return 2 * self.max_buffered_bytes
+
+    @property
+    def max_values(self) -> int:
+        """What becomes a Python object: JSON's values but for tensor data, or strings, or maps."""
+        return max(self.max_json_bytes, DEFAULT_JSON_BYTES) // 48
+
+    @property
+    def max_string_bytes(self) -> int:
+        """One string in a request, which is decoded and copied in single calls."""
+        return max(self.max_json_bytes, DEFAULT_JSON_BYTES) // 4
 
     @property
     def max_json_elements(self) -> int:

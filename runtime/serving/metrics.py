@@ -3,7 +3,10 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ..devices import Device
-from ..profiling.metrics import SECONDS, Collector
+from ..profiling.metrics import Collector
+
+SECONDS = [float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 2.5, 5)]
+"""The buckets of a request's duration, which go past the default timeout."""
 
 
 class Metrics:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from starlette.responses import Response
+from numpy.typing import NDArray
 from starlette.routing import Route
 
-from ...errors import InputError
 from ..text.embedder import Embedder
 from ..text.generator import Generator
 from ..text.model import TextModel
 from ..text.reranker import Reranker
 from ..text.tokens import Tokens
 from .completions import Chat, Completion, generate
-from .exchange import Endpoint, Exchange, Handler, json_response
+from .exchange import Endpoint, Exchange, Handler
 from .refusals import Refusal
+from .replies import NUMBERS_IN_A_PIECE, PIECE_BYTES, Reply, json_reply
 from .schemas import ChatRequest, CompletionRequest, EmbeddingRequest, ModelRequest, RerankRequest
 from .service import Served, Service
 
@@ -24,6 +24,11 @@ T = TypeVar("T", bound=TextModel)
 
 COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
+FOREIGN_IDS = (
+    "which may be another tokenizer's, so send strings. With LangChain's OpenAIEmbeddings, set "
+    "check_embedding_ctx_length=False. If the ids are this model's own, start the server with "
+    "--token-ids, or pass token_ids=True to create_app"
+)
 
 
 def describe(refusal: Refusal) -> dict[str, Any]:
@@ -49,75 +54,88 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-async def list_models(exchange: Exchange) -> Response:
+async def list_models(exchange: Exchange) -> Reply:
     service = exchange.service
     listed = [_card(service, served) for served in _of_kind(service, TextModel)]
-    return json_response({"object": "list", "data": listed})
+    return json_reply({"object": "list", "data": listed})
 
 
-async def retrieve_model(exchange: Exchange) -> Response:
+async def retrieve_model(exchange: Exchange) -> Reply:
     served = exchange.service.find(exchange.request.path_params["name"])
-    return json_response(_card(exchange.service, served))
+    return json_reply(_card(exchange.service, served))
 
 
-async def embeddings(exchange: Exchange) -> Response:
-    request = exchange.parse(EmbeddingRequest)
+async def embeddings(exchange: Exchange) -> Reply:
+    request = await exchange.parse(EmbeddingRequest)
     served, embedder = _admit(exchange, request, Embedder)
     _check_batch(exchange, "input", request.input)
+    request.input = _checked_texts(exchange, "input", request.input)
     if request.dimensions not in (None, embedder.dimensions):
         message = f"dimensions must be {embedder.dimensions}, as shortening is not supported"
         raise Refusal(400, message, "dimensions", "unsupported_parameter")
-    texts = await embedder.tokenize(request.input, request.truncate)
-    vectors = await embedder.embed_tokens(texts)
-    if request.encoding_format == "base64":
-        rows = [base64.b64encode(vector.tobytes()).decode() for vector in vectors]
-    else:
-        rows = vectors.tolist()
-    data = [{"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows)]
-    usage = _usage(exchange, texts)
-    return json_response({"object": "list", "model": served.name, "data": data, "usage": usage})
+    texts = await embedder.tokenize(request.input, _truncates(exchange, request))
+    vectors = await served.batches.run(embedder.embed_tokens, texts)
+
+    def rows(piece: slice) -> list[dict[str, Any]]:
+        if request.encoding_format == "base64":
+            written = [base64.b64encode(vector.tobytes()).decode() for vector in vectors[piece]]
+        else:
+            written = vectors[piece].tolist()
+        numbered = enumerate(written, piece.start)
+        return [{"object": "embedding", "index": n, "embedding": row} for n, row in numbered]
+
+    reply, usage = exchange.new_reply(), _usage(exchange, texts)
+    reply.begin_object({"object": "list", "model": served.name, "usage": usage}, "data")
+    await reply.add_array(len(vectors), max(NUMBERS_IN_A_PIECE // embedder.dimensions, 1), rows)
+    reply.add(b"}")
+    return reply
 
 
-async def rerank(exchange: Exchange) -> Response:
-    request = exchange.parse(RerankRequest)
+async def rerank(exchange: Exchange) -> Reply:
+    request = await exchange.parse(RerankRequest)
     served, reranker = _admit(exchange, request, Reranker)
     _check_batch(exchange, "documents", request.documents)
+    documents = request.documents = [_text_of(document) for document in request.documents]
     # The query is tokenised with each document.
-    if len(request.query) * len(request.documents) > (
-        most := exchange.service.limits.max_json_bytes
-    ):
+    if len(request.query) * len(documents) > (most := exchange.service.limits.max_json_bytes):
         message = f"the query, once for each document, is over the limit of {most} characters"
         raise Refusal(413, message, "query")
-    documents: list[Any] = [d.get("text") if isinstance(d, dict) else d for d in request.documents]
-    pairs = await reranker.tokenize(request.query, documents, request.truncate)
-    scores = await reranker.score_tokens(pairs)
-    results = []
-    for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist():
+    pairs = await reranker.tokenize(request.query, documents, _truncates(exchange, request))
+    scores = await served.batches.run(reranker.score_tokens, pairs)
+    best = np.argsort(-scores, kind="stable")[: request.top_n].tolist()
+
+    def result(index: int) -> dict[str, Any]:
         document = {"document": {"text": documents[index]}} if request.return_documents else {}
-        results.append({"index": index, "relevance_score": float(scores[index]), **document})
-    usage = _usage(exchange, pairs)
-    return json_response({"model": served.name, "results": results, "usage": usage})
+        return {"index": index, "relevance_score": float(scores[index]), **document}
+
+    is_long = request.return_documents and sum(map(len, documents)) > PIECE_BYTES
+    reply = exchange.new_reply()
+    reply.begin_object({"model": served.name, "usage": _usage(exchange, pairs)}, "results")
+    step = 1 if is_long else len(best)
+    await reply.add_array(len(best), step, lambda piece: [result(n) for n in best[piece]])
+    reply.add(b"}")
+    return reply
 
 
-async def completions(exchange: Exchange) -> Response | None:
-    request = exchange.parse(CompletionRequest)
+async def completions(exchange: Exchange) -> Reply | None:
+    request = await exchange.parse(CompletionRequest)
     served, generator = _admit(exchange, request, Generator)
-    if any(isinstance(p, list) and p and isinstance(p[0], dict) for p in request.prompt):
-        raise InputError("prompt must hold strings or token ids; /v1/chat/completions takes a chat")
+    _check_batch(exchange, "prompt", request.prompt)
+    request.prompt = _checked_texts(exchange, "prompt", request.prompt)
     most = request.max_tokens or min(COMPLETION_TOKENS, exchange.service.limits.max_tokens)
     return await generate(exchange, served, generator, request, request.prompt, most, Completion)
 
 
-async def chat_completions(exchange: Exchange) -> Response | None:
-    request = exchange.parse(ChatRequest)
+async def chat_completions(exchange: Exchange) -> Reply | None:
+    request = await exchange.parse(ChatRequest)
     served, generator = _admit(exchange, request, Generator)
-    prompts = [[message.for_template() for message in request.messages]]
+    prompts, request.messages = [[message.for_template() for message in request.messages]], []
     most = request.max_completion_tokens or request.max_tokens or exchange.service.limits.max_tokens
     return await generate(exchange, served, generator, request, prompts, most, Chat)
 
 
 def _of_kind(service: Service, kind: type[TextModel]) -> list[Served]:
-    return [served for served in service.models.values() if isinstance(served.model, kind)]
+    return [served for served in service.ready_models().values() if isinstance(served.model, kind)]
 
 
 def _card(service: Service, served: Served) -> dict[str, Any]:
@@ -144,6 +162,34 @@ def _admit(exchange: Exchange, request: ModelRequest, kind: type[T]) -> tuple[Se
 def _check_batch(exchange: Exchange, field: str, texts: Sequence[Any]) -> None:
     if len(texts) > (limit := exchange.service.limits.max_batch):
         raise Refusal(400, f"{field} has {len(texts)} texts, but the limit is {limit}", field)
+
+
+def _checked_texts(exchange: Exchange, field: str, texts: list[Any]) -> list[Any]:
+    """Each is a str, or an array of token ids, which the garbage collector need not visit."""
+    return [text if isinstance(text, str) else _token_ids(exchange, field, text) for text in texts]
+
+
+def _token_ids(exchange: Exchange, field: str, ids: Any) -> NDArray[np.int64]:
+    if not (isinstance(ids, list) and set(map(type, ids)) <= {int}):
+        hint = "; /v1/chat/completions takes a chat" if field == "prompt" else ""
+        raise Refusal(400, f"{field} must hold strings or lists of token ids{hint}", field)
+    if not exchange.service.takes_token_ids:
+        raise Refusal(400, f"{field} holds token ids, {FOREIGN_IDS}", field)
+    try:
+        return np.array(ids, np.int64)
+    except OverflowError:
+        raise Refusal(400, f"{field} holds a number that is no token id", field) from None
+
+
+def _text_of(document: Any) -> str:
+    text = document.get("text") if isinstance(document, dict) else document
+    if not isinstance(text, str):
+        raise Refusal(400, 'each document must be a string, or {"text": "..."}', "documents")
+    return text
+
+
+def _truncates(exchange: Exchange, request: ModelRequest) -> bool:
+    return exchange.service.truncates if request.truncate is None else request.truncate
 
 
 def _usage(exchange: Exchange, texts: Sequence[Tokens]) -> dict[str, int]:

@@ -33,8 +33,12 @@ class Refusal(Exception):
         self.headers = _HEADERS.get(status, {})
 
 
+def client_left() -> Refusal:
+    return Refusal(CLIENT_LEFT, "the client left")
+
+
 def unsupported(option: str) -> Refusal:
-    return Refusal(400, f"{option} is not supported", option, "unsupported_parameter")
+    return Refusal(400, f"{option:.100} is not supported", option, "unsupported_parameter")
 
 
 def refusal_for(error: Exception, others_hold_memory: bool) -> Refusal:

@@ -1,40 +1,16 @@
 """The requests of the OpenAI routes. An option that is not here is refused by name."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from ...errors import InputError
 from .refusals import Refusal, unsupported
+from .validation import MAX_ITEMS, Name, NoEffect, Schema
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MAX_MESSAGES = 10_000
-
-NO_EFFECT: dict[str, tuple[Any, ...]] = {
-    "annotations": ([],),
-    "best_of": (1,),
-    "echo": (False,),
-    "frequency_penalty": (0,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_obfuscation": (False,),
-    "logit_bias": ({},),
-    "modalities": (["text"],),
-    "parallel_tool_calls": (False, True),
-    "presence_penalty": (0,),
-    "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_calls": ([],),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-}
-"""Options that we lack, with the values that ask for nothing. Many clients always send them."""
-LABELS = ("metadata", "prompt_cache_key", "safety_identifier", "user")
-"""These describe a request, and change no answer."""
 
 
 def _listed(value: Any) -> Any:
@@ -52,95 +28,154 @@ Positive = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class Schema(BaseModel, strict=True):
-    @model_validator(mode="before")
-    @classmethod
-    def _without_idle_options(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known, kept = cls.model_fields, {}
-        for name, value in given.items():
-            if value is None or name in LABELS or value in NO_EFFECT.get(name, ()):
-                continue
-            if name not in known:
-                raise unsupported(name)
-            kept[name] = value
-        return kept
-
-
 class ModelRequest(Schema):
-    model: str | None = None
+    ignored = (
+        "cache_salt",
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    )
+
+    model: Name | None = None
+    truncate: bool | None = None
 
 
 class EmbeddingRequest(ModelRequest):
+    no_effect: ClassVar[NoEffect] = {"add_special_tokens": (True,), "output_dtype": ("float",)}
+
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
-    truncate: bool = True
 
 
 class RerankRequest(ModelRequest):
+    no_effect: ClassVar[NoEffect] = {"rank_fields": (["text"],), "raw_scores": (False,)}
+
     query: str
     documents: Annotated[list[Any], Field(min_length=1)]
     top_n: Positive | None = None
     return_documents: bool = False
-    truncate: bool = True
 
 
 class StreamOptions(Schema):
+    no_effect: ClassVar[NoEffect] = {"continuous_usage_stats": (False,)}
+    ignored = ("include_obfuscation",)  # It pads events, and changes no text.
+
     include_usage: bool = False
 
 
+def _stop_strings(value: Any) -> Any:
+    """An empty string is how some clients say that there is none."""
+    stops = _listed(value)
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
 class GenerationRequest(ModelRequest):
+    no_effect: ClassVar[NoEffect] = {
+        # OpenAI's.
+        "best_of": (1,),
+        "echo": (False,),
+        "frequency_penalty": (0,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "logit_bias": ({},),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (False, True),
+        "presence_penalty": (0,),
+        "response_format": ({"type": "text"},),
+        "store": (False,),
+        "suffix": ("",),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+        "top_logprobs": (0,),
+        # Those that other servers add.
+        "add_generation_prompt": (True,),
+        "bad_words": ([],),
+        "chat_template_kwargs": ({},),
+        "continue_final_message": (False,),
+        "ignore_eos": (False,),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "min_p": (0,),
+        "min_tokens": (0,),
+        "repeat_penalty": (1,),
+        "repetition_penalty": (1,),
+        "stop_token_ids": ([],),
+        "top_k": (-1, 0),
+        "typical_p": (1,),
+        "use_beam_search": (False,),
+    }
+
     max_tokens: Positive | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     seed: int | None = None
     stop: Annotated[
-        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_listed)
-    ] = []
+        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stop_strings)
+    ] = Field(default_factory=list)
     n: Positive = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logprobs: Any = False
 
-    @model_validator(mode="after")
-    def _has_no_logprobs(self) -> "GenerationRequest":
-        # Not in NO_EFFECT, where False would equal 0, which asks for those of the chosen tokens.
-        if self.logprobs is not False:
-            raise unsupported("logprobs")
-        return self
+    @classmethod
+    def asks_for_nothing(cls, name: str, given: Mapping[str, Any]) -> bool:
+        match name:
+            case "logprobs":  # 0, which equals False, asks for those of the chosen tokens.
+                return given[name] is False
+            case "tools" if given.get("tool_choice") == "none":
+                return True
+            case "functions" if given.get("function_call") == "none":
+                return True
+        return super().asks_for_nothing(name, given)
 
 
 class CompletionRequest(GenerationRequest):
     prompt: Texts
 
 
+_HINTS_OF_A_PART = {"annotations", "cache_control", "id", "index"}
+"""What clients leave in a part beside its text, and no model is shown."""
+
+
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return content
+    if len(content) > MAX_ITEMS:
+        raise Refusal(400, f"a message has more parts than the limit of {MAX_ITEMS}", "messages")
     texts = []
     for part in content:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text), **others}:
+                for name, value in others.items():
+                    if value is not None and name not in _HINTS_OF_A_PART:
+                        raise unsupported(str(name))
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
-                raise Refusal(400, f"content of type {kind} is not supported", "messages")
+                raise Refusal(400, f"content of type {kind:.100} is not supported", "messages")
             case _:
                 raise InputError('each part must be {"type": "text", "text": "..."}')
     return "\n".join(texts)
 
 
 class Message(Schema):
+    no_effect: ClassVar[NoEffect] = {"tool_calls": ([],)}
+    ignored = ("annotations", "cache_control")
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_joined)]
-    name: str | None = None
+    name: Name | None = None
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
+        named = {} if self.name is None else {"name": self.name}
+        return {"role": role, "content": self.content, **named}
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    item_schemas: ClassVar[Mapping[str, type[Schema]]] = {"messages": Message}
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
     max_completion_tokens: Positive | None = None

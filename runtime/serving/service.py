@@ -1,5 +1,6 @@
 """What the requests of one application share: its models, and how much of each limit is in use."""
 
+import asyncio
 import contextlib
 import hmac
 import time
@@ -9,28 +10,15 @@ from dataclasses import dataclass
 from ..devices import Device
 from ..module import Module
 from ..text.model import TextModel
+from .batches import Batches
 from .deadlines import Deadlines
+from .idle_memory import IdleMemory
 from .limits import Limits
 from .metrics import Metrics
+from .quotas import Quota
 from .refusals import Refusal
 
 SHUTTING_DOWN = "the server is shutting down"
-
-
-class Quota:
-    """An amount that requests take parts of. One that does not fit is refused, and never waits."""
-
-    def __init__(self, limit: int, what: str) -> None:
-        self.used, self._limit, self._what = 0, limit, what
-
-    def take(self, amount: int, until: contextlib.ExitStack) -> None:
-        if self.used + amount > self._limit:
-            raise Refusal(503, f"the server is at its limit of {self._limit} {self._what}")
-        self.used += amount
-        until.callback(self._give_back, amount)
-
-    def _give_back(self, amount: int) -> None:
-        self.used -= amount
 
 
 @dataclass(frozen=True)
@@ -39,6 +27,7 @@ class Served:
     model: Module | TextModel
     requests: Quota
     streams: Quota
+    batches: Batches
 
     @property
     def module(self) -> Module:
@@ -50,27 +39,46 @@ class Service:
 
     def __init__(
         self,
-        models: Mapping[str, Module | TextModel],
         device: Device | None,
         api_key: str | None,
         limits: Limits,
+        *,
+        truncate: bool = False,
+        token_ids: bool = False,
     ) -> None:
         self.limits, self.metrics, self.created = limits, Metrics(device), int(time.time())
+        self.truncates, self.takes_token_ids = truncate, token_ids
         self.bodies = Quota(limits.max_buffered_bytes, "bytes in the bodies of requests")
-        self.models = {name: self._serve(name, model) for name, model in models.items()}
+        self.replies = Quota(limits.max_unsent_bytes, "bytes in responses that are not yet read")
+        self.many_objects = asyncio.Lock()
+        """Held by the one request that may make a great many Python objects."""
+        self.idle_memory = IdleMemory(device, self._is_busy)
+        self.models: Mapping[str, Served] = {}
         self._api_key = None if api_key is None else api_key.encode()
         self._under_way: set[Deadlines] = set()
         self.is_draining = False
+
+    def set_models(self, models: Mapping[str, Module | TextModel]) -> None:
+        """From any thread. Until then, the server is live but not ready."""
+        self.models = {name: self._serve(name, model) for name, model in models.items()}
 
     def _serve(self, name: str, model: Module | TextModel) -> Served:
         requests = Quota(self.limits.max_requests, f"requests for {name}")
         streams = Quota(self.limits.max_streams, f"streams for {name}")
         self.metrics.in_flight.labels(name).set_function(lambda: requests.used)
         self.metrics.streams.labels(name).set_function(lambda: streams.used)
-        return Served(name, model, requests, streams)
+        return Served(name, model, requests, streams, Batches())
+
+    def _is_busy(self) -> bool:
+        return any(served.requests.used for served in self.models.values())
+
+    def ready_models(self) -> Mapping[str, Served]:
+        if not self.models:
+            raise Refusal(503, "the models are still loading")
+        return self.models
 
     def find(self, name: str) -> Served:
-        if name not in self.models:
+        if name not in self.ready_models():
             message = f"there is no model {name!r:.100}, only {list(self.models)}"
             raise Refusal(404, message, "model", "model_not_found")
         return self.models[name]

@@ -102,7 +102,7 @@ async def test_binary_and_json_mix(client, compression):
         ],
         request_id="é7",
         timeout=2**62,
-        parameters={"ours": 1},
+        priority=2,
         request_compression_algorithm=compression,
     )
     assert (result.as_numpy("picked"), result.get_response()["id"]) == (3, "é7")

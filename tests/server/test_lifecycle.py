@@ -152,7 +152,7 @@ async def test_shutdown_lets_requests_finish(held):
     async with serving({"held": held.module}, grace=100) as served:
         asked = ask(served)
         await until(lambda: held.entered)
-        served.server.should_exit = True
+        served.server.stop()
         await until(lambda: served.service.is_draining)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", served.port))
@@ -168,7 +168,7 @@ async def test_what_outlasts_the_grace_period_is_told_so(held, text_models, shar
     ):
         asked = ask(served)
         await until(lambda: held.entered and served.service.bodies.used)
-        served.server.should_exit = True
+        served.server.stop()
         assert (await asked).status_code == 503
         assert (await reader.read()).startswith(b"HTTP/1.1 503")
         last = (await events.aread()).split(b"data: ")[-1]
@@ -260,12 +260,11 @@ def test_the_command_names_the_extra_that_it_needs(monkeypatch, capsys):
 
 async def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop(text_models):
     async with serving(text_models) as served:
-        await until(lambda: served.server.started)
         with contextlib.ExitStack() as sockets:
             for _ in range(100):
                 sockets.enter_context(socket.create_connection(("127.0.0.1", served.port)))
             await turns(20)
-            assert len(served.server.server_state.connections) == 100
+            assert len(served.server.acceptor.connections) == 100
 
 
 async def test_a_connection_past_the_limit_gets_a_503(text_models):
@@ -275,5 +274,5 @@ async def test_a_connection_past_the_limit_gets_a_503(text_models):
             refused = await ask(served, "/v1/embeddings", {"input": "a"})
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
             assert "limit of 1 connections" in refused.json()["error"]["message"]
-        await until(lambda: not served.server.server_state.connections)
+        await until(lambda: not served.server.acceptor.connections)
         assert (await ask(served, "/v1/embeddings", {"input": "a"})).status_code == 200

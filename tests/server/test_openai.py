@@ -21,7 +21,9 @@ VALID = {
 
 @pytest.fixture(scope="module")
 async def served(text_models):
-    async with serving(text_models, max_batch=8, max_streams=4, max_tokens=99) as served:
+    async with serving(
+        text_models, max_batch=8, max_streams=4, max_tokens=99, token_ids=True
+    ) as served:
         yield served
 
 

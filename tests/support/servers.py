@@ -10,25 +10,36 @@ from types import SimpleNamespace
 
 import httpx
 
-from timelane.runtime.serving.server import Server, bind
+from timelane.runtime.serving.server import Server, listen, url_of
 from timelane.serving import Limits, create_app
+
+from .waiting import until
 
 
 @contextlib.asynccontextmanager
-async def serving(models, device=None, api_key=None, grace=0, max_connections=200, **limits):
-    app = create_app(models, device=device, api_key=api_key, limits=Limits(**limits))
-    server = Server(app, grace, max_connections)
-    with bind("127.0.0.1", 0) as listener:
-        listener.listen()
-        port = listener.getsockname()[1]
-        url, running = f"http://127.0.0.1:{port}", asyncio.create_task(server.serve([listener]))
+async def serving(
+    models,
+    device=None,
+    api_key=None,
+    grace=0,
+    max_connections=200,
+    truncate=False,
+    token_ids=False,
+    **limits,
+):
+    options = {"api_key": api_key, "truncate": truncate, "token_ids": token_ids}
+    app = create_app(models, device=device, limits=Limits(**limits), **options)
+    with listen("127.0.0.1", 0) as listener:
+        server, port = Server(app, listener, grace, max_connections), listener.getsockname()[1]
+        url, running = url_of(listener), asyncio.create_task(server.serve())
         try:
             async with httpx.AsyncClient(base_url=url, timeout=100, trust_env=False) as client:
+                await until(lambda: hasattr(server, "acceptor") or running.done())
                 yield SimpleNamespace(
                     url=url, port=port, client=client, server=server, service=app.state.service
                 )
         finally:
-            server.should_exit = True
+            server.stop()
             await running
 
 

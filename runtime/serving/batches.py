@@ -1,0 +1,49 @@
+"""Runs the texts of a request through an encoder, in turns with those of other requests."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..text.tasks import concurrently
+from .pacing import loop_pacer, pace
+
+T = TypeVar("T")
+
+MAX_CALLS = 256
+"""Of all batches for one model. Each is a task, and the loop may have to run them all in a turn."""
+TEXTS_IN_A_PART = 32
+PARTS_AT_ONCE = 2
+"""Of one request, so that the lanes have work while one part ends and the next begins."""
+SECONDS_PER_CALL = 5e-5
+
+
+class Batches:
+    """Those of one model."""
+
+    def __init__(self) -> None:
+        self._calls, self._line = asyncio.Semaphore(MAX_CALLS), asyncio.Lock()
+
+    async def run(
+        self, encode: Callable[[Sequence[T]], Awaitable[NDArray[Any]]], texts: Sequence[T]
+    ) -> NDArray[Any]:
+        """The rows that `encode` gives for `texts`."""
+        if len(texts) == 1:  # The limit on requests bounds these.
+            return await encode(texts)
+
+        async def run_part(start: int) -> NDArray[Any]:
+            part = texts[start : start + TEXTS_IN_A_PART]
+            with contextlib.ExitStack() as held:
+                async with self._line:  # Or several could each hold some of what they need.
+                    for _ in part:
+                        await self._calls.acquire()
+                        held.callback(self._calls.release)
+                    await pace()
+                loop_pacer().spend(len(part) * SECONDS_PER_CALL)
+                return await encode(part)
+
+        starts = range(0, len(texts), TEXTS_IN_A_PART)
+        return np.concatenate(await concurrently(run_part, starts, PARTS_AT_ONCE))
