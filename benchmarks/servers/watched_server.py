@@ -1,7 +1,7 @@
 """python -m benchmarks.servers.watched_server FILE serve ...
 
-The `timelane` command, with a task that keeps two doubles in FILE: the longest turn of the loop, and
-the most CPU time that the loop took for one turn, which other programs do not disturb.
+The `timelane` command, with a task that keeps two doubles in FILE: the longest turn of the loop,
+and the most CPU time that the loop took for one turn, which other programs hardly disturb.
 """
 
 import asyncio

@@ -47,7 +47,7 @@ def write_models(folder):
         onnx.save(onnx.parser.parse_model(text), folder / f"{name}.onnx")
     tiny_embedder(folder / "embed")
     tiny_reranker(folder / "rank")
-    tiny_generator(folder / "write", {"config.json": {"max_position_embeddings": 8192}})
+    tiny_generator(folder / "write", {"config.json": {"max_position_embeddings": 100_000}})
     return sorted(folder.iterdir())
 
 

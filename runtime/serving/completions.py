@@ -1,13 +1,16 @@
 """Generates the choices of a completion or a chat, as one response or as events."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..text.generator import Generator, Prompt
+from ..text.generator import Generator, Prompt, Stream
 from ..text.tasks import concurrently
+from ..text.tokens import TooLong
 from .exchange import Exchange
+from .pacing import pace
 from .refusals import Refusal
 from .replies import Reply, to_json
 from .schemas import GenerationRequest
@@ -60,11 +63,7 @@ async def generate(
         raise Refusal(400, f"that is {count} choices, but the limit is {limits.max_streams}", "n")
     served.streams.take(count, exchange.held)
     seeds = [None if request.seed is None else request.seed + n for n in range(request.n)]
-    streams = [
-        generator.stream(prompt, max_tokens, request.temperature, request.top_p, seed, request.stop)
-        for prompt in prompts
-        for seed in seeds
-    ]
+    streams: list[Stream] = []
     head = {
         "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
         "object": form.chunk_object if request.stream else form.whole_object,
@@ -88,8 +87,11 @@ async def generate(
         await exchange.send_event(to_json({**head, "choices": [choice]}))
 
     try:
-        for stream in streams:
-            await stream.start()  # Any prompt may yet be refused, so nothing is sent before this.
+        # Any prompt may yet be refused, so nothing is sent before all have been read.
+        for prompt, seed in itertools.product(prompts, seeds):
+            if streams:
+                await pace()
+            streams.append(await _started(generator, request, prompt, max_tokens, seed))
         await concurrently(send if request.stream else collect, range(count), count)
     finally:
         for stream in streams:
@@ -107,6 +109,37 @@ async def generate(
     if request.stream_options.include_usage:
         await exchange.send_event(to_json(ending))
     return None
+
+
+async def _started(
+    generator: Generator,
+    request: GenerationRequest,
+    prompt: Prompt,
+    max_tokens: int,
+    seed: int | None,
+    truncate: bool = False,
+) -> Stream:
+    stream = generator.stream(
+        prompt,
+        max_tokens,
+        request.temperature,
+        request.top_p,
+        seed,
+        request.stop,
+        top_k=request.top_k,
+        min_p=request.min_p,
+        repetition_penalty=request.repetition_penalty or request.repeat_penalty,
+        truncate=truncate,
+    )
+    try:
+        await stream.start()
+    except BaseException as error:
+        await stream.aclose()
+        # A generator that is told to truncate also cuts a prompt that fits, to leave more room.
+        if not (isinstance(error, TooLong) and request.truncate and not truncate):
+            raise
+        return await _started(generator, request, prompt, max_tokens, seed, truncate=True)
+    return stream
 
 
 def _choice(index: int, content: dict[str, Any], reason: str | None) -> dict[str, Any]:

@@ -101,7 +101,7 @@ async def rerank(exchange: Exchange) -> Reply:
         message = f"the query, once for each document, is over the limit of {most} characters"
         raise Refusal(413, message, "query")
     pairs = await reranker.tokenize(request.query, documents, _truncates(exchange, request))
-    scores = await served.batches.run(reranker.score_tokens, pairs)
+    scores = await served.batches.run(reranker.relevance_tokens, pairs)
     best = np.argsort(-scores, kind="stable")[: request.top_n].tolist()
 
     def result(index: int) -> dict[str, Any]:

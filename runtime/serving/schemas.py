@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from ...errors import InputError
 from .refusals import Refusal, unsupported
@@ -73,6 +73,15 @@ def _stop_strings(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
+def _only(neutral: int, *synonyms: int) -> BeforeValidator:
+    def check(value: Any, info: ValidationInfo) -> int:
+        if value not in (neutral, *synonyms):
+            raise unsupported(str(info.field_name))
+        return neutral
+
+    return BeforeValidator(check)
+
+
 class GenerationRequest(ModelRequest):
     no_effect: ClassVar[NoEffect] = {
         # OpenAI's.
@@ -99,19 +108,15 @@ class GenerationRequest(ModelRequest):
         "ignore_eos": (False,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "min_p": (0,),
         "min_tokens": (0,),
-        "repeat_penalty": (1,),
-        "repetition_penalty": (1,),
         "stop_token_ids": ([],),
-        "top_k": (-1, 0),
         "typical_p": (1,),
         "use_beam_search": (False,),
     }
 
     max_tokens: Positive | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stop: Annotated[
         list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stop_strings)
@@ -119,6 +124,11 @@ class GenerationRequest(ModelRequest):
     n: Positive = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # Only their neutral values are taken. Those do turn off what the model's own files set.
+    top_k: Annotated[int | None, _only(0, -1)] = None
+    min_p: Annotated[float | None, _only(0)] = None
+    repetition_penalty: Annotated[float | None, _only(1)] = None
+    repeat_penalty: Annotated[float | None, _only(1)] = None
 
     @classmethod
     def asks_for_nothing(cls, name: str, given: Mapping[str, Any]) -> bool:

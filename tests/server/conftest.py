@@ -1,6 +1,7 @@
 import pytest
 
 import timelane as tl
+from support.servers import Held
 from support.systems import WINDOWS
 from support.text_models import tiny_embedder, tiny_generator, tiny_reranker
 from timelane.text import Embedder, Generator, Reranker
@@ -26,3 +27,8 @@ def text_models(tmp_path_factory, shared_device):
         "rank": Reranker(tiny_reranker(folder / "rank"), device=shared_device),
         "write": Generator(tiny_generator(folder / "write"), device=shared_device),
     }
+
+
+@pytest.fixture
+def held(cpu):
+    return Held(cpu)

@@ -117,6 +117,14 @@ async def test_strings_and_maps(client, is_binary):
     assert json.loads(result.as_numpy("maps")[0]) == {"3": 0.5, "4": 0.25}
 
 
+async def test_parameters_that_change_no_answer_are_accepted(served):
+    body = json.loads(request_with(parameters={"content_type": "np"}))
+    body["parameters"] = {"sequence_id": 0, "sequence_start": False, "priority": 3, "ours": None}
+    body["outputs"] = [{"name": "y", "parameters": {"classification": 0}}]
+    answer = await served.client.post("/v2/models/int32/infer", json=body | {"model_name": "int32"})
+    assert answer.json()["outputs"][0]["data"] == [1, 2]
+
+
 async def test_no_request_sees_the_state_of_another(client):
     for _ in range(2):
         result = await client.infer("add", inputs_of(x=np.array(2, "float32")))
@@ -129,6 +137,7 @@ async def test_the_client_gets_the_cause_of_an_error(client):
         ("us/pick", inputs_of(x=x), {}, r"400.*'at' is missing"),
         ("us/pick", inputs_of(x=x, at=np.array(5)), {}, "400.*range"),
         ("add", [], {"sequence_id": 4}, "400.*sequence_id is not supported"),
+        ("add", [], {"parameters": {"ours": 0}}, "400.*ours is not supported"),
         ("add", [], {"outputs": [triton.InferRequestedOutput("total", True, 3)]}, "classification"),
         ("add", [], {"outputs": [triton.InferRequestedOutput("y")]}, "400.*no output 'y'"),
         ("square", inputs_of(x=np.ones(2000, "float32")), {}, "413"),
@@ -167,7 +176,8 @@ async def test_bad_requests_are_4xx(served):
         *(b"", b"[]", b'{"inputs": [1]}', request_with(datatype="BF16"), request_with(name="y")),
         *(request_with(data=data) for data in BAD_DATA),
         *(request_with(shape=shape) for shape in ([2], [-1, 2], [1.0, 2], [1] * 99, [2**64])),
-        request_with(datatype="FP32"),
+        *(request_with(datatype="FP32"), request_with(contents={})),
+        request_with(parameters={"content_type": "base64"}),
     ]:
         assert await status(body) == 400, body
     for body, headers in [

@@ -4,10 +4,14 @@ import asyncio
 import contextlib
 import gc
 import json
+import logging
+import os
 import re
 import signal
 import socket
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -19,6 +23,7 @@ from support.servers import serve_command, serving
 from support.text_models import SCRIPT, tiny_embedder
 from support.waiting import at_rest, turns, until
 from timelane.runtime.cli.main import main
+from timelane.runtime.serving import idle_memory, logs
 from timelane.runtime.serving.exchange import Exchange
 from timelane.serving import create_app
 
@@ -27,31 +32,6 @@ pytestmark = pytest.mark.anyio
 TENSOR = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [], "data": [1]}]}
 ENDLESS = {"prompt": "0", "temperature": 0, "max_tokens": 10**7}
 HALF_A_REQUEST = b"POST /v1/embeddings HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"
-
-
-class Held:
-    """A model whose calls stay in flight until `gate` is signalled."""
-
-    def __init__(self, device):
-        self.gate, self.entered, self.cancelled = tl.Semaphore(), 0, 0
-        spec = tl.Spec(())
-        self.module = tl.compile(
-            lambda x: tl.host_call(self._hold, x, result=spec), spec, device=device
-        )
-
-    async def _hold(self, x):
-        self.entered += 1
-        try:
-            await self.gate.wait(1)
-        except asyncio.CancelledError:
-            self.cancelled += 1
-            raise
-        return x
-
-
-@pytest.fixture
-def held(cpu):
-    return Held(cpu)
 
 
 def ask(served, path="/v2/models/held/infer", body=TENSOR):
@@ -131,7 +111,7 @@ async def test_a_failed_request_is_freed_without_the_cycle_collector(held, text_
             leaving.cancel()
             await until(lambda: held.cancelled)
             await ask(served, "/v2/models/us/embed/infer", {"inputs": [index]})
-            await ask(served, "/v1/embeddings", {"input": "a" * 5000, "truncate": False})
+            await ask(served, "/v1/embeddings", {"input": "a" * 5000})
             assert not any(type(each) is Exchange for each in gc.get_objects())
         finally:
             gc.enable()
@@ -276,3 +256,78 @@ async def test_a_connection_past_the_limit_gets_a_503(text_models):
             assert "limit of 1 connections" in refused.json()["error"]["message"]
         await until(lambda: not served.server.acceptor.connections)
         assert (await ask(served, "/v1/embeddings", {"input": "a"})).status_code == 200
+
+
+async def test_idle_memory_goes_back_after_a_burst(cpu, monkeypatch):
+    monkeypatch.setattr(idle_memory, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(idle_memory, "KEPT_BYTES", 0)
+    module = tl.compile(lambda x: (x[:, None] * x).cumsum(0)[-1], tl.Spec("n"), device=cpu)
+    module(np.ones(1000, "float32"))
+    assert cpu.stats().idle_bytes
+    async with serving({"square": module}, cpu) as served:
+        tensor = TENSOR["inputs"][0] | {"shape": [1000], "data": [1] * 1000}
+        assert (await ask(served, "/v2/models/square/infer", {"inputs": [tensor]})).is_success
+        await until(lambda: not cpu.stats().idle_bytes)
+
+
+GATED_COMMAND = """
+import sys
+from timelane.runtime.cli.main import main
+from timelane.runtime.serving import app
+
+def load_model(*arguments, load=app.load_model):
+    input()
+    return load(*arguments)
+
+app.load_model = load_model
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    "ending", ["loads", "fails", pytest.param("terminated", marks=pytest.mark.posix)]
+)
+def test_the_command_is_live_but_not_ready_while_it_loads(tmp_path, ending):
+    tl.compile(lambda x: np.negative(x), tl.Spec(())).save(path := tmp_path / "negate.tlm")
+    command = [sys.executable, "-c", GATED_COMMAND, "serve", path, "--port", "0"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as child, contextlib.ExitStack() as stack:
+        stack.callback(child.kill)
+        url = f"http://127.0.0.1:{re.search(r'port ([0-9]+)', child.stderr.readline())[1]}"
+        client = stack.enter_context(httpx.Client(base_url=url, timeout=100, trust_env=False))
+        assert client.get("/v2/health/live").status_code == 200
+        for route in ("/health", "/v2/health/ready", "/v1/models", "/v2/models/negate/ready"):
+            assert client.get(route).status_code == 503
+        assert client.post("/v1/embeddings", json={"input": "a"}).status_code == 503
+        assert client.post("/v2/models/negate/infer", json=TENSOR).status_code == 503
+
+        if ending == "terminated":
+            child.terminate()
+            assert (child.wait(60), child.stderr.read()) == (0, "")
+        elif ending == "fails":
+            path.write_bytes(b"damaged")
+            assert re.fullmatch("timelane: error: .*negate.tlm.*\n", child.communicate("\n")[1])
+            assert child.returncode == 1
+        else:
+            print(file=child.stdin, flush=True)
+            assert any("Serving on" in line for line in child.stderr)
+            assert client.get("/health").status_code == 200
+            assert client.post("/v2/models/negate/infer", json=TENSOR).status_code == 200
+
+
+def test_a_log_that_nobody_reads_blocks_nobody(monkeypatch):
+    monkeypatch.setattr(logs, "MAX_WAITING_LINES", 10)
+    reading, writing = os.pipe()
+    handler = logs.BackgroundHandler(writing)
+    for _ in range(1000):
+        handler.handle(logging.makeLogRecord({"msg": "a" * 10_000}))
+    with open(reading) as pipe, ThreadPoolExecutor(1) as thread:
+        closing, written, missing = thread.submit(handler.close), 0, 0
+        while written + missing < 1000:
+            if found := re.search("([0-9]+) lines are missing", pipe.readline()):
+                missing += int(found[1])
+            else:
+                written += 1
+        closing.result()
+    os.close(writing)
+    assert written + missing == 1000 and missing > 900

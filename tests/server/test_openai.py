@@ -3,14 +3,17 @@ import json
 import numpy as np
 import openai
 import pytest
+from scipy.special import expit
 
 from support.servers import serving
-from support.text_models import SCRIPT
+from support.text_models import SCRIPT, tiny_generator, tiny_reranker
+from timelane.text import Generator, Reranker
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:deprecated")]
 
 HELLO = [{"role": "user", "content": "Hi"}]
+TEXT_PART = {"type": "text", "text": "a"}
 VALID = {
     "embeddings": {"input": "a"},
     "rerank": {"query": "a", "documents": ["b"]},
@@ -122,7 +125,14 @@ async def test_a_seed_repeats_a_text_and_its_choices_differ(client):
         ("completions", {"n": 5}, "limit is 4"),
         ("embeddings", {"dimensions": 4}, "dimensions"),
         ("embeddings", {"input": ["a"] * 9}, "limit is 8"),
-        ("embeddings", {"input": "a" * 31, "truncate": False}, "limit of 32 tokens"),
+        ("embeddings", {"input": "a" * 31}, "limit of 32 tokens"),
+        ("embeddings", {"input": [[2**63]]}, "no token id"),
+        ("embeddings", {"input": "a", "temperature": 0}, "temperature"),
+        ("rerank", {"documents": ["a" * 31]}, "limit of 32 tokens"),
+        ("rerank", {"max_chunks_per_doc": 2}, "max_chunks_per_doc"),
+        ("completions", {"repetition_penalty": 1.1}, "repetition_penalty"),
+        ("chat/completions", {"tools": [{}], "tool_choice": "auto"}, "tools"),
+        ("chat/completions", {"messages": [{"content": [TEXT_PART | {"bold": 1}]}]}, "bold"),
         ("rerank", {"documents": ["a"] * 9}, "limit is 8"),
     ],
 )
@@ -130,6 +140,93 @@ async def test_a_refusal_names_its_cause(served, route, changes, named):
     answer = await served.client.post(f"/v1/{route}", json=VALID[route] | changes)
     assert answer.status_code == 400
     assert named in answer.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0, "typical_p": 1, "stop": ""},
+        {"tools": [{"type": "function"}], "tool_choice": "none", "service_tier": "flex"},
+        {"functions": [{"name": "f"}], "function_call": "none", "made_up": None},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+async def test_options_that_ask_for_nothing_change_nothing(served, options):
+    body = {"messages": HELLO, "temperature": 0} | options
+    answer = await served.client.post("/v1/chat/completions", json=body)
+    assert answer.json()["choices"][0]["message"]["content"] == SCRIPT
+
+
+@pytest.mark.parametrize(
+    ("setting", "neutral"),
+    [
+        ({"temperature": 0}, {"temperature": 2}),
+        ({"top_p": 0.01, "temperature": 2}, {"top_p": 1}),
+        ({"top_k": 1, "temperature": 2}, {"top_k": -1}),
+        ({"min_p": 0.9, "temperature": 2}, {"min_p": 0}),
+    ],
+    ids=str,
+)
+async def test_the_models_own_sampling_applies_unless_a_request_sets_it(tmp_path, setting, neutral):
+    generator = Generator(tiny_generator(tmp_path, {"generation_config.json": setting}))
+    async with serving({"write": generator}) as served:
+        for options in ({}, neutral):
+            body = {"prompt": "0", "max_tokens": 9, "seed": 0} | options
+            answer = await served.client.post("/v1/completions", json=body)
+            assert (answer.json()["choices"][0]["text"] == "123456789") == (not options)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("asked", [None, False, True])
+async def test_a_text_is_cut_only_if_the_request_or_else_the_server_says(text_models, flag, asked):
+    is_cut = flag if asked is None else asked
+    async with serving(text_models, truncate=flag) as served:
+        for route, text in ("embeddings", {"input": "a" * 99}), ("rerank", {"query": "a" * 99}):
+            body = VALID[route] | text | {"truncate": asked}
+            answer = (await served.client.post(f"/v1/{route}", json=body)).json()
+            if is_cut:
+                assert answer["usage"]["total_tokens"] == 32
+            else:
+                assert answer["error"]["code"] == "context_length_exceeded"
+
+
+async def test_a_prompt_is_cut_only_if_it_is_too_long_and_its_request_says(tmp_path):
+    folder = tiny_generator(tmp_path, {"config.json": {"max_position_embeddings": 32}})
+    async with serving({"write": Generator(folder)}, truncate=True) as served:
+
+        async def complete(length, **options):
+            body = {"prompt": "0" * length, "max_tokens": 8} | options
+            return (await served.client.post("/v1/completions", json=body)).json()
+
+        assert (await complete(40))["error"]["code"] == "context_length_exceeded"
+        assert (await complete(40, truncate=True))["usage"]["prompt_tokens"] == 24
+        assert (await complete(30, truncate=True))["usage"]["prompt_tokens"] == 30
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[1, 2]], ["a", [1]]], ids=str)
+async def test_token_ids_are_refused_unless_the_server_takes_them(text_models, ids):
+    async with serving(text_models) as served:
+        for route, field in ("embeddings", "input"), ("completions", "prompt"):
+            answer = await served.client.post(f"/v1/{route}", json={field: ids})
+            error = answer.json()["error"]
+            assert (answer.status_code, error["param"]) == (400, field)
+            assert "check_embedding_ctx_length=False" in error["message"]
+            assert "--token-ids" in error["message"]
+
+
+async def test_relevance_is_from_0_to_1_for_a_model_that_gives_logits(tmp_path):
+    config = {
+        "architectures": ["TinyForSequenceClassification"],
+        "max_position_embeddings": 32,
+        "sentence_transformers": {"activation_fn": "torch.nn.Identity"},
+    }
+    reranker = Reranker(tiny_reranker(tmp_path, {"config.json": config}))
+    async with serving({"rank": reranker}) as served:
+        body = {"query": "q", "documents": ["a" * length for length in range(26)]}
+        results = (await served.client.post("/v1/rerank", json=body)).json()["results"]
+    logits = np.arange(26, 0, -1)
+    assert [each["index"] for each in results] == list(logits - 1)
+    assert [each["relevance_score"] for each in results] == pytest.approx(expit(logits))
 
 
 ODD = [None, True, -1, 10**30, 1e308, float("nan"), "", "\ud800", "\0", [], [[]], [None], [1, "a"]]

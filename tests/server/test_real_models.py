@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 import tritonclient.http.aio as triton
+from scipy.special import expit
 
 from support.models import tokens
 from support.servers import serve_command
@@ -21,7 +22,7 @@ def test_the_answers_are_those_of_the_models_own_libraries(tmp_path, minilm_path
     """One test, so that the models load once however the tests are shared among workers."""
     models = f"hf:{MINILM}", cross_encoder(tmp_path / "rank"), f"chat={smollm2(tmp_path / 'lm')}"
     with (
-        serve_command(*models, "--api-key", "secret") as (child, url),
+        serve_command(*models, "--api-key", "secret", "--truncate") as (child, url),
         openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0) as client,
     ):
         assert [model.id for model in client.models.list()] == [MINILM, "rank", "chat"]
@@ -45,7 +46,7 @@ def check_scores(client):
     body = {"model": "rank", "query": ANSWERS["query"], "documents": ANSWERS["documents"]}
     results = client.post("/rerank", body=body, cast_to=object)["results"]
     scores = {each["index"]: each["relevance_score"] for each in results}
-    assert scores == pytest.approx(dict(enumerate(ANSWERS["scores"])), abs=1e-4)
+    assert scores == pytest.approx(dict(enumerate(expit(ANSWERS["scores"]))), rel=1e-3)
     assert list(scores) == list(np.argsort(ANSWERS["scores"])[::-1])
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx
 
+import timelane as tl
 from timelane.runtime.serving.server import Server, listen, url_of
 from timelane.serving import Limits, create_app
 
@@ -57,3 +58,23 @@ def serve_command(*arguments):
             yield child, found[1]
         finally:
             child.kill()
+
+
+class Held:
+    """A model whose calls stay in flight until `gate` is signalled."""
+
+    def __init__(self, device):
+        self.gate, self.entered, self.cancelled = tl.Semaphore(), 0, 0
+        spec = tl.Spec(())
+        self.module = tl.compile(
+            lambda x: tl.host_call(self._hold, x, result=spec), spec, device=device
+        )
+
+    async def _hold(self, x):
+        self.entered += 1
+        try:
+            await self.gate.wait(1)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        return x
