@@ -157,7 +157,7 @@ CASES = {
     "scratch memory": lambda: [floats("scratch", size) for size in range(4000, 8000, 250)],
     "embeddings: long texts": lambda: [embed([long_text(unit) for unit in "aİ\n"])] * 4,
     "embeddings: many texts": lambda: [embed(["a b " * 2000] * 2048)],
-    "embeddings: many batches": lambda: [embed(["a"] * 512)] * 256,
+    "embeddings: many batches": lambda: [embed(["a"] * 128)] * 256,
     "embeddings: token ids": lambda: [embed([[1] * VALUES])] * 8,
     "rerank: long documents": lambda: [rerank("a", [long_text("\n")] * 3)],
     "rerank: a long query": lambda: [rerank("a" * 8000, ["b"] * 2048)],

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
+import anyio
 import uvicorn
 from starlette.applications import Starlette
 
@@ -99,7 +100,7 @@ class Server:
             logging_in_background(self._access_log),
             concurrent.futures.ThreadPoolExecutor(1, "timelane-server") as thread,
         ):
-            running = thread.submit(self._uvicorn.run)
+            running = thread.submit(self._run)
             try:
                 _wait_for_any(running, self._started)
                 yield partial(_wait_for_any, running)
@@ -111,7 +112,14 @@ class Server:
                 finally:
                     self._uvicorn.stop(at_once=True)  # After a second Ctrl-C.
 
+    def _run(self) -> None:
+        try:
+            self._uvicorn.run()
+        except ImportError as error:
+            raise InputError(f"{error}. Install another release of {error.name}") from error
+
     def _start_accepting(self) -> None:
+        anyio.current_time()  # It imports its backend now, and not in the first request.
         make_http = partial(Http, self._uvicorn)
         settings = ConnectionSettings(make_http, self._service.limits, KEEP_ALIVE_SECONDS, Pacer())
         on_lost = self._service.idle_memory.release_soon

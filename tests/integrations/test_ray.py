@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 TEXTS = [f"text {number} " + "and some more words " * (number % 7) for number in range(400)]
 TOKENS = tl.Spec(("batch", "length"), "int64")
+TOTAL = tl.State(np.float32(0))
 ROWS = tl.Spec(("rows", "length"), "float32")
 
 
@@ -129,9 +130,19 @@ def test_a_saved_module_maps_even_and_ragged_rows(ray, tmp_path):
     }
 
 
+def add_to_total(x):
+    TOTAL.set(TOTAL.get() + x.sum())
+    return x + TOTAL.get()
+
+
 @pytest.mark.parametrize(
     ("function", "column", "message"),
-    [(np.sum, "x", "one row for each"), (np.exp, "y", r"needs the columns \['x'\]")],
+    [
+        (np.sum, "x", "one row for each"),
+        (np.exp, "y", r"needs the columns \['x'\]"),
+        (lambda x: {"x": x}, "x", r"overwrite the columns \['x'\]"),
+        (add_to_total, "x", "keeps state from call to call"),
+    ],
 )
 def test_a_module_that_does_not_fit_the_columns_is_refused(ray, function, column, message):
     module = tl.compile(lambda x: function(x), ROWS)
@@ -181,7 +192,8 @@ def test_serve_answers_concurrent_requests_and_replaces_a_killed_replica(ray, se
 def test_serve_speaks_json(serve, port):
     serve.run(tl.ray.deployment(lambda: tl.compile(lambda x: {"y": 1 / x}, ROWS)))
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=100, trust_env=False) as client:
-        assert client.post("/", json={"x": [[2, 0]]}).json() == {"y": [[0.5, None]]}
+        assert client.post("/", json={"x": [[2, 0, -0.0]]}).text == '{"y":[[0.5,1e999,-1e999]]}'
+        assert client.post("/", content='{"x": [[NaN]]}').json() == {"y": [[None]]}
         for body in ({"x": [2]}, {"x": [[1], [1, 2]]}, {"x": "text"}, {"x": None}, {"z": [[1]]}):
             assert client.post("/", json=body).status_code == 422
         for content in (b"", b"[1]", b"\xff", b"[" * 100_000):

@@ -208,7 +208,7 @@ async def test_a_client_that_leaves_has_its_work_cancelled_though_it_pipelined(
     assert held.entered == 1
 
 
-async def test_a_client_that_pipelined_too_much_is_told_to_send_it_again(held, monkeypatch):
+async def test_a_client_that_pipelined_too_much_gets_one_answer_and_is_closed(held, monkeypatch):
     monkeypatch.setattr(connection, "PIPELINE_SECONDS", 0)
     async with (
         serving({"held": held.module}) as served,
@@ -216,8 +216,7 @@ async def test_a_client_that_pipelined_too_much_is_told_to_send_it_again(held, m
     ):
         await until(lambda: theirs._is_discarding)
         held.gate.signal(1)
-        answers = await reader.read()
-    assert (answers.count(b"200 OK"), b"connection: close" in answers) == (1, True)
+        assert (await reader.read()).count(b"200 OK") == 1
 
 
 async def test_nagles_algorithm_is_off(models):

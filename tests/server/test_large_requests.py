@@ -132,7 +132,8 @@ async def test_many_strings_and_maps(app):
     inputs[1] = tensor("scores", "FP32", scores[:, :1])
     assert (await post(app, "/v2/models/labels/infer", {"inputs": inputs}))[0] == 400
     for count, limited in (Limits().max_values + 1, b"inputs"), (200_000, b"outputs"):
-        inputs[0] = tensor("word", "BYTES", np.full(count, ""))
+        words, scores = np.full(count, ""), np.zeros((count, 2), int)
+        inputs = [tensor("word", "BYTES", words), tensor("scores", "FP32", scores)]
         status, answer = await post(app, "/v2/models/labels/infer", {"inputs": inputs})
         assert (status, limited + b" are over the limit" in answer) == (413, True)
 

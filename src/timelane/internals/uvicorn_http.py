@@ -94,8 +94,9 @@ class HookedServer(uvicorn.Server):
 
 
 def is_about_a_dropped_response(record: logging.LogRecord) -> bool:
-    """uvicorn takes it for our fault when we give up on a client that does not read."""
-    return str(record.msg).startswith("ASGI callable returned without")
+    """uvicorn takes it for our fault when we give up on a client, or are told to stop at once."""
+    is_cancelled = record.exc_info is not None and record.exc_info[0] is asyncio.CancelledError
+    return is_cancelled or str(record.msg).startswith("ASGI callable returned without")
 
 
 class _Probe:
