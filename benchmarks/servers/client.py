@@ -61,7 +61,7 @@ class Client:
         reader, writer = self._idle.pop()[:2] if self._idle else await self.connect()
         writer.write(request)
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
-        body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+        body = await reader.readexactly(int(head.partition(b"\ncontent-length:")[2].split()[0]))
         if b"connection: close" in head:
             writer.close()
         else:

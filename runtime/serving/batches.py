@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..text.tasks import concurrently
+from ..text.model import CALLS_AT_ONCE
 from .pacing import loop_pacer, pace
 
 T = TypeVar("T")
 
 MAX_CALLS = 256
 """Of all batches for one model. Each is a task, and the loop may have to run them all in a turn."""
-TEXTS_IN_A_PART = 32
-PARTS_AT_ONCE = 2
-"""Of one request, so that the lanes have work while one part ends and the next begins."""
+TEXTS_IN_A_PART = 256
+"""After this many, a batch lets those that have waited go first."""
 SECONDS_PER_CALL = 5e-5
 
 
@@ -33,17 +32,16 @@ class Batches:
         """The rows that `encode` gives for `texts`."""
         if len(texts) == 1:  # The limit on requests bounds these.
             return await encode(texts)
-
-        async def run_part(start: int) -> NDArray[Any]:
+        rows = []
+        for start in range(0, len(texts), TEXTS_IN_A_PART):
             part = texts[start : start + TEXTS_IN_A_PART]
+            calls = min(len(part), CALLS_AT_ONCE)
             with contextlib.ExitStack() as held:
                 async with self._line:  # Or several could each hold some of what they need.
-                    for _ in part:
+                    for _ in range(calls):
                         await self._calls.acquire()
                         held.callback(self._calls.release)
                     await pace()
-                loop_pacer().spend(len(part) * SECONDS_PER_CALL)
-                return await encode(part)
-
-        starts = range(0, len(texts), TEXTS_IN_A_PART)
-        return np.concatenate(await concurrently(run_part, starts, PARTS_AT_ONCE))
+                loop_pacer().spend(calls * SECONDS_PER_CALL)
+                rows.append(await encode(part))
+        return np.concatenate(rows)

@@ -25,6 +25,8 @@ S = TypeVar("S", bound=Schema)
 
 LAST_WORD_SECONDS = 0.5
 """For sending an error, since a client that reads nothing would block that for ever."""
+UNWATCHED_SECONDS = 0.01
+"""A request that ends sooner is spared the task that watches for its client to leave."""
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,7 +42,7 @@ class Exchange:
         self.held, self.deadlines = contextlib.ExitStack(), Deadlines()
         self.body, self.model_name = bytearray(), ""
         self.is_streaming = self.is_answered = False
-        self._watching: asyncio.Task[None] | None = None
+        self._watching: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def admit(self, served: Served) -> None:
         self.model_name = served.name
@@ -55,8 +57,11 @@ class Exchange:
         self.body = await read_body(
             self.request, service.limits, self.deadlines, service.bodies, self.held
         )
-        self._watching = asyncio.create_task(self._watch_client())
+        self._watching = asyncio.get_running_loop().call_later(UNWATCHED_SECONDS, self._watch)
         self.held.callback(self._stop_watching)
+
+    def _watch(self) -> None:
+        self._watching = asyncio.create_task(self._watch_client())
 
     async def _watch_client(self) -> None:
         """An ASGI server does not cancel the handler of a client that leaves, so this does."""

@@ -67,6 +67,35 @@ class _Cut(NamedTuple):
     depth: int
 
 
+class _BracketScanner:
+    """Follows the brackets of an array through pieces of its text that hold no escaped quote."""
+
+    def __init__(self) -> None:
+        self.depth, self._is_in_string = 0, False
+
+    def last_cut(self, piece: bytearray) -> _Cut | None:
+        """Just past the end of the array, or else at the last comma between its items."""
+        has_strings = self._is_in_string or _QUOTE in piece
+        if not (has_strings or _OPEN in piece or _CLOSE in piece):
+            return _Cut(comma, self.depth) if (comma := piece.rfind(_COMMA)) >= 0 else None
+        codes = np.frombuffer(piece, np.uint8)
+        is_mark = (codes == _QUOTE) | (codes == _COMMA) | (codes == _OPEN) | (codes == _CLOSE)
+        offsets = np.flatnonzero(is_mark)
+        marks = codes[offsets]
+        if has_strings:
+            is_inside = np.logical_xor.accumulate(np.append(self._is_in_string, marks == _QUOTE))
+            marks[is_inside[1:]] = _QUOTE
+            self._is_in_string = bool(is_inside[-1])
+        brackets = np.flatnonzero((marks == _OPEN) | (marks == _CLOSE))
+        depths = np.append(self.depth, np.where(marks[brackets] == _OPEN, 1, -1)).cumsum()
+        if (ends := np.flatnonzero(depths[1:] == 0)).size:
+            return _Cut(int(offsets[brackets[ends[0]]]) + 1, 0)
+        self.depth = int(depths[-1])
+        if (comma := marks.tobytes().rfind(_COMMA)) < 0:
+            return None
+        return _Cut(int(offsets[comma]), int(depths[brackets.searchsorted(comma)]))
+
+
 class UnreadArray:
     """An array whose text has been cut into pieces, and not yet parsed."""
 
@@ -216,30 +245,18 @@ class LongJsonReader:
         return string
 
     async def _unread_array(self) -> UnreadArray:
-        """Cuts at the last comma of each piece, and finds the end by counting brackets."""
-        cuts, depth, is_in_string = [_Cut(self._position - 1, 0)], 0, False
-        size = FIRST_SCAN_BYTES
+        cuts, scanner, size = [_Cut(self._position - 1, 0)], _BracketScanner(), FIRST_SCAN_BYTES
         while piece := self._piece_without_escapes(size):
-            codes = np.frombuffer(piece, np.uint8)
-            is_mark = (codes == _QUOTE) | (codes == _COMMA) | (codes == _OPEN) | (codes == _CLOSE)
-            offsets = np.flatnonzero(is_mark)
-            marks = codes[offsets]
-            if is_in_string or _QUOTE in piece:
-                is_inside = np.logical_xor.accumulate(np.append(is_in_string, marks == _QUOTE))
-                marks[is_inside[1:]] = _QUOTE
-                is_in_string = bool(is_inside[-1])
-            brackets = np.flatnonzero((marks == _OPEN) | (marks == _CLOSE))
-            depths = np.append(depth, np.where(marks[brackets] == _OPEN, 1, -1)).cumsum()
-            if (ends := np.flatnonzero(depths[1:] == 0)).size:
-                self._position += int(offsets[brackets[ends[0]]]) + 1
-                return UnreadArray(self._text, [*cuts, _Cut(self._position, 0)])
-            self._check_depth(depths.max())
-            if (comma := marks.tobytes().rfind(_COMMA)) >= 0:
-                position = self._position + int(offsets[comma])
-                cuts.append(_Cut(position, int(depths[brackets.searchsorted(comma)])))
+            cut = scanner.last_cut(piece)
+            self._check_depth(scanner.depth)
+            if cut is not None:
+                cuts.append(_Cut(self._position + cut.position, cut.depth))
+                if cut.depth == 0:
+                    self._position += cut.position
+                    return UnreadArray(self._text, cuts)
             self._position += len(piece)
-            depth, size = int(depths[-1]), min(2 * size, PIECE_BYTES)
             self._check_length(cuts[-1].position)
+            size = min(2 * size, PIECE_BYTES)
             await pace()
         raise _invalid("EOF while parsing a list", cuts[-1].position)
 

@@ -159,6 +159,7 @@ async def test_batches_share_a_bound_on_their_calls_and_keep_their_order(text_mo
 
     monkeypatch.setattr(embedder, "embed_tokens", embed_tokens)
     monkeypatch.setattr(batches, "MAX_CALLS", 40)
+    monkeypatch.setattr(batches, "TEXTS_IN_A_PART", 30)
     async with serving(text_models) as served:
         asked = [served.client.post("/v1/embeddings", json={"input": each}) for each in texts]
         for answer, vectors in zip(await asyncio.gather(*asked), expected, strict=True):
