@@ -3,9 +3,9 @@
 import contextlib
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from starlette.requests import Request
+from starlette.types import Receive
 
 from .deadlines import Deadlines
 from .limits import Limits
@@ -23,25 +23,28 @@ _INFLATED_PIECE = 1 << 18
 
 
 async def read_body(
-    request: Request, limits: Limits, deadlines: Deadlines, quota: Quota, held: contextlib.ExitStack
+    receive: Receive,
+    headers: Mapping[bytes, bytes],
+    limits: Limits,
+    deadlines: Deadlines,
+    quota: Quota,
+    held: contextlib.ExitStack,
 ) -> bytearray:
     """Its bytes count against `quota` until `held` closes."""
     limit, patience = limits.max_body_bytes, limits.body_timeout
-    too_large = f"the body is over the limit of {limit} bytes"
-    too_slow = f"the body stopped, or fell behind {MIN_BYTES_PER_SECOND} B/s, for {patience:g} s"
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > limit:
-        raise Refusal(413, too_large)
-    encoding = request.headers.get("content-encoding", "identity").lower()
+    declared = headers.get(b"content-length", b"")
+    if declared.isdigit() and float(declared) > limit:
+        raise _too_large(limit)
+    encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise Refusal(415, f"the Content-Encoding {encoding} is not gzip or deflate")
     inflater = None if encoding == "identity" else _Inflater()
 
     body, seconds_left, is_last = bytearray(), patience, False
     while not is_last:
-        deadlines.set("body", seconds_left, 408, too_slow)
+        deadlines.set("body", seconds_left, 408, "the body stopped, or came too slowly")
         started = time.monotonic()
-        message = await request.receive()
+        message = await receive()
         deadlines.clear("body")
         if message["type"] == "http.disconnect":
             raise client_left()
@@ -50,12 +53,16 @@ async def read_body(
         seconds_left = min(seconds_left + earned, patience)
         for piece in [chunk] if inflater is None else inflater.inflate(chunk, is_last):
             if len(body) + len(piece) > limit:
-                raise Refusal(413, too_large)
+                raise _too_large(limit)
             quota.take(len(piece), held)
             body += piece
             if inflater is not None:
                 await pace()
     return body
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal(413, f"the body is over the limit of {limit} bytes")
 
 
 class _Inflater:

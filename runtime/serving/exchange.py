@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from .bodies import read_body
@@ -37,8 +36,11 @@ _EVENT_HEADERS = [
 class Exchange:
     """What a handler is given. It holds its share of each quota until its response is sent."""
 
-    def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self.service, self.request, self._asgi_send = service, request, send
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service, self._receive, self._asgi_send = service, receive, send
+        self.path_parameters: dict[str, str] = scope["path_params"]
+        self.headers: dict[bytes, bytes] = dict(reversed(list(scope["headers"])))
+        """By their names in lower case. Of several with one name, it has the first."""
         self.held, self.deadlines = contextlib.ExitStack(), Deadlines()
         self.body, self.model_name = bytearray(), ""
         self.is_streaming = self.is_answered = False
@@ -49,13 +51,13 @@ class Exchange:
         served.requests.take(1, self.held)
 
     def count_tokens(self, kind: str, count: int) -> None:
-        self.service.metrics.tokens.labels(self.model_name, kind).inc(count)
+        self.service.metrics.tokens(self.model_name, kind).inc(count)
 
     async def receive(self) -> None:
         """Read the body. From then on, the request is cancelled if its client leaves."""
         service = self.service
         self.body = await read_body(
-            self.request, service.limits, self.deadlines, service.bodies, self.held
+            self._receive, self.headers, service.limits, self.deadlines, service.bodies, self.held
         )
         self._watching = asyncio.get_running_loop().call_later(UNWATCHED_SECONDS, self._watch)
         self.held.callback(self._stop_watching)
@@ -65,7 +67,7 @@ class Exchange:
 
     async def _watch_client(self) -> None:
         """An ASGI server does not cancel the handler of a client that leaves, so this does."""
-        while (await self.request.receive())["type"] != "http.disconnect":
+        while (await self._receive())["type"] != "http.disconnect":
             pass
         self.deadlines.set("client", 0, CLIENT_LEFT, str(client_left()))
 
@@ -154,7 +156,7 @@ class Endpoint:
     is_public: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.service, Request(scope, receive), send)
+        exchange = Exchange(self.service, scope, receive, send)
         started, refusal = time.perf_counter(), None
         try:
             with exchange.held, exchange.deadlines:
@@ -169,14 +171,14 @@ class Endpoint:
         if self.label is not None:
             self.service.idle_memory.release_soon()
             metrics, labels = self.service.metrics, (exchange.model_name, self.label)
-            metrics.requests.labels(*labels, 200 if refusal is None else refusal.status).inc()
+            metrics.requests(*labels, 200 if refusal is None else refusal.status).inc()
             if refusal is None:
-                metrics.seconds.labels(*labels).observe(time.perf_counter() - started)
+                metrics.seconds(*labels).observe(time.perf_counter() - started)
 
     async def _answer(self, exchange: Exchange) -> None:
         self.service.enter(exchange.deadlines, exchange.held)
         if not self.is_public:
-            self.service.authorize(exchange.request.headers.get("authorization", ""))
+            self.service.authorize(exchange.headers.get(b"authorization", b""))
             await exchange.receive()
         if (reply := await self.handler(exchange)) is None:
             await exchange.send_event(b"[DONE]", is_last=True)

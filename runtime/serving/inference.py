@@ -113,7 +113,9 @@ async def infer(exchange: Exchange, served: Served) -> Reply:
 
 def _json_length(exchange: Exchange) -> int:
     size = len(exchange.body)
-    given = exchange.request.headers.get(JSON_LENGTH, str(size))
+    if (header := exchange.headers.get(JSON_LENGTH.lower().encode())) is None:
+        return size
+    given = header.decode("latin-1")
     if not (given.isdecimal() and len(given) < 20 and int(given) <= size):
         raise InputError(f"{JSON_LENGTH} is {given!r}, but the body has {size} bytes")
     return int(given)

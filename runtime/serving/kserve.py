@@ -25,18 +25,11 @@ def routes(service: Service) -> list[Route]:
         return Route(path, Endpoint(service, handler, describe, **options), methods=[method])
 
     # A name may hold slashes, so the longer patterns come first.
-    model_routes = [
-        each
-        for model in ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}")
-        for each in (
-            route(f"{model}/infer", infer, "POST", label="infer"),
-            route(f"{model}/ready", model_ready),
-            route(f"{model}/config", model_config),
-            route(model, model_metadata),
-        )
-    ]
+    models = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
+    descriptions = {"/ready": model_ready, "/config": model_config, "": model_metadata}
     return [
-        *model_routes,
+        *(route(f"{model}/infer", infer, "POST", label="infer") for model in models),
+        *(route(model + end, each) for model in models for end, each in descriptions.items()),
         route("/v2", server_metadata),
         route("/v2/health/live", live, is_public=True),
         route("/v2/health/ready", ready, is_public=True),
@@ -105,7 +98,7 @@ async def infer(exchange: Exchange) -> Reply:
 
 
 def _served(exchange: Exchange) -> Served:
-    path = exchange.request.path_params
+    path = exchange.path_parameters
     served = exchange.service.find(path["name"])
     if path.get("version", VERSION) != VERSION:
         raise Refusal(404, f"the model {served.name!r} has only version {VERSION}")

@@ -1,5 +1,7 @@
 """A server's figures for Prometheus, beside those of its device."""
 
+import functools
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ..devices import Device
@@ -16,13 +18,13 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         registry.register(Collector(device))
         ProcessCollector(registry=registry)
-        self.requests = Counter(
+        requests = Counter(
             "timelane_requests",
             "Requests for inference that have ended.",
             ["model", "route", "status"],
             registry=registry,
         )
-        self.seconds = Histogram(
+        seconds = Histogram(
             "timelane_request_seconds",
             "Time from the headers to the end of the response, of requests that succeeded.",
             ["model", "route"],
@@ -35,9 +37,13 @@ class Metrics:
         self.streams = Gauge(
             "timelane_streams", "Texts that are being generated.", ["model"], registry=registry
         )
-        self.tokens = Counter(
+        tokens = Counter(
             "timelane_tokens",
             "Tokens read (prompt) and generated (completion).",
             ["model", "kind"],
             registry=registry,
         )
+        # Each gives the series for its labels, which the library takes microseconds to find.
+        self.requests = functools.cache(requests.labels)
+        self.seconds = functools.cache(seconds.labels)
+        self.tokens = functools.cache(tokens.labels)

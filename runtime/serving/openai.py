@@ -61,7 +61,7 @@ async def list_models(exchange: Exchange) -> Reply:
 
 
 async def retrieve_model(exchange: Exchange) -> Reply:
-    served = exchange.service.find(exchange.request.path_params["name"])
+    served = exchange.service.find(exchange.path_parameters["name"])
     return json_reply(_card(exchange.service, served))
 
 

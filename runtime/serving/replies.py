@@ -42,14 +42,12 @@ class Reply:
 
     async def add_array(self, count: int, step: int, items: Callable[[slice], list[Any]]) -> None:
         """A JSON array of `count` items, of which no more than `step` exist at a time."""
-        self.add(b"[")
-        for start in range(0, count, step):
+        for start in range(0, max(count, 1), step):
             if count > step:
                 await pace()
-            if start:
-                self.add(b",")
-            self.add(to_json(items(slice(start, start + step)))[1:-1])
-        self.add(b"]")
+            text = to_json(items(slice(start, start + step)))
+            opener, closer = b"," if start else b"[", b"" if start + step < count else b"]"
+            self.add(b"".join([opener, text[1:-1], closer]))
 
     def raw_headers(self) -> list[tuple[bytes, bytes]]:
         headers = self.headers | {"content-length": str(self.size)}

@@ -83,12 +83,11 @@ class Service:
             raise Refusal(404, message, "model", "model_not_found")
         return self.models[name]
 
-    def authorize(self, header: str) -> None:
+    def authorize(self, header: bytes) -> None:
         """`header` is a request's Authorization."""
-        scheme, _, given = header.partition(" ")
+        scheme, _, given = header.partition(b" ")
         if self._api_key is not None and not (
-            hmac.compare_digest(given.strip().encode("latin-1"), self._api_key)
-            and scheme.lower() == "bearer"
+            hmac.compare_digest(given.strip(), self._api_key) and scheme.lower() == b"bearer"
         ):
             message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
             raise Refusal(401, message, code="invalid_api_key")

@@ -1,5 +1,6 @@
 """Checks a request against its schema. An option that we do not apply is refused by name."""
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -39,7 +40,7 @@ class Schema(BaseModel, strict=True):
     def _without_idle_options(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known, kept = cls.model_fields, {}
+        known, kept = _fields_of(cls), {}
         for name, value in given.items():
             if value is None:
                 continue
@@ -48,6 +49,11 @@ class Schema(BaseModel, strict=True):
             elif not cls.asks_for_nothing(name, given):
                 raise unsupported(name)
         return kept
+
+
+@functools.cache
+def _fields_of(schema: type[Schema]) -> frozenset[str]:
+    return frozenset(schema.model_fields)
 
 
 S = TypeVar("S", bound=Schema)

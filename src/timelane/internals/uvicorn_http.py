@@ -43,7 +43,7 @@ class Http(HttpToolsProtocol):
         if self._is_in_head:
             if name.lower() == b"content-length":
                 self.declared_length = value
-            super().on_header(name, value)
+            HttpToolsProtocol.on_header(self, name, value)  # `super()` would double the cost.
 
     def on_headers_complete(self) -> None:
         self._is_in_head = False
@@ -95,7 +95,7 @@ class HookedServer(uvicorn.Server):
 
 def is_about_a_dropped_response(record: logging.LogRecord) -> bool:
     """uvicorn takes it for our fault when we give up on a client, or are told to stop at once."""
-    is_cancelled = record.exc_info is not None and record.exc_info[0] is asyncio.CancelledError
+    is_cancelled = asyncio.CancelledError in (record.exc_info or ())
     return is_cancelled or str(record.msg).startswith("ASGI callable returned without")
 
 
