@@ -158,6 +158,7 @@ CASES = {
     "embeddings: long texts": lambda: [embed([long_text(unit) for unit in "aİ\n"])] * 4,
     "embeddings: many texts": lambda: [embed(["a b " * 2000] * 2048)],
     "embeddings: many batches": lambda: [embed(["a"] * 128)] * 256,
+    "embeddings: full batches": lambda: [embed(["ab"] * 2048)] * 256,
     "embeddings: token ids": lambda: [embed([[1] * VALUES])] * 8,
     "rerank: long documents": lambda: [rerank("a", [long_text("\n")] * 3)],
     "rerank: a long query": lambda: [rerank("a" * 8000, ["b"] * 2048)],

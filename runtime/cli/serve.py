@@ -1,6 +1,5 @@
 """`timelane serve`. What only it needs is imported when it runs, since that is an extra."""
 
-import gc
 import math
 import os
 from collections.abc import Iterable
@@ -111,9 +110,7 @@ def serve(
                 with showing(f"loading {name}"):
                     loaded[name] = load_model(source, chosen.get(name), device)
                 note(f"Loaded {name} ({type(loaded[name]).__name__})")
-            # What exists now stays, so the garbage collector need not pause the loop to visit it.
-            gc.collect()
-            gc.freeze()
+            service.idle_memory.freeze_heap()
             service.set_models(loaded)
             note(f"Serving on {url}")
             wait_for_good()

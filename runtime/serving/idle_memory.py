@@ -1,6 +1,7 @@
 """Gives back to the system what a burst of requests has left idle."""
 
 import asyncio
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -20,6 +21,15 @@ class IdleMemory:
     def __init__(self, device: Device | None, is_busy: Callable[[], bool]) -> None:
         self._device, self._is_busy = device, is_busy
         self._due, self._last_release = -math.inf, time.monotonic()
+        self._may_collect = False
+
+    def freeze_heap(self) -> None:
+        """For a process that is only this server, once it has loaded. The garbage collector then
+        leaves out all that exists now, which keeps its pauses short.
+        """
+        gc.collect()
+        gc.freeze()
+        self._may_collect = True
 
     def release_soon(self) -> None:
         """Call on the loop, whenever something has ended that may have held much memory."""
@@ -36,4 +46,6 @@ class IdleMemory:
     def _release(self) -> None:
         if self._device is not None and self._device.stats().idle_bytes > KEPT_BYTES:
             self._device.trim()
+        if self._may_collect:
+            gc.collect()  # It also empties Python's free lists, whose objects each pin an arena.
         trim_heap()
