@@ -17,6 +17,8 @@ MAX_CALLS = 256
 """Of all batches for one model. Each is a task, and the loop may have to run them all in a turn."""
 TEXTS_IN_A_PART = 256
 """After this many, a batch lets those that have waited go first."""
+MAX_LONG_BATCHES = 8
+"""Of more than one part, that hold their tokens at once. The garbage collector visits those."""
 SECONDS_PER_CALL = 5e-5
 
 
@@ -25,6 +27,11 @@ class Batches:
 
     def __init__(self) -> None:
         self._calls, self._line = asyncio.Semaphore(MAX_CALLS), asyncio.Lock()
+        self._long_batches = asyncio.Semaphore(MAX_LONG_BATCHES)
+
+    def turn(self, count: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """For a batch of `count` texts to be tokenised and run in."""
+        return self._long_batches if count > TEXTS_IN_A_PART else contextlib.nullcontext()
 
     async def run(
         self, encode: Callable[[Sequence[T]], Awaitable[NDArray[Any]]], texts: Sequence[T]

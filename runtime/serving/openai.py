@@ -1,7 +1,8 @@
 """OpenAI's routes for text models, and reranking in the form that Cohere and Jina share."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,8 +74,8 @@ async def embeddings(exchange: Exchange) -> Reply:
     if request.dimensions not in (None, embedder.dimensions):
         message = f"dimensions must be {embedder.dimensions}, as shortening is not supported"
         raise Refusal(400, message, "dimensions", "unsupported_parameter")
-    texts = await embedder.tokenize(request.input, _truncates(exchange, request))
-    vectors = await served.batches.run(embedder.embed_tokens, texts)
+    tokenize = partial(embedder.tokenize, request.input, _truncates(exchange, request))
+    vectors, usage = await _encode(exchange, served, request.input, tokenize, embedder.embed_tokens)
 
     def rows(piece: slice) -> list[dict[str, Any]]:
         if request.encoding_format == "base64":
@@ -84,7 +85,7 @@ async def embeddings(exchange: Exchange) -> Reply:
         numbered = enumerate(written, piece.start)
         return [{"object": "embedding", "index": n, "embedding": row} for n, row in numbered]
 
-    reply, usage = exchange.new_reply(), _usage(exchange, texts)
+    reply = exchange.new_reply()
     reply.begin_object({"object": "list", "model": served.name, "usage": usage}, "data")
     await reply.add_array(len(vectors), max(NUMBERS_IN_A_PIECE // embedder.dimensions, 1), rows)
     reply.add(b"}")
@@ -100,8 +101,8 @@ async def rerank(exchange: Exchange) -> Reply:
     if len(request.query) * len(documents) > (most := exchange.service.limits.max_json_bytes):
         message = f"the query, once for each document, is over the limit of {most} characters"
         raise Refusal(413, message, "query")
-    pairs = await reranker.tokenize(request.query, documents, _truncates(exchange, request))
-    scores = await served.batches.run(reranker.relevance_tokens, pairs)
+    tokenize = partial(reranker.tokenize, request.query, documents, _truncates(exchange, request))
+    scores, usage = await _encode(exchange, served, documents, tokenize, reranker.relevance_tokens)
     best = np.argsort(-scores, kind="stable")[: request.top_n].tolist()
 
     def result(index: int) -> dict[str, Any]:
@@ -110,7 +111,7 @@ async def rerank(exchange: Exchange) -> Reply:
 
     is_long = request.return_documents and sum(map(len, documents)) > PIECE_BYTES
     reply = exchange.new_reply()
-    reply.begin_object({"model": served.name, "usage": _usage(exchange, pairs)}, "results")
+    reply.begin_object({"model": served.name, "usage": usage}, "results")
     step = 1 if is_long else len(best)
     await reply.add_array(len(best), step, lambda piece: [result(n) for n in best[piece]])
     reply.add(b"}")
@@ -192,7 +193,17 @@ def _truncates(exchange: Exchange, request: ModelRequest) -> bool:
     return exchange.service.truncates if request.truncate is None else request.truncate
 
 
-def _usage(exchange: Exchange, texts: Sequence[Tokens]) -> dict[str, int]:
-    count = sum(len(text.ids) for text in texts)
+async def _encode(
+    exchange: Exchange,
+    served: Served,
+    texts: Sequence[Any],
+    tokenize: Callable[[], Awaitable[list[Tokens]]],
+    run: Callable[[Sequence[Tokens]], Awaitable[NDArray[Any]]],
+) -> tuple[NDArray[Any], dict[str, int]]:
+    """A row for each text, and the usage."""
+    async with served.batches.turn(len(texts)):
+        tokens = await tokenize()
+        rows = await served.batches.run(run, tokens)
+    count = sum(len(text.ids) for text in tokens)
     exchange.count_tokens("prompt", count)
-    return {"prompt_tokens": count, "total_tokens": count}
+    return rows, {"prompt_tokens": count, "total_tokens": count}
