@@ -1,1 +1,1 @@
-"""`timelane serve` over HTTP: beside other servers, and under overload."""
+"""`timelane serve` over HTTP: beside other servers, under overload, and with the worst requests."""
