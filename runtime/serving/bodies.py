@@ -55,8 +55,8 @@ async def read_body(
             if len(body) + len(piece) > limit:
                 raise _too_large(limit)
             quota.take(len(piece), held)
-            body += piece  # Now and then this moves the whole body.
             await pace(len(body) if inflater is None else None)
+            body += piece  # Now and then this moves the whole body.
     return body
 
 
