@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,8 +53,41 @@ class Scope:
     open: bool = True
 
 
+class Listener(Protocol):
+    """Follows the user's Python while it is traced. The import of a model has none."""
+
+    def is_users(self, frame: FrameType) -> bool: ...
+
+    def is_outside(self, array: Array) -> bool:
+        """Whether `array` outlives a call of the function."""
+
+    def raises_float_errors(self) -> bool:
+        """Whether the function has asked for that, with `np.errstate`."""
+
+    def note_op(self, op: Op) -> None: ...
+
+    def note_refusal(self, error: CompileError) -> None: ...
+
+    def note_text(self, asker: FrameType) -> None:
+        """A traced value was made into a string."""
+
+    def note_hash(self, size: Dim | None, asker: FrameType) -> None:
+        """A size was hashed, or with None a traced scalar."""
+
+    def note_write(self, plain: Array) -> None:
+        """The traced form of `plain` was written, which leaves `plain` out of date."""
+
+    def watching_body(self, body: Callable[..., Any]) -> AbstractContextManager[None]:
+        """The block traces a loop body, or one arm of a branch."""
+
+
+_numbers = itertools.count()
+
+
 class Capture:
-    def __init__(self) -> None:
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listener = listener
+        self.number = next(_numbers)
         self.program = Program()
         self.namer = Namer(self.program)
         self.scopes: list[Scope] = []
@@ -108,6 +143,11 @@ def active_capture() -> Capture | None:
     return latest_capture.get() if is_capturing() else None
 
 
+def listener() -> Listener | None:
+    capture = active_capture()
+    return None if capture is None else capture.listener
+
+
 def current() -> Capture:
     capture = active_capture()
     if capture is None:
@@ -115,26 +155,33 @@ def current() -> Capture:
     return capture
 
 
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
 def location() -> str:
     capture: Capture | None = latest_capture.get()
     if capture is not None and capture.location is not None:
         return capture.location
     frame: Any = inspect.currentframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+    while frame.f_back and package_of(frame.f_globals.get("__name__")) in LIBRARIES:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def refuse(message: str) -> CompileError:
-    return CompileError(f"{location()}: {message}")
+def refuse(message: str, kind: type[CompileError] = CompileError) -> CompileError:
+    error = kind(f"{location()}: {message}")
+    if (watcher := listener()) is not None:
+        watcher.note_refusal(error)
+    return error
 
 
 class NoContents(CompileError):
     """NumPy or Python needed the contents of a traced value."""
 
 
-def no_contents(message: str) -> NoContents:
-    return NoContents(f"{location()}: {message}")
+def no_contents(message: str) -> CompileError:
+    return refuse(message, NoContents)
 
 
 def supported(dtype: Any) -> DType:
@@ -153,7 +200,10 @@ def add_op(
     **attrs: Any,
 ) -> Op:
     op = Op(name, operands, types, attrs, regions, location())
-    current().scope.block.ops.append(op)
+    capture = current()
+    capture.scope.block.ops.append(op)
+    if capture.listener is not None:
+        capture.listener.note_op(op)
     return op
 
 

@@ -11,39 +11,40 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Function, Program, TensorType, Value, unique_name
 from .builder import KEY, Capture, add_op, refuse
-from .reach import Reach
 from .spec import Spec
-from .surprises import warn_of_lost_writes, warn_of_unrolling, watching_for_draws
+from .surprises import refuse_lost_writes, trace_checked, warn_of_unrolling
 from .tracer import Tracer, lift
 
 
 def capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> Program:
-    building = Capture()
-    for name in functions:
-        building.program.functions[name] = None  # type: ignore[assignment]
-    for name, (fn, examples) in functions.items():
-        specs = [_spec(example) for example in examples]
-        inputs = dict(zip(parameter_names(fn, len(specs)), specs, strict=True))
-        _capture_python(building, name, inputs, fn)
-    return building.program
+    def build(building: Capture) -> None:
+        for name in functions:
+            building.program.functions[name] = None  # type: ignore[assignment]
+        for name, (fn, examples) in functions.items():
+            _capture_python(building, name, fn, examples)
+
+    program = trace_checked(build, [fn for fn, _ in functions.values()])
+    for function in program.of_kind("public"):
+        warn_of_unrolling(function.body)
+    return program
 
 
 def _capture_python(
-    building: Capture, name: str, inputs: Mapping[str, Spec], fn: Callable[..., Any]
+    building: Capture, name: str, fn: Callable[..., Any], examples: Sequence[Any]
 ) -> None:
-    written: list[Value] = []
+    specs = [_spec(example) for example in examples]
+    inputs = dict(zip(parameter_names(fn, len(specs)), specs, strict=True))
+    given: dict[str, Tracer] = {}
 
     def run(*arguments: Tracer) -> Mapping[str, Any]:
-        outputs = _name_outputs(fn(*arguments))
-        if not outputs:
-            written.extend(argument.last_value for argument in arguments)
-        return outputs
+        given.update(zip(inputs, arguments, strict=True))
+        for argument, example in zip(arguments, examples, strict=True):
+            if isinstance(example, np.ndarray | np.generic):
+                argument.is_scalar = isinstance(example, np.generic)
+        return _name_outputs(fn(*arguments))
 
-    with watching_for_draws(Reach(fn)):
-        capture_function(building, name, inputs, run)
-    body = building.program.functions[name].body
-    warn_of_lost_writes(body, written)
-    warn_of_unrolling(body)
+    capture_function(building, name, inputs, run)
+    refuse_lost_writes(building.program.functions[name].body, given)
 
 
 def _spec(example: Any) -> Spec:

@@ -1,91 +1,288 @@
-"""Warns where a module will not do what its function does."""
+"""Refuses a function whose module would not do what the function does.
+
+Python runs only while a function is traced. That is wrong if it draws random numbers, reads a
+clock, or changes something that the next call would see. Filling a cache looks just the same, so a
+function that is suspect is traced again: by then a cache is full.
+"""
 
 import contextlib
-import dis
-import itertools
-import pickle
-import random
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
+from ...errors import CompileError
 from ...scheduler.ir.ops import SOURCES, VIEWS
-from ...scheduler.ir.program import Block, Value, walk
-from .reach import Reach, names_in
+from ...scheduler.ir.program import Block, Program, walk
+from .blame import Blame
+from .builder import Capture, package_of
+from .dataflow import Node
+from .liveness import ancestors, first_difference, live_ops, live_values
+from .nondeterminism import Source
+from .observer import Observer
+from .side_effects import Change, Effect
+from .tracer import Size, Tracer
 
 MAX_REPEATS, MAX_UNROLLED_OPS = 500, 2000
 """A loop counts as unrolled if one line computes this often, in a function of this many ops."""
-_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
+
+MAX_RERUNS = 2
+"""The second is for what the first trace made, such as a generator in a cache."""
+
+_VARYING = (Source.RANDOM, Source.CLOCK, Source.DOUBTFUL)
+_FROZEN = {
+    Source.RANDOM: "these random numbers would be drawn once, now, and every call would use the "
+    "same ones. Use `tl.uniform` or `tl.normal`, or pass them as an argument; if they are weights, "
+    "draw them beforehand, or from a generator that the function makes with a fixed seed",
+    Source.CLOCK: "this clock would be read once, now, and every call would use the same time. "
+    "Pass the time as an argument, or read it in a `tl.host_call`; for random numbers, use "
+    "`tl.uniform` or `tl.normal`",
+    Source.HASH: "this number is known only when the module runs, so Python cannot look it up in "
+    "a set or a dict. Use `np.isin`, `np.where` or `tl.cond`, or give a size a fixed value in its "
+    "Spec",
+    Source.TEXT: "a traced value has no text yet, so this string can be printed or logged, but "
+    "cannot decide a result. Use the value itself, with `tl.cond` or `np.where`",
+}
+_CHANGING = (
+    "a module runs no Python, so this would change {} once, now, and not in each call. Keep it in "
+    "a `tl.State`, or pass it in and return it"
+)
+_LOST = (
+    "a module runs no Python, so what this stores in {} would be lost. Return it, or keep it in "
+    "a `tl.State`; if nothing needs it, leave the line out"
+)
+_IN_BODY = (
+    "a loop body and both arms of a branch are traced once, whichever would run and however often, "
+    "so they cannot change {}. Pass it in and return it; for random numbers, use `tl.uniform` or "
+    "`tl.normal`"
+)
+_STALE = (
+    "this plain array does not see what was written to its `tl.asarray`. Use only the array that "
+    "`tl.asarray` returned"
+)
+_UNSTABLE = (
+    "this came out differently when the function was traced again, so it depends on something "
+    "that changes between calls, such as random numbers, a clock or a counter. Pass that as an "
+    "argument, keep it in a `tl.State`, or use `tl.uniform` or `tl.normal`"
+)
 
 
-def _warn(place: str, message: str) -> None:
-    file, _, line = place.rpartition(":")
-    warnings.warn_explicit(f"{place}: {message}", RuntimeWarning, file, int(line))
+def _refusal(place: str, message: str) -> CompileError:
+    return CompileError(f"{place}: {message}")
+
+
+class _Run:
+    """One trace of the functions, and what it did."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]], suspects: Sequence[Change]) -> None:
+        self._observer = Observer(functions)
+        self.found, self.graph = self._observer.found, self._observer.graph
+        self.blame = Blame(self._observer, suspects)
+        self.capture = Capture(self._observer)
+        self._influential: set[Hashable] | None = None
+        self.stored: dict[Change, list[Tracer | Size]] = {}
+        """The changes that left traced values outside the function."""
+
+    def trace(self, build: Callable[[Capture], None]) -> None:
+        try:
+            with self._observer.watching(), self.blame.watching():
+                build(self.capture)
+        except CompileError:
+            raise
+        except Exception as error:  # Such as the KeyError of a look-up by a size.
+            if hashes := self.sources(Source.HASH):
+                raise _refusal(hashes[-1].place, _FROZEN[Source.HASH]) from error
+            raise
+        finally:
+            stored = ((change, change.traced_values()) for change in self.found.changes)
+            self.stored = {change: values for change, values in stored if values}
+
+    def matters(self, nodes: Iterable[Node]) -> Node | None:
+        """The first of `nodes` that can influence the program."""
+        for node in nodes:
+            if self._influential is None:
+                emitters, live = self.found.emitters, live_ops(self.capture.program)
+                sinks = (emitters[op] for op in live if op in emitters)
+                self._influential = self.graph.influential(sinks)
+            if node in self._influential:
+                return node
+        return None
+
+    def sources(self, *kinds: Source) -> list[Node]:
+        return [node for kind, node in self.found.sources if kind in kinds]
+
+    def is_read(self, change: Change) -> bool:
+        return self.matters(self.graph.readers(change.is_named_by)) is not None
+
+    def is_outside(self, change: Change) -> bool:
+        """Whether what changed was there before the function ran."""
+        return self._observer.snapshots.holds(change.snapshot.holder)
+
+    def suspects(self) -> list[Change]:
+        """The changes that are wrong, if the function made them and does so in every run."""
+        always = (Effect.DRAW, Effect.ARRAY_WRITE)
+        return [
+            *(c for c in self.found.changes if c.snapshot.effect in always or self.is_read(c)),
+            *(c for c, _ in self.found.body_changes if self.is_outside(c)),
+        ]
+
+    def place_of(self, change: Change) -> str:
+        graph = self.graph
+        nodes = self.blame.steps(change) or graph.writers(change.is_named_by)
+        return next(iter(nodes or graph.readers(change.is_named_by) or graph.nodes())).place
+
+    def refuse_sources(self, *kinds: Source) -> None:
+        for kind in kinds:
+            if node := self.matters(self.sources(kind)):
+                raise _refusal(node.place, _FROZEN[kind])
+
+    def data_stores(self) -> list[Change]:
+        """The rest of `stored` are tables, which depend on nothing but sizes."""
+        inputs = {
+            value
+            for function in self.capture.program.of_kind("public")
+            for op in [None, *walk(function.body)]
+            for value in (function.body.arguments if op is None else op.results)
+            if op is None or op.name in ("global.load", "host_call", "call")
+        }
+
+        def is_data(value: Tracer | Size) -> bool:
+            return isinstance(value, Size) or not inputs.isdisjoint(ancestors([value.last_value]))
+
+        return [change for change, values in self.stored.items() if any(map(is_data, values))]
+
+    def take_back(self, changes: Iterable[Change]) -> None:
+        for change in list(changes):
+            if self.stored.pop(change, None):
+                change.snapshot.restore(change.key)
+                self.found.changes.remove(change)
+
+
+def trace_checked(
+    build: Callable[[Capture], None], functions: Sequence[Callable[..., Any]]
+) -> Program:
+    """The program that `build` makes by calling `functions`, if it does what they do."""
+    first = _Run(functions, ())
+    with _undone_on_failure(first):
+        first.trace(build)
+        temporaries = _refuse_what_one_run_shows(first)
+        if not first.suspects() and not first.matters(first.sources(*_VARYING)):
+            return first.capture.program
+        run = first
+        for _ in range(MAX_RERUNS):
+            suspects = run.suspects()
+            with _undone_on_failure(run := _Run(functions, suspects)):
+                _trace_again(first, run, build, temporaries)
+                _refuse_what_recurs(run, suspects)
+                if all(map(run.blame.covers, run.suspects())):
+                    break
+        with _undone_on_failure(run):
+            _refuse_another_program(first, run, suspects)
+    return first.capture.program
 
 
 @contextlib.contextmanager
-def watching_for_draws(reach: Reach) -> Iterator[None]:
-    """Warns if the block draws from a generator that the code in `reach` can get at."""
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    watched = [pair for pair in reach.objects.values() if issubclass(type(pair[0]), kinds)]
-    watched += [(np.random, {"random", "rvs"}), (random, {"random"})]
-    before = [_state(generator) for generator, _ in watched]
-    yield
-    pairs = zip(watched, before, strict=True)
-    names = {name for (each, own), was in pairs if _state(each) != was for name in own}
-    if (place := _first_draw(reach, names)) is not None:
-        _warn(
-            place,
-            "these random numbers are drawn once, now, and every call will use the same ones. "
-            "Use `tl.uniform` or `tl.normal`; or, if they are weights, draw them beforehand",
-        )
+def _undone_on_failure(run: _Run) -> Iterator[None]:
+    """So that the user's objects still work on arrays."""
+    try:
+        yield
+    except BaseException:
+        run.take_back(run.stored)
+        raise
 
 
-def _state(generator: Any) -> bytes | None:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps((getattr(generator, "get_state", None) or generator.getstate)())
+def _refuse_what_one_run_shows(run: _Run) -> list[Change]:
+    """Gives the changes that store a traced value which the function reads back."""
+    for error in run.found.refusals:
+        if _is_swallowed(error):
+            error.add_note(
+                "The function caught this error, and so went another way than on arrays."
+            )
+            raise error
+    run.refuse_sources(Source.HASH, Source.TEXT)
+    if node := run.matters(run.found.stale_reads):
+        raise _refusal(node.place, _STALE)
+    temporaries = run.data_stores()
+    for change in temporaries:
+        if not run.is_read(change):
+            raise _refusal(run.place_of(change), _LOST.format(_title(change)))
+    run.take_back(change for change in run.stored if change not in temporaries)
+    for change in run.found.changes:
+        is_array = change.snapshot.effect is Effect.ARRAY_WRITE
+        if is_array and run.graph.writers(change.is_named_by) and not run.is_read(change):
+            raise _refusal(run.place_of(change), _LOST.format(_title(change)))
+    for change, call in run.found.body_changes:
+        if not run.is_outside(change) and run.is_read(change):
+            raise _refusal(call.place, _IN_BODY.format(_title(change)))
+    return temporaries
 
 
-def _first_draw(reach: Reach, names: set[str]) -> str | None:
-    """Where one of `names` is read, or a generator is made without a seed."""
-    mentioned = {name for each in reach.functions for name in names_in(each)}
-    # What a host call runs is free to make a generator.
-    makers = set() if "host_call" in mentioned else mentioned.intersection(_GENERATORS)
-    if not names and not makers:
-        return None
-    for file, instructions in reach.instructions():
-        steps = [each for each in instructions if each.opname not in ("PUSH_NULL", "PRECALL")]
-        seeds = any("seed" in _loaded(each) for each in steps)
-        for step, following in itertools.pairwise(steps):
-            unseeded = (following.opname, following.arg) == ("CALL", 0)
-            drawn = not seeds and not names.isdisjoint(_loaded(step))
-            if step.positions and (drawn or (unseeded and makers.intersection(_loaded(step)))):
-                return f"{file}:{step.positions.lineno or 0}"
-    return None
+def _is_swallowed(error: CompileError) -> bool:
+    """Timelane, NumPy and `logging` may try something on a value to learn whether it works."""
+    if error.__traceback__ is None:
+        return False
+    catcher = package_of(error.__traceback__.tb_frame.f_globals.get("__name__"))
+    return catcher not in ("timelane", "numpy", "logging")
 
 
-def _loaded(step: dis.Instruction) -> Sequence[Any]:
-    if not step.opname.startswith("LOAD_") or "CONST" in step.opname:
-        return ()
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+def _trace_again(
+    first: _Run, second: _Run, build: Callable[[Capture], None], temporaries: Sequence[Change]
+) -> None:
+    try:
+        second.trace(build)
+    except Exception as error:
+        # Most likely it read a traced value that the first run left behind.
+        causes = temporaries or [each for each in first.found.changes if first.is_read(each)]
+        if not causes:
+            raise
+        raise _refusal(first.place_of(causes[0]), _CHANGING.format(_title(causes[0]))) from error
+    data = second.data_stores()
+    second.take_back([change for change in second.stored if change not in data])
 
 
-def warn_of_lost_writes(body: Block, arguments: Sequence[Value]) -> None:
-    """`arguments` are the values that the function left in its arguments."""
-    effects = (op.name in ("host_call", "global.store", "call") for op in walk(body))
-    written = [value.op for value in arguments if value.op is not None]
-    if written and not body.ops[-1].operands and not any(effects):
-        _warn(
-            written[0].location,
-            "a module never changes its caller's arrays, and this function returns nothing, so "
-            "it does nothing. Return the array, or keep it in a `tl.State`",
-        )
+def _refuse_what_recurs(run: _Run, suspects: Sequence[Change]) -> None:
+    changed = {change.part for change in run.found.changes}
+    for draw in (each for each in suspects if each.snapshot.effect is Effect.DRAW):
+        # A generator that ends as it began was given a seed, which may have come from a clock.
+        for earlier, later in pairwise(() if draw.part in changed else run.blame.steps(draw)):
+            run.graph.link(earlier, later)
+    run.refuse_sources(Source.CLOCK, Source.RANDOM)
+    for change in filter(run.blame.steps, run.found.changes):
+        if change.snapshot.effect is Effect.DRAW:
+            if step := run.matters(run.blame.steps(change)):
+                raise _refusal(step.place, _FROZEN[Source.RANDOM])
+        # A traced value that is stored anew in each run, before it is read, does no harm.
+        elif change.grew if change in run.stored else change in run.suspects():
+            raise _refusal(run.place_of(change), _CHANGING.format(_title(change)))
+    for change, call in run.found.body_changes:
+        steps = run.blame.steps(change)
+        if steps and (run.matters(steps) or run.is_read(change)):
+            raise _refusal(call.place, _IN_BODY.format(_title(change)))
+
+
+def _refuse_another_program(first: _Run, last: _Run, suspects: Sequence[Change]) -> None:
+    if op := first_difference(first.capture.program, last.capture.program):
+        places = [step.place for change in suspects for step in last.blame.steps(change)]
+        places += [node.place for node in first.sources(*_VARYING)]
+        places += [first.place_of(change) for change in first.suspects()]
+        raise _refusal([*places, op.location][0], _UNSTABLE)
+
+
+def _title(change: Change) -> str:
+    names = sorted(name for name in change.names if name)
+    return f"`{names[0]}`" if names else "an object outside the function"
+
+
+def refuse_lost_writes(body: Block, arguments: dict[str, Tracer]) -> None:
+    live = live_values(body)
+    for name, argument in arguments.items():
+        if (write := argument.last_write) is not None and write[0] not in live:
+            raise _refusal(
+                write[1],
+                f"a module never changes its caller's arrays, and this write to `{name}` reaches "
+                "no result, so it would be lost. Return the array, or keep it in a `tl.State`",
+            )
 
 
 def warn_of_unrolling(body: Block) -> None:
@@ -94,8 +291,10 @@ def warn_of_unrolling(body: Block) -> None:
     counts = Counter((op.location, op.name) for op in ops if op.location and op.name not in free)
     for (place, _), count in counts.most_common(1):
         if count >= MAX_REPEATS and len(ops) >= MAX_UNROLLED_OPS:
-            _warn(
-                place,
-                f"a Python loop round this line was unrolled into {len(ops)} operations, which "
-                "are slow to compile. Use `tl.scan` or `tl.while_loop`, or work on whole arrays",
+            file, _, line = place.rpartition(":")
+            message = (
+                f"{place}: a Python loop round this line was unrolled into {len(ops)} operations, "
+                "which are slow to compile. Use `tl.scan` or `tl.while_loop`, or work on whole "
+                "arrays"
             )
+            warnings.warn_explicit(message, RuntimeWarning, file, int(line))

@@ -3,38 +3,69 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from ...errors import CompileError
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Expr
-from ...scheduler.ir.program import DType, Value
-from .builder import Scope, current, emit, location, no_contents, refuse
+from ...scheduler.ir.program import Array, DType, Value
+from .active import latest_capture
+from .builder import Listener, Scope, current, emit, listener, location, refuse, require
 from .knowledge import sizes_in
 from .shaping import constant
 from .spec import Symbolic
-
-HANDLERS: dict[object, Callable[..., Any]] = {}
-"""What each NumPy function, and each hook of an array, does with traced values."""
+from .traced import BINARY_OPERATORS, HANDLERS, Traced
 
 
-HOST_CALL = (
-    "`tl.host_call(fn, x, result=tl.Spec(shape, dtype))`, with None for a size that depends on "
-    "the data"
-)
+class Alias:
+    """A plain array that `tl.asarray` was given. Untraced, the result is that very array."""
+
+    def __init__(self, array: Array, watcher: Listener) -> None:
+        self._array, self._watcher = array, watcher
+        self._is_outside = watcher.is_outside(array)
+        self._copy = None if self._is_outside else array.tobytes()
+
+    def check_read(self) -> None:
+        if self._copy is not None and self._copy != self._array.tobytes():
+            raise refuse(
+                "this comes from `tl.asarray` of a plain array that has been written since. Write "
+                "to the array that `tl.asarray` returned"
+            )
+
+    def check_write(self) -> None:
+        if self._is_outside:
+            raise refuse(
+                "a module never changes an array outside its function, so this write would be "
+                "lost. Keep the array in a `tl.State`, or write to a `.copy()` of it"
+            )
+        self._watcher.note_write(self._array)
 
 
 class Memory:
     """What an array shares with its views: a count of writes, so that views know when to reread."""
 
-    __slots__ = ("scope", "version", "doubtful", "spoilt", "spoiler", "subscript")
+    __slots__ = (
+        "scope",
+        "version",
+        "written",
+        "plain",
+        "doubtful",
+        "spoilt",
+        "spoiler",
+        "subscript",
+    )
 
     def __init__(self) -> None:
         self.scope = current().scope
         self.version = 0
+        self.written: tuple[Value, str] | None = None
+        """What the last write left, and where it was made."""
+        self.plain: Alias | None = None
         self.doubtful: list[Memory] = []
         """Memory that NumPy may or may not share with this, depending on layout."""
         self.spoilt: str | None = None
@@ -58,87 +89,45 @@ class _Cell:
     view: tuple[Tracer, _Cell, Read, Write | None] | None = None
 
 
-class _Numeric:
-    """Python's operators, and NumPy's hooks."""
-
-    __slots__ = ()
-    __array_priority__ = 1000
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return HANDLERS[np.ufunc](ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return HANDLERS["function"](function, args, kwargs)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise no_contents(
-            "a traced value has no contents yet, so NumPy cannot turn it into an array. To index "
-            "or update a plain array with it, write `tl.asarray(array)[index]`; to build an array "
-            "from traced values, use `tl.asarray` or `np.stack`; for a product of sizes use "
-            "`math.prod`; to run other code on it, use " + HOST_CALL
-        )
-
-    def __bool__(self) -> bool:
-        raise refuse(
-            "Python's `if`, `while`, `and`, `or` and `not` cannot test a traced value, which is "
-            "known only when the module runs. Use `tl.cond`, `tl.while_loop` or `np.where`"
-        )
-
-    def _no_number(self, *args: Any) -> NoReturn:
-        raise no_contents(
-            "this number is known only when the module runs, so Python cannot use it here. For "
-            "`np.arange`, `np.zeros` and `np.full` use `tl.arange` and `tl.full`; to index or "
-            "write a plain array use `tl.asarray(array)[index]`; for `range(n)` use `tl.scan` "
-            "over `tl.arange(n)`; for `int`, `float` and `math` use `.astype` and NumPy"
-        )
-
-    __index__ = __int__ = __float__ = __round__ = _no_number
-
-    def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        return HANDLERS["operator"](ufunc, operands)
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        raise refuse(f"`.{name}` is not supported on a traced value; use {HOST_CALL}")
-
-    __add__: Callable[..., Any]
-    __radd__: Callable[..., Any]
-    __sub__: Callable[..., Any]
-    __rsub__: Callable[..., Any]
-    __mul__: Callable[..., Any]
-    __rmul__: Callable[..., Any]
-    __truediv__: Callable[..., Any]
-    __floordiv__: Callable[..., Any]
-    __mod__: Callable[..., Any]
+class Unsized(CompileError, TypeError):
+    """NumPy too raises a TypeError for the length of a scalar, and code may count on that."""
 
 
-class Compound(_Numeric):
-    """A traced array that is made of several tensors."""
-
-
-class Size(_Numeric, Symbolic):
+class Size(Traced, Symbolic):
     """A size that differs from call to call. It acts as a Python int."""
 
-    __slots__ = ("dim",)
+    __slots__ = ("dim", "_capture")
 
     def __init__(self, dim: Expr) -> None:
         self.dim = dim
+        self._capture = getattr(latest_capture.get(), "number", None)
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if ufunc in _ON_SIZES and all(type(operand) in (int, Size) for operand in operands):
-            result = _ON_SIZES[ufunc](*map(as_dim, operands))
+            sizes = [as_dim(operand) for operand in operands]
+            result = _ON_SIZES[ufunc](*sizes)
             if result is not None:
+                if ufunc in (np.floor_divide, np.remainder) and listener() is not None:
+                    require(sizes[1] - 1, ">=", "integer division by a size of zero")
                 return result if isinstance(result, bool) else as_size(result)
         return super()._operate(ufunc, *operands)
 
     def __hash__(self) -> int:
-        return hash(self.dim)
+        if (watcher := listener()) is not None:
+            watcher.note_hash(self.dim, sys._getframe(1))
+        # What a cache holds from one capture is of no use to another.
+        return hash((self.dim, self._capture))
 
-    def __repr__(self) -> str:
+    def __copy__(self) -> Size:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Size:
+        return self
+
+    def examples(self) -> Sequence[Any]:
+        return (0,)
+
+    def describe(self) -> str:
         return str(self.dim)
 
 
@@ -168,21 +157,28 @@ _ON_SIZES: dict[np.ufunc, Callable[..., Dim | None]] = {
 }
 
 
-class Tracer(_Numeric):
+class Tracer(Traced):
     """An array whose contents are known only when the module runs."""
 
-    __slots__ = ("weak", "_memory", "_cell")
+    __slots__ = ("weak", "is_scalar", "_memory", "_cell")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         """A `weak` one stands for a Python number, and takes the dtype of what it meets."""
         self.weak = weak
+        self.is_scalar: bool | None = None
+        """With no axes: whether it stands for a NumPy scalar and not an array, if that is known."""
         self._memory = Memory()
         self._cell = _Cell(value, self._memory.scope)
+
+    def stand_for(self, array: Array) -> None:
+        """Say that untraced, this would be `array` itself and not a copy."""
+        if (watcher := listener()) is not None:
+            self._memory.plain = Alias(array, watcher)
 
     def view_by(self, read: Read, write: Write | None) -> Tracer:
         """A view. `write` gives this array's new value from its old one and the view's new one."""
         view = Tracer(read(self.value))
-        view._memory = self._memory
+        view._memory, view.is_scalar = self._memory, False if self.is_array else None
         view._cell.version, view._cell.view = self._memory.version, (self, self._cell, read, write)
         return view
 
@@ -214,6 +210,8 @@ class Tracer(_Numeric):
                 f"{memory.spoilt}: a reshape, or indexing by a traced number, gives a view or a "
                 "copy depending on things that are not known yet; call `.copy()` on its result"
             )
+        if memory.plain is not None:
+            memory.plain.check_read()
         stale, cell = [], self._cell
         while cell.view is not None and cell.version != memory.version:
             stale.append((cell, cell.view[2]))
@@ -230,6 +228,22 @@ class Tracer(_Numeric):
         """What was last stored here, even if a write elsewhere may have changed it since."""
         return self._cell.value
 
+    @property
+    def last_write(self) -> tuple[Value, str] | None:
+        """What the last write to its memory left, even by way of a doubtful view, and its place."""
+        return (self._memory.spoiler or self._memory).written
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it is known to stand for an ndarray."""
+        return self.ndim > 0 or self.is_scalar is False
+
+    def examples(self) -> Sequence[Any]:
+        array = np.zeros((1,) * self.ndim, self.dtype)
+        if self.weak or self.is_array or self.is_scalar:
+            return (array.item() if self.weak else array if self.is_array else array[()],)
+        return array, array[()], array.item()
+
     def assign(self, value: Value) -> None:
         """Write the whole array in place."""
         memory, cell = self._memory, self._cell
@@ -243,7 +257,10 @@ class Tracer(_Numeric):
             if write is None:
                 raise refuse("this view is read-only; write to a `.copy()` of it")
             value = write(base.value, value)
-        cell.value = value
+        for each in (memory, *memory.doubtful):
+            if each.plain is not None:
+                each.plain.check_write()
+        cell.value, memory.written = value, (value, location())
         memory.version += 1
         others, memory.doubtful = memory.doubtful, []
         while others:
@@ -277,8 +294,7 @@ class Tracer(_Numeric):
 
     def item(self) -> Any:
         """The one element, which like a Python number takes the dtype of what it meets."""
-        value = self.reshape(()).astype({"b": bool, "f": np.float64}.get(self.dtype.kind, np.int64))
-        return Tracer(value.value, weak=self.dtype.kind != "b")
+        return HANDLERS["item"](self)
 
     @property
     def T(self) -> Any:
@@ -289,7 +305,9 @@ class Tracer(_Numeric):
         return np.swapaxes(self, -1, -2)
 
     def __len__(self) -> int:
-        if not self.ndim or isinstance(self.shape[0], Size):
+        if not self.ndim:
+            raise Unsized(f"{location()}: `len` and `for` need an axis, and this value has none")
+        if isinstance(self.shape[0], Size):
             raise refuse(
                 "`len` and `for` need a first axis of fixed size; use `x.shape[0]` or `tl.scan`"
             )
@@ -317,13 +335,19 @@ class Tracer(_Numeric):
     ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
             raise refuse(f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
-        return HANDLERS[np.astype](self, dtype, copy=copy)
+        return HANDLERS["function"](np.astype, (self, dtype), {"copy": copy})
 
-    def __copy__(self) -> Any:
-        return np.copy(self)
+    def copy(self, order: str = "C") -> Tracer:
+        """Unlike `np.copy`, this leaves a scalar a scalar."""
+        other: Tracer = HANDLERS[np.copy](self)
+        other.weak, other.is_scalar = self.weak, self.is_scalar
+        return other
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return np.copy(self)
+    def __copy__(self) -> Tracer:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Tracer:
+        return self.copy()
 
     @property
     def real(self) -> Any:
@@ -343,40 +367,30 @@ class Tracer(_Numeric):
         self[...] = np.sort(self, axis, **options)
 
     def __hash__(self) -> int:
+        asker = sys._getframe(1)
+        if not self.is_array and (watcher := listener()) is not None:
+            watcher.note_hash(None, asker)
         return id(self)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"<traced {self._cell.value.type}>"
 
 
 def _install_methods() -> None:
-    def operator_method(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
-        return lambda self, *other: self._operate(
-            ufunc, *((*other, self) if swap else (self, *other))
-        )
-
     def in_place(ufunc: np.ufunc) -> Callable[..., Any]:
         def method(self: Tracer, other: Any) -> Any:
+            if self.ndim or (self.is_array and self._memory.scope is current().scope):
+                return ufunc(self, other, out=(self,))
             # A NumPy scalar cannot change, so for it `+=` makes a new one.
-            return (
-                ufunc(self, other, out=(self,)) if self.ndim else self._operate(ufunc, self, other)
-            )
+            result = self._operate(ufunc, self, other)
+            if self.is_scalar is None and isinstance(result, Tracer):
+                self._memory.written = result.value, location()
+            return result
 
         return method
 
-    arithmetic = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
-    others: dict[str, Any] = {"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power}
-    others |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-    others |= {"lshift": np.left_shift, "rshift": np.right_shift, "matmul": np.matmul}
-    for name, ufunc in (arithmetic | others).items():
-        setattr(_Numeric, f"__{name}__", operator_method(ufunc))
-        setattr(_Numeric, f"__r{name}__", operator_method(ufunc, swap=True))
+    for name, ufunc in BINARY_OPERATORS.items():
         setattr(Tracer, f"__i{name}__", in_place(ufunc))
-    plain: dict[str, Any] = {"lt": np.less, "le": np.less_equal, "gt": np.greater}
-    plain |= {"ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal}
-    plain |= {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
-    for name, ufunc in plain.items():
-        setattr(_Numeric, f"__{name}__", operator_method(ufunc))
 
     def method(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: HANDLERS["function"](function, args, kwargs)
@@ -384,7 +398,7 @@ def _install_methods() -> None:
     for name in (
         *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
         *("cumsum", "cumprod", "argsort", "clip", "round", "dot", "take", "repeat", "nonzero"),
-        *("copy", "ravel", "squeeze", "swapaxes", "diagonal", "trace", "searchsorted"),
+        *("ravel", "squeeze", "swapaxes", "diagonal", "trace", "searchsorted"),
     ):
         setattr(Tracer, name, method(getattr(np, name)))
 
@@ -418,9 +432,22 @@ def as_shape(shape: Any) -> tuple[Dim, ...]:
 
 
 def is_traced(item: Any) -> bool:
-    return isinstance(item, _Numeric) or (
+    return isinstance(item, Traced) or (
         isinstance(item, list | tuple) and any(map(is_traced, item))
     )
+
+
+def _may_overflow(size: Dim) -> bool:
+    """The axes of one array multiply to less than 2**48, which leaves room for small factors."""
+    return any(
+        abs(factor) >= 2 ** (15 if atoms else 62) or len(atoms) > 1 or _wraps_overflow(atoms)
+        for atoms, factor in dims.terms(size)
+    )
+
+
+def _wraps_overflow(atoms: Sequence[dims.Atom]) -> bool:
+    inner = (atom for atom in atoms if isinstance(atom, dims.Apply))
+    return any(_may_overflow(atom.left) or _may_overflow(atom.right) for atom in inner)
 
 
 def lift(item: Any) -> Tracer:
@@ -428,12 +455,19 @@ def lift(item: Any) -> Tracer:
     if isinstance(item, Tracer):
         return item
     if isinstance(item, Size):
+        if listener() is not None and _may_overflow(item.dim):
+            for room in (dims.MAX_WORD - item.dim, item.dim + dims.MAX_WORD + 1):
+                require(room, ">=", "the Python integer ", item.dim, " does not fit int64")
         return Tracer(emit("size", value=item.dim), weak=True)
     if is_traced(item):
         stacked: Tracer = HANDLERS[np.stack](item)
         return stacked
+    if isinstance(item, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise refuse("a masked array would lose its mask; use `.filled(value)`, or `np.where`")
     try:
         array = np.asarray(item)
     except ValueError as error:
         raise refuse(f"cannot make an array of this: {error}") from None
-    return Tracer(constant(array), weak=type(item) in (int, float))
+    tracer = Tracer(constant(array), weak=type(item) in (int, float))
+    tracer.is_scalar = not isinstance(item, np.ndarray)
+    return tracer

@@ -132,7 +132,9 @@ def broadcast_arrays(*args: Any) -> Any:
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tracer:
     filling = lift(value).value if dtype is None else convert(value, supported(dtype))
-    return Tracer(stretch(filling, checked_shape(shape)))
+    array = Tracer(stretch(filling, checked_shape(shape)))
+    array.is_scalar = False
+    return array
 
 
 def arange(start: Any, stop: Any, step: int) -> Any:

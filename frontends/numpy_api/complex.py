@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..capture.builder import refuse
-from ..capture.tracer import Compound, lift
+from ..capture.traced import Compound
+from ..capture.tracer import lift
 from .arranging import full
 from .registry import call, implements, title
 
@@ -21,6 +22,13 @@ _ADVICE = "take `np.abs`, `np.angle`, `.real` or `.imag` of it first"
 class Complex(Compound):
     def __init__(self, real: Any, imag: Any) -> None:
         self.real, self.imag = real, imag
+
+    def examples(self) -> Sequence[Any]:
+        array = np.zeros((1,) * self.ndim, self.dtype)
+        return (array,) if self.ndim else (array, array[()])
+
+    def describe(self) -> str:
+        return f"<traced {self.dtype}{list(self.shape)}>"
 
     def map(self, change: Callable[[Any], Any]) -> "Complex":
         return Complex(change(self.real), change(self.imag))

@@ -1,7 +1,7 @@
 """Branches and loops. Traced, they become regions of the program; untraced, plain Python."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,17 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.indexing import under_views
 from ...scheduler.ir.program import BOOL, Handle, Op, TensorType, Value, walk
-from ..capture.builder import Capture, Scope, active_capture, add_op, current, emit, refuse, require
+from ..capture.builder import (
+    Capture,
+    Scope,
+    active_capture,
+    add_op,
+    current,
+    emit,
+    listener,
+    refuse,
+    require,
+)
 from ..capture.knowledge import contents
 from ..capture.shaping import cast, conform
 from ..capture.tracer import Tracer, is_traced, lift
@@ -25,12 +35,21 @@ def _private(tree: Any) -> Any:
 
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, Tracer):
-            return Tracer(leaf.value, leaf.weak)
+            other = Tracer(leaf.value, leaf.weak)
+            other.is_scalar = leaf.is_scalar
+            return other
         if not isinstance(leaf, np.ndarray):
             return leaf
         return np.array(leaf) if active_capture() is None else lift(leaf)
 
     return map_tree(copy, tree)
+
+
+def _traced_once(body: Callable[..., Any], *args: Any) -> Any:
+    """Call a function of the user's that a module may run any number of times."""
+    watcher = listener()
+    with nullcontext() if watcher is None else watcher.watching_body(body):
+        return body(*args)
 
 
 @contextmanager
@@ -101,10 +120,10 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         return _private((if_true if pred else if_false)(*_private(args)))
     capture, test = current(), _condition(pred)
     with capture.nested() as first:
-        tree = if_true(*_private(args))
+        tree = _traced_once(if_true, *_private(args))
         left = [(x, x.value) for x in map(lift, leaves(tree))]
     with capture.nested() as second:
-        other = if_false(*_private(args))
+        other = _traced_once(if_false, *_private(args))
         right = [(x, x.value) for x in _like(tree, other, "the result of if_false")]
 
     types, binds = [], []
@@ -238,9 +257,11 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], carry: An
     going = _condition(test(_private(carry)))
     # The test comes at the end of the body, so that both are one submission.
     varying: list[Dim] = []
-    scope, first, following, again = _loop_body(
-        carry, lambda inner: (body(inner), lambda after: _condition(test(after))), varying
-    )
+
+    def step(inner: Any) -> tuple[Any, Callable[[Any], Any]]:
+        return _traced_once(body, inner), lambda after: _condition(_traced_once(test, after))
+
+    scope, first, following, again = _loop_body(carry, step, varying)
     operands = [going, *(x.value for x in first)]
     binds = {"binds": tuple(varying)} if varying else {}
     op = close_loop("while", scope, operands, [again, *following], **binds)
@@ -282,7 +303,7 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any
 
     def step(inner: Any) -> tuple[Any, Callable[[Any], Any]]:
         rows = (Tracer(emit("slice", [v], v.shape[1:], **_row(v, counter))) for v in sources)
-        following, y = _pair(body(inner, rebuild(xs, rows)))
+        following, y = _pair(_traced_once(body, inner, rebuild(xs, rows)))
         return following, lambda _: (y, [stack(lift(leaf).value) for leaf in leaves(y)])
 
     def stack(y: Value) -> Value:

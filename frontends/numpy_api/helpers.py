@@ -17,20 +17,23 @@ from ..capture.spec import Spec
 from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
 from . import arranging
+from .ufuncs import as_array
 
 ABANDONED_SECONDS = 600
 """Results that wait this long to be fetched belong to a call that was cancelled."""
 
 
 def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
-    """`array`, in a form that traced values can index or be written into.
-
-    Writing to the result never changes a plain array that was passed in while tracing.
-    """
+    """`array`, in a form that traced values can index or be written into."""
     if active_capture() is None:
         return np.asarray(array, dtype)
-    tracer = lift(array if is_traced(array) else np.asarray(array, dtype))
-    return tracer.astype(tracer.dtype if dtype is None else dtype, copy=False)
+    if is_traced(array):
+        return as_array(array, dtype)
+    plain = np.asanyarray(array, dtype)
+    tracer = lift(plain)
+    if isinstance(array, np.ndarray) and np.may_share_memory(plain, array):
+        tracer.stand_for(plain)
+    return tracer
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Any:

@@ -6,12 +6,22 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..capture.builder import refuse
-from ..capture.tracer import HANDLERS, HOST_CALL
+from ..capture.traced import HANDLERS, HOST_CALL
+from ..capture.tracer import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _signature = functools.cache(inspect.signature)
+
+# A result with no axes is a scalar, but for these.
+_GIVE_ARRAYS = {
+    *(np.where, np.select, np.copy, np.broadcast_to, np.tensordot, np.tile, np.pad, np.roll),
+    *(np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.isin, np.expand_dims),
+}
+_KEEP_THEIR_KIND = {np.reshape, np.squeeze, np.transpose, np.moveaxis, np.astype, np.real, np.imag}
 
 
 def implements(*functions: object) -> Callable[[F], F]:
@@ -44,7 +54,11 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
         except (TypeError, ValueError):
             problem = f"{title(function)} is not supported with these arguments: {error}"
             raise refuse(f"{problem}; leave that out, or use {HOST_CALL}") from None
-    return handler(*args, **kwargs)
+    result = handler(*args, **kwargs)
+    is_new = isinstance(result, Tracer) and not any(result is given for given in args)
+    if is_new and function not in _KEEP_THEIR_KIND:
+        result.is_scalar = function not in _GIVE_ARRAYS
+    return result
 
 
 def _without_defaults(function: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -6,9 +6,7 @@ while the function is captured, to an object that is NumPy to every other thread
 
 import contextlib
 import functools
-import threading
 import types
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -19,13 +17,12 @@ from ...scheduler.ir.program import DTYPE_NAMES, Program
 from ..capture.builder import NoContents, active_capture
 from ..capture.functions import capture
 from ..capture.reach import Reach, names_in
+from ..capture.rebinding import rebound
 from ..capture.tracer import is_traced
 from . import helpers
 from .arranging import full
 
 _wanted: ContextVar[bool] = ContextVar("timelane_stand_ins", default=False)
-_lock = threading.Lock()
-_users: Counter[tuple[int, str]] = Counter()
 
 
 def _filled(value: int) -> Callable[..., Any]:
@@ -113,29 +110,20 @@ def _bindings(reach: Reach) -> list[tuple[dict[str, Any], str, Any, Any]]:
     return [
         (function.__globals__, name, real, other)
         for function in reach.functions
-        for name in set(names_in(function))
+        for name in set(names_in(function.__code__))
         for real, other in _replacements()
         if any(function.__globals__.get(name) is each for each in (real, other))
-        and (real is not np or not _NAMES.isdisjoint(names_in(function)))
+        and (real is not np or not _NAMES.isdisjoint(names_in(function.__code__)))
     ]
 
 
 @contextlib.contextmanager
 def _standing_in(bindings: Sequence[tuple[dict[str, Any], str, Any, Any]]) -> Iterator[None]:
-    with _lock:
-        for space, name, _, other in bindings:
-            _users[id(space), name] += 1
-            space[name] = other
-    token = _wanted.set(True)
-    try:
+    with contextlib.ExitStack() as undo:
+        for space, name, real, other in bindings:
+            undo.enter_context(rebound(space, name, other, real))
+        undo.callback(_wanted.reset, _wanted.set(True))
         yield
-    finally:
-        _wanted.reset(token)
-        with _lock:
-            for space, name, real, other in bindings:
-                _users[id(space), name] -= 1
-                if not _users[id(space), name] and space.get(name) is other:
-                    space[name] = real
 
 
 def capture_numpy(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> Program:

@@ -12,7 +12,8 @@ from ...scheduler.ir.elementwise import REDUCERS
 from ...scheduler.ir.program import BOOL, INDEX, Value
 from ..capture.builder import emit, refuse, require
 from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
-from ..capture.tracer import HANDLERS, Size, Tracer, as_dim, is_traced, lift
+from ..capture.traced import HANDLERS
+from ..capture.tracer import Size, Tracer, as_dim, is_traced, lift
 from .registry import implements
 from .ufuncs import convert
 
@@ -131,6 +132,7 @@ def _lookup(
 
 @implements(operator.getitem)
 def getitem(x: Tracer, key: Any) -> Tracer:
+    has_dots = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
     items, parted = _expand(x, key)
     window = _window(x, items)
     if any(isinstance(item, Tracer) for item in items):
@@ -138,10 +140,13 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         found = emit("gather", [window.read(x.value), *indices], axes=axes)
         # Untraced, a loop counter is a Python int, and indexing with that gives a view.
         by_number = all(item.ndim == 0 for item in items if isinstance(item, Tracer))
-        return x.view_or_copy(found, key) if by_number and found.shape else Tracer(found)
-    if window.shape or any(item is ... for item in (key if isinstance(key, tuple) else (key,))):
-        return x.view_by(window.read, window.write)
-    return Tracer(emit("clone", [window.read(x.value)]))
+        result = x.view_or_copy(found, key) if by_number and found.shape else Tracer(found)
+    elif window.shape or has_dots:
+        result = x.view_by(window.read, window.write)
+    else:
+        result = Tracer(emit("clone", [window.read(x.value)]))
+    result.is_scalar = not has_dots
+    return result
 
 
 def _fit(value: Value, shape: Any) -> Value:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ...scheduler.ir.elementwise import ELEMENTWISE
-from ...scheduler.ir.program import BOOL, DType, Value
-from ..capture.builder import emit, no_contents, refuse, supported
+from ...scheduler.ir.program import BOOL, INDEX, DType, Value
+from ..capture.builder import emit, listener, no_contents, refuse, supported
 from ..capture.shaping import broadcast, cast, splat, stretch
-from ..capture.tracer import HANDLERS, HOST_CALL, Compound, Size, Tracer, lift
+from ..capture.traced import HANDLERS, HOST_CALL, Compound
+from ..capture.tracer import Size, Tracer, is_traced, lift
+from .integers import checked, narrowed, with_checked_exponent, with_checked_range
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -78,7 +80,9 @@ def promotion_key(item: Any) -> Any:
     if isinstance(item, Size):
         return int
     tracer = lift(item)
-    return (float if tracer.dtype.kind == "f" else int) if tracer.weak else tracer.dtype
+    if not tracer.weak or tracer.dtype == BOOL:
+        return tracer.dtype
+    return float if tracer.dtype.kind == "f" else int
 
 
 def promoted(items: Sequence[Any]) -> DType:
@@ -89,13 +93,29 @@ def promoted(items: Sequence[Any]) -> DType:
 
 
 def convert(item: Any, dtype: DType) -> Value:
-    if type(item) not in (int, float, bool):
-        return cast(lift(item).value, dtype)
+    """`item` as `dtype`. An array wraps round where it does not fit, but a Python int may not."""
+    if is_traced(item) or not isinstance(item, int | float | list | tuple):
+        tracer = lift(item)
+        if tracer.weak and tracer.dtype.kind == "i" and dtype.kind in "iu":
+            tracer = narrowed(tracer, dtype)
+        return cast(tracer.value, dtype)
     try:
         with np.errstate(over="ignore"):
-            return splat((), item, dtype)
+            array = np.array(item, dtype)
     except (OverflowError, ValueError) as error:
         raise refuse(str(error)) from None
+    return lift(array).value if array.ndim else splat((), array, dtype)
+
+
+def as_array(item: Any, dtype: Any = None) -> Tracer:
+    """`np.asarray`, of something traced."""
+    tracer = lift(item)
+    kind = tracer.dtype if dtype is None else supported(dtype)
+    if kind == tracer.dtype and tracer.is_array:
+        return tracer
+    array = Tracer(convert(tracer, kind))
+    array.is_scalar = False
+    return array
 
 
 def pointwise(name: str, *operands: Any) -> Tracer:
@@ -114,13 +134,55 @@ def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
         return NotImplemented
     if any(map(_is_complex, operands)):
         return HANDLERS[complex](ufunc, operands)
-    result = apply(ufunc, "__call__", operands, {})
-    python = all(
-        isinstance(promotion_key(x), type) for x in operands if not isinstance(x, np.ndarray)
-    )
-    plain = not any(isinstance(operand, np.ndarray) for operand in operands)
-    result.weak = python and plain and result.dtype != BOOL
-    return result
+    if all(map(_is_python_number, operands)):
+        return _operate_as_python(ufunc, operands)
+    if any(isinstance(operand, list | tuple) for operand in operands):
+        (number,) = (lift(operand) for operand in operands if not isinstance(operand, list | tuple))
+        repeats = ufunc is np.multiply and number.dtype.kind in "iu" and not number.is_array
+        if repeats or number.weak:
+            raise refuse(
+                "with a list, this operator would not work element by element, and a list cannot "
+                "have a length that varies. Use `tl.full`, `np.tile` or `tl.asarray`"
+            )
+    if ufunc is np.power and isinstance(operands[0], Tracer) and operands[0].is_array:
+        # An array's `**` takes these short cuts, which differ for bools, zeros and infinities.
+        if type(operands[1]) is int and operands[1] == 2:
+            return np.square(operands[0])
+        if type(operands[1]) is float and operands[1] == 0.5 and operands[0].dtype.kind == "f":
+            return np.sqrt(operands[0])
+    return apply(ufunc, "__call__", operands, {})
+
+
+def _is_python_number(item: Any) -> bool:
+    return type(item) in (bool, int, float, Size) or (isinstance(item, Tracer) and item.weak)
+
+
+def _operate_as_python(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
+    def is_bool(item: Any) -> bool:
+        return type(item) is bool or (isinstance(item, Tracer) and item.dtype == BOOL)
+
+    def counted(item: Any) -> Any:
+        return int(item) if type(item) is bool else Tracer(cast(item.value, INDEX), weak=True)
+
+    numbers = list(operands)
+    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor) or not all(
+        map(is_bool, numbers)
+    ):
+        numbers = [counted(item) if is_bool(item) else item for item in numbers]
+    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
+        numbers[1] = float(numbers[1])
+    result = apply(ufunc, "__call__", numbers, {})
+    result.weak = True
+    return with_checked_range(result, ufunc, numbers) if result.dtype == INDEX else result
+
+
+@implements("item")
+def item_of(x: Tracer) -> Tracer:
+    number = x.reshape(())
+    if x.dtype == np.uint64:
+        number = checked(number, number >= 2**63, "this Python integer needs more than 64 bits")
+    dtype = {"b": BOOL, "f": np.dtype(np.float64)}.get(x.dtype.kind, INDEX)
+    return Tracer(cast(number.value, dtype), weak=True)
 
 
 @implements(np.ufunc)
@@ -132,7 +194,7 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
     if out is not None and not isinstance(out, Tracer):
         raise no_contents(
             "a plain array cannot take traced values in place. Write `a = a + x` for `a += x`, or "
-            "make it with `tl.full` or `tl.asarray`"
+            "make it with `tl.full`; keep one that outlives the call in a `tl.State`"
         )
     if (ufunc.__name__, method) in _METHODS:
         result = call(_METHODS[ufunc.__name__, method], inputs, {"axis": 0, **options})
@@ -148,6 +210,7 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
     else:
         result = _call(ufunc, inputs, options)
     if out is None:
+        result.is_scalar = True
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise refuse(f"cannot write the {result.dtype} result of {title(ufunc)} into {out.dtype}")
@@ -160,14 +223,18 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
     if options or not (name in ELEMENTWISE or name in COMPOSITES):
         detail = f" with `{next(iter(options))}=`" if options else ""
         raise refuse(f"{title(ufunc)}{detail} is not supported on traced values; use {HOST_CALL}")
+    if (watcher := listener()) is not None and watcher.raises_float_errors():
+        raise refuse(
+            "a module does not raise for an overflow or a division by zero, as `np.errstate` asks "
+            "here. Test the result with `np.isfinite`, and use `np.where` or `tl.cond`"
+        )
     inputs = [item if type(item) in (int, float) else lift(item) for item in inputs]
     keys = [promotion_key(item) for item in inputs]
     if name in _COMPARISONS and any(key is int for key in keys):
-        # An int is compared exactly, even if the array's dtype cannot hold it.
-        keys = [
-            _holder(item, keys) if key is int else key
-            for item, key in zip(inputs, keys, strict=True)
-        ]
+        if (decided := _compare_out_of_range(ufunc, inputs)) is not None:
+            return decided
+        if all(key is not float and np.dtype(key).kind != "f" for key in keys):
+            keys = [each.dtype if isinstance(each, Tracer) else int for each in inputs]
     try:
         signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
         *dtypes, _ = map(supported, ufunc.resolve_dtypes((*keys, None), **signature))  # type: ignore[arg-type]
@@ -184,17 +251,20 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
         and dtypes[0].kind not in ELEMENTWISE[name].kinds
     ):
         name = "clone"
-    return pointwise(_ON_BOOLS.get(name, name) if dtypes[0] == BOOL else name, *operands)
+    result = pointwise(_ON_BOOLS.get(name, name) if dtypes[0] == BOOL else name, *operands)
+    return with_checked_exponent(result, operands[1]) if name == "power" else result
 
 
-def _holder(item: Any, keys: Sequence[Any]) -> Any:
-    others = [key for key in keys if isinstance(key, np.dtype)]
-    if not others or others[0].kind not in "iu":
-        return int if others else np.dtype(np.int64)
-    limits = np.iinfo(others[0])
-    if isinstance(item, int) and limits.min <= item <= limits.max:
-        return int
-    return np.dtype(np.float64 if isinstance(item, int) and abs(item) >= 2**63 else np.int64)
+def _compare_out_of_range(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tracer | None:
+    """An int that the other side's dtype cannot hold compares with all its elements as with 0."""
+    for number, x in (inputs, inputs[::-1]):
+        if type(number) is int and isinstance(x, Tracer) and x.dtype.kind in "iu":
+            limits = np.iinfo(x.dtype)
+            if not limits.min <= number <= limits.max:
+                sign = 1 if number > 0 else -1
+                answer = ufunc(*(0 if each is x else sign for each in inputs))
+                return Tracer(splat(x.value.shape, answer, BOOL))
+    return None
 
 
 def _compare_mixed(name: str, operands: Sequence[Tracer]) -> Any:
@@ -210,7 +280,9 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     tracer = lift(x)
     if not copy and tracer.dtype == dtype and not tracer.weak:
         return tracer
-    return Tracer(cast(tracer.value, supported(dtype)))
+    converted = Tracer(cast(tracer.value, supported(dtype)))
+    converted.is_scalar = tracer.is_scalar
+    return converted
 
 
 @implements(np.copy)

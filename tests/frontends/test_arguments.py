@@ -13,7 +13,7 @@ import numpy as np
 
 import timelane as tl
 from support.oracle import TOLERANCES
-from timelane.frontends.capture.tracer import HANDLERS
+from timelane.frontends.capture.traced import HANDLERS
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
 

@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import timelane as tl
-from timelane.frontends.capture.tracer import HANDLERS
+from timelane.frontends.capture.traced import HANDLERS
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
 
