@@ -27,7 +27,7 @@ from ..capture.shaping import cast, conform
 from ..capture.tracer import Tracer, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
 from .state import current_value
-from .ufuncs import promoted
+from .ufuncs import convert, promoted
 
 
 def _private(tree: Any) -> Any:
@@ -147,7 +147,8 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     before = [current_value(capture, state) for state in changed]
     for scope, pairs in zip(scopes, (left, right), strict=True):
         with reopened(scope):
-            values = [cast(v, type.dtype) for (_, v), type in zip(pairs, types, strict=True)]
+            given = (Tracer(value, x.weak) for x, value in pairs)
+            values = [convert(x, type.dtype) for x, type in zip(given, types, strict=True)]
             states = (scope.states.get(s, v) for s, v in zip(changed, before, strict=True))
             add_op("yield", [*values, *states])
     results = [*types, *(value.type for value in before)]
@@ -199,8 +200,7 @@ def _loop_body(
                 extra = finish(rebuild(carry, map(Tracer, values, (x.weak for x in first))))
                 return scope, first, values, extra
         first = [
-            Tracer(cast(x.value, dtype), weak)
-            for x, (dtype, weak) in zip(first, settled, strict=True)
+            Tracer(convert(x, dtype), weak) for x, (dtype, weak) in zip(first, settled, strict=True)
         ]
 
 
@@ -229,7 +229,7 @@ def _fit_carry(
         )
     sizes = dict(enumerate(following.value.shape))
     wanted = [sizes.get(axis, size) if size in varying else size for axis, size in enumerate(shape)]
-    return conform(cast(following.value, first.dtype), wanted, "the carry that comes back")
+    return conform(convert(following, first.dtype), wanted, "the carry that comes back")
 
 
 def close_loop(

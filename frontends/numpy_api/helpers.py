@@ -94,6 +94,11 @@ class HostFunction:
                     f"but returned {array.dtype} of shape {array.shape}"
                 )
             arrays.append(np.array(array, dtype, order="C"))
+            if dtype.kind in "iu" and array.dtype != dtype and (arrays[-1] != array).any():
+                raise InputError(
+                    f"the host call {self.__name__} must return {dtype}, but returned "
+                    f"{array[arrays[-1] != array].flat[0]}, which does not fit"
+                )
         return arrays
 
 

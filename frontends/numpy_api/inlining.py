@@ -23,6 +23,7 @@ from ...scheduler.ir.program import (
 from ..capture.builder import add_op, current, refuse
 from ..capture.shaping import conform
 from ..capture.tracer import Tracer, lift
+from .checks import narrowed
 from .random import next_key
 from .state import State, current_value
 from .ufuncs import convert, promoted
@@ -42,6 +43,8 @@ def call_program(
         arg = arg if isinstance(arg, int | float) else lift(arg)
         if not np.can_cast(promoted([arg, type.dtype.type()]), type.dtype, "same_kind"):
             raise refuse(f"input {label!r} must be {type.dtype}, but is {promoted([arg])}")
+        if isinstance(arg, Tracer) and arg.dtype.kind in "iu" and type.dtype.kind in "iu":
+            arg = narrowed(arg, type.dtype, f"a value of input {label!r}")
         values.append(convert(arg, type.dtype))
     sizes = bind_shapes(formal, types_of(values))
     operands = [

@@ -79,6 +79,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     summed = axes_of(pair[0], a.ndim), axes_of(pair[1], b.ndim)
     require(len(summed[0]) - len(summed[1]), "==", "tensordot needs as many axes of each operand")
     for mine, theirs in zip(*summed, strict=True):
+        sizes = a.value.shape[mine], b.value.shape[theirs]
+        require(sizes[0] - sizes[1], "==", "cannot sum over lengths ", sizes[0], " and ", sizes[1])
         right[theirs] = left[mine]
     return einsum(f"{''.join(left)},{''.join(right)}->{_once(left + right)}", a, b)
 

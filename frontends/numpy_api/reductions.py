@@ -1,5 +1,6 @@
 """Reductions, running totals and sorting."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from ...scheduler.ir.elementwise import identity
 from ...scheduler.ir.program import BOOL, DType
 from ..capture.builder import emit, refuse, require, supported
 from ..capture.shaping import along, cast, iota, retype, splat, stretch
-from ..capture.tracer import Tracer, as_size, lift
+from ..capture.tracer import Tracer, as_shape, as_size, lift
 from .registry import axes_of, axis_of, implements
+
+_ON_BOOLS = {"add": "maximum", "multiply": "minimum"}
 
 
 def _reduce(
@@ -19,7 +22,7 @@ def _reduce(
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     inner = np.dtype(np.float32) if dtype == np.float16 else dtype
     if dtype == BOOL:
-        combine = {"add": "maximum", "multiply": "minimum"}.get(combine, combine)
+        combine = _ON_BOOLS.get(combine, combine)
     terms = cast(cast(x.value, dtype), inner)
     if where is not True:
         mask = stretch(cast(lift(where).value, BOOL), terms.shape)
@@ -97,8 +100,9 @@ def _position(function: Any) -> Any:
 def _running(combine: str) -> Any:
     def running(a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
         x = lift(a) if axis is not None else lift(a).reshape(-1)
-        value = cast(x.value, _total_dtype(x, dtype))
-        return Tracer(emit("accumulate", [value], axis=axis_of(axis or 0, x.ndim), combine=combine))
+        value, at = cast(x.value, _total_dtype(x, dtype)), axis_of(axis or 0, x.ndim)
+        step = _ON_BOOLS[combine] if value.dtype == BOOL else combine
+        return Tracer(emit("accumulate", [value], axis=at, combine=step))
 
     return running
 
@@ -175,7 +179,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if not of_vectors or isinstance(ord, str):
         raise refuse(f"np.linalg.norm with ord={ord!r} is supported along one axis only")
     if abs(ord) == np.inf:
-        return (np.max if ord > 0 else np.min)(x, axis, keepdims=keepdims)
+        extreme = partial(np.max, initial=0) if ord > 0 else np.min
+        return extreme(x, axis, keepdims=keepdims)
     terms = (x != 0).astype(x.dtype) if ord == 0 else x**ord
     total = np.sum(terms, axis, keepdims=keepdims)
     return total if ord in (0, 1) else total ** (1 / ord)
@@ -201,6 +206,19 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
     return Tracer(emit("sort", [x.value], axis=axis_of(axis or 0, x.ndim)))
 
 
-# A sorted array is partitioned at every position.
-implements(np.partition)(lambda a, kth, axis=-1: sort(a, axis))
-implements(np.argpartition)(lambda a, kth, axis=-1: argsort(a, axis))
+def _partitioning(order: Any) -> Any:
+    """A sorted array is partitioned at every position."""
+
+    def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
+        result = order(a, axis)
+        size = result.value.shape[axis_of(axis or 0, result.ndim)]
+        for k in as_shape(kth):
+            spare = dims.minimum(size - 1 - k, size + k) * dims.minimum(result.value.tensor.size, 1)
+            require(spare, ">=", "kth ", k, " is out of bounds for an axis of size ", size)
+        return result
+
+    return partition
+
+
+implements(np.partition)(_partitioning(sort))
+implements(np.argpartition)(_partitioning(argsort))

@@ -8,6 +8,7 @@ import numpy as np
 from ..capture.builder import refuse, require
 from ..capture.tracer import as_dim, is_traced, lift
 from .arranging import arange, full, ravel
+from .checks import checked
 from .control import scan, while_loop
 from .registry import axis_of, implements
 
@@ -26,6 +27,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     table, values = lift(a) if sorter is None else lift(a)[lift(sorter)], lift(np.copy(v))
     if side not in ("left", "right") or table.ndim != 1:
         raise refuse('np.searchsorted takes a vector, and side="left" or "right"')
+    common = np.result_type(table.dtype, values.dtype)
+    table, values = table.astype(common), values.astype(common)
     size, found = table.shape[0], full(values.shape, 0, np.int64)
 
     def advance(found: Any, step: Any) -> Any:
@@ -41,11 +44,15 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     return found
 
 
+def _rising(edges: Any) -> Any:
+    return checked(edges, np.any(edges[1:] < edges[:-1]), "the edges of bins must be in order")
+
+
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = lift(bins), "left" if right else "right"
     falling = np.any(edges[:1] > edges[-1:])
-    found = searchsorted(np.where(falling, edges[::-1], edges), x, side)
+    found = searchsorted(_rising(np.where(falling, edges[::-1], edges)), x, side)
     return np.where(falling, edges.shape[0] - found, found)
 
 
@@ -72,7 +79,7 @@ def histogram(
     x = ravel(a)
     if isinstance(bins, str):
         raise refuse(f"np.histogram cannot choose its bins by {bins!r}: give a number of them")
-    edges = lift(bins) if np.ndim(bins) else _even_edges(x, bins, range)
+    edges = _rising(lift(bins)) if np.ndim(bins) else _even_edges(x, bins, range)
     count = edges.shape[0] - 1
     places = np.where(x == edges[-1], count, searchsorted(edges, x, "right"))
     terms = lift(np.int64(1)) if weights is None else ravel(weights)
@@ -94,7 +101,9 @@ def _even_edges(x: Any, count: Any, ends: Any) -> Any:
     low, high = (full((), end, dtype) for end in ends)
     margin = np.equal(low, high).astype(dtype) / 2
     low, high, steps = low - margin, high + margin, arange(0, count + 1, 1)
-    return np.where(steps == count, high, steps.astype(dtype) * ((high - low) / count) + low)
+    edges = np.where(steps == count, high, steps.astype(dtype) * ((high - low) / count) + low)
+    problem = "the range of this histogram is not finite, or is too narrow for its bins"
+    return checked(edges, ~np.all(edges[:-1] < edges[1:]), problem)
 
 
 def distinct(x: Any, equal_nan: bool = True) -> tuple[Any, Any, Any]:

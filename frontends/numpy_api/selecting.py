@@ -28,7 +28,9 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     at = axis_of(axis or 0, x.ndim)
     if mode == "raise" and isinstance(indices, int | np.integer):
         return Tracer(x[(*[slice(None)] * at, indices)].value)
-    chosen: Any = Tracer(as_indices(lift(indices).value))
+    given = lift(indices)
+    is_unchecked = mode != "raise" and given.dtype.kind == "u"
+    chosen: Any = given.astype(INDEX) if is_unchecked else Tracer(as_indices(given.value))
     if mode not in ("raise", "wrap", "clip"):
         raise refuse(f"np.take has no mode {mode!r}")
     if mode != "raise":
@@ -81,6 +83,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         raise refuse("np.roll needs one shift for each axis")
     for number in range(max(len(shifts), len(axes))):
         at, steps = axes[number % len(axes)], lift(shifts[number % len(shifts)]).astype(INDEX)
+        steps = np.remainder(steps, a.shape[at])  # So that the difference cannot overflow.
         a = take(a, _count_up(a.value.shape[at]) - steps, at, mode="wrap")
     return a
 
@@ -104,7 +107,7 @@ def _triangle(keep: Any) -> Any:
         x = lift(m)
         shape = (x.value.shape * 2)[-2:]
         row, column = (Tracer(along(iota(shape[axis]), axis, shape)) for axis in (0, 1))
-        return np.where(keep(column, row + k), x, np.zeros((), x.dtype))
+        return np.where(keep(column - row, k), x, np.zeros((), x.dtype))
 
     return triangle
 

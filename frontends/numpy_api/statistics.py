@@ -6,8 +6,10 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ..capture.builder import refuse, require
-from ..capture.tracer import as_size, lift
+from ..capture.shaping import conform
+from ..capture.tracer import Tracer, as_size, lift
 from .arranging import full
+from .checks import checked
 from .registry import axes_of, axis_of, implements
 
 
@@ -22,13 +24,18 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights is None:
         return np.mean(x, axis, keepdims=keepdims)
     given: Any = lift(weights)
-    if given.ndim != x.ndim:
+    if given.ndim == x.ndim:
+        given = Tracer(conform(given.value, x.value.shape, "the weights"))
+    else:
         if given.ndim != 1 or not isinstance(axis, int | np.integer):
             raise refuse("np.average needs weights of the array's shape, or a vector and one axis")
-        given = given.reshape(given.shape[0], *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
+        at = axis_of(axis, x.ndim)
+        given = given.reshape(x.shape[at], *[1] * (x.ndim - 1 - at))
     dtype = np.result_type(x.dtype, given.dtype, np.float64 if x.dtype.kind != "f" else x.dtype)
     given = np.broadcast_to(given.astype(dtype), x.shape)
-    return np.sum(x * given, axis, keepdims=keepdims) / np.sum(given, axis, keepdims=keepdims)
+    total = np.sum(given, axis, keepdims=keepdims)
+    total = checked(total, total == 0, "the weights of this average sum to zero")
+    return np.sum(x * given, axis, keepdims=keepdims) / total
 
 
 def _ranked(x: Any, axis: Any) -> Any:
@@ -41,7 +48,8 @@ def _ranked(x: Any, axis: Any) -> Any:
 
 
 def _finish(result: Any, ranked: Any, x: Any, axis: Any, keepdims: bool) -> Any:
-    result = np.where(ranked[..., -1] != ranked[..., -1], np.nan, result)  # NaN sorts last.
+    if ranked.dtype.kind == "f":
+        result = np.where(ranked[..., -1] != ranked[..., -1], np.nan, result)  # NaN sorts last.
     return np.expand_dims(result, axes_of(axis, x.ndim)) if keepdims else result
 
 
@@ -59,11 +67,17 @@ def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any
     if type(q) not in (int, float) or not 0 <= q <= 1:
         raise refuse("a traced quantile takes one fixed Python number, within its range")
     x = lift(a)
-    ranked = _ranked(x if x.dtype.kind == "f" else x.astype(np.float64), axis)
-    position = full((), ranked.shape[-1] - 1, np.float64) * q
-    below, above = (np.take(ranked, f(position).astype(np.int64), -1) for f in (np.floor, np.ceil))
-    share = (position - np.floor(position)).astype(ranked.dtype)
-    return _finish(below + (above - below) * share, ranked, x, axis, keepdims)
+    ranked = _ranked(x, axis)
+    last = ranked.shape[-1] - 1
+    if type(q) is int:
+        return _finish(ranked[..., last * q].copy(), ranked, x, axis, keepdims)
+    position = full((), last, np.float64) * q
+    place = np.floor(position).astype(np.int64)
+    below, above = (np.take(ranked, at, -1) for at in (place, np.minimum(place + 1, last)))
+    share, gap = (position - place).item(), above - below
+    # From the nearer end, as NumPy does it, so that the result never passes either.
+    result = np.where(share < 0.5, below + gap * share, above - gap * (1 - share))
+    return _finish(result, ranked, x, axis, keepdims)
 
 
 @implements(np.percentile)
@@ -106,6 +120,8 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     if bins.ndim != 1 or bins.dtype.kind == "f":
         raise refuse(f"np.bincount takes a vector of integers, but got {bins!r}")
     bins = bins.astype(np.int64)
+    if type(minlength) is int and minlength < 0:
+        raise refuse("the minlength of np.bincount cannot be negative")
     length = np.maximum(np.max(bins, initial=-1) + 1, minlength)
     counts = full(length, 0, np.int64 if weights is None else np.float64)
     # A negative bin is an error, and must not count from the end.

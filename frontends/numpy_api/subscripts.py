@@ -14,8 +14,9 @@ from ..capture.builder import emit, refuse, require
 from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
 from ..capture.traced import HANDLERS
 from ..capture.tracer import Size, Tracer, as_dim, is_traced, lift
+from .checks import narrowed
 from .registry import implements
-from .ufuncs import convert
+from .ufuncs import convert, promoted
 
 
 def as_indices(value: Value) -> Value:
@@ -182,4 +183,10 @@ def setitem(x: Tracer, key: Any, item: Any, combine: str | None = None) -> None:
 def ufunc_at(ufunc: np.ufunc, x: Any, key: Any, item: Any = None) -> None:
     if ufunc.__name__ not in REDUCERS or not isinstance(x, Tracer):
         raise refuse("`at` works with add, multiply, maximum and minimum, on a traced array")
+    if x.dtype.kind != "f":
+        # NumPy works in the wider dtype, and casts back after each element.
+        if promoted([x, item]).kind == "f":
+            raise refuse(f"`at` would go through floats to update {x.dtype}; use `.astype`")
+        if ufunc in (np.maximum, np.minimum) and x.dtype != BOOL:
+            item = narrowed(lift(item), x.dtype, "a value for `at`")
     setitem(x, key, item, ufunc.__name__)

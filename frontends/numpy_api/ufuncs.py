@@ -8,11 +8,11 @@ import numpy as np
 
 from ...scheduler.ir.elementwise import ELEMENTWISE
 from ...scheduler.ir.program import BOOL, INDEX, DType, Value
-from ..capture.builder import emit, listener, no_contents, refuse, supported
+from ..capture.builder import emit, listener, no_contents, refuse, require, supported
 from ..capture.shaping import broadcast, cast, splat, stretch
 from ..capture.traced import HANDLERS, HOST_CALL, Compound
 from ..capture.tracer import Size, Tracer, is_traced, lift
-from .integers import checked, narrowed, with_checked_exponent, with_checked_range
+from .checks import checked, narrowed, with_checked_exponent, with_checked_range
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -94,10 +94,12 @@ def promoted(items: Sequence[Any]) -> DType:
 
 def convert(item: Any, dtype: DType) -> Value:
     """`item` as `dtype`. An array wraps round where it does not fit, but a Python int may not."""
-    if is_traced(item) or not isinstance(item, int | float | list | tuple):
+    if isinstance(item, list | tuple) and is_traced(item):
+        return lift([Tracer(convert(each, dtype)) for each in item]).value
+    if not isinstance(item, int | float | list | tuple):
         tracer = lift(item)
         if tracer.weak and tracer.dtype.kind == "i" and dtype.kind in "iu":
-            tracer = narrowed(tracer, dtype)
+            tracer = narrowed(tracer, dtype, "this Python integer")
         return cast(tracer.value, dtype)
     try:
         with np.errstate(over="ignore"):
@@ -109,11 +111,9 @@ def convert(item: Any, dtype: DType) -> Value:
 
 def as_array(item: Any, dtype: Any = None) -> Tracer:
     """`np.asarray`, of something traced."""
-    tracer = lift(item)
-    kind = tracer.dtype if dtype is None else supported(dtype)
-    if kind == tracer.dtype and tracer.is_array:
-        return tracer
-    array = Tracer(convert(tracer, kind))
+    if isinstance(item, Tracer) and item.is_array and (dtype is None or dtype == item.dtype):
+        return item
+    array = Tracer(lift(item).value if dtype is None else convert(item, supported(dtype)))
     array.is_scalar = False
     return array
 
@@ -197,6 +197,9 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
             "make it with `tl.full`; keep one that outlives the call in a `tl.State`"
         )
     if (ufunc.__name__, method) in _METHODS:
+        if method == "accumulate" and options.get("axis", 0) is None:
+            require(lift(inputs[0]).ndim - 1, "==", "accumulate needs one axis to go along")
+            del options["axis"]
         result = call(_METHODS[ufunc.__name__, method], inputs, {"axis": 0, **options})
     elif method == "outer" and not options:
         left, right = map(copy, inputs)
@@ -305,19 +308,26 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     bounds = [each for each in (a_min, a_max, min, max) if each is not None]
     result = lift(a).astype(promoted([copy(a), *bounds]))
-    for bound, limit in (
-        (min if a_min is None else a_min, np.maximum),
-        (max if a_max is None else a_max, np.minimum),
-    ):
-        if type(bound) is int and result.dtype.kind in "iu":
-            bound = sorted((np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max))[1]
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    for bound, limit, end in ((low, np.maximum, "min"), (high, np.minimum, "max")):
+        if bound is not None and result.dtype.kind in "iu" and promotion_key(bound) is int:
+            bound = _within(bound, getattr(np.iinfo(result.dtype), end))
         result = result if bound is None else limit(result, bound)
     return result
 
 
+def _within(bound: Any, end: int) -> Any:
+    """A Python int beyond the `end` of a dtype's range clips nothing, so it may be that end."""
+    if type(bound) is int:
+        return min(bound, end) if end > 0 else max(bound, end)
+    if abs(end) >= 2**63 - 1:
+        return bound
+    return Tracer((np.minimum if end > 0 else np.maximum)(bound, end).value, weak=True)
+
+
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    x, scale = lift(a), 10.0 ** abs(decimals)
+    x, scale = lift(a), 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
     x = x.astype(np.float16) if x.dtype == BOOL else x
     if x.dtype.kind != "f" and decimals >= 0:
         return copy(x)
