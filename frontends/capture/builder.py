@@ -61,6 +61,9 @@ class Listener(Protocol):
     def is_outside(self, array: Array) -> bool:
         """Whether `array` outlives a call of the function."""
 
+    def is_formatting(self, frame: FrameType) -> bool:
+        """Whether `frame` is filling in a string with `%`."""
+
     def raises_float_errors(self) -> bool:
         """Whether the function has asked for that, with `np.errstate`."""
 
@@ -76,6 +79,9 @@ class Listener(Protocol):
 
     def note_write(self, plain: Array) -> None:
         """The traced form of `plain` was written, which leaves `plain` out of date."""
+
+    def note_host_call(self, fn: Callable[..., Any]) -> None:
+        """`fn` is called here when untraced, but in a module only after the trace has ended."""
 
     def watching_body(self, body: Callable[..., Any]) -> AbstractContextManager[None]:
         """The block traces a loop body, or one arm of a branch."""

@@ -32,6 +32,7 @@ class Role(enum.Enum):
     SUBSCRIPT = enum.auto()
     STORE_SUBSCRIPT = enum.auto()
     IN_PLACE = enum.auto()
+    REMAINDER = enum.auto()
     CALL = enum.auto()
     TUPLE = enum.auto()
     UNPACK = enum.auto()
@@ -212,9 +213,8 @@ class Dataflow:
 
 def _role(step: dis.Instruction) -> Role:
     if step.opname == "BINARY_OP":
-        if step.argrepr == "[]":
-            return Role.SUBSCRIPT
-        return Role.IN_PLACE if step.argrepr.endswith("=") else Role.OTHER
+        by_sign = {"[]": Role.SUBSCRIPT, "%": Role.REMAINDER}
+        return Role.IN_PLACE if "=" in step.argrepr else by_sign.get(step.argrepr, Role.OTHER)
     if step.opname.startswith("CALL_INTRINSIC"):
         return Role.OTHER
     matching = (role for role, starts in _ROLES.items() if step.opname.startswith(starts))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...scheduler.ir.ops import TENSOR_OPS
-from ...scheduler.ir.program import Block, Op, Program, Value, walk
+from ...scheduler.ir.ops import TENSOR_OPS, run_reference
+from ...scheduler.ir.program import Array, Block, Op, Program, Value, symbols_of, walk
 
 _INERT = (*TENSOR_OPS, "require", "define", "global.load")
 """These matter only through their results."""
@@ -38,6 +38,21 @@ def live_ops(program: Program) -> list[Op]:
         ops = walk(function.body)
         found += [op for op in ops if op.name not in _INERT or not live.isdisjoint(op.results)]
     return found
+
+
+def constant_value(value: Value) -> Array | None:
+    """The elements of `value`, if they are the same in every call."""
+    found: dict[Value, Array] = {}
+    waiting = [value]
+    while waiting:
+        op = waiting[-1].op
+        if op is None or op.name not in TENSOR_OPS or symbols_of([op]):
+            return None
+        if missing := [operand for operand in op.operands if operand not in found]:
+            waiting += missing
+        else:
+            found[waiting.pop()] = run_reference(op, [found[each] for each in op.operands], {})
+    return found[value].copy()
 
 
 def first_difference(first: Program, second: Program) -> Op | None:

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from .builder import package_of
 from .dataflow import UNKNOWN, Node, Role, resolve
+from .reach import is_library
 
 
 class Source(enum.Enum):
@@ -27,19 +29,17 @@ class Source(enum.Enum):
     """Of a traced value."""
 
 
-def _builtins(module: types.ModuleType, *names: str) -> set[int]:
-    """By id. Some are missing on some systems."""
-    return {id(getattr(module, name)) for name in names if hasattr(module, name)}
-
-
 _TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-_CLOCKS = _builtins(time, *_TIMERS, *(f"{name}_ns" for name in _TIMERS)) | _builtins(os, "times")
-_CALENDARS = _builtins(time, "localtime", "gmtime", "ctime", "asctime", "strftime")
+_CLOCKS = (*_TIMERS, *(f"{name}_ns" for name in _TIMERS))
+_CALENDARS = ("localtime", "gmtime", "ctime", "asctime", "strftime")
 """These read the clock unless they are given a time."""
-_ENTROPY = _builtins(os, "urandom", "getrandom")
 _PRESENT = ("now", "utcnow", "today")
+_ENTROPY = ("urandom", "getrandom")
+_FOREIGN_DRAWS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")
+"""Those of a library such as PyTorch, whose generator cannot be watched."""
 _UUIDS = ("uuid1", "uuid6", "uuid7", "uuid8")
 
+BUILTIN_NAMES = frozenset((*_CLOCKS, *_CALENDARS, *_PRESENT, *_ENTROPY, *_FOREIGN_DRAWS, "times"))
 GLOBAL_GENERATORS: tuple[Any, ...] = tuple(
     draw.__self__  # type: ignore[attr-defined]
     for draw in (np.random.rand, random.random)
@@ -49,17 +49,18 @@ StepOf = Callable[[types.FrameType], Node]
 
 
 def of_builtin(builtin: Any, frame: types.FrameType, step_of: StepOf) -> Source | None:
-    """What `frame` gets by calling `builtin`."""
-    if id(builtin) in _CLOCKS:
-        return Source.CLOCK
-    if id(builtin) in _CALENDARS:
-        is_given = len(step_of(frame).operands) > 1 + (builtin is time.strftime)
+    """What `frame` gets by calling `builtin`, whose name is among `BUILTIN_NAMES`."""
+    name, owner = builtin.__name__, builtin.__self__
+    if owner is time and name in _CALENDARS:
+        is_given = len(step_of(frame).operands) > 1 + (name == "strftime")
         return Source.DOUBTFUL if is_given else Source.CLOCK
-    if id(builtin) in _ENTROPY:
+    is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
+    if owner is time or builtin is os.times or (is_date and name in _PRESENT):
+        return Source.CLOCK
+    if name in _ENTROPY:
         return _use_of_entropy(frame, step_of)
-    if builtin.__name__ in _PRESENT and isinstance(builtin.__self__, type):
-        return Source.CLOCK if issubclass(builtin.__self__, datetime.date) else None
-    return None
+    is_foreign = builtin.__module__ is not None and not is_library(package_of(builtin.__module__))
+    return Source.DOUBTFUL if is_foreign and name in _FOREIGN_DRAWS else None
 
 
 def _use_of_entropy(frame: types.FrameType, step_of: StepOf) -> Source | None:

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import sys
 import types
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +16,7 @@ from ...scheduler.ir.program import Array, Op
 from . import nondeterminism
 from .builder import package_of
 from .dataflow import Node, Role, resolve
-from .nondeterminism import GLOBAL_GENERATORS, Source
+from .nondeterminism import BUILTIN_NAMES, GLOBAL_GENERATORS, Source, of_builtin
 from .reach import MEMOISER, Reach, is_library
 from .rebinding import rebound
 from .side_effects import Change, Snapshots
@@ -42,6 +41,8 @@ class Findings:
     changes: list[Change] = field(default_factory=list)
     body_changes: list[tuple[Change, Node]] = field(default_factory=list)
     """Those that a branch or a loop body made, with the call that traced it."""
+    late_changes: list[tuple[Change, Node]] = field(default_factory=list)
+    """Those made to what a host function uses, after the `host_call` that goes with each."""
     stale_reads: list[Node] = field(default_factory=list)
     """Of plain arrays, after a write that only their traced forms took."""
 
@@ -57,7 +58,8 @@ class Observer:
         self.snapshots = Snapshots(self.reach)
         self._handlers: dict[int, tuple[types.CodeType, Callable[..., None] | None]] = {}
         """By the id of a code object: what to do when it is called or returns."""
-        self._visits: Counter[tuple[int, ...]] = Counter()
+        self._users_code: set[int] = set()
+        self._visits: dict[tuple[int, ...], int] = {}
         self._hashed: dict[tuple[int, Dim | None], list[Node]] = {}
         self._mentions: set[str] = set()
         """The names in all the code that ran, but for Timelane's own."""
@@ -113,13 +115,16 @@ class Observer:
             frame = frame.f_back
 
     def users_frame(self, frame: types.FrameType | None) -> types.FrameType | None:
-        frames = self.frames(frame)
-        return next((each for each, package in frames if self._is_users_package(package)), None)
+        while frame is not None and frame is not self._top:
+            if id(frame.f_code) in self._users_code:
+                return frame
+            frame = frame.f_back
+        return None
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            if source := nondeterminism.of_builtin(argument, frame, self.graph.step_of):
-                self._add_source(source, frame)
+            if argument.__name__ in BUILTIN_NAMES:
+                self._add_source(of_builtin(argument, frame, self.graph.step_of), frame)
         elif event in ("call", "return"):
             known = self._handlers.get(id(frame.f_code)) or self._classify(frame)
             if known[1] is not None:
@@ -132,6 +137,7 @@ class Observer:
             self._mentions.update(code.co_names)
         if self._is_users_package(package):
             handler = self._on_users_code
+            self._users_code.add(id(code))
             self.reach.add_code(code, frame.f_globals)
             self.snapshots.extend()
             self._hide_builtins(frame)
@@ -149,8 +155,8 @@ class Observer:
                 self._undo.enter_context(rebound(frame.f_globals, name, STAND_INS[name], None))
 
     def _is_fresh(self, *site: int) -> bool:
-        self._visits[site] += 1
-        return self._visits[site] <= MAX_VISITS
+        count = self._visits[site] = self._visits.get(site, 0) + 1
+        return count <= MAX_VISITS
 
     def _on_users_code(self, frame: types.FrameType, event: str) -> None:
         if event == "call":
@@ -182,13 +188,13 @@ class Observer:
         self._on_event(frame, event, None)
 
     def _on_library_code(self, frame: types.FrameType, event: str) -> None:
-        if event == "call" and (source := nondeterminism.of_function(frame)):
-            self._add_source(source, frame)
+        if event == "call":
+            self._add_source(nondeterminism.of_function(frame), frame)
 
-    def _add_source(self, source: Source, frame: types.FrameType | None) -> None:
+    def _add_source(self, source: Source | None, frame: types.FrameType) -> None:
         """Blame the nearest line of the user's, unless it is Timelane that asked."""
         for each, package in self.frames(frame):
-            if package == "timelane":
+            if source is None or package == "timelane":
                 return
             if self._is_users_package(package):
                 if source is Source.CLOCK and each is not frame:
@@ -204,6 +210,12 @@ class Observer:
 
     def is_outside(self, array: Array) -> bool:
         return self.reach.overlaps(array)
+
+    def is_formatting(self, frame: types.FrameType) -> bool:
+        step = self.graph.step_of(frame)
+        if step.role is not Role.REMAINDER:
+            return False
+        return isinstance(resolve(step.operands[0], frame), str)
 
     def note_op(self, op: Op) -> None:
         if (frame := self.users_frame(sys._getframe())) is not None:
@@ -243,17 +255,21 @@ class Observer:
     def raises_float_errors(self) -> bool:
         return any(mode == "raise" for _, mode in np.geterr().items() - self._errors.items())
 
+    def note_host_call(self, fn: Callable[..., Any]) -> None:
+        self._undo.enter_context(self._changes_to(fn, self.found.late_changes))
+
+    def watching_body(self, body: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        return self._changes_to([body, *GLOBAL_GENERATORS], self.found.body_changes)
+
     @contextlib.contextmanager
-    def watching_body(self, body: Callable[..., Any]) -> Iterator[None]:
-        caller, previous = self.users_frame(sys._getframe()), sys.getprofile()
-        sys.setprofile(None)  # Only to save time.
-        snapshots = Snapshots(Reach([body, *GLOBAL_GENERATORS], self._is_users_package))
-        _resume_profiler(previous)
+    def _changes_to(self, root: object, found: list[tuple[Change, Node]]) -> Iterator[None]:
+        """Adds what the block changes within reach of `root`, with the user's present step."""
+        caller = self.users_frame(sys._getframe())
+        step = None if caller is None else self.graph.step_of(caller)
+        snapshots = Snapshots(Reach(root, self._is_users_package))
         yield
-        if caller is not None:
-            step = self.graph.step_of(caller)
-            changes = filter(self._may_be_ours, snapshots.changes())
-            self.found.body_changes += [(change, step) for change in changes]
+        if step is not None:
+            found += [(change, step) for change in filter(self._may_be_ours, snapshots.changes())]
 
 
 def _package(frame: types.FrameType) -> str:

@@ -154,7 +154,7 @@ def _package_of_object(item: Any) -> str:
         return package_of(item.__globals__.get("__name__"))
     if issubclass(kind, types.ModuleType):
         return package_of(vars(item).get("__name__"))
-    return package_of((item if issubclass(kind, type) else kind).__module__)
+    return package_of(getattr(item if issubclass(kind, type) else kind, "__module__", "builtins"))
 
 
 def _is_opaque(item: Any) -> bool:
@@ -196,7 +196,8 @@ def attributes(item: Any) -> dict[str, Any]:
     if issubclass(kind, type | threading.local):
         found.update(vars(item))
     elif kind.__dictoffset__:
-        found.update(object.__getattribute__(item, "__dict__"))
+        with contextlib.suppress(AttributeError):  # A native class may keep its dict to itself.
+            found.update(object.__getattribute__(item, "__dict__"))
     for owner in (owner for owner in kind.__mro__ if "__slots__" in vars(owner)):
         for name, slot in vars(owner).items():
             if type(slot) is types.MemberDescriptorType:

@@ -50,8 +50,8 @@ class Snapshot:
     def read(self) -> Mapping[Any, Any]:
         raise NotImplementedError
 
-    def restore(self, key: Any) -> None:
-        """Put back one part. Only what can hold a traced value needs to."""
+    def put(self, key: Any, value: Any) -> None:
+        """Set one part, or remove it. Only what can hold a traced value needs to."""
         raise NotImplementedError
 
     def changes(self, before: Mapping[Any, Any] | None = None) -> list[Change]:
@@ -87,6 +87,17 @@ class Change:
             return len(self.new) > len(self.old)
         return self.snapshot.effect is Effect.UPDATE and self.old is _ABSENT
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether something that had a value is known to have another."""
+        return not isinstance(self.snapshot, _Iterator) and self.old is not _ABSENT
+
+    def replace(self, value: Any) -> bool:
+        """Store `value` in place of the new one. Gives whether that is still a change."""
+        self.new = value
+        self.snapshot.put(self.key, value)
+        return not _same(self.old, value)
+
     def is_named_by(self, node: Node) -> bool:
         if node.name not in self.names:
             return False
@@ -115,11 +126,11 @@ class _Items(Snapshot):
     def read(self) -> Mapping[Any, Any]:
         return dict(dict.items(self.holder))
 
-    def restore(self, key: Any) -> None:
-        if key in self.before:
-            self.holder[key] = self.before[key]
-        else:
+    def put(self, key: Any, value: Any) -> None:
+        if value is _ABSENT:
             self.holder.pop(key, None)
+        else:
+            self.holder[key] = value
 
 
 class _Globals(_Items):
@@ -132,13 +143,13 @@ class _Attributes(Snapshot):
     def read(self) -> Mapping[Any, Any]:
         return attributes(self.holder)
 
-    def restore(self, key: Any) -> None:
+    def put(self, key: Any, value: Any) -> None:
         # Past the class's own `__setattr__`, which may refuse, as a frozen dataclass does.
         base = next(kind for kind in type(self.holder).__mro__ if _sets_natively(kind))
-        if key in self.before:
-            vars(base)["__setattr__"](self.holder, key, self.before[key])
-        else:
+        if value is _ABSENT:
             vars(base)["__delattr__"](self.holder, key)
+        else:
+            vars(base)["__setattr__"](self.holder, key, value)
 
 
 def _sets_natively(kind: type) -> bool:
@@ -153,8 +164,8 @@ class _Cell(Snapshot):
             return {None: self.holder.cell_contents}
         return {}
 
-    def restore(self, key: Any) -> None:
-        self.holder.cell_contents = self.before.get(None)
+    def put(self, key: Any, value: Any) -> None:
+        self.holder.cell_contents = None if value is _ABSENT else value
 
 
 class _Elements(Snapshot):
@@ -163,10 +174,10 @@ class _Elements(Snapshot):
     def read(self) -> Mapping[Any, Any]:
         return {None: tuple(self.holder)}
 
-    def restore(self, key: Any) -> None:
+    def put(self, key: Any, value: Any) -> None:
         self.holder.clear()
         fill = self.holder.update if isinstance(self.holder, set) else self.holder.extend
-        fill(self.before[None])
+        fill(value)
 
 
 class _Array(Snapshot):
@@ -181,7 +192,14 @@ class _Generator(Snapshot):
     effect = Effect.DRAW
 
     def read(self) -> Mapping[Any, Any]:
-        return {None: pickle.dumps(self.holder)}
+        holder = self.holder
+        if isinstance(holder, random.Random):
+            return {None: pickle.dumps(random.Random.getstate(holder))}
+        if isinstance(holder, np.random.RandomState):
+            return {None: pickle.dumps(holder.get_state(legacy=False))}
+        bits = getattr(holder, "bit_generator", holder)
+        children = getattr(getattr(bits, "seed_seq", bits), "n_children_spawned", None)
+        return {None: pickle.dumps((bits.state, children))}
 
 
 class _Iterator(Snapshot):

@@ -18,11 +18,12 @@ from ...scheduler.ir.program import Block, Program, walk
 from .blame import Blame
 from .builder import Capture, package_of
 from .dataflow import Node
-from .liveness import ancestors, first_difference, live_ops, live_values
+from .liveness import ancestors, constant_value, first_difference, live_ops, live_values
 from .nondeterminism import Source
 from .observer import Observer
 from .side_effects import Change, Effect
 from .tracer import Size, Tracer
+from .trees import leaves, rebuild
 
 MAX_REPEATS, MAX_UNROLLED_OPS = 500, 2000
 """A loop counts as unrolled if one line computes this often, in a function of this many ops."""
@@ -57,6 +58,10 @@ _IN_BODY = (
     "so they cannot change {}. Pass it in and return it; for random numbers, use `tl.uniform` or "
     "`tl.normal`"
 )
+_LATE = (
+    "this host call would see {} as the function leaves it, and not as it is here. Pass it to "
+    "`tl.host_call` as an argument"
+)
 _STALE = (
     "this plain array does not see what was written to its `tl.asarray`. Use only the array that "
     "`tl.asarray` returned"
@@ -83,6 +88,8 @@ class _Run:
         self._influential: set[Hashable] | None = None
         self.stored: dict[Change, list[Tracer | Size]] = {}
         """The changes that left traced values outside the function."""
+        self.left_arrays = False
+        """Whether some of those were made arrays, for which a later run has other ops."""
 
     def trace(self, build: Callable[[Capture], None]) -> None:
         try:
@@ -152,10 +159,17 @@ class _Run:
 
         return [change for change, values in self.stored.items() if any(map(is_data, values))]
 
-    def take_back(self, changes: Iterable[Change]) -> None:
-        for change in list(changes):
-            if self.stored.pop(change, None):
-                change.snapshot.restore(change.key)
+    def settle_tables(self) -> None:
+        """Leave arrays where the function stored traced constants, and else what was there."""
+        data = self.data_stores()
+        for change in [each for each in self.stored if each not in data]:
+            values = self.stored.pop(change)
+            arrays = {id(x): constant_value(x.last_value) for x in values if isinstance(x, Tracer)}
+            plain = [arrays.get(id(leaf), leaf) for leaf in leaves(change.new)]
+            is_nest = arrays.keys() <= set(map(id, leaves(change.new)))
+            is_whole = is_nest and all(array is not None for array in arrays.values())
+            self.left_arrays |= is_whole
+            if not change.replace(rebuild(change.new, plain) if is_whole else change.old):
                 self.found.changes.remove(change)
 
 
@@ -188,7 +202,8 @@ def _undone_on_failure(run: _Run) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        run.take_back(run.stored)
+        for change in run.stored:
+            change.replace(change.old)
         raise
 
 
@@ -207,7 +222,7 @@ def _refuse_what_one_run_shows(run: _Run) -> list[Change]:
     for change in temporaries:
         if not run.is_read(change):
             raise _refusal(run.place_of(change), _LOST.format(_title(change)))
-    run.take_back(change for change in run.stored if change not in temporaries)
+    run.settle_tables()
     for change in run.found.changes:
         is_array = change.snapshot.effect is Effect.ARRAY_WRITE
         if is_array and run.graph.writers(change.is_named_by) and not run.is_read(change):
@@ -215,6 +230,9 @@ def _refuse_what_one_run_shows(run: _Run) -> list[Change]:
     for change, call in run.found.body_changes:
         if not run.is_outside(change) and run.is_read(change):
             raise _refusal(call.place, _IN_BODY.format(_title(change)))
+    for change, call in run.found.late_changes:
+        if change.is_certain and not run.is_outside(change):
+            raise _refusal(call.place, _LATE.format(_title(change)))
     return temporaries
 
 
@@ -237,8 +255,7 @@ def _trace_again(
         if not causes:
             raise
         raise _refusal(first.place_of(causes[0]), _CHANGING.format(_title(causes[0]))) from error
-    data = second.data_stores()
-    second.take_back([change for change in second.stored if change not in data])
+    second.settle_tables()
 
 
 def _refuse_what_recurs(run: _Run, suspects: Sequence[Change]) -> None:
@@ -262,6 +279,8 @@ def _refuse_what_recurs(run: _Run, suspects: Sequence[Change]) -> None:
 
 
 def _refuse_another_program(first: _Run, last: _Run, suspects: Sequence[Change]) -> None:
+    if first.left_arrays:
+        return
     if op := first_difference(first.capture.program, last.capture.program):
         places = [step.place for change in suspects for step in last.blame.steps(change)]
         places += [node.place for node in first.sources(*_VARYING)]

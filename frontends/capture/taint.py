@@ -48,6 +48,8 @@ class TaintGraph:
         self._callees: dict[Node, dict[int, Dataflow]] = defaultdict(dict)
         self._bound: set[Node] = set()
         """Calls whose arguments are followed into the callee, and not straight to the result."""
+        self._of_arrays: set[Node] = set()
+        """Attributes of arrays and of NumPy, such as `x.mean`, which is no `self.mean`."""
         self._roots: dict[int, Dataflow] = {}
 
     def flow_of(self, code: types.CodeType) -> Dataflow:
@@ -102,14 +104,16 @@ class TaintGraph:
                 self._edges["contents", parameter].append(_contents(node))
 
     def leave(self, frame: types.FrameType) -> None:
-        """A call whose result is dropped may have changed the arrays and containers it got."""
+        """Learn from the values that a function's variables hold when it ends."""
         for node in self.flow_of(frame.f_code).nodes:
             if node.role is Role.DISCARD and (call := node.operands[0]).role is Role.CALL:
+                # It was called for its effect, which may be on what it was given.
                 logs = call.operands[0].name in _LOGGERS
                 for given in (*_receiver(call), *(() if logs else call.operands[1:])):
-                    value = resolve(base_of(given), frame)
-                    if value is not UNKNOWN and issubclass(type(value), _MUTABLE):
+                    if issubclass(type(resolve(base_of(given), frame)), _MUTABLE):
                         self._edges[call].append(_contents(given))
+            elif node.role is Role.ATTRIBUTE and _is_of_array(node, frame):
+                self._of_arrays.add(node)
 
     def is_dropped(self, node: Node) -> bool:
         """Whether nothing is done with the result of `node`."""
@@ -118,7 +122,8 @@ class TaintGraph:
 
     def readers(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         roles = (Role.LOAD, Role.ATTRIBUTE)
-        return [node for node in self.nodes() if node.role in roles and is_wanted(node)]
+        reads = (node for node in self.nodes() if node.role in roles)
+        return [node for node in reads if node not in self._of_arrays and is_wanted(node)]
 
     def writers(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         """The steps that assign a wanted variable or attribute, or store into what it holds."""
@@ -160,7 +165,7 @@ class TaintGraph:
                 yield node, _contents(target)
 
     def _causes(self, node: Node) -> Iterator[Hashable]:
-        if node.role in (Role.LOAD, Role.ATTRIBUTE):
+        if node.role in (Role.LOAD, Role.ATTRIBUTE) and node not in self._of_arrays:
             yield from (_key(node), _contents(node))
         # If an inner function ran, it shows what becomes of the variable. A host call does not run.
         if node.role is Role.CLOSURE and not self._is_used_within(node.argument):
@@ -185,6 +190,15 @@ class TaintGraph:
         if all(each.role is Role.TUPLE and len(each.operands) > unpack.argument for each in tuples):
             return [each.operands[unpack.argument] for each in tuples]
         return []
+
+
+def _is_of_array(attribute: Node, frame: types.FrameType) -> bool:
+    (operand,) = attribute.operands
+    owner = resolve(operand, frame)
+    if owner is UNKNOWN:
+        is_computed = base_of(operand).name is None
+        return is_computed and hasattr(np.ndarray, attribute.argument)
+    return owner is np or issubclass(type(owner), Tracer | np.ndarray)
 
 
 def _returns(flow: Dataflow) -> list[Node]:

@@ -1,7 +1,9 @@
 """What every traced value has: Python's operators, NumPy's hooks, and a type to pass for."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -45,6 +47,18 @@ _OTHER_OPERATORS: dict[str, Any] = {
 }
 
 
+def dispatch(key: object, *args: Any) -> Any:
+    """Call a handler. The listener's hook has nothing to see there, and would slow it fivefold."""
+    hook = sys.getprofile()
+    if hook is None or getattr(hook, "__self__", hook) is not listener():
+        return HANDLERS[key](*args)
+    sys.setprofile(None)
+    try:
+        return HANDLERS[key](*args)
+    finally:
+        sys.setprofile(hook)
+
+
 class Traced:
     __slots__ = ()
     __array_priority__ = 1000
@@ -81,10 +95,10 @@ class Traced:
         return type(self.examples()[0])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return HANDLERS[np.ufunc](ufunc, method, inputs, options)
+        return dispatch(np.ufunc, ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return HANDLERS["function"](function, args, kwargs)
+        return dispatch("function", function, args, kwargs)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise no_contents(
@@ -109,7 +123,14 @@ class Traced:
             "over `tl.arange(n)`; for `int`, `float` and `math` use `.astype` and NumPy"
         )
 
-    __index__ = __int__ = __float__ = __round__ = __trunc__ = _no_number
+    __index__ = __round__ = __trunc__ = _no_number
+
+    # A line that logs `"%.3f" % loss` or `"%d" % rows` can stay too. It shows nan or -1.
+    def __float__(self) -> float:
+        return math.nan if _is_for_text(sys._getframe(1)) else self._no_number()
+
+    def __int__(self) -> int:
+        return -1 if _is_for_text(sys._getframe(1)) else self._no_number()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise refuse(
@@ -131,7 +152,7 @@ class Traced:
         raise NotImplementedError
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        return HANDLERS["operator"](ufunc, operands)
+        return dispatch("operator", ufunc, operands)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -159,6 +180,14 @@ class Traced:
 
 class Compound(Traced):
     """A traced array that is made of several tensors."""
+
+
+def _is_for_text(asker: FrameType) -> bool:
+    watcher = listener()
+    if watcher is None or not watcher.is_formatting(asker):
+        return False
+    watcher.note_text(asker)
+    return True
 
 
 def _install_operators() -> None:

@@ -19,7 +19,7 @@ from .builder import Listener, Scope, current, emit, listener, location, refuse,
 from .knowledge import sizes_in
 from .shaping import constant
 from .spec import Symbolic
-from .traced import BINARY_OPERATORS, HANDLERS, Traced
+from .traced import BINARY_OPERATORS, Traced, dispatch
 
 
 class Alias:
@@ -294,7 +294,7 @@ class Tracer(Traced):
 
     def item(self) -> Any:
         """The one element, which like a Python number takes the dtype of what it meets."""
-        return HANDLERS["item"](self)
+        return dispatch("item", self)
 
     @property
     def T(self) -> Any:
@@ -317,14 +317,14 @@ class Tracer(Traced):
         return (self[position] for position in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return HANDLERS[operator.getitem](self, key)
+        return dispatch(operator.getitem, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        HANDLERS[operator.setitem](self, key, value)
+        dispatch(operator.setitem, self, key, value)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return HANDLERS["function"](
-            np.reshape, (self, shape[0] if len(shape) == 1 else shape), options
+        return dispatch(
+            "function", np.reshape, (self, shape[0] if len(shape) == 1 else shape), options
         )
 
     def transpose(self, *axes: Any) -> Any:
@@ -335,11 +335,11 @@ class Tracer(Traced):
     ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
             raise refuse(f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
-        return HANDLERS["function"](np.astype, (self, dtype), {"copy": copy})
+        return dispatch("function", np.astype, (self, dtype), {"copy": copy})
 
     def copy(self, order: str = "C") -> Tracer:
         """Unlike `np.copy`, this leaves a scalar a scalar."""
-        other: Tracer = HANDLERS[np.copy](self)
+        other: Tracer = dispatch(np.copy, self)
         other.weak, other.is_scalar = self.weak, self.is_scalar
         return other
 
@@ -393,7 +393,7 @@ def _install_methods() -> None:
         setattr(Tracer, f"__i{name}__", in_place(ufunc))
 
     def method(function: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: HANDLERS["function"](function, args, kwargs)
+        return lambda *args, **kwargs: dispatch("function", function, args, kwargs)
 
     for name in (
         *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
@@ -437,33 +437,19 @@ def is_traced(item: Any) -> bool:
     )
 
 
-def _may_overflow(size: Dim) -> bool:
-    """The axes of one array multiply to less than 2**48, which leaves room for small factors."""
-    return any(
-        abs(factor) >= 2 ** (15 if atoms else 62) or len(atoms) > 1 or _wraps_overflow(atoms)
-        for atoms, factor in dims.terms(size)
-    )
-
-
-def _wraps_overflow(atoms: Sequence[dims.Atom]) -> bool:
-    inner = (atom for atom in atoms if isinstance(atom, dims.Apply))
-    return any(_may_overflow(atom.left) or _may_overflow(atom.right) for atom in inner)
-
-
 def lift(item: Any) -> Tracer:
     """Anything array-like, as a tracer."""
     if isinstance(item, Tracer):
         return item
     if isinstance(item, Size):
-        if listener() is not None and _may_overflow(item.dim):
-            for room in (dims.MAX_WORD - item.dim, item.dim + dims.MAX_WORD + 1):
-                require(room, ">=", "the Python integer ", item.dim, " does not fit int64")
         return Tracer(emit("size", value=item.dim), weak=True)
-    if is_traced(item):
-        stacked: Tracer = HANDLERS[np.stack](item)
+    if isinstance(item, list | tuple) and is_traced(item):
+        stacked: Tracer = dispatch(np.stack, item)
         return stacked
     if isinstance(item, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise refuse("a masked array would lose its mask; use `.filled(value)`, or `np.where`")
+    if isinstance(item, np.matrix):
+        raise refuse("an `np.matrix` has operators of its own; use `np.asarray` of it, and `@`")
     try:
         array = np.asarray(item)
     except ValueError as error:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..capture.builder import refuse
-from ..capture.traced import Compound
+from ..capture.traced import BINARY_OPERATORS, Compound
 from ..capture.tracer import lift
 from .arranging import full
 from .registry import call, implements, title
@@ -70,6 +70,22 @@ class Complex(Compound):
     def __setitem__(self, key: Any, value: Any) -> None:
         value = as_complex(value)
         self.real[key], self.imag[key] = value.real, value.imag
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[Complex, Any], Any]:
+    """As for a real value, `+=` changes an array and replaces a scalar."""
+
+    def method(self: Complex, other: Any) -> Any:
+        if not self.ndim:
+            return ufunc(self, other)
+        self[...] = ufunc(self, other)
+        return self
+
+    return method
+
+
+for _name, _ufunc in BINARY_OPERATORS.items():
+    setattr(Complex, f"__i{_name}__", _in_place(_ufunc))
 
 
 def as_complex(item: Any) -> Complex:

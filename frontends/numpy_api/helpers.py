@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ...errors import InputError
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array, DType, TensorType, Value
-from ..capture.builder import active_capture, add_op, current, refuse
+from ..capture.builder import active_capture, add_op, current, listener, refuse
 from ..capture.spec import Spec
 from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
@@ -54,13 +54,20 @@ def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
     return arranging.full(shape, value, dtype)
 
 
+def _copied(argument: Any) -> Any:
+    """With copies of its arrays. One that holds none is passed on as it is."""
+    if not any(isinstance(leaf, np.ndarray) for leaf in leaves(argument)):
+        return argument
+    return map_tree(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, argument)
+
+
 class HostFunction:
     """A user's callable, and how the arrays of a host call are nested for it."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
         self.fn = fn
         self.__qualname__ = self.__name__ = getattr(fn, "__name__", type(fn).__name__)
-        self._args = [None if is_traced(leaves(arg)) else (arg,) for arg in args]
+        self._args = [None if is_traced(leaves(arg)) else (_copied(arg),) for arg in args]
         self._nests = [rebuild(arg, [0] * len(leaves(arg))) for arg in args]
         self._result = rebuild(result, [0] * len(leaves(result)))
 
@@ -68,7 +75,7 @@ class HostFunction:
         given = iter(arrays)
         pairs = zip(self._args, self._nests, strict=True)
         return self.fn(
-            *(rebuild(nest, given) if fixed is None else fixed[0] for fixed, nest in pairs)
+            *(rebuild(nest, given) if fixed is None else _copied(fixed[0]) for fixed, nest in pairs)
         )
 
     def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
@@ -113,10 +120,12 @@ def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
         raise InputError("host_call takes a callable, and `result=` a Spec, a nest of them or None")
     function = HostFunction(fn, args, result)
     if active_capture() is None:
-        returned = fn(*map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, args))
+        returned = fn(*map(_copied, args))
         if inspect.iscoroutine(returned):
             returned = _run_alone(returned)
         return rebuild(result, function.unpack(returned, [(s.shape, s.dtype) for s in specs]))
+    if (watcher := listener()) is not None:
+        watcher.note_host_call(fn)
     operands = [lift(leaf).value for arg in args if is_traced(leaves(arg)) for leaf in leaves(arg)]
     if any(size is None for spec in specs for size in spec.shape):
         return rebuild(result, _with_open_sizes(function, operands, specs))

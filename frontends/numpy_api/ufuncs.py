@@ -96,7 +96,7 @@ def convert(item: Any, dtype: DType) -> Value:
     """`item` as `dtype`. An array wraps round where it does not fit, but a Python int may not."""
     if isinstance(item, list | tuple) and is_traced(item):
         return lift([Tracer(convert(each, dtype)) for each in item]).value
-    if not isinstance(item, int | float | list | tuple):
+    if type(item) not in (bool, int, float, list, tuple):
         tracer = lift(item)
         if tracer.weak and tracer.dtype.kind == "i" and dtype.kind in "iu":
             tracer = narrowed(tracer, dtype, "this Python integer")
@@ -131,6 +131,9 @@ def _is_complex(item: Any) -> bool:
 @implements("operator")
 def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
     if any(operand is None or isinstance(operand, str) for operand in operands):
+        x = operands[0]
+        if ufunc in (np.equal, np.not_equal) and isinstance(x, Tracer) and x.is_array:
+            return np.full_like(x, ufunc is np.not_equal, bool)
         return NotImplemented
     if any(map(_is_complex, operands)):
         return HANDLERS[complex](ufunc, operands)

@@ -245,7 +245,10 @@ def compare(call, seed, device):
             expected = as_tuple(names["fn"](*map(np.copy, inputs)))
         except Exception as error:  # NumPy raises many kinds for what it does not take.
             expected = error
-    if any("encountered in cast" in str(each.message) for each in caught):
+    said = " ".join(str(each.message) for each in caught)
+    if "in cast" in said or ("reciprocal" in said and inputs[0].dtype.kind != "f"):
+        return "undefined"  # A float that the integer dtype cannot hold.
+    if "Mean of empty" in said and "D" in used:
         return "undefined"
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -104,6 +104,22 @@ class Recorder:
         return x * 2
 f = Recorder()
 ---
+class Scaler:
+    def __call__(self, x):
+        self.mean = x.mean(0)  # here
+        return x - np.mean(x) - (x + 1).mean(0)
+f = Scaler()
+---
+class Lazy:
+    counts = None
+    def __call__(self, x):
+        x = x * np.arange(x.shape[0])[:, None]
+        if self.counts is None:
+            self.counts = np.zeros(3)
+        self.counts += 1  # here
+        return x * (self.counts > 1000)
+f = Lazy()
+---
 class Meter:
     __slots__ = ("rows",)
     def __init__(self):
@@ -296,6 +312,27 @@ class Window:
         return x * self.taps
 f = Window()
 ---
+class Lazy:
+    is_built, max = False, 0
+    def __call__(self, x):
+        x = x * np.arange(x.shape[0])[:, None]
+        if not self.is_built:
+            self.weights, self.is_built = [np.ones(3) * 2, np.zeros(3)], True
+        self.mask = np.ones(3)
+        self.max = max(self.max, time.time())
+        return x * self.weights[0] * self.mask + x.max()
+f = Lazy()
+---
+def add(y, offsets):
+    offsets += 1
+    return y + offsets
+def f(x):
+    offsets = np.zeros(3, "f4")
+    for at in range(2):
+        offsets[at] = 5
+        x = tl.host_call(add, x, offsets, result=tl.Spec(x.shape))
+    return x
+---
 table, filled = np.zeros(3), []
 def f(x):
     if not filled:
@@ -387,6 +424,16 @@ def test_a_plain_array_and_its_traced_form_cannot_drift_apart(text, reference):
 @pytest.mark.parametrize("text", snippets(HARMLESS))
 def test_a_write_that_loses_nothing_is_accepted(text, reference):
     assert_like_numpy(text, reference)
+
+
+def test_a_host_call_cannot_close_over_a_variable_that_changes_later(reference):
+    text = (
+        "def f(x):\n"
+        "    for k in (2, 3):\n"
+        "        x = tl.host_call(lambda v: v * k, x, result=tl.Spec(x.shape))  # here\n"
+        "    return x"
+    )
+    assert_refused(text, "would see `k` as the function leaves it.*as an argument", reference)
 
 
 def test_a_refusal_leaves_no_traced_value_in_the_users_objects():

@@ -59,6 +59,7 @@ SPELLED = """
 x * (str(x.shape) == "(3, 3)")
 x * {"3": 2.0}.get(f"{x.shape[0]}", 1.0)
 x * len("%s" % x.max())
+x * float("%.1f" % x.max())
 """
 
 CAUGHT = """
@@ -90,6 +91,7 @@ def f(x):
 x.sum() + np.array([0] * x.shape[0])
 x.sum() + np.array([1] * x.argmax())
 x + np.ma.array([1, 2, 3], mask=[0, 1, 0])
+x * np.matrix(np.eye(3))
 """
 
 HARMLESS = """
@@ -101,6 +103,8 @@ def f(x):
     if not isinstance(x, np.ndarray):
         raise TypeError(f"expected an array, but got {type(x).__name__}")
     print(f"shape {x.shape}, largest {x.max():.2f}", x, repr(x.shape[0]))
+    print("%d rows, mean %.3f" % (x.shape[0], x.mean()))
+    log.warning("%d rows, mean %.3f", x.shape[0], x.mean())
     return x
 ---
 def f(x):

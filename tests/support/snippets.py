@@ -4,6 +4,7 @@ import ast
 import textwrap
 import warnings
 
+import numpy as np
 import pytest
 
 import timelane as tl
@@ -55,5 +56,5 @@ def assert_like_numpy(text, device, spec=SPEC, calls=None):
     for x in calls or [floats(rows, 3, seed=rows) for rows in (4, 1, 3)]:
         expected = plain(x.copy())
         results = module(x)
-        assert_close(traced(x.copy()), expected)
+        assert_close(np.asarray(traced(x.copy())), expected)
         assert_close(results, expected)
