@@ -11,8 +11,9 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Function, Program, TensorType, Value, unique_name
 from .builder import KEY, Capture, add_op, refuse
+from .lost_writes import refuse_lost_writes
 from .spec import Spec
-from .surprises import refuse_lost_writes, trace_checked, warn_of_unrolling
+from .surprises import trace_checked, warn_of_unrolling
 from .tracer import Tracer, lift
 
 

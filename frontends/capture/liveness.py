@@ -31,12 +31,15 @@ def live_values(body: Block) -> set[Value]:
     return ancestors(v for op in walk(body) if op.name not in _INERT for v in op.operands)
 
 
+def is_live(op: Op, live: set[Value]) -> bool:
+    return op.name not in _INERT or not live.isdisjoint(op.results)
+
+
 def live_ops(program: Program) -> list[Op]:
     found = []
     for function in program.of_kind("public"):
         live = live_values(function.body)
-        ops = walk(function.body)
-        found += [op for op in ops if op.name not in _INERT or not live.isdisjoint(op.results)]
+        found += [op for op in walk(function.body) if is_live(op, live)]
     return found
 
 

@@ -165,7 +165,7 @@ def _parts(item: Any) -> Iterable[Any]:
     """What one of Python's own containers or wrappers holds."""
     kind = type(item)
     if issubclass(kind, dict):
-        return tuple(islice(dict.values(item), MAX_ITEMS))
+        return *islice(dict.keys(item), MAX_ITEMS), *islice(dict.values(item), MAX_ITEMS)
     for container in CONTAINERS:
         if issubclass(kind, container):
             return tuple(islice(container.__iter__(item), MAX_ITEMS))

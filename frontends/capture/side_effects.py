@@ -109,15 +109,21 @@ class Change:
         return True
 
     def traced_values(self) -> list[Tracer | Size]:
-        """Those that were stored. A size counts only as the whole value of a variable."""
+        """Those that were stored. A size counts only as a key, or as a variable's value."""
         if type(self.new) is Size and self.snapshot.effect is Effect.ASSIGNMENT:
             return [self.new]
-        stored: Any = self.key, self.new
+        stored = self.new
         if isinstance(self.snapshot, _Elements):
             kept = set(map(id, self.old))
             stored = [item for item in self.new if id(item) not in kept]
-        found = Reach(stored, mentioned=["vars"], opens_functions=False).objects.values()
-        return [each.item for each in found if type(each.item) is Tracer and not each.depth]
+        return [*_within(self.key, (Tracer, Size)), *_within(stored, (Tracer,))]
+
+
+def _within(root: object, kinds: tuple[type, ...]) -> list[Any]:
+    if type(root) in ATOMS:
+        return []
+    found = Reach(root, mentioned=["vars"], opens_functions=False).objects.values()
+    return [each.item for each in found if type(each.item) in kinds and not each.depth]
 
 
 class _Items(Snapshot):
@@ -227,7 +233,7 @@ def _same(old: Any, new: Any) -> bool:
     if kind in (types.FunctionType, types.MethodType):  # Made anew by the same line, or not.
         return old.__code__ is new.__code__
     try:
-        return bool(old == new) if kind in ATOMS else pickle.dumps(old) == pickle.dumps(new)
+        return pickle.dumps(old) == pickle.dumps(new)
     except Exception:  # Pickling runs the user's code, which may raise anything.
         return False
 

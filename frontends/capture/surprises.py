@@ -14,11 +14,11 @@ from typing import Any
 
 from ...errors import CompileError
 from ...scheduler.ir.ops import SOURCES, VIEWS
-from ...scheduler.ir.program import Block, Program, walk
+from ...scheduler.ir.program import Block, Program, Value, walk
 from .blame import Blame
 from .builder import Capture, package_of
 from .dataflow import Node
-from .liveness import ancestors, constant_value, first_difference, live_ops, live_values
+from .liveness import ancestors, constant_value, first_difference, live_ops
 from .nondeterminism import Source
 from .observer import Observer
 from .side_effects import Change, Effect
@@ -31,6 +31,7 @@ MAX_REPEATS, MAX_UNROLLED_OPS = 500, 2000
 MAX_RERUNS = 2
 """The second is for what the first trace made, such as a generator in a cache."""
 
+_FETCHES = ("global.load", "host_call", "call")
 _VARYING = (Source.RANDOM, Source.CLOCK, Source.DOUBTFUL)
 _FROZEN = {
     Source.RANDOM: "these random numbers would be drawn once, now, and every call would use the "
@@ -146,18 +147,20 @@ class _Run:
 
     def data_stores(self) -> list[Change]:
         """The rest of `stored` are tables, which depend on nothing but sizes."""
-        inputs = {
-            value
-            for function in self.capture.program.of_kind("public")
-            for op in [None, *walk(function.body)]
-            for value in (function.body.arguments if op is None else op.results)
-            if op is None or op.name in ("global.load", "host_call", "call")
-        }
+        if not self.stored:
+            return []
+        inputs: set[Value] = set()
+        for function in self.capture.program.of_kind("public"):
+            inputs.update(function.body.arguments)
+            fetches = (op for op in walk(function.body) if op.name in _FETCHES)
+            inputs.update(value for op in fetches for value in op.results)
 
-        def is_data(value: Tracer | Size) -> bool:
-            return isinstance(value, Size) or not inputs.isdisjoint(ancestors([value.last_value]))
+        def is_data(change: Change) -> bool:
+            tensors = [x.last_value for x in self.stored[change] if isinstance(x, Tracer)]
+            is_count = isinstance(change.new, Size) and change.snapshot.effect is Effect.ASSIGNMENT
+            return is_count or not inputs.isdisjoint(ancestors(tensors))
 
-        return [change for change, values in self.stored.items() if any(map(is_data, values))]
+        return list(filter(is_data, self.stored))
 
     def settle_tables(self) -> None:
         """Leave arrays where the function stored traced constants, and else what was there."""
@@ -166,7 +169,9 @@ class _Run:
             values = self.stored.pop(change)
             arrays = {id(x): constant_value(x.last_value) for x in values if isinstance(x, Tracer)}
             plain = [arrays.get(id(leaf), leaf) for leaf in leaves(change.new)]
-            is_nest = arrays.keys() <= set(map(id, leaves(change.new)))
+            is_nest = len(arrays) == len(values) and arrays.keys() <= set(
+                map(id, leaves(change.new))
+            )
             is_whole = is_nest and all(array is not None for array in arrays.values())
             self.left_arrays |= is_whole
             if not change.replace(rebuild(change.new, plain) if is_whole else change.old):
@@ -265,12 +270,14 @@ def _refuse_what_recurs(run: _Run, suspects: Sequence[Change]) -> None:
         for earlier, later in pairwise(() if draw.part in changed else run.blame.steps(draw)):
             run.graph.link(earlier, later)
     run.refuse_sources(Source.CLOCK, Source.RANDOM)
+    recurring = set(run.suspects())
     for change in filter(run.blame.steps, run.found.changes):
+        # A traced value that is stored anew in each run, before it is read, does no harm.
+        piles_up = change.grew if change in run.stored else change in recurring
         if change.snapshot.effect is Effect.DRAW:
             if step := run.matters(run.blame.steps(change)):
                 raise _refusal(step.place, _FROZEN[Source.RANDOM])
-        # A traced value that is stored anew in each run, before it is read, does no harm.
-        elif change.grew if change in run.stored else change in run.suspects():
+        elif piles_up:
             raise _refusal(run.place_of(change), _CHANGING.format(_title(change)))
     for change, call in run.found.body_changes:
         steps = run.blame.steps(change)
@@ -291,17 +298,6 @@ def _refuse_another_program(first: _Run, last: _Run, suspects: Sequence[Change])
 def _title(change: Change) -> str:
     names = sorted(name for name in change.names if name)
     return f"`{names[0]}`" if names else "an object outside the function"
-
-
-def refuse_lost_writes(body: Block, arguments: dict[str, Tracer]) -> None:
-    live = live_values(body)
-    for name, argument in arguments.items():
-        if (write := argument.last_write) is not None and write[0] not in live:
-            raise _refusal(
-                write[1],
-                f"a module never changes its caller's arrays, and this write to `{name}` reaches "
-                "no result, so it would be lost. Return the array, or keep it in a `tl.State`",
-            )
 
 
 def warn_of_unrolling(body: Block) -> None:

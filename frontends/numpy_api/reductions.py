@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from ...scheduler.ir import dims
-from ...scheduler.ir.elementwise import identity
+from ...scheduler.ir.elementwise import BOOL_REDUCERS, identity
 from ...scheduler.ir.program import BOOL, DType
 from ..capture.builder import emit, refuse, require, supported
 from ..capture.shaping import along, cast, iota, retype, splat, stretch
 from ..capture.tracer import Tracer, as_shape, as_size, lift
 from .registry import axes_of, axis_of, implements
-
-_ON_BOOLS = {"add": "maximum", "multiply": "minimum"}
 
 
 def _reduce(
@@ -22,7 +20,7 @@ def _reduce(
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     inner = np.dtype(np.float32) if dtype == np.float16 else dtype
     if dtype == BOOL:
-        combine = _ON_BOOLS.get(combine, combine)
+        combine = BOOL_REDUCERS[combine]
     terms = cast(cast(x.value, dtype), inner)
     if where is not True:
         mask = stretch(cast(lift(where).value, BOOL), terms.shape)
@@ -101,7 +99,7 @@ def _running(combine: str) -> Any:
     def running(a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
         x = lift(a) if axis is not None else lift(a).reshape(-1)
         value, at = cast(x.value, _total_dtype(x, dtype)), axis_of(axis or 0, x.ndim)
-        step = _ON_BOOLS[combine] if value.dtype == BOOL else combine
+        step = BOOL_REDUCERS[combine] if value.dtype == BOOL else combine
         return Tracer(emit("accumulate", [value], axis=at, combine=step))
 
     return running

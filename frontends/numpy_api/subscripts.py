@@ -8,7 +8,7 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.elementwise import REDUCERS
+from ...scheduler.ir.elementwise import BOOL_REDUCERS, REDUCERS
 from ...scheduler.ir.program import BOOL, INDEX, Value
 from ..capture.builder import emit, refuse, require
 from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
@@ -183,10 +183,10 @@ def setitem(x: Tracer, key: Any, item: Any, combine: str | None = None) -> None:
 def ufunc_at(ufunc: np.ufunc, x: Any, key: Any, item: Any = None) -> None:
     if ufunc.__name__ not in REDUCERS or not isinstance(x, Tracer):
         raise refuse("`at` works with add, multiply, maximum and minimum, on a traced array")
-    if x.dtype.kind != "f":
-        # NumPy works in the wider dtype, and casts back after each element.
-        if promoted([x, item]).kind == "f":
-            raise refuse(f"`at` would go through floats to update {x.dtype}; use `.astype`")
-        if ufunc in (np.maximum, np.minimum) and x.dtype != BOOL:
-            item = narrowed(lift(item), x.dtype, "a value for `at`")
-    setitem(x, key, item, ufunc.__name__)
+    combine, wide = ufunc.__name__, promoted([x, item])
+    # NumPy works in the wider dtype, and casts back after each element.
+    if wide.kind != x.dtype.kind and (wide.kind == "f" or x.dtype == BOOL):
+        raise refuse(f"`at` would go through {wide} to update {x.dtype}; use `.astype`")
+    if x.dtype.kind in "iu" and ufunc in (np.maximum, np.minimum):
+        item = narrowed(lift(item), x.dtype, "a value for `at`")
+    setitem(x, key, item, BOOL_REDUCERS[combine] if x.dtype == BOOL else combine)

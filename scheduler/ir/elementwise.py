@@ -64,6 +64,13 @@ ELEMENTWISE: dict[str, Elementwise] = {
 }
 
 REDUCERS = ("add", "multiply", "maximum", "minimum")
+BOOL_REDUCERS = {
+    "add": "maximum",
+    "multiply": "minimum",
+    "maximum": "maximum",
+    "minimum": "minimum",
+}
+"""What each means for bools."""
 
 
 def identity(combine: str, dtype: np.dtype[Any]) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support.oracle import agree
 from timelane.frontends.capture.traced import HANDLERS
 from timelane.frontends.capture.tracer import Tracer
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
@@ -293,6 +294,26 @@ def test_the_lowering_of_every_function(make_device):
 
 def test_some_native_kernels(cpu):
     search(cpu, [ROUNDS], CALLS[::8])
+
+
+def long_rows(x):
+    totals = x.sum(), x.sum(0), x.prod(1), x.cumsum(1), x.cumprod(0), x.sum(1, x.dtype)
+    orders = x.max(1), x.argmin(0), x.argmax(), np.sort(x), np.argsort(x, kind="stable")
+    hits = np.zeros_like(x[0])
+    np.add.at(hits, tl.arange(x.shape[1]) // 3, x[-1])
+    return *totals, *orders, x @ x.T, x.T[:5] @ x, hits
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["?", "u8", *(pytest.param(each, marks=pytest.mark.models) for each in DTYPES[1:8])],
+)
+def test_integers_wrap_as_in_numpy_along_long_axes(dtype, cpu):
+    chance, values = random.Random(0), values_of(np.dtype(dtype), "")
+    odd = [value for value in values if value % 2]  # So that a product is not soon 0.
+    cases = [((3, 9001), values), ((70, 67), odd), ((1, 1), values)]
+    calls = [(drawn(chance, shape, dtype, pool),) for shape, pool in cases]
+    agree(long_rows, [tl.Spec((None, None), dtype)], calls, cpu)
 
 
 @pytest.mark.models

@@ -22,6 +22,15 @@ def f(x):
     return total
 ---
 def f(x):
+    first, rest = x[:, 0], x[:, 1:]
+    first += 1  # here
+    return rest
+---
+def f(x):
+    x[1] -= 1  # here
+    return x[0] + x[2:].sum()
+---
+def f(x):
     total, column = x.sum(), x.T[1]
     column.fill(0)  # here
     return total
@@ -242,6 +251,19 @@ def f(x):
     x -= x.mean(0)
     x[x < 0] = 0
     return x.sum(1)
+---
+def f(x):
+    x[-1] = 0
+    return x[0]
+---
+@functools.cache
+def scale(rows):
+    return np.ones(3)
+halves = {}
+def f(x):
+    if x.shape not in halves:
+        halves[x.shape] = x.shape[0] // 2
+    return x[: halves[x.shape]] * scale(x.shape[0])
 ---
 def f(x):
     row = x[0]
