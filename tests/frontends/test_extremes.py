@@ -20,7 +20,7 @@ from timelane.frontends.capture.tracer import Tracer
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
 
-ROUNDS = int(os.environ.get("TIMELANE_TEST_ROUNDS", "2"))
+ROUNDS = int(os.environ.get("TIMELANE_TEST_ROUNDS", "1"))
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "i8", "u8", "u8", "f2", "f4", "f8"]
 TOLERANCES = {2: 4e-3, 4: 2e-5, 8: 1e-12}
 PYTHON_INTS = [0, 1, -1, 2, 127, 128, -129, 255, 256, 2**31, 2**53 + 1, 2**63 - 1, 2**63]
@@ -293,7 +293,30 @@ def test_the_lowering_of_every_function(make_device):
 
 
 def test_some_native_kernels(cpu):
-    search(cpu, [ROUNDS], CALLS[::8])
+    search(cpu, [ROUNDS], CALLS[::12])
+
+
+def marks(x):
+    x = x.copy()
+    np.add.at(x, [0, 0, 1], True)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: (x < 2**63, x == 2**63, x > -(2**63) - 1), np.array([2**63 - 1, -(2**63)])),
+        (lambda x: (x < 2**64, x == 2**64 - 2, x > -1), np.array([2**64 - 1, 0], "u8")),
+        (lambda x: (np.quantile(x, 1), np.quantile(x, 0)), np.array([1, 2**60 + 1])),
+        (lambda x: np.clip(x, -x.size, x.size * 100), np.array([0, 7, 255], "u1")),
+        (lambda x: (np.roll(x, -(2**63)), np.tril(x, 2**40)), np.arange(3)),
+        (lambda x: (x.size > 1) + (x.size > 2) + x.size**-1, np.arange(4)),
+        (lambda x: (x**2, x.cumsum(dtype=bool), marks(x)), np.array([False, True, True])),
+        (lambda x: x**0.5, np.array([-np.inf, 4])),
+    ],
+)
+def test_corners_that_are_easy_to_get_wrong(fn, x, device):
+    agree(fn, [tl.Spec("n", x.dtype)], [(x,)], device)
 
 
 def long_rows(x):

@@ -158,6 +158,7 @@ def test_the_text_of_a_traced_value_decides_nothing(text, reference):
     assert_refused(text, "no text yet", reference)
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("text", snippets(CAUGHT))
 def test_other_ways_to_take_the_wrong_path_are_refused(text, reference):
     assert_refused(text, "[Uu]se `", reference)
