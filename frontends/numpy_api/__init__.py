@@ -3,6 +3,7 @@
 from . import (
     arranging,
     fourier,
+    operators,
     products,
     reductions,
     searching,
@@ -15,6 +16,7 @@ from . import (
 __all__ = [
     "arranging",
     "fourier",
+    "operators",
     "products",
     "reductions",
     "searching",

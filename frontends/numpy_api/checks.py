@@ -62,8 +62,9 @@ def with_checked_exponent(result: Tracer, exponent: Tracer) -> Tracer:
 
 def _is_counting(operands: list[Any]) -> bool:
     """Whether they are a loop's carry and a small step, which would take years to overflow."""
-    carries = [x for x in operands if isinstance(x, Tracer) and x.value.op is None]
-    return bool(carries) and any(type(x) is int and abs(x) < 2**16 for x in operands)
+    carries = [value for scope in current().scopes[1:] for value in scope.block.arguments]
+    has_carry = any(isinstance(x, Tracer) and x.value in carries for x in operands)
+    return has_carry and any(type(x) is int and abs(x) < 2**16 for x in operands)
 
 
 def with_checked_range(result: Tracer, ufunc: np.ufunc, operands: list[Any]) -> Tracer:

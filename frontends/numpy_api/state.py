@@ -10,7 +10,7 @@ from ...scheduler.ir.program import DTYPE_NAMES, Array, Op, TensorType, Value, u
 from ..capture.builder import Capture, active_capture, refuse
 from ..capture.shaping import stretch
 from ..capture.tracer import Tracer
-from .ufuncs import convert, promoted
+from .ufuncs import as_array, convert, promoted
 
 
 class State:
@@ -37,7 +37,9 @@ class State:
     def get(self) -> Any:
         """A copy of the current value. Changing a slice of it and `set` costs only that slice."""
         capture = active_capture()
-        return self._untraced.copy() if capture is None else Tracer(current_value(capture, self))
+        if capture is None:
+            return self._untraced.copy()
+        return as_array(Tracer(current_value(capture, self)))
 
     def set(self, value: Any) -> None:
         """Replace the value. `value` is broadcast, and converted if that keeps its kind."""

@@ -1,18 +1,19 @@
-"""Ufuncs and operators, with NumPy's own rules for promotion."""
+"""Ufuncs, with NumPy's own rules for promotion."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...scheduler.ir.elementwise import ELEMENTWISE
-from ...scheduler.ir.program import BOOL, INDEX, DType, Value
+from ...scheduler.ir.program import BOOL, DType, Value
 from ..capture.builder import emit, listener, no_contents, refuse, require, supported
 from ..capture.shaping import broadcast, cast, splat, stretch
 from ..capture.traced import HANDLERS, HOST_CALL, Compound
 from ..capture.tracer import Size, Tracer, is_traced, lift
-from .checks import checked, narrowed, with_checked_exponent, with_checked_range
+from .checks import narrowed, with_checked_exponent
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -123,74 +124,14 @@ def pointwise(name: str, *operands: Any) -> Tracer:
     return Tracer(emit(name, broadcast([lift(operand).value for operand in operands])))
 
 
-def _is_complex(item: Any) -> bool:
+def is_complex(item: Any) -> bool:
     typed = isinstance(item, np.ndarray | np.generic) and item.dtype.kind == "c"
     return typed or isinstance(item, Compound | complex)
 
 
-@implements("operator")
-def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
-    if any(operand is None or isinstance(operand, str) for operand in operands):
-        x = operands[0]
-        if ufunc in (np.equal, np.not_equal) and isinstance(x, Tracer) and x.is_array:
-            return np.full_like(x, ufunc is np.not_equal, bool)
-        return NotImplemented
-    if any(map(_is_complex, operands)):
-        return HANDLERS[complex](ufunc, operands)
-    if all(map(_is_python_number, operands)):
-        return _operate_as_python(ufunc, operands)
-    if any(isinstance(operand, list | tuple) for operand in operands):
-        (number,) = (lift(operand) for operand in operands if not isinstance(operand, list | tuple))
-        repeats = ufunc is np.multiply and number.dtype.kind in "iu" and not number.is_array
-        if repeats or number.weak:
-            raise refuse(
-                "with a list, this operator would not work element by element, and a list cannot "
-                "have a length that varies. Use `tl.full`, `np.tile` or `tl.asarray`"
-            )
-    if ufunc is np.power and isinstance(operands[0], Tracer) and operands[0].is_array:
-        # An array's `**` takes these short cuts, which differ for bools, zeros and infinities.
-        if type(operands[1]) is int and operands[1] == 2:
-            return np.square(operands[0])
-        if type(operands[1]) is float and operands[1] == 0.5 and operands[0].dtype.kind == "f":
-            return np.sqrt(operands[0])
-    return apply(ufunc, "__call__", operands, {})
-
-
-def _is_python_number(item: Any) -> bool:
-    return type(item) in (bool, int, float, Size) or (isinstance(item, Tracer) and item.weak)
-
-
-def _operate_as_python(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
-    def is_bool(item: Any) -> bool:
-        return type(item) is bool or (isinstance(item, Tracer) and item.dtype == BOOL)
-
-    def counted(item: Any) -> Any:
-        return int(item) if type(item) is bool else Tracer(cast(item.value, INDEX), weak=True)
-
-    numbers = list(operands)
-    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor) or not all(
-        map(is_bool, numbers)
-    ):
-        numbers = [counted(item) if is_bool(item) else item for item in numbers]
-    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
-        numbers[1] = float(numbers[1])
-    result = apply(ufunc, "__call__", numbers, {})
-    result.weak = True
-    return with_checked_range(result, ufunc, numbers) if result.dtype == INDEX else result
-
-
-@implements("item")
-def item_of(x: Tracer) -> Tracer:
-    number = x.reshape(())
-    if x.dtype == np.uint64:
-        number = checked(number, number >= 2**63, "this Python integer needs more than 64 bits")
-    dtype = {"b": BOOL, "f": np.dtype(np.float64)}.get(x.dtype.kind, INDEX)
-    return Tracer(cast(number.value, dtype), weak=True)
-
-
 @implements(np.ufunc)
 def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if any(map(_is_complex, inputs)) and method == "__call__" and not options:
+    if any(map(is_complex, inputs)) and method == "__call__" and not options:
         return HANDLERS[complex](ufunc, inputs)
     options = dict(options)
     (out,) = options.pop("out", (None,))[:1]
@@ -330,7 +271,8 @@ def _within(bound: Any, end: int) -> Any:
 
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    x, scale = lift(a), 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
+    x = lift(a)
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
     x = x.astype(np.float16) if x.dtype == BOOL else x
     if x.dtype.kind != "f" and decimals >= 0:
         return copy(x)

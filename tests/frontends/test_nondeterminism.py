@@ -306,11 +306,6 @@ def f(x, training=False):
 """
 
 
-@pytest.fixture
-def reference(make_device):
-    return make_device("reference")
-
-
 @pytest.mark.parametrize("text", snippets(RANDOM))
 def test_frozen_random_numbers_are_refused(text, reference):
     assert_refused(text, "random numbers would be drawn once.*tl.uniform", reference)

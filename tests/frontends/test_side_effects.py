@@ -414,11 +414,6 @@ def f(x):
 """
 
 
-@pytest.fixture
-def reference(make_device):
-    return make_device("reference")
-
-
 @pytest.mark.parametrize("text", snippets(TO_AN_ARGUMENT))
 def test_a_write_to_an_argument_that_reaches_no_result_is_refused(text, reference):
     assert_refused(text, "write to `x` reaches no result.*Return the array", reference)

@@ -123,11 +123,6 @@ def f(x):
 """
 
 
-@pytest.fixture
-def reference(make_device):
-    return make_device("reference")
-
-
 @pytest.mark.parametrize("value", [each.strip() for each in VALUES.replace("\n", ";").split(";")])
 def test_every_question_gets_the_answer_that_it_gets_on_arrays(value, reference):
     assert_like_numpy(f"{QUESTIONS}f = lambda x: np.array(answers({value}))", reference)
