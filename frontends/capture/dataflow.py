@@ -83,6 +83,8 @@ class Node:
     argument: Any = None
     """The name of a variable or an attribute, a constant, or the place of an unpacked item."""
     operands: list[Node] = field(default_factory=list)
+    item: str | None = None
+    """The key, if this is the `table` of `table["key"]`."""
 
     @property
     def place(self) -> str:
@@ -102,6 +104,8 @@ class Dataflow:
         self._steps = list(dis.get_instructions(code))
         self._offsets = [step.offset for step in self._steps]
         self._made: list[list[Node]] = [[] for _ in self._steps]
+        self._handlers: list[int] = []
+        """The steps that no jump leads to. An exception may, from anywhere."""
         self._follow_stack()
 
     def at(self, offset: int) -> Node:
@@ -128,6 +132,23 @@ class Dataflow:
                 steps = zip(self._made, bits, strict=True)
                 yield made[0], [node for nodes, bit in steps if bit & one_sided for node in nodes]
 
+    def uses(self, store: Node) -> Iterator[Node]:
+        """The loads of a local variable that can see what `store` put in it."""
+        start = next(at for at, made in enumerate(self._made) if store in made)
+        rest = self._made[start][self._made[start].index(store) + 1 :]
+        waiting = [(start, rest), *((at, self._made[at]) for at in self._handlers)]
+        seen: set[int] = set()
+        while waiting:
+            position, nodes = waiting.pop()
+            for node in (node for node in nodes if node.name == store.name):
+                if node.role is Role.STORE:
+                    break
+                yield from [node] if node.role is Role.LOAD else []
+            else:
+                fresh = set(self._successors(position)) - seen
+                seen |= fresh
+                waiting += [(at, self._made[at]) for at in fresh]
+
     def _successors(self, position: int) -> list[int]:
         step = self._steps[position]
         jumps = [self._offsets.index(step.argval)] if step.opcode in dis.hasjrel else []
@@ -140,6 +161,8 @@ class Dataflow:
         carried, line = 0, self.code.co_firstlineno
         for position, step in enumerate(self._steps):
             line = (step.positions and step.positions.lineno) or line
+            if position and position not in arriving:
+                self._handlers.append(position)
             stack = self._join(arriving.pop(position, [[]]), line)
             effect = carried + dis.stack_effect(step.opcode, step.arg, jump=False)
             carried = effect if step.opname in _PREFIXES else 0
@@ -164,6 +187,10 @@ class Dataflow:
 
     def _add(self, role: Role, line: int, argument: Any, operands: list[Node]) -> Node:
         self.nodes.append(Node(self.code, role, line, argument, operands))
+        if role in (Role.SUBSCRIPT, Role.STORE_SUBSCRIPT):
+            table, key = operands[-2:]
+            if key.role is Role.CONSTANT and isinstance(key.argument, str):
+                table.item = key.argument
         return self.nodes[-1]
 
     def _apply(self, step: dis.Instruction, effect: int, stack: list[Node], line: int) -> None:

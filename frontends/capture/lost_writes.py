@@ -1,5 +1,6 @@
 """Finds a write to an argument that no result depends on. A module would drop it in silence."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from ...errors import CompileError
@@ -13,23 +14,40 @@ from .tracer import Tracer
 def refuse_lost_writes(body: Block, arguments: Mapping[str, Tracer]) -> None:
     written = {name: write for name, x in arguments.items() if (write := x.last_write)}
     live = live_values(body) if written else set()
+    readers: dict[Value, list[Op]] = defaultdict(list)
+    for op in walk(body):
+        for operand in op.operands if is_live(op, live) else ():
+            readers[operand].append(op)
     for name, (value, place) in written.items():
-        readers = [op for op in walk(body) if value in op.operands and is_live(op, live)]
-        if all(_reads_another_part(op, value) for op in readers):
+        lost = _unread_update(value, readers) if value in live else place
+        if lost is not None:
             raise CompileError(
-                f"{place}: a module never changes its caller's arrays, and this write to `{name}` "
+                f"{lost}: a module never changes its caller's arrays, and this write to `{name}` "
                 "reaches no result, so it would be lost. Return the array, or keep it in a "
                 "`tl.State`"
             )
 
 
-def _reads_another_part(reader: Op, value: Value) -> bool:
-    """Whether `value` has had one part replaced, and `reader` is a slice that surely misses it."""
-    update = value.made_by("update")
-    if update is None or reader.name != "slice":
-        return False
-    axes = zip(_ranges(update, update.operands[1]), _ranges(reader, reader.result), strict=True)
-    return any(_are_apart(written, read) for written, read in axes)
+def _unread_update(value: Value, readers: Mapping[Value, list[Op]]) -> str | None:
+    """Where a part of `value` was written that all later reads surely miss."""
+    later: list[Op] = []
+    following: Op | None = None
+    while (update := value.made_by("update")) is not None:
+        later += [op for op in readers[value] if op is not following or value is op.operands[1]]
+        if any(op.name != "slice" for op in later):
+            return None
+        if all(_are_apart(update, op) for op in later):
+            return update.location
+        value, following = update.operands[0], update
+    return None
+
+
+def _are_apart(update: Op, read: Op) -> bool:
+    axes = zip(_ranges(update, update.operands[1]), _ranges(read, read.result), strict=True)
+    return any(
+        dims.nonnegative(low - last - 1) or dims.nonnegative(first - high - 1)
+        for (first, last), (low, high) in axes
+    )
 
 
 def _ranges(op: Op, part: Value) -> list[tuple[Dim, Dim]]:
@@ -46,7 +64,3 @@ def _ranges(op: Op, part: Value) -> list[tuple[Dim, Dim]]:
         end = start + (count - 1) * step
         ranges.append((start, end) if step > 0 else (end, start))
     return ranges
-
-
-def _are_apart(one: tuple[Dim, Dim], other: tuple[Dim, Dim]) -> bool:
-    return dims.nonnegative(other[0] - one[1] - 1) or dims.nonnegative(one[0] - other[1] - 1)

@@ -106,7 +106,8 @@ class Change:
             return is_attribute
         if self.snapshot.effect is Effect.ASSIGNMENT:
             return not is_attribute and not is_local(node.code, node.argument)
-        return True
+        is_another_item = type(self.key) is str and node.item != self.key
+        return not (is_another_item and node.item is not None and node.item in self.snapshot.before)
 
     def traced_values(self) -> list[Tracer | Size]:
         """Those that were stored. A size counts only as a key, or as a variable's value."""

@@ -1,8 +1,11 @@
 """Taint analysis: whether a value that the user's Python computed can influence the program.
 
 It tells a clock that is only logged from one that ends up in a result. It covers the functions that
-ran, with the calls between them as they happened. It takes no account of the order of statements,
-and knows attributes by their names alone, so it errs towards saying that a value matters.
+ran, with the calls between them as they happened. It knows attributes and the keys of dicts by
+name alone, and not when they are set, so it errs towards saying that a value matters.
+
+Besides steps and variables, the graph has three kinds of key: ("contents", variable) for a change
+in place, ("item", name) for `table["name"]`, and ("items", variable) for all such of one table.
 """
 
 import inspect
@@ -12,14 +15,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
-from .dataflow import UNKNOWN, Dataflow, Node, Role, base_of, resolve, variable
+from .dataflow import UNKNOWN, Dataflow, Node, Role, base_of, is_local, resolve, variable
 from .tracer import Tracer
 
-_MUTABLE = (Tracer, np.ndarray, list, dict, set, deque, bytearray, np.random.SeedSequence)
+_MUTABLE = (Tracer, np.ndarray, list, dict, set, deque, bytearray)
 _LOGGERS = frozenset(
     ("print", "debug", "info", "warning", "warn", "error", "exception", "critical", "log")
 )
-"""Functions that are taken not to change their arguments."""
+"""Functions that are taken to change nothing."""
 
 
 def _key(node: Node) -> Hashable:
@@ -101,17 +104,14 @@ class TaintGraph:
                 matched += [n for n in loose if not is_traced or n.role is Role.SUBSCRIPT]
             for node in matched:
                 self._edges[node].append(parameter)
-                self._edges["contents", parameter].append(_contents(node))
+                for change in ("contents", "items"):
+                    self._edges[change, parameter].append(_contents(node))
 
     def leave(self, frame: types.FrameType) -> None:
         """Learn from the values that a function's variables hold when it ends."""
         for node in self.flow_of(frame.f_code).nodes:
             if node.role is Role.DISCARD and (call := node.operands[0]).role is Role.CALL:
-                # It was called for its effect, which may be on what it was given.
-                logs = call.operands[0].name in _LOGGERS
-                for given in (*_receiver(call), *(() if logs else call.operands[1:])):
-                    if issubclass(type(resolve(base_of(given), frame)), _MUTABLE):
-                        self._edges[call].append(_contents(given))
+                self._edges[call] += map(_contents, _changed_by(call, frame))
             elif node.role is Role.ATTRIBUTE and _is_of_array(node, frame):
                 self._of_arrays.add(node)
 
@@ -158,18 +158,30 @@ class TaintGraph:
         for node in self.nodes():
             yield from ((cause, node) for cause in self._causes(node))
             if node.role in (Role.STORE, Role.STORE_ATTRIBUTE):
-                yield node, _key(node)
+                if node.role is Role.STORE and is_local(node.code, node.argument):
+                    yield from ((node, load) for load in self.flow_of(node.code).uses(node))
+                else:
+                    yield node, _key(node)
                 if base_of(node.operands[0]).name is not None:  # It is now an alias, or a view.
-                    yield ("contents", _key(node)), _contents(node.operands[0])
+                    for change in ("contents", "items"):
+                        yield (change, _key(node)), _contents(node.operands[0])
             elif (target := _target(node)) is not None:
-                yield node, _contents(target)
+                if (key := base_of(target).item) is None:
+                    yield node, _contents(target)
+                else:
+                    yield from ((node, ("item", key)), (node, ("items", _key(base_of(target)))))
 
     def _causes(self, node: Node) -> Iterator[Hashable]:
         if node.role in (Role.LOAD, Role.ATTRIBUTE) and node not in self._of_arrays:
             yield from (_key(node), _contents(node))
+            yield ("items", _key(node)) if node.item is None else ("item", node.item)
         # If an inner function ran, it shows what becomes of the variable. A host call does not run.
         if node.role is Role.CLOSURE and not self._is_used_within(node.argument):
-            yield from (key := variable(node.code, node.argument), ("contents", key))
+            yield from (
+                key := variable(node.code, node.argument),
+                ("contents", key),
+                ("items", key),
+            )
         if node.role is Role.UNPACK and (items := self._returned_items(node)):
             yield from items
             return
@@ -190,6 +202,20 @@ class TaintGraph:
         if all(each.role is Role.TUPLE and len(each.operands) > unpack.argument for each in tuples):
             return [each.operands[unpack.argument] for each in tuples]
         return []
+
+
+def _changed_by(call: Node, frame: types.FrameType) -> Iterator[Node]:
+    """What a call may change, given that its result is dropped."""
+    if call.operands[0].name in _LOGGERS:
+        return
+    for receiver in _receiver(call):
+        # The attributes of `self` are followed one by one.
+        if receiver.name != "self" and not inspect.ismodule(resolve(receiver, frame)):
+            yield receiver
+    for argument in call.operands[1:]:
+        is_mutable = issubclass(type(resolve(base_of(argument), frame)), _MUTABLE)
+        if is_mutable or (call.operands[0].name == "setattr" and argument is call.operands[1]):
+            yield argument
 
 
 def _is_of_array(attribute: Node, frame: types.FrameType) -> bool:

@@ -243,9 +243,9 @@ def flip(m: Any, axis: Any = None) -> Any:
 
 @implements(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    at = axis_of(axis, a.ndim)
     require(n, ">=", "the order of np.diff cannot be negative")
     for _ in range(n):
+        at = axis_of(axis, a.ndim)
         later, earlier = _between(a, at, 1, None), _between(a, at, None, -1)
         a = later != earlier if a.dtype == bool else later - earlier
     return a

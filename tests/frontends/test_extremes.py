@@ -26,7 +26,7 @@ TOLERANCES = {2: 4e-3, 4: 2e-5, 8: 1e-12}
 PYTHON_INTS = [0, 1, -1, 2, 127, 128, -129, 255, 256, 2**31, 2**53 + 1, 2**63 - 1, 2**63]
 PYTHON_INTS += [-(2**63), -(2**63) - 1, 2**64 - 1, 2**64, 10**30]
 PYTHON_FLOATS = [0.0, 0.5, -1.5, 2.0, 1e10, 2.0**63, 1e300, np.inf, np.nan]
-BENIGN = "C long|C int|than maximum|division by zero|float (modulo|floor|divi)|0.0 cannot|vsplit"
+BENIGN = "C long|C int|than m..imum|division by zero|float (modulo|floor|divi)|0.0 cannot|vsplit"
 """Where NumPy meets a limit of its own, or Python divides floats by zero, a module may answer."""
 
 # A is traced. B is an array that suits it, traced or not, and V a vector. P is a Python number.

@@ -180,6 +180,31 @@ def f(x):
     result["at"] = time.time() // 10**6  # here
     return result
 ---
+def f(x):
+    rng = random.Random(0)
+    rng.seed(time.time() // 10**6)  # here
+    return x + rng.random()
+---
+def f(x):
+    settings = types.SimpleNamespace()
+    setattr(settings, "is_late", time.time() > 0)  # here
+    return x * settings.is_late
+---
+def f(x):
+    is_late = False
+    for _ in range(2):
+        try:
+            x = x * {}["scale"]
+        except KeyError:
+            x = x * is_late
+        is_late = time.time() > 0  # here
+    return x
+---
+def f(x):
+    notes = {"run": {}}
+    notes["run"]["is_late"] = time.time() > 0  # here
+    return x * notes["run"].get("is_late")
+---
 def timed(y):
     return y, time.time() // 10**6  # here
 def f(x):
@@ -241,6 +266,15 @@ def f(x):
     if elapsed > 10 or random.random() < 0.5:
         log.warning(f"{datetime.datetime.now():%H:%M} mean {y.mean():.3f} of {y.shape}")
     return y
+---
+model = {"weight": np.arange(3), "calls": 0}
+def f(x):
+    t = time.time()
+    model["calls"] += 1
+    model["seconds"] = time.time() - t
+    for t in range(3):
+        x = x * model["weight"] + t
+    return x
 ---
 timings = collections.defaultdict(list)
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ def f(x):
 ---
 def f(x):
     x[1] -= 1  # here
+    x[0] += 1
     return x[0] + x[2:].sum()
 ---
 def f(x):
@@ -181,6 +182,11 @@ class Schedule:
         self.step += 1  # here
         return x * 0.1 ** (self.step // 1000)
 f = Schedule()
+---
+state = {"schedule": {"step": 0}, "step": 0}
+def f(x):
+    state["schedule"]["step"] += 1  # here
+    return x * (state["schedule"]["step"] > 1000)
 ---
 def f(x, seen=[]):
     seen.append(None)  # here
