@@ -44,6 +44,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
         return asarray(np.arange(start, stop, step, dtype=dtype))
     if not isinstance(step, int | np.integer) or not step:
         raise refuse("with ends that vary, the step of tl.arange must be a fixed, non-zero integer")
+    if isinstance(start, int) and abs(start) >= 2**62:
+        raise refuse("with an end that varies, tl.arange must start within 2**62 of zero")
     return asarray(arranging.arange(start, stop, int(step)), dtype)
 
 

@@ -142,7 +142,8 @@ def mean(
     count = _count(x, axis)
     if where is not True:
         count = np.count_nonzero(np.broadcast_to(lift(where), x.shape), axis, keepdims=keepdims)
-    return (_reduce(x, "add", axis, keepdims, inner, where) / count).astype(result)
+    total = _reduce(x, "add", axis, keepdims, inner if dtype is None else result, where)
+    return (total.astype(inner) / count).astype(result)
 
 
 @implements(np.var)

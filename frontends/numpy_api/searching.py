@@ -67,7 +67,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     low = np.maximum(searchsorted(knots, at, "right") - 1, 0)
     high = np.minimum(low + 1, count - 1)
     slope = (heights[high] - heights[low]) / (knots[high] - knots[low])
-    result = np.where(at == knots[low], heights[low], slope * (at - knots[low]) + heights[low])
+    is_flat = (at == knots[low]) | (count == 1)
+    result = np.where(is_flat, heights[low], slope * (at - knots[low]) + heights[low])
     result = np.where(at < knots[0], heights[0] if left is None else left, result)
     return np.where(at > knots[-1], heights[-1] if right is None else right, result)
 
@@ -81,7 +82,8 @@ def histogram(
         raise refuse(f"np.histogram cannot choose its bins by {bins!r}: give a number of them")
     edges = _rising(lift(bins)) if np.ndim(bins) else _even_edges(x, bins, range)
     count = edges.shape[0] - 1
-    places = np.where(x == edges[-1], count, searchsorted(edges, x, "right"))
+    is_last = x.astype(np.result_type(x.dtype, edges.dtype)) == edges[-1]
+    places = np.where(is_last, count, searchsorted(edges, x, "right"))
     terms = lift(np.int64(1)) if weights is None else ravel(weights)
     totals: Any = full(count + 2, 0, terms.dtype)
     np.add.at(totals, places, terms)

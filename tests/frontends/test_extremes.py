@@ -63,7 +63,8 @@ EXACT = {
     "(A, I)": "take",
     "(A, I, X)": "take take_along_axis",
     "(A, K, X)": "take roll",
-    "(A, (I % 100).astype(int) - 50, X, mode='wrap')": "take",
+    # NumPy wraps by a loop, which never ends on an empty axis and hardly for a large index.
+    "(np.append(A, A.size), (I % 100).astype(int) - 50, mode='wrap')": "take",
     "(A, I, X, mode='clip')": "take",
     "(A, I % 3, X)": "repeat",
     "(A, N, 'edge')": "pad",
