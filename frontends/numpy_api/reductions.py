@@ -1,15 +1,16 @@
 """Reductions, running totals and sorting."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...scheduler.ir import dims
-from ...scheduler.ir.elementwise import identity
+from ...scheduler.ir.elementwise import BOOL_REDUCERS, identity
 from ...scheduler.ir.program import BOOL, DType
 from ..capture.builder import emit, refuse, require, supported
 from ..capture.shaping import along, cast, iota, retype, splat, stretch
-from ..capture.tracer import Tracer, as_size, lift
+from ..capture.tracer import Tracer, as_shape, as_size, lift
 from .registry import axes_of, axis_of, implements
 
 
@@ -19,7 +20,7 @@ def _reduce(
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     inner = np.dtype(np.float32) if dtype == np.float16 else dtype
     if dtype == BOOL:
-        combine = {"add": "maximum", "multiply": "minimum"}.get(combine, combine)
+        combine = BOOL_REDUCERS[combine]
     terms = cast(cast(x.value, dtype), inner)
     if where is not True:
         mask = stretch(cast(lift(where).value, BOOL), terms.shape)
@@ -97,8 +98,9 @@ def _position(function: Any) -> Any:
 def _running(combine: str) -> Any:
     def running(a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
         x = lift(a) if axis is not None else lift(a).reshape(-1)
-        value = cast(x.value, _total_dtype(x, dtype))
-        return Tracer(emit("accumulate", [value], axis=axis_of(axis or 0, x.ndim), combine=combine))
+        value, at = cast(x.value, _total_dtype(x, dtype)), axis_of(axis or 0, x.ndim)
+        step = BOOL_REDUCERS[combine] if value.dtype == BOOL else combine
+        return Tracer(emit("accumulate", [value], axis=at, combine=step))
 
     return running
 
@@ -140,7 +142,8 @@ def mean(
     count = _count(x, axis)
     if where is not True:
         count = np.count_nonzero(np.broadcast_to(lift(where), x.shape), axis, keepdims=keepdims)
-    return (_reduce(x, "add", axis, keepdims, inner, where) / count).astype(result)
+    total = _reduce(x, "add", axis, keepdims, inner if dtype is None else result, where)
+    return (total.astype(inner) / count).astype(result)
 
 
 @implements(np.var)
@@ -175,7 +178,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if not of_vectors or isinstance(ord, str):
         raise refuse(f"np.linalg.norm with ord={ord!r} is supported along one axis only")
     if abs(ord) == np.inf:
-        return (np.max if ord > 0 else np.min)(x, axis, keepdims=keepdims)
+        extreme = partial(np.max, initial=0) if ord > 0 else np.min
+        return extreme(x, axis, keepdims=keepdims)
     terms = (x != 0).astype(x.dtype) if ord == 0 else x**ord
     total = np.sum(terms, axis, keepdims=keepdims)
     return total if ord in (0, 1) else total ** (1 / ord)
@@ -201,6 +205,19 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
     return Tracer(emit("sort", [x.value], axis=axis_of(axis or 0, x.ndim)))
 
 
-# A sorted array is partitioned at every position.
-implements(np.partition)(lambda a, kth, axis=-1: sort(a, axis))
-implements(np.argpartition)(lambda a, kth, axis=-1: argsort(a, axis))
+def _partitioning(order: Any) -> Any:
+    """A sorted array is partitioned at every position."""
+
+    def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
+        result = order(a, axis)
+        size = result.value.shape[axis_of(axis or 0, result.ndim)]
+        for k in as_shape(kth):
+            spare = dims.minimum(size - 1 - k, size + k) * dims.minimum(result.value.tensor.size, 1)
+            require(spare, ">=", "kth ", k, " is out of bounds for an axis of size ", size)
+        return result
+
+    return partition
+
+
+implements(np.partition)(_partitioning(sort))
+implements(np.argpartition)(_partitioning(argsort))

@@ -8,13 +8,15 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.elementwise import REDUCERS
+from ...scheduler.ir.elementwise import BOOL_REDUCERS, REDUCERS
 from ...scheduler.ir.program import BOOL, INDEX, Value
 from ..capture.builder import emit, refuse, require
 from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
-from ..capture.tracer import HANDLERS, Size, Tracer, as_dim, is_traced, lift
+from ..capture.traced import HANDLERS
+from ..capture.tracer import Size, Tracer, as_dim, is_traced, lift
+from .checks import narrowed
 from .registry import implements
-from .ufuncs import convert
+from .ufuncs import convert, promoted
 
 
 def as_indices(value: Value) -> Value:
@@ -131,6 +133,7 @@ def _lookup(
 
 @implements(operator.getitem)
 def getitem(x: Tracer, key: Any) -> Tracer:
+    has_dots = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
     items, parted = _expand(x, key)
     window = _window(x, items)
     if any(isinstance(item, Tracer) for item in items):
@@ -138,10 +141,13 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         found = emit("gather", [window.read(x.value), *indices], axes=axes)
         # Untraced, a loop counter is a Python int, and indexing with that gives a view.
         by_number = all(item.ndim == 0 for item in items if isinstance(item, Tracer))
-        return x.view_or_copy(found, key) if by_number and found.shape else Tracer(found)
-    if window.shape or any(item is ... for item in (key if isinstance(key, tuple) else (key,))):
-        return x.view_by(window.read, window.write)
-    return Tracer(emit("clone", [window.read(x.value)]))
+        result = x.view_or_copy(found, key) if by_number and found.shape else Tracer(found)
+    elif window.shape or has_dots:
+        result = x.view_by(window.read, window.write)
+    else:
+        result = Tracer(emit("clone", [window.read(x.value)]))
+    result.is_scalar = not has_dots
+    return result
 
 
 def _fit(value: Value, shape: Any) -> Value:
@@ -177,4 +183,10 @@ def setitem(x: Tracer, key: Any, item: Any, combine: str | None = None) -> None:
 def ufunc_at(ufunc: np.ufunc, x: Any, key: Any, item: Any = None) -> None:
     if ufunc.__name__ not in REDUCERS or not isinstance(x, Tracer):
         raise refuse("`at` works with add, multiply, maximum and minimum, on a traced array")
-    setitem(x, key, item, ufunc.__name__)
+    combine, wide = ufunc.__name__, promoted([x, item])
+    # NumPy works in the wider dtype, and casts back after each element.
+    if wide.kind != x.dtype.kind and (wide.kind == "f" or x.dtype == BOOL):
+        raise refuse(f"`at` would go through {wide} to update {x.dtype}; use `.astype`")
+    if x.dtype.kind in "iu" and ufunc in (np.maximum, np.minimum):
+        item = narrowed(lift(item), x.dtype, "a value for `at`")
+    setitem(x, key, item, BOOL_REDUCERS[combine] if x.dtype == BOOL else combine)
