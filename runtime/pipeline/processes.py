@@ -7,8 +7,10 @@ script again. Its pool is not used, because there one worker's death fails every
 from __future__ import annotations
 
 import contextlib
+import io
 import multiprocessing.connection
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -142,6 +144,17 @@ def _let_go(workers: list[_Worker]) -> None:
         each.close(patience=deadline - time.monotonic())
 
 
+@contextlib.contextmanager
+def _open_streams() -> Iterator[None]:
+    """loky flushes both standard streams, which a service or a windowed program may not have."""
+    with contextlib.ExitStack() as stack:
+        if sys.stdout is None or getattr(sys.stdout, "closed", False):
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if sys.stderr is None or getattr(sys.stderr, "closed", False):
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
 class _Worker:
     def __init__(self, stage: Stage) -> None:
         self.is_midway = True
@@ -149,6 +162,7 @@ class _Worker:
         self._name, self._timeout = stage.name, stage.timeout
         self._expands = stage.kind is Kind.FLAT_MAP
         self._block: SharedMemory | None = None
+        worker.fill_standard_descriptors()
         self._connection, theirs = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._process = get_context("loky").Process(
@@ -157,7 +171,7 @@ class _Worker:
             name=f"timelane-{stage.name}",
             daemon=True,
         )
-        with theirs, their_lifeline, _starting:
+        with theirs, their_lifeline, _starting, _open_streams():
             self._process.start()
 
     def set_up(self, function: Parcel) -> None:

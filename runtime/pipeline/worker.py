@@ -132,8 +132,16 @@ def _loads(buffers: list[memoryview]) -> list[list[tuple[memoryview, slice]]]:
     return loads
 
 
+def fill_standard_descriptors() -> None:
+    """A pipe or a block would take the number of one that is closed, and get what is printed."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+
+
 def serve(connection: Connection, lifeline: Connection, expands: bool) -> None:
     """Get the block, then the function, then items, until the pipe closes."""
+    fill_standard_descriptors()
     _follow_parent(connection, lifeline)
     with contextlib.suppress(EOFError, OSError):
         connection.send_bytes(b"")
@@ -166,7 +174,8 @@ def _adopt(channel: Channel, value: Any, classes: list[type]) -> Any:
 
 
 def _reply(channel: Channel, kind: int, value: Any) -> None:
-    sys.stdout.flush()  # The worker may be killed once it has replied.
+    if sys.stdout is not None:
+        sys.stdout.flush()  # The worker may be killed once it has replied.
     channel.send(Parcel((kind, value), channel.shared))
 
 

@@ -18,6 +18,7 @@ import pytest
 import timelane as tl
 from support.leftovers import children, is_running, nothing_left_behind, shared_memory
 from support.pipelines import run_blocking
+from support.waiting import script
 from timelane.runtime.pipeline.worker import BLOCK_BYTES
 
 
@@ -143,6 +144,21 @@ def test_a_function_that_cannot_get_there_ends_the_run():
         run_blocking([1], tl.stage(lambda _: lock.locked(), processes=True))
     with pytest.raises(tl.ExecutionError, match=r"cannot load Unloadable: .*no_such_module"):
         run_blocking([1], tl.stage(Unloadable(), processes=True), on_error="return")
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("closed", [">&-", "<&- >&- 2>&-"])
+def test_a_program_needs_no_standard_streams(closed):
+    code = """
+        import os, timelane as tl
+        def noisy(number):
+            print("noise", flush=True)
+            os.write(1, b"noise")
+            return abs(number)
+        with tl.pipeline([-1, -2], tl.stage(noisy, processes=True), progress=True) as results:
+            assert list(results) == [1, 2]
+    """
+    subprocess.run(["sh", "-c", f'exec "$@" {closed}', "sh", *script(code)], check=True, timeout=60)
 
 
 SCRIPT = """
