@@ -3,6 +3,7 @@
     python examples/embed_corpus.py reviews.csv vectors.npy --column review
 
 Reading, tokenising, the model and writing overlap, and memory use does not grow with the file.
+Of a text that is too long for the model, the start is embedded.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def embed_corpus(texts: Iterable[str], embedder: Embedder, output: Path, progres
     async def embed(batch):
         nonlocal empty
         empty += batch.count("")
-        return await embedder.embed(batch)
+        return await embedder.embed(batch, truncate=True)
 
     try:
         with unfinished.open("wb") as file:

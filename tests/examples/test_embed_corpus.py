@@ -72,7 +72,7 @@ def test_rows_are_in_order_and_a_failure_keeps_the_old_output(tmp_path, cpu, cap
     output = tmp_path / "out.npy"
     texts = ["", *(f"text {number} " * (1 + number % 5) for number in range(1200))]
     assert embed_corpus(texts, embedder, output) == len(texts)
-    expected = anyio.run(embedder.embed, texts)
+    expected = anyio.run(lambda: embedder.embed(texts, truncate=True))
     np.testing.assert_array_equal(np.load(output), expected)
     assert "1 of the texts are empty" in capsys.readouterr().err
 
