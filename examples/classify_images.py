@@ -53,6 +53,7 @@ def classify_images(
         on_error="return",
         with_source=True,
         checkpoint=checkpoint_of(database),
+        commit=None,
         progress=progress,
     )
     with closing(sqlite3.connect(database, isolation_level=None)) as connection:

@@ -23,7 +23,8 @@ from timelane.text import Embedder
 
 SUFFIXES = (".txt", ".md", ".rst")
 CHUNK_LENGTH = 800
-"""In characters. That many of English fit in MiniLM's 256 tokens."""
+"""In characters. That many of English fit in MiniLM's 256 tokens. Of a chunk that does not fit,
+the start is embedded."""
 ROWS_AT_ONCE = 500
 TABLE = """
     CREATE TABLE IF NOT EXISTS chunks (
@@ -64,7 +65,7 @@ def index_documents(documents, embedder: Embedder, database: Path, progress=Fals
     """Returns how many chunks the database has in the end."""
 
     async def embed(chunk):
-        return *chunk, (await embedder.embed([chunk.text])).tobytes()
+        return *chunk, (await embedder.embed([chunk.text], truncate=True)).tobytes()
 
     flow = tl.pipeline(
         documents,
@@ -73,6 +74,7 @@ def index_documents(documents, embedder: Embedder, database: Path, progress=Fals
         tl.stage(embed, workers=32),
         tl.batch(ROWS_AT_ONCE),
         checkpoint=checkpoint_of(database),
+        commit=None,  # Each batch is a transaction.
         progress=progress,
     )
     with closing(sqlite3.connect(database)) as connection:

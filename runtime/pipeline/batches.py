@@ -92,7 +92,7 @@ class Batcher(Runner):
 
     def done(self, item: Item) -> None:
         for member in item.origins:
-            self._window.finish(member)
+            self._window.finish(member, item.has_failed)
 
     def clear(self) -> None:
         super().clear()

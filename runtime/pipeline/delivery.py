@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Coroutine
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import Cancelled
 from ...progress import PipelineStats
@@ -15,6 +15,9 @@ from .items import Item
 from .run import Run
 from .runners import Runner
 from .windows import Window
+
+if TYPE_CHECKING:
+    from .commits import Committer
 
 _END: Any = object()
 _NOT_YET: Any = object()
@@ -33,13 +36,15 @@ class Delivery(Runner):
     more, and it keeps its place in the window until somebody does.
     """
 
-    def __init__(self, run: Run, window: Window, with_source: bool, waits_for_return: bool) -> None:
+    def __init__(
+        self, run: Run, window: Window, with_source: bool, committer: Committer | None
+    ) -> None:
         super().__init__(run, window, run.meters.consumer, run.ordered)
-        self.waits_for_return = waits_for_return
+        self.committer = committer
         self._with_source = with_source
         self._results: deque[Item] = deque()
-        self._in_use: dict[int, Item] = {}
-        """The last result of each consumer."""
+        self._in_use: dict[object, Item] = {}
+        """The last result of each thread or coroutine. An id could pass to another one."""
         self._latest: Item | None = None
 
     def pump(self) -> None:
@@ -57,18 +62,22 @@ class Delivery(Runner):
         pass
 
     def has_news(self) -> bool:
-        window = self._window
+        window, committer = self._window, self.committer
+        if committer is not None and not committer.is_settled():
+            return committer.is_free()
         return bool(self._results or self._run.stopped) or (
             window.has_ended and self._has_seen_all()
         )
 
-    def come_back(self, consumer: int) -> None:
+    def come_back(self, consumer: object) -> None:
         if (item := self._in_use.pop(consumer, None)) is not None:
             self._window.finish(item)
 
-    def take(self, consumer: int) -> Any:
+    def take(self, consumer: object) -> Any:
         """The next result, `_NOT_YET`, `_END` or a `_Raise`. The last two stop the run."""
         run, window = self._run, self._window
+        if self.committer is not None and not self.committer.is_settled():
+            return _NOT_YET
         if run.stopped:
             failure, run.failure = run.failure, None
             return _END if failure is None else _Raise(failure)
@@ -76,19 +85,19 @@ class Delivery(Runner):
             latest, self._latest = self._latest, None
             window.release(latest)
         if not self._results:
-            if not self.has_news():
+            if not (window.has_ended and self._has_seen_all()):
                 return _NOT_YET
-            run.stop()
-            return _END if window.error is None else _Raise(window.error)
+            run.stop(window.error)
+            return self.take(consumer)
         item = self._results.popleft()
         result, error = item.value, item.error
         if error is not None:
             if run.is_fatal(error):
-                run.stop()
-                return _Raise(error)
+                run.stop(error)
+                return self.take(consumer)
             result = error
         item.value = None
-        if self.waits_for_return:
+        if self.committer is not None:
             self._latest = self._in_use[consumer] = item
         else:
             window.discard(item)
@@ -112,12 +121,16 @@ class _Results:
         """What each stage has done so far, or had done when the run ended."""
         return step(self._run.meters.read)
 
-    def _come_back(self, consumer: int) -> None:
+    def _come_back(self, consumer: object) -> None:
         self._meter.note(0, False)
-        if self._delivery.waits_for_return:
+        if self._delivery.committer is not None:
             step(self._delivery.come_back, consumer)
 
-    def _take(self, consumer: int) -> Any:
+    def _take(self, consumer: object) -> Any:
+        if (committer := self._delivery.committer) is not None and committer.is_due():
+            self._meter.note(1, False)
+            committer.attend()
+            self._meter.note(0, False)
         try:
             result = step(self._delivery.take, consumer)
         except BaseException:  # After Ctrl-C here, a result may be neither held nor delivered.
@@ -135,7 +148,7 @@ class Results(_Results):
         return self
 
     def __next__(self) -> Any:
-        delivery, consumer = self._delivery, threading.get_ident()
+        delivery, consumer = self._delivery, threading.current_thread()
         self._come_back(consumer)
         while (result := self._take(consumer)) is _NOT_YET:
             self._run.results.block(delivery.has_news)
@@ -157,14 +170,14 @@ class AsyncResults(_Results):
 
     def __anext__(self) -> Coroutine[Any, Any, Any]:
         # The consumer is the task that asks. `asyncio.wait_for` may have another one wait.
-        consumer = 0
-        if self._delivery.waits_for_return:
+        consumer = None
+        if self._delivery.committer is not None:
             import anyio
 
-            consumer = anyio.get_current_task().id
+            consumer = anyio.get_current_task().coro
         return self._next(consumer)
 
-    async def _next(self, consumer: int) -> Any:
+    async def _next(self, consumer: object) -> Any:
         delivery = self._delivery
         self._come_back(consumer)
         # Before the result is taken, so that a cancellation cannot lose it.

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...errors import ExecutionError
 from ...nests import snapshot
+from .digests import Incomparable, digest
 from .items import Item
 from .options import Stage
 from .readers import Reader, Seat
@@ -58,12 +60,13 @@ class Expander(Runner):
         while ready and self._free_seats:
             item = ready.popleft()
             if item.error is not None:
-                self._expansions.append(expansion := _Expansion(self, item))
+                self._expansions.append(expansion := _Expansion(self, item, False))
                 expansion.add(None).fail(item.error)
             elif item.skips:
                 self._window.discard(item)
             elif item.index < self._window.cutoff:
-                self._expansions.append(expansion := _Expansion(self, item))
+                expansion = _Expansion(self, item, self._stage.retries > 0)
+                self._expansions.append(expansion)
                 self._read(expansion, self._free_seats.pop())
 
     def _pass_values(self) -> None:
@@ -92,7 +95,7 @@ class Expander(Runner):
 
     def _read(self, expansion: _Expansion, seat: Seat) -> None:
         make: Callable[[], Any] = partial(self._function, expansion.item.value)
-        expansion.seat, expansion.position = seat, 0
+        expansion.begin_try(seat)
         expansion.reader = Reader(
             self._run, seat, expansion, make, self._is_async, self._stage.timeout
         )
@@ -107,7 +110,7 @@ class Expander(Runner):
         expansion.reader = None
         if error is not None:
             expansion.failures += 1
-            if may_retry(self._stage, expansion.failures, error):
+            if expansion.can_restart and may_retry(self._stage, expansion.failures, error):
                 meter.retries += 1
                 retry(self._run, expansion.failures, partial(self._read_again, expansion, seat))
                 return
@@ -126,7 +129,7 @@ class Expander(Runner):
         self._window.release(item.origins[0])
 
     def done(self, item: Item) -> None:
-        self._window.finish(item.origins[0])
+        self._window.finish(item.origins[0], item.has_failed)
 
     def clear(self) -> None:
         super().clear()
@@ -134,9 +137,12 @@ class Expander(Runner):
 
 
 class _Expansion:
-    """One item that is being cut up, with its values that have yet to go on."""
+    """One item that is being cut up, with its values that have yet to go on.
 
-    def __init__(self, expander: Expander, item: Item) -> None:
+    A retry skips the values that were passed on already, so it must begin with those same values.
+    """
+
+    def __init__(self, expander: Expander, item: Item, can_restart: bool) -> None:
         self.item = item
         self.values: deque[Item] = deque()
         self.start = perf_counter_ns()
@@ -144,9 +150,14 @@ class _Expansion:
         """Its worker's, until its last value has been read."""
         self.reader: Reader | None = None
         self.failures = 0
-        self.position = 0
-        """How many values this try has given."""
-        self._expander, self._count = expander, 0
+        self.can_restart = can_restart
+        self._expander = expander
+        self._passed = self._given = _Prefix(0, b"")
+        """The values that were passed on, and those that this try has given."""
+        self._last_error: BaseException | None = None
+
+    def begin_try(self, seat: Seat) -> None:
+        self.seat, self._given = seat, _Prefix(0, b"")
 
     def add(self, value: Any) -> Item:
         item = self.item
@@ -155,15 +166,43 @@ class _Expansion:
         self.values.append(cut := Item(item.source, value, (item,)))
         return cut
 
-    def prepare(self, value: Any) -> Any:
-        return snapshot(value)
+    def prepare(self, value: Any) -> tuple[Any, _Prefix]:
+        length, chain = self._given
+        if self.can_restart:
+            try:
+                chain = digest((chain, value))
+            except Incomparable:
+                self.can_restart = False
+        given = _Prefix(length + 1, chain)
+        if given.length == self._passed.length and given != self._passed:
+            raise self._diverged()
+        return snapshot(value), given
 
-    def receive(self, prepared: Any) -> None:
-        self.position += 1
-        if is_new := self.position > self._count:
-            self._count += 1
-            self.add(prepared)
+    def receive(self, prepared: tuple[Any, _Prefix]) -> None:
+        value, self._given = prepared
+        if is_new := self._given.length > self._passed.length:
+            self._passed = self._given
+            self.add(value)
         self._expander.has_yielded(is_new)
 
     def end(self, error: BaseException | None) -> None:
+        if error is None and self._given.length < self._passed.length:
+            error = self._diverged()
+        self._last_error = error
         self._expander.has_ended(self, error)
+
+    def _diverged(self) -> ExecutionError:
+        self.can_restart = False
+        error = ExecutionError(
+            f"a retry of a flat_map did not begin with the {self._passed.length} values that had "
+            "been passed on; return a list, so that none goes on before all are there"
+        )
+        error.__cause__ = self._last_error
+        return error
+
+
+class _Prefix(NamedTuple):
+    """The first values of an item."""
+
+    length: int
+    digest: bytes

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...checks import whole_number
 from ...errors import InputError
@@ -20,23 +21,30 @@ from ...queues.timeline.sites import Site, caller_site
 from ...queues.timeline.steps import step
 from ..devices import Device, substitute_default
 from .batches import Batcher
-from .checkpoint import Checkpoint
 from .delivery import AsyncResults, Delivery, Results
 from .expansions import Expander
 from .functions import FunctionRunner
 from .meters import Meters
 from .modules import ModuleRunner
 from .options import Batch, Kind, Stage, stage
+from .reuse import is_stored
 from .run import Run
 from .runners import MapRunner
 from .sources import Source
 from .waiting import SpareLoop, join_idle
 from .windows import Window
 
+if TYPE_CHECKING:
+    from .commits import Commit, Committer
+
 DEFAULT_WINDOW = 32
 GRACE_SECONDS = 1.0
 """How long leaving a block waits for user code that is still running. That cannot be stopped, and
 it may be waiting for something that happens only after the block."""
+
+
+class _Default(enum.Enum):
+    NOT_GIVEN = enum.auto()
 
 
 def pipeline(
@@ -48,6 +56,7 @@ def pipeline(
     with_source: bool = False,
     progress: bool | str = False,
     checkpoint: str | os.PathLike[str] | None = None,
+    commit: Commit | _Default | None = _Default.NOT_GIVEN,
 ) -> Pipeline:
     """Send each item of `source` through `stages`, which overlap. Use it in `async with` or `with`.
 
@@ -56,7 +65,11 @@ def pipeline(
     consumer, not counting those in batches. Results come in the source's order, or if not
     `ordered`, as they finish. With `on_error="return"`, an error takes the place of its item's
     result. `with_source` gives (source item, result). `progress` shows a bar, and may be its label.
-    The file `checkpoint` records which source items are done, and a later run skips those.
+
+    The file `checkpoint` records which source items are done, and a later run skips those. It needs
+    `commit`: a plain or async function that makes what the consumer has stored durable, or None if
+    each result is durable before the next is asked for. It is called about once a second and at the
+    end, and items are recorded only once it has returned.
 
     Leaving the block cancels whatever is in flight.
     """
@@ -65,8 +78,7 @@ def pipeline(
         raise InputError(f"the source must be an iterable, but got {type(source).__name__}{hint}")
     if on_error not in ("raise", "return"):
         raise InputError(f"on_error= is 'raise' or 'return', but got {on_error!r}")
-    if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
-        raise InputError(f"checkpoint= takes a path, but got {type(checkpoint).__name__}")
+    _check_checkpoint(checkpoint, commit)
     steps = [each if isinstance(each, Stage | Batch) else stage(each) for each in stages]
     if window is None:
         window = max(DEFAULT_WINDOW, 2 * _workers(steps))
@@ -79,8 +91,26 @@ def pipeline(
         with_source,
         progress,
         None if checkpoint is None else Path(checkpoint).absolute(),
+        None if isinstance(commit, _Default) else commit,
         caller_site(),
     )
+
+
+def _check_checkpoint(checkpoint: object, commit: object) -> None:
+    if commit not in (None, _Default.NOT_GIVEN) and not callable(commit):
+        raise InputError(f"commit= takes a function or None, but got {type(commit).__name__}")
+    if checkpoint is None:
+        if callable(commit):
+            raise InputError("commit= is called for a checkpoint, so it needs checkpoint= too")
+    elif not isinstance(checkpoint, str | os.PathLike):
+        raise InputError(f"checkpoint= takes a path, but got {type(checkpoint).__name__}")
+    elif commit is _Default.NOT_GIVEN:
+        raise InputError(
+            "checkpoint= needs commit=, or a kill would lose results that are recorded as done but "
+            "still in a buffer. Give a function that makes what you have stored durable, such as "
+            "commit=file.flush or commit=db.commit, or commit=None if each result is durable "
+            "before you ask for the next"
+        )
 
 
 def _workers(stages: Iterable[Stage | Batch]) -> int:
@@ -116,8 +146,10 @@ class Pipeline:
     _with_source: bool
     _progress: bool | str
     _checkpoint: Path | None
+    _commit: Commit | None
     _site: Site
     _run: Run | None = None
+    _committer: Committer | None = None
     _cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     async def __aenter__(self) -> AsyncResults:
@@ -127,9 +159,12 @@ class Pipeline:
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         import anyio
 
-        with self._leaving(kind) as run, anyio.CancelScope(shield=True):
+        with self._leaving(kind) as run:
             if run is not None:
-                await run.idle.wait(run.is_idle, GRACE_SECONDS)
+                with anyio.CancelScope(shield=True):
+                    await run.idle.wait(run.is_idle, GRACE_SECONDS)
+                for is_over in self._last_commit():
+                    await run.results.wait(is_over)
 
     def __enter__(self) -> Results:
         loop = SpareLoop()
@@ -139,6 +174,8 @@ class Pipeline:
         with self._leaving(kind) as run:
             if run is not None:
                 run.idle.block(run.is_idle, GRACE_SECONDS)
+                for is_over in self._last_commit():
+                    run.results.block(is_over)
 
     def __iter__(self) -> NoReturn:
         raise InputError("a pipeline runs in a block: `with tl.pipeline(...) as results:`")
@@ -158,14 +195,17 @@ class Pipeline:
         run = Run(waker, _simulated(devices), self._ordered, self._raises, Meters(time.monotonic))
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(close_loop)
-            checkpoint = None
-            if self._checkpoint is not None:
-                checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages])
-                cleanup.callback(checkpoint.close)
+            self._committer = committer = self._open_checkpoint(run, cleanup)
             windows: list[Window] = []
             cleanup.callback(step, _clear, run, windows)
             delivery = self._connect(run, windows)
-            source = Source(run, windows[0], self._source, self._with_source, budget, checkpoint)
+            # A function may write to the user's arrays. A module needs ones that do not change.
+            copies = not is_stored(self._source) or isinstance(
+                windows[0].receivers[0], ModuleRunner
+            )
+            source = Source(
+                run, windows[0], self._source, self._with_source, copies, budget, committer
+            )
             windows[0].feeder = source
             cleanup.callback(step, source.close)
             if self._progress:
@@ -179,6 +219,24 @@ class Pipeline:
             step(source.start)
             self._run, self._cleanup = run, cleanup.pop_all()
         return run, delivery
+
+    def _open_checkpoint(self, run: Run, cleanup: contextlib.ExitStack) -> Committer | None:
+        if self._checkpoint is None:
+            return None
+        from .checkpoint import Checkpoint  # Only now: Python may have been built without SQLite.
+        from .commits import Committer
+
+        checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages])
+        cleanup.callback(checkpoint.close)
+        committer = Committer(run, checkpoint, self._commit)
+        cleanup.callback(step, committer.give_up)
+        return committer
+
+    def _last_commit(self) -> Iterator[Callable[[], bool]]:
+        """Commit what a `break` has left. Gives each condition that must be waited for."""
+        while self._committer is not None and not step(self._committer.is_settled):
+            self._committer.attend()
+            yield self._committer.is_free
 
     def _connect(self, run: Run, windows: list[Window]) -> Delivery:
         """Make the windows, each with the stages that its items go through."""
@@ -199,7 +257,7 @@ class Pipeline:
                 window.receivers.append(ModuleRunner(run, window, each, each.module, self._site))
             else:
                 window.receivers.append(FunctionRunner(run, window, each))
-        delivery = Delivery(run, window, self._with_source, self._checkpoint is not None)
+        delivery = Delivery(run, window, self._with_source, self._committer)
         window.receivers.append(delivery)
         for window in windows:
             for runner, following in pairwise(window.receivers):
@@ -214,6 +272,9 @@ class Pipeline:
         assert run is not None
         with self._cleanup:
             step(run.stop)
+            # The exception may be that of a failed write, or have rolled a transaction back.
+            if kind is not None and self._committer is not None:
+                step(self._committer.give_up)
             waits = kind not in (KeyboardInterrupt, GeneratorExit)
             yield run if waits else None
             if waits and run.is_idle():

@@ -19,7 +19,7 @@ class Item:
 
     __slots__ = (
         *("index", "source", "value", "error", "skips", "origins", "promise"),
-        *("unreleased", "undone"),
+        *("unreleased", "undone", "has_failed"),
     )
 
     index: int
@@ -38,13 +38,15 @@ class Item:
         """The call that will give `value`, if it went on to the next module before that ended."""
         self.unreleased = self.undone = 1
         """Of it and the items cut from it: how many are in a window, and how many are not done."""
+        self.has_failed = False
+        """Whether it, or anything that came of it, has."""
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StopIteration | StopAsyncIteration):
             # Raised as it is, it would end the consumer's loop as if all had gone well.
             cause, error = error, RuntimeError(f"a stage raised {type(error).__name__}")
             error.__cause__ = cause
-        self.value, self.error, self.skips = None, error, True
+        self.value, self.error, self.skips, self.has_failed = None, error, True, True
 
 
 class Line:

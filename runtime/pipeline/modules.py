@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from ...errors import Cancelled, Overloaded
+from ...errors import Cancelled, InputError, Overloaded
 from ...queues.operation import Operation
 from ...queues.pending import Pending
 from ...queues.timeline.sites import Site
@@ -193,7 +193,19 @@ def _promised(call: Call, entry: Entry) -> Any:
 
 
 def _arguments(value: Any, entry: Entry) -> tuple[Any, ...]:
-    names = entry.signature.input_names
-    if isinstance(value, Outputs) and set(value.keys()) == set(names):
-        return tuple(value[name] for name in names)
-    return value if isinstance(value, tuple) else (value,)
+    """Outputs and named tuples go by name if they name the inputs, and else by position."""
+    if not isinstance(value, tuple):
+        return (value,)
+    names = value.keys() if isinstance(value, Outputs) else getattr(value, "_fields", ())
+    inputs, required = entry.signature.input_names, entry.signature.required_names
+    if names and set(required) <= set(names) <= set(inputs):
+        return (dict(zip(names, value, strict=True)),)
+    receivers = inputs if len(value) == len(inputs) else required
+    for name, receiver in zip(names, receivers, strict=False):
+        if name != receiver and name in inputs:
+            raise InputError(
+                f"by position, {name!r} would go to the input {receiver!r}, as {list(names)} are "
+                f"not the names of the inputs, {list(required)}; put a stage between that gives "
+                "a plain tuple or a dict"
+            )
+    return value

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...queues.loops.lanes import Lanes
 from ...queues.timeline.steps import step
+from .reuse import ReuseCheck
 from .run import Run
 from .waiting import Condition
 from .work import Crew, Job, LoopTask, clean_up
@@ -22,7 +23,10 @@ _IS_ASYNC: Any = object()
 
 class Outlet(Protocol):
     def prepare(self, value: Any) -> Any:
-        """Copy what is needed of a value, before the iterator can change it. Outside any step."""
+        """Copy what is needed of a value, before the iterator can change it. Outside any step.
+
+        None skips the value.
+        """
 
     def receive(self, prepared: Any) -> None:
         """In a step: the answer to one `pull`."""
@@ -61,6 +65,7 @@ class Reader:
         read_one = partial(in_context, self._read_one)
         self._crew = Crew(run, seat.lanes, f"call {seat.name}", read_one, self._has_read)
         self._iterator: Iterator[Any] | None = None
+        self._check_reuse = ReuseCheck()
         self._made: Any = None
         """What a plain `make` gave, if that turned out to need the loop."""
         self._job: Job | None = None
@@ -106,8 +111,14 @@ class Reader:
                 self._run.waker()
                 return _IS_ASYNC
             self._iterator = iter(made)
-        value = next(self._iterator, _END)
-        return _END if value is _END else self._outlet.prepare(value)
+        prepare, run = self._outlet.prepare, self._run
+        while (value := next(self._iterator, _END)) is not _END:
+            if (prepared := prepare(value)) is not None:
+                self._check_reuse(value)
+                return prepared
+            if run.stopped:
+                break
+        return _END
 
     def _has_read(self, _: None, prepared: Any, error: BaseException | None) -> None:
         if error is not None or prepared is _END or self._run.stopped:
@@ -129,8 +140,10 @@ class Reader:
         count = 0
         try:
             while (value := await anext(iterator, _END)) is not _END:
-                step(self._has_awaited, self._outlet.prepare(value))
-                del value
+                if (prepared := self._outlet.prepare(value)) is not None:
+                    self._check_reuse(value)
+                    step(self._has_awaited, prepared)
+                del value, prepared
                 count += 1
                 if count % VALUES_PER_TURN == 0:
                     await self._run.waker().checkpoint()

@@ -54,7 +54,7 @@ class Run:
         self.context = _portable_context()
         self.stopped = False
         self.failure: BaseException | None = None
-        """What stopped it, if that was no item's error and the consumer has yet to hear of it."""
+        """What stopped it, if the consumer has yet to hear of it."""
         self.calls: dict[Operation, None] = {}
         """Those of modules that have not settled."""
         self.results, self.idle = Condition(self.calls.copy), Condition()

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import AsyncIterable
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import InputError
 from ...nests import array_bytes, snapshot
 from ...queues.memory.budget import Budget
 from ...queues.timeline.steps import after_step, step
-from .checkpoint import Checkpoint
-from .digests import digest
 from .items import Item
 from .read_ahead import ReadAhead
 from .readers import Reader, Seat
@@ -20,16 +18,20 @@ from .run import RETRY_SECONDS, Run
 from .windows import Window
 from .work import Delay
 
+if TYPE_CHECKING:
+    from .checkpoint import Entry
+    from .commits import Committer
+
 LEAST_CHARGED = 4096
 """A smaller copy costs less to make than to count among a device's memory."""
 
 
 class _SourceItem(Item):
-    __slots__ = ("position", "digest", "nbytes", "is_copied")
+    __slots__ = ("position", "entry", "nbytes", "is_copied")
 
     position: int
     """Its place in the source, where items that are skipped count too."""
-    digest: int
+    entry: Entry | None
     nbytes: int
     """What its copy is charged as."""
     is_copied: bool
@@ -44,11 +46,13 @@ class Source:
         window: Window,
         source: Any,
         with_source: bool,
+        copies: bool,
         budget: Budget | None,
-        checkpoint: Checkpoint | None,
+        committer: Committer | None,
     ) -> None:
         self._run, self._window, self._meter = run, window, run.meters.source
-        self._source, self._with_source, self._checkpoint = source, with_source, checkpoint
+        self._source, self._with_source, self._committer = source, with_source, committer
+        self._copies = copies
         self._read_ahead = ReadAhead(budget)
         self._position = self._pulled_at = 0
         self._is_waiting_for_memory = False
@@ -58,6 +62,8 @@ class Source:
         seat, is_async = Seat(run.lanes(1, "source"), "source"), isinstance(source, AsyncIterable)
         self._reader = Reader(run, seat, self, lambda: source, is_async)
         self._meter.note(1, False)
+        if self._committer is not None:
+            self._committer.start_timer()
         self.pump()
 
     def close(self) -> None:
@@ -75,14 +81,17 @@ class Source:
             self._meter.note(reader.is_pulling, not reader.is_pulling)
             window.note_feeder(not reader.is_pulling)
 
-    def prepare(self, value: Any) -> Any:
-        item = _SourceItem(None, value)
-        item.position, self._position = self._position, self._position + 1
-        if self._checkpoint is not None:
-            item.digest = digest(item.position, value)
-            if self._checkpoint.was_done(item.position, item.digest):
+    def prepare(self, value: Any) -> _SourceItem | None:
+        position, entry = self._position, None
+        self._position += 1
+        if (committer := self._committer) is not None:
+            if (entry := committer.checkpoint.check(position, value)) is None:
+                self._run.meters.skipped += 1  # Only the reader writes this, so it needs no step.
                 return None
-        item.nbytes = array_bytes(value)
+            committer.limit_repeats(self._window.size - self._window.held)
+        item = _SourceItem(None, value)
+        item.position, item.entry = position, entry
+        item.nbytes = array_bytes(value) if self._copies else 0
         item.is_copied = not item.nbytes or self._copy(item)
         return item
 
@@ -95,13 +104,11 @@ class Source:
         item.value = snapshot(item.value)
         return True
 
-    def receive(self, item: _SourceItem | None) -> None:
+    def receive(self, item: _SourceItem) -> None:
         if self._run.stopped:
             return
         self._is_waiting_for_memory = False
-        if item is None:
-            self._run.meters.skipped += 1
-        elif item.is_copied:
+        if item.is_copied:
             if self._with_source:
                 item.source = item.value
             self._meter.count(self._pulled_at, 1, None)
@@ -119,9 +126,9 @@ class Source:
             step(self.end, error)
 
     def end(self, error: BaseException | None) -> None:
-        if error is None and self._checkpoint is not None:
+        if error is None and self._committer is not None:
             try:
-                self._checkpoint.check_length(self._position)
+                self._committer.checkpoint.check_length(self._position)
             except InputError as refusal:
                 error = refusal
         self._meter.errors += error is not None
@@ -136,13 +143,5 @@ class Source:
     def done(self, item: Item) -> None:
         assert isinstance(item, _SourceItem)
         self._run.meters.done += 1
-        if self._checkpoint is not None:
-            after_step(self._record)
-            self._checkpoint.add(item.position, item.digest)
-
-    def _record(self) -> None:
-        assert self._checkpoint is not None
-        try:
-            self._checkpoint.flush()
-        except OSError as error:
-            step(self._run.stop, error)
+        if self._committer is not None and item.entry is not None:
+            self._committer.add(item.entry, item.has_failed)

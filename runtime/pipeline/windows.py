@@ -88,8 +88,9 @@ class Window:
             self.held -= 1
             self.feeder.released(item)
 
-    def finish(self, item: Item) -> None:
+    def finish(self, item: Item, has_failed: bool = False) -> None:
         """An item, or one that came of it, is done."""
+        item.has_failed |= has_failed
         item.undone -= 1
         if not item.undone:
             self.feeder.done(item)

@@ -137,8 +137,11 @@ def retry(run: Run, failures: int, again: Action) -> None:
 class LoopTask:
     """Awaits `start()` in a task on the run's event loop, which must have been started."""
 
-    def __init__(self, run: Run, start: Callable[[], Awaitable[Any]], done: Outcome) -> None:
-        self._run, self._start, self._done = run, start, done
+    def __init__(
+        self, run: Run, start: Callable[[], Awaitable[Any]], done: Outcome, outlasts: bool = False
+    ) -> None:
+        """One that `outlasts` the run goes on when that stops, until it is cancelled."""
+        self._run, self._start, self._done, self._outlasts = run, start, done, outlasts
         self._waker = run.waker()
         self._cancel: Action | None = None
         self._deadline: Delay | None = None
@@ -155,13 +158,17 @@ class LoopTask:
 
     def _expire(self, name: str, timeout: float) -> None:
         self._timeout = too_slow(name, timeout)
-        self.stop()
+        self.cancel()
 
     def stop(self) -> None:
+        if not self._outlasts:
+            self.cancel()
+
+    def cancel(self) -> None:
         self._waker.post(self._cancel_on_loop)
 
     def _begin(self) -> None:
-        if self._run.stopped or self._waker.closed:
+        if (self._run.stopped and not self._outlasts) or self._waker.closed:
             self._report(None, Cancelled("the pipeline or its event loop has ended"))
         else:
             self._cancel = self._waker.spawn(self._start, self._run.context.copy(), self._report)

@@ -77,7 +77,9 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
     run_and_kill(600, "index_documents.py", folder, tmp_path / "killed.db", "--model", model)
     assert len(rows_of(tmp_path / "killed.db", "chunks")) == 500
     embed = embedder.embed
-    monkeypatch.setattr(embedder, "embed", lambda texts: read.append(texts) or embed(texts))
+    monkeypatch.setattr(
+        embedder, "embed", lambda texts, **how: read.append(texts) or embed(texts, **how)
+    )
     index("killed.db")
     assert rows_of(tmp_path / "killed.db", "chunks") == expected
     assert len(read) == sum(range(32, 40)), "only the document that was cut in two is repeated"
@@ -111,6 +113,8 @@ def test_images_are_classified_across_a_kill(tmp_path):
     arguments = "classify_images.py", path, folder, tmp_path / "killed.db", "--workers", 1
     run_and_kill(13, *arguments)
     assert rows_of(tmp_path / "killed.db", "images") == expected[:12]
-    (folder / "00.jpg").write_bytes(b"")  # It is done, so it is not read again.
     assert "24 files, of which 3" in run_example(*arguments).stdout
     assert rows_of(tmp_path / "killed.db", "images") == expected
+
+    (folder / "05.jpg").write_bytes((folder / "02.jpg").read_bytes())
+    assert classify_images(folder, classifier, tmp_path / "killed.db", workers=1) == (24, 2)

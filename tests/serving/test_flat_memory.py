@@ -25,7 +25,8 @@ def test_a_pipeline_keeps_nothing_for_an_item(cpu):
 
 def test_an_item_that_expands_without_end_keeps_nothing(tmp_path):
     stages = tl.flat_map(itertools.count, workers=2), tl.filter(abs), tl.batch(7), tl.flat_map(iter)
-    with tl.pipeline([0, 0], *stages, checkpoint=tmp_path / "job", with_source=True) as results:
+    options = {"checkpoint": tmp_path / "job", "commit": None, "with_source": True}
+    with tl.pipeline([0, 0], *stages, **options) as results:
         list(itertools.islice(results, 500))
         early = Usage.now()
         assert next(itertools.islice(results, 4500, None))[1] == 5001

@@ -93,6 +93,22 @@ async def test_outputs_go_to_the_next_module_by_name_or_position(cpu, priority):
     assert (await collect_async([vector(1)], first, placed))[0][0] == -8
 
 
+@pytest.mark.parametrize("priority", [0, 1], ids=["inline", "queued"])
+async def test_names_count_before_positions(cpu, priority):
+    def subtract(a, b, total):
+        return {"difference": a - b, "next": total + a}
+
+    stream = tl.compile(subtract, VECTOR, VECTOR, VECTOR, carry={"total": "next"}, device=cpu)
+    split = tl.compile(lambda x: {"b": x + 1, "a": x * 10}, VECTOR, device=cpu)
+    crossed = tl.compile(lambda a, other: a - other, VECTOR, VECTOR, device=cpu)
+    first = tl.stage(split, priority=priority)
+    assert (await collect_async([vector(1)], first, stream))[0][0] == 8
+    pair = namedtuple("Pair", "b a")(vector(2), vector(10))
+    assert (await collect_async([pair], stream))[0][0] == 8
+    with pytest.raises(tl.InputError, match="'a' would go to the input 'other'"):
+        await collect_async([vector(1)], first, crossed)
+
+
 async def test_adjacent_modules_are_both_submitted_before_the_first_ends(cpu):
     submitted = tl.Semaphore()
 
@@ -234,12 +250,6 @@ async def test_the_source_and_a_stage_may_reuse_their_arrays(collect, double):
     assert [(pair.parts["x"][0][0], result[0]) for pair, result in results] == [
         (number, 2 * number + 2) for number in range(100)
     ]
-
-
-async def test_items_without_arrays_are_not_copied(collect):
-    record = {"words": ["a", "b"]}
-    record["itself"] = record
-    assert (await collect([record], lambda same: same))[0] is record
 
 
 async def test_an_error_is_raised_in_its_place_and_later_items_stop():
@@ -481,6 +491,9 @@ async def test_every_schedule_gives_the_same_results():
         (lambda: tl.stage(tl.batch(2), workers=2), "runs no function"),
         (lambda: tl.pipeline([], tl.batch), "call it"),
         (lambda: tl.pipeline([], checkpoint=True), "takes a path"),
+        (lambda: tl.pipeline([], checkpoint="job"), "needs commit=.*file.flush.*commit=None"),
+        (lambda: tl.pipeline([], checkpoint="job", commit=True), "a function or None"),
+        (lambda: tl.pipeline([], commit=print), "needs checkpoint="),
         (lambda: list(tl.pipeline([])), "with tl.pipeline"),
         (lambda: aiter(tl.pipeline([])), "async with tl.pipeline"),
     ],

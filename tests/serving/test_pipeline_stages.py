@@ -187,6 +187,22 @@ def test_a_generator_that_is_retried_repeats_no_value():
     assert run_blocking([5], stage) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("second_try", ["ba", "bac", "a", ""])
+def test_a_retry_that_gives_other_values_fails(second_try):
+    tries = iter([itertools.chain("ab", map(inverse, [0])), second_try, "abc"])
+    stage = tl.flat_map(lambda _: next(tries), retries=2)
+    *values, error = run_blocking([0], stage, on_error="return")
+    assert values == ["a", "b"]
+    assert type(error) is tl.ExecutionError and "did not begin with the 2 values" in str(error)
+    assert type(error.__cause__) is ZeroDivisionError
+
+
+def test_a_generator_whose_values_cannot_be_compared_is_not_started_again():
+    flaky = failing(1)
+    stage = tl.flat_map(lambda n: (flaky(k) if k else object() for k in range(n)), retries=1)
+    assert kinds(run_blocking([2], stage, on_error="return"))[1:] == [OSError]
+
+
 async def test_a_timeout_cancels_an_async_stage(collect):
     cancelled = []
 

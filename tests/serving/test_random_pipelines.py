@@ -218,6 +218,7 @@ async def check(seed, modules, folder, process_rate=0.0, may_block=True):
             on_error="raise" if raises else "return",
             with_source=True,
             checkpoint=folder / f"{seed}.progress" if resumes else None,
+            commit=chance.choice([None, list, anyio.lowlevel.checkpoint]) if resumes else None,
         )
         return await take(flow, most, blocking and may_block)
 
