@@ -1,16 +1,20 @@
 """Host calls that run ONNX nodes on the onnx package's reference evaluator.
 
-This file imports onnx only when a node first runs, so that loading a saved module does not.
+This file does not import onnx, so that loading a saved module does not.
 """
 
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ...errors import CompileError, InputError
-from ...internals import cached_property
+from ...errors import Cancelled, Error, InputError
 from ...scheduler.ir.program import Array, DType, Program, walk
 from ..numpy_api.helpers import HostFunction
+from .workers import NoInterpreter, Worker, Workers, shared_workers
 
 
 class Fallback(HostFunction):
@@ -27,26 +31,13 @@ class Fallback(HostFunction):
     def __reduce__(self) -> tuple[type["Fallback"], tuple[str, bytes]]:
         return Fallback, (self.operator, self.model)
 
-    @cached_property
-    def _evaluator(self) -> Any:
-        from onnx.reference import ReferenceEvaluator
-
-        from .reading import parse_model
-
-        name = f"the {self.operator} node"
-        model = parse_model(self.model, name)
-        try:
-            return ReferenceEvaluator(model)
-        except Exception as error:  # It raises many kinds for a node that it does not know.
-            raise CompileError(f"the installed onnx package cannot run {name}: {error}") from error
-
     def __call__(self, *arrays: Array) -> Any:
-        evaluator = self._evaluator
-        try:
-            with np.errstate(all="ignore"):
-                return evaluator.run(None, dict(zip(evaluator.input_names, arrays, strict=True)))
-        except Exception as error:  # The evaluator raises whatever NumPy does.
-            raise InputError(f"{self.operator} cannot take these inputs: {error}") from error
+        return self.timelane_interruptible()(*arrays)
+
+    def timelane_interruptible(self) -> "_Evaluation":
+        """What a host call runs in its place."""
+        self._workers = shared_workers()  # They last for as long as this does.
+        return _Evaluation(self, self._workers)
 
     def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
         try:
@@ -60,6 +51,64 @@ class Fallback(HostFunction):
                     f"{self.operator} should give shape {shape}, but gave {array.shape}"
                 )
         return arrays
+
+
+class _Evaluation:
+    """One run of a fallback, which another thread can end."""
+
+    def __init__(self, fallback: Fallback, workers: Workers) -> None:
+        self._node, self._workers = (fallback.operator, fallback.model), workers
+        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._worker: Worker | None = None
+        """The one to kill. It is set and cleared under the lock, as others may use it next."""
+
+    def __call__(self, *arrays: Array) -> Any:
+        try:
+            worker = self._workers.take(self._stopped)
+        except NoInterpreter:
+            return self._run_here(arrays)
+        is_usable = True
+        try:
+            with self._lock:
+                self._check()
+                self._worker, is_usable = worker, False
+            reply = worker.ask(*self._node, arrays)
+            with self._lock:
+                self._worker, is_usable = None, not self._stopped.is_set()
+        finally:
+            self._workers.give_back(worker, is_usable)
+        if isinstance(reply, Error):
+            raise reply
+        return reply
+
+    def _run_here(self, arrays: Sequence[Array]) -> Any:
+        """This can be stopped only between the lines of the evaluator's Python."""
+        from .evaluator import evaluate, evaluator_of
+
+        def watch(frame: FrameType, event: str, argument: object) -> Any:
+            if not str(frame.f_globals.get("__name__")).startswith("onnx.reference"):
+                return None
+            self._check()
+            return watch
+
+        evaluator_of(*self._node)  # Its imports must not be left half done.
+        before = sys.gettrace()
+        sys.settrace(watch)
+        try:
+            return evaluate(*self._node, arrays)
+        finally:
+            sys.settrace(before)
+
+    def _check(self) -> None:
+        if self._stopped.is_set():
+            raise Cancelled("the call has ended")
+
+    def interrupt(self) -> None:
+        """Returns at once. Safe from any thread, and to repeat."""
+        with self._lock:
+            self._stopped.set()
+            if self._worker is not None:
+                self._worker.kill()
 
 
 def fallback_operators(program: Program) -> list[str]:

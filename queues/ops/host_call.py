@@ -19,7 +19,7 @@ from ..pending import Pending
 from ..states import READY, RUNNING
 from ..timeline.base import Point, Points
 from ..timeline.sites import Site
-from ..timeline.steps import Action, step
+from ..timeline.steps import Action, after_step, step
 from .python_executor import perform
 
 
@@ -36,11 +36,14 @@ class HostCall(Operation):
     """Runs a plain callable on a host lane, or an async one as a task on the submitter's loop.
 
     Either sees the submitter's context variables. A `Pending` argument is replaced by its result.
+
+    A plain callable runs to its end, unless its class has the method `timelane_interruptible`. That
+    gives a callable for one run, whose `interrupt` makes the run end soon, and does not block.
     """
 
     __slots__ = (
         *("fn", "args", "name", "_context", "_waker", "_is_async", "_cancel_task"),
-        *("_is_in_body", "_has_returned", "_waits", "_sharing"),
+        *("_is_in_body", "_has_returned", "_waits", "_sharing", "_interrupt"),
     )
 
     kind = "call"
@@ -62,6 +65,7 @@ class HostCall(Operation):
         self._context: Any = context
         self._waker = waker
         self._cancel_task: Action | None = None
+        self._interrupt: Action | None = None
         self._is_in_body = self._has_returned = False
         self._waits: tuple[Wait, ...] = ()
         self._sharing: _Sharing | None = None
@@ -96,6 +100,9 @@ class HostCall(Operation):
     # On a lane.
 
     def claim(self) -> bool:
+        if hasattr(type(self.fn), "timelane_interruptible"):
+            self.fn = self.fn.timelane_interruptible()
+            self._interrupt = self.fn.interrupt
         self._is_in_body = self.error is None
         return self._is_in_body
 
@@ -183,12 +190,14 @@ class HostCall(Operation):
         if self._is_in_body:
             if self._is_async and waker is not None:
                 waker.post(self._cancel_on_loop)
+            if self._interrupt is not None:
+                after_step(self._interrupt)
             return False
         if self._is_async and waker is not None:
             waker.remove_dependent(self)
             if type(self.fn) is _Started:
                 self.fn.discard()
-        self.fn = self._context = self._waker = self._cancel_task = None
+        self.fn = self._context = self._waker = self._cancel_task = self._interrupt = None
         self.args = ()
         return True
 

@@ -1,15 +1,11 @@
-"""Control flow, functions and sequences, and the fallback."""
+"""Control flow, functions and sequences."""
 
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx.reference
 import pytest
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse, single
-from timelane.frontends.onnx_import.fallback import Fallback
+from support.onnx_models import assert_matches, normal, parse
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 
@@ -136,64 +132,6 @@ def test_sequences_of_fixed_length(device):
 def test_nodes_may_come_in_any_order(device):
     model = parse("g (float[2] x) => (z) { z = Add(y, x) y = Neg(w) w = Abs(x) }")
     assert tl.compile(model, device=device)([-1.0, 2.0]).tolist() == [-2, 0]
-
-
-def test_fallbacks_warn_once_and_feed_kernels(device):
-    model = parse(
-        """g (float[n, 2, 2] x) => (y) {
-            a = Det(x)
-            b = Det(x)
-            total = Add(a, b)
-            y = Neg(total)
-        }"""
-    )
-    with pytest.warns(RuntimeWarning, match="kernels for Det:") as caught:
-        assert_matches(model, {"x": normal(9, 2, 2)}, {"x": normal(1, 2, 2)}, device=device)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize(
-    ("text", "other"),
-    [
-        ("(float[a, b] y) { y = ReduceSum(x, other) }", [1]),
-        ("(float[a, b, c] y) { y = Reshape(x, other) }", [3, 1, -1]),
-    ],
-)
-def test_uses_that_have_no_lowering_fall_back(text, other, cpu):
-    model = parse(f"g (float[n, 3] x, int64[k] other) => {text}")
-    with pytest.warns(RuntimeWarning, match="no native kernels"):
-        assert_matches(model, {"x": normal(4, 3), "other": np.array(other)}, device=cpu)
-
-
-def test_a_fallback_that_fails_names_its_operator(cpu):
-    model, _ = single("Det", normal(2, 2), varying=(0, 1))
-    with pytest.warns(RuntimeWarning), pytest.raises(tl.InputError, match="Det cannot take"):
-        tl.compile(model, device=cpu)(normal(2, 3))
-
-
-def test_a_fallback_that_is_slow_to_start_holds_up_no_other(monkeypatch):
-    model, _ = single("Neg", normal(2))
-    slow, other = (Fallback("Neg", model.SerializeToString()) for _ in range(2))
-    with ThreadPoolExecutor(1) as pool:
-
-        def start_once_the_other_has_run(model):
-            monkeypatch.undo()
-            assert pool.submit(other, np.ones(2, np.float32)).result(30)[0].tolist() == [-1, -1]
-            return onnx.reference.ReferenceEvaluator(model)
-
-        monkeypatch.setattr("onnx.reference.ReferenceEvaluator", start_once_the_other_has_run)
-        assert slow(np.ones(2, np.float32))[0].tolist() == [-1, -1]
-
-
-def test_a_fallback_is_plain_data_and_reads_no_file():
-    model, _ = single("Add", normal(2), normal(2))
-    copy = pickle.loads(pickle.dumps(Fallback("Add", model.SerializeToString())))
-    np.testing.assert_array_equal(copy(normal(2))[0], 2 * normal(2))
-    with pytest.raises(tl.CompileError, match="cannot run the Add node"):
-        Fallback("Add", model.SerializeToString().replace(b"Add", b"Odd"))(normal(2))
-    model.graph.initializer[0].data_location = 1
-    with pytest.raises(tl.CompileError, match="external file"):
-        Fallback("Add", model.SerializeToString())(normal(2))
 
 
 def test_all_unsupported_operators_are_listed_at_once():
