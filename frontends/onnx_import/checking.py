@@ -2,7 +2,7 @@
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
@@ -26,7 +26,8 @@ def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionPr
     return {(domain_of(each), each.name, each.overload): each for each in model.functions}
 
 
-def check_model(model: onnx.ModelProto) -> None:
+def check_model(model: onnx.ModelProto, lowered: Collection[str] = ()) -> None:
+    """`lowered` names operators that the caller has lowerings for."""
     opsets, functions = opsets_of(model), local_functions(model)
     bodies = {key: list(nested_nodes(each.node)) for key, each in functions.items()}
     main = list(nested_nodes(model.graph.node))
@@ -39,7 +40,7 @@ def check_model(model: onnx.ModelProto) -> None:
         for nodes, versions in parts
         for node in {called(node): node for node in nodes}.values()
         if called(node) not in functions and not _can_run(node, versions)
-    }
+    }.difference(lowered)
     if missing:
         ways = {_way_out(name): None for name in sorted(missing)}
         raise CompileError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from .checking import MAX_NODES, FunctionKey, called, in_order
 from .contrib import SCHEMAS
 from .delegation import delegate
 from .inputs import Inputs
-from .node import NEWEST_OPSET, OPERATORS, Node, NoLowering
+from .node import NEWEST_OPSET, OPERATORS, Node, NoLowering, Subgraph
 from .precision import in_float32
 from .reading import is_absurd, read_sparse_tensor, read_tensor
 from .schemas import Opsets, body_of, check_node, defaults_of, name_of, opsets_of, schema_of
@@ -31,7 +31,7 @@ from .sizes import shortened
 from .strings import check_text_use, encoded, on_text
 from .values import Vocabulary
 
-__all__ = ["Import", "Namespace", "operators"]
+__all__ = ["Import", "Lowerings", "Namespace", "operators"]
 
 MAX_FORKS = 64
 _MALFORMED = (
@@ -45,6 +45,9 @@ _WIDENING = (
 )
 """Operators to which only the numbers in their inputs matter, however those are stored."""
 
+Lowerings = Mapping[str, Callable[..., list[Any]]]
+"""Operators that another frontend has put in a model, by domain and name. Each takes its inputs."""
+
 
 @dataclass
 class Import:
@@ -52,6 +55,7 @@ class Import:
 
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     inputs: Inputs
+    lowerings: Lowerings = field(default_factory=dict)
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     nodes: int = 0
     forks: int = 0
@@ -166,6 +170,8 @@ class Namespace:
         if not self.standard and (function := self.shared.functions.get(called(node))) is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, node, inputs, defaults | given, standard=False)
+        if (lowering := self.shared.lowerings.get(name_of(node))) is not None:
+            return lowering(*map(_traced, inputs))
         schema = schema_of(node, self.opsets)
         if schema is None:
             raise refuse(f"{node.op_type} is not an operator of the opsets in use")
@@ -227,7 +233,10 @@ class Namespace:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
             names = [each.name for each in value.input]
-            return lambda *inputs: self.run_graph(value, dict(zip(names, inputs, strict=True)))
+            return Subgraph(
+                lambda *inputs: self.run_graph(value, dict(zip(names, inputs, strict=True))),
+                [len(each.type.tensor_type.shape.dim) for each in value.input],
+            )
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value)
         if isinstance(value, onnx.SparseTensorProto):

@@ -1,6 +1,6 @@
 """Turns an ONNX model into a program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -10,9 +10,10 @@ from ...scheduler.ir.program import Program
 from ...scheduler.passes.flow.prune import remove_dead
 from ..capture.builder import Capture, refuse
 from ..capture.functions import capture_function
+from ..capture.spec import Spec
 from ..capture.tracer import Tracer
 from .checking import check_model, in_order, local_functions, names_read
-from .graphs import Import, Namespace
+from .graphs import Import, Lowerings, Namespace
 from .inputs import Inputs, SizesMeet
 from .reading import check_text
 from .schemas import opsets_of
@@ -54,17 +55,7 @@ def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
                 raise refuse(f"{name!r} repeats an input's strings; leave it out with `outputs=`")
         return outputs
 
-    capture = Capture()
-    capture.copies_arrays = False
-    capture.location = "the graph"
-    try:
-        capture_function(capture, "main", inputs.specs, run)
-    except MemoryError as error:
-        if isinstance(error, OutOfMemory):
-            raise
-        raise OutOfMemory("there is not enough memory to import the model") from error
-    # A weight that was given a narrower form is not to be saved in the other as well.
-    remove_dead(capture.program.functions["main"].body)
+    program = capture_model(inputs.specs, run)
     notes = {
         "metadata": tuple((each.key, each.value) for each in model.metadata_props),
         "text_inputs": inputs.texts,
@@ -72,8 +63,34 @@ def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
         "vocabulary": tuple(shared.vocabulary),
         "maps": tuple((name, x.keys) for name, x in outputs.items() if isinstance(x, Maps)),
     }
-    capture.program.functions["main"].attrs.update((k, v) for k, v in notes.items() if v)
+    program.functions["main"].attrs.update((k, v) for k, v in notes.items() if v)
+    return program
+
+
+def capture_model(specs: Mapping[str, Spec], run: Callable[..., Mapping[str, Any]]) -> Program:
+    """A program whose one function does what `run` does. It keeps the arrays, and copies none."""
+    capture = Capture()
+    capture.copies_arrays = False
+    capture.location = "the graph"
+    try:
+        capture_function(capture, "main", specs, run)
+    except MemoryError as error:
+        if isinstance(error, OutOfMemory):
+            raise
+        raise OutOfMemory("there is not enough memory to import the model") from error
+    # A weight that was given a narrower form is not to be saved in the other as well.
+    remove_dead(capture.program.functions["main"].body)
     return capture.program
+
+
+def run_model(model: onnx.ModelProto, values: Mapping[str, Any], own: Lowerings) -> list[Any]:
+    """Add a model to the function that is being captured, and give its outputs.
+
+    `values` has its inputs, and any weights to use in place of its own.
+    """
+    check_model(model, own.keys())
+    shared = Import(local_functions(model), Inputs(onnx.GraphProto(), set()), own)
+    return Namespace(shared, opsets_of(model)).run_graph(model.graph, values)
 
 
 def _cut(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:

@@ -10,8 +10,9 @@ from onnx import helper
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.ops import VIEWS, run_reference
 from ...scheduler.ir.program import DTYPE_NAMES, Array, DType, Value, symbols_of
+from ..capture.builder import current
 from ..capture.knowledge import contents
-from ..capture.shaping import iota
+from ..capture.shaping import iota, splat
 from ..capture.tracer import Tracer, as_dim, as_shape
 from .values import Rounded, Vocabulary
 
@@ -30,10 +31,22 @@ class NoLowering(Exception):
 
 
 @dataclass(frozen=True)
+class Subgraph:
+    """A graph as a function from its inputs to its outputs."""
+
+    run: Callable[..., list[Any]]
+    ranks: Sequence[int]
+    """Those that it declares for its inputs, or else 0."""
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self.run(*inputs)
+
+
+@dataclass(frozen=True)
 class Node:
     opset: int
     attributes: dict[str, Any]
-    """With the standard's defaults. A graph is a function from its inputs to its outputs."""
+    """With the standard's defaults. A graph is a `Subgraph`."""
     outputs: int
     vocabulary: Vocabulary
     precedes_convolution: bool
@@ -46,6 +59,17 @@ class Node:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
+
+    def flag(self, name: str) -> bool:
+        """An attribute whose other values onnxruntime would take for 0, and a reader for 1."""
+        if self[name] not in (0, 1):
+            raise ValueError(f"its `{name}` must be 0 or 1, but is {self[name]}")
+        return bool(self[name])
+
+    def expect(self, name: str, value: Any) -> None:
+        """For an attribute that only repeats what the node's tensors show."""
+        if self.get(name, value) != value:
+            raise ValueError(f"its `{name}` is {self[name]}, but its tensors have {value}")
 
     def with_attributes(self, **changes: Any) -> "Node":
         return replace(self, attributes=self.attributes | changes)
@@ -77,6 +101,23 @@ def known(x: Any) -> Array | None:
     """The elements of `x`, if they are the same in every call."""
     array = contents(x.value)
     return None if array is None or array.dtype == object else array
+
+
+def checked(x: Any, is_bad: Any, problem: str) -> Any:
+    """`x`. A call that reads an element where `is_bad` fails, and the host waits for nothing."""
+    if (decided := known(is_bad)) is not None and not decided.any():
+        return x
+    capture = current()
+    outer, capture.location = capture.location, f"{capture.location}, where {problem}"
+    # An index of 1 is outside this table, so the lookup is the check.
+    is_good = Tracer(splat((1,), True, np.dtype(bool)))[is_bad.astype(np.int64)]
+    capture.location = outer
+    return np.where(is_good, x, np.zeros((), x.dtype))
+
+
+def not_negative(indices: Any) -> Any:
+    """For an operator that does not count from the end, as NumPy would."""
+    return checked(indices, indices < 0, "an index is negative")
 
 
 def weights_of(*tensors: Any) -> list[Any] | None:

@@ -60,6 +60,7 @@ def embed_layer_norm(d, schema):
         tables, scales, zeros = zip(*parts, strict=True)
         return [ids, segments, *tables, mask, *scales, *zeros], {"outputs": 2}
     tables = [shape and d.reals(*shape) for shape in shapes]
+    segments = d.maybe(segments)
     positions = d.maybe(int32(d.ints(0, 4, d.int(1, 2), 4)))
     return [ids, segments, *tables, mask, positions], {"outputs": d.int(2, 3)}
 
@@ -132,22 +133,27 @@ def multi_head_attention(d, schema):
 
 @recipe("GroupQueryAttention")
 def group_query_attention(d, schema):
-    """A first prompt, a later one, or a step. The cache may have room to spare."""
+    """A first prompt, a later one, or a step. The cache may have room to spare, or be shared."""
     length, past = d.of((3, 0), (3, 2), (1, 4), (1, 0))
     batch, total = 1 if length > 1 and past else 2, past + length
-    ends = [total, d.int(1, total) if length == 1 else total][:batch]
-    given = [d.reals(batch, length, 16 * heads) / 2 for heads in (4, 2, 2)]
-    given = d.of(given, [np.concatenate(given, -1), None, None])
-    room = d.of(past, 8)
-    filled = np.arange(room)[:, None] < np.array(ends)[:, None, None, None] - length
+    added, window = d.of(length, length, 0), d.of(-1, -1, 1, 2)
+    # With a window, onnxruntime's own kernels disagree about a padding token.
+    ends = [total, d.int(1 if window < 0 else length, total)][:batch]
+    given = [d.reals(batch, n, 16 * heads) / 2 for n, heads in ((length, 4), *[(added, 2)] * 2)]
+    if added and d.int(0, 1):
+        given = [np.concatenate(given, -1), None, None]
+    room = d.of(total - added, 8)
+    filled = np.arange(room)[:, None] < np.array(ends)[:, None, None, None] - added
     given += [d.reals(batch, 2, room, 16) * filled for _ in range(2)]
     given += [int32(ends) - 1, int32(total)]
     named = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "scale": d.of(None, 0.3)}
-    named |= {"softcap": d.of(None, 2.0), "local_window_size": d.of(-1, 2)}
+    named |= {"softcap": d.of(None, 2.0, -2.0), "local_window_size": window}
+    named |= {"causal": d.int(0, 1) if window < 0 else None}
+    if d.int(0, 1):
+        named |= {"outputs": 4, "qk_output": d.int(1, 2)}
     named |= {"do_rotary": d.int(0, 1), "rotary_interleaved": d.int(0, 1)}
     given += [d.reals(12, 8) / 2 if named["do_rotary"] else None for _ in range(2)]
-    positions = d.ints(0, 5, batch, 1) + np.arange(length)
-    given += [positions if past and d.int(0, 1) else None]
+    given += [d.maybe(d.ints(0, 8, batch, length))]
     given += [d.maybe(d.reals(d.int(1, batch), d.of(1, 4), length, total)), d.maybe(d.reals(4))]
     return given, named | {"smooth_softmax": d.of(None, 1)}
 

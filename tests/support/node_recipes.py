@@ -144,7 +144,7 @@ simple(
     lambda d: [x(d), {"axes": d.maybe(d.axes())}],
 )
 simple("SwiGLU", lambda d: [x(d), x(d)])
-simple("ReduceProd", lambda d: [x(d) / 4, {"axes": d.axes()[:1]}])
+simple("ReduceProd", lambda d: [x(d) / 4, {"axes": d.maybe(d.axes()[:1])}])
 simple("CumSum CumProd", lambda d: [x(d), np.array(d.axis())])
 simple(
     "Dropout",

@@ -50,7 +50,8 @@ def subjects():
 class Draw:
     """The choices that make one node. `shape` is that of its first input, unless it says not."""
 
-    def __init__(self, *key):
+    def __init__(self, *key, large=False):
+        self.large = large
         self.rng = np.random.default_rng(zlib.crc32(repr(key).encode()))
         self.shape = self.sizes(self.int(1, 4))
         self.rank = len(self.shape)
@@ -101,20 +102,28 @@ def choose_dtypes(draw, schema):
     for each in schema.type_constraints:
         allowed = [name for name in DTYPES if type_name(name) in each.allowed_type_strs]
         likely = [n for n in allowed if type_name(n) in kernel.get(each.type_param_str, ())]
+        if draw.large:
+            likely = [name for name in likely if name[-5:] in ("int32", "int64")] or likely
         chosen[each.type_param_str] = draw.of(*(likely or allowed or ["float32"]))
     return chosen | {type_name(name): name for name in DTYPES}
 
 
-def as_input(item, dtype):
-    """A recipe's float64 and int64 arrays take the node's dtype. Any other keeps its own."""
+def as_input(item, dtype, large):
+    """A recipe's float64 and int64 arrays take the node's dtype. Any other keeps its own.
+
+    If `large`, floats that become integers have more digits than a float of that size holds.
+    """
     array = np.asarray(item)
     if array.dtype not in (np.float64, np.int64) or dtype is None:
         return array
     if dtype == "bool":
         return array > 0
-    if array.dtype == np.float64 and "int" in dtype:
+    if array.dtype == np.float64 and "int" in dtype and large:
+        top = np.iinfo(dtype).max
+        array = (np.tanh(abs(array) if dtype[0] == "u" else array) * (top // 2)).astype(dtype) | 1
+    elif array.dtype == np.float64 and "int" in dtype:
         array = np.rint(abs(array) * 2 if dtype[0] == "u" else array * 2)
-    return array.astype(dtype)
+    return np.asarray(array).astype(dtype)
 
 
 def random_attribute(draw, name, formal):
@@ -127,9 +136,9 @@ def random_attribute(draw, name, formal):
     return draw.int(0, 1) if formal.type == formal.type.INT else None
 
 
-def random_model(domain, name, version, seed):
+def random_model(domain, name, version, seed, large=False):
     """A model of one node and its feeds. Inputs are constants or not, with fixed sizes or not."""
-    draw = Draw(name, version, seed)
+    draw = Draw(name, version, seed, large=large)
     draw.opset = version
     own = SCHEMAS.get(f"{domain}.{name}".lstrip("."))
     schema = own or defs.get_schema(name, version, domain)
@@ -156,7 +165,7 @@ def random_model(domain, name, version, seed):
         if not label:
             continue
         keeps = own is not None and np.asarray(item).dtype == np.int64
-        array = as_input(item, None if keeps else draw.dtypes.get(formal.type_str))
+        array = as_input(item, None if keeps else draw.dtypes.get(formal.type_str), large)
         if "int4" in array.dtype.name or (
             feeds and (formal.name in ("axes", "axis") or array.ndim == 0 or draw.int(0, 2))
         ):
@@ -191,9 +200,9 @@ def assert_alike(got, expected, tolerance, slack):
         np.testing.assert_array_equal(got, expected)
 
 
-def compare(subject, seed, device):
+def compare(subject, seed, device, large=False):
     """Gives "invalid", "departs" or "agrees". A difference or a refusal is raised."""
-    model, feeds = random_model(*subject, seed)
+    model, feeds = random_model(*subject, seed, large)
     (node,) = model.graph.node
     try:
         expected = peer(model).run(None, feeds)

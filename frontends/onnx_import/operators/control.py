@@ -16,7 +16,7 @@ from ...capture.shaping import retype
 from ...capture.tracer import Tracer, as_dim, lift
 from ...numpy_api.control import close_loop, reopened, scan, stack_row
 from ..branching import Draft, join
-from ..node import Node, NoLowering, known, operator
+from ..node import Node, NoLowering, Subgraph, known, operator
 from ..sequence import Stack
 from ..values import Text
 
@@ -58,9 +58,10 @@ def _tensors(items: Sequence[Any]) -> list[Any]:
 @operator("Loop")
 def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) -> Any:
     """A sequence goes round as the two tensors of a `Stack`."""
+    own_body = _taking_scalars(node["body"])
     if not any(isinstance(item, tuple | Stack) for item in carried):
-        return _loop(node["body"], limit, condition, _tensors(carried))
-    first, count = _with_stacks(node["body"], carried), len(carried)
+        return _loop(own_body, limit, condition, _tensors(carried))
+    first, count = _with_stacks(own_body, carried), len(carried)
 
     def flat(items: Sequence[Any]) -> list[Any]:
         return [x for item in items for x in (item.parts if isinstance(item, Stack) else [item])]
@@ -74,7 +75,7 @@ def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) ->
         return [*own, *rest]
 
     def body(number: Any, flag: Any, *state: Any) -> list[Any]:
-        again, *results = node["body"](number, flag, *nested(state))
+        again, *results = own_body(number, flag, *nested(state))
         for at, old in enumerate(first):
             if isinstance(old, Stack):
                 results[at] = new = Stack.of(results[at], old)
@@ -90,6 +91,16 @@ def loop(node: Node, limit: Any = None, condition: Any = None, *carried: Any) ->
         if all(first[at].even == flags for at, flags in even.items()):
             return nested(draft.commit())
         first = [replace(x, even=even[at]) if at in even else x for at, x in enumerate(first)]
+
+
+def _taking_scalars(body: Subgraph) -> Callable[..., list[Any]]:
+    """As in onnxruntime, a body that does not declare its number or condition a scalar gets [1]."""
+
+    def run(number: Any, flag: Any, *carried: Any) -> list[Any]:
+        pairs = zip((number, flag), body.ranks, strict=False)
+        return body(*(x.reshape(1) if rank else x for x, rank in pairs), *carried)
+
+    return run
 
 
 def _with_stacks(body: Callable[..., list[Any]], carried: Sequence[Any]) -> list[Any]:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...capture.builder import refuse
+from ....scheduler.ir import dims
+from ...capture.builder import refuse, require
+from ...capture.knowledge import contents
 from ...numpy_api.ufuncs import pointwise
-from ..node import OPERATORS, Node, dtype_of, operator
+from ..node import OPERATORS, Node, checked, dtype_of, known, operator, weights_of
 from ..values import Rounded, Text
 
 
@@ -25,6 +27,26 @@ def softplus(x: Any) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
 
 
+def divisor(y: Any) -> Any:
+    """`y`, with a check that no integer in it is 0."""
+    problem = "an integer is divided by 0"
+    if y.dtype.kind == "f" or ((stored := weights_of(y)) is not None and stored[0].all()):
+        return y
+    if (sizes := contents(y.value)) is None or known(y) is not None:
+        return checked(y, y == 0, problem)
+    for size in sizes.flat:  # What is made of sizes must stay known as such.
+        require(dims.maximum(size, -size) - 1, ">=", problem)
+    return y
+
+
+def divide(x: Any, y: Any) -> Any:
+    """Integers are truncated."""
+    if x.dtype.kind == "f":
+        return x / y
+    y = divisor(y)
+    return (x - np.fmod(x, y)) // y
+
+
 _SAME_NAME = "Abs Ceil Cos Cosh Equal Exp Expm1 Floor Greater IsNaN Less Log Log1p Reciprocal"
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name.lower()) for name in _SAME_NAME.split()},
@@ -38,7 +60,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
-    "Div": lambda x, y: x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y,
+    "Div": divide,
     "Neg": np.negative,
     "Round": np.rint,
     "GreaterOrEqual": np.greater_equal,
@@ -66,12 +88,20 @@ OPERATORS.update({name: _without_attributes(function) for name, function in _PLA
 
 @operator("Pow")
 def power(node: Node, x: Any, y: Any) -> Any:
-    return np.power(x, y.astype(x.dtype) if x.dtype.kind == "f" else y).astype(x.dtype)
+    if y.dtype.kind == "f":
+        return np.power(x, y.astype(x.dtype) if x.dtype.kind == "f" else y).astype(x.dtype)
+    if x.dtype.kind != "f":  # NumPy would take uint64 with a signed type through floats.
+        return np.power(x, y.astype(np.int64) if y.dtype == np.uint64 else y).astype(x.dtype)
+    result = np.power(x, y.astype(x.dtype))
+    if (exponent := known(y)) is not None and (abs(exponent) < 2**24).all():
+        return result
+    # A large odd exponent is even as a float.
+    return np.where(y % 2 == 1, np.copysign(result, x), result)
 
 
 @operator("Mod")
 def mod(node: Node, x: Any, y: Any) -> Any:
-    return np.fmod(x, y) if node["fmod"] else x % y
+    return (np.fmod if node["fmod"] else np.remainder)(x, divisor(y))
 
 
 @operator("BitShift")

@@ -48,12 +48,26 @@ def gemm(node: Node, a: Any, b: Any, c: Any = None) -> Any:
     if node.opset < 29 and max(a.ndim, b.ndim) > 2:
         raise ValueError("it takes matrices")
     result = product(a.mT if node["transA"] and a.ndim > 1 else a, b, node["transB"])
-    if node["alpha"] != 1:
-        result = result * node["alpha"]
+    result = _times(result, node["alpha"])
     if c is not None and node["beta"] != 0:
-        addend = c if node["beta"] == 1 else c * node["beta"]
-        result = result + np.broadcast_to(addend, result.shape)
+        result = result + np.broadcast_to(_times(c, node["beta"]), result.shape)
     return result.astype(a.dtype)
+
+
+def _times(x: Any, factor: float) -> Any:
+    """Integers go through floats only if the factor has a fraction."""
+    if factor == 1:
+        return x
+    if x.dtype.kind in "iu" and factor.is_integer() and abs(factor) < 2**63:
+        return x * np.int64(factor).astype(x.dtype)
+    return x * factor
+
+
+def _check_window(node: Node, weight: Any) -> None:
+    if node.get("kernel_shape") and all(isinstance(size, int) for size in weight.shape[2:]):
+        node.expect("kernel_shape", list(weight.shape[2:]))
+    if any(node.get("pads", ())) and node["auto_pad"] not in ("NOTSET", ""):
+        raise ValueError("it has both `pads` and `auto_pad`")
 
 
 def _with_bias(x: Any, bias: Any) -> Any:
@@ -62,6 +76,7 @@ def _with_bias(x: Any, bias: Any) -> Any:
 
 @operator("Conv")
 def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+    _check_window(node, weight)
     axes = slidings(node, x.value.shape[2:], weight.value.shape[2:])
     pair, depth = byte_operands(x, weight, 0), weight.shape[1]
     if pair is not None and node["group"] == 1 and depth % 4 == 0 and depth >= MIN_BYTE_CHANNELS:
@@ -78,6 +93,7 @@ def conv(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
 
 @operator("ConvTranspose")
 def conv_transpose(node: Node, x: Any, weight: Any, bias: Any = None) -> Any:
+    _check_window(node, weight)
     rank, mode = x.ndim - 2, node["auto_pad"]
     steps, dilations = (per_axis(node, name, rank, 1, 1) for name in ("strides", "dilations"))
     pads, extras = (

@@ -61,6 +61,8 @@ def _recur(
     x, weight, recurrence, bias, lengths = inputs
     if any(each is not None and each.ndim != 3 for each in (x, weight, recurrence, *initial)):
         raise ValueError("its input, weights and first state must each have 3 axes")
+    if isinstance(recurrence.shape[-1], int):
+        node.expect("hidden_size", recurrence.shape[-1])
     ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[node["direction"]]
     functions = _activations(node, node.get("activations") or defaults * len(ways), len(defaults))
     batch_first, dtype = node.get("layout"), x.dtype

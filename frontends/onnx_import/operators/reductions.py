@@ -8,10 +8,11 @@ import numpy as np
 
 from ....scheduler.ir.elementwise import identity
 from ...capture.builder import require
+from ...capture.knowledge import contents
 from ...capture.shaping import piece
 from ...capture.tracer import Tracer, as_dim
-from ...numpy_api.registry import axis_of
-from ..node import OPERATORS, Node, along, count_up, operator
+from ...numpy_api.registry import axes_of, axis_of
+from ..node import OPERATORS, Node, along, count_up, known, operator
 from ..sizes import named
 from .shapes import pad_axis
 
@@ -45,10 +46,44 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+def _integer_mean(x: Any, axes: Any, keepdims: bool) -> Any:
+    """Truncated, and exact: the sum itself may fit no type."""
+    count = math.prod(x.shape[axis] for axis in axes_of(axes, x.ndim))
+    wide = x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    whole, rest = (np.sum(each, axes, keepdims=keepdims) for each in divmod(wide, count))
+    floor = whole + rest // count
+    return np.where((floor < 0) & (rest % count != 0), floor + 1, floor)
+
+
+def _of_integers(name: str, x: Any, axes: Any, keepdims: bool) -> Any:
+    """No step on the way overflows. As in onnxruntime, a result that does not fit saturates.
+
+    Only sums and products of 64 bits wrap round instead, as in NumPy and PyTorch.
+    """
+    function, limits = _REDUCTIONS[name], np.iinfo(x.dtype)
+    if name == "Mean":
+        return _integer_mean(x, axes, keepdims)
+    is_shape = contents(x.value) is not None and known(x) is None
+    if name in ("Sum", "Prod", "L1", "SumSquare") and (limits.bits == 64 or is_shape):
+        return function(x, axes, keepdims=keepdims)
+    if name in ("Sum", "L1"):
+        return np.clip(
+            function(x.astype(np.int64), axes, keepdims=keepdims), limits.min, limits.max
+        )
+    real = function(x.astype(np.float64), axes, keepdims=keepdims)
+    if name == "Prod":  # An infinity times 0.
+        real = np.where(real != real, 0, real)
+    inside = np.where(real > float(limits.min), real.astype(x.dtype), limits.min)
+    return np.where(real >= float(limits.max), limits.max, inside)
+
+
+def _reduction(name: str) -> Callable[..., Any]:
     def reduce(node: Node, x: Any, axes: Any = None) -> Any:
         chosen = node.integers("axes", axes) or (() if node.get("noop_with_empty_axes") else None)
-        return function(x, chosen, keepdims=bool(node["keepdims"])).astype(x.dtype)
+        keepdims = bool(node["keepdims"])
+        if x.dtype.kind in "iu" and name not in ("Max", "Min"):
+            return _of_integers(name, x, chosen, keepdims).astype(x.dtype)
+        return _REDUCTIONS[name](x, chosen, keepdims=keepdims).astype(x.dtype)
 
     return reduce
 
@@ -75,7 +110,7 @@ def _running(function: Callable[..., Any], neutral: int) -> Callable[..., Any]:
     return running
 
 
-OPERATORS.update({f"Reduce{name}": _reduction(each) for name, each in _REDUCTIONS.items()})
+OPERATORS.update({f"Reduce{name}": _reduction(name) for name in _REDUCTIONS})
 OPERATORS.update(ArgMax=_position(np.argmax), ArgMin=_position(np.argmin))
 OPERATORS.update(CumSum=_running(np.cumsum, 0), CumProd=_running(np.cumprod, 1))
 
@@ -127,5 +162,7 @@ def hardmax(node: Node, x: Any) -> Any:
     axes = _softmax_axes(node, x)
     axis, size = axes[0], math.prod(x.shape[each] for each in axes)
     rows = x.reshape(*x.shape[:axis], size, *x.shape[axes[-1] + 1 :])
-    hot = np.argmax(rows, axis, keepdims=True) == along(count_up(size), axis, rows.ndim)
+    places = along(count_up(size), axis, rows.ndim)
+    is_best = (rows == highest(rows, axis, keepdims=True)) | (rows != rows)
+    hot = places == _lowest(np.where(is_best, places, size), axis, keepdims=True)
     return hot.astype(x.dtype).reshape(x.shape)

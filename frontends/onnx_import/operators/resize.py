@@ -127,7 +127,7 @@ def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
         weights = np.where((taps >= 0) & (taps < axis.old), weights, 0)
     if node.get("exclude_outside") or node.get("antialias"):
         weights = weights / np.sum(weights, 1, keepdims=True)
-    dtype = x.dtype if x.dtype.kind == "f" else np.float32
+    dtype = x.dtype if x.dtype.kind == "f" else np.result_type(x.dtype, np.float32)
     weights, taps = weights.astype(dtype), np.clip(taps.astype(np.int64), 0, axis.old - 1)
 
     def terms(places: Any, factors: Any) -> Any:

@@ -44,7 +44,7 @@ def range_(node: Node, *inputs: Any) -> Any:
     dtype = inputs[0].dtype
     start, limit, delta = (each.reshape(()) for each in inputs)
     if dtype.kind == "f":
-        count = np.ceil((limit - start).astype(np.float64) / delta).astype(np.int64)
+        count = np.ceil((limit.astype(np.float64) - start) / delta).astype(np.int64)
     elif (step := known(delta)) is not None:
         if not step:
             raise ValueError("its delta is 0")
@@ -150,6 +150,7 @@ def cut(x: Any, axis: int, lengths: list[Dim]) -> list[Any]:
 
 @operator("Split")
 def split(node: Node, x: Any, lengths: Any = None) -> Any:
+    node.expect("num_outputs", node.outputs)
     if lengths is not None or node.get("split"):
         return cut(x, node["axis"], node.sizes("split", lengths))
     size, count = x.value.shape[node["axis"]], node.outputs

@@ -1,6 +1,5 @@
 """Control flow, functions and sequences."""
 
-
 import numpy as np
 import pytest
 

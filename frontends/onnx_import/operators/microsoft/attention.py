@@ -8,7 +8,7 @@ from ....capture.builder import require
 from ....capture.shaping import conform
 from ....capture.tracer import Tracer, as_dim
 from ...contrib import contrib
-from ...node import Node, NoLowering, count_up
+from ...node import Node, NoLowering, count_up, not_negative
 from ...quantized import real_product
 from ...values import Levels
 from ..reductions import softmax_over
@@ -72,7 +72,7 @@ def _attend(
     if mask is not None:
         penalty = np.float32(node["mask_filter_value"])
         scores = scores + np.where(_visible(mask, batch, total), np.float32(0), penalty)
-    if node["unidirectional"]:
+    if node.flag("unidirectional"):
         # As in onnxruntime, the last query sees every key, even if there are more keys.
         rows = count_up(length)[:, None]
         earlier = (count_up(total) <= rows + past) | (rows == length - 1)
@@ -82,9 +82,9 @@ def _attend(
 
 def _attend_to_self(node: Node, parts: list[Any], mask: Any, past: Any, bias: Any) -> list[Any]:
     if node["past_present_share_buffer"]:
-        raise NoLowering("its cache shares one buffer between calls")
+        raise NoLowering("its cache shares one buffer between calls (`past_present_share_buffer`)")
     if node["do_rotary"]:
-        raise NoLowering("it makes its own rotary positions")
+        raise NoLowering("it makes its own rotary positions (`do_rotary`)")
     query, key, value = (split_heads(part, node["num_heads"]) for part in parts)
     if past is not None:
         key, value = _appended(past[0], key), _appended(past[1], value)
@@ -103,6 +103,8 @@ def attention(
     score_bias: Any = None,
     past_length: Any = None,
 ) -> Any:
+    if past_length is not None:
+        raise NoLowering("its cache shares one buffer between calls (`past_sequence_length`)")
     cuts = np.cumsum(node["qkv_hidden_sizes"][:2]) if node.get("qkv_hidden_sizes") else 3
     packed = x @ weight if bias is None else x @ weight + bias
     return _attend_to_self(node, np.split(packed, cuts, -1), mask, past, score_bias)
@@ -140,7 +142,8 @@ def multi_head_attention(
     beams: Any = None,
 ) -> Any:
     if past_length is not None or beams is not None:
-        raise NoLowering("its cache shares one buffer between calls")
+        name = "cache_indirection" if past_length is None else "past_sequence_length"
+        raise NoLowering(f"its cache shares one buffer between calls (`{name}`)")
     parts = [query, key, value]
     if packed := [part for part in parts if part is not None and part.ndim == 5]:
         loose = [each.reshape(*each.shape[:2], -1) for each in np.unstack(packed[0], axis=3)]
@@ -180,10 +183,14 @@ def rotated(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
     scale=1.0,
 )
 def rotary_embedding(node: Node, x: Any, positions: Any, cos: Any, sin: Any) -> Any:
+    for name, usual in (("scale", 1), ("is_packed_batching", 0)):
+        if node[name] != usual:
+            raise NoLowering(f"its `{name}` is {node[name]}, and only {usual} is supported")
+    positions = not_negative(positions)
     half = node["rotary_embedding_dim"] // 2 or cos.shape[-1]
     heads = x if x.ndim == 4 else split_heads(x, node["num_heads"] or x.shape[-1] // (2 * half))
     if positions.ndim < 2:  # The position of the first token.
         positions = (positions.reshape(()) + count_up(heads.shape[2]))[None]
     cos, sin = (table[:, :half][positions][:, None] for table in (cos, sin))
-    result = rotated(heads, cos, sin, node["interleaved"])
+    result = rotated(heads, cos, sin, node.flag("interleaved"))
     return result if x.ndim == 4 else join_heads(result)

@@ -65,6 +65,8 @@ _PARAMETERS = ("activation_alpha", "activation_beta", "activation_gamma")
 )
 def fused_gemm(node: Node, a: Any, b: Any, c: Any = None) -> Any:
     given = [node[name] for name in _PARAMETERS if name in node.attributes]
+    if given and _PARAMETERS[0] not in node.attributes:
+        raise ValueError(f"its activation has later parameters, but no `{_PARAMETERS[0]}`")
     return _activated(node, gemm(node, a, b, c), given)
 
 

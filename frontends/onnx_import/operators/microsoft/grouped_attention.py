@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ....capture.builder import emit
-from ....capture.shaping import conform
+from ....capture.builder import emit, require
+from ....capture.shaping import conform, piece
 from ....capture.tracer import Tracer, as_dim
 from ....numpy_api.arranging import full
 from ...contrib import contrib
-from ...node import Node, NoLowering, count_up
+from ...node import Node, NoLowering, count_up, not_negative
 from ..reductions import highest, softmax_over
 from ..shapes import pad_axis
 from .attention import fitted_cache, rotated, scaled_scores, split_heads
@@ -57,12 +57,14 @@ def group_query_attention(
     key_gain: Any = None,
     query_lengths: Any = None,
 ) -> Any:
-    if {node["k_quant_type"], node["v_quant_type"]} != {"NONE"}:
-        raise NoLowering("its cache is quantised")
-    if node["sliding_window_cache"] or query_lengths is not None:
-        raise NoLowering("its cache is a ring, or its queries come in padded chunks")
+    _refuse_unsupported(node, k_scale=key_scale, v_scale=value_scale, query_seqlens=query_lengths)
     query, key, value = _heads(node, query, key, value)
     batch, _, length, _ = query.shape
+    # A layer that shares the cache of an earlier one brings no keys of its own.
+    added = key.shape[2]
+    require(as_dim(added * (added - length)), "==", "it needs a key for each query, or none")
+    if (query_gain is None) != (key_gain is None):
+        raise ValueError("it needs both `q_norm_weight` and `k_norm_weight`, or neither")
     if query_gain is not None:
         query, key = (
             rms_normalized(x, -1, node.get(f"{side}_norm_epsilon", node["qk_norm_epsilon"]))[0] * g
@@ -71,21 +73,52 @@ def group_query_attention(
     ends = Tracer(conform(last_positions.reshape(-1).value, (as_dim(batch),), "seqlens_k"))
     ends = ends.astype(np.int64)[:, None] + 1
     # A first prompt starts at 0, even in a row that is padded and so ends early.
-    starts = np.maximum(ends - length, 0)
-    places = starts + count_up(length)
-    if node["do_rotary"]:
-        at = places if positions is None else positions
-        cos, sin = cos[at][:, None], sin[at][:, None]
-        query, key = (rotated(x, cos, sin, node["rotary_interleaved"]) for x in (query, key))
+    places = np.maximum(ends - length, 0) + count_up(length)
+    starts = np.maximum(ends - added, 0)
+    if node.flag("do_rotary"):
+        at = places if positions is None else _positions(positions, length, total)
+        tables, interleaved = (cos[at][:, None], sin[at][:, None]), node.flag("rotary_interleaved")
+        query, key = (
+            rotated(x, *(_first(each, 2, x.shape[2]) for each in tables), interleaved)
+            for x in (query, key)
+        )
     if past_key is not None:
         past_key = fitted_cache(past_key, key)
         past_value = fitted_cache(past_value, value, past_key.value.shape[2])
+    held = 0 if past_key is None else past_key.shape[2]
+    problem = "its total_sequence_length is more than its cache and its new keys"
+    require(as_dim(held + added) - as_dim(total), ">=", problem)
     key, value = (
         _cache(past, new, starts[:, 0], total)
         for past, new in ((past_key, key), (past_value, value))
     )
     result, scores = _attend(node, query, key, value, bias, sink, places, ends)
-    return [result, key, value, scores]
+    return [result, key, value, _first(scores, 3, total)]
+
+
+def _refuse_unsupported(node: Node, **inputs: Any) -> None:
+    usual = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
+    usual_numbers = {"kv_cache_bit_width": 0, "sliding_window_cache": 0}
+    given = [name for name, value in (usual | usual_numbers).items() if node[name] != value]
+    given += [name for name, tensor in inputs.items() if tensor is not None]
+    if given:
+        raise NoLowering(f"its `{given[0]}` is not supported")
+    if node["local_window_size"] == 0:
+        raise ValueError("its `local_window_size` is 0, so a query would see no key")
+    if node.outputs > 3 and node["qk_output"] not in (1, 2):
+        raise ValueError("its scores need a `qk_output` of 1 or 2")
+
+
+def _positions(given: Any, length: Any, total: Any) -> Any:
+    """A first prompt counts up from the very first of them, in every row."""
+    counted = given[0, 0] + count_up(length)
+    return not_negative(np.where(total.reshape(()) == length, counted, given))
+
+
+def _first(x: Any, axis: int, count: Any) -> Any:
+    """The first `count` along `axis`, which the caller knows that there are."""
+    size = as_dim(count)
+    return x if size == x.value.shape[axis] else Tracer(piece(x.value, axis, 0, size))
 
 
 def _heads(node: Node, query: Any, key: Any, value: Any) -> list[Any]:
@@ -120,13 +153,13 @@ def _attend(
         return x.reshape(x.shape[0], *split, *x.shape[2:])
 
     scores = scaled_scores(node, grouped(query), key[:, :, None])
-    if node["softcap"]:
+    if node["softcap"] > 0:
         scores = np.tanh(scores / node["softcap"]) * node["softcap"]
     if bias is not None:
         scores = scores + grouped(_to_length(bias, 3, room))
     keys, places = count_up(room), places[:, :, None]
     visible = keys < ends[:, :, None]
-    if node["causal"]:
+    if node.flag("causal"):
         visible = visible & (keys <= places)
     if node["local_window_size"] > 0:
         visible = visible & (keys > places - node["local_window_size"])

@@ -7,7 +7,7 @@ import numpy as np
 from ....numpy_api.arranging import full
 from ....numpy_api.registry import axis_of
 from ...contrib import contrib
-from ...node import Node, count_up, widened
+from ...node import Node, count_up, not_negative, widened
 from ...quantized import dequantized
 from ...values import Rounded
 from ..normalization import standardized
@@ -59,10 +59,10 @@ def embed_layer_norm(
     mask: Any = None,
     positions: Any = None,
 ) -> Any:
-    total = widened(words[ids])
-    total = total + places[count_up(ids.shape[1]) if positions is None else positions]
-    if segments is not None:
-        total = total + segment_table[segments]
+    total = widened(words[not_negative(ids)])
+    total = total + places[count_up(ids.shape[1]) if positions is None else not_negative(positions)]
+    if segment_table is not None or segments is not None:
+        total = total + segment_table[0 if segments is None else not_negative(segments)]
     result, lengths = _embedded(node, total, gamma, beta, mask)
     if words.dtype == np.float16:
         return [Rounded(result), lengths, Rounded(total)]
@@ -77,9 +77,11 @@ def quantized_embed_layer_norm(node: Node, ids: Any, *inputs: Any) -> Any:
     def real(number: int, levels: Any) -> Any:
         return dequantized(levels, scales[number], zeros[number])
 
-    total = real(0, words[ids]) + real(1, places[count_up(ids.shape[1])])
+    total = real(0, words[not_negative(ids)]) + real(1, places[count_up(ids.shape[1])])
     if segments is not None:
-        total = total + real(2, segment_table[segments])
+        total = total + real(2, segment_table[not_negative(segments)])
+    elif segment_table is not None:
+        raise ValueError("it has a `segment_embedding`, but no `segment_ids`")
     return _embedded(node, total, real(3, gamma), real(4, beta), mask)
 
 

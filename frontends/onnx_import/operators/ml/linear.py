@@ -17,7 +17,9 @@ MAX_COUPLING_STEPS = 100
 def _linear(node: Node, x: Any, count: int) -> Any:
     scores = as_rows(x).astype(np.float32) @ floats(node, "coefficients").reshape(count, -1).T
     intercepts = floats(node, "intercepts")
-    return scores + intercepts if len(intercepts) == count else scores
+    if len(intercepts) not in (0, count):
+        raise ValueError(f"it needs {count} `intercepts`, but has {len(intercepts)}")
+    return scores + intercepts if len(intercepts) else scores
 
 
 @ml_operator("LinearRegressor")
