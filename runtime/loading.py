@@ -19,11 +19,11 @@ from ..scheduler.ir.program import Program
 from ..scheduler.options import FAVOURS, Options
 from .calls.compiled import Compiled, options_for
 from .calls.forms import Forms
-from .devices import Device, default_device
+from .devices import Device, Kind, default_device
 from .module import Module
 from .saving.onnx_cache import on_import
 from .saving.schedules import Stored, StoredForms
-from .sources import Example, Source, read_carrying, read_source, with_seed
+from .sources import Example, Source, TorchSettings, read_carrying, read_source, with_seed
 from .terminal import showing
 
 Favour = Literal["concurrency", "memory"]
@@ -40,6 +40,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
     carry: Carry = None,
+    trusted: bool = False,
 ) -> Module:
     """Make a module that runs on `device`, or on the default device that modules share.
 
@@ -54,8 +55,9 @@ def compile(
     `carry` maps inputs to the outputs that feed them in the next call. "auto" finds a decoder's.
     `seed` makes the random numbers of successive calls the same from run to run.
     `favour` is "concurrency" or "memory": which to prefer when ordering independent kernels.
+    `trusted` lets a .pt2 file hold pickles and other parts that can run code as it loads.
     """
-    compiled = _prepare(source, specs, device, favour, outputs, seed, carry)
+    compiled = _prepare(source, specs, device, favour, outputs, seed, carry, trusted)
     _warn_of_fallbacks(compiled)
     return Module(compiled)
 
@@ -68,6 +70,7 @@ async def load(
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
     carry: Carry = None,
+    trusted: bool = False,
 ) -> Module:
     """`compile`, on another thread so that the event loop goes on.
 
@@ -83,7 +86,7 @@ async def load(
     def work() -> None:
         watcher.set(watch)
         try:
-            outcome.append(_prepare(source, specs, device, favour, outputs, seed, carry))
+            outcome.append(_prepare(source, specs, device, favour, outputs, seed, carry, trusted))
         except BaseException as error:
             outcome.append(error)
         done.signal(1)
@@ -117,6 +120,7 @@ def _prepare(
     outputs: Sequence[str] | None,
     seed: int | None,
     carry: Carry,
+    trusted: bool,
 ) -> Compiled:
     if device is not None and not isinstance(device, Device):
         raise InputError(f"device= takes a tl.Device, but got {device!r}")
@@ -124,9 +128,11 @@ def _prepare(
         raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
+    if not isinstance(trusted, bool):
+        raise InputError(f"trusted= is True or False, but got {trusted!r}")
     with showing("loading the model", after=QUIET_SECONDS):
         device, wanted = device or default_device(), checked_carry(carry)
-        return _compiled(source, specs, device, favour, outputs, seed, wanted)
+        return _compiled(source, specs, device, favour, outputs, seed, wanted, trusted)
 
 
 @contextlib.contextmanager
@@ -158,14 +164,16 @@ def _compiled(
     outputs: Sequence[str] | None,
     seed: int | None,
     wanted: Wanted,
+    trusted: bool,
 ) -> Compiled:
-    read = None
+    kind: Kind = "reference" if device.backend.name == "reference" else "cpu"
+    read, settings = None, TorchSettings(trusted, kind, device.ledger.lanes.width)
     try:
         with _warming_up(device.backend) as is_cold:
             if wanted and outputs is not None:
-                read, wanted = read_carrying(source, specs, outputs, wanted)
+                read, wanted = read_carrying(source, specs, outputs, wanted, settings)
             else:
-                read = read_source(source, specs, outputs)
+                read = read_source(source, specs, outputs, settings)
             read = read if seed is None else with_seed(read, int(seed))
             options, lowering = options_for(device, Options(favour)), device.backend.lowering
             if isinstance(read, Program):

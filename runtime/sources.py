@@ -3,12 +3,13 @@
 A frontend is imported only when a source needs it, as a warm load needs none.
 """
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +21,11 @@ from ..frontends.carry import Wanted, with_carry
 from ..platform.files import open_regular
 from ..scheduler.ir.carry import Pairs
 from ..scheduler.ir.program import Program
+from ..scheduler.options import Options
 from . import hub
+from .calls.compiled import Compiled
+from .devices import Device, Kind
+from .module import Module
 from .saving import pickling
 from .saving.onnx_cache import Names, import_file
 from .saving.schedules import Stored
@@ -41,28 +46,48 @@ Source = str | os.PathLike[str] | bytes | bytearray | ModelProto | Callable[...,
 """A `torch.nn.Module` and an `ExportedProgram` are callables."""
 
 
+class TorchSettings(NamedTuple):
+    trusted: bool = False
+    """Whether a .pt2 file may run code as it loads."""
+    kind: Kind = "cpu"
+    lanes: int | None = None
+    """These two are for the device on which a program is compared with PyTorch's."""
+
+    @contextlib.contextmanager
+    def load(self, program: Program) -> Iterator[Module]:
+        """On a device of its own, so that the user's sees no calls but the user's."""
+        with Device(self.kind, self.lanes) as device:
+            yield Module(Compiled.of(program, device, Options()))
+
+
+_USUAL = TorchSettings()
+
+
 def read_source(
-    source: object, specs: Sequence[Any], outputs: Sequence[str] | None = None
+    source: object,
+    specs: Sequence[Any],
+    outputs: Sequence[str] | None = None,
+    settings: TorchSettings = _USUAL,
 ) -> Program | Stored:
     wanted = _checked_names(outputs)
     if torch.is_module(source):
-        return _keep(torch.import_module(source, specs), wanted)
+        return _keep(torch.import_module(source, specs, settings.load), wanted)
     if callable(source) and not torch.is_exported(source):
         return _keep(_capture({"main": (source, specs)}), wanted)
     if specs:
         raise InputError("only a function or a torch.nn.Module takes specs: a model has its own")
     if torch.is_exported(source):
-        return _keep(torch.import_exported(source), wanted)
+        return _keep(torch.import_exported(source, settings.load), wanted)
     if isinstance(source, Mapping):
         if not source:
             raise InputError("a module needs at least one function")
         return _keep(_capture({n: _function(n, item) for n, item in source.items()}), wanted)
     if isinstance(source, str) and source.startswith(hub.PREFIX):
-        return _read_from_hub(source, wanted)
+        return _read_from_hub(source, wanted, settings)
     if isinstance(source, str | os.PathLike):
         if "\0" in os.fsdecode(source):
             raise InputError(f"a path cannot hold a null character, but got {source!r}")
-        return _read_file(Path(os.fsdecode(source)), wanted)
+        return _read_file(Path(os.fsdecode(source)), wanted, settings)
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_bytes(bytes(source), wanted)
     if type(source).__name__ == "ModelProto":
@@ -74,16 +99,20 @@ def read_source(
 
 
 def read_carrying(
-    source: object, specs: Sequence[Any], outputs: Sequence[str], carry: Wanted
+    source: object,
+    specs: Sequence[Any],
+    outputs: Sequence[str],
+    carry: Wanted,
+    settings: TorchSettings,
 ) -> tuple[Program | Stored, Pairs]:
     """With those `outputs`, and the ones that are carried. Gives what `carry` comes to as well."""
-    whole = with_carry(_as_program(read_source(source, specs)), carry)
+    whole = with_carry(_as_program(read_source(source, specs, None, settings)), carry)
     attrs = whole.default_function.attrs
     fed = (output for _, output in attrs["carry"] if output is not None)
     names = tuple(dict.fromkeys((*(_checked_names(outputs) or ()), *fed)))
     if set(names) <= set(attrs["outputs"]):
         return _keep(whole, names), attrs["carry"]
-    return read_source(source, specs, names), attrs["carry"]
+    return read_source(source, specs, names, settings), attrs["carry"]
 
 
 def with_seed(read: Program | Stored, seed: int) -> Program:
@@ -153,11 +182,12 @@ def _read_bytes(data: bytes, outputs: Names) -> Program | Stored:
     return _import(parse_model(data, name), outputs)
 
 
-def _read_file(path: Path, outputs: Names) -> Program | Stored:
+def _read_file(path: Path, outputs: Names, settings: TorchSettings) -> Program | Stored:
     try:
         with open_regular(path) as file:
             if path.suffix == ".pt2":
-                return _keep(torch.import_file(file, str(path)), outputs)
+                program = torch.import_file(file, str(path), settings.trusted, settings.load)
+                return _keep(program, outputs)
             if path.suffix == ".tlm" or is_container(file.read(16)):
                 return _keep(_saved(file, str(path)), outputs)
         return _imported(import_file(path, outputs))
@@ -165,17 +195,15 @@ def _read_file(path: Path, outputs: Names) -> Program | Stored:
         raise CompileError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def _read_from_hub(name: str, outputs: Names) -> Program | Stored:
+def _read_from_hub(name: str, outputs: Names, settings: TorchSettings) -> Program | Stored:
     path = hub.download(name)
-    if path.suffix == ".pt2":
-        raise InputError(f"loading {name} can run its author's code; if you trust it, pass {path}")
     try:
-        return _read_file(path, outputs)
+        return _read_file(path, outputs, settings)
     except CompileError:
         # Only now is it worth parsing the model here, to see whether it needs further files.
-        if not hub.download_weights(name, path):
+        if path.suffix == ".pt2" or not hub.download_weights(name, path):
             raise
-    return _read_file(path, outputs)
+    return _read_file(path, outputs, settings)
 
 
 def _keep(read: Program | Stored, outputs: Names) -> Program | Stored:

@@ -46,7 +46,7 @@ _WIDENING = (
 """Operators to which only the numbers in their inputs matter, however those are stored."""
 
 Lowerings = Mapping[str, Callable[..., list[Any]]]
-"""Operators that another frontend has put in a model, by domain and name. Each takes its inputs."""
+"""Operators that another frontend has put in a model, in the form of `OPERATORS`."""
 
 
 @dataclass
@@ -171,7 +171,8 @@ class Namespace:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, node, inputs, defaults | given, standard=False)
         if (lowering := self.shared.lowerings.get(name_of(node))) is not None:
-            return lowering(*map(_traced, inputs))
+            bare = Node(NEWEST_OPSET, {}, len(node.output), Vocabulary(), precedes_convolution)
+            return lowering(bare, *map(_traced, inputs))
         schema = schema_of(node, self.opsets)
         if schema is None:
             raise refuse(f"{node.op_type} is not an operator of the opsets in use")

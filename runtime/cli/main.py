@@ -82,6 +82,9 @@ TracePath = Annotated[
     Option("--trace", help="Record a trace: a page if this ends in .html, else JSON for Perfetto."),
 ]
 Favour = Annotated[Preference, Option(help="What to prefer when ordering kernels.")]
+Trusted = Annotated[
+    bool, Option("--trusted", help="Load a .pt2 file even if that can run its author's code.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -100,10 +103,12 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(model: str, kind: Kind, lanes: int | None, favour: Preference) -> Iterator[Module]:
+def _loaded(
+    model: str, kind: Kind, lanes: int | None, favour: Preference, trusted: bool
+) -> Iterator[Module]:
     with Device(kind, lanes) as device:
         with showing("loading the model"):
-            module = compile(model, device=device, favour=favour)
+            module = compile(model, device=device, favour=favour, trusted=trusted)
         yield module
 
 
@@ -145,10 +150,11 @@ def run(
     device: Kind = "cpu",
     lanes: Lanes = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Call a model once, and show or save its results."""
     _check_folders(output, trace_path)
-    with _loaded(model, device, lanes, favour) as module:
+    with _loaded(model, device, lanes, favour, trusted) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         names = signature.output_names
@@ -193,6 +199,7 @@ def compile_model(
         Option(metavar="INPUT=OUTPUT", help="An output that feeds the next call, or auto."),
     ] = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Save a model as one .tlm file, and put its kernels in a cache."""
     if cpus and cache is None:
@@ -210,7 +217,7 @@ def compile_model(
         showing("loading the model"),
     ):
         wanted: Carry = "auto" if carry == ["auto"] else pairs
-        module = compile(model, device=device, favour=favour, carry=wanted)
+        module = compile(model, device=device, favour=favour, carry=wanted, trusted=trusted)
         report("saving")
         module.save(target)
         if cache is not None:
@@ -235,6 +242,7 @@ def inspect(
     shape: Shapes = None,
     function: FunctionName = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Show a model's inputs, outputs, memory and fallback ops, its IR, or its schedule."""
     _check_folders(picture)
@@ -243,7 +251,7 @@ def inspect(
     if picture is not None and picture.suffix.lower() != ".svg":
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
-    with _loaded(model, "reference", 1, favour) as module, showing("scheduling"):
+    with _loaded(model, "reference", 1, favour, trusted) as module, showing("scheduling"):
         compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
@@ -285,6 +293,7 @@ def bench(
     device: Kind = "cpu",
     lanes: Lanes = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Measure latency and throughput by concurrency, and the time of each dispatch."""
     levels = [int(n) if n.strip().isdecimal() else 0 for n in concurrency.split(",")]
@@ -294,7 +303,7 @@ def bench(
     if math.isnan(seconds):
         raise typer.BadParameter("it must be a number", param_hint="'--seconds'")
     _check_folders(trace_path)
-    with _loaded(model, device, lanes, favour) as module:
+    with _loaded(model, device, lanes, favour, trusted) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())

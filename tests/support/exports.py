@@ -24,7 +24,7 @@ class Call(torch.nn.Module):
         return self.function(self.model, *inputs)
 
 
-def resnet18():
+def import_timm():
     # timm imports torchvision for its data loaders, and the CPU build of torch has none to match.
     parts = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
     absent = [f"torchvision{part}" for part in parts if not find_spec("torchvision")]
@@ -33,7 +33,11 @@ def resnet18():
 
     for name in absent:
         del sys.modules[name]
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    return timm
+
+
+def resnet18():
+    model = import_timm().create_model("resnet18.a1_in1k", pretrained=True)
     return model, {"pixel_values": (torch.randn(2, 3, 224, 224), {0: "batch"})}, ["logits"]
 
 

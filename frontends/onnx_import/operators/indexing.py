@@ -86,7 +86,7 @@ def gather(node: Node, x: Any, indices: Any) -> Any:
     return np.take(x, indices, node["axis"])
 
 
-def _element_key(indices: Any, axis: int) -> tuple[Any, ...]:
+def element_key(indices: Any, axis: int) -> tuple[Any, ...]:
     at, rank = axis_of(axis, indices.ndim), indices.ndim
     return tuple(
         indices if other == at else along(count_up(size), other, rank)
@@ -131,7 +131,7 @@ def _scatter(x: Any, key: tuple[Any, ...], updates: Any, reduction: str) -> Any:
 def scatter_elements(node: Node, x: Any, indices: Any, updates: Any) -> Any:
     require(x.ndim - indices.ndim, "==", "the indices need as many axes as the data")
     updates = Tracer(conform(updates.value, indices.value.shape, "the updates"))
-    return _scatter(x, _element_key(indices, node["axis"]), updates, node.get("reduction", "none"))
+    return _scatter(x, element_key(indices, node["axis"]), updates, node.get("reduction", "none"))
 
 
 @operator("ScatterND")

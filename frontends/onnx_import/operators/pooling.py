@@ -75,6 +75,10 @@ def _members(each: Sliding, with_padding: bool) -> Any:
     return np.minimum(last, each.length) - np.maximum(first, 0)
 
 
+def window_sums(node: Node, x: Any) -> Any:
+    return channels_first(_pool(x, _slidings(node, x), "add"))
+
+
 @operator("AveragePool")
 def average_pool(node: Node, x: Any) -> Any:
     axes = _slidings(node, x)
@@ -92,8 +96,7 @@ def average_pool(node: Node, x: Any) -> Any:
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Any) -> Any:
-    sums = _pool(abs(widened(x)) ** node["p"], _slidings(node, x), "add")
-    return channels_first(sums ** (1 / node["p"])).astype(x.dtype)
+    return (window_sums(node, abs(widened(x)) ** node["p"]) ** (1 / node["p"])).astype(x.dtype)
 
 
 def _over_space(reduce: Any, x: Any) -> Any:

@@ -1,6 +1,7 @@
 """Resizing, one axis at a time: each new element is a weighted sum of its old neighbours."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ MAX_UNROLLED_RADIUS = 4
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     old: Any
     new: Any
     scale: tuple[Any, Any]
@@ -42,19 +43,19 @@ def _whole(number: Any) -> Any:
     return checked_sizes(number.astype(np.int64))[0]
 
 
-def _scaled(size: Any, scale: Any) -> Any:
+def scaled_size(size: Any, scale: Any) -> Any:
     if (factor := known(scale)) is not None:
         above, below = float(factor).as_integer_ratio()
         if below <= 1024 and above > 0:  # The call need not wait for a size that it can work out.
             return as_size(dims.floordiv(as_dim(size) * above, below))
-    return _whole(np.floor(lift(size).astype(np.float32) * scale))
+    return _whole(np.floor(lift(size).astype(scale.dtype) * scale))
 
 
-def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> list[_Axis]:
+def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> list[Axis]:
     count, policy = len(olds), node.get("keep_aspect_ratio_policy", "stretch")
     if sizes is None:
         factors = [lift(scales).astype(np.float32).reshape(count)[at] for at in range(count)]
-        news = list(map(_scaled, olds, factors))
+        news = list(map(scaled_size, olds, factors))
         fractions = [(factor, 1) for factor in factors]
     else:
         news = checked_sizes(sizes)
@@ -65,10 +66,10 @@ def _plan(node: Node, olds: list[Any], roi: Any, scales: Any, sizes: Any) -> lis
             news = [_whole(np.floor(common * old + 0.5)) for old in olds]
             fractions = [(common, 1)] * count
     regions = [(0, 1) if roi is None else (roi[at], roi[count + at]) for at in range(count)]
-    return list(map(_Axis, olds, news, fractions, regions))
+    return list(map(Axis, olds, news, fractions, regions))
 
 
-def _sources(axis: _Axis, mode: str, nearest: bool) -> Any:
+def sources_of(axis: Axis, mode: str, nearest: bool) -> Any:
     """Where in the old axis each new element lies."""
     at = count_up(axis.new).astype(np.float64)
     old, new, above, below = map(_real, (axis.old, axis.new, *axis.scale))
@@ -111,7 +112,7 @@ def cubic_weight(distance: Any, a: float) -> Any:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _interpolate(node: Node, x: Any, at: int, axis: _Axis, sources: Any) -> Any:
+def _interpolate(node: Node, x: Any, at: int, axis: Axis, sources: Any) -> Any:
     radius: Any = {"linear": 1, "bilinear": 1, "cubic": 2}[node["mode"]]
     squeeze: Any = 1.0
     if node.get("antialias"):  # Shrinking widens the filter.
@@ -160,6 +161,15 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     crops = mode == "tf_crop_and_resize"
     chosen = axes_of(node.get("axes"), x.ndim)
     plan = _plan(node, [x.shape[at] for at in chosen], roi if crops else None, scales, sizes)
+    is_nearest = node["mode"] == "nearest"
+    return resized(node, x, chosen, plan, lambda axis: sources_of(axis, mode, is_nearest))
+
+
+def resized(
+    node: Node, x: Any, chosen: Sequence[int], plan: Sequence[Axis], locate: Callable[[Axis], Any]
+) -> Any:
+    """`locate` says where in an old axis each new element lies."""
+    crops = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     # Images come from convolutions, and go to them, with their channels last. One that is leaving
     # the network, and may grow much, is turned back first.
     grows_little = all(dims.nonnegative(2 * as_dim(axis.old) - as_dim(axis.new)) for axis in plan)
@@ -174,7 +184,7 @@ def resize(node: Node, x: Any, *inputs: Any) -> Any:
     for at, axis in steps if shrinks else reversed(steps):
         if axis.is_unchanged and not crops:
             continue
-        sources = _sources(axis, mode, node["mode"] == "nearest")
+        sources = locate(axis)
         if node["mode"] != "nearest":
             result = _interpolate(node, result, at, axis, sources)
         else:

@@ -83,7 +83,7 @@ def test_other_operators_keep_every_digit_of_large_integers(make_device):
     device, outcomes = make_device("reference"), Counter()
     for subject in NEWEST:
         domain, name, _ = subject
-        if name.startswith("Reduce") and name[6:] in EXACT or name in NOT_ABOUT_LARGE_INTEGERS:
+        if (name.startswith("Reduce") and name[6:] in EXACT) or name in NOT_ABOUT_LARGE_INTEGERS:
             continue
         for seed in range(3 * (domain != "com.microsoft")):
             _, feeds = random_model(*subject, seed, large=True)
@@ -168,13 +168,16 @@ READ_IN_OTHER_WAYS = {
 def test_every_attribute_is_read_or_is_known_to_change_no_answer(monkeypatch):
     read, declared, current = defaultdict(set), set(), [None]
     excused = CHANGE_NO_ANSWER.keys() | READ_IN_OTHER_WAYS
-    for method in ("get", "__getitem__"):
 
-        def watched(node, name, *default, original=getattr(Node, method)):
+    def watched(method):
+        def reading(node, name, *default):
             read[current[0]].add(name)
-            return original(node, name, *default)
+            return method(node, name, *default)
 
-        monkeypatch.setattr(Node, method, watched)
+        return reading
+
+    monkeypatch.setattr(Node, "get", watched(Node.get))
+    monkeypatch.setattr(Node, "__getitem__", watched(Node.__getitem__))
     for domain, name, version in NEWEST:
         full_name, current[0] = f"{domain}.{name}".lstrip("."), name
         if full_name not in OPERATORS or name == "LabelEncoder":  # It searches its attributes.

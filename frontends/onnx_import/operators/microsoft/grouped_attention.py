@@ -77,9 +77,9 @@ def group_query_attention(
     starts = np.maximum(ends - added, 0)
     if node.flag("do_rotary"):
         at = places if positions is None else _positions(positions, length, total)
-        tables, interleaved = (cos[at][:, None], sin[at][:, None]), node.flag("rotary_interleaved")
+        cos, sin, interleaved = cos[at][:, None], sin[at][:, None], node.flag("rotary_interleaved")
         query, key = (
-            rotated(x, *(_first(each, 2, x.shape[2]) for each in tables), interleaved)
+            rotated(x, _first(cos, 2, x.shape[2]), _first(sin, 2, x.shape[2]), interleaved)
             for x in (query, key)
         )
     if past_key is not None:

@@ -1,0 +1,15 @@
+"""PyTorch's operators whose translation to ONNX gives other results, as NumPy code."""
+
+from . import arithmetic, attention, indexing, pooling, random, resizing
+from .table import OPERATORS, Operator
+
+__all__ = [
+    "OPERATORS",
+    "Operator",
+    "arithmetic",
+    "attention",
+    "indexing",
+    "pooling",
+    "random",
+    "resizing",
+]
