@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from ...scheduler.ir import dims
@@ -16,6 +17,7 @@ from ..capture.tracer import Tracer, as_dim, as_size
 from ..numpy_api.control import cond
 from ..numpy_api.state import State
 from ..onnx_import.importer import capture_model, run_model
+from ..onnx_import.node import checked
 from ..onnx_import.reading import read_tensor
 from .guards import Guard, Sizes, all_hold, evaluated
 from .paths import Path
@@ -77,9 +79,13 @@ class _Assembly:
         values = {info.name: value for info, value in zip(graph.input, given, strict=True)}
         values |= {each.name: self._shared(read_tensor(each)) for each in graph.initializer}
         results = run_model(path.model, values, path.translations.lowerings)
+        count = len(path.outputs) + len(path.writes)
+        for holds in results[count:]:
+            is_bad, problem = ~np.all(holds), "an assertion of the model fails"
+            results[:count] = (checked(x, is_bad, problem) for x in results[:count])
         outputs = results[: len(path.outputs)]
-        for variable, value in zip(state, results[len(outputs) :], strict=True):
-            variable.set(value)
+        for name, value in zip(path.writes, results[len(outputs) : count], strict=True):
+            self._state[name].set(value)
         if len(self._paths) == 1:
             return outputs
         return [

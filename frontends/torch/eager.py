@@ -11,6 +11,7 @@ import numpy as np
 from ...internals.torch_export import DispatchMode, pytree, torch
 from ...progress import report
 from ...scheduler.ir.program import Array
+from .exporting import torch_lock
 
 Calls = Sequence[Sequence[Array]]
 """The inputs, or the outputs, of successive calls of one copy of a model."""
@@ -108,7 +109,7 @@ def run_eagerly(own: Any, calls: Calls) -> Calls | None:
     for inputs in calls:
         report("checking the model")
         try:
-            with torch.no_grad(), _NoFastPath(), _Repeatable(), _quietly():
+            with _plainly(), torch.no_grad(), _NoFastPath(), _Repeatable():
                 returned = own(*(torch.from_numpy(np.array(each)) for each in inputs))
             results.append([_array(x) for x in pytree.tree_leaves(returned) if x is not None])
         except Exception:  # The model's own code runs here, and may raise anything.
@@ -120,9 +121,14 @@ def run_eagerly(own: Any, calls: Calls) -> Calls | None:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The user did not choose these inputs, so warnings about them would only confuse."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+def _plainly() -> Iterator[None]:
+    """The user did not choose these inputs, so they get no warnings and no compiled code."""
+    with (
+        torch_lock,
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        torch.compiler.set_stance("force_eager"),
+    ):
         yield
 
 

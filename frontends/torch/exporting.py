@@ -36,8 +36,8 @@ _GUARD_ONLY_LAYOUT = _TAKE_SIZES | frozenset(
 strides or a CPU kernel, such as by whether a batch is 1, or below 16.
 """
 
-_exporting = threading.Lock()
-"""The exporter keeps its state in globals."""
+torch_lock = threading.Lock()
+"""The exporter keeps its state in globals, which change how a model runs, and so do warnings."""
 
 
 def _guards_only_layout(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -52,6 +52,8 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # For the arms of `torch.cond`, and such.
+            return function(*args, **kwargs or {})
         name, kwargs = operator_name(function), kwargs or {}
         if sizes := squeezed_sizes(name, args, kwargs):
             # Asking records a guard, where PyTorch would take the answer for no. And ONNX may be
@@ -76,7 +78,7 @@ def _exporter() -> Iterator[None]:
     """One export at a time, without the exporter's remarks on its own workings."""
     report("exporting the model")
     loggers = list(map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")))
-    with _exporting, warnings.catch_warnings():
+    with torch_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
         # Any recurrent layer sets it off. Where it matters, the comparison refuses the model.

@@ -20,7 +20,7 @@ from .eager import as_module, private_copy, run_eagerly
 from .exporting import export_module
 from .guards import Sizes, all_hold, excluding
 from .nodes import input_nodes, training_operator
-from .paths import Path, convert
+from .paths import Path, convert, with_common_state
 from .probes import example_sizes, sizes_beyond, special_sizes, usual_sizes
 
 MAX_PATHS = 6
@@ -185,7 +185,10 @@ class _Model:
     def effect_of_training(self, trial: Trial | None) -> str | None:
         if trial is None:
             return None
-        evaluated = run_eagerly(private_copy(self._module).eval(), trial.inputs)
+        own = private_copy(self._module)
+        for part in own.modules():  # What `ExportedProgram.module` gives refuses `eval`.
+            part.training = False
+        evaluated = run_eagerly(own, trial.inputs)
         is_same = evaluated is not None and all(
             len(left) == len(right)
             and all(np.array_equal(*pair, equal_nan=True) for pair in zip(left, right, strict=True))
@@ -201,6 +204,7 @@ class _Model:
         Sizes of 0 and 1 are special cases all through PyTorch, which records no guard for some
         tests of them. So one that differs gets a path of its own, or else is refused in a call.
         """
+        paths = with_common_state(paths, self._specs)
         trials = [trial for trial in trials if _covers(paths, trial.sizes)]
         program = assemble(self._specs, paths, [trial.sizes for trial in trials])
         is_random = bool(program.default_function.attrs.get("random"))

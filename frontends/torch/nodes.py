@@ -52,7 +52,9 @@ def output_names(exported: Any) -> list[str]:
 
 def squeezed_sizes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
     """If a call is a `squeeze`, the sizes that it drops where they are 1, by their axes."""
-    if name not in ("squeeze", "squeeze_", "squeeze_copy") or not args or not args[0].ndim:
+    if name not in ("squeeze", "squeeze_", "squeeze_copy") or not getattr(
+        args and args[0], "ndim", 0
+    ):
         return {}
     shape = args[0].shape
     given = args[1:] or [kwargs.get("dim", kwargs.get("axis", range(len(shape))))]

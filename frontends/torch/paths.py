@@ -1,26 +1,30 @@
 """One path through a model's Python: an export, as an ONNX graph with its guards and its state."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 
 from ...errors import CompileError
-from ...internals.torch_export import torch, without_guard_code
+from ...internals.torch_export import example_of, to_onnx, torch
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array
 from ..capture.spec import Spec
 from .exporting import converting
 from .guards import ExportSizes, Guard, Sizes
 from .nodes import calls_in, input_examples, input_nodes, output_names
-from .translations import Translations
+from .translations import Translations, onnxscript
+
+OPSET = 20
 
 
 @dataclass(frozen=True)
 class Path:
+    exported: Any
     model: onnx.ModelProto
-    """It takes the inputs and then the state. It gives the outputs and then the new state."""
+    """It takes the inputs and `state`. It gives the outputs, `writes`, and bools that must hold."""
     translations: Translations
     guards: list[Guard]
     example: Sizes
@@ -31,30 +35,29 @@ class Path:
     """The shape of each. A size that depends on data is None."""
     dtypes: list[Any]
     state: dict[str, Array]
-    """The first value of each buffer that it changes."""
+    """The first value of each buffer that this path or another changes."""
+    writes: list[str]
     has_halves: bool
     """Whether it rounds to float16 anywhere."""
 
 
-def convert(exported: Any, specs: Mapping[str, Spec]) -> Path:
+def convert(exported: Any, specs: Mapping[str, Spec], other_state: Collection[str] = ()) -> Path:
+    """`other_state` names the buffers that other paths change, which are no constants here."""
     translations = Translations()
     with converting():
-        converted = torch.onnx.export(
-            without_guard_code(exported),
-            custom_translation_table=translations.table,
-            optimize=False,  # It would take the buffers that change for constants.
-            verbose=False,
-        )
+        converted = to_onnx(exported, OPSET, translations.table)
     functional = converted.exported_program
     _check_writes(functional, list(specs))
-    state = _expose_state(converted.model.graph, functional)
+    state, writes = _expose(converted.model.graph, functional, other_state)
     with converting():
+        onnxscript.version_converter.convert_version(converted.model, OPSET, fallback=True)
         converted.optimize()
     sizes, results = ExportSizes(exported, specs), _results(exported)
     names = output_names(exported)
     if any(isinstance(each, torch.Tensor) and each.is_complex() for each in results):
         raise CompileError("a module cannot give complex numbers: return torch.view_as_real(...)")
     return Path(
+        exported,
         converted.model_proto,
         translations,
         sizes.guards(),
@@ -66,8 +69,19 @@ def convert(exported: Any, specs: Mapping[str, Spec]) -> Path:
         },
         [getattr(result, "dtype", None) for result in results],
         state,
+        writes,
         any(getattr(n.meta.get("val"), "dtype", None) == torch.float16 for n in calls_in(exported)),
     )
+
+
+def with_common_state(paths: Sequence[Path], specs: Mapping[str, Spec]) -> list[Path]:
+    names = {name for path in paths for name in path.writes}
+    return [
+        path
+        if path.state.keys() >= names
+        else replace(convert(path.exported, specs, names), guards=path.guards)
+        for path in paths
+    ]
 
 
 def _fixed_sizes(example: Any) -> dict[int, int]:
@@ -99,19 +113,40 @@ def _check_writes(functional: Any, names: Sequence[str]) -> None:
             )
 
 
-def _expose_state(graph: Any, functional: Any) -> dict[str, Array]:
-    """The converter computes the new value of a buffer, and drops it. Make it an output."""
+def _expose(
+    graph: Any, functional: Any, other_state: Collection[str]
+) -> tuple[dict[str, Array], list[str]]:
+    """Make inputs of the buffers that are state, and outputs of their new values and of the
+    conditions that the model asserts. Gives the first values, and the names of those it writes.
+    """
     values = {value.name: value for node in graph for value in node.outputs}
     values |= {value.name: value for value in graph.inputs}
     values |= {
         value.metadata_props.get("pkg.torch.onnx.original_node_name"): value
         for value in graph.initializers.values()
     }
+    writes = {
+        spec.target: values[spec.arg.name]
+        for spec in functional.graph_signature.output_specs
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION")
+    }
     state = {}
-    for spec in functional.graph_signature.output_specs:
-        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
-            old = graph.initializers.pop(spec.target)
-            state[spec.target], old.const_value = old.const_value.numpy().copy(), None
-            graph.inputs.append(old)
-            graph.outputs.append(values[spec.arg.name])
-    return state
+    for name in [each for each in graph.initializers if each in writes or each in other_state]:
+        old = graph.initializers.pop(name)
+        state[name], old.const_value = old.const_value.numpy().copy(), None
+        graph.inputs.append(old)
+    graph.outputs.extend([*writes.values(), *map(values.get, _assertions(functional))])
+    return state, list(writes)
+
+
+def _assertions(functional: Any) -> Iterator[str]:
+    """The converter removes each assertion, and leaves its condition as a bool that nothing uses.
+
+    Those that are about the inputs' sizes are among the guards.
+    """
+    for node in functional.graph.nodes:
+        if node.op == "call_function" and not node.users and node.target is not operator.getitem:
+            value = node.meta.get("val")
+            is_about_data = isinstance(value, torch.SymBool) and example_of(value) is None
+            if is_about_data or getattr(value, "dtype", None) == torch.bool:
+                yield node.name

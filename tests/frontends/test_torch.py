@@ -130,6 +130,21 @@ def test_an_empty_input_that_the_module_rejects_is_refused(compiled):
         compiled(module_of(forward), tl.Spec("n"))(torch.ones(0))
 
 
+def test_assertions_about_data_are_checked_and_branches_on_it_are_kept(compiled):
+    def forward(self, ids):
+        torch._check(ids.sum().item() < 9)
+        hot = nn.functional.one_hot(ids, 4)
+        return torch.cond(ids[0] > 1, lambda x: x // 2, lambda x: -x, (hot * 5,))
+
+    net = module_of(forward)
+    module = compiled(net, torch.tensor([0, 1, 2]))
+    for ids in ([0, 3, 1], [2, 0, 0]):
+        assert_like_torch(module, net, torch.tensor(ids))
+    for ids in ([0, 4, 1], [3, 3, 3]):
+        with pytest.raises(tl.InputError, match="an assertion of the model fails"):
+            module(ids)
+
+
 def test_an_exported_program_and_its_file_keep_their_guards(compiled, tmp_path):
     def forward(self, x, times, *, rest):
         return x * times + rest["y"][::2].sum() if x.shape[0] % 3 == 0 else x
@@ -195,6 +210,21 @@ def test_buffers_that_change_are_state(kind, cpu, tmp_path):
         assert_like_torch(module, twin, torch.randn(rows, 2))
     assert_like_torch(pickle.loads(pickle.dumps(module)), twin, torch.randn(2, 2))
     assert_like_torch(module.instance(), net, torch.randn(2, 2))
+
+
+def test_state_that_only_a_later_call_or_another_path_reads(compiled):
+    def forward(self, x):
+        result = x + self.previous + self.lone
+        self.previous = x[0]
+        self.unread.fill_(3)
+        if x.shape[0] == 1:
+            self.lone += x[0]
+        return result
+
+    net = module_of(forward, {name: torch.randn(2) for name in ("previous", "lone", "unread")})
+    module = compiled(net, tl.Spec(("n", 2)))
+    for rows in (2, 1, 3, 1, 2):
+        assert_like_torch(module, net, torch.randn(rows, 2))
 
 
 def test_a_write_to_an_input_must_be_returned(compiled):

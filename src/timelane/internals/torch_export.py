@@ -5,8 +5,9 @@ The tests of the PyTorch frontend are its self-check.
 
 import contextlib
 import copy
+import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 torch: Any = importlib.import_module("torch")
@@ -81,11 +82,25 @@ def named_symbols(inputs: Any) -> set[Any]:
     }
 
 
-def without_guard_code(exported: Any) -> Any:
-    """PyTorch would run that code as it converts the export, and take its tests for the model's."""
+@functools.cache
+def _standard_translations(opset: int) -> Any:
+    registration = importlib.import_module("torch.onnx._internal.exporter._registration")
+    return registration.ONNXRegistry.from_torchlib(opset_version=opset)
+
+
+def to_onnx(exported: Any, opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
+    """`torch.onnx.export` without its last steps, which convert the model to `opset` and optimise
+    it. They would drop the new values of buffers, and the conditions of assertions.
+    """
+    registry = copy.copy(_standard_translations(opset))
+    registry.functions = {key: list(each) for key, each in registry.functions.items()}
+    for operator, translate in translations.items():
+        registry.register_op(operator, translate)
+    # PyTorch would run the code of the guards, and take its tests for the model's.
     bare = copy.copy(exported)
     bare._guards_code, bare._example_inputs = [], None
-    return bare
+    core = importlib.import_module("torch.onnx._internal.exporter._core")
+    return core.export(bare, registry=registry, verbose=False, optimize=False, opset_version=None)
 
 
 def arguments_of(node: Any) -> dict[str, Any]:
