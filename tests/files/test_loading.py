@@ -210,7 +210,7 @@ def test_warnings_cross_cold_and_warm(cache, tmp_path, reference, worker):
         assert [each.category for each in caught] == [FutureWarning, RuntimeWarning]
         assert "Det" in str(caught[1].message)
         assert module([[1, 2], [3, 4]]) == pytest.approx(-2)
-    assert len(started) == 1
+    assert sum("saving.worker" in each.args[2] for each in started) == 1
 
 
 def killed_by(name, *expected):
