@@ -29,7 +29,7 @@ _TENSOR_LISTS = {
 """Each with the names of the plain tensors beside it."""
 
 _WORD = re.compile(r"\w*")
-_ATTRIBUTE = re.compile(r"[\w.:/@+ -]*")
+_ATTRIBUTE = re.compile(r"[\w./+ -]*")
 _OPERATOR = re.compile(
     r"torch\.ops\.(aten|prims)\.(?!from_file\.|save\.|_print\.)\w+\.\w+"
     r"|torch\.ops\.higher_order\.(cond|while_loop|scan|map_impl|wrap_with_\w+)"
@@ -128,7 +128,7 @@ def _check_text(text: str, field: str) -> None:
     if field == "expr_str":
         is_data = _is_size(ast.parse(text, mode="eval").body)
     elif field in ("in_spec", "out_spec"):
-        is_data = _imports_nothing(json.loads(text)[1])
+        is_data = _is_plain_nest(json.loads(text)[1])
     else:
         is_data = _PATTERNS.get(field, _WORD).fullmatch(text) is not None
     if not is_data:
@@ -149,15 +149,13 @@ def _is_size(node: ast.expr) -> bool:
     return False
 
 
-def _imports_nothing(tree: dict[str, Any]) -> bool:
-    """Whether a nest of inputs or outputs is free of the two kinds that name a module to import."""
-
-    def note_keys(fields: dict[str, Any]) -> None:
-        keys.update(fields)
-
-    keys: set[str] = set()
-    if isinstance(context := tree["context"], str):
-        with contextlib.suppress(json.JSONDecodeError):  # That of a named tuple is its name.
-            json.loads(context, object_hook=note_keys)
-    names_module = "__enum__" in keys or tree["type"] == "collections.defaultdict"
-    return not names_module and all(map(_imports_nothing, tree["children_spec"]))
+def _is_plain_nest(tree: dict[str, Any]) -> bool:
+    """PyTorch writes a nest's keys into source. A dict in their place names a module to import."""
+    context = tree["context"]
+    with contextlib.suppress(json.JSONDecodeError, TypeError):  # A named tuple's is its name.
+        context = json.loads(context)
+    keys = context if isinstance(context, list) else [context]
+    return all(
+        key is None or isinstance(key, int) or (isinstance(key, str) and _ATTRIBUTE.fullmatch(key))
+        for key in keys
+    ) and all(map(_is_plain_nest, tree["children_spec"]))

@@ -14,7 +14,7 @@ from ..capture.spec import Spec
 from .eager import Calls, private_copy, run_eagerly
 from .guards import Sizes
 
-TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-5}
+TOLERANCES = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-5}
 """Of an element, relative to its own size plus that of a large one among them."""
 JITTERS = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-7}
 """The share by which inputs and weights are moved, to see how much a model amplifies rounding."""

@@ -30,8 +30,9 @@ def usual_sizes(example: Sizes) -> Iterator[Sizes]:
     """Those at which a mistake in a translation or in a guard tends to show."""
     yield from ({**example, label: 1} for label in example)
     yield dict.fromkeys(example, 1)
+    yield {label: 2 + number for number, label in enumerate(example)}  # A mean hides less here.
     yield {label: size + 1 for label, size in example.items()}
-    yield {label: max(size // 2 + 3, 2) if size > 8 else size for label, size in example.items()}
+    yield {label: size // 2 + 3 if size > 8 else size for label, size in example.items()}
     yield from ({**example, label: 0} for label in example)
 
 

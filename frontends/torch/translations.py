@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 from ...internals.torch_export import pytree, torch
 from ..onnx_import.node import Node, widened
 from ..onnx_import.values import Rounded
-from .operators import OPERATORS, Operator
+from .operators import DECOMPOSED, OPERATORS, Operator
 
 onnxscript: Any = importlib.import_module("onnxscript")
 
@@ -24,9 +24,9 @@ class Translations:
     """Each use of an operator gets a kind of node of its own, which takes only its tensors."""
 
     def __init__(self) -> None:
+        own = {name: partial(self._translate, name, each) for name, each in OPERATORS.items()}
         self.table = {
-            operator.attrgetter(name)(torch.ops.aten): partial(self._translate, name, own)
-            for name, own in OPERATORS.items()
+            operator.attrgetter(name)(torch.ops.aten): own.get(name) for name in (*own, *DECOMPOSED)
         }
         """For the converter."""
         self.lowerings: dict[str, Callable[..., list[Any]]] = {}

@@ -141,12 +141,15 @@ def test_entries_that_pytorch_would_prefer_are_never_shown_to_it(write, marker, 
         ('"name": "x"', '"name": "x=CODE"'),
         ("torch.ops.aten.mul.Tensor", "torch.ops.aten.from_file.default"),
         ("torch.ops.aten.mul.Tensor", "torch.load"),
-        (r"builtins.dict", r"collections.defaultdict"),
+        ('"context": "[]"', '"context": {"default_factory_module": "this"}'),
+        ('"context": "[]"', '"context": "[\\"\': CODE, \'\\"]"'),
         ('"guards_code": []', '"guards_code": ["CODE"]'),
     ],
 )
 def test_text_in_the_graph_is_never_run(old, new, entries, write, marker):
     graph = entries["models/model.json"].decode()
+    if "context" in old:  # That is JSON within the JSON.
+        old, new = (json.dumps(text)[1:-1] for text in (old, new))
     assert old in graph
     code = f"open({marker.as_posix()!r}, 'w')"
     with pytest.raises(tl.CompileError, match=r"trusted=True|cannot check"):

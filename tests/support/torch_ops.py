@@ -86,7 +86,7 @@ FAMILIES = {
         *("F.gelu(x, approximate='tanh')", "x.bool()", "x.half().float()", "F.elu(x, 2)"),
     ],
     "reductions": [
-        *words("torch.$(x, -1)", "sum mean prod amax max min argmax argmin logsumexp std var any"),
+        *words("torch.$(x, -1)", "sum mean amax max min argmax argmin logsumexp std var any"),
         *words("torch.$(x, 2)", "cumsum logcumsumexp softmax log_softmax nansum all"),
         *words("torch.$(x)", "sum max argmax std count_nonzero"),
         *each("torch.linalg.vector_norm(x, $, (1, 3))", 0, 1, 2, 3, "torch.inf", "-torch.inf"),
@@ -161,6 +161,11 @@ FAMILIES = {
         *words("F.$(x, y)", "mse_loss l1_loss smooth_l1_loss binary_cross_entropy_with_logits"),
         "F.cross_entropy(x, index(y[:, 0], 4), fixed(4).abs(), ignore_index=1)",
         "F.cross_entropy(x, index(y[:, 0], 4), label_smoothing=0.2)",
+        *(
+            "F.cross_entropy(x, y.softmax(1))",
+            "x[..., :4].prod(-1)",
+            "F.kl_div(x, y.exp(), reduction='sum')",
+        ),
         "F.nll_loss(x, index(y[:, 0], 4), reduction='none')",
     ],
 }

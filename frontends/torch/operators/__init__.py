@@ -1,9 +1,10 @@
 """PyTorch's operators whose translation to ONNX gives other results, as NumPy code."""
 
 from . import arithmetic, attention, indexing, pooling, random, resizing
-from .table import OPERATORS, Operator
+from .table import DECOMPOSED, OPERATORS, Operator
 
 __all__ = [
+    "DECOMPOSED",
     "OPERATORS",
     "Operator",
     "arithmetic",

@@ -11,6 +11,9 @@ from ...onnx_import.node import Node, count_up
 from ...onnx_import.operators.resize import Axis, resized, scaled_size, sources_of
 from .table import aten, size_of
 
+SMALL_IMAGE = 128
+"""Up to this height plus width, PyTorch ignores the scale of an axis that it keeps or doubles."""
+
 
 def _plan(x: Any, sizes: Sequence[Any] | None, factors: Sequence[float] | None) -> list[Axis]:
     olds = x.shape[2:]
@@ -24,20 +27,21 @@ def _plan(x: Any, sizes: Sequence[Any] | None, factors: Sequence[float] | None) 
     ]
 
 
-def _nearest_sources(offset: float, axis: Axis) -> Any:
+def _nearest_sources(offset: float, plan: Sequence[Axis], axis: Axis) -> Any:
     above, below = (lift(each).astype(np.float64) for each in axis.scale)
     places = count_up(axis.new).astype(np.float32)
     sources = (places + offset) * (below / above).astype(np.float32)
-    if offset:
+    if offset or len(plan) != 2:
         return sources
     old, new = lift(axis.old), lift(axis.new)
-    return np.where(new == old, places, np.where(new == 2 * old, places / 2, sources))
+    by_sizes = np.where(new == old, places, np.where(new == 2 * old, places / 2, sources))
+    return np.where(lift(plan[0].new + plan[1].new) <= SMALL_IMAGE, by_sizes, sources)
 
 
 def _nearest(offset: float, node: Node, x: Any, output_size: Any, scale_factors: Any) -> Any:
     node = node.with_attributes(mode="nearest", nearest_mode="floor")
     plan = _plan(x, output_size, scale_factors)
-    return resized(node, x, range(2, x.ndim), plan, partial(_nearest_sources, offset))
+    return resized(node, x, range(2, x.ndim), plan, partial(_nearest_sources, offset, plan))
 
 
 def _blend(

@@ -23,6 +23,8 @@ class Operator:
 
 OPERATORS: dict[str, Operator] = {}
 """By ATen's name and overload."""
+DECOMPOSED = ("cross_entropy_loss.default",)
+"""For these PyTorch's own definition, by simpler operators, is right."""
 
 
 def aten(

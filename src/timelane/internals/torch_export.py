@@ -88,14 +88,23 @@ def _standard_translations(opset: int) -> Any:
     return registration.ONNXRegistry.from_torchlib(opset_version=opset)
 
 
-def to_onnx(exported: Any, opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
+def to_onnx(
+    exported: Any, opset: int, translations: Mapping[Any, Callable[..., Any] | None]
+) -> Any:
     """`torch.onnx.export` without its last steps, which convert the model to `opset` and optimise
     it. They would drop the new values of buffers, and the conditions of assertions.
+
+    An operator whose translation is None is decomposed.
     """
     registry = copy.copy(_standard_translations(opset))
-    registry.functions = {key: list(each) for key, each in registry.functions.items()}
+    registry.functions = {
+        name: list(known)
+        for name, known in registry.functions.items()
+        if translations.get(known[0].fx_target, known) is not None
+    }
     for operator, translate in translations.items():
-        registry.register_op(operator, translate)
+        if translate is not None:
+            registry.register_op(operator, translate)
     # PyTorch would run the code of the guards, and take its tests for the model's.
     bare = copy.copy(exported)
     bare._guards_code, bare._example_inputs = [], None

@@ -97,9 +97,8 @@ def group_query_attention(
 
 
 def _refuse_unsupported(node: Node, **inputs: Any) -> None:
-    usual = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
-    usual_numbers = {"kv_cache_bit_width": 0, "sliding_window_cache": 0}
-    given = [name for name, value in (usual | usual_numbers).items() if node[name] != value]
+    given = [name for name in ("k_quant_type", "v_quant_type") if node[name] != "NONE"]
+    given += [name for name in ("kv_cache_bit_width", "sliding_window_cache") if node[name]]
     given += [name for name, tensor in inputs.items() if tensor is not None]
     if given:
         raise NoLowering(f"its `{given[0]}` is not supported")
