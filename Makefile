@@ -8,7 +8,11 @@ export ORT_DISABLE_TELEMETRY := 1
 # Without bytecode, each of the many processes that tests start would compile NumPy again.
 unexport PYTHONDONTWRITEBYTECODE
 TORCH := torch==2.13.0
-TORCH_TESTS := tests/frontends/test_torch.py
+# These compare with PyTorch, transformers and sentence-transformers, and skip without them.
+TORCH_TESTS := $(addprefix tests/, \
+	frontends/test_torch.py frontends/test_torch_files.py frontends/test_torch_operators.py \
+	text/test_like_sentence_transformers.py text/test_like_transformers.py)
+TORCH_MODEL_TESTS := $(TORCH_TESTS) tests/frontends/test_torch_models.py
 # Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
 EMULATED_TESTS := $(addprefix tests/, \
 	platforms/test_smoke.py platforms/test_levels.py platforms/test_system.py \
@@ -19,12 +23,13 @@ EMULATED_TESTS := $(addprefix tests/, \
 WINE_TESTS := $(addprefix tests/, \
 	queues/test_cancellation.py queues/test_memory.py runtime/calls/test_calls.py \
 	runtime/calls/test_process.py runtime/profiling/test_trace.py files/test_loading.py \
-	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py server/test_kserve.py)
+	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py \
+	serving/test_pipeline_commits.py server/test_kserve.py)
 
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-server soak-server
+.PHONY: bench-server bench-stalls soak-server
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -63,8 +68,9 @@ bench: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.speed $(ARGS)
 
 test-models: $(UV) exports
-	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models --ignore $(TORCH_TESTS)
-	build/exporter/bin/pytest -m models $(TORCH_TESTS)
+	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models \
+		$(addprefix --ignore ,$(TORCH_MODEL_TESTS))
+	build/exporter/bin/pytest -m "models or not models" $(TORCH_MODEL_TESTS)
 
 bench-published: $(UV) exports
 	$(RUN) python benchmarks/published.py $(ARGS)
@@ -78,6 +84,9 @@ bench-decoding: $(UV) exports
 
 bench-server: $(UV) build/servers/ready
 	$(RUN) --group bench python -m benchmarks.servers.throughput --peers build/servers $(ARGS)
+
+bench-stalls: $(UV)
+	$(RUN) --group bench python -m benchmarks.servers.stalls $(ARGS)
 
 soak-server: $(UV)
 	$(RUN) --group bench python -m benchmarks.servers.overload $(ARGS)
@@ -110,7 +119,8 @@ build/exporter/ready:
 # The quantisers and converters, and Timelane itself for the tests that hand it PyTorch models.
 build/exporter/tools: build/exporter/ready
 	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
-		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout uvloop -e .
+		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout uvloop trio \
+		sentence-transformers -e .
 	touch $@
 
 # What a pipeline is timed against, beside PyTorch's DataLoader.

@@ -22,6 +22,8 @@ class HostBackend(Backend):
 
 
 def out_of_range(where: str, index: int, size: int) -> InputError:
+    if where.endswith("."):  # A frontend's check of a value, which says itself what is wrong.
+        return InputError(where)
     return InputError(
         f"{where}: index {index} is out of range for an axis of size {size}"
         + (f" (expected {-size} to {size - 1})" if size else "")

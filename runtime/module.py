@@ -22,7 +22,7 @@ from .calls.call import Call
 from .calls.compiled import Compiled
 from .calls.entry import Entry
 from .calls.loaded import Loaded, stand_ins
-from .devices import default_device
+from .devices import Device, default_device
 
 if TYPE_CHECKING:
     from ..frontends.numpy_api.state import State
@@ -55,6 +55,11 @@ class Module:
     def outputs(self) -> Mapping[str, Spec]:
         """The outputs of the same function as `inputs`."""
         return self._described.outputs
+
+    @property
+    def device(self) -> Device:
+        """The one that it runs on."""
+        return self.loaded.device
 
     @property
     def metadata(self) -> dict[str, str]:

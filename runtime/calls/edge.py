@@ -49,7 +49,7 @@ class Labels:
                 "load its module with `outputs=` that leave it out"
             )
         if (keys := self._maps.get(name)) is not None:
-            return [dict(zip(keys, row, strict=True)) for row in array.tolist()]
+            return [dict(zip(keys, row.tolist(), strict=True)) for row in array]
         return self._words.take(array.reshape(-1), mode="clip").reshape(array.shape)
 
 

@@ -14,6 +14,7 @@ from ..devices import Device
 from ..serving.limits import MIB, Limits
 from ..terminal import showing
 from .display import note
+from .options import Lanes, Trusted
 
 DEFAULT = Limits()
 
@@ -42,9 +43,8 @@ def serve(
     token_ids: Annotated[
         bool, Option("--token-ids", help="Accept texts as token ids, taken as the model's own.")
     ] = False,
-    lanes: Annotated[
-        int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
-    ] = None,
+    trusted: Trusted = False,
+    lanes: Lanes = None,
     memory_mib: Annotated[
         int | None,
         Option(min=1, help="Memory for calls and caches.", show_default="half of the memory"),
@@ -108,7 +108,7 @@ def serve(
             loaded = {}
             for name, source in sources.items():
                 with showing(f"loading {name}"):
-                    loaded[name] = load_model(source, chosen.get(name), device)
+                    loaded[name] = load_model(source, chosen.get(name), device, trusted)
                 note(f"Loaded {name} ({type(loaded[name]).__name__})")
             service.idle_memory.freeze_heap()
             service.set_models(loaded)

@@ -85,11 +85,11 @@ def is_text_model(source: object) -> bool:
 
 
 def load_model(
-    source: str | os.PathLike[str], file: str | None, device: Device | None
+    source: str | os.PathLike[str], file: str | None, device: Device | None, trusted: bool = False
 ) -> Module | TextModel:
     if is_text_model(source):
         return kind_of(source, file)(source, file, device)
-    return compile(source, device=device)
+    return compile(source, device=device, trusted=trusted)
 
 
 async def _metrics(exchange: Exchange) -> Reply:

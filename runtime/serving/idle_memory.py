@@ -4,7 +4,7 @@ import asyncio
 import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...platform.memory import trim_heap
 from ..devices import Device
@@ -18,8 +18,9 @@ KEPT_BYTES = 32 * MIB
 
 
 class IdleMemory:
-    def __init__(self, device: Device | None, is_busy: Callable[[], bool]) -> None:
-        self._device, self._is_busy = device, is_busy
+    def __init__(self, is_busy: Callable[[], bool]) -> None:
+        self.devices: Collection[Device] = ()
+        self._is_busy = is_busy
         self._due, self._last_release = -math.inf, time.monotonic()
         self._may_collect = False
 
@@ -44,8 +45,9 @@ class IdleMemory:
             asyncio.get_running_loop().run_in_executor(None, self._release)
 
     def _release(self) -> None:
-        if self._device is not None and self._device.stats().idle_bytes > KEPT_BYTES:
-            self._device.trim()
+        for device in self.devices:
+            if device.stats().idle_bytes > KEPT_BYTES:
+                device.trim()
         if self._may_collect:
             gc.collect()  # It also empties Python's free lists, whose objects each pin an arena.
         trim_heap()

@@ -52,7 +52,7 @@ class Service:
         self.replies = Quota(limits.max_unsent_bytes, "bytes in responses that are not yet read")
         self.many_objects = asyncio.Lock()
         """Held by the one request that may make a great many Python objects."""
-        self.idle_memory = IdleMemory(device, self._is_busy)
+        self.idle_memory = IdleMemory(self._is_busy)
         self.models: Mapping[str, Served] = {}
         self._api_key = None if api_key is None else api_key.encode()
         self._under_way: set[Deadlines] = set()
@@ -61,6 +61,7 @@ class Service:
     def set_models(self, models: Mapping[str, Module | TextModel]) -> None:
         """From any thread. Until then, the server is live but not ready."""
         self.models = {name: self._serve(name, model) for name, model in models.items()}
+        self.idle_memory.devices = {served.module.device for served in self.models.values()}
 
     def _serve(self, name: str, model: Module | TextModel) -> Served:
         requests = Quota(self.limits.max_requests, f"requests for {name}")
