@@ -12,25 +12,28 @@ from numpy.typing import DTypeLike
 from ...errors import InputError
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array, DType, TensorType, Value
-from ..capture.builder import active_capture, add_op, current, refuse
+from ..capture.builder import active_capture, add_op, current, listener, refuse
 from ..capture.spec import Spec
 from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
 from . import arranging
+from .ufuncs import as_array
 
 ABANDONED_SECONDS = 600
 """Results that wait this long to be fetched belong to a call that was cancelled."""
 
 
 def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
-    """`array`, in a form that traced values can index or be written into.
-
-    Writing to the result never changes a plain array that was passed in while tracing.
-    """
+    """`array`, in a form that traced values can index or be written into."""
     if active_capture() is None:
         return np.asarray(array, dtype)
-    tracer = lift(array if is_traced(array) else np.asarray(array, dtype))
-    return tracer.astype(tracer.dtype if dtype is None else dtype, copy=False)
+    if is_traced(array):
+        return as_array(array, dtype)
+    plain = np.asanyarray(array, dtype)
+    tracer = lift(plain)
+    if isinstance(array, np.ndarray) and np.may_share_memory(plain, array):
+        tracer.stand_for(plain)
+    return tracer
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Any:
@@ -41,6 +44,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
         return asarray(np.arange(start, stop, step, dtype=dtype))
     if not isinstance(step, int | np.integer) or not step:
         raise refuse("with ends that vary, the step of tl.arange must be a fixed, non-zero integer")
+    if isinstance(start, int) and abs(start) >= 2**62:
+        raise refuse("with an end that varies, tl.arange must start within 2**62 of zero")
     return asarray(arranging.arange(start, stop, int(step)), dtype)
 
 
@@ -51,13 +56,20 @@ def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
     return arranging.full(shape, value, dtype)
 
 
+def _copied(argument: Any) -> Any:
+    """With copies of its arrays. One that holds none is passed on as it is."""
+    if not any(isinstance(leaf, np.ndarray) for leaf in leaves(argument)):
+        return argument
+    return map_tree(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, argument)
+
+
 class HostFunction:
     """A user's callable, and how the arrays of a host call are nested for it."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
         self.fn = fn
         self.__qualname__ = self.__name__ = getattr(fn, "__name__", type(fn).__name__)
-        self._args = [None if is_traced(leaves(arg)) else (arg,) for arg in args]
+        self._args = [None if is_traced(leaves(arg)) else (_copied(arg),) for arg in args]
         self._nests = [rebuild(arg, [0] * len(leaves(arg))) for arg in args]
         self._result = rebuild(result, [0] * len(leaves(result)))
 
@@ -65,7 +77,7 @@ class HostFunction:
         given = iter(arrays)
         pairs = zip(self._args, self._nests, strict=True)
         return self.fn(
-            *(rebuild(nest, given) if fixed is None else fixed[0] for fixed, nest in pairs)
+            *(rebuild(nest, given) if fixed is None else _copied(fixed[0]) for fixed, nest in pairs)
         )
 
     def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
@@ -91,6 +103,11 @@ class HostFunction:
                     f"but returned {array.dtype} of shape {array.shape}"
                 )
             arrays.append(np.array(array, dtype, order="C"))
+            if dtype.kind in "iu" and array.dtype != dtype and (arrays[-1] != array).any():
+                raise InputError(
+                    f"the host call {self.__name__} must return {dtype}, but returned "
+                    f"{array[arrays[-1] != array].flat[0]}, which does not fit"
+                )
         return arrays
 
 
@@ -105,10 +122,12 @@ def host_call(fn: Callable[..., Any], *args: Any, result: Any = None) -> Any:
         raise InputError("host_call takes a callable, and `result=` a Spec, a nest of them or None")
     function = HostFunction(fn, args, result)
     if active_capture() is None:
-        returned = fn(*map_tree(lambda x: x.copy() if isinstance(x, np.ndarray) else x, args))
+        returned = fn(*map(_copied, args))
         if inspect.iscoroutine(returned):
             returned = _run_alone(returned)
         return rebuild(result, function.unpack(returned, [(s.shape, s.dtype) for s in specs]))
+    if (watcher := listener()) is not None:
+        watcher.note_host_call(fn)
     operands = [lift(leaf).value for arg in args if is_traced(leaves(arg)) for leaf in leaves(arg)]
     if any(size is None for spec in specs for size in spec.shape):
         return rebuild(result, _with_open_sizes(function, operands, specs))

@@ -1,6 +1,7 @@
-"""Ufuncs and operators, with NumPy's own rules for promotion."""
+"""Ufuncs, with NumPy's own rules for promotion."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from ...scheduler.ir.elementwise import ELEMENTWISE
 from ...scheduler.ir.program import BOOL, DType, Value
-from ..capture.builder import emit, no_contents, refuse, supported
+from ..capture.builder import emit, listener, no_contents, refuse, require, supported
 from ..capture.shaping import broadcast, cast, splat, stretch
-from ..capture.tracer import HANDLERS, HOST_CALL, Compound, Size, Tracer, lift
+from ..capture.traced import HANDLERS, HOST_CALL, Compound
+from ..capture.tracer import Size, Tracer, is_traced, lift
+from .checks import narrowed, with_checked_exponent
 from .registry import call, implements, title
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
@@ -78,7 +81,9 @@ def promotion_key(item: Any) -> Any:
     if isinstance(item, Size):
         return int
     tracer = lift(item)
-    return (float if tracer.dtype.kind == "f" else int) if tracer.weak else tracer.dtype
+    if not tracer.weak or tracer.dtype == BOOL:
+        return tracer.dtype
+    return float if tracer.dtype.kind == "f" else int
 
 
 def promoted(items: Sequence[Any]) -> DType:
@@ -89,13 +94,29 @@ def promoted(items: Sequence[Any]) -> DType:
 
 
 def convert(item: Any, dtype: DType) -> Value:
-    if type(item) not in (int, float, bool):
-        return cast(lift(item).value, dtype)
+    """`item` as `dtype`. An array wraps round where it does not fit, but a Python int may not."""
+    if isinstance(item, list | tuple) and is_traced(item):
+        return lift([Tracer(convert(each, dtype)) for each in item]).value
+    if type(item) not in (bool, int, float, list, tuple):
+        tracer = lift(item)
+        if tracer.weak and tracer.dtype.kind == "i" and dtype.kind in "iu":
+            tracer = narrowed(tracer, dtype, "this Python integer")
+        return cast(tracer.value, dtype)
     try:
         with np.errstate(over="ignore"):
-            return splat((), item, dtype)
+            array = np.array(item, dtype)
     except (OverflowError, ValueError) as error:
         raise refuse(str(error)) from None
+    return lift(array).value if array.ndim else splat((), array, dtype)
+
+
+def as_array(item: Any, dtype: Any = None) -> Tracer:
+    """`np.asarray`, of something traced."""
+    if isinstance(item, Tracer) and item.is_array and (dtype is None or dtype == item.dtype):
+        return item
+    array = Tracer(lift(item).value if dtype is None else convert(item, supported(dtype)))
+    array.is_scalar = False
+    return array
 
 
 def pointwise(name: str, *operands: Any) -> Tracer:
@@ -103,38 +124,26 @@ def pointwise(name: str, *operands: Any) -> Tracer:
     return Tracer(emit(name, broadcast([lift(operand).value for operand in operands])))
 
 
-def _is_complex(item: Any) -> bool:
+def is_complex(item: Any) -> bool:
     typed = isinstance(item, np.ndarray | np.generic) and item.dtype.kind == "c"
     return typed or isinstance(item, Compound | complex)
 
 
-@implements("operator")
-def operate(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
-    if any(operand is None or isinstance(operand, str) for operand in operands):
-        return NotImplemented
-    if any(map(_is_complex, operands)):
-        return HANDLERS[complex](ufunc, operands)
-    result = apply(ufunc, "__call__", operands, {})
-    python = all(
-        isinstance(promotion_key(x), type) for x in operands if not isinstance(x, np.ndarray)
-    )
-    plain = not any(isinstance(operand, np.ndarray) for operand in operands)
-    result.weak = python and plain and result.dtype != BOOL
-    return result
-
-
 @implements(np.ufunc)
 def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if any(map(_is_complex, inputs)) and method == "__call__" and not options:
+    if any(map(is_complex, inputs)) and method == "__call__" and not options:
         return HANDLERS[complex](ufunc, inputs)
     options = dict(options)
     (out,) = options.pop("out", (None,))[:1]
     if out is not None and not isinstance(out, Tracer):
         raise no_contents(
             "a plain array cannot take traced values in place. Write `a = a + x` for `a += x`, or "
-            "make it with `tl.full` or `tl.asarray`"
+            "make it with `tl.full`; keep one that outlives the call in a `tl.State`"
         )
     if (ufunc.__name__, method) in _METHODS:
+        if method == "accumulate" and options.get("axis", 0) is None:
+            require(lift(inputs[0]).ndim - 1, "==", "accumulate needs one axis to go along")
+            del options["axis"]
         result = call(_METHODS[ufunc.__name__, method], inputs, {"axis": 0, **options})
     elif method == "outer" and not options:
         left, right = map(copy, inputs)
@@ -148,6 +157,7 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
     else:
         result = _call(ufunc, inputs, options)
     if out is None:
+        result.is_scalar = True
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise refuse(f"cannot write the {result.dtype} result of {title(ufunc)} into {out.dtype}")
@@ -160,14 +170,18 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
     if options or not (name in ELEMENTWISE or name in COMPOSITES):
         detail = f" with `{next(iter(options))}=`" if options else ""
         raise refuse(f"{title(ufunc)}{detail} is not supported on traced values; use {HOST_CALL}")
+    if (watcher := listener()) is not None and watcher.raises_float_errors():
+        raise refuse(
+            "a module does not raise for an overflow or a division by zero, as `np.errstate` asks "
+            "here. Test the result with `np.isfinite`, and use `np.where` or `tl.cond`"
+        )
     inputs = [item if type(item) in (int, float) else lift(item) for item in inputs]
     keys = [promotion_key(item) for item in inputs]
     if name in _COMPARISONS and any(key is int for key in keys):
-        # An int is compared exactly, even if the array's dtype cannot hold it.
-        keys = [
-            _holder(item, keys) if key is int else key
-            for item, key in zip(inputs, keys, strict=True)
-        ]
+        if (decided := _compare_out_of_range(ufunc, inputs)) is not None:
+            return decided
+        if all(key is not float and np.dtype(key).kind != "f" for key in keys):
+            keys = [each.dtype if isinstance(each, Tracer) else int for each in inputs]
     try:
         signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
         *dtypes, _ = map(supported, ufunc.resolve_dtypes((*keys, None), **signature))  # type: ignore[arg-type]
@@ -184,17 +198,20 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
         and dtypes[0].kind not in ELEMENTWISE[name].kinds
     ):
         name = "clone"
-    return pointwise(_ON_BOOLS.get(name, name) if dtypes[0] == BOOL else name, *operands)
+    result = pointwise(_ON_BOOLS.get(name, name) if dtypes[0] == BOOL else name, *operands)
+    return with_checked_exponent(result, operands[1]) if name == "power" else result
 
 
-def _holder(item: Any, keys: Sequence[Any]) -> Any:
-    others = [key for key in keys if isinstance(key, np.dtype)]
-    if not others or others[0].kind not in "iu":
-        return int if others else np.dtype(np.int64)
-    limits = np.iinfo(others[0])
-    if isinstance(item, int) and limits.min <= item <= limits.max:
-        return int
-    return np.dtype(np.float64 if isinstance(item, int) and abs(item) >= 2**63 else np.int64)
+def _compare_out_of_range(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tracer | None:
+    """An int that the other side's dtype cannot hold compares with all its elements as with 0."""
+    for number, x in (inputs, inputs[::-1]):
+        if type(number) is int and isinstance(x, Tracer) and x.dtype.kind in "iu":
+            limits = np.iinfo(x.dtype)
+            if not limits.min <= number <= limits.max:
+                sign = 1 if number > 0 else -1
+                answer = ufunc(*(0 if each is x else sign for each in inputs))
+                return Tracer(splat(x.value.shape, answer, BOOL))
+    return None
 
 
 def _compare_mixed(name: str, operands: Sequence[Tracer]) -> Any:
@@ -210,7 +227,9 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     tracer = lift(x)
     if not copy and tracer.dtype == dtype and not tracer.weak:
         return tracer
-    return Tracer(cast(tracer.value, supported(dtype)))
+    converted = Tracer(cast(tracer.value, supported(dtype)))
+    converted.is_scalar = tracer.is_scalar
+    return converted
 
 
 @implements(np.copy)
@@ -233,19 +252,27 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     bounds = [each for each in (a_min, a_max, min, max) if each is not None]
     result = lift(a).astype(promoted([copy(a), *bounds]))
-    for bound, limit in (
-        (min if a_min is None else a_min, np.maximum),
-        (max if a_max is None else a_max, np.minimum),
-    ):
-        if type(bound) is int and result.dtype.kind in "iu":
-            bound = sorted((np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max))[1]
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    for bound, limit, end in ((low, np.maximum, "min"), (high, np.minimum, "max")):
+        if bound is not None and result.dtype.kind in "iu" and promotion_key(bound) is int:
+            bound = _within(bound, getattr(np.iinfo(result.dtype), end))
         result = result if bound is None else limit(result, bound)
     return result
 
 
+def _within(bound: Any, end: int) -> Any:
+    """A Python int beyond the `end` of a dtype's range clips nothing, so it may be that end."""
+    if type(bound) is int:
+        return min(bound, end) if end > 0 else max(bound, end)
+    if abs(end) >= 2**63 - 1:
+        return bound
+    return Tracer((np.minimum if end > 0 else np.maximum)(bound, end).value, weak=True)
+
+
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    x, scale = lift(a), 10.0 ** abs(decimals)
+    x = lift(a)
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
     x = x.astype(np.float16) if x.dtype == BOOL else x
     if x.dtype.kind != "f" and decimals >= 0:
         return copy(x)

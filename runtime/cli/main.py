@@ -32,6 +32,20 @@ from ..terminal import showing
 from . import arrays, shipping, summary
 from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type
+from .options import (
+    Favour,
+    Fill,
+    FunctionName,
+    Inputs,
+    Kind,
+    Lanes,
+    Model,
+    Seed,
+    Shapes,
+    Sizes,
+    TracePath,
+    Trusted,
+)
 from .picture import draw
 from .plan import Plan
 from .serve import serve
@@ -43,45 +57,6 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx, .tlm or .pt2 file, or hf:owner/name/file.")
-]
-Inputs = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="INPUTS",
-        help="An .npy file for each input in order, an .npz file of them by name, NAME=FILE.npy, "
-        "or NAME=VALUE in JSON. With none, the inputs are random.",
-    ),
-]
-Sizes = Annotated[
-    list[str] | None,
-    Option(
-        "--size",
-        metavar="NAME=N",
-        help=f"The value of a named size. Otherwise a batch is {arrays.DEFAULT_BATCH}, "
-        f"and any other size {arrays.DEFAULT_SIZE}. Repeatable.",
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    Option("--shape", metavar="INPUT=AxB", help="Set the sizes of one input at once. Repeatable."),
-]
-Fill = Annotated[bool, Option("--random", help="Make the inputs that are not given at random.")]
-Seed = Annotated[int, Option(min=0, help="The seed of random inputs.")]
-FunctionName = Annotated[
-    str | None, Option("--function", "-f", metavar="NAME", help="Which function of the module.")
-]
-Kind = Annotated[Literal["cpu", "sync", "reference"], Option(help="The kind of device.")]
-Lanes = Annotated[
-    int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
-]
-TracePath = Annotated[
-    Path | None,
-    Option("--trace", help="Record a trace: a page if this ends in .html, else JSON for Perfetto."),
-]
-Favour = Annotated[Preference, Option(help="What to prefer when ordering kernels.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -100,10 +75,12 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(model: str, kind: Kind, lanes: int | None, favour: Preference) -> Iterator[Module]:
+def _loaded(
+    model: str, kind: Kind, lanes: int | None, favour: Preference, trusted: bool
+) -> Iterator[Module]:
     with Device(kind, lanes) as device:
         with showing("loading the model"):
-            module = compile(model, device=device, favour=favour)
+            module = compile(model, device=device, favour=favour, trusted=trusted)
         yield module
 
 
@@ -145,10 +122,11 @@ def run(
     device: Kind = "cpu",
     lanes: Lanes = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Call a model once, and show or save its results."""
     _check_folders(output, trace_path)
-    with _loaded(model, device, lanes, favour) as module:
+    with _loaded(model, device, lanes, favour, trusted) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         names = signature.output_names
@@ -193,6 +171,7 @@ def compile_model(
         Option(metavar="INPUT=OUTPUT", help="An output that feeds the next call, or auto."),
     ] = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Save a model as one .tlm file, and put its kernels in a cache."""
     if cpus and cache is None:
@@ -210,7 +189,7 @@ def compile_model(
         showing("loading the model"),
     ):
         wanted: Carry = "auto" if carry == ["auto"] else pairs
-        module = compile(model, device=device, favour=favour, carry=wanted)
+        module = compile(model, device=device, favour=favour, carry=wanted, trusted=trusted)
         report("saving")
         module.save(target)
         if cache is not None:
@@ -235,6 +214,7 @@ def inspect(
     shape: Shapes = None,
     function: FunctionName = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Show a model's inputs, outputs, memory and fallback ops, its IR, or its schedule."""
     _check_folders(picture)
@@ -243,7 +223,7 @@ def inspect(
     if picture is not None and picture.suffix.lower() != ".svg":
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
-    with _loaded(model, "reference", 1, favour) as module, showing("scheduling"):
+    with _loaded(model, "reference", 1, favour, trusted) as module, showing("scheduling"):
         compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
@@ -285,6 +265,7 @@ def bench(
     device: Kind = "cpu",
     lanes: Lanes = None,
     favour: Favour = "concurrency",
+    trusted: Trusted = False,
 ) -> None:
     """Measure latency and throughput by concurrency, and the time of each dispatch."""
     levels = [int(n) if n.strip().isdecimal() else 0 for n in concurrency.split(",")]
@@ -294,7 +275,7 @@ def bench(
     if math.isnan(seconds):
         raise typer.BadParameter("it must be a number", param_hint="'--seconds'")
     _check_folders(trace_path)
-    with _loaded(model, device, lanes, favour) as module:
+    with _loaded(model, device, lanes, favour, trusted) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())

@@ -14,6 +14,7 @@ from ..devices import Device
 from ..serving.limits import MIB, Limits
 from ..terminal import showing
 from .display import note
+from .options import Lanes, Trusted
 
 DEFAULT = Limits()
 
@@ -36,9 +37,14 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="TIMELANE_API_KEY", help="Require this bearer token.")
     ] = None,
-    lanes: Annotated[
-        int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
-    ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut texts that are too long to embed or rerank.")
+    ] = False,
+    token_ids: Annotated[
+        bool, Option("--token-ids", help="Accept texts as token ids, taken as the model's own.")
+    ] = False,
+    trusted: Trusted = False,
+    lanes: Lanes = None,
     memory_mib: Annotated[
         int | None,
         Option(min=1, help="Memory for calls and caches.", show_default="half of the memory"),
@@ -72,8 +78,9 @@ def serve(
 ) -> None:
     """Serve models over HTTP, with OpenAI's routes and the Open Inference Protocol."""
     try:
-        from ..serving.app import check_settings, create_app, is_text_model, load_model
-        from ..serving.server import Server, bind
+        from ..serving.app import app_for, check_settings, is_text_model, load_model
+        from ..serving.server import Server, listen, url_of
+        from ..serving.service import Service
     except ModuleNotFoundError as error:
         raise InputError(f"serving needs {error.name}: pip install 'timelane[serve]'") from None
 
@@ -92,16 +99,21 @@ def serve(
     chosen = _files_by_name(files or (), [n for n in sources if is_text_model(sources[n])])
     check_settings(sources, api_key)
     memory_limit = memory_mib and memory_mib * MIB
-    with bind(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
-        loaded = {}
-        for name, source in sources.items():
-            with showing(f"loading {name}"):
-                loaded[name] = load_model(source, chosen.get(name), device)
-            note(f"Loaded {name} ({type(loaded[name]).__name__})")
-        app = create_app(loaded, device=device, api_key=api_key, limits=limits)
-        server = Server(app, grace, max_connections, access_log)
-        note(f"Serving on {server.listen(listener)}")
-        server.run([listener])
+    with listen(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
+        service = Service(device, api_key, limits, truncate=truncate, token_ids=token_ids)
+        server = Server(app_for(service), listener, grace, max_connections, access_log)
+        url = url_of(listener)
+        note(f"Listening on port {listener.getsockname()[1]}, while the models load")
+        with server.in_background() as wait_for_good:
+            loaded = {}
+            for name, source in sources.items():
+                with showing(f"loading {name}"):
+                    loaded[name] = load_model(source, chosen.get(name), device, trusted)
+                note(f"Loaded {name} ({type(loaded[name]).__name__})")
+            service.idle_memory.freeze_heap()
+            service.set_models(loaded)
+            note(f"Serving on {url}")
+            wait_for_good()
 
 
 def _by_name(arguments: Iterable[str]) -> dict[str, str]:
