@@ -22,7 +22,7 @@ EMULATED_TESTS := $(addprefix tests/, \
 # Wine is some ten times as fast as qemu.
 WINE_TESTS := $(addprefix tests/, \
 	queues/test_cancellation.py queues/test_memory.py runtime/calls/test_calls.py \
-	runtime/calls/test_process.py runtime/profiling/test_trace.py files/test_loading.py \
+	runtime/calls/test_process.py src/timelane/profiling/test_trace.py files/test_loading.py \
 	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py \
 	serving/test_pipeline_commits.py server/test_kserve.py)
 
@@ -95,19 +95,19 @@ bench-threads: $(UV)
 	$(RUN) python benchmarks/threads.py $(ARGS)
 
 bench-pipelines: build/exporter/loaders
-	build/exporter/bin/python tests/support/exports.py build/models
+	build/exporter/bin/python tests/helpers/exports.py build/models
 	build/exporter/bin/python benchmarks/pipelines.py $(ARGS)
 
 # Without bytecode, a busy machine misses Ray's own limit on the time to start.
 test-ray: $(UV)
 	$(RUN) --extra ray --compile-bytecode \
-		tests/integrations/on-loopback pytest -m ray --disable-warnings
+		tests/ray_cluster/on-loopback pytest -m ray --disable-warnings
 
 # PyTorch only exports models, so it gets an environment of its own. timm would bring in
 # torchvision, which the export does not need.
 exports: build/exporter/tools build/optimum/ready
-	build/exporter/bin/python tests/support/exports.py build/models
-	build/exporter/bin/python tests/support/published.py build/models
+	build/exporter/bin/python tests/helpers/exports.py build/models
+	build/exporter/bin/python tests/helpers/published.py build/models
 
 build/exporter/ready:
 	$(PYTHON) -m venv build/exporter

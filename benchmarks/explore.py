@@ -16,7 +16,7 @@ import anyio
 from timelane.testing import explore
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.known_bugs import BUGS
+from helpers.known_bugs import BUGS
 
 MAX_RUNS = 1000
 SEARCHES = 9

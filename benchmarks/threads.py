@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 import timelane as tl
-from timelane.platform import default_lanes
+from timelane.support.platform import default_lanes
 
 CALLERS, TURN_SECONDS = 16, 0.25
 

@@ -40,8 +40,15 @@ MODES = {
 
 async def main(rounds):
     module = await tl.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    ledger = module.loaded.device.ledger
-    hook = min(timeit.repeat("for _ in ledger.observers: pass", globals={"ledger": ledger})) / 1e6
+    device_state = module.loaded.device.device_state
+    hook = (
+        min(
+            timeit.repeat(
+                "for _ in device_state.observers: pass", globals={"device_state": device_state}
+            )
+        )
+        / 1e6
+    )
     for shape, calls in SHAPES.items():
         inputs = {name: np.ones(shape, np.int64) for name in module.inputs}
         times = {name: [] for name in MODES}
@@ -53,7 +60,7 @@ async def main(rounds):
                         start = time.perf_counter()
                         await module.invoke(inputs)
                         times[name].append(time.perf_counter() - start)
-                assert not ledger.observers
+                assert not device_state.observers
         off, *others = map(statistics.median, times.values())
         ratios = (f"{n} {t / off:.3f}x" for n, t in zip([*MODES][1:], others, strict=True))
         print(

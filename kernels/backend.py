@@ -27,7 +27,7 @@ class SmallSubmission(Submission, Protocol):
     """What one that `is_small` also offers."""
 
     def run(self, memories: Sequence[Memory]) -> None:
-        """Run it now, in a step, with no record of how far it got."""
+        """Run it now, under the lock, with no record of how far it got."""
 
 
 class Recording(Protocol):

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from ..checks import whole_number
 from ..errors import LoopError
-from ..platform import default_lanes, default_memory_limit
-from .ledger import CLOSED, DRAINING, DeviceLanes, Ledger
+from ..support.checks import whole_number
+from ..support.platform import default_lanes, default_memory_limit
+from .device_state import CLOSED, DRAINING, DeviceLanes, GenericDeviceState
 from .loops.blocking import ThreadSleeper, call_helpers
 from .loops.current import no_loop, running_waker
 from .loops.lanes import ThreadLanes, Threads
 from .loops.waiting import inside_host_call
 from .loops.wakers import Sleeper, Waker
 from .memory.allocator import Allocator
-from .operation import DeviceLedger
-from .ops.standstill import Standstills
+from .operation import DeviceState
+from .ops.memory_deadlock import MemoryDeadlockDetector
 from .queue import Queue
 from .registry import register, shut
+from .timeline.critical_section import from_finalizer, run_locked
 from .timeline.explain import explain, upstream
-from .timeline.steps import from_finalizer, step
 
 MAX_LANES = 1024
 HOST_LANES = 64
@@ -72,43 +72,45 @@ class DeviceCore:
         is_blocking: bool,
     ) -> None:
         limit = default_memory_limit() if memory_limit is None else memory_limit
-        self.ledger: DeviceLedger = Ledger(
+        self.device_state: DeviceState = GenericDeviceState(
             lanes,
             allocator,
             whole_number("memory_limit", limit),
             whole_number("max_pending", max_pending, 1),
         )
         self._is_blocking = is_blocking
-        self._standstills = Standstills()
-        self.ledger.review_memory = self._standstills.review
-        step(register, self.ledger)
+        self._deadlock_detector = MemoryDeadlockDetector()
+        self.device_state.review_memory = self._deadlock_detector.review
+        run_locked(register, self.device_state)
 
     def queue(self, affinity: int = -1) -> Queue:
         """A queue onto the lanes in the bit mask `affinity`, which wraps round; -1 is any lane."""
-        return Queue(self.ledger, affinity, self._is_blocking)
+        return Queue(self.device_state, affinity, self._is_blocking)
 
     def stats(self) -> Stats:
-        ledger, budget = self.ledger, self.ledger.budget
-        return step(
+        device_state, budget = self.device_state, self.device_state.budget
+        return run_locked(
             lambda: Stats(
-                lanes=ledger.lanes.width,
+                lanes=device_state.lanes.width,
                 memory_limit=budget.limit,
                 live_bytes=budget.live,
                 peak_bytes=budget.peak,
                 idle_bytes=budget.pool.idle_bytes(),
-                pending=len(ledger.pending),
-                submissions=ledger.submissions,
+                pending=len(device_state.pending),
+                submissions=device_state.submissions,
             )
         )
 
     def trim(self) -> None:
         """Give idle memory back to the system."""
-        step(self.ledger.budget.pool.shrink, 0)
+        run_locked(self.device_state.budget.pool.shrink, 0)
 
     def explain(self) -> str:
         """Say what each unfinished submission waits for, and who is due to signal that."""
-        ledger = self.ledger
-        text = step(lambda: explain((op, 1) for op in ledger.operations if op in ledger.pending))
+        device_state = self.device_state
+        text = run_locked(
+            lambda: explain((op, 1) for op in device_state.operations if op in device_state.pending)
+        )
         return text or "nothing is pending"
 
     def close(self) -> None:
@@ -125,7 +127,7 @@ class DeviceCore:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             for delay in _polls() if kind is None else ():
-                if not step(self._is_draining, sleeper := ThreadSleeper(), running_waker()):
+                if not run_locked(self._is_draining, sleeper := ThreadSleeper(), running_waker()):
                     break
                 sleeper.sleep(delay)
         finally:
@@ -138,7 +140,7 @@ class DeviceCore:
         try:
             for delay in _polls() if kind is None else ():
                 sleeper = (running_waker() or no_loop()).sleeper()
-                if not step(self._is_draining, sleeper, None):
+                if not run_locked(self._is_draining, sleeper, None):
                     break
                 call_helpers(None)
                 await sleeper.sleep(delay)
@@ -147,13 +149,13 @@ class DeviceCore:
 
     def _is_draining(self, sleeper: Sleeper, blocked: Waker | None) -> bool:
         """Whether there is work to wait for. `blocked` is the loop that the wait would stop."""
-        ledger = self.ledger
-        if ledger.phase is CLOSED:
+        device_state = self.device_state
+        if device_state.phase is CLOSED:
             return False
-        ledger.phase = DRAINING
+        device_state.phase = DRAINING
         # Work that waits for work that is running on another device can still run, too.
-        graph = (point[0] for point, _ in upstream((each, 1) for each in ledger.operations))
-        active = [each for each in {*ledger.operations, *graph} if each.is_active()]
+        graph = (point[0] for point, _ in upstream((each, 1) for each in device_state.operations))
+        active = [each for each in {*device_state.operations, *graph} if each.is_active()]
         caller: object = inside_host_call.get()
         if caller in active:
             raise LoopError("a host call cannot wait for its own device to close")
@@ -162,13 +164,13 @@ class DeviceCore:
                 "closing here would stop the event loop that async host calls need; "
                 "use `async with device` or `await device.aclose()` instead"
             )
-        ledger.when_empty = sleeper.wake
-        return self._standstills.hurry(ledger) or bool(active)
+        device_state.when_empty = sleeper.wake
+        return self._deadlock_detector.hurry(device_state) or bool(active)
 
     def _shut(self, kind: object) -> None:
         # That is how the collector leaves the blocks of an abandoned coroutine.
-        run = from_finalizer if kind is GeneratorExit or sys.is_finalizing() else step
-        run(lambda: shut(self.ledger, "the device was closed"))
+        run = from_finalizer if kind is GeneratorExit or sys.is_finalizing() else run_locked
+        run(lambda: shut(self.device_state, "the device was closed"))
 
 
 def _polls() -> Iterator[float]:

@@ -10,20 +10,20 @@ from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ..errors import Cancelled, DeviceClosed, InputError, OutOfMemory
-from .ledger import CLOSED, Ledger
+from .device_state import CLOSED, GenericDeviceState
+from .lifecycle import NEW, READY, RETIRED, RUNNING, STOPPING, WAITING
 from .loops.fence import Fence, failed_through, fence_of, instead_got
 from .loops.wakers import Waker
 from .memory.budget import Budget
 from .memory.storage import Storage
-from .states import NEW, READY, RETIRED, RUNNING, STOPPING, WAITING
 from .timeline.base import Point, Points, Timeline, first_failure
 from .timeline.counter import Counter
+from .timeline.critical_section import Action, schedule
 from .timeline.sites import Site, describe_site
-from .timeline.steps import Action, schedule
 
 Keys = tuple[int | str, ...]
 Signals = Sequence[tuple[Counter, int]]
-DeviceLedger: TypeAlias = "Ledger[Operation, Observer]"
+DeviceState: TypeAlias = "GenericDeviceState[Operation, Observer]"
 
 
 class Operation(Timeline):
@@ -31,12 +31,12 @@ class Operation(Timeline):
 
     It is its own timeline, at 1 once it has succeeded. It *settles* when it succeeds or fails, and
     *retires* when its body can touch nothing any more. Cancelling settles it at once, which may be
-    long before it retires. Whatever happens to it only notes the fact and pokes it, and `advance`
-    then does what the facts call for. Call its methods in a step, unless they say otherwise.
+    long before it retires. Whatever happens to it only notes the fact and wakes it, and `advance`
+    then does what the facts call for. Call its methods under the lock, unless they say otherwise.
     """
 
     __slots__ = (
-        *("ledger", "site", "wait", "signals", "priority", "owner", "state", "result"),
+        *("device_state", "site", "wait", "signals", "priority", "owner", "state", "result"),
         *(
             "batch",
             "submitted_at",
@@ -53,12 +53,16 @@ class Operation(Timeline):
 
     # Most operations never need these, so they are set only when they come to matter.
     serial: int
-    """Its place in the order of submission, once it has lingered."""
+    """Its place in the order of submission, once it has been suspended."""
     _is_inherited: bool
     _traceback: TracebackType | None
 
     def __init__(
-        self, ledger: DeviceLedger, site: Site, wait: Points = (), owner: Operation | None = None
+        self,
+        device_state: DeviceState,
+        site: Site,
+        wait: Points = (),
+        owner: Operation | None = None,
     ) -> None:
         """`owner` is the call that this is part of; an operation without one is the user's own."""
         self.value = self._met = self.submitted_at = 0
@@ -66,7 +70,7 @@ class Operation(Timeline):
         self.result: Any = None
         self.batch: Batch | None = None
         """Set once its native kernels have run."""
-        self.ledger = ledger
+        self.device_state = device_state
         self.site = site
         self.wait = wait
         self.signals: Signals = ()
@@ -91,9 +95,9 @@ class Operation(Timeline):
         self.admit()
         try:
             self.state = WAITING
-            if self.ledger.tallies:
+            if self.device_state.tallies:
                 self.submitted_at = perf_counter_ns()
-            if signal is not None or self.ledger.observers:
+            if signal is not None or self.device_state.observers:
                 self._announce()
             self.advance()
         except BaseException:
@@ -106,10 +110,10 @@ class Operation(Timeline):
         self._is_known = True
         for counter, value in self.signals:
             counter.promise(value, self)
-        for observer in self.ledger.observers:
+        for observer in self.device_state.observers:
             observer.submitted(self)
 
-    def poke(self, error: BaseException | None = None) -> None:
+    def wake(self, error: BaseException | None = None) -> None:
         schedule(self.advance)
 
     def fail(self, error: BaseException, is_inherited: bool = False) -> None:
@@ -123,7 +127,7 @@ class Operation(Timeline):
         """Do whatever is due. Safe to repeat, even after an interruption at any point."""
         if self.value or self.error is not None:
             pass
-        elif self._is_midway:  # Going forward cannot be repeated, but winding down can.
+        elif self._is_midway:  # Going forward cannot be repeated, but cleaning up can.
             self.fail(self._interruption())
         else:
             self._is_midway = True
@@ -132,12 +136,12 @@ class Operation(Timeline):
                     has_succeeded = self.proceed()
                 elif has_succeeded := not self.wait or self._pass_waits():
                     self.state = READY
-                    for observer in self.ledger.observers:
+                    for observer in self.device_state.observers:
                         observer.ready(self)
                     has_succeeded = self.proceed()
                 if self.error is None:
                     if not has_succeeded:
-                        self._linger()
+                        self._suspend()
                         self._is_midway = False
                         return
                     self.value = 1
@@ -150,11 +154,11 @@ class Operation(Timeline):
         if self._is_known:
             self._conclude()
         else:
-            self.wind_down()
+            self.clean_up()
             self.state = RETIRED
         if self.submitted_at:
             nanoseconds, self.submitted_at = perf_counter_ns() - self.submitted_at, 0
-            for tally in self.ledger.tallies:
+            for tally in self.device_state.tallies:
                 tally(self, nanoseconds)
 
     def _pass_waits(self) -> bool:
@@ -164,31 +168,31 @@ class Operation(Timeline):
             timeline, value = wait[position]
             if timeline.value < value and timeline.error is None:
                 self._met = position
-                timeline.watch(value, self.poke)
+                timeline.watch(value, self.wake)
                 return False
         if (error := first_failure(wait)) is not None:
             self.fail(error, is_inherited=True)
         return error is None
 
-    def _linger(self) -> None:
-        ledger = self.ledger
-        if self not in ledger.operations:
-            self._is_known, self.serial = True, ledger.submissions
-            ledger.operations[self] = None
+    def _suspend(self) -> None:
+        device_state = self.device_state
+        if self not in device_state.operations:
+            self._is_known, self.serial = True, device_state.submissions
+            device_state.operations[self] = None
             if self.owner is None:
-                ledger.pending.add(self)
-            self.linger()
-        if ledger.budget.waiting:
-            ledger.note_change()
+                device_state.pending.add(self)
+            self.on_suspend()
+        if device_state.budget.waiting:
+            device_state.note_change()
 
     def _conclude(self) -> None:
-        ledger = self.ledger
+        device_state = self.device_state
         if self.state is WAITING and self.wait:
             timeline, value = self.wait[self._met]
-            timeline.unwatch(value, self.poke)
-        is_over = self.wind_down()
+            timeline.unwatch(value, self.wake)
+        is_over = self.clean_up()
         if self.state is not STOPPING:
-            for observer in ledger.observers:
+            for observer in device_state.observers:
                 observer.settled(self)
             for counter, value in self.signals:
                 if self.error is None:
@@ -198,15 +202,15 @@ class Operation(Timeline):
             if self.watchers is not None:
                 self.notify()
         if self.owner is None:
-            ledger.pending.discard(self)
+            device_state.pending.discard(self)
         else:
-            self.owner.poke()
+            self.owner.wake()
         if is_over:
-            ledger.forget(self)
+            device_state.forget(self)
             self.state, self.wait, self.signals = RETIRED, (), ()
         elif self.state is not STOPPING:
-            self.serial, ledger.operations[self] = ledger.submissions, None
-            self.linger()
+            self.serial, device_state.operations[self] = device_state.submissions, None
+            self.on_suspend()
             self.state = STOPPING
 
     def _interruption(self) -> Cancelled:
@@ -217,18 +221,18 @@ class Operation(Timeline):
     def admit(self) -> None:
         """Raise if the operation is refused."""
         if self.owner is None:
-            self.ledger.admit()
-        elif self.ledger.phase is CLOSED:
+            self.device_state.admit()
+        elif self.device_state.phase is CLOSED:
             raise DeviceClosed("the device is closed")
 
     def proceed(self) -> bool:
         """Take the body as far as it can go without waiting, and say whether it has succeeded."""
         return True
 
-    def linger(self) -> None:
-        """It will outlast the step that submitted it. Must be safe to repeat."""
+    def on_suspend(self) -> None:
+        """It will outlast the critical section that submitted it. Must be safe to repeat."""
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         """It has settled. Stop the body, let go of what that no longer needs, and say whether it
         is over. Must be safe to repeat.
         """
@@ -244,7 +248,7 @@ class Operation(Timeline):
         """That of the task which waits for it from the start, if one does."""
         return None if self.owner is None else self.owner.awaiting_loop()
 
-    def blocked_caller(self) -> Guest | None:
+    def blocked_caller(self) -> CallerRuns | None:
         """The thread of this step, if that has nothing to do but wait for this operation."""
         return None
 
@@ -258,7 +262,7 @@ class Operation(Timeline):
     def needs(self, value: int) -> Sequence[Point] | None:
         return self.wait
 
-    # These are for a settled operation, and are called outside any step.
+    # These are for a settled operation, and are called without the lock.
 
     def check(self) -> None:
         """Raise its error, if it has one."""
@@ -311,13 +315,13 @@ def check_signal(signal: Fence, wait: Points) -> Signals:
     return members
 
 
-class Guest:
+class CallerRuns:
     """What an executor asks of a caller that blocks, and so may as well do some of the work."""
 
     work: Action = tuple
-    """Outside any step. It returns within some tens of milliseconds."""
+    """Without the lock. It returns within some tens of milliseconds."""
     leave: Action = tuple
-    """In a step, after `work` or in its place. Safe to repeat."""
+    """Under the lock, after `work` or in its place. Safe to repeat."""
 
 
 class Access(NamedTuple):
@@ -343,7 +347,7 @@ ALONE = Batch(0, 1)
 class Observer:
     """How traces and the simulator see what one device does.
 
-    It is called from any thread, mostly in a step, so each method must be quick and must not
+    It is called from any thread, mostly under the lock, so each method must be quick and must not
     submit. Times are `time.perf_counter_ns`.
     """
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, Self
 
-from ..checks import check_timeout
 from ..errors import Cancelled, InputError
+from ..support.checks import check_timeout
 from .loops.fence import Fence, HasFence
 from .loops.waiting import block_until_settled, until_ended
 from .operation import Keys, Operation
+from .timeline.critical_section import run_locked
 from .timeline.explain import timed_out
-from .timeline.steps import step
 
 
 class Pending(HasFence):
@@ -46,7 +46,7 @@ class Pending(HasFence):
         points = self.fence.points
         block_until_settled(points, check_timeout(timeout), "await pending")
         if not self.operation.is_settled:
-            raise step(timed_out, timeout, points)
+            raise run_locked(timed_out, timeout, points)
         return self.operation.outcome(self.path)
 
     def cancel(self) -> bool:
@@ -55,7 +55,7 @@ class Pending(HasFence):
         if operation.is_settled:
             return False
         error = Cancelled(f"{operation.label()} was cancelled")
-        step(operation.fail, error)
+        run_locked(operation.fail, error)
         return operation.error is error
 
     def __getitem__(self, key: int | str) -> Pending:

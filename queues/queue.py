@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Any
 
-from ..checks import whole_number
 from ..errors import Cancelled, InputError
+from ..support.checks import whole_number
 from .loops.blocking import deadlock_of
 from .loops.current import running_waker
 from .loops.fence import Fence, Waitable, points_of
 from .loops.lanes import ANY_LANE
 from .loops.waiting import block_until_settled
 from .memory.storage import BufferStorage
-from .operation import DeviceLedger, Operation, check_signal
+from .operation import DeviceState, Operation, check_signal
 from .ops.allocation import Alloca, Dealloca
 from .ops.buffer import Buffer
 from .ops.commands import CommandBuffer, bind, check_unused
@@ -20,8 +20,8 @@ from .ops.execution import Execute
 from .ops.host_call import HostCall
 from .ops.python_executor import PythonExecutor
 from .pending import Pending
+from .timeline.critical_section import run_locked
 from .timeline.sites import caller_site
-from .timeline.steps import step
 
 _NOT_BLOCKING = 'await on a Device("cpu")'
 
@@ -46,9 +46,9 @@ class Queue:
     Every operation starts once `wait` is reached, and signals `signal` when it is done.
     """
 
-    def __init__(self, ledger: DeviceLedger, affinity: int, is_blocking: bool) -> None:
-        self._ledger = ledger
-        self._mask = wrap_affinity(affinity, ledger.lanes.width)
+    def __init__(self, device_state: DeviceState, affinity: int, is_blocking: bool) -> None:
+        self._device_state = device_state
+        self._mask = wrap_affinity(affinity, device_state.lanes.width)
         self._is_blocking = is_blocking
 
     def alloca(
@@ -58,10 +58,10 @@ class Queue:
 
         Memory is reused within a `pool`; all pools share the device's limit.
         """
-        ledger = self._ledger
+        device_state = self._device_state
         size, pool = whole_number("nbytes", nbytes), whole_number("pool", pool)
-        storage = BufferStorage(size, pool, ledger.budget)
-        operation = Alloca(ledger, caller_site(), points_of(wait), storage)
+        storage = BufferStorage(size, pool, device_state.budget)
+        operation = Alloca(device_state, caller_site(), points_of(wait), storage)
         self._submit(operation, signal, operation.submit)
         return Buffer(storage, 0, storage.nbytes), operation.fence
 
@@ -73,7 +73,7 @@ class Queue:
             raise InputError(f"dealloca takes a Buffer, but got {type(buffer).__name__}")
         if buffer.nbytes != buffer.storage.nbytes:
             raise InputError("dealloca takes the whole buffer that alloca gave, not a part of it")
-        operation = Dealloca(self._ledger, caller_site(), points_of(wait), buffer.storage)
+        operation = Dealloca(self._device_state, caller_site(), points_of(wait), buffer.storage)
         self._submit(operation, signal, operation.submit)
         return operation.fence
 
@@ -85,7 +85,7 @@ class Queue:
         signal: Fence | None = None,
     ) -> Fence:
         """Run command buffers as if they were recorded as one. With none, this is a barrier."""
-        ledger, points, site = self._ledger, points_of(wait), caller_site()
+        device_state, points, site = self._device_state, points_of(wait), caller_site()
         bound = bind(commands, tuple(bindings))
 
         def prepare() -> PythonExecutor:
@@ -100,9 +100,9 @@ class Queue:
 
         if bound:
             used = {b.storage: None for wave in bound for _, buffers in wave for b in buffers}
-            operation: Operation = Execute(ledger, site, points, None, prepare, [*used])
+            operation: Operation = Execute(device_state, site, points, None, prepare, [*used])
         else:
-            operation = Operation(ledger, site, points)
+            operation = Operation(device_state, site, points)
         self._submit(operation, signal, submit)
         return operation.fence
 
@@ -122,7 +122,14 @@ class Queue:
             if type(argument) is Pending:
                 points += argument.fence.points
         operation = HostCall(
-            self._ledger, caller_site(), points, None, fn, args, copy_context(), running_waker()
+            self._device_state,
+            caller_site(),
+            points,
+            None,
+            fn,
+            args,
+            copy_context(),
+            running_waker(),
         )
         self._submit(operation, signal, operation.submit)
         return Pending(operation)
@@ -130,13 +137,13 @@ class Queue:
     def flush(self) -> None:
         """Hand over anything that this thread has not handed over yet. Progress never needs it."""
         if (waker := running_waker()) is not None:
-            step(waker.stop_gathering)
+            run_locked(waker.stop_gathering)
 
     def _submit(
         self, operation: Operation, signal: Fence | None, submit: Callable[[Fence | None], None]
     ) -> None:
         if not self._is_blocking:
-            step(submit, signal)
+            run_locked(submit, signal)
             return
         points = operation.fence.points
 
@@ -148,8 +155,8 @@ class Queue:
             submit(signal)
 
         try:
-            step(submit_if_safe)
+            run_locked(submit_if_safe)
             block_until_settled(points, None, _NOT_BLOCKING)
         except BaseException:
-            step(operation.fail, Cancelled("the blocking submission was interrupted"))
+            run_locked(operation.fail, Cancelled("the blocking submission was interrupted"))
             raise

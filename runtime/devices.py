@@ -9,14 +9,14 @@ from ..kernels.backend import Backend
 from ..kernels.cpu.backend import BlockingCpuBackend, CpuBackend
 from ..kernels.reference import ReferenceBackend
 from ..queues.device import DeviceCore, lane_count, thread_lanes
-from ..queues.ledger import OPEN, DeviceLanes
-from ..queues.timeline.steps import step
+from ..queues.device_state import OPEN, DeviceLanes
+from ..queues.timeline.critical_section import run_locked
 
 Kind = Literal["cpu", "sync", "reference"]
 BACKENDS = {each.name: each for each in (CpuBackend, BlockingCpuBackend, ReferenceBackend)}
 
 backends: WeakSet[Backend] = WeakSet()
-"""Those of all devices. Use it in a step."""
+"""Those of all devices. Use it under the lock."""
 
 
 class Device(DeviceCore):
@@ -53,14 +53,14 @@ class Device(DeviceCore):
             max_pending,
             backend.is_blocking,
         )
-        step(backends.add, backend)
+        run_locked(backends.add, backend)
 
     def _make_lanes(self, width: int) -> DeviceLanes:
         return thread_lanes(width, self.backend.submitter)
 
     def __repr__(self) -> str:
-        ledger = self.ledger
-        return f"<Device {self.backend.name!r}, {ledger.lanes.width} lanes, {ledger.phase.value}>"
+        device_state = self.device_state
+        return f"<Device {self.backend.name!r}, {device_state.lanes.width} lanes, {device_state.phase.value}>"
 
 
 substitute_default: ContextVar[Device | None] = ContextVar("timelane_device", default=None)
@@ -69,10 +69,10 @@ _shared: list[Device] = []
 
 def default_device() -> Device:
     """The device of modules that were given none."""
-    return substitute_default.get() or step(_shared_device)
+    return substitute_default.get() or run_locked(_shared_device)
 
 
 def _shared_device() -> Device:
-    if not _shared or _shared[0].ledger.phase is not OPEN:
+    if not _shared or _shared[0].device_state.phase is not OPEN:
         _shared[:] = [Device()]
     return _shared[0]

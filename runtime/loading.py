@@ -12,20 +12,20 @@ from typing import Literal
 from ..errors import Cancelled, CompileError, Error, InputError, OutOfMemory
 from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
 from ..kernels.backend import Backend
-from ..progress import watcher
 from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
 from ..scheduler.ir.program import Program
 from ..scheduler.options import FAVOURS, Options
+from ..support.progress import watcher
+from ..support.terminal import showing
+from .caches.artifacts import CachedArtifacts, Stored
+from .caches.onnx_imports import on_import
+from .calls.artifacts import Artifacts
 from .calls.compiled import Compiled, options_for
-from .calls.forms import Forms
 from .calls.instance import Instance
 from .devices import Device, Kind, default_device
 from .module import Module
-from .saving.onnx_cache import on_import
-from .saving.schedules import Stored, StoredForms
 from .sources import Example, Source, TorchSettings, read_carrying, read_source, with_seed
-from .terminal import showing
 
 Favour = Literal["concurrency", "memory"]
 
@@ -168,7 +168,7 @@ def _compiled(
     trusted: bool,
 ) -> Compiled:
     kind: Kind = "reference" if device.backend.name == "reference" else "cpu"
-    read, settings = None, TorchSettings(trusted, kind, device.ledger.lanes.width)
+    read, settings = None, TorchSettings(trusted, kind, device.device_state.lanes.width)
     try:
         with _warming_up(device.backend) as is_cold:
             if wanted and outputs is not None:
@@ -178,12 +178,12 @@ def _compiled(
             read = read if seed is None else with_seed(read, int(seed))
             options, lowering = options_for(device, Options(favour)), device.backend.lowering
             if isinstance(read, Program):
-                forms = Forms(partial(with_carry, read, wanted), options, lowering)
+                artifacts = Artifacts(partial(with_carry, read, wanted), options, lowering)
             else:
-                forms = StoredForms(read, options, lowering, wanted)
+                artifacts = CachedArtifacts(read, options, lowering, wanted)
             if is_cold.is_set():
-                _ = forms.scheduled  # That too leaves a core free.
-        return Compiled(forms, device)
+                _ = artifacts.scheduled  # That too leaves a core free.
+        return Compiled(artifacts, device)
     except Error:
         raise
     except MemoryError as error:

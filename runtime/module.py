@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..checks import whole_number
 from ..errors import Cancelled
 from ..frontends.capture.active import is_capturing
 from ..frontends.capture.spec import Spec
@@ -14,10 +13,11 @@ from ..queues.loops.current import awaiting_site, no_loop, running_waker
 from ..queues.loops.fence import Fence, Waitable, fence_of
 from ..queues.loops.waiting import until_ended
 from ..queues.pending import Pending
+from ..queues.timeline.critical_section import run_locked
 from ..queues.timeline.sites import caller_site
-from ..queues.timeline.steps import step
 from ..scheduler.ir.program import Array, Program
 from ..scheduler.options import Options
+from ..support.checks import whole_number
 from .calls.awaiting import abandon, block_to_end, must_return, until_unread
 from .calls.call import Call
 from .calls.compiled import Compiled
@@ -93,10 +93,10 @@ class Module:
         call = Call(instance, entry, inputs, waker, wait, priority, timeout)
         call.task_loop = waker
         # Finding the caller's line is slow, and only observers and waits ever show it.
-        if instance.ledger.observers or timeout == 0:
+        if instance.device_state.observers or timeout == 0:
             call.site = awaiting_site(waker)
         try:
-            step(call.submit, signal)
+            run_locked(call.submit, signal)
             if call.value or call.error is not None:
                 await waker.checkpoint()  # Every call gives other tasks a turn.
             else:
@@ -131,10 +131,12 @@ class Module:
         call.site = caller_site()
         call.take_snapshot()
         try:
-            step(call.submit, signal)
+            run_locked(call.submit, signal)
             return Pending(call)
         except BaseException:
-            step(call.fail, Cancelled(f"the submission of the {call.label()} was interrupted"))
+            run_locked(
+                call.fail, Cancelled(f"the submission of the {call.label()} was interrupted")
+            )
             raise
 
     def __call__(
@@ -165,9 +167,9 @@ class Module:
 
         With `state`, the state that the calls so far leave takes the place of the initial one.
         """
-        from .tlm.contents import save as save_program
+        from .format.contents import save as save_program
 
-        source = self.loaded.compiled.forms.source
+        source = self.loaded.compiled.artifacts.source
         if state:
             source = source.copy()
             source.globals.update(self.loaded.read_state())
@@ -200,17 +202,21 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the state that the calls so far leave, and runs on the default device."""
-        from .tlm.pickles import to_pickle
+        from .format.pickles import to_pickle
 
-        forms = self.loaded.compiled.forms
-        return _unpickle, (to_pickle(forms.source), forms.options.favour, self.loaded.read_state())
+        artifacts = self.loaded.compiled.artifacts
+        return _unpickle, (
+            to_pickle(artifacts.source),
+            artifacts.options.favour,
+            self.loaded.read_state(),
+        )
 
     def _inline(self, entry: Entry, inputs: Sequence[Any]) -> Sequence[Any]:
         from ..frontends.capture.builder import refuse
         from ..frontends.numpy_api.inlining import call_program
         from ..frontends.numpy_api.state import State
 
-        source = self.loaded.compiled.forms.source
+        source = self.loaded.compiled.artifacts.source
         if entry.carrier is not None:
             raise refuse(
                 "a module with `carry=` cannot be part of a traced function: load it without, "
@@ -226,7 +232,7 @@ class Module:
 
 
 def _unpickle(saved: Any, favour: str, state: Mapping[str, Array]) -> Module:
-    from .tlm.pickles import from_pickle
+    from .format.pickles import from_pickle
 
     return _restore(from_pickle(saved), Options(favour), state)
 

@@ -18,18 +18,18 @@ from ..errors import CompileError, InputError
 from ..frontends import torch
 from ..frontends.capture.spec import Spec
 from ..frontends.carry import Wanted, with_carry
-from ..platform.files import open_regular
 from ..scheduler.ir.carry import Pairs
 from ..scheduler.ir.program import Program
 from ..scheduler.options import Options
-from . import hub
+from ..support import hub
+from ..support.platform.files import open_regular
+from .caches import pickling
+from .caches.artifacts import Stored
+from .caches.onnx_imports import Names, import_file
 from .calls.compiled import Compiled
 from .devices import Device, Kind
+from .format.container import Container, Contents, is_container
 from .module import Module
-from .saving import pickling
-from .saving.onnx_cache import Names, import_file
-from .saving.schedules import Stored
-from .tlm.container import Container, Contents, is_container
 
 
 class ModelProto(Protocol):
@@ -145,14 +145,14 @@ def _function(name: object, item: Any) -> tuple[Callable[..., Any], Sequence[Any
 
 
 def _capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) -> Program:
-    from ..frontends.numpy_api.stand_ins import capture_numpy
+    from ..frontends.numpy_api.numpy_proxy import capture_numpy
 
     return capture_numpy(functions)
 
 
 def _saved(file: BinaryIO, name: str) -> Stored:
     def read() -> Program:
-        from .tlm.contents import read_program
+        from .format.contents import read_program
 
         return read_program(contents)
 

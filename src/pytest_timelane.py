@@ -58,7 +58,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         if any(mark.name == "explore" for mark in item.own_markers):
             pytest.fail("`@pytest.mark.explore` is for `async def` tests", pytrace=False)
         return (yield)  # The marker is that of a whole class or file.
-    from timelane.runtime.simulation.report import SeedFailed
+    from timelane.testing.report import SeedFailed
 
     item.obj = _explored(item, test)
     try:

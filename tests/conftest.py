@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import timelane as tl
-from support.kinds import open_device
-from support.models import download
-from support.systems import WINDOWS
+from helpers.kinds import open_device
+from helpers.models import download
+from helpers.systems import WINDOWS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports each session to its makers.
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from support.models import tokens
+from helpers.models import tokens
 from timelane.kernels.codegen import linking
 
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import uvicorn
 
-from timelane.runtime.cli.main import main
+from timelane.cli.main import main
 
 BEAT = 0.002
 

@@ -10,9 +10,9 @@ import zlib
 import numpy as np
 import onnx
 import onnx.parser
+from tests.support.text_models import tiny_embedder, tiny_generator, tiny_reranker
 
 import timelane as tl
-from tests.support.text_models import tiny_embedder, tiny_generator, tiny_reranker
 from timelane.serving import Limits
 
 from .client import post

@@ -10,7 +10,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import timelane as tl
-from timelane.runtime.text.tokenizer import from_json
+from timelane.text.tokenizer import from_json
 
 from .contest import OURS, Result, close_to, closed_loop, hold, timed
 from .machine import CORES

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from .builder import package_of
+from .closure_scan import Reach
 from .dataflow import UNKNOWN, Node, Role, resolve
 from .observer import Observer
-from .reach import Reach
 from .side_effects import Change, Effect, Snapshot
 
 MAX_VISITS = 64

@@ -13,7 +13,7 @@ from ...scheduler.ir.program import Function, Program, TensorType, Value, unique
 from .builder import KEY, Capture, add_op, refuse
 from .lost_writes import refuse_lost_writes
 from .spec import Spec
-from .surprises import trace_checked, warn_of_unrolling
+from .trace_checks import trace_checked, warn_of_unrolling
 from .tracer import Tracer, lift
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from .builder import package_of
+from .closure_scan import is_library
 from .dataflow import UNKNOWN, Node, Role, resolve
-from .reach import is_library
 
 
 class Source(enum.Enum):

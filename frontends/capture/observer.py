@@ -15,9 +15,9 @@ from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array, Op
 from . import nondeterminism
 from .builder import package_of
+from .closure_scan import MEMOISER, Reach, is_library
 from .dataflow import Node, Role, resolve
 from .nondeterminism import BUILTIN_NAMES, GLOBAL_GENERATORS, Source, of_builtin
-from .reach import MEMOISER, Reach, is_library
 from .rebinding import rebound
 from .side_effects import Change, Snapshots
 from .taint import TaintGraph

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from .closure_scan import ATOMS, Reach, Reached, attributes
 from .dataflow import Node, Role, is_local
-from .reach import ATOMS, Reach, Reached, attributes
 from .rebinding import is_stand_in
 from .tracer import Size, Tracer
 

@@ -16,7 +16,7 @@ from ...scheduler.ir.dims import Dim, Expr
 from ...scheduler.ir.program import Array, DType, Value
 from .active import latest_capture
 from .builder import Listener, Scope, current, emit, listener, location, refuse, require
-from .knowledge import sizes_in
+from .const_eval import sizes_in
 from .shaping import constant
 from .spec import Symbolic
 from .traced import BINARY_OPERATORS, Traced, dispatch

@@ -10,7 +10,7 @@ import numpy as np
 from ...scheduler.ir.dims import MAX_WORD
 from ...scheduler.ir.program import BOOL, INDEX, DType, TensorType
 from ..capture.builder import add_op, current, emit, listener, refuse, require
-from ..capture.knowledge import contents
+from ..capture.const_eval import contents
 from ..capture.shaping import broadcast, cast, splat
 from ..capture.tracer import Tracer, lift
 

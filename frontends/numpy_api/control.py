@@ -22,7 +22,7 @@ from ..capture.builder import (
     refuse,
     require,
 )
-from ..capture.knowledge import contents
+from ..capture.const_eval import contents
 from ..capture.shaping import cast, conform
 from ..capture.tracer import Tracer, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild

@@ -9,7 +9,7 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import INDEX, Handle
 from ..capture.builder import add_op, emit, refuse, require
-from ..capture.knowledge import count_of
+from ..capture.const_eval import count_of
 from ..capture.shaping import along, broadcast, iota, stretch
 from ..capture.tracer import Tracer, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper, shape_inference
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import INDEX, DType, Handle, TensorType, Value
 from ..capture.builder import add_op, refuse
-from ..capture.knowledge import count_of
+from ..capture.const_eval import count_of
 from ..capture.shaping import piece
 from ..capture.tracer import Tracer
 from .fallback import Fallback

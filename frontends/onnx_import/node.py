@@ -11,7 +11,7 @@ from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.ops import VIEWS, run_reference
 from ...scheduler.ir.program import DTYPE_NAMES, Array, DType, Value, symbols_of
 from ..capture.builder import current
-from ..capture.knowledge import contents
+from ..capture.const_eval import contents
 from ..capture.shaping import iota, splat
 from ..capture.tracer import Tracer, as_dim, as_shape
 from .values import Rounded, Vocabulary

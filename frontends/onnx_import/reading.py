@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from ...errors import CompileError
-from ...platform.files import open_regular
 from ...scheduler.ir.program import MAX_RANK, Array
+from ...support.platform.files import open_regular
 from .locations import locate
 
 MAX_FILE_BYTES = 2**31 - 1

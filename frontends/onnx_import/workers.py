@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import Cancelled, ExecutionError, OutOfMemory
-from ...platform import default_lanes
-from ...platform.processes import start_child, was_killed
+from ...support.platform import default_lanes
+from ...support.platform.processes import start_child, was_killed
 
 PATIENCE_SECONDS = 1.0
 """There is at most a worker for each CPU, unless none has started or finished for this long."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...internals.torch_export import torch
 from ...scheduler.ir.program import Array
+from ...support.internals.torch_export import torch
 from ..capture.spec import Spec
 from .eager import Calls, private_copy, run_eagerly
 from .guards import Sizes

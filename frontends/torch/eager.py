@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...internals.torch_export import DispatchMode, pytree, torch
-from ...progress import report
 from ...scheduler.ir.program import Array
+from ...support.internals.torch_export import DispatchMode, pytree, torch
+from ...support.progress import report
 from .exporting import torch_lock
 
 Calls = Sequence[Sequence[Array]]

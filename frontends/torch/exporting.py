@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from ...errors import CompileError
-from ...internals import torch_export
-from ...internals.torch_export import pytree, torch
-from ...progress import report
+from ...support.internals import torch_export
+from ...support.internals.torch_export import pytree, torch
+from ...support.progress import report
 from .archive import ADVICE
 from .nodes import operator_name, squeezed_sizes
 from .operators import OPERATORS

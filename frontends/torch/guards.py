@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import CompileError
-from ...internals import torch_export
-from ...internals.torch_export import example_of, expression_of, pytree, torch
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
+from ...support.internals import torch_export
+from ...support.internals.torch_export import example_of, expression_of, pytree, torch
 from ..capture.spec import Spec
 from .conditions import Inexpressible, read_size
 from .nodes import calls_in, input_examples, operator_name, squeezed_sizes

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import CompileError, InputError
-from ...internals.torch_export import example_of, expression_of, torch
 from ...scheduler.ir.program import Array, Program
+from ...support.internals.torch_export import example_of, expression_of, torch
 from ..capture.functions import parameter_names
 from ..capture.spec import Spec
 from . import Loader

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...internals.torch_export import arguments_of, torch
+from ...support.internals.torch_export import arguments_of, torch
 
 
 def operator_name(function: Any) -> str:

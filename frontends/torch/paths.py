@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 
 from ...errors import CompileError
-from ...internals.torch_export import example_of, to_onnx, torch
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array
+from ...support.internals.torch_export import example_of, to_onnx, torch
 from ..capture.spec import Spec
 from .exporting import converting
 from .guards import ExportSizes, Guard, Sizes

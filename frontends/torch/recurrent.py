@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...internals.torch_export import torch
+from ...support.internals.torch_export import torch
 
 _LAYERS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "lstm": ("LSTM", [0, 3, 1, 2], {}),

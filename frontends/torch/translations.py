@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx.defs import OpSchema
 
-from ...internals.torch_export import pytree, torch
+from ...support.internals.torch_export import pytree, torch
 from ..onnx_import.node import Node, widened
 from ..onnx_import.values import Rounded
 from .operators import DECOMPOSED, OPERATORS, Operator

@@ -4,14 +4,14 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ...internals.llvm import (
+from ...support.internals.llvm import (
     emit_object_unlocked,
     parse_unlocked,
     run_passes_unlocked,
     without_strength_reduction,
 )
-from ...parallel import MAX_THREADS
-from ...platform.processes import lock_held_at_fork
+from ...support.parallel import MAX_THREADS
+from ...support.platform.processes import lock_held_at_fork
 from .halves import CONVERSIONS
 from .target import Target
 

@@ -7,10 +7,10 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from ...cache import Shelf, digest, root, source_digest, warn_once
 from ...errors import InputError
-from ...internals import ARRAY_DATA_OFFSET
-from ...platform.features import arm_features, request_amx
+from ...support.disk_cache import DiskCache, digest, root, source_digest, warn_once
+from ...support.internals import ARRAY_DATA_OFFSET
+from ...support.platform.features import arm_features, request_amx
 from .target import Target
 
 NATIVE = "native"
@@ -78,26 +78,26 @@ def generator() -> str | None:
     return source and digest(source, *versions, ARRAY_DATA_OFFSET)
 
 
-def _marks() -> Shelf:
-    return Shelf("levels", 1 << 20)
+def _marks() -> DiskCache:
+    return DiskCache("levels", 1 << 20)
 
 
 def mark(target: Target) -> None:
     """Note in the cache that it has been filled for `target`."""
-    shelf, name = _marks(), digest(target)
-    with shelf.drafts() as folder:
+    cache, name = _marks(), digest(target)
+    with cache.staging() as folder:
         (folder / name).write_text(str(generator()))
-        shelf.keep(folder / name, name)
+        cache.keep(folder / name, name)
 
 
 @functools.cache
 def host() -> Target:
     """All modules of a process have one target, because they share kernels and packed weights."""
-    if not (shelf := _marks()).keys():
+    if not (cache := _marks()).keys():
         return native()
     problem = "it was filled for CPU levels that this CPU lacks"
     for target in filter(runs_here, levels().values()):
-        with contextlib.suppress(OSError), shelf.open(digest(target)) as file:
+        with contextlib.suppress(OSError), cache.open(digest(target)) as file:
             if file.read().decode(errors="replace") == generator():
                 return target
             problem = "it was filled by another version of Timelane, Python, llvmlite or NumPy"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from ...cache import Shelf, digest, is_source_unchanged
-from ...parallel import on_every_core
+from ...support.disk_cache import DiskCache, digest, is_source_unchanged
+from ...support.parallel import on_every_core
 from .compiler import COMPILERS
 from .levels import generator
 from .linking import Image, loaded
@@ -63,7 +63,7 @@ class _Entry:
     def __init__(self, name: str) -> None:
         self._name = name
         # Many small shelves, so that keeping one within its limit never takes a long listing.
-        self._shelf = Shelf(f"kernels/{name[:2]}", MAX_CACHED_BYTES // 256)
+        self._shelf = DiskCache(f"kernels/{name[:2]}", MAX_CACHED_BYTES // 256)
 
     def read(self) -> bytes | None:
         with contextlib.suppress(OSError), self._shelf.open(self._name) as file:
@@ -73,7 +73,7 @@ class _Entry:
         return None
 
     def write(self, image: bytes) -> None:
-        with contextlib.suppress(OSError), self._shelf.drafts() as folder:
+        with contextlib.suppress(OSError), self._shelf.staging() as folder:
             (folder / self._name).write_bytes(self._sealed(image))
             self._shelf.keep(folder / self._name, self._name)
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from ...platform.processes import lock_held_at_fork
-from ...platform.symbols import pinned_symbols
-from ...progress import report
+from ...support.platform.processes import lock_held_at_fork
+from ...support.platform.symbols import pinned_symbols
+from ...support.progress import report
 
 MAX_LOADED = 512
 """How many kernels stay loaded for later modules to share, beyond those that modules hold."""

@@ -7,8 +7,8 @@ the cache never loads the code generator.
 from collections.abc import Callable
 from typing import Any
 
-from ...cache import digest
 from ...scheduler.ir.program import Program
+from ...support.disk_cache import digest
 from ..backend import SMALL_BYTES, Builder, Recording
 from ..codegen.target import Target
 from ..host import HostBackend

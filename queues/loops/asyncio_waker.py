@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import Cancelled
-from ...internals import StandInFuture, current_task, running_loop
-from ..timeline.steps import Action
+from ...support.internals import StandInFuture, current_task, running_loop
+from ..timeline.critical_section import Action
 from .wakers import Outcome, Sleeper, Waker
 
 

@@ -7,17 +7,17 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from ...errors import LoopError
-from ...platform.threads import wait_for_bell
+from ...support.platform.threads import wait_for_bell
 from ..timeline.base import Point
+from ..timeline.critical_section import after_unlock, requires_lock, run_locked
 from ..timeline.explain import explain, upstream
-from ..timeline.steps import after_step, step
 from .current import running_waker
 from .wakers import Waker
 
 
 class _PerThread(threading.local):
     on_block: Callable[[bool], None] | None = None
-    """Set by a lane, which is told in a step whether its thread is blocked."""
+    """Set by a lane, which is told under the lock whether its thread is blocked."""
 
 
 this_thread = _PerThread()
@@ -43,7 +43,7 @@ class ThreadSleeper:
         self._bell: SimpleQueue[None] = SimpleQueue()
 
     def wake(self, error: BaseException | None = None) -> None:
-        after_step(self._ring)
+        after_unlock(self._ring)
         self.woken = True
 
     def _ring(self) -> None:
@@ -54,12 +54,12 @@ class ThreadSleeper:
         waker, self.timeout = running_waker(), timeout
         outer = None if waker is None else waker.blocked_in
         try:
-            step(self._mark, waker, recheck, True)
+            run_locked(self._mark, waker, recheck, True)
             call_helpers(self)
             wait_for_bell(self._bell, timeout)
-            step(self._mark, waker, outer, False)
+            run_locked(self._mark, waker, outer, False)
         except BaseException:
-            step(self._mark, waker, outer, False)
+            run_locked(self._mark, waker, outer, False)
             raise
         if waker is not None:
             call_helpers(None)
@@ -84,10 +84,11 @@ def call_helpers(sleeper: ThreadSleeper | None) -> None:
                 helper.help(sleeper)
 
 
+@requires_lock
 def deadlock_of(
     waker: Waker | None, points: Iterable[Point], is_timed: bool, instead: str
 ) -> LoopError | None:
-    """The error for blocking the loop of `waker`, if `points` may need it. Call in a step.
+    """The error for blocking the loop of `waker`, if `points` may need it.
 
     A value that nobody is due to signal may be one that a task on that loop would signal, so only a
     wait that ends by itself may block on it. `instead` names the awaitable form.

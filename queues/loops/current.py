@@ -5,7 +5,7 @@ from inspect import CO_COROUTINE
 from types import FrameType
 
 from ...errors import LoopError
-from ...internals import current_task, running_loop
+from ...support.internals import current_task, running_loop
 from ..timeline.sites import Site
 from .asyncio_waker import AsyncioWaker
 from .trio_waker import TrioWaker

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any, TypeAlias
 
-from ...checks import check_timeout
 from ...errors import ExecutionError, InputError
+from ...support.checks import check_timeout
 from ..timeline.base import Point, Points, Timeline, are_reached, first_failure
 from ..timeline.counter import signal_from_host
+from ..timeline.critical_section import run_locked
 from ..timeline.explain import explain, timed_out
-from ..timeline.steps import step
 from .waiting import block_until_settled, until_settled
 
 
@@ -37,7 +37,7 @@ class Fence:
 
     def signal(self) -> None:
         """Raise each member to its value. If any of them cannot be, none changes."""
-        step(signal_from_host, self.points)
+        run_locked(signal_from_host, self.points)
 
     def fail(self, error: BaseException) -> None:
         """Fail each member with `error`. Values that were reached stay reached."""
@@ -48,7 +48,7 @@ class Fence:
             for timeline, _ in self.points:
                 timeline.fail(error)
 
-        step(fail_each)
+        run_locked(fail_each)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()
@@ -70,7 +70,7 @@ class Fence:
 
     def explain(self) -> str:
         """Say what the fence waits for, and who is due to signal that."""
-        return step(explain, self.points) or "an empty fence: reached"
+        return run_locked(explain, self.points) or "an empty fence: reached"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fence) and set(self.points) == set(other.points)
@@ -79,7 +79,7 @@ class Fence:
         return hash(frozenset(self.points))
 
     def __repr__(self) -> str:
-        members = step(lambda: [timeline.describe(value) for timeline, value in self.points])
+        members = run_locked(lambda: [timeline.describe(value) for timeline, value in self.points])
         return f"<Fence {'; '.join(members) or 'reached'}>"
 
 
@@ -140,7 +140,7 @@ def _first_reached(choices: Sequence[Points], timeout: float | None) -> int:
     every = [point for points in choices for point in points]
     if (error := first_failure(every)) is not None:
         raise failed_through(error)
-    raise step(timed_out, timeout, every)
+    raise run_locked(timed_out, timeout, every)
 
 
 async def wait_any(*fences: Waitable, timeout: float | None = None) -> int:

@@ -11,8 +11,8 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from ...errors import Overloaded
-from ...platform.threads import start_thread
-from ..timeline.steps import Action, after_step, step
+from ...support.platform.threads import start_thread
+from ..timeline.critical_section import Action, after_unlock, requires_lock, run_locked
 from . import blocking, wakers
 from .timers import Timer, is_set
 
@@ -25,17 +25,17 @@ RETRY_SECONDS = 0.05
 
 class Task(Protocol):
     def claim(self) -> bool:
-        """In a step, as a lane takes it: whether it is still to run."""
+        """Under the lock, as a lane takes it: whether it is still to run."""
 
     def run(self) -> None:
-        """Outside any step. It must not raise."""
+        """Without the lock. It must not raise."""
 
     def abandon(self, error: BaseException) -> None:
-        """In a step: it will never run, or was interrupted."""
+        """Under the lock: it will never run, or was interrupted."""
 
 
 class Threads(Protocol):
-    """Whatever has threads on a device's behalf. Call these in a step."""
+    """Whatever has threads on a device's behalf. Call these under the lock."""
 
     def close(self) -> Iterable[threading.Thread]:
         """Let the threads end once their work has, and give them."""
@@ -47,8 +47,9 @@ class Threads(Protocol):
 class Lanes(Threads, Protocol):
     """Where a device sends ready work."""
 
+    @requires_lock
     def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
-        """Call in a step."""
+        """"""
 
 
 def join_all(threads: Iterable[threading.Thread], patience: float) -> None:
@@ -104,7 +105,7 @@ class ThreadLanes:
     def close(self) -> list[threading.Thread]:
         self._closed = True
         for lane in self._lanes.values():
-            after_step(lane.ring)
+            after_unlock(lane.ring)
         return [lane.thread for lane in self._lanes.values() if lane.thread is not None]
 
     def _rouse_all(self) -> None:
@@ -120,7 +121,7 @@ class ThreadLanes:
             return
         bit = free & -free
         if (lane := self._lanes.get(bit)) is not None:
-            after_step(lane.ring)
+            after_unlock(lane.ring)
             self._roused |= bit
             return
         lane = _Lane(bit)
@@ -140,7 +141,7 @@ class ThreadLanes:
                 task.abandon(error)
             del self._ready[mask]
         elif idle := next((lane for lane in able if not lane.bit & self._busy), None):
-            after_step(idle.ring)
+            after_unlock(idle.ring)
             self._roused |= idle.bit
         elif not is_set(self._retry):
             with contextlib.suppress(Overloaded):
@@ -159,7 +160,7 @@ class ThreadLanes:
         if self._roused:
             self._postponed.append(ring)
         else:
-            after_step(ring)
+            after_unlock(ring)
 
     def _take(self, lane: _Lane) -> Task | None:
         bit, ready = lane.bit, self._ready
@@ -180,7 +181,7 @@ class ThreadLanes:
             self._rouse_all()
         if arrives or task is None:
             while self._postponed:
-                after_step(self._postponed.pop())
+                after_unlock(self._postponed.pop())
         return task
 
     def _pop(self, bit: int) -> Task | None:
@@ -201,13 +202,13 @@ class ThreadLanes:
         blocking.this_thread.on_block = partial(self._on_block, lane.bit)
         try:
             while True:
-                while (task := step(self._take, lane)) is not None:
+                while (task := run_locked(self._take, lane)) is not None:
                     task.run()
                 if self._lanes.get(lane.bit) is not lane:
                     return
                 lane.bell.get()
         finally:
-            step(self._leave, lane)
+            run_locked(self._leave, lane)
 
     def _leave(self, lane: _Lane) -> None:
         """Make way for another thread, if this one has died, say for want of memory."""

@@ -8,8 +8,15 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from ...platform.threads import start_thread
-from ..timeline.steps import Action, after_fork, after_step, schedule, step
+from ...support.platform.threads import start_thread
+from ..timeline.critical_section import (
+    Action,
+    after_fork,
+    after_unlock,
+    requires_lock,
+    run_locked,
+    schedule,
+)
 
 MAX_AT_ONCE = 64
 """When thousands expire together, other threads get their steps in between."""
@@ -18,8 +25,9 @@ virtual_clocks: list[Callable[[float, "Timer"], bool]] = []
 """While `explore` runs, what is offered each new timer first, and says whether it took it."""
 
 
+@requires_lock
 class Timer:
-    """Schedules `action` after `seconds`, unless `clear` comes first. Use it in a step.
+    """Schedules `action` after `seconds`, unless `clear` comes first.
 
     Raises `Overloaded` if there is no thread for it. The next timer then tries again.
     """
@@ -61,7 +69,7 @@ class _Clock:
             start_thread("timers", partial(self._tick, bell))
             self._bell = bell
         elif not self._heap or when < self._heap[0][0]:
-            after_step(partial(self._bell.put, None))
+            after_unlock(partial(self._bell.put, None))
         if len(self._heap) >= self._sweep_at:
             self._heap = sorted(entry for entry in self._heap if is_set(entry[2]))
             self._sweep_at = 2 * len(self._heap) + 64
@@ -69,11 +77,11 @@ class _Clock:
 
     def _tick(self, bell: SimpleQueue[None]) -> None:
         try:
-            while (delay := step(self._expire, bell)) is not None:
+            while (delay := run_locked(self._expire, bell)) is not None:
                 with contextlib.suppress(Empty):
                     bell.get(timeout=max(delay, 1e-5))
         finally:
-            step(self._leave, bell)
+            run_locked(self._leave, bell)
 
     def _expire(self, bell: SimpleQueue[None]) -> float | None:
         """Gives the time until the next timer, or None if the thread is to end."""

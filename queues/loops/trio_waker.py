@@ -8,7 +8,7 @@ from types import coroutine
 from typing import Any
 
 from ...errors import Cancelled
-from ..timeline.steps import Action
+from ..timeline.critical_section import Action
 from .wakers import Outcome, Sleeper, Waker
 
 

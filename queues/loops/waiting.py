@@ -9,7 +9,7 @@ from types import coroutine
 from typing import Any, Protocol
 
 from ..timeline.base import Point, Points, Timeline, Watcher
-from ..timeline.steps import from_finalizer, step
+from ..timeline.critical_section import from_finalizer, requires_lock, run_locked
 from .blocking import ThreadSleeper, call_helpers, deadlock_of, helpers
 from .current import no_loop, running_waker
 from .wakers import Sleeper
@@ -29,11 +29,9 @@ class Waiter(Protocol):
 inside_host_call: ContextVar[Waiter | None] = ContextVar("timelane_host_call", default=None)
 
 
+@requires_lock
 class Wait:
-    """Wakes a sleeper when one of `choices` is wholly reached, or when any point fails.
-
-    Call its methods in a step.
-    """
+    """Wakes a sleeper when one of `choices` is wholly reached, or when any point fails."""
 
     __slots__ = ("choices", "is_timed", "refusal", "is_open", "_sleeper", "_unmet", "_waiter")
 
@@ -100,7 +98,7 @@ def until_settled(choices: Sequence[Points], timeout: float | None) -> Generator
     sleeper = (running_waker() or no_loop()).sleeper()
     wait = Wait(choices, sleeper, timeout is not None)
     try:
-        if not step(wait.open):
+        if not run_locked(wait.open):
             return
         if helpers:
             call_helpers(None)
@@ -120,7 +118,7 @@ def until_ended(timeline: Timeline) -> Generator[Any, None, None]:
         return
     sleeper = (running_waker() or no_loop()).sleeper()
     try:
-        if step(_watch_unless_settled, timeline, sleeper.wake):
+        if run_locked(_watch_unless_settled, timeline, sleeper.wake):
             if helpers:
                 call_helpers(None)
             yield from sleeper.sleep(None)
@@ -159,10 +157,10 @@ def block_until_settled(
     sleeper = ThreadSleeper()
     wait = Wait((points,), sleeper, timeout is not None)
     try:
-        if step(open_wait):
+        if run_locked(open_wait):
             sleeper.sleep(timeout, recheck)
     finally:
         if wait.is_open:
-            step(wait.close)
+            run_locked(wait.close)
     if wait.refusal is not None:
         raise wait.refusal

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from ...errors import Overloaded
-from ..timeline.steps import Action, after_fork, after_step, schedule, step
+from ..timeline.critical_section import Action, after_fork, after_unlock, run_locked, schedule
 from .timers import Timer, is_set
 
 Outcome = Callable[[Any, BaseException | None], object]
@@ -26,7 +26,7 @@ class Sleeper(Protocol):
     """One suspension of a task, or one blocking wait of a thread."""
 
     def wake(self, error: BaseException | None = None) -> None:
-        """End the sleep. Call in a step, from any thread, any number of times."""
+        """End the sleep. Call under the lock, from any thread, any number of times."""
 
     def sleep(self, timeout: float | None) -> Any:
         """Until woken or until `timeout` has passed. A task awaits what this returns."""
@@ -36,7 +36,7 @@ class Dependent(Protocol):
     """Work that waits for an event loop to do something."""
 
     def check_loop(self, waker: "Waker") -> None:
-        """Do without the loop, or fail, if it is not coming. Is called in a step, now and then."""
+        """Do without the loop, or fail, if it is not coming. Is called under the lock, now and then."""
 
 
 class _PerThread(threading.local):
@@ -72,13 +72,13 @@ class Waker:
         self._dependents: dict[Dependent, None] = {}
         self._patrol: Timer | None = None
 
-    # These are called in a step.
+    # These are called under the lock.
 
     def post(self, action: Action) -> None:
         """Run `action` on the loop. If the loop has ended, it runs elsewhere with `closed` set."""
         if (now := monotonic()) > self._ring_after:
             if (postpone := this_thread.postpone) is None:
-                after_step(self._ring)
+                after_unlock(self._ring)
             else:
                 postpone(self._ring)
             self._ring_after = now + RING_AGAIN_SECONDS
@@ -134,7 +134,7 @@ class Waker:
             self._gathered = {}
         return count
 
-    # These are called outside any step.
+    # These are called without the lock.
 
     def _ring(self) -> None:
         # A loop of the parent process may have locks that no thread here will release.
@@ -149,7 +149,7 @@ class Waker:
         actions = self._actions
         try:
             # Only those already there: an action that posts itself again must let the loop turn.
-            for _ in range(step(self._begin_batch)):
+            for _ in range(run_locked(self._begin_batch)):
                 try:
                     action = actions.popleft()
                 except IndexError:
@@ -160,7 +160,7 @@ class Waker:
             raise
         finally:
             if self._gathered is not None:
-                self.after_tasks(lambda: step(self.stop_gathering))
+                self.after_tasks(lambda: run_locked(self.stop_gathering))
 
     def start_thread(self, name: str, work: Action) -> None:
         """Do `work` for a task of this loop, on a new thread. `explore` schedules that itself."""

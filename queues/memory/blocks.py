@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...platform.memory import ask_for_pages, discard_pages, map_private
+from ...support.platform.memory import ask_for_pages, discard_pages, map_private
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ...errors import OutOfMemory, Overloaded
-from ..timeline.steps import schedule
+from ..timeline.critical_section import requires_lock, schedule
 from .allocator import Allocator, Memory
 from .pool import BlockPool
 
@@ -38,7 +38,7 @@ _CARRIED, _UNDER_WAY = Holding.CARRIED, (Holding.PARTIAL, Holding.FINAL)
 class Owner(Protocol):
     priority: int
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """Have another try at what it was waiting for."""
 
 
@@ -80,9 +80,10 @@ class Account:
         return max(self.claim - self.used, nbytes)
 
 
+@requires_lock
 class Budget:
     """Calls that are under way go first, the closest to its end first. The others go by priority
-    and arrival, and nobody overtakes one that does not fit, so none is starved. Use it in a step.
+    and arrival, and nobody overtakes one that does not fit, so none is starved.
     """
 
     def __init__(self, limit: int, allocator: Allocator, changed: Callable[[Budget], None]) -> None:
@@ -113,7 +114,7 @@ class Budget:
             )
 
     def lend(self, nbytes: int) -> bool:
-        """Whether there is room for memory that will be back before this step ends."""
+        """Whether there is room for memory that will be back before this critical section ends."""
         used = self.live + nbytes
         if used > self.peak:
             if used > self.limit:
@@ -146,7 +147,7 @@ class Budget:
         return True
 
     def take(self, account: Account, nbytes: int, holding: Holding) -> bool:
-        """`try_take`, or else join the line. The owner is poked when it should ask again."""
+        """`try_take`, or else join the line. The owner is woken when it should ask again."""
         if nbytes and self.has_room(account, nbytes):
             account.holding = holding
             self.set_used(account, account.used + nbytes)
@@ -201,7 +202,7 @@ class Budget:
         if first is None or first.owner is None:
             return
         if self.is_safe(first, first.wanted) or first.wanted > self.limit - self.carried:
-            first.owner.poke()
+            first.owner.wake()
 
     def set_used(self, account: Account, used: int) -> None:
         """Safe to repeat."""

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from ..timeline.critical_section import requires_lock
 from .allocator import Allocator, Memory
 from .blocks import ALIGNMENT
 
@@ -15,8 +16,9 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+@requires_lock
 class BlockPool:
-    """Blocks by pool number and size. Use it in a step."""
+    """Blocks by pool number and size."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator

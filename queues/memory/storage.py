@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...errors import InputError
-from ..timeline.steps import from_finalizer
+from ..timeline.critical_section import from_finalizer, requires_lock
 from .allocator import Memory
 from .blocks import Bytes
 from .budget import Account, Budget, Holding, Owner
@@ -17,8 +17,9 @@ from .budget import Account, Budget, Holding, Owner
 _BYTE = np.dtype(np.uint8)
 
 
+@requires_lock
 class Storage:
-    """A run of bytes that operations can be recorded against. Use it in a step.
+    """A run of bytes that operations can be recorded against.
 
     `pool` is None for memory that may be handed to the user for good, and so is never reused.
     """
@@ -92,7 +93,7 @@ class BufferStorage(Storage):
     def free(self) -> None:
         """End its life. The memory comes back when its last user lets go. Safe to repeat."""
         if self.account.owner is not None:  # An alloca that is still in line has nothing to do.
-            self.account.owner.poke()
+            self.account.owner.wake()
         self.is_freed, self.dealloca = True, None
         if not self._users:
             if self._view is not None and self._view() is not None:

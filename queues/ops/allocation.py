@@ -3,7 +3,7 @@
 from ...errors import InputError
 from ..memory.budget import Account, Budget, Holding
 from ..memory.storage import BufferStorage
-from ..operation import DeviceLedger, Operation
+from ..operation import DeviceState, Operation
 from ..timeline.base import Points
 from ..timeline.sites import Site
 
@@ -29,14 +29,14 @@ class Alloca(Operation):
 
     kind = "alloca"
 
-    def __init__(self, ledger: DeviceLedger, site: Site, wait: Points, storage: BufferStorage):
-        super().__init__(ledger, site, wait)
+    def __init__(self, device_state: DeviceState, site: Site, wait: Points, storage: BufferStorage):
+        super().__init__(device_state, site, wait)
         self.nbytes = storage.nbytes
         self._storage: BufferStorage | None = storage
-        ledger.budget.check_fits(self.nbytes)
+        device_state.budget.check_fits(self.nbytes)
 
     def proceed(self) -> bool:
-        storage, budget = self._storage, self.ledger.budget
+        storage, budget = self._storage, self.device_state.budget
         assert storage is not None
         if storage.is_freed:
             return True
@@ -46,24 +46,24 @@ class Alloca(Operation):
         storage.allocate(budget)
         return True
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         if (storage := self._storage) is not None:
             if storage.memory is None:
-                self.ledger.budget.close(storage.account)
+                self.device_state.budget.close(storage.account)
             storage.account.owner = storage.dealloca
             self._storage = None
         return True
 
     def needs_host(self) -> bool:
         storage = self._storage
-        return storage is not None and waits_for_user(self.ledger.budget, storage.account)
+        return storage is not None and waits_for_user(self.device_state.budget, storage.account)
 
     def label(self) -> str:
         return f"alloca of {self.nbytes} bytes"
 
     def describe(self, value: int) -> str:
         account = None if self._storage is None else self._storage.account
-        return super().describe(value) + describe_line(self.ledger.budget, account)
+        return super().describe(value) + describe_line(self.device_state.budget, account)
 
 
 class Dealloca(Operation):
@@ -73,23 +73,23 @@ class Dealloca(Operation):
 
     kind = "dealloca"
 
-    def __init__(self, ledger: DeviceLedger, site: Site, wait: Points, storage: BufferStorage):
-        super().__init__(ledger, site, wait)
+    def __init__(self, device_state: DeviceState, site: Site, wait: Points, storage: BufferStorage):
+        super().__init__(device_state, site, wait)
         self.storage: BufferStorage | None = storage
 
     def admit(self) -> None:
         assert self.storage is not None
         if self.storage.dealloca is not None or self.storage.is_freed:
             raise InputError("this buffer already has a dealloca")
-        self.ledger.admit(is_limited=False)
+        self.device_state.admit(is_limited=False)
 
-    def linger(self) -> None:
+    def on_suspend(self) -> None:
         assert self.storage is not None
         self.storage.dealloca = self
         if self.storage.memory is not None:
             self.storage.account.owner = self
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         if self.storage is not None:
             self.storage.free()
             self.storage = None

@@ -14,7 +14,7 @@ from ..loops.waiting import inside_host_call
 from ..memory.blocks import Bytes
 from ..memory.storage import BufferStorage
 from ..operation import Access, Operation
-from ..timeline.steps import step
+from ..timeline.critical_section import run_locked
 
 
 class Buffer:
@@ -70,7 +70,7 @@ class Buffer:
         """A view of the contents, not a copy. While it lives, the memory is not reused."""
         whole = self._pinned
         if whole is None:
-            whole = step(self._view)
+            whole = run_locked(self._view)
         try:
             kind = np.dtype(dtype)
             if kind.hasobject:
@@ -91,7 +91,7 @@ class Buffer:
         self.storage.require_live()
         call = inside_host_call.get()
         if isinstance(call, Operation) and call.is_running():
-            for observer in call.ledger.observers:
+            for observer in call.device_state.observers:
                 observer.touching(call, [(call.label(), [access_of(self)])])
         return self.storage.view()
 
@@ -111,6 +111,6 @@ def overlap(left: Buffer, right: Buffer) -> bool:
 
 
 def pinned(buffer: Buffer) -> Buffer:
-    """For a user of the storage, in a step: a handle that outlasts a dealloca."""
+    """For a user of the storage, under the lock: a handle that outlasts a dealloca."""
     storage = buffer.storage
     return Buffer(storage, buffer.offset, buffer.nbytes, buffer.writable, storage.view())

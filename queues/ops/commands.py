@@ -190,7 +190,7 @@ def bind(recorded: Sequence[CommandBuffer], bindings: Sequence[Buffer]) -> list[
 
 
 def check_unused(recorded: Sequence[CommandBuffer]) -> None:
-    """Call in the step that submits them."""
+    """Call in the critical section that submits them."""
     for position, commands in enumerate(recorded):
         again = commands.recording.was_submitted or commands in recorded[:position]
         if again and not commands.recording.is_reusable:

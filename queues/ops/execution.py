@@ -3,27 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from ..lifecycle import READY, RUNNING
 from ..memory.storage import BufferStorage
-from ..operation import DeviceLedger, Operation
-from ..states import READY, RUNNING
+from ..operation import DeviceState, Operation
 from ..timeline.base import Points
 from ..timeline.sites import Site
 
 
 class Executor(Protocol):
-    """Runs the commands of one submission. Call its methods in a step."""
+    """Runs the commands of one submission. Call its methods under the lock."""
 
     @property
     def progress(self) -> int:
         """Once it is over: the last wave that began before anything went wrong, or -1."""
 
     def proceed(self, operation: Operation) -> bool:
-        """Start or go on, and say whether all has succeeded. If not yet, it will poke `operation`,
+        """Start or go on, and say whether all has succeeded. If not yet, it will wake `operation`,
         or fail it.
         """
 
     def stop(self) -> bool:
-        """Start no more workgroups, and say whether it is over. If not, it will poke its
+        """Start no more workgroups, and say whether it is over. If not, it will wake its
         operation. Safe at any point, and to repeat.
         """
 
@@ -35,7 +35,7 @@ class Executor(Protocol):
 
 
 class InlineExecutor:
-    """The base of executors that do all of their work in the step that starts them."""
+    """The base of executors that do all of their work in the critical section that starts them."""
 
     __slots__ = ()
 
@@ -69,7 +69,7 @@ class Execute(Operation):
 
     def __init__(
         self,
-        ledger: DeviceLedger,
+        device_state: DeviceState,
         site: Site,
         wait: Points,
         owner: Operation | None,
@@ -77,7 +77,7 @@ class Execute(Operation):
         storages: Sequence[BufferStorage] = (),
     ) -> None:
         """`prepare` is called once the waits are met, and so the memory is there."""
-        super().__init__(ledger, site, wait, owner)
+        super().__init__(device_state, site, wait, owner)
         self.executor: Executor | None = None
         self.storages = storages
         self._prepare: Callable[[], Executor] | None = prepare
@@ -92,7 +92,7 @@ class Execute(Operation):
         assert self.executor is not None
         return self.executor.proceed(self)
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         if self.executor is not None and not self.executor.stop():
             return False
         for storage in self.storages:

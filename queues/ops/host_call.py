@@ -10,16 +10,16 @@ from types import CoroutineType, FunctionType
 from typing import Any
 
 from ...errors import Cancelled, InputError, LoopError
-from ...nests import snapshot
-from ..ledger import CLOSED
+from ...support.nests import snapshot
+from ..device_state import CLOSED
+from ..lifecycle import READY, RUNNING
 from ..loops.waiting import Wait, inside_host_call
 from ..loops.wakers import Waker
-from ..operation import DeviceLedger, Keys, Operation, select
+from ..operation import DeviceState, Keys, Operation, select
 from ..pending import Pending
-from ..states import READY, RUNNING
 from ..timeline.base import Point, Points
+from ..timeline.critical_section import Action, after_unlock, run_locked
 from ..timeline.sites import Site
-from ..timeline.steps import Action, after_step, step
 from .python_executor import perform
 
 
@@ -50,7 +50,7 @@ class HostCall(Operation):
 
     def __init__(
         self,
-        ledger: DeviceLedger,
+        device_state: DeviceState,
         site: Site,
         wait: Points,
         owner: Operation | None,
@@ -59,7 +59,7 @@ class HostCall(Operation):
         context: contextvars.Context,
         waker: Waker | None,
     ) -> None:
-        Operation.__init__(self, ledger, site, wait, owner)
+        Operation.__init__(self, device_state, site, wait, owner)
         self.fn: Any = fn
         self.args = args
         self._context: Any = context
@@ -89,7 +89,7 @@ class HostCall(Operation):
     def proceed(self) -> bool:
         if self.state is READY:
             self.state = RUNNING
-            lanes = self.ledger.lanes
+            lanes = self.device_state.lanes
             target = lanes.before_loop if self._is_async else lanes.host
             if target is None:
                 self._move_to_loop()
@@ -109,17 +109,17 @@ class HostCall(Operation):
     def run(self) -> None:
         try:
             if self._is_async:
-                perform(self, self.label(), step, self._move_to_loop)
+                perform(self, self.label(), run_locked, self._move_to_loop)
                 return
             result = perform(self, self.name, self._context.run, self._enter)
             if type(result) is CoroutineType:  # Such as from `lambda: fetch(url)`.
-                step(self._continue_on_loop, result)
+                run_locked(self._continue_on_loop, result)
             else:
                 self._report(result, None)
         except BaseException as error:
             if self._has_returned:  # Ctrl-C, on a simulated lane. No failure would carry it now.
                 raise
-            step(self.abandon, error)
+            run_locked(self.abandon, error)
 
     def _enter(self) -> Any:
         inside_host_call.set(self)
@@ -130,26 +130,26 @@ class HostCall(Operation):
         )
 
     def convert(self, returned: Any) -> Any:
-        """The result for what the callable has returned. This is called outside any step."""
+        """The result for what the callable has returned. This is called without the lock."""
         return returned
 
     def _report(self, returned: Any, error: BaseException | None) -> None:
         if error is None:
             try:
-                step(self._succeed, self.convert(returned))
+                run_locked(self._succeed, self.convert(returned))
                 return
             except Exception as raised:
                 error = raised
-        step(self.abandon, error)
+        run_locked(self.abandon, error)
 
     def _succeed(self, result: Any) -> None:
-        self.poke()
+        self.wake()
         self.result = result if self.error is None else None
         self._has_returned, self._is_in_body = True, False
 
     def abandon(self, error: BaseException) -> None:
         self.fail(error)
-        self.poke()
+        self.wake()
         self._is_in_body = False
 
     # On an event loop.
@@ -159,7 +159,7 @@ class HostCall(Operation):
         self._move_to_loop()
 
     def _move_to_loop(self) -> None:
-        self.poke()
+        self.wake()
         self._is_in_body = False
         if self._waker is None:
             raise self._no_loop()
@@ -170,11 +170,11 @@ class HostCall(Operation):
     def _spawn(self, waker: Waker) -> None:
         try:
             if waker.closed:
-                step(self.check_loop, waker)
-            elif step(self.claim):
+                run_locked(self.check_loop, waker)
+            elif run_locked(self.claim):
                 self._cancel_task = waker.spawn(self._enter, self._context, self._report)
         except BaseException as error:
-            step(self.abandon, error)
+            run_locked(self.abandon, error)
             raise
 
     def _cancel_on_loop(self) -> None:
@@ -185,13 +185,13 @@ class HostCall(Operation):
         if waker.closed or waker.has_ended():
             self.abandon(Cancelled(f"the event loop that was to run {self.name} has ended"))
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         waker = self._waker
         if self._is_in_body:
             if self._is_async and waker is not None:
                 waker.post(self._cancel_on_loop)
             if self._interrupt is not None:
-                after_step(self._interrupt)
+                after_unlock(self._interrupt)
             return False
         if self._is_async and waker is not None:
             waker.remove_dependent(self)
@@ -211,10 +211,10 @@ class HostCall(Operation):
 
     def add_wait(self, wait: Wait) -> None:
         if self._is_in_body:
-            if self.ledger.phase is CLOSED and not self._is_async:
+            if self.device_state.phase is CLOSED and not self._is_async:
                 raise self._closed()
             self._waits += (wait,)
-            self.ledger.note_change()
+            self.device_state.note_change()
 
     def remove_wait(self, wait: Wait) -> None:
         self._waits = tuple(each for each in self._waits if each is not wait)
@@ -254,7 +254,7 @@ class HostCall(Operation):
         return self._sharing
 
     def expect_reader(self) -> None:
-        sharing = step(self._share, True)
+        sharing = run_locked(self._share, True)
         if not sharing.reader_came_first and not sharing.copies:
             sharing.copies.append(snapshot(self.result))
 
@@ -262,7 +262,7 @@ class HostCall(Operation):
         if self.error is not None:
             self.check()
         result = self.result
-        if result is not None and (sharing := step(self._share, False)).reader_came_first:
+        if result is not None and (sharing := run_locked(self._share, False)).reader_came_first:
             if not sharing.copies:
                 sharing.copies.append(snapshot(result))
             result = sharing.copies[0]

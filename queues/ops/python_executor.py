@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..loops.lanes import ANY_LANE, Lanes
 from ..operation import Access, Operation
-from ..timeline.steps import step
+from ..timeline.critical_section import run_locked
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ Waves = Iterator[Sequence[Dispatch]]
 
 def perform(operation: Operation, name: str, run: Callable[[Any], T], item: Any) -> T:
     """Do one piece of an operation's work, in sight of its device's observers."""
-    observers = tuple(operation.ledger.observers)
+    observers = tuple(operation.device_state.observers)
     if not observers or not name:
         return run(item)
     start = time.perf_counter_ns()
@@ -61,18 +61,18 @@ class PythonExecutor:
         """Those that are queued or running."""
 
     def proceed(self, operation: Operation) -> bool:
-        while operation.error is None and len(self._issued) < operation.ledger.lanes.width:
+        while operation.error is None and len(self._issued) < operation.device_state.lanes.width:
             if (work := next(self._work, None)) is not None:
                 workgroup = _Workgroup(operation, self._issued, *work)
                 self._issued.add(workgroup)
-                lanes = self._lanes or operation.ledger.lanes.commands
+                lanes = self._lanes or operation.device_state.lanes.commands
                 lanes.put(workgroup, operation.priority, self._mask, work[0].name)
             elif self._issued:
                 break
             elif (wave := next(self._waves, None)) is None:
                 return True
             else:
-                for observer in operation.ledger.observers:
+                for observer in operation.device_state.observers:
                     observer.touching(operation, [(each.name, each.accesses) for each in wave])
                 if not isinstance(wave, InnerWave):
                     self.progress += 1
@@ -113,16 +113,16 @@ class _Workgroup:
         try:
             perform(self._operation, self._dispatch.name, self._dispatch.run, self._index)
         except BaseException as error:
-            step(self.abandon, error)
+            run_locked(self.abandon, error)
         else:
-            step(self._finish)
+            run_locked(self._finish)
 
     def abandon(self, error: BaseException) -> None:
         self._operation.fail(error)
         self._finish()
 
     def _finish(self) -> None:
-        self._operation.poke()
+        self._operation.wake()
         self.drop()
 
     def drop(self) -> None:

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import InputError
-from .steps import schedule
+from .critical_section import requires_lock, schedule
 
 Watcher = Callable[[BaseException | None], object]
-"""Is told, in a step and perhaps twice, that a point has settled: with None or the root error."""
+"""Is told, under the lock and perhaps twice, that a point has settled: with None or the root error."""
 
 Point = tuple["Timeline", int]
 Points = tuple[Point, ...]
 
 
+@requires_lock
 class Timeline:
-    """Goes from 0 to 1 once, or fails. Call its methods in a step."""
+    """Goes from 0 to 1 once, or fails."""
 
     __slots__ = ("value", "error", "watchers", "__weakref__")
 

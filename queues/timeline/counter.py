@@ -5,12 +5,12 @@ from itertools import islice
 
 from ...errors import ExecutionError, InputError
 from .base import Point, Points, Timeline, Watcher
+from .critical_section import schedule
 from .explain import MAX_POINTS
 from .lowest_first import LowestFirst
-from .steps import schedule
 
 signal_observers: dict[Callable[[Points], object], None] = {}
-"""Are told of each signal from the host, which belongs to no device. Use it in a step."""
+"""Are told of each signal from the host, which belongs to no device. Use it under the lock."""
 
 
 class Counter(Timeline):
@@ -113,7 +113,7 @@ class Counter(Timeline):
 
 
 def signal_from_host(points: Points) -> None:
-    """Raise each member to its value, in a step. If any of them cannot be, none changes."""
+    """Raise each member to its value, under the lock. If any of them cannot be, none changes."""
 
     def rise() -> None:
         for timeline, value in points:

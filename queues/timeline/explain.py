@@ -1,4 +1,4 @@
-"""Walks of the graph of who waits for whom, and its description in words. Call them in a step."""
+"""Walks of the graph of who waits for whom, and its description in words. Call them under the lock."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -6,22 +6,22 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...checks import check_priority, check_timeout
 from ...errors import DeviceClosed, InputError
+from ...queues.lifecycle import COPYING, READY, RUNNING, WAITING
 from ...queues.loops.fence import Fence, Waitable, points_of
 from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
 from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import DeviceTensor
 from ...queues.memory.budget import Account, Holding
-from ...queues.operation import Guest, Keys, Operation, select
+from ...queues.operation import CallerRuns, Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
-from ...queues.states import COPYING, READY, RUNNING, WAITING
 from ...queues.timeline.base import Point, are_reached
 from ...queues.timeline.counter import Counter
 from ...queues.timeline.explain import timed_out
 from ...scheduler.ir.program import Array
+from ...support.checks import check_priority, check_timeout
 from ..state.transaction import Transaction
 from .entry import Entry
 from .instance import Instance
@@ -35,14 +35,14 @@ class Call(Operation):
     """Every call is one of these, however it is made, and whether or not it ever has to wait.
 
     It has a plan, an executor for its present state, an account for its memory, and, if its
-    function has state, a place in line and a transaction. `queues/states.py` lists the states.
-    Make it on the caller's thread. From `submit` on, use it in a step.
+    function has state, a place in line and a transaction. `queues/lifecycle.py` lists the states.
+    Make it on the caller's thread. From `submit` on, use it under the lock.
     """
 
     __slots__ = (
         *("signature", "plan", "transaction", "task_loop", "timeout", "gives_arrays"),
         *("_instance", "_entry", "_inputs", "_binding", "_staging", "_caller", "_host_call"),
-        *("_executor", "_account", "_place", "_timer", "_copies", "_guest"),
+        *("_executor", "_account", "_place", "_timer", "_copies", "_caller_runs"),
     )
 
     kind = "module"
@@ -59,7 +59,9 @@ class Call(Operation):
     ) -> None:
         """Checks the inputs and the options. Async host calls run on `waker`'s loop."""
         self._inputs, self._binding, are_usable = entry.bind(args)
-        Operation.__init__(self, instance.ledger, None, () if wait is None else points_of(wait))
+        Operation.__init__(
+            self, instance.device_state, None, () if wait is None else points_of(wait)
+        )
         self.signature, self.timeout = entry.signature, timeout
         self._instance: Any = instance
         self._entry: Any = entry
@@ -76,7 +78,7 @@ class Call(Operation):
         self._account: Account | None = None
         self._place: PlaceInLine | None = None
         self._timer: Timer | None = None
-        self._guest: Guest | None = None
+        self._caller_runs: CallerRuns | None = None
         self._copies: dict[int, Array] | None = None
         """The outputs that have been given out through a `Pending`."""
         if priority != 0:
@@ -87,7 +89,7 @@ class Call(Operation):
                 self.wait += ((Counter(0, "time to start"), 1),)
         if not are_usable:
             self._staging, self._inputs = Staging(entry, self._inputs, False), ()
-            self.wait += self._staging.expect(self.ledger.budget.limit)
+            self.wait += self._staging.expect(self.device_state.budget.limit)
 
     def _staged(self) -> Staging:
         if self._staging is None:
@@ -96,18 +98,18 @@ class Call(Operation):
 
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
-        self._staged().take_snapshot(self.ledger)
+        self._staged().take_snapshot(self.device_state)
         self._copies = {}
 
     # Its way through the states.
 
-    def submit_with(self, guest: Guest, signal: Fence | None) -> None:
+    def submit_with(self, caller_runs: CallerRuns, signal: Fence | None) -> None:
         """`submit`, for a caller who then blocks. It is of use only if the call starts at once."""
         try:
-            self._guest = guest
+            self._caller_runs = caller_runs
             self.submit(signal)
         finally:
-            self._guest = None
+            self._caller_runs = None
 
     def admit(self) -> None:
         instance = self._instance
@@ -119,10 +121,10 @@ class Call(Operation):
         if self._staging is not None and (nbytes := self._staging.snapshot_bytes):
             plan = None if self._binding is None else self._binding.plan
             claim = 0 if plan is None else plan.claim
-            self.ledger.budget.check_snapshot(nbytes, claim, are_reached(self.wait))
-        self.ledger.admit()
+            self.device_state.budget.check_snapshot(nbytes, claim, are_reached(self.wait))
+        self.device_state.admit()
 
-    def linger(self) -> None:
+    def on_suspend(self) -> None:
         instance, groups = self._instance, self._entry.groups
         if groups and self._place is None and (self.error is None or self.transaction is not None):
             self._place = PlaceInLine(instance.lines, groups, self)
@@ -148,7 +150,7 @@ class Call(Operation):
         if self.state is READY:
             if (plan := self.plan) is None:
                 if (binding := self._binding) is None:
-                    binding = self._binding = self._staged().resolve_pending(self.ledger)
+                    binding = self._binding = self._staged().resolve_pending(self.device_state)
                 plan = binding.plan
                 if self._entry.groups:
                     instance = self._instance
@@ -159,18 +161,20 @@ class Call(Operation):
                         staging = self._staged()
                         plan = staging.plan_state(instance, self.transaction, binding)
                 self.plan = plan
-            is_lent = plan.is_small and staging is None and self.ledger.budget.lend(plan.claim)
+            is_lent = (
+                plan.is_small and staging is None and self.device_state.budget.lend(plan.claim)
+            )
             if not is_lent and not self._reserve():
                 if staging is not None:
                     staging.let_go()
                 return False
-            if staging is not None and (copying := staging.copy(self.ledger)) is not None:
+            if staging is not None and (copying := staging.copy(self.device_state)) is not None:
                 self.state, self._executor = COPYING, copying
         if self.state is not RUNNING:
             if self._executor is not None and not self._executor.proceed(self):
                 return False
             self.state, plan, transaction = RUNNING, self.plan, self.transaction
-            for observer in self.ledger.observers:
+            for observer in self.device_state.observers:
                 observer.granted(self)
             inputs, state = self._inputs, () if transaction is None else transaction.read
             if staging is not None:
@@ -187,7 +191,7 @@ class Call(Operation):
         return True
 
     def _open_account(self) -> Account:
-        budget, account, staging = self.ledger.budget, self._account, self._staging
+        budget, account, staging = self.device_state.budget, self._account, self._staging
         if account is None:
             account = self._account = Account(self, Holding.UNSTARTED)
             if staging is not None and staging.snapshot_bytes:
@@ -202,7 +206,7 @@ class Call(Operation):
 
     def _tell_outer_call(self, host_call: object, account: Account, plan: object) -> None:
         """If this is made in a call's host call, have later calls like that one leave it room."""
-        if isinstance(host_call, Operation) and host_call.ledger is self.ledger:
+        if isinstance(host_call, Operation) and host_call.device_state is self.device_state:
             outer = host_call.owner
             if isinstance(outer, Call) and outer.plan is not None:
                 account.is_nested = True
@@ -210,20 +214,20 @@ class Call(Operation):
                     outer.plan.nested = max(outer.plan.nested, account.claim)
 
     def _reserve(self) -> bool:
-        budget, account, plan = self.ledger.budget, self._open_account(), self.plan
+        budget, account, plan = self.device_state.budget, self._open_account(), self.plan
         nbytes = plan.upfront + (0 if self._staging is None else self._staging.nbytes)
         if account.used:
             budget.check_fits(account.used + nbytes)
         return budget.take(account, nbytes, plan.holding)
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         if self._timer is not None:
             self._timer.clear()
         transaction = self.transaction
         if self.error is None:
             # First, so that what the call hands on to its instance is never counted twice.
             if self._account is not None:
-                self.ledger.budget.close(self._account)
+                self.device_state.budget.close(self._account)
             if transaction is not None and self._entry is not None:
                 transaction.commit(self._entry.own)
                 if self.task_loop is None:  # Else it may be revoked.
@@ -244,7 +248,7 @@ class Call(Operation):
         executor = self._executor
         is_over = executor is None or executor.stop()
         if is_over and self._account is not None:
-            self.ledger.budget.close(self._account)
+            self.device_state.budget.close(self._account)
         # The next call on the state does not wait for a host call that cannot be stopped.
         if not is_over and not (isinstance(executor, Invocation) and executor.is_quiet):
             return False
@@ -270,8 +274,8 @@ class Call(Operation):
     def awaiting_loop(self) -> Waker | None:
         return self.task_loop
 
-    def blocked_caller(self) -> Guest | None:
-        return self._guest
+    def blocked_caller(self) -> CallerRuns | None:
+        return self._caller_runs
 
     def is_active(self) -> bool:
         return self._executor is not None and not isinstance(self._executor, Invocation)
@@ -281,13 +285,13 @@ class Call(Operation):
         return [*self.wait, *((part, 1) for part in parts)]
 
     def needs_host(self) -> bool:
-        return self._account is not None and waits_for_user(self.ledger.budget, self._account)
+        return self._account is not None and waits_for_user(self.device_state.budget, self._account)
 
     def label(self) -> str:
         return f"call of {self.signature.name!r}"
 
     def describe(self, value: int) -> str:
-        return super().describe(value) + describe_line(self.ledger.budget, self._account)
+        return super().describe(value) + describe_line(self.device_state.budget, self._account)
 
     def input_shapes(self) -> list[tuple[str, object]]:
         """Only until it starts."""
@@ -306,7 +310,7 @@ class Call(Operation):
         self.transaction = None
         if self.gives_arrays:
             return self.result[0]  # type: ignore[no-any-return]
-        download = self.ledger.budget.allocator.download
+        download = self.device_state.budget.allocator.download
         return [*map(download, *self.result, self.signature.output_dtypes)]
 
     def outcome(self, keys: Keys = ()) -> Any:
@@ -330,7 +334,9 @@ class Call(Operation):
     def _tensor(self, index: int) -> DeviceTensor:
         memories, shapes = self.result
         dtype = self.signature.output_dtypes[index]
-        return DeviceTensor(self.ledger.budget.allocator, memories[index], shapes[index], dtype)
+        return DeviceTensor(
+            self.device_state.budget.allocator, memories[index], shapes[index], dtype
+        )
 
     def _view(self, index: int) -> Array:
         allocator, memory, shape, dtype = self._tensor(index)
@@ -338,7 +344,7 @@ class Call(Operation):
 
     def _copy(self, index: int) -> Array:
         view = self._view(index)
-        return view.copy() if self.ledger.budget.allocator.shares_host_memory else view
+        return view.copy() if self.device_state.budget.allocator.shares_host_memory else view
 
     def _select(self, keys: Keys, output: Callable[[int], Any]) -> Any:
         """A lone output comes back bare, but a `Pending` still names it as one of several."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...queues.memory.allocator import Allocator, Memory
+from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir import dims
 from ...scheduler.ir.carry import MAX_SEGMENTS, CacheVariables, Variable, saved_name
 from ...scheduler.ir.program import BYTE, Array, Function, signature_symbols
@@ -112,8 +113,9 @@ class Feed(NamedTuple):
     variant: Variant
 
 
+@requires_lock
 class Carrier:
-    """Its variables are a store's last, from number `first` on. Use it in a step."""
+    """Its variables are a store's last, from number `first` on."""
 
     def __init__(
         self,
@@ -216,7 +218,7 @@ class Carrier:
         return has_past
 
     def read(self, store: Store) -> dict[str, Array]:
-        """Copies on the host. Call it outside a step, on a store that nothing else uses."""
+        """Copies on the host. Call it without the lock, on a store that nothing else uses."""
         dtypes, values = self._signature.argument_dtypes, {}
         for number, (position, _, _) in zip(self.own, self._variables, strict=True):
             if (share := store.layout.shares[number]) is not None:

@@ -7,14 +7,14 @@ import numpy as np
 
 from ...errors import InputError
 from ...queues.memory.allocator import Memory
-from ...queues.timeline.steps import step
+from ...queues.timeline.critical_section import run_locked
 from ...scheduler.ir.program import Array, Program
 from ...scheduler.options import LEVELS, Options
 from ..devices import Device
-from ..tlm.backing import release_pages
+from ..format.backing import release_pages
 from ..vm.machine import link
+from .artifacts import Artifacts
 from .entry import Entry, variable_count, variables_of
-from .forms import Forms
 
 
 def options_for(device: Device, options: Options) -> Options:
@@ -24,13 +24,13 @@ def options_for(device: Device, options: Options) -> Options:
 class Compiled:
     """The code and weights that all instances of a module share."""
 
-    def __init__(self, forms: Forms, device: Device) -> None:
-        self.forms, self.device, backend = forms, device, device.backend
-        build = forms.build(backend.builder())
+    def __init__(self, artifacts: Artifacts, device: Device) -> None:
+        self.artifacts, self.device, backend = artifacts, device, device.backend
+        build = artifacts.build(backend.builder())
         (heads, self.initial, self.fallbacks), host = build.interface, build.host
-        recordings = backend.record(build.commands, lambda: forms.scheduled)
-        step(self._announce)
-        release_pages(forms.weights())
+        recordings = backend.record(build.commands, lambda: artifacts.scheduled)
+        run_locked(self._announce)
+        release_pages(artifacts.weights())
         routines = link(build.translations, recordings, backend.allocator)
         self.metadata = dict(heads[0].attrs.get("metadata", ()))
         groups = _groups({each.name: variables_of(host.functions[each.name]) for each in heads})
@@ -61,11 +61,11 @@ class Compiled:
 
     @classmethod
     def of(cls, source: Program, device: Device, options: Options) -> "Compiled":
-        forms = Forms(lambda: source, options_for(device, options), device.backend.lowering)
-        return cls(forms, device)
+        artifacts = Artifacts(lambda: source, options_for(device, options), device.backend.lowering)
+        return cls(artifacts, device)
 
     def _announce(self) -> None:
-        for observer in self.device.ledger.observers:
+        for observer in self.device.device_state.observers:
             observer.compiled(self.device.backend.dispatch_names())
 
     def text(self, level: str) -> str:
@@ -73,13 +73,13 @@ class Compiled:
         from ...scheduler.vm_code import disassemble, lower_to_vm
 
         if level == "vm":
-            return disassemble(lower_to_vm(self.forms.scheduled).values())
+            return disassemble(lower_to_vm(self.artifacts.scheduled).values())
         if level == "input":
-            return to_text(self.forms.source)
+            return to_text(self.artifacts.source)
         if level not in LEVELS:
             names = ", ".join(map(repr, ("input", *LEVELS, "vm")))
             raise InputError(f"a stage is one of {names}, but got {level!r}")
-        return to_text(self.forms.scheduled_to(level))
+        return to_text(self.artifacts.scheduled_to(level))
 
 
 def _groups(used: Mapping[str, tuple[str, ...]]) -> dict[str, list[int]]:

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import DeviceClosed, InputError
 from ...queues.loops.waiting import block_until_settled
 from ...queues.timeline.base import Milestone, Timeline
-from ...queues.timeline.steps import schedule, step
+from ...queues.timeline.critical_section import requires_lock, run_locked, schedule
 from ...scheduler.ir.program import Array
 from ..state.store import Store
 from .compiled import Compiled
@@ -21,17 +21,17 @@ redirects: list[Callable[[Instance], Instance]] = []
 
 
 class Instance:
-    """Use its store, lines and calls in a step."""
+    """Use its store, lines and calls under the lock."""
 
     def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
         """`state` takes the place of the initial values."""
         self.device = device = compiled.device
-        self.ledger = device.ledger
+        self.device_state = device.device_state
         self.redirect: Callable[[Instance], Instance] | None = device.redirect
         self.saved = {**compiled.initial, **state} if state else compiled.initial
         """What it started with, by name."""
         first = compiled.upload(state) if state else compiled.first_memories
-        self.store = Store(device.backend, device.ledger.budget, first)
+        self.store = Store(device.backend, device.device_state.budget, first)
         self.lines: Lines = {}
         self.calls: dict[Timeline, None] = {}
         """Those that have not retired, and the forks that wait for their turn."""
@@ -66,7 +66,7 @@ class Instance:
         if length is not None:
             _check_can_cut(compiled)
         branch = Instance(compiled)
-        step(self._line_up_fork, branch, length)
+        run_locked(self._line_up_fork, branch, length)
         if branch.fork_error is not None:
             raise branch.fork_error
         return branch
@@ -100,7 +100,7 @@ class Instance:
             return {}
         branch = self.fork()
         try:
-            points = tuple((place, 1) for place in step(list, branch.calls))
+            points = tuple((place, 1) for place in run_locked(list, branch.calls))
             block_until_settled(points, None, "await asyncio.to_thread(...)")
             if branch.fork_error is not None:
                 raise branch.fork_error
@@ -117,7 +117,7 @@ class Instance:
 
     def close(self) -> Milestone:
         self._compiled, self.entries = None, {}
-        return step(self._drain)
+        return run_locked(self._drain)
 
     def _drain(self) -> Milestone:
         schedule(self._free_if_idle)
@@ -125,8 +125,8 @@ class Instance:
             self.drained = Milestone("the end of a closed module's calls", self.calls)
         return self.drained
 
+    @requires_lock
     def forget(self, call: Timeline) -> None:
-        """Call in a step."""
         self.calls.pop(call, None)
         if self.drained is not None:
             schedule(self._free_if_idle)

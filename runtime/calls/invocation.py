@@ -19,14 +19,15 @@ from ...queues.operation import Operation
 from ...queues.ops.execution import Execute, Executor
 from ...queues.ops.host_call import HostCall
 from ...queues.timeline.base import Points, are_reached
+from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir.program import Array
 from ..state.transaction import Transaction
 from ..state.undo_log import MIN_BYTES
 from ..vm.machine import Frames, Types
 from .parts import Parts
 from .transfers import copy_arguments, on_a_lane
-from .turns import Turn
 from .wiring import Wiring
+from .yield_point import YieldPoint
 
 if TYPE_CHECKING:
     from ...frontends.numpy_api.helpers import HostFunction
@@ -44,10 +45,11 @@ class Caller(NamedTuple):
     context: contextvars.Context
 
 
+@requires_lock
 class Invocation:
     """The executor of a call with control flow or host calls, and the `Machine` of its routine.
 
-    It resumes on whichever thread ends its wait, so it needs no event loop. Use it in a step.
+    It resumes on whichever thread ends its wait, so it needs no event loop.
     """
 
     progress = -1
@@ -140,7 +142,7 @@ class Invocation:
         self, prepare: Callable[[], Executor], tensors: Sequence[Storage], wait: Points
     ) -> Points:
         call = self._call
-        return self.parts.issue(Execute(call.ledger, call.site, wait, call, prepare), tensors)
+        return self.parts.issue(Execute(call.device_state, call.site, wait, call, prepare), tensors)
 
     def _executor(
         self, submission: Submission, tensors: Sequence[Storage], overwrites: Sequence[Overwrite]
@@ -167,7 +169,7 @@ class Invocation:
 
         def prepare() -> Executor:
             memories = [tensor.memory for tensor in tensors]
-            return copy_arguments(call.ledger, memories, takes, arguments)
+            return copy_arguments(call.device_state, memories, takes, arguments)
 
         wait = self.parts.allocate([copies, *results], wait, only_charge=True)
         wait = self._issue_execute(prepare, tensors, wait) if tensors else wait
@@ -177,7 +179,7 @@ class Invocation:
         return (*results, done)
 
     def item(self, tensor: Storage, dtype: str) -> int:
-        allocator = self._call.ledger.budget.allocator
+        allocator = self._call.device_state.budget.allocator
         return int(allocator.download(tensor.memory, (), np.dtype(dtype)))
 
     def load(self, name: str) -> Storage:
@@ -198,11 +200,13 @@ class Invocation:
         if len(running) > MAX_AHEAD or (running and is_full):
             return ((next(iter(running)), 1),)
         if log is not None and is_full:
-            return self._issue_execute(partial(on_a_lane, self._call.ledger, log.compact), (), ())
+            return self._issue_execute(
+                partial(on_a_lane, self._call.device_state, log.compact), (), ()
+            )
         self._laps += 1
         if self._laps % TURN_EVERY:
             return ()
-        return self.parts.issue(Turn(self._call), ())
+        return self.parts.issue(YieldPoint(self._call), ())
 
 
 def _nbytes(type: tuple[tuple[int, ...], str]) -> int:
@@ -226,14 +230,21 @@ class _TensorCall(HostCall):
     ) -> None:
         context = caller.context.copy()
         super().__init__(
-            owner.ledger, owner.site, wait, owner, function.fn, arguments, context, caller.waker
+            owner.device_state,
+            owner.site,
+            wait,
+            owner,
+            function.fn,
+            arguments,
+            context,
+            caller.waker,
         )
         self.fn = self._function = function
         self._tensors = results
         self._types = [(shape, np.dtype(dtype)) for shape, dtype in types]
 
     def convert(self, returned: Any) -> list[Memory]:
-        upload = self.ledger.budget.allocator.upload
+        upload = self.device_state.budget.allocator.upload
         return [upload(array) for array in self._function.unpack(returned, self._types)]
 
     def proceed(self) -> bool:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from ...queues.timeline.base import Point, Points, Timeline
-from ...queues.timeline.steps import Action, schedule
+from ...queues.timeline.critical_section import Action, requires_lock, schedule
 
 Lines = dict[int, Timeline]
 """For each group of an instance's variables, the last place in its line."""
 
 
+@requires_lock
 class PlaceInLine(Timeline):
-    """Is reached when a call and all before it on the same state are over. Use it in a step.
+    """Is reached when a call and all before it on the same state are over.
 
     Calls wait for this and not for each other, so that they inherit no failure. Variables that the
     same functions use form one group, which has one line.

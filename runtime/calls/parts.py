@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from ...queues.lifecycle import NEW, RETIRED
 from ...queues.memory.budget import Account, Holding
 from ...queues.memory.storage import Storage
 from ...queues.operation import Operation
 from ...queues.ops.execution import Execute
 from ...queues.ops.host_call import HostCall
-from ...queues.states import NEW, RETIRED
 from ...queues.timeline.base import Points, are_reached
 
 
@@ -26,7 +26,7 @@ class Parts:
     def __init__(self, call: Operation, account: Account) -> None:
         self.running: dict[Operation, Sequence[Storage]] = {}
         """Those that have not been reaped, oldest first, with the tensors that each holds."""
-        self._call, self._account, self._budget = call, account, call.ledger.budget
+        self._call, self._account, self._budget = call, account, call.device_state.budget
         self._settled: deque[Operation] = deque()
         self._holders: dict[Storage, int] = {}
         """For the call's own tensors. Inputs, constants and state are not counted."""
@@ -81,7 +81,7 @@ class Parts:
             self.release(*self.running.pop(self._settled.popleft(), ()))
         if self._ungranted and (first := next(iter(self._ungranted))).lacks_room:
             first.lacks_room = False
-            first.poke()
+            first.wake()
 
     def allocate(self, tensors: Sequence[Storage], wait: Points, only_charge: bool) -> Points:
         """Take memory for `tensors` once `wait` is reached. Each comes back held once."""
@@ -153,7 +153,7 @@ class _Allocation(Operation):
         tensors: Sequence[Storage],
         only_charge: bool,
     ) -> None:
-        super().__init__(call.ledger, call.site, wait, call)
+        super().__init__(call.device_state, call.site, wait, call)
         self.tensors, self.only_charge = tensors, only_charge
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self.lacks_room = False
@@ -164,7 +164,7 @@ class _Allocation(Operation):
         self.lacks_room = not self._parts.grant(self)
         return not self.lacks_room
 
-    def wind_down(self) -> bool:
+    def clean_up(self) -> bool:
         self._parts, self.tensors = None, ()
         return True
 

@@ -33,7 +33,7 @@ class Plan:
     """How much of that it takes before it starts."""
     holding = Holding.PARTIAL
     is_small = False
-    """Whether it ends in the step that starts it, and so only borrows its memory."""
+    """Whether it ends in the critical section that starts it, and so only borrows its memory."""
     shapes: Shapes | None = None
     """Those of its results, if they are known before it runs."""
     gives_arrays = False
@@ -50,7 +50,7 @@ class Plan:
         account: Account | None,
         caller: Caller | None,
     ) -> Executor | None:
-        """In a step. Gives None if it has already succeeded. By the time that it has, `call.result`
+        """Under the lock. Gives None if it has already succeeded. By the time that it has, `call.result`
         is the memories of the outputs and the shapes of all results, and `transaction` is written.
         """
         raise NotImplementedError
@@ -156,7 +156,7 @@ class Replay(Plan):
             memories.append(self._allocate(shape, dtype))
         memories += self._fixed
         if account is not None and self._slabs:
-            memories += call.ledger.budget.lend_blocks(account, self._slabs)
+            memories += call.device_state.budget.lend_blocks(account, self._slabs)
         memories += inputs
         call.result, bindings = (memories[self._outputs], self.shapes), self._pick(memories)
         if transaction is not None and self._pick_state is not None:

@@ -16,7 +16,7 @@ from ...queues.pending import Pending
 from ...scheduler.ir.carry import named_outputs
 from ...scheduler.ir.program import Array, Function, Value, signature_symbols
 from .conversion import TINY_BYTES, HostInput, converted, is_usable, read
-from .edge import Keys, Labels, as_strings
+from .labels import Keys, Labels, as_strings
 
 Shape = tuple[int, ...]
 

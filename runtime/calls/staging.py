@@ -7,11 +7,11 @@ import numpy as np
 
 from ...errors import OutOfMemory
 from ...queues.memory.allocator import DeviceTensor, Memory
-from ...queues.operation import DeviceLedger
+from ...queues.operation import DeviceState
 from ...queues.ops.execution import Executor
 from ...queues.pending import Pending
 from ...queues.timeline.base import Points
-from ...queues.timeline.steps import step
+from ...queues.timeline.critical_section import run_locked
 from ..state.copies import Source
 from ..state.shares import Share
 from ..state.transaction import LayoutChange, Transaction
@@ -55,12 +55,12 @@ class Staging:
                 )
         return points
 
-    def take_snapshot(self, ledger: DeviceLedger) -> None:
+    def take_snapshot(self, device_state: DeviceState) -> None:
         """Copy the inputs now, so that the caller may change them."""
-        allocator, names = ledger.budget.allocator, self._entry.signature.argument_names
+        allocator, names = device_state.budget.allocator, self._entry.signature.argument_names
         given = [(at, x) for at, x in enumerate(self.inputs) if not isinstance(x, Pending | None)]
         self.snapshot_bytes, self.nbytes = sum(item.nbytes for _, item in given), 0
-        step(ledger.budget.check_room, self.snapshot_bytes)
+        run_locked(device_state.budget.check_room, self.snapshot_bytes)
         for position, item in given:
             array = item.array() if type(item) is HostInput else item
             copy = converted(names[position], array, item.dtype)
@@ -73,13 +73,15 @@ class Staging:
             if type(item) is HostInput:
                 item.let_go()
 
-    def resolve_pending(self, ledger: DeviceLedger) -> Binding:
+    def resolve_pending(self, device_state: DeviceState) -> Binding:
         """Once the call's waits are met."""
         signature, inputs = self._entry.signature, self.inputs
         for position, item in enumerate(inputs):
             if type(item) is Pending:
                 result = signature.operand(position, item)
-                inputs[position] = x = signature.accept(position, result, ledger.budget.allocator)
+                inputs[position] = x = signature.accept(
+                    position, result, device_state.budget.allocator
+                )
                 if type(x) is np.ndarray:  # A host call may fill the same array again.
                     name = signature.argument_names[position]
                     inputs[position] = HostInput(name, x.shape, x.dtype, x.view)
@@ -110,13 +112,13 @@ class Staging:
             store.remember(binding, plan)
         return plan
 
-    def copy(self, ledger: DeviceLedger) -> Executor | None:
+    def copy(self, device_state: DeviceState) -> Executor | None:
         """Once `nbytes` are granted. All is on the device when what this gives has ended."""
         inputs, copies = self.inputs, () if self._change is None else self._change.copies
         inputs[:] = [x.memory if type(x) is DeviceTensor else x for x in inputs]
         if not copies and HostInput not in map(type, inputs):
             return None
-        return copy_inputs(ledger, inputs, copies)
+        return copy_inputs(device_state, inputs, copies)
 
     def passed_inputs(self) -> list[Memory]:
         return [self.inputs[position] for position in self._entry.signature.passed]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...queues.memory.allocator import Allocator, Memory, bytes_of
-from ...queues.operation import DeviceLedger
+from ...queues.operation import DeviceState
 from ...queues.ops.execution import Executor, InlineExecutor
 from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
 from ...scheduler.ir.program import Array
@@ -27,27 +27,27 @@ class _AtOnce(InlineExecutor):
                     dispatch.run(index)
 
 
-def _executor(ledger: DeviceLedger, waves: Waves, nbytes: int) -> Executor:
+def _executor(device_state: DeviceState, waves: Waves, nbytes: int) -> Executor:
     if nbytes <= AT_ONCE_BYTES:
         return _AtOnce(waves)
-    return PythonExecutor(waves, ledger.lanes.service)
+    return PythonExecutor(waves, device_state.lanes.service)
 
 
 def _once(action: Callable[[], object]) -> Dispatch:
     return Dispatch("", 1, lambda index: action())
 
 
-def on_a_lane(ledger: DeviceLedger, action: Callable[[], object]) -> Executor:
-    return PythonExecutor(iter([[_once(action)]]), ledger.lanes.service)
+def on_a_lane(device_state: DeviceState, action: Callable[[], object]) -> Executor:
+    return PythonExecutor(iter([[_once(action)]]), device_state.lanes.service)
 
 
 def bytes_to_convert(inputs: Sequence[Any]) -> int:
     return sum([item.nbytes for item in inputs if type(item) is HostInput])
 
 
-def copy_inputs(ledger: DeviceLedger, inputs: list[Any], copies: Sequence[Copy]) -> Executor:
+def copy_inputs(device_state: DeviceState, inputs: list[Any], copies: Sequence[Copy]) -> Executor:
     """Replaces each `HostInput` in `inputs` by memory on the device, and then makes `copies`."""
-    allocator = ledger.budget.allocator
+    allocator = device_state.budget.allocator
 
     def waves() -> Waves:
         for position, item in enumerate(inputs):
@@ -64,7 +64,7 @@ def copy_inputs(ledger: DeviceLedger, inputs: list[Any], copies: Sequence[Copy])
             yield wave
 
     nbytes = bytes_to_convert(inputs) + sum(copy.nbytes for copy in copies)
-    return _executor(ledger, waves(), nbytes)
+    return _executor(device_state, waves(), nbytes)
 
 
 def _chunks(shape: Sequence[int], most: int) -> Iterator[tuple[Any, ...]]:
@@ -86,17 +86,17 @@ def _upload(allocator: Allocator, array: Array, inputs: list[Any], position: int
 
 
 def copy_arguments(
-    ledger: DeviceLedger, memories: Sequence[Memory], types: Sequence[Any], into: list[Array]
+    device_state: DeviceState, memories: Sequence[Memory], types: Sequence[Any], into: list[Array]
 ) -> Executor:
     """Adds to `into` a host array for each memory, of the shape and dtype given for it."""
     into += [np.empty(shape, dtype) for shape, dtype in types]
 
     def read(memory: Memory, flat: Array, index: int) -> None:
         start = index * CHUNK_BYTES
-        ledger.budget.allocator.read(memory, start, flat[start : start + CHUNK_BYTES])
+        device_state.budget.allocator.read(memory, start, flat[start : start + CHUNK_BYTES])
 
     wave = [
         Dispatch("", -(-array.nbytes // CHUNK_BYTES), partial(read, memory, bytes_of(array)))
         for memory, array in zip(memories, into, strict=True)
     ]
-    return _executor(ledger, iter([wave]), sum(array.nbytes for array in into))
+    return _executor(device_state, iter([wave]), sum(array.nbytes for array in into))

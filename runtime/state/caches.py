@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...queues.memory.allocator import Allocator, Memory, bytes_of
+from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir.carry import MAX_SEGMENTS
 from ...scheduler.ir.program import Array, DType
 from .copies import Copy, Source
@@ -25,8 +26,9 @@ MIN_SHARED_ROWS = 8
 """Fewer rows than this are copied, which saves a segment for a longer common part."""
 
 
+@requires_lock
 class Segment(Share):
-    """Some rows of all the variables of one cache. Use it in a step."""
+    """Some rows of all the variables of one cache."""
 
     __slots__ = ("memories", "row_bytes", "capacity", "is_appended", "touched", "_allocator")
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...queues.memory.budget import Account, Budget, Holding
+from ...queues.timeline.critical_section import requires_lock
 
 Shape = tuple[int, ...]
 
 
+@requires_lock
 class Share:
-    """Stands for one variable's memory in each store that has it. Use it in a step.
+    """Stands for one variable's memory in each store that has it.
 
     A store that alone holds a share keeps it when a call replaces the memory by the same shape.
     """

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...kernels.backend import Backend
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Budget
-from ...queues.timeline.steps import after_step, from_finalizer
+from ...queues.timeline.critical_section import after_unlock, from_finalizer, requires_lock
 from .caches import Cache
 from .shares import Holdings, Share
 
@@ -30,8 +30,9 @@ class Layout(NamedTuple):
         return held
 
 
+@requires_lock
 class Store:
-    """Only transactions and forks change it. Use it in a step."""
+    """Only transactions and forks change it."""
 
     __slots__ = (
         *("backend", "memories", "layout", "holdings", "version", "steady"),
@@ -78,6 +79,6 @@ class Store:
     def free(self) -> None:
         """Safe to repeat."""
         self.version += 1
-        after_step(partial(id, (self.memories, self.layout)))  # Unmapping them may take long.
+        after_unlock(partial(id, (self.memories, self.layout)))  # Unmapping them may take long.
         self.memories = ()
         self.set_layout(Layout(()))

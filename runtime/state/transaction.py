@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ...queues.memory.allocator import Memory
 from ...queues.operation import Operation
-from ...queues.timeline.steps import schedule
+from ...queues.timeline.critical_section import schedule
 from .caches import Append, Cache
 from .copies import Copy, Source
 from .shares import Share
@@ -50,7 +50,7 @@ class LayoutChange:
 
 
 class Transaction:
-    """Make it when it is the call's turn on the state, and use it in a step."""
+    """Make it when it is the call's turn on the state, and use it under the lock."""
 
     __slots__ = ("store", "read", "written", "change", "undo_log", "_before", "_version")
 
@@ -88,7 +88,7 @@ class Transaction:
         self._version = store.version = store.version + 1
 
     def roll_back(self, call: Operation) -> bool:
-        """Say whether that is done, or else poke `call` when it is. None of the call's kernels may
+        """Say whether that is done, or else wake `call` when it is. None of the call's kernels may
         be running. Safe to repeat.
         """
         if self.undo_log is not None and not self.undo_log.roll_back(call):

@@ -8,7 +8,7 @@ from ...kernels.backend import Backend, Overwrite
 from ...queues.memory.allocator import Memory
 from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
-from ...queues.timeline.steps import step
+from ...queues.timeline.critical_section import run_locked
 from .copies import AT_ONCE_BYTES
 
 ENTRY_BYTES = 2048
@@ -53,7 +53,7 @@ class UndoLog:
         return self.nbytes + sum(each.nbytes for each in self._originals.values()) <= AT_ONCE_BYTES
 
     def add(self, executor: Executor, writes: Sequence[Overwrite], bindings: Bindings) -> None:
-        """Call in a step, before `executor` starts."""
+        """Call under the lock, before `executor` starts."""
         self._entries.append(_Entry(executor, writes, bindings))
         self.nbytes += ENTRY_BYTES
         for write in writes:
@@ -64,7 +64,7 @@ class UndoLog:
         return id(target) in self._originals
 
     def compact(self) -> None:
-        """Call outside a step. All of the logged writes must have succeeded."""
+        """Call without the lock. All of the logged writes must have succeeded."""
         allocator, made = self._backend.allocator, {}
         for entry in self._entries:
             for write in entry.writes:
@@ -78,12 +78,12 @@ class UndoLog:
         self._entries, self._originals, self.nbytes = [], originals, 0
 
     def roll_back(self, call: Operation) -> bool:
-        """In a step. Says whether it is done, or else will poke `call`. Safe to repeat."""
+        """Under the lock. Says whether it is done, or else will wake `call`. Safe to repeat."""
         if self.is_short and not self._is_done:
             self._restore()
             self._is_done = True
         if not self._is_done and self._call is None:
-            call.ledger.lanes.service.put(self, call.priority)
+            call.device_state.lanes.service.put(self, call.priority)
             self._call = call
         return self._is_done
 
@@ -93,7 +93,7 @@ class UndoLog:
 
     def run(self) -> None:
         self._restore()
-        step(self._finish)
+        run_locked(self._finish)
 
     def abandon(self, error: BaseException) -> None:
         """No lane will do it, and the state must come back all the same."""
@@ -107,7 +107,7 @@ class UndoLog:
 
     def _finish(self) -> None:
         if self._call is not None:
-            self._call.poke()
+            self._call.wake()
         self._is_done, self._call = True, None
 
     def _restore(self) -> None:

@@ -28,9 +28,9 @@ from .queues.ops.commands import CommandBuffer
 from .queues.pending import Pending
 from .queues.queue import Queue
 from .runtime.devices import Device
+from .runtime.format.old_pickles import register_old_names as _register_old_names
 from .runtime.loading import compile, load
 from .runtime.module import Module
-from .runtime.saving.old_pickles import register_old_names as _register_old_names
 
 # A service that only loads models needs none of these, so each is imported when it is first used.
 if _TYPE_CHECKING:
@@ -38,10 +38,10 @@ if _TYPE_CHECKING:
     from .frontends.numpy_api.helpers import arange, asarray, full, host_call
     from .frontends.numpy_api.random import normal, uniform
     from .frontends.numpy_api.state import State
-    from .runtime.pipeline.interface import pipeline
-    from .runtime.pipeline.options import batch, flat_map, stage
-    from .runtime.pipeline.options import filter as filter
-    from .runtime.profiling.session import trace
+    from .pipelines.interface import pipeline
+    from .pipelines.options import batch, flat_map, stage
+    from .pipelines.options import filter as filter
+    from .profiling.session import trace
 else:
     _LATE = {
         **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),

@@ -14,9 +14,9 @@ from index_documents import index_documents, read_documents
 from pictures import decode
 from PIL import Image
 
-from support.examples import EXAMPLES, run_example
-from support.text_models import tiny_embedder
-from support.waiting import script
+from helpers.examples import EXAMPLES, run_example
+from helpers.text_models import tiny_embedder
+from helpers.waiting import script
 from timelane.text import Embedder
 
 KILLED = """

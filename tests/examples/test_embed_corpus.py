@@ -5,8 +5,8 @@ from corpus import CorpusError, read_texts
 from embed_corpus import embed_corpus
 
 import timelane as tl
-from support.examples import run_example
-from support.text_models import tiny_embedder
+from helpers.examples import run_example
+from helpers.text_models import tiny_embedder
 from timelane.text import Embedder
 
 TEXTS = ["Good café, fine bread", 'She said "no"; twice']

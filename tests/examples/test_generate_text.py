@@ -8,9 +8,9 @@ from gpt2 import GPT2, REPOSITORY, compile_gpt2, load_gpt2
 from scipy.special import logsumexp
 
 import timelane as tl
-from support.examples import run_example
-from support.models import download
-from support.text_models import SCRIPT, tiny_generator
+from helpers.examples import run_example
+from helpers.models import download
+from helpers.text_models import SCRIPT, tiny_generator
 
 # What PyTorch gives for each prefix of one text; the file's "source" says exactly which model.
 EXPECTED = json.loads(Path(__file__).with_name("distilgpt2_logits.json").read_text())

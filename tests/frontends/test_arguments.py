@@ -12,7 +12,7 @@ from collections import Counter
 import numpy as np
 
 import timelane as tl
-from support.oracle import TOLERANCES
+from helpers.oracle import TOLERANCES
 from timelane.frontends.capture.traced import HANDLERS
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.scheduler.ir.elementwise import ELEMENTWISE

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree
+from helpers.oracle import agree
 
 BYTES, INTEGERS = tl.Spec("n", "uint8"), tl.Spec("n", "int64")
 

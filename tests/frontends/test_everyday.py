@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import floats
-from support.snippets import assert_like_numpy, snippets
+from helpers.oracle import floats
+from helpers.snippets import assert_like_numpy, snippets
 
 PIXELS = """
 MEAN, STD = [0.485, 0.456, 0.406], (0.229, 0.224, 0.225)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree
+from helpers.oracle import agree
 from timelane.frontends.capture.traced import HANDLERS
 from timelane.frontends.capture.tracer import Tracer
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES

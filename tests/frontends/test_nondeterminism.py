@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.snippets import SPEC, assert_like_numpy, assert_refused, defined, snippets
+from helpers.snippets import SPEC, assert_like_numpy, assert_refused, defined, snippets
 
 RANDOM = """
 x + np.random.rand(3)

@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import timelane as tl
-from support.oracle import agree, floats
+from helpers.oracle import agree, floats
 from timelane.frontends.capture import shaping
 from timelane.scheduler.ir import dims
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 import timelane as tl
-from support.onnx_models import parse
+from helpers.onnx_models import parse
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

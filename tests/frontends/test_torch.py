@@ -11,7 +11,7 @@ import pytest
 import timelane as tl
 
 torch = pytest.importorskip("torch")
-from support.torch_models import assert_like_torch, module_of  # noqa: E402
+from helpers.torch_models import assert_like_torch, module_of  # noqa: E402
 
 nn, Dim = torch.nn, torch.export.Dim
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")

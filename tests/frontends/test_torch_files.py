@@ -9,11 +9,11 @@ import zipfile
 import pytest
 
 import timelane as tl
-from timelane.runtime import hub
-from timelane.runtime.cli.main import main
+from timelane.cli.main import main
+from timelane.support import hub
 
 torch = pytest.importorskip("torch")
-from support.torch_models import assert_like_torch, module_of  # noqa: E402
+from helpers.torch_models import assert_like_torch, module_of  # noqa: E402
 
 NET = module_of(
     lambda self, x: self.f(x) * self.scale, f=torch.nn.Linear(4, 2), scale=torch.ones(2)

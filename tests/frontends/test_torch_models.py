@@ -6,8 +6,8 @@ import timelane as tl
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from support.exports import import_timm  # noqa: E402
-from support.torch_models import assert_like_torch  # noqa: E402
+from helpers.exports import import_timm  # noqa: E402
+from helpers.torch_models import assert_like_torch  # noqa: E402
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
 

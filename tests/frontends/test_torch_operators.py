@@ -6,8 +6,8 @@ import pytest
 import timelane as tl
 
 torch = pytest.importorskip("torch")
-from support.torch_models import assert_like_torch, module_of  # noqa: E402
-from support.torch_ops import ELEMENT_BY_ELEMENT, FAMILIES, differences  # noqa: E402
+from helpers.torch_models import assert_like_torch, module_of  # noqa: E402
+from helpers.torch_ops import ELEMENT_BY_ELEMENT, FAMILIES, differences  # noqa: E402
 
 QUICK = ("adaptive pools", "scatters", "attention", "arithmetic")
 

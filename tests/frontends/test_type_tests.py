@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.snippets import SPEC, assert_like_numpy, assert_refused, defined, snippets
+from helpers.snippets import SPEC, assert_like_numpy, assert_refused, defined, snippets
 
 VALUES = """x; x[0]; x[0, 0]; x[0, 0, ...]; x.sum(); x.argmax(); x.any(); x.sum() * 2; x.shape[0]
 x.shape[0] / 2; x.shape[0] > 2; x.max().item(); tl.asarray(x.sum()); np.where(True, x.sum(), 0)

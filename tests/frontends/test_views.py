@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import timelane as tl
-from support.oracle import agree
+from helpers.oracle import agree
 
 MAKERS = (
     """

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.onnx_models import single
-from support.oracle import assert_close, floats
-from support.systems import WINDOWS
+from helpers.onnx_models import single
+from helpers.oracle import assert_close, floats
+from helpers.systems import WINDOWS
 
 PAGE = mmap.PAGESIZE
 

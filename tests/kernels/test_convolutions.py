@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse, single
-from support.oracle import assert_close
+from helpers.onnx_models import assert_matches, normal, parse, single
+from helpers.oracle import assert_close
 from timelane.frontends.onnx_import.windows import Sliding, windows
 
 # The input's shape, the weight's, and the attributes.

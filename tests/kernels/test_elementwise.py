@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 import timelane as tl
-from support.oracle import agree
+from helpers.oracle import agree
 from timelane.frontends.numpy_api.ufuncs import COMPOSITES
 from timelane.kernels.codegen import arithmetic, elements
 from timelane.scheduler.ir.elementwise import ELEMENTWISE

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree, floats
-from support.workloads import workgroups
+from helpers.oracle import agree, floats
+from helpers.workloads import workgroups
 
 
 def softmax(x):

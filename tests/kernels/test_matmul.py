@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.cpus import near
-from support.oracle import agree, floats
+from helpers.cpus import near
+from helpers.oracle import agree, floats
 from timelane.kernels.cpu.executor.spans import SpanLog
 
 ROWS = (0, 1, 2, 5, 8, 13, 49, 150)

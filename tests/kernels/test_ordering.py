@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.onnx_models import assert_matches, single
-from support.oracle import agree
-from support.workloads import workgroups
+from helpers.onnx_models import assert_matches, single
+from helpers.oracle import agree
+from helpers.workloads import workgroups
 
 LENGTHS = (0, 1, 2, 31, 33, 1000, 16384, 16385, 70_001)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree, floats
+from helpers.oracle import agree, floats
 
 
 def softmax(x):

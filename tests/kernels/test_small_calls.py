@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree, assert_close, floats
+from helpers.oracle import agree, assert_close, floats
 from timelane.runtime.calls.planner import MAX_PLANS
 
 ROWS = tl.Spec(("n", 8), "float32")

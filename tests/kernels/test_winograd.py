@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import timelane as tl
-from support.oracle import floats
+from helpers.oracle import floats
 
 
 def convolution(channels, features, sides, **attributes):

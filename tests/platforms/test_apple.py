@@ -7,8 +7,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from support.every_kernel import CASES, reference_of
-from support.systems import WINDOWS
+from helpers.every_kernel import CASES, reference_of
+from helpers.systems import WINDOWS
 from timelane.kernels.codegen import libraries
 from timelane.kernels.codegen.arithmetic import apply, kind_of
 from timelane.kernels.codegen.assembly import Code

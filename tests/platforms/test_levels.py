@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import timelane as tl
-from support.cpus import as_host
-from support.every_kernel import CASES, assert_agrees, reference_of
+from helpers.cpus import as_host
+from helpers.every_kernel import CASES, assert_agrees, reference_of
 from timelane.kernels.codegen import levels
 from timelane.kernels.cpu.passes.plan import Kind, Plan
 

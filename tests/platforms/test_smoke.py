@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import assert_close, floats
-from support.systems import COMMAND
+from helpers.oracle import assert_close, floats
+from helpers.systems import COMMAND
 from timelane.kernels.cpu.executor.spans import SpanLog
 
 WEIGHT = floats(256, 16) / 16

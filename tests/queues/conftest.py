@@ -1,1 +1,1 @@
-from support.devices import *  # noqa: F403
+from helpers.devices import *  # noqa: F403

@@ -5,8 +5,8 @@ import anyio
 import pytest
 
 import timelane as tl
-from support.systems import RUNS
-from support.waiting import at_rest, closed_fence, outcome, recorded, turns, until, watchers
+from helpers.systems import RUNS
+from helpers.waiting import at_rest, closed_fence, outcome, recorded, turns, until, watchers
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import closed_fence, recorded
+from helpers.waiting import closed_fence, recorded
 
 pytestmark = pytest.mark.anyio
 

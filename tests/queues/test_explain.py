@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import timelane as tl
-from support.waiting import closed_fence
+from helpers.waiting import closed_fence
 
 pytestmark = pytest.mark.anyio
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, recorded, turns
-from timelane.queues.timeline.steps import step
+from helpers.waiting import at_rest, closed_fence, outcome, recorded, turns
+from timelane.queues.timeline.critical_section import run_locked
 
 pytestmark = pytest.mark.anyio
 
@@ -190,7 +190,7 @@ async def test_a_forgotten_buffer_is_freed_with_its_last_reference(async_kind, m
 
 def test_a_buffer_that_is_dropped_inside_a_step_comes_back_once(cpu):
     buffers = [cpu.queue().alloca(4096)[0]]
-    step(buffers.clear)
+    run_locked(buffers.clear)
     assert (cpu.stats().live_bytes, cpu.stats().idle_bytes) == (0, 4096)
 
 

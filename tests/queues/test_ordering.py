@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.kinds import open_device
-from support.waiting import at_rest, closed_fence, outcome, recorded, turns
+from helpers.kinds import open_device
+from helpers.waiting import at_rest, closed_fence, outcome, recorded, turns
 from timelane.queues.device import HOST_LANES
 from timelane.queues.queue import wrap_affinity
 

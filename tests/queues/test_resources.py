@@ -3,7 +3,7 @@
 import pytest
 
 import timelane as tl
-from timelane.platform import limits
+from timelane.support.platform import limits
 
 LAYOUTS = {
     "v2": ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000",

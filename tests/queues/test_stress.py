@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from support.call_stress import stress_calls
-from support.stress import stress
-from support.systems import WINDOWS
+from helpers.call_stress import stress_calls
+from helpers.stress import stress
+from helpers.systems import WINDOWS
 
 
 @pytest.mark.anyio

@@ -6,8 +6,8 @@ import anyio
 import pytest
 
 import timelane as tl
-from support.waiting import closed_fence, outcome, recorded, until
-from timelane.queues.timeline.steps import in_step
+from helpers.waiting import closed_fence, outcome, recorded, until
+from timelane.queues.timeline.critical_section import holds_lock
 
 pytestmark = pytest.mark.anyio
 
@@ -203,8 +203,8 @@ def test_a_chain_of_a_million_takes_no_stack(make_device, fails):
 
 def test_no_function_of_a_users_runs_inside_a_step(any_device):
     queue, held = any_device.queue(), []
-    queue.call(lambda: held.append(in_step())).result()
-    queue.execute(recorded(("dispatch", lambda _: held.append(in_step())))).wait_blocking()
+    queue.call(lambda: held.append(holds_lock())).result()
+    queue.execute(recorded(("dispatch", lambda _: held.append(holds_lock())))).wait_blocking()
     assert held == [False, False]
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.onnx_models import assert_matches, parse
-from support.oracle import agree, floats
-from support.schedules import ops_named, scheduled
+from helpers.onnx_models import assert_matches, parse
+from helpers.oracle import agree, floats
+from helpers.schedules import ops_named, scheduled
 from timelane.runtime.calls.plans import Replay
 from timelane.scheduler.passes.flow.offload import MAX_COPIED_STATE
 

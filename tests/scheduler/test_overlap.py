@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree, assert_close, floats
-from support.schedules import bytes_written, ops_named, scheduled
+from helpers.oracle import agree, assert_close, floats
+from helpers.schedules import bytes_written, ops_named, scheduled
 from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.calls.instance import Instance
 from timelane.runtime.loading import read_source

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.programs import check_program
+from helpers.programs import check_program
 
 LONG = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/compile_time.py"))
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.oracle import agree, assert_close, floats
-from support.schedules import bytes_written, ops_named, scheduled
+from helpers.oracle import agree, assert_close, floats
+from helpers.schedules import bytes_written, ops_named, scheduled
 from timelane.scheduler.ir import dims
 from timelane.scheduler.ir.program import walk
 

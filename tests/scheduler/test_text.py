@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support import damage
+from helpers import damage
 from timelane.runtime.calls.compiled import Compiled
 from timelane.runtime.calls.instance import Instance
 from timelane.scheduler.ir.parser import parse, parse_source

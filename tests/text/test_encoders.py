@@ -9,11 +9,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import timelane as tl
-from support.text_models import END, START, TABLE, modules, tiny_embedder, tiny_reranker
-from support.waiting import at_rest
-from timelane.runtime.text.kinds import kind_of
-from timelane.runtime.text.tokenizer import Tokenizer
+from helpers.text_models import END, START, TABLE, modules, tiny_embedder, tiny_reranker
+from helpers.waiting import at_rest
 from timelane.text import Embedder, Reranker
+from timelane.text.kinds import kind_of
+from timelane.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.anyio
 

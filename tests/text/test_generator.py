@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import timelane as tl
-from support.text_models import (
+from helpers.text_models import (
     ANSWERS,
     END,
     SCRIPT,
@@ -19,12 +19,11 @@ from support.text_models import (
     text_of,
     tiny_generator,
 )
-from support.waiting import at_rest, until
-from timelane.runtime.text import decoder, sampling
-from timelane.runtime.text.detokenizer import Detokenizer
-from timelane.runtime.text.sampling import Sampler, Sampling
-from timelane.runtime.text.tokenizer import from_json
-from timelane.text import Generator, Reranker
+from helpers.waiting import at_rest, until
+from timelane.text import Generator, Reranker, decoder, sampling
+from timelane.text.detokenizer import Detokenizer
+from timelane.text.sampling import Sampler, Sampling
+from timelane.text.tokenizer import from_json
 
 pytestmark = pytest.mark.anyio
 

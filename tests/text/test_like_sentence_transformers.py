@@ -13,10 +13,10 @@ import torch  # noqa: E402
 from sentence_transformers.sentence_transformer import modules  # noqa: E402
 
 import timelane as tl  # noqa: E402
-from support import library_models as saved  # noqa: E402
-from support.library_models import edit, random_text, seeds  # noqa: E402
-from timelane.runtime.text.kinds import kind_of  # noqa: E402
+from helpers import library_models as saved  # noqa: E402
+from helpers.library_models import edit, random_text, seeds  # noqa: E402
 from timelane.text import Embedder, Reranker  # noqa: E402
+from timelane.text.kinds import kind_of  # noqa: E402
 
 WIDTH = 16
 POOLINGS = modules.Pooling.POOLING_MODES

@@ -11,11 +11,11 @@ transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
 import timelane as tl  # noqa: E402
-from support import library_models as saved  # noqa: E402
-from support.library_models import PIECES, SPELLED, edit, random_text, seeds  # noqa: E402
-from support.text_models import text_of  # noqa: E402
-from timelane.runtime.text.sampling import Sampler  # noqa: E402
+from helpers import library_models as saved  # noqa: E402
+from helpers.library_models import PIECES, SPELLED, edit, random_text, seeds  # noqa: E402
+from helpers.text_models import text_of  # noqa: E402
 from timelane.text import Generator  # noqa: E402
+from timelane.text.sampling import Sampler  # noqa: E402
 
 UNSUPPORTED = {
     "num_beams": 3,

@@ -13,9 +13,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import timelane as tl
-from support.text_models import START, TABLE, modules, tiny_embedder, tiny_generator, write
-from timelane.runtime.text.kinds import kind_of
+from helpers.text_models import START, TABLE, modules, tiny_embedder, tiny_generator, write
 from timelane.text import Embedder, Generator
+from timelane.text.kinds import kind_of
 
 COMMIT = "1" * 40
 FIRST_TOKEN = {"modules.json": modules("Pooling"), "1_Pooling/config.json": {"pooling_mode": "cls"}}

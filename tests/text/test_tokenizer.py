@@ -8,12 +8,11 @@ import anyio
 import pytest
 
 import timelane as tl
-from support.models import download
-from support.text_models import END, MINILM, START, byte_tokenizer, tiny_generator
-from timelane.runtime.text import escaping
-from timelane.runtime.text.files import ModelFiles
-from timelane.runtime.text.tokenizer import CHUNK, Tokenizer, from_json
-from timelane.text import Generator
+from helpers.models import download
+from helpers.text_models import END, MINILM, START, byte_tokenizer, tiny_generator
+from timelane.text import Generator, escaping
+from timelane.text.files import ModelFiles
+from timelane.text.tokenizer import CHUNK, Tokenizer, from_json
 
 PIECES = [
     "bread",

@@ -11,7 +11,7 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import under_views
 from ....scheduler.ir.program import BOOL, INDEX, Handle, Op, TensorType, Value, walk
 from ...capture.builder import add_op, current, emit, require
-from ...capture.knowledge import contents
+from ...capture.const_eval import contents
 from ...capture.shaping import retype
 from ...capture.tracer import Tracer, as_dim, lift
 from ...numpy_api.control import close_loop, reopened, scan, stack_row

@@ -9,7 +9,7 @@ import onnx
 
 from ....scheduler.ir import dims
 from ...capture.builder import refuse, require
-from ...capture.knowledge import contents
+from ...capture.const_eval import contents
 from ...numpy_api.ufuncs import pointwise
 from ..node import OPERATORS, Node, checked, dtype_of, known, operator, weights_of
 from ..values import Rounded, Text

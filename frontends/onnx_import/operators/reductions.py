@@ -8,7 +8,7 @@ import numpy as np
 
 from ....scheduler.ir.elementwise import identity
 from ...capture.builder import require
-from ...capture.knowledge import contents
+from ...capture.const_eval import contents
 from ...capture.shaping import piece
 from ...capture.tracer import Tracer, as_dim
 from ...numpy_api.registry import axes_of, axis_of

@@ -15,10 +15,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....internals import cached_property
 from ....scheduler.ir.indexing import delinearize, under_views
 from ....scheduler.ir.program import Function
 from ....scheduler.ir.windows import has_one_tap
+from ....support.internals import cached_property
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.encodings import HALVES
 from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import BYTE, Function, Op
 from ....scheduler.ir.windows import windows_of
+from ....support.internals import cached_property
 from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import Argument

@@ -8,12 +8,12 @@ positions, whatever the image's width, in which those over the padding are throw
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.elementwise import identity
 from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.windows import Window
+from ....support.internals import cached_property
 from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....internals import cached_property
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize
+from ....support.internals import cached_property
 from ...codegen.arithmetic import any_true, cast, kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements

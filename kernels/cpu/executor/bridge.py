@@ -53,7 +53,7 @@ class Bridge:
         self.collect = bind(ctypes.CFUNCTYPE, "collect", 1)
 
         self._scratch = Block(SCRATCH_BYTES)
-        """For `run_here`. That is called only in a step, so by one thread at a time."""
+        """For `run_here`. That is called only under the lock, so by one thread at a time."""
         caller = np.zeros(Caller.WORDS, np.int64)
         caller[Caller.SCRATCH] = self._scratch.address
         caller[Caller.LOG] = LOG_ADDRESS.buffer_info()[0]

@@ -8,8 +8,8 @@ from ...codegen.libraries import Source, images
 from ...codegen.linking import link
 from ...codegen.target import Target
 from ..emit.generate import source_of, usual_tiles
+from .command_table import CommandTableWriter
 from .dispatcher import EXPORTS, write_dispatcher
-from .drafting import Drafter
 from .recording import NativeCode
 
 DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
@@ -32,5 +32,7 @@ def build(program: Program, target: Target) -> NativeCode:
     sources = sources_of(program, target)
     dispatcher, *made = images([DISPATCHER, *sources.values()], target)
     kernels = dict(zip(sources, made, strict=True))
-    drafters = (Drafter(each, program, target, kernels) for each in program.of_kind("commands"))
-    return NativeCode(dispatcher, [each.draft() for each in drafters])
+    writers = (
+        CommandTableWriter(each, program, target, kernels) for each in program.of_kind("commands")
+    )
+    return NativeCode(dispatcher, [each.write() for each in writers])

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from ....internals import ARRAY_DATA_OFFSET
+from ....support.internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
 from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, Span, Status
 from ...codegen.system import System, system_of
@@ -31,7 +31,7 @@ class Group(IntEnum):
     FINISHED = 1
     # What follows changes once a wave at most, so it is kept off the contended cache line.
     NEXT = 16
-    FLOW = 17
+    RUN_QUEUE = 17
     LANES = 18
     WAVE = 19
     """The address of the wave that is running."""

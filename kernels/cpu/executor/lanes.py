@@ -11,10 +11,10 @@ from typing import Protocol
 from weakref import WeakSet
 
 from ....errors import DeviceClosed, Overloaded
-from ....platform.threads import start_thread
 from ....queues.loops.wakers import Waker, this_thread
 from ....queues.memory.blocks import Block
-from ....queues.timeline.steps import at_end_of_step, step
+from ....queues.timeline.critical_section import before_unlock, requires_lock, run_locked
+from ....support.platform.threads import start_thread
 from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs, Queueing
 from .bridge import Bridge
 from .spans import LOG_ADDRESS
@@ -39,11 +39,9 @@ class Named(Protocol):
     def dispatches(self) -> dict[int, tuple[str, str]]: ...
 
 
+@requires_lock
 class NativeLanes:
-    """Lanes that stay in native code, and one more thread that retires what they finish.
-
-    Use it in a step.
-    """
+    """Lanes that stay in native code, and one more thread that retires what they finish."""
 
     bridge: Bridge
 
@@ -75,7 +73,7 @@ class NativeLanes:
         self._get_ready()
         may_wait = loop is this_thread.waker and len(self._staged) + 1 < MAX_GATHERED
         if loop is None or not may_wait or not loop.gather(self._hand_over):
-            at_end_of_step(self._hand_over)
+            before_unlock(self._hand_over)
         self._staged[launch.address] = launch
 
     def promise(self, launch: Queued) -> Callable[[], object]:
@@ -161,13 +159,13 @@ class NativeLanes:
 
     def _work(self, pool: Block, number: int, scratch: Block | None) -> None:
         # If whoever started this thread was interrupted, another will take its place.
-        if step(self._threads.get, number) is not threading.current_thread():
+        if run_locked(self._threads.get, number) is not threading.current_thread():
             return
         if scratch is not None:
             self.bridge.lane(pool.address, scratch.address, number)
             return
         while latest := self.bridge.collect(pool.address):
-            step(self._retire, latest)
+            run_locked(self._retire, latest)
 
     def _retire(self, address: int) -> None:
         finished = []

@@ -9,7 +9,7 @@ from ....queues.memory.allocator import Memory
 from ....queues.memory.storage import Storage
 from ....queues.operation import Batch, Operation
 from ....queues.ops.execution import Executor, InlineExecutor
-from ....queues.timeline.steps import step
+from ....queues.timeline.critical_section import run_locked
 from ....scheduler.ir.program import Program
 from ...backend import Recording, Submission
 from ...codegen.launch_args import LaunchArgs, Status
@@ -34,9 +34,9 @@ def record(
 ) -> dict[str, Recording]:
     if not _dispatchers:
         _dispatchers.append(link(code.dispatcher))
-    tables = {draft.name: NativeRecording(draft, program) for draft in code.drafts}
-    step(lanes.connect, _dispatchers[0].addresses, list(tables.values()))
-    return {name: _Recording(each, lanes) for name, each in tables.items()}
+    recordings = {table.name: NativeRecording(table, program) for table in code.tables}
+    run_locked(lanes.connect, _dispatchers[0].addresses, list(recordings.values()))
+    return {name: _Recording(each, lanes) for name, each in recordings.items()}
 
 
 class _Recording:
@@ -140,18 +140,18 @@ class _QueuedLaunch(_Launch):
             self.address, self._operation = self.args.buffer_info()[0], operation
             self.args[_PRIORITY] = operation.priority
             lanes.bridge.bind(self.address, *self.memories)
-            if (guest := operation.blocked_caller()) is None:
+            if (caller_runs := operation.blocked_caller()) is None:
                 lanes.put(self, operation.awaiting_loop())
             else:
-                guest.leave = partial(lanes.settle, self)
-                guest.work = lanes.promise(self)
+                caller_runs.leave = partial(lanes.settle, self)
+                caller_runs.work = lanes.promise(self)
         elif self._is_over and self.args[_STATUS]:
             raise self.submission.fault(self.args)
         return self._is_over
 
     def finish(self) -> None:
         if (operation := self._operation) is not None:
-            operation.poke()
+            operation.wake()
             self._report(operation)
         self.orphan()
 

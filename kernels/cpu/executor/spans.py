@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....errors import InputError
-from ....queues.timeline.steps import step
+from ....queues.timeline.critical_section import run_locked
 from ...codegen.launch_args import LOG_HEADER, Span
 
 MAX_SPANS = 1_000_000
@@ -44,7 +44,7 @@ class SpanLog:
     """Logs the workgroups of every device in the process, up to `MAX_SPANS`, until it is closed."""
 
     def __init__(self) -> None:
-        self._words = step(_open)
+        self._words = run_locked(_open)
         self.dropped = 0
         self.names: dict[int, tuple[str, str]] = {}
         """The kernel and source location of each dispatch. Whoever keeps the log fills it in."""

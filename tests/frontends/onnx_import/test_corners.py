@@ -11,8 +11,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse, single
-from support.random_nodes import SCHEMAS, compare, random_model, subjects
+from helpers.onnx_models import assert_matches, normal, parse, single
+from helpers.random_nodes import SCHEMAS, compare, random_model, subjects
 from timelane.frontends.onnx_import.importer import import_model
 from timelane.frontends.onnx_import.node import OPERATORS, Node
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.leftovers import is_running
-from support.onnx_models import assert_matches, normal, parse, single
+from helpers.leftovers import is_running
+from helpers.onnx_models import assert_matches, normal, parse, single
 from timelane.frontends.onnx_import import evaluator, workers
 from timelane.frontends.onnx_import.fallback import Fallback
 

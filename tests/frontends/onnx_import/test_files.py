@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import timelane as tl
-from support.onnx_models import normal, parse
+from helpers.onnx_models import normal, parse
 from timelane.frontends.onnx_import.importer import import_model
 from timelane.frontends.onnx_import.reading import read_model, read_model_and_files
 
@@ -182,7 +182,7 @@ def test_opsets_out_of_range_are_refused(opset):
 @pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.models)])
 @pytest.mark.linux
 def test_mutated_models_load_or_give_an_error(count):
-    command = [sys.executable, "-m", "support.onnx_mutants", "cpu", "0", str(count)]
+    command = [sys.executable, "-m", "helpers.onnx_mutants", "cpu", "0", str(count)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-100:] + done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])

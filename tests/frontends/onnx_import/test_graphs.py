@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse
+from helpers.onnx_models import assert_matches, normal, parse
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 

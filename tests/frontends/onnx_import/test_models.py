@@ -9,10 +9,10 @@ import pytest
 from onnx import numpy_helper
 
 import timelane as tl
-from support.models import download, tokens
-from support.onnx_models import assert_matches, normal, peer
-from support.random_nodes import assert_alike
-from timelane.runtime.text.tokenizer import from_json
+from helpers.models import download, tokens
+from helpers.onnx_models import assert_matches, normal, peer
+from helpers.random_nodes import assert_alike
+from timelane.text.tokenizer import from_json
 
 pytestmark = [pytest.mark.filterwarnings("error:no native kernels"), pytest.mark.timeout(900)]
 

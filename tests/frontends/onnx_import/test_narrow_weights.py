@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.cpus import near
-from support.onnx_models import assert_matches, normal, parse
-from support.oracle import agree
+from helpers.cpus import near
+from helpers.onnx_models import assert_matches, normal, parse
+from helpers.oracle import agree
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 

@@ -6,7 +6,7 @@ from collections import Counter
 import onnx
 import pytest
 
-from support.node_cases import DOCUMENT, eligible_cases, outcome, table, with_table
+from helpers.node_cases import DOCUMENT, eligible_cases, outcome, table, with_table
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -33,7 +33,7 @@ def assert_documented(cases, found):
     """The table holds for one version of onnx."""
     text = DOCUMENT.read_text()
     if f"onnx {onnx.__version__} " in text:
-        assert text == with_table(text, table(cases, found)), "run `python -m support.node_cases`"
+        assert text == with_table(text, table(cases, found)), "run `python -m helpers.node_cases`"
 
 
 def test_samples_on_native_kernels_and_on_numpy(make_device):

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse, single
+from helpers.onnx_models import assert_matches, normal, parse, single
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 

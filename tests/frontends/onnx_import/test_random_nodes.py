@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import timelane as tl
-from support.random_nodes import compare, random_model, subjects
+from helpers.random_nodes import compare, random_model, subjects
 
 pytestmark = pytest.mark.timeout(3600)
 

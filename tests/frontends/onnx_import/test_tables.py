@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import timelane as tl
-from support.onnx_models import assert_matches, normal, parse, peer
+from helpers.onnx_models import assert_matches, normal, parse, peer
 
 pytestmark = pytest.mark.filterwarnings("error:no native kernels")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from support.devices import *  # noqa: F403
+from helpers.devices import *  # noqa: F403
 from timelane.runtime.state import caches
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.accounts import ledger_module
-from support.systems import FREE_THREADED
-from support.waiting import at_rest, closed_fence, outcome, run_script, turns
+from helpers.accounts import bookkeeping_module
+from helpers.systems import FREE_THREADED
+from helpers.waiting import at_rest, closed_fence, outcome, run_script, turns
 from timelane.kernels import evaluator
 
 pytestmark = pytest.mark.anyio
@@ -161,7 +161,7 @@ async def test_results_cross_between_devices_of_different_backends(make_device):
 @pytest.mark.parametrize("function", ["one", "heavy", "loop", "hosted"])
 async def test_a_finished_call_leaves_nothing_for_the_collector(cpu, function):
     """Or else results and weights would stay in memory long after their last use."""
-    module = ledger_module(cpu)
+    module = bookkeeping_module(cpu)
     args = (0, 20, np.ones(70_000)) if function == "heavy" else (0, 20)
     gc.collect()
     gc.set_debug(gc.DEBUG_SAVEALL)

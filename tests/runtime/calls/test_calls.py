@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, turns, until, watchers
+from helpers.waiting import at_rest, closed_fence, outcome, turns, until, watchers
 
 pytestmark = pytest.mark.anyio
 

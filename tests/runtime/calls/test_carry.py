@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support import decoders
-from support.streams import ROW, counter, decoder, history, rows
-from support.waiting import at_rest, closed_fence, outcome
-from support.workloads import together
+from helpers import decoders
+from helpers.streams import ROW, counter, decoder, history, rows
+from helpers.waiting import at_rest, closed_fence, outcome
+from helpers.workloads import together
 
 pytestmark = pytest.mark.anyio
 
@@ -98,9 +98,9 @@ def test_no_tensor_of_a_step_is_as_large_as_the_cache(form):
     *prompts, token = decoders.feeds(form(), decoders.tokens([400, 400, 1]))
     for feed in prompts:
         stream(feed)
-    device.ledger.budget.peak = before = device.stats().live_bytes
+    device.device_state.budget.peak = before = device.stats().live_bytes
     stream(token)
-    assert device.ledger.budget.peak - before < 800 * decoders.GROUPS * decoders.WIDTH * 4 / 4
+    assert device.device_state.budget.peak - before < 800 * decoders.GROUPS * decoders.WIDTH * 4 / 4
 
 
 @pytest.mark.parametrize("form", FORMS[:2])
@@ -110,7 +110,7 @@ def test_a_float16_cache_stays_narrow_and_grows_in_place(form, cpu):
     for feed, logits in zip(
         decoders.feeds(form(), steps), decoders.by_hand(form(), steps), strict=True
     ):
-        cpu.ledger.budget.peak = before = cpu.stats().live_bytes
+        cpu.device_state.budget.peak = before = cpu.stats().live_bytes
         assert np.abs(stream(feed) - logits).mean() < 0.005 * np.abs(logits).mean()
     assert 0 <= before - 2 * 801 * decoders.GROUPS * decoders.WIDTH * 2 < 2 * mmap.PAGESIZE
     assert cpu.stats().peak_bytes - before < before / 4

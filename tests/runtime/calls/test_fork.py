@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support import decoders
-from support.accounts import ledger_module, total_of
-from support.streams import ROW, counter, decoder, history, rows
-from support.waiting import at_rest, closed_fence, outcome
+from helpers import decoders
+from helpers.accounts import bookkeeping_module, total_of
+from helpers.streams import ROW, counter, decoder, history, rows
+from helpers.waiting import at_rest, closed_fence, outcome
 
 pytestmark = pytest.mark.anyio
 
@@ -29,7 +29,7 @@ async def test_a_fork_sees_the_earlier_calls_that_succeed_and_no_others(any_devi
 
 @pytest.mark.parametrize("function", ["one", "loop", "hosted"])
 async def test_state_that_is_written_in_place_is_copied_first(function, any_device):
-    module = ledger_module(any_device)
+    module = bookkeeping_module(any_device)
     await module.invoke(0, 1, function=function)
     branches = [module.fork() for _ in range(2)]
     await branches[0].invoke(1, 2, function=function)
@@ -110,7 +110,7 @@ async def test_a_length_that_the_cache_does_not_reach_is_refused(any_device):
 def test_only_a_cache_can_be_cut_back(cpu):
     for module, problem in (
         (counter(cpu), r"cannot cut back \['total'\]"),
-        (ledger_module(cpu), "cannot cut back a `tl.State`"),
+        (bookkeeping_module(cpu), "cannot cut back a `tl.State`"),
         (tl.compile(np.tanh, tl.Spec(3), device=cpu), "carries none"),
     ):
         with pytest.raises(tl.InputError, match=problem):

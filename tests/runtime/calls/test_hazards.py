@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.accounts import ledger_module, total_of
-from support.shortages import no_mappings, no_threads
-from support.systems import NEW_LOOPS, RUNS
-from support.waiting import at_rest, closed_fence, outcome, run_script, turns
+from helpers.accounts import bookkeeping_module, total_of
+from helpers.shortages import no_mappings, no_threads
+from helpers.systems import NEW_LOOPS, RUNS
+from helpers.waiting import at_rest, closed_fence, outcome, run_script, turns
 from timelane.queues.device import HOST_LANES
 
 pytestmark = pytest.mark.anyio
@@ -21,7 +21,7 @@ on_asyncio = pytest.mark.parametrize("new_loop", NEW_LOOPS.values(), ids=NEW_LOO
 
 @pytest.mark.parametrize("shortage", [no_threads, no_mappings])
 async def test_a_shortage_fails_the_work_that_needed_more_and_no_other(any_device, shortage):
-    module, queue, total = ledger_module(any_device), any_device.queue(), 0
+    module, queue, total = bookkeeping_module(any_device), any_device.queue(), 0
     starts = [
         lambda: module.invoke(1, 1, LARGE, function="heavy"),
         lambda: module.invoke(1, 1, function="hosted"),
@@ -61,7 +61,7 @@ def test_timeouts_work_again_after_their_thread_was_refused():
 
 
 def test_host_calls_that_fill_their_lanes_do_not_hold_up_a_loop(cpu, gate):
-    module = ledger_module(cpu)
+    module = bookkeeping_module(cpu)
     for _ in range(HOST_LANES):
         cpu.queue().call(gate)
     gate.entered(HOST_LANES).wait_blocking()
@@ -71,7 +71,7 @@ def test_host_calls_that_fill_their_lanes_do_not_hold_up_a_loop(cpu, gate):
 @on_asyncio
 @pytest.mark.parametrize("function", ["one", "loop"])
 def test_a_stopped_loop_strands_no_state(any_device, new_loop, function):
-    module, loop, returned = ledger_module(any_device), new_loop(), []
+    module, loop, returned = bookkeeping_module(any_device), new_loop(), []
 
     async def background():
         while True:
@@ -100,7 +100,7 @@ def test_a_closed_loop_fails_the_call_whose_host_call_it_was_running(any_device,
         await started.wait()
         return pending
 
-    module = ledger_module(any_device, host=forever)
+    module = bookkeeping_module(any_device, host=forever)
     loop.set_exception_handler(lambda *_: None)
     pending = loop.run_until_complete(main())
     loop.close()
@@ -110,7 +110,7 @@ def test_a_closed_loop_fails_the_call_whose_host_call_it_was_running(any_device,
 
 
 async def test_a_host_call_that_cannot_be_stopped_does_not_hold_the_state(cpu, gate):
-    module = ledger_module(cpu, host=gate)
+    module = bookkeeping_module(cpu, host=gate)
     with module.submit(0, 5, function="hosted"):
         await gate.entered()
     assert await module.invoke(0, 1, function="one") == 1
@@ -157,7 +157,7 @@ async def test_closing_waits_for_a_host_call_that_waits_for_running_work(make_de
 
 
 async def test_a_cancellation_that_comes_too_late_strikes_at_the_next_wait(any_device):
-    module, start, seen = ledger_module(any_device), closed_fence(), []
+    module, start, seen = bookkeeping_module(any_device), closed_fence(), []
 
     async def call():
         await module.invoke(0, 1, function="one", wait=start)
@@ -175,7 +175,7 @@ async def test_a_cancellation_that_comes_too_late_strikes_at_the_next_wait(any_d
 
 @pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 def test_asyncio_can_stop_tasks_that_contend_for_state(cpu, run):
-    module, returned = ledger_module(cpu), []
+    module, returned = bookkeeping_module(cpu), []
 
     async def client():
         while True:
@@ -209,9 +209,9 @@ def test_a_fork_during_stateful_calls_gives_the_last_committed_state():
     source = f"""
         import os, signal, sys, threading, warnings, numpy as np
         sys.path.append({__file__.partition("runtime")[0]!r})
-        from support.accounts import ledger_module, total_of
+        from helpers.accounts import bookkeeping_module, total_of
         warnings.simplefilter("ignore", DeprecationWarning)
-        module, stop, x = ledger_module(None, width=4096), threading.Event(), np.ones(300_000, "f4")
+        module, stop, x = bookkeeping_module(None, width=4096), threading.Event(), np.ones(300_000, "f4")
 
         def work():
             while not stop.is_set():
@@ -237,7 +237,7 @@ def test_a_fork_during_stateful_calls_gives_the_last_committed_state():
 
 @pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 def test_a_timeout_names_the_users_line_or_else_the_task(cpu, run):
-    module = ledger_module(cpu)
+    module = bookkeeping_module(cpu)
 
     def blocked():
         return module.invoke(0, 1, function="one", wait=closed_fence(), timeout=0.01)

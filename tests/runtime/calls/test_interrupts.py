@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.accounts import ledger_module, total_of
-from support.interrupts import interrupted
-from support.waiting import at_rest, closed_fence
-from timelane.queues.timeline.steps import in_step
+from helpers.accounts import bookkeeping_module, total_of
+from helpers.interrupts import interrupted
+from helpers.waiting import at_rest, closed_fence
+from timelane.queues.timeline.critical_section import holds_lock
 from timelane.testing import SimDevice
 
 LARGE = np.ones(70_000, np.float64)
@@ -50,11 +50,11 @@ class Books:
     """Checks that an interrupted call has taken effect wholly or not at all."""
 
     def __init__(self, device):
-        self.device, self.module, self.total = device, ledger_module(device), 0
+        self.device, self.module, self.total = device, bookkeeping_module(device), 0
 
     def check(self, place, was_interrupted):
         assert was_interrupted == (place is not None), f"the interrupt at {place} was lost"
-        assert not in_step(), place
+        assert not holds_lock(), place
         try:
             before, self.total = (
                 self.total,
@@ -65,7 +65,7 @@ class Books:
         assert self.total - before in ((0, 3) if was_interrupted else (3,)), place
 
     def check_nothing_is_left(self):
-        budget, stats = self.device.ledger.budget, self.device.stats()
+        budget, stats = self.device.device_state.budget, self.device.stats()
         assert (stats.live_bytes, stats.pending) == (0, 0)
         assert not budget.accounts and not budget.under_way and not budget.waiting
         assert not self.module.loaded.calls

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, until
-from support.workloads import together
+from helpers.waiting import at_rest, closed_fence, outcome, until
+from helpers.workloads import together
 
 pytestmark = pytest.mark.anyio
 
@@ -75,7 +75,7 @@ async def test_a_copy_of_an_input_is_charged_and_not_made_while_waiting(
     async with anyio.create_task_group() as tasks:
         for _ in range(4):
             tasks.start_soon(call)
-        await until(lambda: len(device.ledger.budget.waiting) == 4)
+        await until(lambda: len(device.device_state.budget.waiting) == 4)
         assert device.stats().live_bytes == X.nbytes + 1 and not results
         queue.dealloca(held)
     assert results == [len(X)] * 4
@@ -104,7 +104,7 @@ async def test_the_arguments_of_a_host_call_are_charged(make_device, gate):
         for _ in range(5):
             tasks.start_soon(module.invoke, X)
         await gate.entered(3)
-        await until(lambda: len(device.ledger.budget.waiting) == 2)
+        await until(lambda: len(device.device_state.budget.waiting) == 2)
         assert gate.count == 3
         gate.open()
 

@@ -12,8 +12,8 @@ import pytest
 import trio
 
 import timelane as tl
-from support.systems import NEW_LOOPS, RUNS
-from support.waiting import closed_fence, run_script, script, turns
+from helpers.systems import NEW_LOOPS, RUNS
+from helpers.waiting import closed_fence, run_script, script, turns
 
 VECTOR = tl.Spec(("n",), "float32")
 LARGE = np.ones(1 << 18, np.float32)
@@ -165,7 +165,7 @@ def test_exit_does_not_wait_for_a_lock_that_a_stopped_thread_holds():
 
         atexit.register(stop_with_the_lock)
         import timelane as tl
-        from timelane.queues.timeline.steps import _lock as LOCK
+        from timelane.queues.timeline.critical_section import _lock as LOCK
         from timelane.testing import SimDevice
 
         async def abandoned(wait):

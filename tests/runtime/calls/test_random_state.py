@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.stateful_programs import ROWS, WIDTH, StatefulProgram
-from support.waiting import at_rest, closed_fence, run_script, turns
+from helpers.stateful_programs import ROWS, WIDTH, StatefulProgram
+from helpers.waiting import at_rest, closed_fence, run_script, turns
 
 pytestmark = pytest.mark.anyio
 

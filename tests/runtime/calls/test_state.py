@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
-from support.waiting import at_rest, closed_fence, outcome, turns, until
+from helpers.waiting import at_rest, closed_fence, outcome, turns, until
 
 pytestmark = pytest.mark.anyio
 

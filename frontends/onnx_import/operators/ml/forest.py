@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .....internals import cached_property
 from .....scheduler.ir.program import Array, DType
+from .....support.internals import cached_property
 from ....capture.builder import emit, require
 from ....capture.shaping import conform, constant
 from ....capture.tracer import Tracer, as_dim

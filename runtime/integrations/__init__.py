@@ -1,1 +1,0 @@
-"""Thin layers over other systems."""

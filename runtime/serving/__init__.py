@@ -1,1 +1,0 @@
-"""An ASGI application that serves models over HTTP, and the server that runs it."""

@@ -1,1 +1,0 @@
-"""Tools for testing concurrent code: a deterministic device, and a search over schedules."""

@@ -1,1 +1,0 @@
-"""Embeddings, reranking and text generation, from the files that a model is published with."""

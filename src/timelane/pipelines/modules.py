@@ -1,0 +1,208 @@
+"""Stages that are modules."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from typing import Any
+
+from ..errors import Cancelled, InputError, Overloaded
+from ..queues.operation import Operation
+from ..queues.pending import Pending
+from ..queues.timeline.critical_section import after_unlock, run_locked, schedule
+from ..queues.timeline.sites import Site
+from ..runtime.calls.call import Call
+from ..runtime.calls.entry import Entry
+from ..runtime.calls.signature import Outputs
+from ..runtime.module import Module
+from .items import Item
+from .options import Stage
+from .run import RETRY_SECONDS, Run
+from .runners import MapRunner
+from .windows import Window
+from .work import Delay
+
+
+class ModuleRunner(MapRunner):
+    """Calls a module. If another follows, that gets the call before it has finished."""
+
+    def __init__(self, run: Run, window: Window, stage: Stage, module: Module, site: Site) -> None:
+        has_state = bool(module.loaded.entry(stage.function).groups)
+        # A later call would get to the state before the retry of an earlier one.
+        width = 1 if has_state and stage.retries else stage.workers or window.size
+        super().__init__(run, window, stage, width, run.ordered and (has_state or width == 1))
+        self._module, self._site = module, site
+        self._unsubmitted: deque[Item] = deque()
+        self._is_submitting = False
+        self._promises: set[Operation] = set()
+        """The calls of an earlier module that items in hand are still waiting for."""
+
+    def update_meter(self) -> None:
+        # Calls in flight share the lanes, so one is enough to keep the stage busy.
+        is_busy = len(self._active) > len(self._promises)
+        self._meter.note(
+            is_busy, not self._active and self._window.is_held_up and self._has_seen_all()
+        )
+
+    def _start(self, item: Item) -> None:
+        if (promise := item.promise) is not None and not promise.is_settled:
+            self._promises.add(promise)
+            promise.watch(1, partial(self._promise_kept, promise))
+        self._unsubmitted.append(item)
+        if not self._is_submitting:
+            after_unlock(self._submit_all)
+            self._is_submitting = True
+
+    def _promise_kept(self, promise: Operation, error: BaseException | None) -> None:
+        self._promises.discard(promise)
+        self.update_meter()
+
+    def _submit_all(self) -> None:
+        """Without the lock, as a call may compile. One thread at a time, which keeps the order."""
+        try:
+            item: Item | None = self._unsubmitted.popleft()
+        except IndexError:  # The run has stopped.
+            return
+        while item is not None:
+            current: Item = item
+            try:
+                item = self._submit(current)
+            except Overloaded:
+                run_locked(self._postpone, current)
+                return
+            except BaseException as error:
+                item = run_locked(self._end_at_once, current, None, error)
+
+    def _next_to_submit(self) -> Item | None:
+        while self._unsubmitted and not self._run.stopped:
+            item = self._unsubmitted.popleft()
+            if item.index < self._window.cutoff:
+                return item
+            self._vacate(item)
+        self._is_submitting = False
+        return None
+
+    def _end_at_once(self, item: Item, result: Any, error: BaseException | None) -> Item | None:
+        self._tried(item, result, error)
+        return self._next_to_submit()
+
+    def _postpone(self, item: Item) -> None:
+        """The device is full. `_is_submitting` stays set meanwhile, so that no item overtakes."""
+        self._unsubmitted.appendleft(item)
+        Delay(self._run, RETRY_SECONDS, self._resume)
+
+    def _resume(self) -> None:
+        if (item := self._next_to_submit()) is not None:
+            self._unsubmitted.appendleft(item)
+            after_unlock(self._submit_all)
+
+    def _submit(self, item: Item) -> Item | None:
+        """Gives the item to submit next."""
+        loaded, stage, run = self._module.loaded, self._stage, self._run
+        entry = loaded.entry(stage.function)
+        waker = run.waker() if entry.has_host_calls else None
+        # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
+        inputs = _arguments(item.value, entry)
+        options = None, stage.priority, stage.timeout
+        call = run.context.copy().run(Call, loaded, entry, inputs, waker, *options)
+        call.site = self._site
+        # Only a result that is final can be promised.
+        chains = isinstance(self.following, ModuleRunner) and not stage.retries
+        return run_locked(self._launch, item, call, _promised(call, entry) if chains else None)
+
+    def _launch(self, item: Item, call: Call, promised: Any) -> Item | None:
+        if self._run.stopped:
+            return None
+        call.submit()
+        earlier = item.promise
+        if promised is None:
+            _Flight(self._run, call, partial(self._hand_over, item, call, earlier))
+        else:
+            _Flight(self._run, call, partial(run_locked, self._passed_on, item, call, earlier))
+            item.value, item.promise = promised, call
+            self.following.offer(item)
+        return self._next_to_submit()
+
+    def _hand_over(self, item: Item, call: Call, earlier: Operation | None) -> None:
+        """Without the lock, as the outputs may have to come from the device."""
+        if earlier is not None and earlier.error is not None:
+            run_locked(self._pass_failure, item, earlier.error)
+            return
+        result, error = None, call.error
+        try:
+            if error is None:
+                result = call.signature.pack(call.hand_over())
+        except BaseException as raised:
+            error = raised
+        run_locked(self._tried, item, result, error)
+
+    def _pass_failure(self, item: Item, error: BaseException) -> None:
+        """An earlier module has failed, after it had passed the item on. The error is its own."""
+        if not self._run.stopped:
+            self._fail(item, error)
+            self.following.offer(item)
+            self._vacate(item)
+
+    def _passed_on(self, item: Item, call: Call, earlier: Operation | None) -> None:
+        if not self._run.stopped:
+            if earlier is None or earlier.error is None:
+                self._meter.count(self._active[item], call.error is None, call.error)
+            self._vacate(item)
+
+    def _vacate(self, item: Item) -> None:
+        del self._active[item]
+        self._failures.pop(item, None)
+        self.pump()
+
+    def clear(self) -> None:
+        super().clear()
+        self._unsubmitted.clear()
+
+
+class _Flight:
+    """A submitted call, as work of the run. Once it has settled, `then` runs without the lock."""
+
+    def __init__(self, run: Run, call: Call, then: partial[None]) -> None:
+        self._run, self._call, self._then = run, call, [then]
+        run.work[self] = run.calls[call] = None
+        if call.is_settled:
+            schedule(self._settled)
+        else:
+            call.watch(1, self._settled)
+
+    def _settled(self, error: BaseException | None = None) -> None:
+        after_unlock(self._go_on)
+        self._run.calls.pop(self._call, None)
+        self._run.retire(self)
+
+    def _go_on(self) -> None:
+        if self._then:  # After Ctrl-C, this may be called twice.
+            self._then.pop()()
+
+    def stop(self) -> None:
+        self._call.fail(Cancelled(f"the pipeline of the {self._call.label()} was left"))
+
+
+def _promised(call: Call, entry: Entry) -> Any:
+    """What `call` will give, with a `Pending` in the place of each array."""
+    pending, names = Pending(call), entry.signature.output_names
+    return Outputs([pending[name] for name in names], names) if len(names) > 1 else pending
+
+
+def _arguments(value: Any, entry: Entry) -> tuple[Any, ...]:
+    """Outputs and named tuples go by name if they name the inputs, and else by position."""
+    if not isinstance(value, tuple):
+        return (value,)
+    names = value.keys() if isinstance(value, Outputs) else getattr(value, "_fields", ())
+    inputs, required = entry.signature.input_names, entry.signature.required_names
+    if names and set(required) <= set(names) <= set(inputs):
+        return (dict(zip(names, value, strict=True)),)
+    receivers = inputs if len(value) == len(inputs) else required
+    for name, receiver in zip(names, receivers, strict=False):
+        if name != receiver and name in inputs:
+            raise InputError(
+                f"by position, {name!r} would go to the input {receiver!r}, as {list(names)} are "
+                f"not the names of the inputs, {list(required)}; put a stage between that gives "
+                "a plain tuple or a dict"
+            )
+    return value

@@ -1,0 +1,45 @@
+"""Checks that Python and the loop's libraries still work as `explore` takes them to."""
+
+import asyncio
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ..errors import Error
+from ..support import internals
+from ..support.internals import asyncio_loop, frames
+from . import anyio_hooks
+
+
+def _checks(library: str) -> Iterator[tuple[str, str, Callable[[], bool]]]:
+    """A package, the part of it that `explore` relies on, and a test of that part."""
+    yield "Python", "threads and futures", internals.holds
+    yield "Python", "stacks of tasks and threads", frames.holds
+    if library == "trio":
+        import trio
+
+        from ..support.internals import trio_run
+
+        yield "trio", "scheduler and threads", lambda: trio.run(trio_run.holds)
+    else:
+        yield "Python", "asyncio tasks and executors", lambda: asyncio.run(asyncio_loop.holds())
+        yield "anyio", "threads and cancel scopes", lambda: asyncio.run(anyio_hooks.holds())
+
+
+@functools.cache
+def check_compatibility(library: str) -> None:
+    """Raise unless tests on "asyncio" or "trio" can be explored."""
+    with ThreadPoolExecutor(1) as thread:  # The checks run event loops of their own.
+        for package, part, holds in _checks(library):
+            outcome = thread.submit(holds)
+            if outcome.exception() is not None or not outcome.result():
+                raise Error(
+                    f"explore does not work with {package} {_version(package)}, whose {part} "
+                    f"differ from those that it knows: use a newer Timelane or an older {package}"
+                ) from outcome.exception()
+
+
+def _version(package: str) -> str:
+    return platform.python_version() if package == "Python" else importlib.metadata.version(package)

@@ -1,0 +1,302 @@
+"""One run of a test, under one schedule, from its start until nothing of it is left."""
+
+import asyncio
+import contextvars
+import gc
+import random
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import numpy as np
+
+from ..errors import ExecutionError
+from ..queues.loops import blocking
+from ..queues.loops.timers import virtual_clocks
+from ..queues.registry import shut
+from ..queues.timeline.critical_section import after_fork, run_locked
+from ..queues.timeline.explain import explain
+from ..runtime.devices import substitute_default
+from .clocks import Clocks
+from .device import SimDevice
+from .driver import Driver, Halt, Settings
+from .events import Event
+from .host import Host, seed_of_context
+from .modules import StandIns
+from .scheduled_device import ScheduledDevice
+from .simulator import Deadlock, Livelock
+from .strategies import Decision, Strategy
+from .tasks import Task
+from .threads import Workers
+
+Test = Callable[[SimDevice], Awaitable[object]]
+
+LAST_STEPS = 100
+"""What is ready when the test returns may take so many steps, before it is cancelled."""
+CANCELLATIONS = 5
+"""A task that outlasts this many is killed."""
+STEPS_TO_END = 1000
+"""After each, the time for tasks to end, beside some for each of them."""
+REAL_TIMER_SECONDS = 1.0
+"""A real timer that is further off is taken for a guard around the test, and not for part of it."""
+
+
+class Unretrieved(ExecutionError):
+    """A task, a future or a callback failed, and nobody asked for its exception."""
+
+
+class Unstoppable(ExecutionError):
+    """A task that the test left behind goes on although it is cancelled."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all the runs of one call of `explore` share."""
+
+    test: Test
+    settings: Settings
+    device_options: Mapping[str, Any]
+    host: Host
+    clocks: Clocks
+    stand_ins: StandIns
+    workers: Workers
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: BaseException
+    """What went wrong first."""
+    raised: BaseException
+    """What has the traceback to show."""
+    others: Sequence[BaseException]
+    """Errors that nobody had retrieved by then."""
+    decisions: list[Decision]
+    history: Sequence[Event]
+    steps: int
+    last_progress: int
+    """The last step of the tasks that have been waiting for half of the run."""
+    fingerprint: int
+    influences: list[str] | None
+    """None unless something real took part. Then, as much of that as has a name."""
+    may_be_hasty: bool
+    """Whether the run might have passed, had it waited longer for something real."""
+
+
+_in_child: list[Callable[[], object]] = []
+"""What a process that is forked during a seed does, to get real time and its collector back."""
+after_fork(lambda: [each() for each in _in_child])
+
+
+async def run_trial(stage: Stage, seed: int, strategy: Strategy, is_wary: bool) -> Failure | None:
+    with ExitStack() as undo:
+        undo.callback(_in_child.clear)
+        if gc.isenabled():
+            gc.collect(1)  # Or an earlier seed's garbage would be blamed on this one.
+            gc.disable()
+            undo.callback(gc.enable)
+            _in_child.append(gc.enable)
+        return await _Trial(undo, stage, seed, strategy, is_wary).run()
+
+
+class _Trial:
+    def __init__(
+        self, undo: ExitStack, stage: Stage, seed: int, strategy: Strategy, is_wary: bool
+    ) -> None:
+        self._stage, host = stage, stage.host
+        self._raised: BaseException | None = None
+        self._history: list[Event] = []
+        """Up to the step in which the test raised."""
+        self._has_returned = self._is_over = False
+        self._driver = driver = Driver(
+            host, stage.workers, stage.settings, seed, strategy, is_wary, self._give_up
+        )
+        self._device = device = ScheduledDevice(driver, seed, **stage.device_options)
+        driver.outside.own_device_state = device.device_state
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+        stage.clocks.begin_seed()
+        host.begin_seed(driver, stage.clocks.start_of)
+        stage.stand_ins.use(device)
+        virtual_clocks.append(driver.take_timer)
+        blocking.helpers[id(driver)] = weakref.ref(driver)
+        undo.callback(self._close)
+        _in_child.append(self._detach)
+
+    def _detach(self) -> None:
+        blocking.helpers.pop(id(self._driver), None)
+        virtual_clocks.clear()
+        self._stage.stand_ins.use(None)
+        self._stage.host.end_seed()
+
+    def _close(self) -> None:
+        self._detach()
+        self._stage.clocks.end_seed(self._driver.schedule.now)
+        self._driver.close()
+
+    async def run(self) -> Failure | None:
+        try:
+            await self._run_test()
+            failure = self._failure()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._end_all()
+        return failure or self._failure(is_final=True)
+
+    async def _run_test(self) -> None:
+        host, driver, problems = self._stage.host, self._driver, self._device.problems
+        context = contextvars.copy_context()
+        context.run(seed_of_context.set, host.mark)
+        context.run(substitute_default.set, self._device)
+        driver.schedule.act(lambda: host.spawn(self._main, context))
+        await self._run_until(lambda: self._has_returned)
+        if problems or self._raised is not None:
+            return
+        await driver.run_while_ready(LAST_STEPS)
+        # Tasks go before the device does, or they would fail for no fault of their own.
+        await self._end_tasks(lambda task: not task.is_runtimes)
+        operations = self._device.device_state.operations
+        await self._run_until(
+            lambda: not run_locked(lambda: any(op.is_active() for op in operations))
+        )
+
+    async def _main(self) -> None:
+        __tracebackhide__ = True
+        try:
+            await self._stage.test(self._device)
+        except BaseException as error:
+            # To await a task that `cancel_rate` has cancelled is no fault of the program's.
+            is_asked_for = (
+                self._driver.tasks.has_cancelled and type(error) is asyncio.CancelledError
+            )
+            if not self._is_over and not is_asked_for:
+                self._raised, self._history = error, self._driver.schedule.history()
+        self._has_returned = True
+
+    async def _run_until(self, is_done: Callable[[], bool]) -> None:
+        steps = self._stage.settings.max_steps
+        halt = await self._driver.run_until(lambda: self._is_over or is_done(), steps)
+        if halt is not Halt.DONE:
+            self._give_up(halt)
+
+    def _give_up(self, halt: Halt) -> ExecutionError:
+        driver, device_state = self._driver, self._device.device_state
+        steps = self._stage.settings.max_steps
+        if halt is Halt.STUCK:
+            kind: type[ExecutionError] = Deadlock
+            lines = ["every task is waiting, and nothing is left to wake one"]
+            lines += driver.tasks.describe()
+        else:
+            kind = Livelock
+            lines = [
+                f"the test has not ended after max_steps={steps} steps and "
+                f"{driver.schedule.now:.6g} virtual seconds. That is a livelock, or a deadlock "
+                "beside a task that keeps going, unless the test is just long"
+            ]
+            lines += driver.tasks.describe(moving_since=driver.schedule.steps - steps // 2)
+        lines += [f"{job.label} was blocked" for job in driver.threads.jobs if job.thread]
+        pending = run_locked(
+            lambda: explain((op, 1) for op in device_state.operations if op in device_state.pending)
+        )
+        error = kind("\n".join([*lines, pending]).rstrip())
+        if not self._is_over:
+            self._device.problems.append(error)
+        self._is_over = True
+        return error
+
+    async def _end_all(self) -> None:
+        driver, device_state = self._driver, self._device.device_state
+        self._is_over = True
+        driver.tasks.cancel_rate = 0
+        driver.autojump.begin_ending()
+        driver.schedule.act(lambda: _cancel(list(driver.tasks.alive)))
+        driver.schedule.act(lambda: run_locked(shut, device_state, "the seed is over"))
+        await self._end_tasks(lambda task: True, are_cancelled=True)
+        await driver.run_while_ready(LAST_STEPS)
+        await driver.run_until(lambda: not driver.threads.jobs, STEPS_TO_END)
+        driver.collect_garbage()  # That may start tasks, to close async generators.
+        await driver.run_while_ready(LAST_STEPS)
+        await self._end_tasks(lambda task: True)
+
+    async def _end_tasks(self, which: Callable[[Task], bool], are_cancelled: bool = False) -> None:
+        driver = self._driver
+
+        def have_ended() -> bool:
+            return not any(map(which, driver.tasks.alive))
+
+        attempt = 0
+        while (left := list(filter(which, driver.tasks.alive))) and attempt < 4 * CANCELLATIONS:
+            if attempt == CANCELLATIONS and not self._device.problems:
+                lines = ["the test is over, but these tasks go on though they were cancelled"]
+                lines += driver.tasks.describe()
+                self._device.problems.append(Unstoppable("\n".join(lines)))
+            if attempt or not are_cancelled:
+                end = _cancel if attempt < CANCELLATIONS else _kill
+                driver.schedule.act(lambda: end(left))  # noqa: B023 (it is called at once)
+            await driver.run_until(have_ended, STEPS_TO_END + 20 * len(left))
+            attempt += 1
+
+    def _failure(self, is_final: bool = False) -> Failure | None:
+        """Until `is_final`, the test may yet retrieve the errors of its tasks."""
+        driver, host, raised = self._driver, self._stage.host, self._raised
+        if raised is not None and not _is_failure(raised):
+            raise raised
+        if not (is_final or raised is not None or self._device.problems):
+            return None
+        host.collect_errors()
+        lost = [_unretrieved(*each) for each in driver.errors if _is_error(each[1])]
+        errors = [*self._device.problems, *([] if raised is None else [raised]), *lost]
+        if not errors:
+            return None
+        first, schedule, autojump = errors[0], driver.schedule, driver.autojump
+        last_steps = [task.last_step for task in driver.tasks.alive]
+        return Failure(
+            error=first,
+            raised=raised or first,
+            others=[each for each in lost if each is not first],
+            decisions=schedule.decisions,
+            history=self._history or schedule.history(),
+            steps=schedule.steps,
+            last_progress=max(last for last in (0, *last_steps) if last <= schedule.steps // 2),
+            fingerprint=schedule.fingerprint,
+            influences=list(autojump.seen) if schedule.intrusions else None,
+            may_be_hasty=autojump.has_guessed and self._has_external_activity(),
+        )
+
+    def _has_external_activity(self) -> bool:
+        driver = self._driver
+        return (
+            bool(driver.autojump.seen or driver.tasks.does_io or driver.schedule.intrusions)
+            or driver.outside.has_bystanders()
+            or self._stage.host.has_real_timer_within(REAL_TIMER_SECONDS)
+        )
+
+
+def _cancel(tasks: list[Task]) -> None:
+    for task in tasks:
+        task.cancel()
+
+
+def _kill(tasks: list[Task]) -> None:
+    for task in tasks:
+        task.kill()
+
+
+def _is_error(error: BaseException) -> bool:
+    return not isinstance(error, asyncio.CancelledError)
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Ctrl-C and `pytest.skip` are not. `pytest.fail` is, though it raises no `Exception`."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_failure, error.exceptions))
+    return isinstance(error, Exception | asyncio.CancelledError) or type(error).__name__ == "Failed"
+
+
+def _unretrieved(source: str, error: BaseException) -> Unretrieved:
+    lost = Unretrieved(f"{source} failed with {error!r}, and that was never retrieved")
+    lost.__cause__ = error
+    return lost

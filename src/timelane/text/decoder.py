@@ -1,0 +1,117 @@
+"""Runs a decoder that has a key-value cache: from the tokens so far to the logits of the next."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+
+from ..errors import CompileError
+from ..runtime.module import Module
+from .inputs import TokenInputs
+from .tokens import Array, Tokens, TooLong
+
+PROMPT_CHUNK = 128
+"""Tokens of a prompt in one call."""
+LOGITS_BYTES = 160 << 20
+"""Most exports give logits for every token of a call. Those are results, which the device's memory
+limit does not cover, so prompts take turns to keep them within this."""
+_PROBE_TOKENS = 16
+
+
+class _Budget:
+    """Bytes that tasks hold for a while, in the order in which they ask. One alone always fits."""
+
+    def __init__(self) -> None:
+        self._held, self._first_in_line, self._freed = 0, anyio.Lock(), anyio.Event()
+
+    @contextlib.asynccontextmanager
+    async def holding(self, size: int) -> AsyncIterator[None]:
+        async with self._first_in_line:
+            while self._held and self._held + size > LOGITS_BYTES:
+                self._freed = anyio.Event()
+                await self._freed.wait()
+            self._held += size
+        try:
+            yield
+        finally:
+            self._held -= size
+            self._freed.set()
+
+
+_budget = anyio.lowlevel.RunVar[_Budget]("timelane.text.logits")
+
+
+def _loop_budget() -> _Budget:
+    if (budget := _budget.get(None)) is None:
+        _budget.set(budget := _Budget())
+    return budget
+
+
+class Decoder:
+    """`long_rope_switch` is as `ModelConfig` has it."""
+
+    def __init__(
+        self, module: Module, name: str, vocabulary_size: int, long_rope_switch: int | None
+    ) -> None:
+        if "logits" not in module.outputs:
+            raise CompileError(f"{name} gives {list(module.outputs)}, and no logits")
+        self.module, self.switch = module, long_rope_switch
+        self._inputs, self._vocabulary_size = TokenInputs(module, name), vocabulary_size
+        self._has_long_angles: bool | None = None
+
+    async def extend(self, instance: Module, start: int, ids: Array, rows: slice) -> Array:
+        """Add `ids` to an instance that has `start` tokens, and keep only these rows of logits."""
+        inputs = self._inputs.feed(Tokens(ids, np.zeros_like(ids)), start)
+        size = 4 * len(ids) * self._vocabulary_size
+        async with _loop_budget().holding(size) if len(ids) > 1 else contextlib.nullcontext():
+            logits: Array = (await instance.invoke(inputs, named=True))["logits"]
+            logits = logits.reshape(-1, logits.shape[-1])
+            return logits[rows].copy() if len(logits) > 1 else logits
+
+    async def check_long_angles(self, switch: int) -> None:
+        """An export that was traced on a short text has lost the branch that changes the angles.
+
+        If the branch is there, the logits of a text's first tokens depend on its length.
+        """
+        if self._has_long_angles is None:
+            ids, count = np.arange(switch + 1) % self._vocabulary_size, min(switch, _PROBE_TOKENS)
+            results = []
+            for text in (ids[:count], ids):
+                with contextlib.closing(self.module.instance()) as instance:
+                    results.append(await self.extend(instance, 0, text, slice(count)))
+            short, long = results
+            # An export that gives only the last token's logits cannot be judged.
+            is_same = len(short) > 1 and np.abs(short - long).max() <= 1e-5 * np.abs(short).max()
+            self._has_long_angles = not is_same
+        if not self._has_long_angles:
+            raise TooLong(
+                f"this ONNX file is right for only {switch} tokens, because it lacks the model's "
+                "LongRoPE angles for longer texts. onnxruntime-genai's builder exports those"
+            )
+
+
+class Cache:
+    """The keys and values of one text."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._instance, self._length = decoder, decoder.module.instance(), 0
+
+    async def logits_after(self, ids: Array) -> Array:
+        """`ids` are all of the text's tokens: those of the last call, and more."""
+        decoder, end = self._decoder, self._length + PROMPT_CHUNK
+        if decoder.switch is not None and self._length <= decoder.switch < len(ids):
+            # Every key must be made again, by calls that are all past the switch.
+            await decoder.check_long_angles(decoder.switch)
+            self.close()
+            self._instance, self._length, end = decoder.module.instance(), 0, decoder.switch + 1
+        while self._length < len(ids):
+            chunk = ids[self._length : end]
+            logits = await decoder.extend(self._instance, self._length, chunk, slice(-1, None))
+            self._length += len(chunk)
+            end = self._length + PROMPT_CHUNK
+        return np.asarray(logits[0])
+
+    def close(self) -> None:
+        self._instance.close()

@@ -1,0 +1,106 @@
+"""What all text models share, and what those share that read a whole text in one call."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import CompileError
+from ..runtime.devices import Device
+from ..runtime.loading import compile
+from ..runtime.module import Module
+from .config import ModelConfig
+from .exports import onnx_source
+from .files import ModelFiles, Source
+from .inputs import TokenInputs, is_cache_input
+from .pooling import Steps
+from .tasks import ARITHMETIC, concurrently, load_on_thread
+from .tokens import Array, Tokens
+
+CALLS_AT_ONCE = 64
+"""For one list of texts. That fills the batches, and a long list takes no more memory."""
+OPERATIONS_ON_LOOP = 2**18
+"""Pooling does this many in about the time that it takes to hand them to a thread."""
+PER_TOKEN = ("last_hidden_state", "token_embeddings")
+
+
+class TextModel:
+    """A module and its tokenizer. It is tied to no event loop, and is safe from any thread."""
+
+    module: Module
+    max_length: int
+
+    def __init__(self, files: ModelFiles, task: str) -> None:
+        """`task` is optimum's name for what the model does."""
+        self._model_file = onnx_source(files, task)
+
+    @classmethod
+    async def load(
+        cls, source: Source, file: str | None = None, device: Device | None = None, **options: Any
+    ) -> Self:
+        """Make one on another thread, so that the event loop goes on.
+
+        Cancelling it returns at once, and the work stops at the end of the step that it is in.
+        """
+        make: Callable[..., Self] = cls
+        return await load_on_thread(partial(make, source, file, device, **options))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._model_file}>"
+
+
+class Encoder(TextModel):
+    """Each text is a call of its own, so none is padded, and calls that are ready batch."""
+
+    _output: str
+    _steps: Steps
+    """What is done to that output."""
+
+    def _compile(self, files: ModelFiles, config: ModelConfig, device: Device | None) -> None:
+        self.module = compile(self._model_file, device=device)
+        self._inputs = TokenInputs(self.module, files.name, config.padding_position)
+        # An embedding model that is built on a decoder may be exported with inputs for a cache.
+        self._empty_cache = {
+            name: np.zeros([1, *(n if isinstance(n, int) else 0 for n in s.shape[1:])], s.dtype)
+            for name, s in self.module.inputs.items()
+            if is_cache_input(name)
+        }
+
+    def _per_token_output(self, files: ModelFiles) -> str:
+        outputs = self.module.outputs
+        found = [name for name in PER_TOKEN if name in outputs] or [
+            name for name, spec in outputs.items() if len(spec.shape) == 3 and name != "logits"
+        ]
+        if not found:
+            raise CompileError(
+                f"{files.name} gives {list(outputs)[:3]}, and no vector for each token. "
+                "Export it with --task feature-extraction"
+            )
+        return found[0]
+
+    def _sample_result(self, files: ModelFiles) -> Array:
+        """A file may leave sizes open, so one call finds them out."""
+        token = np.zeros(1, np.int64)
+        outputs = self.module(
+            self._inputs.feed(Tokens(token, token)) | self._empty_cache, named=True
+        )
+        try:
+            return self._steps(outputs[self._output][0], 0)
+        except ValueError as error:
+            raise CompileError(
+                f"the modules of {files.name} do not fit together: {error}"
+            ) from None
+
+    async def _run(self, texts: Sequence[Tokens]) -> Array:
+        """A float32 row for each text."""
+
+        async def call(tokens: Tokens) -> Array:
+            inputs = self._inputs.feed(tokens) | self._empty_cache
+            output = (await self.module.invoke(inputs, named=True))[self._output][0]
+            return await ARITHMETIC.run(
+                partial(self._steps, output, tokens.prompt_length),
+                is_slow=self._steps.operations(output) > OPERATIONS_ON_LOOP,
+            )
+
+        return np.array(await concurrently(call, texts, CALLS_AT_ONCE), np.float32)

@@ -1,0 +1,82 @@
+"""Scores for how well documents answer a query."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..errors import CompileError, InputError
+from ..runtime.devices import Device
+from .config import ModelConfig
+from .files import ModelFiles, Source
+from .model import Encoder
+from .pooling import SCORES, TOKENS, Steps, activation, sigmoid
+from .reading import TextReader
+from .recipe import Recipe
+from .tokens import Array, Tokens
+
+
+class Reranker(Encoder):
+    """A cross-encoder, from a folder or a repository on the hub. Blocks, unlike `load`.
+
+    `file` chooses among its ONNX files.
+    """
+
+    def __init__(
+        self, source: Source, file: str | None = None, device: Device | None = None
+    ) -> None:
+        files = ModelFiles(source, file)
+        config, recipe = ModelConfig(files), Recipe(files, "CrossEncoder")
+        has_head = not recipe.modules or recipe.task == "sequence-classification"
+        super().__init__(files, "text-classification" if has_head else "feature-extraction")
+        self._reader = TextReader(files, config, recipe, ["query", "document"])
+        self.max_length = self._reader.max_length
+        self._steps = Steps(files, recipe.modules, SCORES if has_head else TOKENS, SCORES)
+        self._unpooled = 0 if self._steps.pools_prompt else self._reader.prompt_length()
+        self._activate = activation(
+            recipe.activation
+            or config.settings.section("sentence_transformers").get("activation_fn", str)
+            or config.settings.get("sbert_ce_default_activation_function", str, "torch.nn.Sigmoid"),
+            files.name,
+        )
+
+        self._compile(files, config, device)
+        outputs = self.module.outputs
+        if has_head:
+            self._output = "logits" if "logits" in outputs else next(iter(outputs))
+        else:
+            self._output = self._per_token_output(files)
+        if (sample := self._sample_result(files)).shape not in ((), (1,)):
+            raise CompileError(
+                f"a reranker gives one score for each text, but {files.name} gives {sample.size}, "
+                f"from {self._output} of shape {outputs[self._output].shape}"
+            )
+
+    async def score(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Array:
+        """A float32 for each document. Higher is more relevant.
+
+        A pair of over `max_length` tokens is an `InputError`, or with `truncate` is cut.
+        """
+        return await self.score_tokens(await self.tokenize(query, documents, truncate))
+
+    async def relevance(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> Array:
+        """Like `score`, and in its order, but from 0 to 1."""
+        return await self.relevance_tokens(await self.tokenize(query, documents, truncate))
+
+    async def tokenize(self, query: str, documents: Iterable[str], truncate: bool) -> list[Tokens]:
+        if isinstance(documents, str) or not isinstance(documents, Iterable):
+            raise InputError(f"expected a list of documents, but got {type(documents).__name__}")
+        documents = list(documents)
+        for text in (query, *documents):
+            if not isinstance(text, str):
+                raise InputError(f"a query or a document is a str, but got {type(text).__name__}")
+        return await self._reader.read_pairs(query, documents, truncate, self._unpooled)
+
+    async def score_tokens(self, pairs: Sequence[Tokens]) -> Array:
+        return self._activate((await self._run(pairs)).reshape(len(pairs)))
+
+    async def relevance_tokens(self, pairs: Sequence[Tokens]) -> Array:
+        # In float32, the sigmoid of any score over 17 is 1.
+        scores = (await self.score_tokens(pairs)).astype(np.float64)
+        return scores if self._activate is sigmoid else sigmoid(scores)

@@ -1,0 +1,1 @@
+from helpers.pipelines import collect  # noqa: F401
