@@ -15,16 +15,16 @@ TORCH_TESTS := $(addprefix tests/, \
 TORCH_MODEL_TESTS := $(TORCH_TESTS) tests/frontends/test_torch_models.py
 # Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
 EMULATED_TESTS := $(addprefix tests/, \
-	platforms/test_smoke.py platforms/test_levels.py platforms/test_system.py \
+	platforms/test_smoke.py platforms/test_levels.py support/test_platform.py \
 	platforms/test_stored_answers.py queues/test_timelines.py queues/test_ordering.py \
-	runtime/calls/test_state.py kernels/test_bounds.py files/test_saving.py files/test_cache.py \
-	files/test_command_line.py)
+	runtime/calls/test_state.py kernels/test_bounds.py runtime/format/test_saving.py \
+	support/test_disk_cache.py cli/test_command_line.py)
 # Wine is some ten times as fast as qemu.
 WINE_TESTS := $(addprefix tests/, \
 	queues/test_cancellation.py queues/test_memory.py runtime/calls/test_calls.py \
-	runtime/calls/test_process.py src/timelane/profiling/test_trace.py files/test_loading.py \
-	serving/test_pipeline_processes.py serving/test_pipeline_checkpoints.py \
-	serving/test_pipeline_commits.py server/test_kserve.py)
+	runtime/calls/test_process.py profiling/test_trace.py runtime/test_loading.py \
+	pipelines/test_processes.py pipelines/test_checkpoints.py \
+	pipelines/test_commits.py serving/test_kserve.py)
 
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean

@@ -3,8 +3,8 @@
 python -m benchmarks.calls
 
 The network is 64-128-10 with one row. Its stateful form adds each result to a running total, which
-all callers share or each has for itself, as a `tl.State` or through `carry=`. The contenders take turns, and a figure is the median of
-the ratios within each round.
+all callers share or each has for itself, as a `tl.State` or through `carry=`. The contenders
+take turns, and a figure is the median of the ratios within each round.
 """
 
 import argparse

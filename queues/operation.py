@@ -18,7 +18,7 @@ from .memory.budget import Budget
 from .memory.storage import Storage
 from .timeline.base import Point, Points, Timeline, first_failure
 from .timeline.counter import Counter
-from .timeline.critical_section import Action, schedule
+from .timeline.critical_section import Action, any_thread, schedule
 from .timeline.sites import Site, describe_site
 
 Keys = tuple[int | str, ...]
@@ -32,7 +32,7 @@ class Operation(Timeline):
     It is its own timeline, at 1 once it has succeeded. It *settles* when it succeeds or fails, and
     *retires* when its body can touch nothing any more. Cancelling settles it at once, which may be
     long before it retires. Whatever happens to it only notes the fact and wakes it, and `advance`
-    then does what the facts call for. Call its methods under the lock, unless they say otherwise.
+    then does what the facts call for.
     """
 
     __slots__ = (
@@ -249,9 +249,10 @@ class Operation(Timeline):
         return None if self.owner is None else self.owner.awaiting_loop()
 
     def blocked_caller(self) -> CallerRuns | None:
-        """The thread of this step, if that has nothing to do but wait for this operation."""
+        """This thread, if it has nothing to do but wait for this operation."""
         return None
 
+    @any_thread
     def label(self) -> str:
         return self.kind
 
@@ -262,8 +263,9 @@ class Operation(Timeline):
     def needs(self, value: int) -> Sequence[Point] | None:
         return self.wait
 
-    # These are for a settled operation, and are called without the lock.
+    # These are for a settled operation.
 
+    @any_thread
     def check(self) -> None:
         """Raise its error, if it has one."""
         if self.error is not None:
@@ -271,19 +273,23 @@ class Operation(Timeline):
                 raise failed_through(self.error)
             raise self.error.with_traceback(self._traceback)
 
+    @any_thread
     def outcome(self, keys: Keys = ()) -> Any:
         """The result as the user gets it, indexed by each of `keys`."""
         self.check()
         return select(self.result, keys)
 
+    @any_thread
     def argument(self, keys: Keys) -> Any:
         """The result as a host call gets it."""
         return self.outcome(keys)
 
+    @any_thread
     def operand(self, keys: Keys) -> Any:
         """The result as a module's call gets it, which nothing that the user does can change."""
         return select(self.result, keys)
 
+    @any_thread
     def expect_reader(self) -> None:
         """A module's call will ask for `operand`. This is called at any time."""
 
@@ -315,12 +321,16 @@ def check_signal(signal: Fence, wait: Points) -> Signals:
     return members
 
 
-class CallerRuns:
-    """What an executor asks of a caller that blocks, and so may as well do some of the work."""
+def _nothing() -> None:
+    pass
 
-    work: Action = tuple
+
+class CallerRuns:
+    """Work for a thread that blocks on an operation, and so may as well run it."""
+
+    work: Action = staticmethod(_nothing)
     """Without the lock. It returns within some tens of milliseconds."""
-    leave: Action = tuple
+    leave: Action = staticmethod(_nothing)
     """Under the lock, after `work` or in its place. Safe to repeat."""
 
 

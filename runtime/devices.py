@@ -59,8 +59,8 @@ class Device(DeviceCore):
         return thread_lanes(width, self.backend.submitter)
 
     def __repr__(self) -> str:
-        device_state = self.device_state
-        return f"<Device {self.backend.name!r}, {device_state.lanes.width} lanes, {device_state.phase.value}>"
+        width, phase = self.device_state.lanes.width, self.device_state.phase
+        return f"<Device {self.backend.name!r}, {width} lanes, {phase.value}>"
 
 
 substitute_default: ContextVar[Device | None] = ContextVar("timelane_device", default=None)

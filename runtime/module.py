@@ -232,9 +232,10 @@ class Module:
 
 
 def _unpickle(saved: Any, favour: str, state: Mapping[str, Array]) -> Module:
+    from ..frontends.onnx_import.fallback import host_function_from
     from .format.pickles import from_pickle
 
-    return _restore(from_pickle(saved), Options(favour), state)
+    return _restore(from_pickle(saved, host_function_from), Options(favour), state)
 
 
 def _restore(source: Program, options: Options, state: Mapping[str, Array]) -> Module:

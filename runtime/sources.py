@@ -5,6 +5,7 @@ A frontend is imported only when a source needs it, as a warm load needs none.
 
 import contextlib
 import os
+import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -27,6 +28,7 @@ from .caches import pickling
 from .caches.artifacts import Stored
 from .caches.onnx_imports import Names, import_file
 from .calls.compiled import Compiled
+from .calls.instance import Instance
 from .devices import Device, Kind
 from .format.container import Container, Contents, is_container
 from .module import Module
@@ -57,7 +59,7 @@ class TorchSettings(NamedTuple):
     def load(self, program: Program) -> Iterator[Module]:
         """On a device of its own, so that the user's sees no calls but the user's."""
         with Device(self.kind, self.lanes) as device:
-            yield Module(Compiled.of(program, device, Options()))
+            yield Module(Instance(Compiled.of(program, device, Options())))
 
 
 _USUAL = TorchSettings()
@@ -152,9 +154,10 @@ def _capture(functions: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]) 
 
 def _saved(file: BinaryIO, name: str) -> Stored:
     def read() -> Program:
+        from ..frontends.onnx_import.fallback import Fallback
         from .format.contents import read_program
 
-        return read_program(contents)
+        return read_program(contents, Fallback)
 
     contents = Container(file, name).read()
     return Stored(contents, read)
@@ -201,9 +204,19 @@ def _read_from_hub(name: str, outputs: Names, settings: TorchSettings) -> Progra
         return _read_file(path, outputs, settings)
     except CompileError:
         # Only now is it worth parsing the model here, to see whether it needs further files.
-        if path.suffix == ".pt2" or not hub.download_weights(name, path):
+        if path.suffix == ".pt2" or not _download_weights(name, path):
             raise
     return _read_file(path, outputs, settings)
+
+
+def _download_weights(name: str, path: Path) -> bool:
+    """Fetch the external weights that the model `name`, now at `path`, lacks. False if none."""
+    from ..frontends.onnx_import.reading import missing_files
+
+    missing = missing_files(path)
+    for location in missing:
+        hub.download(posixpath.normpath(f"{name.rpartition('/')[0]}/{location}"))
+    return bool(missing)
 
 
 def _keep(read: Program | Stored, outputs: Names) -> Program | Stored:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import timelane as tl
+from helpers import lock_checks
 from helpers.kinds import open_device
 from helpers.models import download
 from helpers.systems import WINDOWS
@@ -22,6 +23,7 @@ SYSTEMS = {
 def pytest_configure(config):
     # A shell starts a background job with Ctrl-C ignored, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    lock_checks.install()
     for name, (meaning, _) in SYSTEMS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
@@ -35,6 +37,14 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     if WINDOWS:  # There is no uvloop for it.
         items[:] = [item for item in items if "uvloop" not in item.name]
+
+
+@pytest.fixture(autouse=True)
+def lock_is_held_where_required():
+    yield
+    found = lock_checks.violations.copy()
+    lock_checks.violations.clear()
+    assert not found, "".join(f"{name} needs the lock:\n{stack}" for name, stack in found.items())
 
 
 @pytest.fixture(params=LOOPS.values(), ids=LOOPS)
@@ -82,3 +92,15 @@ def minilm_path():
 @pytest.fixture(scope="session")
 def minilm(minilm_path):
     return tl.compile(minilm_path)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache, for this process and those that it starts."""
+    monkeypatch.setenv("TIMELANE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def reference(make_device):
+    return make_device("reference", lanes=1)

@@ -80,6 +80,10 @@ class HostFunction:
             *(rebuild(nest, given) if fixed is None else _copied(fixed[0]) for fixed, nest in pairs)
         )
 
+    def as_data(self) -> Any:
+        """What a pickled module keeps of it."""
+        return vars(self)
+
     def unpack(self, returned: Any, types: list[tuple[tuple[Any, ...], DType]]) -> list[Array]:
         """Fresh arrays of the promised types. A size that is not an int matches any."""
         if self._result is None:

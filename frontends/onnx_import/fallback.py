@@ -29,7 +29,10 @@ class Fallback(HostFunction):
         self.fn = self.__call__
 
     def __reduce__(self) -> tuple[type["Fallback"], tuple[str, bytes]]:
-        return Fallback, (self.operator, self.model)
+        return Fallback, self.as_data()
+
+    def as_data(self) -> tuple[str, bytes]:
+        return self.operator, self.model
 
     def __call__(self, *arrays: Array) -> Any:
         return self.timelane_interruptible()(*arrays)
@@ -109,6 +112,15 @@ class _Evaluation:
             self._stopped.set()
             if self._worker is not None:
                 self._worker.kill()
+
+
+def host_function_from(data: Any) -> HostFunction:
+    """The inverse of `as_data`."""
+    if isinstance(data, tuple):
+        return Fallback(*data)
+    function = HostFunction(data["fn"], (), None)
+    vars(function).update(data)
+    return function
 
 
 def fallback_operators(program: Program) -> list[str]:

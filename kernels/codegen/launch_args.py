@@ -46,7 +46,7 @@ class Queueing(IntEnum):
     PROMISED = 2
     """Its blocked caller is about to bring it."""
     KEPT = 3
-    """It has ended while its caller was a guest, and is left to that caller."""
+    """It has ended while its caller ran it, and is left to that caller."""
 
 
 class Status(IntEnum):

@@ -62,20 +62,20 @@ def images(sources: Sequence[Source], target: Target) -> list[Image]:
 class _Entry:
     def __init__(self, name: str) -> None:
         self._name = name
-        # Many small shelves, so that keeping one within its limit never takes a long listing.
-        self._shelf = DiskCache(f"kernels/{name[:2]}", MAX_CACHED_BYTES // 256)
+        # Many small folders, so that keeping one within its limit never takes a long listing.
+        self._cache = DiskCache(f"kernels/{name[:2]}", MAX_CACHED_BYTES // 256)
 
     def read(self) -> bytes | None:
-        with contextlib.suppress(OSError), self._shelf.open(self._name) as file:
+        with contextlib.suppress(OSError), self._cache.open(self._name) as file:
             entry = file.read()
             if entry == self._sealed(image := entry[_CHECKSUM_BYTES:]):
                 return image
         return None
 
     def write(self, image: bytes) -> None:
-        with contextlib.suppress(OSError), self._shelf.staging() as folder:
+        with contextlib.suppress(OSError), self._cache.staging() as folder:
             (folder / self._name).write_bytes(self._sealed(image))
-            self._shelf.keep(folder / self._name, self._name)
+            self._cache.keep(folder / self._name, self._name)
 
     def _sealed(self, image: bytes) -> bytes:
         return xxhash.xxh3_128_digest(self._name.encode() + image) + image

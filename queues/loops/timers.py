@@ -19,7 +19,7 @@ from ..timeline.critical_section import (
 )
 
 MAX_AT_ONCE = 64
-"""When thousands expire together, other threads get their steps in between."""
+"""When thousands expire together, other threads get the lock in between."""
 
 virtual_clocks: list[Callable[[float, "Timer"], bool]] = []
 """While `explore` runs, what is offered each new timer first, and says whether it took it."""

@@ -9,7 +9,14 @@ from time import monotonic
 from typing import Any, Protocol
 
 from ...errors import Overloaded
-from ..timeline.critical_section import Action, after_fork, after_unlock, run_locked, schedule
+from ..timeline.critical_section import (
+    Action,
+    after_fork,
+    after_unlock,
+    requires_lock,
+    run_locked,
+    schedule,
+)
 from .timers import Timer, is_set
 
 Outcome = Callable[[Any, BaseException | None], object]
@@ -36,7 +43,7 @@ class Dependent(Protocol):
     """Work that waits for an event loop to do something."""
 
     def check_loop(self, waker: "Waker") -> None:
-        """Do without the loop, or fail, if it is not coming. Is called under the lock, now and then."""
+        """Do without the loop, or fail, if it is not coming. Is called now and then, locked."""
 
 
 class _PerThread(threading.local):
@@ -72,8 +79,7 @@ class Waker:
         self._dependents: dict[Dependent, None] = {}
         self._patrol: Timer | None = None
 
-    # These are called under the lock.
-
+    @requires_lock
     def post(self, action: Action) -> None:
         """Run `action` on the loop. If the loop has ended, it runs elsewhere with `closed` set."""
         if (now := monotonic()) > self._ring_after:
@@ -84,9 +90,11 @@ class Waker:
             self._ring_after = now + RING_AGAIN_SECONDS
         self._actions.append(action)
 
+    @requires_lock
     def has_posts(self) -> bool:
         return bool(self._actions)
 
+    @requires_lock
     def gather(self, action: Action) -> bool:
         """If the loop is resuming several tasks, schedule `action` once all have had their turn.
 
@@ -97,24 +105,29 @@ class Waker:
         self._gathered[action] = None
         return True
 
+    @requires_lock
     def stop_gathering(self) -> None:
         for action in self._gathered or ():
             schedule(action)
         self._gathered = None
 
+    @requires_lock
     def add_dependent(self, dependent: Dependent) -> None:
         """Have `dependent` checked until it is removed. Raises `Overloaded` if it cannot be."""
         if not is_set(self._patrol):
             self._patrol = Timer(PATROL_SECONDS, self._go_on_patrol)
         self._dependents[dependent] = None
 
+    @requires_lock
     def remove_dependent(self, dependent: Dependent) -> None:
         self._dependents.pop(dependent, None)
 
+    @requires_lock
     def check_dependents(self) -> None:
         for dependent in tuple(self._dependents):
             dependent.check_loop(self)
 
+    @requires_lock
     def _go_on_patrol(self) -> None:
         if self._dependents:
             with contextlib.suppress(Overloaded):  # Only at exit: this is the timers' own thread.
@@ -127,14 +140,13 @@ class Waker:
         """Whether the loop is stopped, or its thread is in a blocking wait."""
         return self.blocked_in is not None or not self.is_running()
 
+    @requires_lock
     def _begin_batch(self) -> int:
         self._ring_after = 0.0
         count = len(self._actions)
         if count > 1 and self._gathered is None and not self.closed:
             self._gathered = {}
         return count
-
-    # These are called without the lock.
 
     def _ring(self) -> None:
         # A loop of the parent process may have locks that no thread here will release.

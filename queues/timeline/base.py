@@ -6,7 +6,7 @@ from ...errors import InputError
 from .critical_section import requires_lock, schedule
 
 Watcher = Callable[[BaseException | None], object]
-"""Is told, under the lock and perhaps twice, that a point has settled: with None or the root error."""
+"""Is told under the lock, perhaps twice, that a point has settled: with None or the root error."""
 
 Point = tuple["Timeline", int]
 Points = tuple[Point, ...]

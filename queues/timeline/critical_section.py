@@ -1,11 +1,10 @@
-"""Steps: the one way in which the state of timelines, operations and memory changes.
+"""The process-wide lock, under which timelines, operations and memory accounts change.
 
-A step runs one action and then all that the action made due, while no other thread is in a step.
-So every other step, and a forked child, sees either all of that or none. A step never waits, and
-never runs a user's function.
+A critical section runs one action and then all that the action scheduled. So other threads, and a
+forked child, see either all of that or none. It never waits, and never runs a user's function.
 
-Ctrl-C can strike the main thread anywhere in a step. The step then goes on with what is due, and
-raises only when it is whole. That works because of two rules:
+Ctrl-C can strike the main thread anywhere in a critical section. That then goes on with what is
+scheduled, and raises only when it is whole. This works because of two rules:
 
 - An action that is scheduled leaves the agenda only when it has finished, so it must be safe to
   start again from any point.
@@ -40,18 +39,30 @@ _after_fork: list[Action] = []
 
 holds_lock = ownership_test(_lock)
 schedule = _agenda.append
-"""Run an action later in this step. A chain of dependent operations thus takes no stack."""
+"""Run an action later in this critical section, so that a chain of operations takes no stack."""
 after_unlock = _afterwards.append
-"""Run an action on this thread once the step is over. After Ctrl-C, it may run twice."""
+"""Run an action on this thread once the lock is released. After Ctrl-C, it may run twice."""
+
+
+def requires_lock(target: T) -> T:
+    """Mark a function, or the methods of a class and its subclasses. The tests assert each mark."""
+    target.requires_lock = True  # type: ignore[attr-defined]
+    return target
+
+
+def any_thread(method: T) -> T:
+    """Exempt a method from its class's `requires_lock`."""
+    method.requires_lock = False  # type: ignore[attr-defined]
+    return method
 
 
 def before_unlock(action: Action) -> None:
-    """Run `action` once, however often it is asked for, when nothing else is due in this step."""
+    """Run `action` once, however often it is asked for, when nothing else is scheduled."""
     _at_end[action] = None
 
 
 def run_locked(action: Callable[[*Args], T], *args: *Args) -> T:
-    """Call `action` in a step of its own, or in the one that this thread is in."""
+    """Call `action` in a critical section of its own, or in the one that this thread is in."""
     if holds_lock():
         return action(*args)
     afterwards: Sequence[Action] = ()
@@ -68,7 +79,7 @@ def run_locked(action: Callable[[*Args], T], *args: *Args) -> T:
             for each in afterwards:
                 each()
             if _agenda:  # A finalizer may have added to it at the last moment.
-                _step_unless_busy()
+                _run_unless_locked()
         except BaseException:
             _finish(afterwards)
             afterwards = ()
@@ -89,8 +100,8 @@ def _work_off() -> None:
 
 
 def _finish(afterwards: Sequence[Action]) -> None:
-    """Finish a step, whatever is raised. One that an exception has left still has the lock, so
-    nobody has seen it torn.
+    """Finish a critical section, whatever is raised. One that an exception has left still has the
+    lock, so nobody has seen it torn.
     """
     if holds_lock():
         culprit, attempts = None, 0
@@ -107,22 +118,22 @@ def _finish(afterwards: Sequence[Action]) -> None:
     for each in afterwards:
         each()
     if _agenda:
-        _step_unless_busy()
+        _run_unless_locked()
 
 
 def from_finalizer(action: Action, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-    """Run `action` in a step, for code that the collector may call at any point of any thread.
+    """`run_locked`, for code that the garbage collector may call at any point of any thread.
 
-    It never waits: if some thread is in a step, the action joins that one. At exit it does nothing.
+    It never waits: if some thread holds the lock, that one runs it. At exit it does nothing.
     """
     if not finalizing():
         schedule(action)
         if not holds_lock():
-            _step_unless_busy()
+            _run_unless_locked()
 
 
-def _step_unless_busy() -> None:
-    """Do what is due, unless another thread is in a step and so will."""
+def _run_unless_locked() -> None:
+    """Do what is due, unless another thread holds the lock and so will."""
     try:
         if _acquire(False):
             _work_off()
@@ -133,7 +144,7 @@ def _step_unless_busy() -> None:
 
 
 def after_fork(action: Action) -> None:
-    """Run `action`, in a step, in each child process before anything else does."""
+    """Run `action`, under the lock, in each child process before anything else does."""
     _after_fork.append(action)
 
 

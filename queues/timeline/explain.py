@@ -1,8 +1,9 @@
-"""Walks of the graph of who waits for whom, and its description in words. Call them under the lock."""
+"""Walks of the graph of who waits for whom, and its description in words."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from .base import Point, is_settled
+from .critical_section import requires_lock
 
 MAX_LINES = 40
 MAX_POINTS = 20_000
@@ -11,6 +12,7 @@ TIMEOUT_POINTS = 100
 """That of a timeout looks at less, because thousands in one chain may expire together."""
 
 
+@requires_lock
 def upstream(points: Iterable[Point]) -> Iterator[tuple[Point, Sequence[Point] | None]]:
     """Each unsettled point that `points` depend on, with its own needs."""
     stack = list(points)
@@ -24,6 +26,7 @@ def upstream(points: Iterable[Point]) -> Iterator[tuple[Point, Sequence[Point] |
             stack.extend(needs or ())
 
 
+@requires_lock
 def explain(points: Iterable[Point], limit: int = MAX_POINTS) -> str:
     """A tree of what `points` wait for, followed by the causes that could make that a hang."""
     walk = _Walk(limit)
@@ -39,6 +42,7 @@ def explain(points: Iterable[Point], limit: int = MAX_POINTS) -> str:
     return "\n".join(lines + walk.causes[:MAX_LINES])
 
 
+@requires_lock
 def timed_out(timeout: float | None, points: Iterable[Point]) -> TimeoutError:
     text = explain(points, TIMEOUT_POINTS)
     return TimeoutError(f"timed out after {timeout} s waiting for:\n{text}")

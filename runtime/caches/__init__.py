@@ -1,1 +1,1 @@
-"""The caches of imported and scheduled models, and pickles of earlier releases."""
+"""The caches of imported and scheduled models."""

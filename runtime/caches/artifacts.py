@@ -1,4 +1,4 @@
-"""Caches the artifacts of a file's program, so that a warm load reads its build and nothing else."""
+"""Caches a file's compiled artifacts, so that a warm load reads its build and nothing else."""
 
 import contextlib
 import sys
@@ -22,7 +22,7 @@ MAX_CACHED_BYTES = 2 << 30
 
 
 def scheduler_digest() -> str | None:
-    runtime = (f"runtime/{name}" for name in ("calls", "saving", "tlm", "vm"))
+    runtime = (f"runtime/{name}" for name in ("calls", "caches", "format", "vm"))
     return source_digest("frontends", "scheduler", "kernels", *runtime)
 
 

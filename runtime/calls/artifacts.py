@@ -1,4 +1,4 @@
-"""The artifacts that a module's program goes through on its way to a device."""
+"""A module's compiled artifacts: its source program, its schedule and its build."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

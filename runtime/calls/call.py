@@ -19,6 +19,7 @@ from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
 from ...queues.timeline.base import Point, are_reached
 from ...queues.timeline.counter import Counter
+from ...queues.timeline.critical_section import any_thread
 from ...queues.timeline.explain import timed_out
 from ...scheduler.ir.program import Array
 from ...support.checks import check_priority, check_timeout
@@ -36,7 +37,6 @@ class Call(Operation):
 
     It has a plan, an executor for its present state, an account for its memory, and, if its
     function has state, a place in line and a transaction. `queues/lifecycle.py` lists the states.
-    Make it on the caller's thread. From `submit` on, use it under the lock.
     """
 
     __slots__ = (
@@ -91,11 +91,13 @@ class Call(Operation):
             self._staging, self._inputs = Staging(entry, self._inputs, False), ()
             self.wait += self._staging.expect(self.device_state.budget.limit)
 
+    @any_thread
     def _staged(self) -> Staging:
         if self._staging is None:
             self._staging, self._inputs = Staging(self._entry, self._inputs, True), ()
         return self._staging
 
+    @any_thread
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
         self._staged().take_snapshot(self.device_state)
@@ -303,6 +305,7 @@ class Call(Operation):
 
     # Its results, once it has settled. They stay on the device until the host asks for them.
 
+    @any_thread
     def hand_over(self) -> list[Array]:
         """The outputs themselves, for a caller who is the only one to have the call."""
         if self.error is not None:
@@ -331,6 +334,7 @@ class Call(Operation):
         is_whole = len(keys) <= 1 and not self.signature.has_labels
         return self._select(keys, self._tensor if is_whole else self._view)
 
+    @any_thread
     def _tensor(self, index: int) -> DeviceTensor:
         memories, shapes = self.result
         dtype = self.signature.output_dtypes[index]
@@ -338,14 +342,17 @@ class Call(Operation):
             self.device_state.budget.allocator, memories[index], shapes[index], dtype
         )
 
+    @any_thread
     def _view(self, index: int) -> Array:
         allocator, memory, shape, dtype = self._tensor(index)
         return allocator.download(memory, shape, dtype)
 
+    @any_thread
     def _copy(self, index: int) -> Array:
         view = self._view(index)
         return view.copy() if self.device_state.budget.allocator.shares_host_memory else view
 
+    @any_thread
     def _select(self, keys: Keys, output: Callable[[int], Any]) -> Any:
         """A lone output comes back bare, but a `Pending` still names it as one of several."""
         names = self.signature.output_names

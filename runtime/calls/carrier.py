@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...queues.memory.allocator import Allocator, Memory
-from ...queues.timeline.critical_section import requires_lock
+from ...queues.timeline.critical_section import any_thread, requires_lock
 from ...scheduler.ir import dims
 from ...scheduler.ir.carry import MAX_SEGMENTS, CacheVariables, Variable, saved_name
 from ...scheduler.ir.program import BYTE, Array, Function, signature_symbols
@@ -217,8 +217,9 @@ class Carrier:
         inputs[position] = signature.accept(position, flag, self._allocator)
         return has_past
 
+    @any_thread
     def read(self, store: Store) -> dict[str, Array]:
-        """Copies on the host. Call it without the lock, on a store that nothing else uses."""
+        """Copies on the host. Nothing else may use `store`."""
         dtypes, values = self._signature.argument_dtypes, {}
         for number, (position, _, _) in zip(self.own, self._variables, strict=True):
             if (share := store.layout.shares[number]) is not None:
@@ -231,6 +232,7 @@ class Carrier:
                 values[self._names[position]] = np.ascontiguousarray(np.moveaxis(rows, 0, axis))
         return values
 
+    @any_thread
     def check_can_cut(self) -> None:
         names = self._signature.input_names
         if changing := [

@@ -21,8 +21,6 @@ redirects: list[Callable[[Instance], Instance]] = []
 
 
 class Instance:
-    """Use its store, lines and calls under the lock."""
-
     def __init__(self, compiled: Compiled, state: Mapping[str, Array] | None = None) -> None:
         """`state` takes the place of the initial values."""
         self.device = device = compiled.device
@@ -71,6 +69,7 @@ class Instance:
             raise branch.fork_error
         return branch
 
+    @requires_lock
     def _line_up_fork(self, branch: Instance, length: int | None) -> None:
         compiled = self.compiled
         place = PlaceInLine(self.lines, compiled.groups, None)
@@ -119,6 +118,7 @@ class Instance:
         self._compiled, self.entries = None, {}
         return run_locked(self._drain)
 
+    @requires_lock
     def _drain(self) -> Milestone:
         schedule(self._free_if_idle)
         if self.drained is None:
@@ -131,6 +131,7 @@ class Instance:
         if self.drained is not None:
             schedule(self._free_if_idle)
 
+    @requires_lock
     def _free_if_idle(self) -> None:
         if self.drained is not None and not self.calls:
             self.store.free()

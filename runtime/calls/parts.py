@@ -13,14 +13,15 @@ from ...queues.operation import Operation
 from ...queues.ops.execution import Execute
 from ...queues.ops.host_call import HostCall
 from ...queues.timeline.base import Points, are_reached
+from ...queues.timeline.critical_section import requires_lock
 
 
+@requires_lock
 class Parts:
     """A tensor keeps its memory while a register or an unfinished operation holds it.
 
     The call's claim is what it needs if it takes memory in program order. An allocation that is
-    ready before an earlier one may go first only if the claim can grow by that much. Use it in a
-    step.
+    ready before an earlier one may go first only if the claim can grow by that much.
     """
 
     def __init__(self, call: Operation, account: Account) -> None:

@@ -14,6 +14,7 @@ from ...queues.memory.storage import Storage
 from ...queues.operation import ALONE, Operation
 from ...queues.ops.execution import Executor
 from ...queues.timeline.base import Points
+from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir.program import BYTE
 from ..state.transaction import Transaction
 from ..vm.machine import Frames, Shapes, Types
@@ -41,6 +42,7 @@ class Plan:
     nested = 0
     """The largest claim that a call made from one of its host calls has had."""
 
+    @requires_lock
     def start(
         self,
         call: Operation,
@@ -50,8 +52,8 @@ class Plan:
         account: Account | None,
         caller: Caller | None,
     ) -> Executor | None:
-        """Under the lock. Gives None if it has already succeeded. By the time that it has, `call.result`
-        is the memories of the outputs and the shapes of all results, and `transaction` is written.
+        """Gives None if it has already succeeded. By the time that it has, `call.result` is
+        the memories of the outputs and the shapes of all results, and `transaction` is written.
         """
         raise NotImplementedError
 

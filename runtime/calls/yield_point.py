@@ -10,8 +10,8 @@ from ...queues.timeline.critical_section import run_locked
 
 
 class YieldPoint(Operation):
-    """Succeeds in a later step: on the event loop of the task that awaits the call, behind the
-    other tasks, or on a lane if there is no such loop or it is not coming.
+    """Succeeds later: on the event loop of the task that awaits the call, behind the other
+    tasks, or on a lane if there is no such loop or it is not coming.
     """
 
     __slots__ = ("_waker", "_posted_at", "_has_come")

@@ -1,1 +1,1 @@
-"""The .tlm file format."""
+"""The .tlm file format, and pickles."""

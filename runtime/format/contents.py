@@ -1,13 +1,13 @@
 """The inside of a .tlm file: a program as named arrays, one of which is its text."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import CompileError
-from ...frontends.onnx_import.fallback import Fallback
 from ...scheduler.ir.parser import parse_source
 from ...scheduler.ir.printer import INLINE_ELEMENTS, Printer
 from ...scheduler.ir.program import BYTE, Array, Op, Program, walk
@@ -23,11 +23,16 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
 
 class _ExactPrinter(Printer):
     def attr(self, attr: Any) -> str:
-        if isinstance(attr, Fallback):
-            return super().attr((attr.operator, np.frombuffer(attr.model, BYTE)))
+        if (node := _onnx_node(attr)) is not None:
+            return super().attr((node[0], np.frombuffer(node[1], BYTE)))
         if isinstance(attr, np.ndarray) and attr.dtype.kind == "f" and not _reads_back(attr):
             return "@" + self.weights.setdefault(id(attr), (f"w{len(self.weights)}", attr))[0]
         return super().attr(attr)
+
+
+def _onnx_node(attr: Any) -> tuple[str, bytes] | None:
+    """The operator and the model of a host call that runs one ONNX node."""
+    return data if callable(attr) and isinstance(data := attr.as_data(), tuple) else None
 
 
 def _reads_back(array: Array) -> bool:
@@ -44,7 +49,7 @@ def host_calls(program: Program) -> list[Op]:
 
 def to_arrays(program: Program) -> dict[str, Array]:
     for op in host_calls(program):
-        if not isinstance(op.attrs["fn"], Fallback):
+        if _onnx_node(op.attrs["fn"]) is None:
             raise CompileError(
                 f"{op.location}: the host call {op.attrs['fn'].__name__!r} cannot be saved, "
                 "because a saved module holds no Python code"
@@ -61,7 +66,8 @@ def encode(program: Program) -> dict[str, Array]:
     return {TEXT: np.frombuffer(text, BYTE), **dict(printer.weights.values())}
 
 
-def read_program(contents: Contents) -> Program:
+def read_program(contents: Contents, fallback: Callable[[str, bytes], object]) -> Program:
+    """`fallback` makes the host call for an ONNX node, from its operator and its model."""
     name, arrays, _ = contents
     if TEXT not in arrays or arrays[TEXT].nbytes > MAX_TEXT_BYTES:
         raise damaged(name, f"it needs a program, of at most {MAX_TEXT_BYTES} bytes")
@@ -78,7 +84,7 @@ def read_program(contents: Contents) -> Program:
     for op in host_calls(program):
         match op.attrs.get("fn"):
             case (str() as operator, np.ndarray() as model):
-                op.attrs["fn"] = Fallback(operator, model.tobytes())
+                op.attrs["fn"] = fallback(operator, model.tobytes())
             case _:
                 raise damaged(name, "it has a host call that is not an ONNX node")
     return program

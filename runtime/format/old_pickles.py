@@ -1,7 +1,7 @@
-"""Keeps the pickles of release 0.1 loadable.
+"""Keeps the pickles of earlier releases loadable.
 
-They hold the IR's own objects, and name each class by the module that it had then. Today's pickles
-of a module hold only the .tlm format and the state.
+A pickle names each class by the module that it had then, and those of release 0.1 hold the IR's own
+objects. Today's pickles of a module hold only the .tlm format and the state.
 """
 
 import importlib
@@ -13,8 +13,11 @@ _MOVES = {
     "frontends.helpers": ("frontends.numpy_api.helpers", "HostFunction"),
     "frontends.spec": ("frontends.capture.spec", "Spec"),
     "frontends.state": ("frontends.numpy_api.state", "State"),
+    "progress": ("support.progress", "PipelineStats StageStats"),
+    "runtime.profiling.report": ("profiling.report", "DispatchTime"),
+    "runtime.serving.limits": ("serving.limits", "Limits"),
     "runtime.signature": ("runtime.calls.signature", "Outputs"),
-    "runtime.tracing.report": ("runtime.profiling.report", "DispatchTime"),
+    "runtime.tracing.report": ("profiling.report", "DispatchTime"),
     "scheduler.dims": ("scheduler.ir.dims", "Apply Expr Symbol"),
     "scheduler.ir": ("scheduler.ir.program", "Block Function Handle Op Program TensorType Value"),
     "scheduler.pipeline": ("scheduler.options", "Options"),

@@ -1,10 +1,9 @@
 """A program inside a pickle: the arrays of a .tlm file, and none of the IR's own classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ...errors import CompileError
-from ...frontends.numpy_api.helpers import HostFunction
-from ...frontends.onnx_import.fallback import Fallback
 from ...scheduler.ir.parser import Parser
 from ...scheduler.ir.program import Array, Program
 from .container import VERSION
@@ -15,12 +14,10 @@ Pickled = tuple[int, dict[str, Array], list[Any]]
 
 
 def to_pickle(program: Program) -> Pickled:
-    callees = (op.attrs["fn"] for op in host_calls(program))
-    described = [(f.operator, f.model) if isinstance(f, Fallback) else vars(f) for f in callees]
-    return VERSION, encode(program), described
+    return VERSION, encode(program), [op.attrs["fn"].as_data() for op in host_calls(program)]
 
 
-def from_pickle(pickled: Pickled) -> Program:
+def from_pickle(pickled: Pickled, host_function: Callable[[Any], object]) -> Program:
     version, arrays, described = pickled
     if version > VERSION:
         raise CompileError(
@@ -30,9 +27,5 @@ def from_pickle(pickled: Pickled) -> Program:
     # A pickle can run any code, so the further checks that a file gets would protect nobody.
     program = Parser(arrays[TEXT].tobytes().decode(), "<pickle>", arrays).program()
     for op, callee in zip(host_calls(program), described, strict=True):
-        if isinstance(callee, tuple):
-            op.attrs["fn"] = Fallback(*callee)
-        else:
-            op.attrs["fn"] = function = HostFunction(callee["fn"], (), None)
-            vars(function).update(callee)
+        op.attrs["fn"] = host_function(callee)
     return program

@@ -37,6 +37,7 @@ class Share:
             budget.set_used(self._account, nbytes)
 
 
+@requires_lock
 class Holdings:
     """The shares of one store. They refer to this and not to the store, which can so be freed."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ...queues.memory.allocator import Memory
 from ...queues.operation import Operation
-from ...queues.timeline.critical_section import schedule
+from ...queues.timeline.critical_section import requires_lock, schedule
 from .caches import Append, Cache
 from .copies import Copy, Source
 from .shares import Share
@@ -12,6 +12,7 @@ from .store import Layout, Store
 from .undo_log import UndoLog
 
 
+@requires_lock
 class LayoutChange:
     """What a call needs beyond its plan if it meets shared state or changes a shape."""
 
@@ -49,8 +50,9 @@ class LayoutChange:
         return Layout(tuple(shares), tuple(self.caches) or layout.caches)
 
 
+@requires_lock
 class Transaction:
-    """Make it when it is the call's turn on the state, and use it under the lock."""
+    """Make it when it is the call's turn on the state."""
 
     __slots__ = ("store", "read", "written", "change", "undo_log", "_before", "_version")
 

@@ -8,7 +8,7 @@ from ...kernels.backend import Backend, Overwrite
 from ...queues.memory.allocator import Memory
 from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
-from ...queues.timeline.critical_section import run_locked
+from ...queues.timeline.critical_section import requires_lock, run_locked
 from .copies import AT_ONCE_BYTES
 
 ENTRY_BYTES = 2048
@@ -52,8 +52,9 @@ class UndoLog:
     def is_short(self) -> bool:
         return self.nbytes + sum(each.nbytes for each in self._originals.values()) <= AT_ONCE_BYTES
 
+    @requires_lock
     def add(self, executor: Executor, writes: Sequence[Overwrite], bindings: Bindings) -> None:
-        """Call under the lock, before `executor` starts."""
+        """Call it before `executor` starts."""
         self._entries.append(_Entry(executor, writes, bindings))
         self.nbytes += ENTRY_BYTES
         for write in writes:
@@ -64,7 +65,7 @@ class UndoLog:
         return id(target) in self._originals
 
     def compact(self) -> None:
-        """Call without the lock. All of the logged writes must have succeeded."""
+        """All of the logged writes must have succeeded."""
         allocator, made = self._backend.allocator, {}
         for entry in self._entries:
             for write in entry.writes:
@@ -77,8 +78,9 @@ class UndoLog:
         originals = self._originals | made
         self._entries, self._originals, self.nbytes = [], originals, 0
 
+    @requires_lock
     def roll_back(self, call: Operation) -> bool:
-        """Under the lock. Says whether it is done, or else will wake `call`. Safe to repeat."""
+        """Says whether it is done, or else will wake `call`. Safe to repeat."""
         if self.is_short and not self._is_done:
             self._restore()
             self._is_done = True
@@ -87,6 +89,7 @@ class UndoLog:
             self._call = call
         return self._is_done
 
+    @requires_lock
     def claim(self) -> bool:
         was_claimed, self._is_claimed = self._is_claimed, True
         return not was_claimed and not self._is_done
@@ -95,6 +98,7 @@ class UndoLog:
         self._restore()
         run_locked(self._finish)
 
+    @requires_lock
     def abandon(self, error: BaseException) -> None:
         """No lane will do it, and the state must come back all the same."""
         if not self._is_done:
@@ -105,6 +109,7 @@ class UndoLog:
         """The lane that was to undo it is gone, as after a fork."""
         self._call, self._is_claimed = None, False
 
+    @requires_lock
     def _finish(self) -> None:
         if self._call is not None:
             self._call.wake()

@@ -47,10 +47,10 @@ else:
         **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),
         **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
         **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
-        **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "runtime.pipeline.options"),
+        **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "pipelines.options"),
         "State": "frontends.numpy_api.state",
-        "pipeline": "runtime.pipeline.interface",
-        "trace": "runtime.profiling.session",
+        "pipeline": "pipelines.interface",
+        "trace": "profiling.session",
     }
 
     def __getattr__(name: str) -> object:

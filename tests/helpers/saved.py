@@ -15,7 +15,7 @@ from onnx import parser
 import timelane as tl
 from timelane.scheduler.ir.program import walk
 
-VERSION1 = Path(__file__).parents[1] / "files" / "version1.tlm"
+VERSION1 = Path(__file__).parents[1] / "runtime" / "format" / "version1.tlm"
 WEIGHT = (np.arange(24, dtype="float32").reshape(4, 6) % 7 - 3) / 4
 ROWS = tl.Spec(("rows", 4), "float32")
 HEAD = '<ir_version: 10, opset_import: ["" : 21]>'

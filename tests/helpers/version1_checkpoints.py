@@ -18,7 +18,7 @@ import numpy as np
 
 import timelane as tl
 
-SAMPLES = Path(__file__).parents[1] / "serving" / "checkpoints"
+SAMPLES = Path(__file__).parents[1] / "pipelines" / "checkpoints"
 COUNT = 8
 LEFT = {"finished": [], "left": [5, 6, 7], "killed": [5, 6, 7], "unordered": [1, 4, 6, 7]}
 """For each way in which a run ended, the positions that were not done."""

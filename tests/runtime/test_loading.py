@@ -18,7 +18,7 @@ import timelane as tl
 from helpers.onnx_models import normal, parse
 from helpers.systems import WINDOWS
 from helpers.waiting import Gate, outcome, run_script, until
-from timelane.runtime.caches import onnx_cache
+from timelane.runtime.caches import onnx_imports
 from timelane.support.progress import watcher
 
 X = normal(3, 8)
@@ -49,7 +49,7 @@ COLD = {"importing the model", "scheduling"}
 @pytest.fixture
 def worker(monkeypatch):
     """`worker(source)` runs `source` before the import. It gives the list of processes started."""
-    started, popen, real = [], subprocess.Popen, onnx_cache._WORKER
+    started, popen, real = [], subprocess.Popen, onnx_imports._WORKER
 
     def spy(*args, **options):
         started.append(popen(*args, **options))
@@ -57,7 +57,7 @@ def worker(monkeypatch):
 
     def prepare(source):
         monkeypatch.setattr(subprocess, "Popen", spy)
-        monkeypatch.setattr(onnx_cache, "_WORKER", f"{source}\n{real}")
+        monkeypatch.setattr(onnx_imports, "_WORKER", f"{source}\n{real}")
         return started
 
     return prepare
@@ -282,7 +282,7 @@ async def test_load_raises_what_compile_does():
 
 def test_loads_of_one_file_at_once_share_the_cache(cache, model, reference, worker, monkeypatch):
     turns = threading.Semaphore(1)
-    monkeypatch.setattr(onnx_cache, "_turns", lambda: turns)
+    monkeypatch.setattr(onnx_imports, "_turns", lambda: turns)
     started, modules = worker(""), []
     threads = [
         threading.Thread(target=lambda: modules.append(tl.compile(model, device=reference)))

@@ -1,4 +1,4 @@
-"""The cache of kernels on disk, and the shelves that all the caches are made of."""
+"""The cache of kernels on disk, and the class that all the caches are made of."""
 
 import os
 import stat
@@ -16,7 +16,7 @@ from helpers.waiting import script
 from timelane.kernels.codegen import levels, libraries, linking
 from timelane.kernels.codegen.compiler import Compiler, _optimised
 from timelane.kernels.cpu.executor.building import DISPATCHER
-from timelane.support import cache as shelves
+from timelane.support import disk_cache
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +97,11 @@ def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, mo
     def digest_of(text, imported):
         (tmp_path / "layer" / "deep").mkdir(parents=True, exist_ok=True)
         (tmp_path / "layer" / "deep" / "code.py").write_text(text)
-        monkeypatch.setattr(shelves, "_IMPORTED", imported)
-        return shelves._layer_digest.__wrapped__("layer")
+        monkeypatch.setattr(disk_cache, "_IMPORTED", imported)
+        return disk_cache._layer_digest.__wrapped__("layer")
 
-    monkeypatch.setattr(shelves, "_PACKAGE", tmp_path)
-    monkeypatch.setattr(shelves, "_digested", set())
+    monkeypatch.setattr(disk_cache, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(disk_cache, "_digested", set())
     later = time.time_ns() + 10**12
     assert digest_of("a", later) == digest_of("a", later) != digest_of("b", later)
     assert digest_of("edited since the import", 0) is None
@@ -109,7 +109,7 @@ def test_the_source_digest_follows_the_files_that_this_process_runs(tmp_path, mo
 
 def test_nothing_is_cached_after_an_upgrade_under_a_running_process(compiles, cache, monkeypatch):
     levels.generator()
-    monkeypatch.setattr(shelves, "_IMPORTED", 0)
+    monkeypatch.setattr(disk_cache, "_IMPORTED", 0)
     assert [compiles(), compiles()] == [1, 1]
 
 
@@ -140,36 +140,36 @@ def test_the_cache_is_optional(compiles, monkeypatch):
 def test_the_default_place_is_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TIMELANE_CACHE", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert shelves.root() == tmp_path / "timelane"
+    assert disk_cache.root() == tmp_path / "timelane"
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    assert str(shelves.root()) == os.devnull
+    assert str(disk_cache.root()) == os.devnull
 
 
-def test_a_shelf_drops_what_was_used_longest_ago(cache, monkeypatch):
-    cache = shelves.DiskCache("cache", 30)
+def test_a_cache_drops_what_was_used_longest_ago(cache, monkeypatch):
+    small = disk_cache.DiskCache("cache", 30)
 
     def put(key, size, used=None):
-        with cache.staging() as folder:
+        with small.staging() as folder:
             (folder / key).write_bytes(bytes(size))
             if used is not None:
                 os.utime(folder / key, (used, used))
-            cache.keep(folder / key, key)
+            small.keep(folder / key, key)
         return sorted(entry.name for entry in (cache / "cache").iterdir())
 
     assert [put(key, 10, used) for used, key in enumerate("abc")][-1] == ["a", "b", "c"]
-    cache.open("a").close()
+    small.open("a").close()
     assert put("d", 10) == put("too large", 31) == ["a", "c", "d"]
     for name in ("draft-abandoned", "draft-in-use"):
         (cache / "cache" / name).mkdir()
     os.utime(cache / "cache" / "draft-abandoned", (0, 0))
     assert put("e", 10) == ["a", "d", "draft-in-use", "e"]
-    monkeypatch.setattr(shelves, "MAX_ENTRIES", 1)
+    monkeypatch.setattr(disk_cache, "MAX_ENTRIES", 1)
     assert put("f", 1, used=time.time() + 60) == ["draft-in-use", "f"]
 
 
-def test_processes_that_share_a_small_shelf_see_only_whole_entries(cache):
+def test_processes_that_share_a_small_cache_see_only_whole_entries(cache):
     source = """
         import contextlib, itertools
         from timelane.support.disk_cache import DiskCache

@@ -1,8 +1,8 @@
 """Native code that decides what each lane does next, so that no lane ever needs the GIL.
 
-Ready launches wait in *run queues*: one for each recording, priority and size class. A lane serves the
-run queue of highest priority that was served longest ago. It resumes a group of that run queue, or forms a
-new one, or helps with one that another lane runs, and it looks up again between workgroups.
+Ready launches wait in *run queues*: one for each recording, priority and size class. A lane serves
+the queue of highest priority that was served longest ago. It resumes a group of that queue, or
+forms a new one, or helps with one that another lane runs, and it looks up again between workgroups.
 
 Every group fetches all the weights, so launches with too little work to pay for that get no group
 of their own while another runs. If that one has only just begun, they catch up with it and join it.
@@ -11,7 +11,7 @@ Otherwise callers that once fell out of step would stay so for good.
 A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
 fit, its members go to the back of the run queue when they have had their slice of time.
 
-A caller that blocks on an idle device is a *guest*: it works in the place of lane 0 for a while. A
+*Caller-runs:* a thread that blocks on an idle device works in the place of lane 0 for a while. A
 short call then wakes no thread, and waits for none to wake.
 
 Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
@@ -54,7 +54,7 @@ SPIN_NS = 200_000
 IDLE_SPIN_NS = 300_000
 """How long the lane that ends the last work waits for more before it goes to sleep."""
 CALLER_RUNS_NS = 20_000_000
-"""A guest leaves after this long, as it cannot see Ctrl-C."""
+"""A caller stops running its own launch after this long, as it cannot see Ctrl-C."""
 YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
@@ -176,7 +176,7 @@ class _Writer:
         pool = self.pool
         pool.word(Pool.WAKINGS).update_shared("add", 1)
         self._system.wake_all(pool.word(Pool.WORK_ARRIVED))
-        # A guest that leaves any work behind comes here itself.
+        # A caller that leaves any work behind comes here itself.
         with self.code.when(pool.word(Pool.CALLER_RUNS).load_shared().equals(0)):
             self._system.wake_one(pool.word(Pool.FIRST_LANE_WANTED))
 
@@ -260,7 +260,7 @@ class _Writer:
         self.pool.word(Pool.EPOCH).update_shared("add", 1)
 
     def attend(self, scratch: Register, launch: Register) -> None:
-        """Take a promised launch, as a guest if there is no other work. `scratch` is lane 0's."""
+        """Take a promised launch, and run it here if nothing else waits. `scratch` is lane 0's."""
         code, pool = self.code, self.pool
         self._lock()
         with code.when(launch[LaunchArgs.QUEUED].equals(Queueing.PROMISED)):

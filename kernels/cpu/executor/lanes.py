@@ -77,8 +77,8 @@ class NativeLanes:
         self._staged[launch.address] = launch
 
     def promise(self, launch: Queued) -> Callable[[], object]:
-        """In place of `put`, for a caller that blocks. It is to call what this gives, outside any
-        step, and then `settle`.
+        """In place of `put`, for a caller that blocks. It is to call what this gives, without the
+        lock, and then `settle`.
         """
         self._get_ready()
         assert self._pool is not None

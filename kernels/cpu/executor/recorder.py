@@ -74,7 +74,7 @@ class _SmallSubmission(_Submission):
         super().__init__(tables, lanes, sizes)
         self._run_here = lanes.bridge.run_here
         self._shared = self.args[:]
-        """Every `run` uses these, which is safe because each is a step."""
+        """Every `run` uses these, which is safe because each holds the lock."""
         self._address = self._shared.buffer_info()[0]
 
     def executor(

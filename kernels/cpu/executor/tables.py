@@ -75,7 +75,7 @@ class Pool(IntEnum):
     CALLER_RUNS = 71
     """The launch whose caller is working in the place of lane 0, or 0."""
     SLEEPERS = 72
-    """The lanes that sleep or linger."""
+    """The lanes that sleep or spin."""
     WAKINGS = 73
     """Changes whenever those are wanted."""
     EPOCH = 74

@@ -23,8 +23,8 @@ def public_cache(folder: Path) -> Iterator[None]:
     finally:
         os.environ["TIMELANE_CACHE"] = before
     names = "builds", "externals", "kernels", "levels", "models", "schedules"
-    shelves = (folder / name for name in names)
-    for path in (folder, *(each for cache in shelves for each in (cache, *cache.rglob("*")))):
+    caches = (folder / name for name in names)
+    for path in (folder, *(each for cache in caches for each in (cache, *cache.rglob("*")))):
         if path.exists():
             path.chmod(0o755 if path.is_dir() else 0o644)
 

@@ -116,7 +116,7 @@ class _Results:
     def __init__(self, run: Run, delivery: Delivery) -> None:
         self._run, self._delivery = run, delivery
         self._meter = run.meters.consumer
-        """Only consumers write its times, so that needs no step."""
+        """Only consumers write its times, so that needs no lock."""
 
     def stats(self) -> PipelineStats:
         """What each stage has done so far, or had done when the run ended."""

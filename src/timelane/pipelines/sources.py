@@ -86,7 +86,7 @@ class Source:
         self._position += 1
         if (committer := self._committer) is not None:
             if (entry := committer.checkpoint.check(position, value)) is None:
-                self._run.meters.skipped += 1  # Only the reader writes this, so it needs no step.
+                self._run.meters.skipped += 1  # Only the reader writes this, so it needs no lock.
                 return None
             committer.limit_repeats(self._window.size - self._window.held)
         item = _SourceItem(None, value)

@@ -24,7 +24,7 @@ def too_slow(name: str, timeout: float) -> TimeoutError:
 
 
 class Crew:
-    """Calls `body(argument)` on `lanes`, and then `done(argument, result, error)` under the lock."""
+    """Calls `body(argument)` on `lanes`, then `done(argument, result, error)` under the lock."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Seeing what devices do: traces and metrics."""
+"""Traces of what devices do."""

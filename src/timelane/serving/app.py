@@ -10,10 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..errors import InputError
-from ..runtime.devices import Device
-from ..runtime.loading import compile
-from ..runtime.module import Module
+from .. import Device, InputError, Module, compile
 from ..support import hub
 from ..text.kinds import kind_of
 from ..text.model import TextModel

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from ..runtime.devices import Device
+from .. import Device
 from ..support.platform.memory import trim_heap
 from .limits import MIB
 

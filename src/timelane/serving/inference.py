@@ -8,8 +8,7 @@ from typing import Annotated, Any, ClassVar
 import anyio.to_thread
 from pydantic import Field, PlainValidator
 
-from ..errors import Error, InputError
-from ..runtime.module import Module
+from .. import Error, InputError, Module
 from . import tensors
 from .exchange import Exchange
 from .json_reader import Place, UnreadArray

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.routing import Route
 
-from ..frontends.capture.spec import Spec
+from .. import Spec
 from . import inference, tensors
 from .exchange import Endpoint, Exchange, Handler
 from .inference import VERSION

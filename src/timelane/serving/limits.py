@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from ..errors import InputError
+from .. import InputError
 
 MIB = 1 << 20
 DEFAULT_JSON_BYTES = 16 * MIB

@@ -4,8 +4,8 @@ import functools
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from .. import Device
 from ..metrics import Collector
-from ..runtime.devices import Device
 
 SECONDS = [float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 2.5, 5)]
 """The buckets of a request's duration, which go past the default timeout."""

@@ -4,7 +4,7 @@ import logging
 
 from pydantic import ValidationError
 
-from ..errors import Cancelled, DeviceClosed, ExecutionError, InputError, OutOfMemory, Overloaded
+from .. import Cancelled, DeviceClosed, ExecutionError, InputError, OutOfMemory, Overloaded
 from ..text.tokens import TooLong
 
 CLIENT_LEFT = 499

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo
 
-from ..errors import InputError
+from .. import InputError
 from .refusals import Refusal, unsupported
 from .validation import MAX_ITEMS, Name, NoEffect, Schema
 

@@ -15,7 +15,7 @@ import anyio
 import uvicorn
 from starlette.applications import Starlette
 
-from ..errors import InputError
+from .. import InputError
 from ..support.internals.uvicorn_http import HookedServer, Http
 from ..support.platform.processes import allow_quick_restart
 from .acceptor import Acceptor

@@ -7,8 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..runtime.devices import Device
-from ..runtime.module import Module
+from .. import Device, Module
 from ..text.model import TextModel
 from .batches import Batches
 from .deadlines import Deadlines

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from .. import InputError
 from .json_reader import ArrayPiece, UnreadArray
 from .pacing import pace
 from .refusals import Refusal

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import posixpath
 import re
 from pathlib import Path
 from types import ModuleType
@@ -128,16 +127,6 @@ class Repository:
 def _listing_path(snapshot: Path) -> Path:
     """It is in the repository's part of the cache, so it is copied and deleted with that."""
     return snapshot.parents[1] / ".timelane" / f"{snapshot.name}.json"
-
-
-def download_weights(name: str, path: Path) -> bool:
-    """Fetch the external weights that the model `name`, now at `path`, lacks. False if none."""
-    from ..frontends.onnx_import.reading import missing_files
-
-    missing = missing_files(path)
-    for location in missing:
-        download(posixpath.normpath(f"{name.rpartition('/')[0]}/{location}"))
-    return bool(missing)
 
 
 def _client() -> ModuleType:

@@ -1,7 +1,7 @@
 """Tools for testing concurrent code: a deterministic device, and a search over its schedules."""
 
 from .device import SimDevice
-from .explore import explore
+from .exploration import explore
 from .simulator import Deadlock, InjectedFailure, Livelock, Race
 
 __all__ = ["Deadlock", "InjectedFailure", "Livelock", "Race", "SimDevice", "explore"]

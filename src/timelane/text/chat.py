@@ -11,7 +11,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from .files import ModelFiles
 from .tokenizer_config import TokenizerConfig
 

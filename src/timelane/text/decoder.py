@@ -7,8 +7,7 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from ..errors import CompileError
-from ..runtime.module import Module
+from .. import CompileError, Module
 from .inputs import TokenInputs
 from .tokens import Array, Tokens, TooLong
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..errors import CompileError, InputError
-from ..runtime.devices import Device
+from .. import CompileError, Device, InputError
 from .config import ModelConfig
 from .files import ModelFiles, Source
 from .model import Encoder

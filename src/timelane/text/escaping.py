@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
-from ..errors import InputError
+from .. import InputError
 from .tokenizer_config import Json, normalize_first
 
 MARK = "\ufdd0\ufdef"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
-from ..errors import CompileError
+from .. import CompileError
 from .files import ModelFiles
 from .settings import Settings
 

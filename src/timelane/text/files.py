@@ -6,7 +6,7 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from ..support import hub
 from .settings import Settings
 

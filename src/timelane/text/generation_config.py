@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from .config import ModelConfig
 from .files import ModelFiles
 from .sampling import Bias, Sampling

@@ -7,9 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..errors import CompileError, InputError
-from ..runtime.devices import Device
-from ..runtime.loading import compile
+from .. import CompileError, Device, InputError, compile
 from .config import ModelConfig
 from .decoder import Cache, Decoder
 from .detokenizer import MAX_CONTEXT, Detokenizer

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CompileError
-from ..runtime.module import Module
+from .. import CompileError, Module
 from .tokens import Array, Tokens
 
 _INPUTS: dict[str, Callable[[Tokens, int], Any]] = {

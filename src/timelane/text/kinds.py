@@ -1,6 +1,6 @@
 """Tells which kind of text model a folder or a repository holds."""
 
-from ..errors import CompileError
+from .. import CompileError
 from .config import ModelConfig
 from .embedder import Embedder
 from .exports import export_advice

@@ -6,10 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import CompileError
-from ..runtime.devices import Device
-from ..runtime.loading import compile
-from ..runtime.module import Module
+from .. import CompileError, Device, Module, compile
 from .config import ModelConfig
 from .exports import onnx_source
 from .files import ModelFiles, Source

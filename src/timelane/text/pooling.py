@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from .files import ModelFiles
 from .recipe import Listed, unsupported_module
 from .settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from .. import InputError
 from .chat import Message, read_template
 from .escaping import Escaper, looks_like_markup
 from .files import ModelFiles

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from .chat import read_template
 from .config import ModelConfig
 from .files import ModelFiles

@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Any, NamedTuple
 
-from ..errors import CompileError
+from .. import CompileError
 from ..support import hub
 from .config import as_limit
 from .files import ModelFiles

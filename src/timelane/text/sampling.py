@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import ExecutionError, InputError
+from .. import ExecutionError, InputError
 from .tokens import Array
 
 _INTEGER = int | np.integer

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import Any, TypeVar, overload
 
-from ..errors import CompileError
+from .. import CompileError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from ..errors import Cancelled
+from .. import Cancelled
 from ..support.progress import watcher
 
 T = TypeVar("T")

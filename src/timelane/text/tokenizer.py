@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from ..errors import CompileError, InputError
+from .. import CompileError, InputError
 from .escaping import Escaper, delete_marks, spelled_token
 from .files import ModelFiles
 from .tasks import CHARACTERS_ON_LOOP

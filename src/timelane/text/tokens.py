@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from .. import InputError
 
 Array = NDArray[Any]
 Side = Literal["left", "right"]

@@ -36,7 +36,7 @@ def test_the_lanes_take_over_a_long_call_which_can_then_time_out(device):
     assert module(2_000_000) == 2_000_000
 
 
-def test_guests_and_other_callers_take_turns(device):
+def test_blocking_and_other_callers_take_turns(device):
     double = tl.compile(lambda x: x * 2, tl.Spec("n"), device=device)
     count = tl.compile(count_up, np.int64(0), device=device)
 

@@ -211,7 +211,8 @@ def test_a_fork_during_stateful_calls_gives_the_last_committed_state():
         sys.path.append({__file__.partition("runtime")[0]!r})
         from helpers.accounts import bookkeeping_module, total_of
         warnings.simplefilter("ignore", DeprecationWarning)
-        module, stop, x = bookkeeping_module(None, width=4096), threading.Event(), np.ones(300_000, "f4")
+        module = bookkeeping_module(None, width=4096)
+        stop, x = threading.Event(), np.ones(300_000, "f4")
 
         def work():
             while not stop.is_set():
