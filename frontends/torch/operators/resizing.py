@@ -35,7 +35,7 @@ def _nearest_sources(offset: float, plan: Sequence[Axis], axis: Axis) -> Any:
         return sources
     old, new = lift(axis.old), lift(axis.new)
     by_sizes = np.where(new == old, places, np.where(new == 2 * old, places / 2, sources))
-    return np.where(lift(plan[0].new + plan[1].new) <= SMALL_IMAGE, by_sizes, sources)
+    return np.where(np.less_equal(lift(plan[0].new + plan[1].new), SMALL_IMAGE), by_sizes, sources)
 
 
 def _nearest(offset: float, node: Node, x: Any, output_size: Any, scale_factors: Any) -> Any:
