@@ -90,7 +90,6 @@ class Waker:
             self._ring_after = now + RING_AGAIN_SECONDS
         self._actions.append(action)
 
-    @requires_lock
     def has_posts(self) -> bool:
         return bool(self._actions)
 

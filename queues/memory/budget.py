@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ...errors import OutOfMemory, Overloaded
-from ..timeline.critical_section import requires_lock, schedule
+from ..timeline.critical_section import any_thread, requires_lock, schedule
 from .allocator import Allocator, Memory
 from .pool import BlockPool
 
@@ -105,6 +105,7 @@ class Budget:
         self._greediest: Account | None = None
         """The account with the largest claim, or a closed one whose claim is no smaller."""
 
+    @any_thread
     def check_fits(self, nbytes: int) -> None:
         if nbytes > self.limit - self.carried:
             carried = f", of which streams carry {self.carried}" if self.carried else ""

@@ -18,7 +18,7 @@ from ..loops.wakers import Waker
 from ..operation import DeviceState, Keys, Operation, select
 from ..pending import Pending
 from ..timeline.base import Point, Points
-from ..timeline.critical_section import Action, after_unlock, run_locked
+from ..timeline.critical_section import Action, after_unlock, any_thread, run_locked
 from ..timeline.sites import Site
 from .python_executor import perform
 
@@ -80,6 +80,7 @@ class HostCall(Operation):
         if self._is_async and waker is None:
             raise self._no_loop()
 
+    @any_thread
     def _no_loop(self) -> LoopError:
         return LoopError(
             f"{self.name} is async, so it needs an event loop: submit it from a task, as in "
@@ -106,6 +107,7 @@ class HostCall(Operation):
         self._is_in_body = self.error is None
         return self._is_in_body
 
+    @any_thread
     def run(self) -> None:
         try:
             if self._is_async:
@@ -121,6 +123,7 @@ class HostCall(Operation):
                 raise
             run_locked(self.abandon, error)
 
+    @any_thread
     def _enter(self) -> Any:
         inside_host_call.set(self)
         if not self.args:
@@ -129,10 +132,12 @@ class HostCall(Operation):
             *[a.operation.argument(a.path) if type(a) is Pending else a for a in self.args]
         )
 
+    @any_thread
     def convert(self, returned: Any) -> Any:
-        """The result for what the callable has returned. This is called without the lock."""
+        """The result for what the callable has returned."""
         return returned
 
+    @any_thread
     def _report(self, returned: Any, error: BaseException | None) -> None:
         if error is None:
             try:
@@ -167,6 +172,7 @@ class HostCall(Operation):
             self._waker.add_dependent(self)
             self._waker.post(functools.partial(self._spawn, self._waker))
 
+    @any_thread
     def _spawn(self, waker: Waker) -> None:
         try:
             if waker.closed:
@@ -177,6 +183,7 @@ class HostCall(Operation):
             run_locked(self.abandon, error)
             raise
 
+    @any_thread
     def _cancel_on_loop(self) -> None:
         if self._cancel_task is not None and self._waker is not None and not self._waker.closed:
             self._cancel_task()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import InputError
-from .critical_section import requires_lock, schedule
+from .critical_section import any_thread, requires_lock, schedule
 
 Watcher = Callable[[BaseException | None], object]
 """Is told under the lock, perhaps twice, that a point has settled: with None or the root error."""
@@ -72,6 +72,7 @@ class Timeline:
         """Whether it waits for memory that only a dealloca not yet submitted can give back."""
         return False
 
+    @any_thread
     def needs_loop(self) -> object | None:
         """The waker of the event loop that has to run for this timeline to advance, if any."""
         return None

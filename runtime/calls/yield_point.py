@@ -6,7 +6,7 @@ from functools import partial
 from ...queues.lifecycle import READY, RUNNING
 from ...queues.loops.wakers import STALL_SECONDS, Waker
 from ...queues.operation import Operation
-from ...queues.timeline.critical_section import run_locked
+from ...queues.timeline.critical_section import any_thread, run_locked
 
 
 class YieldPoint(Operation):
@@ -46,6 +46,7 @@ class YieldPoint(Operation):
     def claim(self) -> bool:
         return not self.is_settled
 
+    @any_thread
     def run(self) -> None:
         # A lock goes to whoever asks first after its release, so this thread must really stay away.
         time.sleep(1e-5)

@@ -34,13 +34,13 @@ SERVICE = """
     import timelane.frontends.onnx_import.fallback, timelane.kernels.cpu.executor.building
     import timelane.kernels.cpu.executor.recorder, timelane.runtime.format.contents
     import timelane.runtime.vm.translate, timelane.scheduler.compile
-    from timelane import cache, progress
+    from timelane.support import progress
     from timelane.kernels.codegen import levels, target
-    from timelane.runtime.caches import onnx_cache, schedules
+    from timelane.runtime.caches import artifacts, onnx_imports
 
     timelane.kernels.cpu.passes.CPU_LOWERING.passes()
-    onnx_cache.importer_digest(), schedules.scheduler_digest(), levels.generator()
-    onnx_cache._onnx_version = onnx_cache._onnx_version().copy
+    onnx_imports.importer_digest(), artifacts.scheduler_digest(), levels.generator()
+    onnx_imports._onnx_version = onnx_imports._onnx_version().copy
     {before}
     steps = set()
     progress.watcher.set(steps.add)

@@ -23,7 +23,7 @@ def unrolls(x):
 
 
 def test_a_loop_that_unrolls_far_gets_a_warning(make_device):
-    place = f"test_surprises.py:{unrolls.__code__.co_firstlineno + 2}: "
+    place = f"test_trace_checks.py:{unrolls.__code__.co_firstlineno + 2}: "
     with pytest.warns(RuntimeWarning, match=f"{place}.*tl.scan") as caught:
         tl.compile(unrolls, SPEC, device=make_device("reference"))
     assert len(caught) == 1

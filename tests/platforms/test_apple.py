@@ -101,7 +101,9 @@ def test_the_dispatcher_passes_what_apples_functions_take():
 
 
 def test_there_is_room_for_apples_locks():
-    places = [8 * slot for slot in (Pool.MUTEX, Pool.WORK_ARRIVED, Pool.LAUNCHES_DONE, Pool.FLOWS)]
+    places = [
+        8 * slot for slot in (Pool.MUTEX, Pool.WORK_ARRIVED, Pool.LAUNCHES_DONE, Pool.RUN_QUEUES)
+    ]
     for number, size in enumerate((PTHREAD_MUTEX_T, PTHREAD_COND_T, PTHREAD_COND_T)):
         assert places[number] + size <= places[number + 1]
 

@@ -85,7 +85,7 @@ def test_a_warm_load_imports_no_compiler_and_can_still_do_everything(cache, mode
         import timelane as tl
 
         module = tl.compile({str(model)!r})
-        x, parts = [[1.0] * 8], ("numpy_api", "passes.flow", "emit", "parser", "profiling")
+        x, parts = [[1.0] * 8], ("numpy_api", "passes.flow", "emit", "parser", "perfetto")
         answer = module(x)
         print(sum(f".{{part}}" in name for name in list(sys.modules) for part in parts) > 0)
         with tl.trace(None) as trace:
@@ -210,7 +210,7 @@ def test_warnings_cross_cold_and_warm(cache, tmp_path, reference, worker):
         assert [each.category for each in caught] == [FutureWarning, RuntimeWarning]
         assert "Det" in str(caught[1].message)
         assert module([[1, 2], [3, 4]]) == pytest.approx(-2)
-    assert sum("saving.worker" in each.args[2] for each in started) == 1
+    assert sum("caches.worker" in each.args[2] for each in started) == 1
 
 
 def killed_by(name, *expected):

@@ -16,6 +16,7 @@ from helpers.exploring import ON_ASYNCIO, outcomes, report_of
 from helpers.known_bugs import BUGS, together
 from helpers.waiting import closed_fence
 from timelane.queues.registry import all_device_states
+from timelane.queues.timeline.critical_section import run_locked
 from timelane.testing import explore
 from timelane.testing.external_activity import ExternalActivity
 
@@ -175,9 +176,9 @@ async def test_devices_do_not_pile_up():
     async def test(device):
         await device.queue().call(int)
 
-    before = len(all_device_states())
+    before = len(run_locked(all_device_states))
     await explore(test, seeds=30)
-    assert len(all_device_states()) < before + 10
+    assert len(run_locked(all_device_states)) < before + 10
 
 
 async def test_calls_of_explore_take_turns_and_do_not_nest():

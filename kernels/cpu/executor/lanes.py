@@ -13,7 +13,12 @@ from weakref import WeakSet
 from ....errors import DeviceClosed, Overloaded
 from ....queues.loops.wakers import Waker, this_thread
 from ....queues.memory.blocks import Block
-from ....queues.timeline.critical_section import before_unlock, requires_lock, run_locked
+from ....queues.timeline.critical_section import (
+    any_thread,
+    before_unlock,
+    requires_lock,
+    run_locked,
+)
 from ....support.platform.threads import start_thread
 from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs, Queueing
 from .bridge import Bridge
@@ -51,6 +56,7 @@ class NativeLanes:
         self._closed = False
         self.restart_after_fork()
 
+    @any_thread
     def restart_after_fork(self) -> None:
         self._pool: Block | None = None
         self._staged: dict[int, Queued] = {}
@@ -157,6 +163,7 @@ class NativeLanes:
             name = "retire" if number < 0 else str(number)
             self._threads[number] = start_thread(name, partial(self._work, pool, number, scratch))
 
+    @any_thread
     def _work(self, pool: Block, number: int, scratch: Block | None) -> None:
         # If whoever started this thread was interrupted, another will take its place.
         if run_locked(self._threads.get, number) is not threading.current_thread():

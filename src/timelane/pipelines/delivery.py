@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import Cancelled
 from ..queues.loops.wakers import Waker
-from ..queues.timeline.critical_section import requires_lock, run_locked
+from ..queues.timeline.critical_section import any_thread, requires_lock, run_locked
 from ..support.progress import PipelineStats
 from .items import Item
 from .run import Run
@@ -62,6 +62,7 @@ class Delivery(Runner):
     def update_meter(self) -> None:
         pass
 
+    @any_thread
     def has_news(self) -> bool:
         window, committer = self._window, self.committer
         if committer is not None and not committer.is_settled():

@@ -8,7 +8,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple, Protocol
 
 from ..queues.loops.lanes import Lanes
-from ..queues.timeline.critical_section import requires_lock, run_locked
+from ..queues.timeline.critical_section import any_thread, requires_lock, run_locked
 from .reuse import ReuseCheck
 from .run import Run
 from .waiting import Condition
@@ -104,6 +104,7 @@ class Reader:
 
     # On a lane.
 
+    @any_thread
     def _read_one(self, _: None) -> Any:
         if self._iterator is None:
             made = self._make()
@@ -133,6 +134,7 @@ class Reader:
 
     # On the loop.
 
+    @any_thread
     async def _read_all(self) -> None:
         made = self._make() if self._made is None else self._made
         if type(made) is CoroutineType:

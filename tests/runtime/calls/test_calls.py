@@ -12,6 +12,7 @@ import pytest
 
 import timelane as tl
 from helpers.waiting import at_rest, closed_fence, outcome, turns, until, watchers
+from timelane.queues.timeline.critical_section import run_locked
 
 pytestmark = pytest.mark.anyio
 
@@ -270,7 +271,7 @@ async def test_a_higher_priority_gets_memory_first(async_kind, make_device):
 
     async with anyio.create_task_group() as tasks:
         for priority, fence in done.items():
-            fence.points[0][0].watch(1, lambda _, priority=priority: order.append(priority))
+            run_locked(fence.points[0][0].watch, 1, lambda _, each=priority: order.append(each))
             tasks.start_soon(partial(module.invoke, LARGE, priority=priority, signal=fence))
         await until(lambda: device.stats().pending == 4)
         device.queue().dealloca(held)
