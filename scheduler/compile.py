@@ -5,6 +5,7 @@ from functools import partial
 from .ir.program import LEVEL_ORDER, Program
 from .ir.verifier import verify
 from .options import Lowering, Options, Pass
+from .passes.flow.attention import raise_attention
 from .passes.flow.caches import expand_cache_writes
 from .passes.flow.carry import carry_state
 from .passes.flow.closures import simplify_closures
@@ -12,6 +13,7 @@ from .passes.flow.fold import fold
 from .passes.flow.fuse import fuse
 from .passes.flow.guard import guard_sizes
 from .passes.flow.inline import inline_calls
+from .passes.flow.kv_cache import read_caches_in_place
 from .passes.flow.legalize import legalize
 from .passes.flow.offload import offload
 from .passes.flow.outline import outline
@@ -41,6 +43,8 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("carry", "flow", carry_state),
         Pass("caches", "flow", expand_cache_writes),
         Pass("fold", "flow", fold, optimises=True),
+        Pass("attention", "flow", raise_attention, optimises=True),
+        Pass("kv-cache", "flow", read_caches_in_place, optimises=True),
         *own.rewrite,
         Pass("prune", "flow", prune, optimises=True),
         Pass("presize", "flow", presize, optimises=True),

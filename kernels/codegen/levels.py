@@ -39,7 +39,7 @@ def native() -> Target:
     if own.is_arm:
         features.update(arm_features(), neon=True)
     target = Target(own.triple, own.cpu, features.flatten())
-    if target.has_amx and not request_amx():
+    if target.has("amx-int8") and not request_amx():
         features["amx-int8"] = False
         return Target(own.triple, own.cpu, features.flatten())
     return target

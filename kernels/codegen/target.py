@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+_BY_VECTOR_BYTES = {
+    "pmadd": {16: "ssse3", 32: "avx2", 64: "avx512bw"},
+    "vnni": {16: "avxvnni", 32: "avxvnni", 64: "avx512vnni"},
+}
+"""Integer instructions, with the feature that has them for each size of register."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -9,8 +15,13 @@ class Target:
     cpu: str
     features: str
 
-    def _has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+    def has(self, features: str) -> bool:
+        """Whether it has all of some features: LLVM's, or those of `_BY_VECTOR_BYTES`."""
+        names = (
+            _BY_VECTOR_BYTES[n][self.vector_bytes] if n in _BY_VECTOR_BYTES else n
+            for n in features.split()
+        )
+        return all(f"+{name}" in self.features.split(",") for name in names)
 
     @property
     def is_x86(self) -> bool:
@@ -30,7 +41,7 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
     @property
     def vector_width(self) -> int:
@@ -39,57 +50,15 @@ class Target:
 
     @property
     def converts_halves(self) -> bool:
-        return not self.is_x86 or self._has("f16c")
+        return not self.is_x86 or self.has("f16c")
 
     @property
     def tile(self) -> tuple[int, int]:
         """The rows and vectors of matmul accumulators that fit in registers with their operands."""
         if self.is_arm:
             return 6, 4
-        return (8, 3) if self._has("avx512f") else (6, 2)
+        return (8, 3) if self.has("avx512f") else (6, 2)
 
     @property
-    def pair_product(self) -> str | None:
-        """The intrinsic, if any, that multiplies a register of int16 and adds neighbours."""
-        feature, name = {
-            64: ("avx512bw", "avx512.pmaddw.d.512"),
-            32: ("avx2", "avx2.pmadd.wd"),
-            16: ("sse2", "sse2.pmadd.wd"),
-        }[self.vector_bytes]
-        return f"llvm.x86.{name}" if self._has(feature) else None
-
-    @property
-    def byte_pair_product(self) -> str | None:
-        """The same for uint8 by int8. Its sums are int16, and saturate."""
-        feature, name = {
-            64: ("avx512bw", "avx512.pmaddubs.w.512"),
-            32: ("avx2", "avx2.pmadd.ub.sw"),
-            16: ("ssse3", "ssse3.pmadd.ub.sw.128"),
-        }[self.vector_bytes]
-        return f"llvm.x86.{name}" if self._has(feature) else None
-
-    @property
-    def quad_product(self) -> str | None:
-        """The intrinsic, if any, that adds products of four uint8 and four int8 to each int32."""
-        usable = self._has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
-        return f"llvm.x86.avx512.vpdpbusd.{8 * self.vector_bytes}" if usable else None
-
-    @property
-    def has_amx(self) -> bool:
-        """Intel's products of whole tiles of bytes."""
-        return self._has("amx-int8") and self._has("avx512vnni")
-
-    @property
-    def has_sdot(self) -> bool:
-        """Arm's form of `quad_product`, in which both operands are signed."""
-        return self._has("dotprod")
-
-    @property
-    def has_i8mm(self) -> bool:
-        """Arm's products of a 2 by 8 and an 8 by 2 matrix of bytes."""
-        return self._has("i8mm")
-
-    @property
-    def sums_bytes_exactly(self) -> bool:
-        """Whether products of bytes go straight into 32 bits, and not by way of 16."""
-        return self.quad_product is not None or self.has_sdot
+    def registers(self) -> int:
+        return 32 if self.is_arm or self.has("avx512f") else 16

@@ -1,11 +1,13 @@
-"""Loads and stores of vectors. A `mask` is which of the elements exist, or None for all.
+"""Loads, stores and transposes of vectors.
 
-A load gives the elements of `nothing` for those that do not.
+A `mask` is which of the elements exist, or None for all. A load gives the elements of `nothing` for
+those that do not.
 """
 
 from collections.abc import Sequence
 
 from .assembly import Register, bits_of
+from .sizes import ceildiv
 
 PAGE = 4096
 
@@ -102,6 +104,38 @@ def _pick(vectors: Sequence[Register], places: Sequence[tuple[int, int]]) -> Reg
     return result
 
 
+def transpose_within(vectors: Sequence[Register]) -> list[Register]:
+    """Transpose each square of as many elements as there are vectors, of up to 128 bits a side.
+
+    Interleaving within 128 bits is one instruction on every CPU.
+    """
+    side, half, width = len(vectors), len(vectors) // 2, vectors[0].vector_width
+    orders = [
+        [n - n % side + start + n % side // 2 + n % 2 * width for n in range(width)]
+        for start in (0, half)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [first.shuffle(second, order) for first, second in pairs for order in orders]
+    return list(vectors)
+
+
+def transpose(vectors: Sequence[Register]) -> list[Register]:
+    """Of a square of any size."""
+    count = len(vectors)
+    if count * _size(vectors[0]) <= 16:
+        return transpose_within(vectors)
+    # Swap the two blocks off the diagonal, and then do the same within ever smaller blocks.
+    for size in (count >> shift for shift in range(1, count.bit_length())):
+        upper = [n + count - size if n & size else n for n in range(count)]
+        lower = [n + count if n & size else n + size for n in range(count)]
+        vectors = [
+            vectors[n & ~size].shuffle(vectors[n | size], lower if n & size else upper)
+            for n in range(count)
+        ]
+    return list(vectors)
+
+
 def _load_run(address: Register, nothing: Register, mask: Register | None) -> Register:
     if mask is None:
         return address.load(nothing.kind, nothing.vector_width)
@@ -122,7 +156,7 @@ def _within_one_page(address: Register, enabled: Register, size: int) -> Registe
             code.each_bit(bits) as bit,
         ):
             (target + bit * size).store((source + bit * size).load(f"i{8 * size}"))
-    chosen, copy = code.variable(address), code.words(-(-count * size // 8))
+    chosen, copy = code.variable(address), code.words(ceildiv(count * size, 8))
     with code.when((address & (PAGE - 1)) > PAGE - count * size):
         for first in range(0, count, 64):
             part = enabled.shuffle(enabled, range(first, min(first + 64, count)))

@@ -21,7 +21,8 @@ from ...progress import report
 from ...scheduler.ir.program import BYTE, DTYPES, MAX_RANK, Array, DType
 from .backing import CHUNK, Span, copy_spans
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added the operation `attention`."""
 MAX_HEADER_BYTES = 100_000_000
 """The limit of safetensors itself."""
 

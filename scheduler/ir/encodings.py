@@ -32,7 +32,7 @@ HALVES = (BFLOAT16, DTYPES["f16"])
 def widened(weight: Array) -> Array:
     """A weight of floats, as float32."""
     if weight.dtype == BFLOAT16:
-        return (weight.astype(np.uint32) << 16).view(np.float32)
+        return (weight.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return weight.astype(np.float32, copy=False)
 
 

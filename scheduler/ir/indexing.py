@@ -1,8 +1,9 @@
 """Which elements of its operands one element of a result is computed from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from . import dims
+from .attention import attention_operands
 from .dims import Dim, Shape, Symbol
 from .ops import CONTRACTIONS, VIEWS
 from .program import Block, Op, Value
@@ -149,7 +150,12 @@ def operand_indices(op: Op, index: Index, prefix: str) -> Iterator[tuple[Value, 
         for axis, length in reduced_lengths(op).items():
             source[axis] = index[axis] * length + fresh[axis]
         yield operands[0], tuple(source)
-    elif op.name in ("matmul", "attention"):
+    elif op.name == "attention":
+        given = attention_operands(operands, op.attrs)
+        yield from ((each, variables(prefix, each.shape)) for each in given.matrices)
+        for term in given.terms.values():
+            yield term, (*index[:-1], *variables(prefix, term.shape[-1:]))
+    elif op.name == "matmul":
         (inner,) = variables(prefix, operands[0].shape[-1:])
         yield operands[0], (*index[:-1], inner)
         yield operands[1], (*index[: len(operands[1].shape) - 2], inner, index[-1])
@@ -187,19 +193,10 @@ def iteration_space(body: Block) -> tuple[Value, list[int]]:
     return value, order
 
 
-def through_casts(value: Value, index: Index) -> tuple[Value, Index]:
-    """`through_views`, which also goes through casts."""
-    value, index = through_views(value, index)
-    cast = value.made_by("cast")
-    return (value, index) if cast is None else through_casts(cast.operands[0], index)
-
-
-def stride_of(
-    view: Value, axis: int, through: Callable[[Value, Index], tuple[Value, Index]] = through_views
-) -> Dim | None:
+def stride_of(view: Value, axis: int) -> Dim | None:
     """How many elements apart in memory the neighbours along an axis are, if that is regular."""
     index = variables("i", view.shape)
-    base, at = through(view, index)
+    base, at = through_views(view, index)
     name = dims.as_symbol(index[axis])
     return 1 if name is None else dims.stride_in(linearize(at, base.shape), name)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import dims
+from .attention import TERM_DEFAULTS, attention_operands, heads_per_key, run_attention
 from .dims import Expr, Shape, Symbol
 from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
 from .encodings import (
@@ -374,19 +375,33 @@ def _block_matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorTyp
 
 
 def _attention(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    """The softmax of scores along their last axis, times values.
-
-    With `nan_as_zero`, a row whose softmax is NaN, as when all of it is masked, gives zeros.
-    """
-    check(types[0].dtype == np.float32, "needs float32")
-    return _matmul(types, attrs, declared)
-
-
-def _run_attention(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
-    scores, values = arrays
-    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    shares = powers / powers.sum(-1, keepdims=True)
-    return (np.nan_to_num(shares) if attrs.get("nan_as_zero") else shares) @ values
+    """`attention` says what it means."""
+    query, keys, values, terms = attention_operands(types, attrs)
+    *batch, heads, tokens, width = query.shape
+    check(query.dtype in (np.float32, np.float64), "needs queries of float32 or float64")
+    check(len(values) == 1 or "key_segments" in attrs, "takes one tensor of values")
+    length, columns = dims.total(each.shape[-2] for each in keys), values[0].shape[-1]
+    for segments, last in ((keys, width), (values, columns)):
+        stored = segments[0].dtype
+        check(stored in (query.dtype, np.float16), "has keys or values of another dtype")
+        check(
+            dims.total(each.shape[-2] for each in segments) == length, "needs a value for each key"
+        )
+        for each in segments:
+            fits = each == TensorType((*batch, *each.shape[-3:-1], last), stored)
+            check(
+                fits and heads_per_key(heads, each.shape[-3]) is not None, "has mismatched operands"
+            )
+    check(list(terms) == list(attrs.get("terms", ())), "has bad `terms`")
+    for name, term in terms.items():
+        shape = (*batch, heads, tokens, 1 if name == "sinks" else length)
+        wanted = TensorType(shape, BOOL if name == "mask" else query.dtype)
+        check(name in TERM_DEFAULTS and term == wanted, f"has a bad `{name}`")
+    window, cap = attrs.get("window", 1), attrs.get("softcap", np.ones((), query.dtype))
+    check(type(window) is int and 0 < window < 2**62, "has a bad `window`")
+    check((cap.shape, cap.dtype) == ((), query.dtype), "has a bad `softcap`")
+    check(attrs.get("zeros_for") in (None, "masked", "nan"), "has a bad `zeros_for`")
+    return TensorType((*batch, heads, tokens, columns), query.dtype)
 
 
 def _slide(source: TensorType, lengths: Sequence[Any], attrs: Attrs, declared: TensorType) -> Shape:
@@ -413,7 +428,7 @@ def _conv(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     return TensorType((*_slide(source, lengths, attrs, declared), features), source.dtype)
 
 
-def _byte_product(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+def _int8_gemm(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     """`x - zero` times a weight: a matmul if that is a matrix, and otherwise a convolution."""
     x, weight, column_sums, zero = types
     check(x.dtype == BYTE and weight.dtype == np.int8, "takes uint8 and int8")
@@ -424,7 +439,7 @@ def _byte_product(types: Types, attrs: Attrs, declared: TensorType) -> TensorTyp
     return (_matmul if len(weight.shape) == 2 else _conv)(wide, {**attrs, "groups": 1}, declared)
 
 
-def _run_byte_product(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
+def _run_int8_gemm(arrays: Sequence[Array], attrs: Attrs, result: TensorType) -> Any:
     x, weight, _, zero = (array.astype(INT32) for array in arrays)
     run = _run_matmul if weight.ndim == 2 else run_conv
     return run([x - zero, weight], {**attrs, "groups": 1}, result)
@@ -561,12 +576,16 @@ TENSOR_OPS: dict[str, TensorOp] = {
     "pool": TensorOp(
         _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)
     ),
-    "byte_product": TensorOp(
-        _byte_product, _run_byte_product, _SLIDING, Trait.CONTRACTION | Trait.INTERNAL, ("packed",)
+    "int8_gemm": TensorOp(
+        _int8_gemm, _run_int8_gemm, _SLIDING, Trait.CONTRACTION | Trait.INTERNAL, ("packed",)
     ),
     "descend": TensorOp(_descend, run_descend, ("trees", "bits"), Trait.ALONG_AXIS),
     "attention": TensorOp(
-        _attention, _run_attention, (), Trait.CONTRACTION | Trait.INTERNAL, ("nan_as_zero",)
+        _attention,
+        run_attention,
+        ("terms", "causal", "window", "softcap", "zeros_for"),
+        Trait.CONTRACTION,
+        ("key_segments",),
     ),
 }
 

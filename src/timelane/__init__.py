@@ -34,6 +34,7 @@ from .runtime.saving.old_pickles import register_old_names as _register_old_name
 
 # A service that only loads models needs none of these, so each is imported when it is first used.
 if _TYPE_CHECKING:
+    from .frontends.numpy_api.attention import attention
     from .frontends.numpy_api.control import cond, scan, while_loop
     from .frontends.numpy_api.helpers import arange, asarray, full, host_call
     from .frontends.numpy_api.random import normal, uniform
@@ -48,6 +49,7 @@ else:
         **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
         **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
         **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "runtime.pipeline.options"),
+        "attention": "frontends.numpy_api.attention",
         "State": "frontends.numpy_api.state",
         "pipeline": "runtime.pipeline.interface",
         "trace": "runtime.profiling.session",
@@ -89,6 +91,7 @@ __all__ = [
     "State",
     "arange",
     "asarray",
+    "attention",
     "batch",
     "compile",
     "cond",

@@ -67,6 +67,29 @@ def test_a_few_rows_read_the_other_operand_in_place(cpu, dtype):
     agree(np.matmul, [tl.Spec((2, "m", "k"), dtype), tl.Spec((2, "k", "n"), dtype)], calls, cpu)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_element_has_the_same_bits_whatever_rows_and_columns_come_with_it(cpu, transposed):
+    specs = tl.Spec(("m", "k")), tl.Spec(("n", "k") if transposed else ("k", "n"))
+    module = tl.compile(lambda x, y: x @ (y.T if transposed else y), *specs, device=cpu)
+    random = np.random.default_rng(0)
+    for depth in (3, 64, 257, 600, 8300):
+        x, y = floats(20, depth), floats(depth, 150, seed=1)
+        whole = module(x, y.T if transposed else y)
+        for height, width in itertools.product((1, 2, 4, 5, 7, 9), (1, 4, 16, 67, 130)):
+            top, left = random.integers(0, 10, 2)
+            rows, columns = slice(top, top + height), slice(left, left + width)
+            part = module(x[rows], y[:, columns].T if transposed else y[:, columns])
+            assert part.tobytes() == whole[rows, columns].tobytes(), (depth, height, width)
+
+
+def test_a_right_operand_of_any_layout(cpu):
+    def products(x, y):
+        return x @ y[::-1, ::2], x @ y[::-1], x @ np.broadcast_to(y[:, :1], y.shape)
+
+    calls = [(floats(rows, 30), floats(30, 41)) for rows in (2, 13)]
+    agree(products, [tl.Spec(("m", 30)), tl.Spec((30, "n"))], calls, cpu)
+
+
 def test_a_deep_product_is_summed_in_chunks(cpu):
     calls = [(integers(-3, 4, (n, 5), "float32"),) for n in (0, 1, 8192, 8193, 50_000)]
     agree(lambda x: np.maximum(x.T @ x, 1), [tl.Spec(("n", 5))], calls, cpu)

@@ -148,16 +148,16 @@ def test_the_features_of_an_apple_cpu(monkeypatch):
     assert features.arm_features() == {"lse": True, "dotprod": True, "i8mm": False}
 
 
-@pytest.mark.skipif(not levels.native().has_amx, reason="this CPU has no AMX")
+@pytest.mark.skipif(not levels.native().has("amx-int8"), reason="this CPU has no AMX")
 def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
     monkeypatch.setattr(levels, "request_amx", lambda: False)
     refused = levels.native.__wrapped__()
-    assert refused.sums_bytes_exactly and not refused.has_amx
+    assert refused.has("vnni") and not refused.has("amx-int8")
 
 
 @pytest.mark.skipif(not levels.native().is_arm, reason="this is not an Arm CPU")
 def test_the_features_of_this_arm_cpu_are_those_that_numpy_finds():
-    assert levels.native().has_sdot == np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
+    assert levels.native().has("dotprod") == np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="this Python always has the GIL")

@@ -1,170 +1,214 @@
-"""Attention over blocks of keys, so that its scores stay in cache however many keys there are.
+"""Flash attention: two GEMMs and an online softmax for each block of keys, which stays in cache.
 
-Each query keeps the highest score so far, and its sums relative to that. When a block of keys
+Each query keeps its highest score so far, and its sums relative to that. When a block of keys
 raises the highest score, the sums are scaled down to match.
+
+Blocks begin at fixed positions, and a hidden key adds an exact zero. So a query has the same bits
+in a prompt as in a decoding step, whichever segment each key is in.
 """
 
 import numpy as np
 
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, Shape
-from ....scheduler.ir.indexing import Index, delinearize, find
-from ....scheduler.ir.program import Function
+from ....scheduler.ir.attention import TERM_DEFAULTS, attention_operands
+from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.indexing import Index, delinearize
+from ....scheduler.ir.program import Op, Value
+from ...codegen.arithmetic import apply, kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.functions import exp_of_negative
 from ...codegen.launch_args import SCRATCH_BYTES
 from ...codegen.reductions import across
+from ...codegen.sizes import round_up
 from ...codegen.target import Target
+from ..gemm.arguments import RUN_WORDS
+from ..gemm.driver import Gemm, Segment
+from ..passes.attention import KEY_BLOCK, RESULT_BYTES, shared_heads
 from ..passes.plan import Plan
-from ..passes.products import KEY_BLOCK, MAX_ROWS, MAX_VALUE_COLUMNS, attention_axes
-from .batched import Product, list_rows
-from .few_queries import FEW_QUERIES, KEYS_AHEAD, Rows, lies_in_rows, write_mixing, write_scores
-from .kernel import Kernel, Range, give_row
-from .scratch import ROWS, RUN_WORDS, SUMS
-from .tiles import Strip, strip_for
+from ..passes.products import MAX_ROWS
+from .batched import in_place_call, list_rows, segment_of
+from .kernel import Kernel, Range
+from .scratch import ROWS, SUMS
 
-_POWERS = 16
-"""So many are worked out side by side. A row of scores has room for as many past its end."""
-_SCORE_PITCH = 4 * (KEY_BLOCK + _POWERS)
-_SCORES = SUMS
-_HIGHEST = _SCORES + MAX_ROWS * _SCORE_PITCH
-_TOTALS = _HIGHEST + 4 * MAX_ROWS
-_RESULTS = _TOTALS + 4 * MAX_ROWS
-assert _RESULTS % 64 == 0 and _RESULTS + 4 * MAX_ROWS * MAX_VALUE_COLUMNS <= SCRATCH_BYTES
+_KEY_PANEL = 48
+_EXP_WIDTH = 16
+"""Elements in one vectorised exp. A row of scores has room for as many past its end."""
+_HIGHEST = SUMS
+_TOTALS = _HIGHEST + 8 * MAX_ROWS
+_RESULTS = _TOTALS + 8 * MAX_ROWS
+_SCORES = _RESULTS + RESULT_BYTES
+assert KEY_BLOCK % _KEY_PANEL == 0 and _SCORES % 64 == 0
+assert _SCORES + 8 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= SCRATCH_BYTES
 
 
 def _higher(best: Register, other: Register) -> Register:
-    """A NaN is passed over here. It reaches the result through its own power."""
+    """A NaN is passed over here. It reaches the result through its own exponential."""
     return (other > best).select(other, best)
 
 
 class Attention(Kernel):
-    @classmethod
-    def strips(cls, executable: Function, target: Target) -> list[Strip]:
-        """For the keys, and for the values."""
-        panels = 48, Plan.of(executable).panel
-        return [strip_for(panel, np.dtype(np.float32), target) for panel in panels]
+    """A matrix is a head of keys. Its rows are the tokens, each with all heads that share it."""
 
-    def epilogue_block(self) -> Dim:
-        return self.op.result.shape[-1]
+    @classmethod
+    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+        query, keys, values, _ = attention_operands(op.operands, op.attrs)
+        return [
+            Gemm.in_place(query.dtype, keys[0].dtype, False, _KEY_PANEL, target),
+            Gemm.in_place(query.dtype, values[0].dtype, True, plan.panel, target),
+        ]
 
     def write_unit(self, elements: Elements, unit: Register) -> None:
-        batch, queries = attention_axes(self.body, self.op)
-        count = dims.product(batch)
-        matrices, rows = self.blocks(elements, unit, count, dims.product(queries))
+        *batch, heads, tokens, width = self.op.result.shape
+        self._operands = attention_operands(self.op.operands, self.op.attrs)
+        self._keys = dims.total(segment.shape[-2] for segment in self._operands.keys)
+        self._dtype, self._group = self.op.result.dtype, shared_heads(self.op)
+        self._size, self._kind = self._dtype.itemsize, kind_of(self._dtype)
+        self._width = self.target.vector_bytes // self._size
+        self._pitch = round_up(elements.number(dims.minimum(width, self.plan.block[2])), 16)
+        self._pitch *= self._size
+        shape = (*batch, dims.floordiv(heads, self._group))
+        count = dims.product(shape)
+        matrices, rows, columns = self.blocks(elements, unit, count, tokens * self._group, width)
         with elements.loop(*matrices, count) as matrix:
-            self._attend(elements, delinearize(matrix, batch), queries, rows)
+            *outer, key_head = delinearize(matrix, shape)
+            self._attend(elements, tuple(outer), key_head * self._group, rows, columns)
 
-    def _attend(self, elements: Elements, outer: Index, axes: Shape, rows: Range) -> None:
-        """`rows` count the queries along `axes`, which all have the same keys and values."""
-        code, scratch, (scores, values) = self.code, self.scratch, self.op.operands
-        for_keys, for_values = self.strips(self.executable, self.target)
-        product, queries, keys = find(self.body, "matmul"), dims.product(axes), scores.shape[-1]
-        batch = (*outer, *[0] * (len(axes) - 1))
+    def _attend(
+        self, elements: Elements, outer: Index, head: Dim, rows: Range, columns: Range
+    ) -> None:
+        """`head` is the first of those that share their keys."""
+        code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
+        by_keys, by_values = self.own_gemms
+        queries, height = self.op.result.shape[-2] * self._group, rows[1] - rows[0]
 
-        def query(row: Dim) -> Index:
-            return (*outer, *delinearize(row, axes))
+        def index_of(row: Dim) -> Index:
+            token, member = delinearize(row, (self.op.result.shape[-2], self._group))
+            return (*outer, head + member, token)
 
-        zero, columns = code.constant(0), elements.number(values.shape[-1])
-        height, pitch = rows[1] - rows[0], self._result_pitch()
-        results, width = scratch + _RESULTS, self.target.vector_width
+        def segment(matrix: Value) -> Segment:
+            own = dims.floordiv(head, dims.floordiv(query.shape[-3], matrix.shape[-3]))
+            return segment_of(elements, matrix, (*outer, own), -2)
+
         query_rows, score_rows = scratch + ROWS, (scratch + ROWS).word(RUN_WORDS)
-        if product is not None:
-            left = product.operands[0]
-            list_rows(query_rows, rows, elements, lambda r: elements.address(left, (*query(r), 0)))
-        with code.loop(0, height) as slot:
-            score_rows[slot] = scratch + _SCORES + slot * _SCORE_PITCH
-            # Not -inf, so that a block in which every key is masked has powers of 0.
-            lowest = code.constant(float(np.finfo(np.float32).min), "float")
-            (scratch + _HIGHEST + slot * 4).store(lowest)
-            (scratch + _TOTALS + slot * 4).store(lowest.like(0))
+        list_rows(query_rows, rows, elements, lambda r: elements.address(query, (*index_of(r), 0)))
+        score_pitch = self._size * (KEY_BLOCK + _EXP_WIDTH)
+        with elements.loop(*rows, queries) as row:
+            slot = elements.number(row) - rows[0]
+            score_rows[slot] = scratch + _SCORES + slot * score_pitch
+            # Not -inf, so that a block in which every key is masked has exponentials of 0.
+            lowest = code.constant(float(np.finfo(self._dtype).min), self._kind)
+            sink = self._term(elements, "sinks", (*index_of(row), 0))
+            (scratch + _HIGHEST).word(slot).store(_higher(lowest, sink))
+            (scratch + _TOTALS).word(slot).store(lowest.like(0))
 
-        is_few, in_place = code.constant(0, "i1"), self._in_place(elements, batch, queries)
-        if in_place is not None:
-            is_few = height <= FEW_QUERIES
-            with code.when(is_few):
-                for each in in_place:
-                    each.fetch(zero, KEYS_AHEAD)
-
-        with code.loop(0, elements.number(keys), KEY_BLOCK) as first, elements.nested():
-            block = first, (first + KEY_BLOCK).min(elements.number(keys))
-            if in_place is not None:
-                with code.when(is_few):
-                    write_scores(in_place[0], block, query_rows, score_rows, height, width)
-            if product is not None:
-                right, sums = product.operands[1], scratch + _SCORES
-                scoring = Product(right, batch, for_keys, query_rows, height, sums, _SCORE_PITCH)
-                with code.when(~is_few), elements.nested():
-                    scoring.write(elements, (zero, elements.number(right.shape[-2])), block, 0)
+        group = elements.number(self._group)
+        start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
+        stop = self._visible(elements, (rows[1] - 1) // group)[1]
+        key_segments, value_segments = list(map(segment, keys)), list(map(segment, values))
+        with code.loop(start, stop.max(start + 1), KEY_BLOCK) as first, elements.nested():
+            block = first, (first + KEY_BLOCK).min(stop)
+            call = in_place_call(scratch, query_rows, height, scratch + _SCORES, score_pitch, 0)
+            depth = code.constant(0), elements.number(query.shape[-1])
+            by_keys.multiply_in_place(call, key_segments, depth, block)
             with elements.loop(*rows, queries) as row:
-                self._soften(elements, query(row), elements.number(row) - rows[0], block)
-            if in_place is not None:
-                with code.when(is_few):
-                    write_mixing(in_place[1], block, score_rows, results, pitch, height, width)
-            with code.when(~is_few), elements.nested():
-                mixing = Product(values, batch, for_values, score_rows, height, results, pitch)
-                mixing.write(elements, block, (zero, columns), resume=first)
+                slot = elements.number(row) - rows[0]
+                origin = score_rows[slot] - first * self._size
+                best = self._finish_scores(elements, index_of(row), origin, block)
+                self._online_softmax(slot, origin, block, best, is_first=first.equals(start))
+            results = scratch + _RESULTS
+            call = in_place_call(scratch, score_rows, height, results, self._pitch, first - start)
+            by_values.multiply_in_place(call, value_segments, block, columns)
 
         with elements.loop(*rows, queries) as row:
             slot = elements.number(row) - rows[0]
-            total = (scratch + _TOTALS + slot * 4).load("float")
-            empty = elements.number(keys).equals(0)
-            if self.op.attrs.get("nan_as_zero"):
-                empty |= ~(total > 0.0)
-            self._scale(slot, total.like(1) / total, empty)
-            self.write_epilogue(elements, query(row), zero, columns, results + slot * pitch)
+            self._normalize(elements, index_of(row), slot)
+            sums = scratch + _RESULTS + slot * self._pitch
+            self.write_epilogue(elements, index_of(row), *columns, sums)
 
-    def _in_place(self, elements: Elements, batch: Index, queries: Dim) -> list[Rows] | None:
-        """The keys and the values, if there may be so few queries that they are not packed."""
-        product, width = find(self.body, "matmul"), self.target.vector_width
-        if product is None or dims.nonnegative(queries - FEW_QUERIES - 1):
-            return None
-        matrices = (product.operands[1], -1), (self.op.operands[1], -2)
-        if not all(lies_in_rows(matrix, axis, width) for matrix, axis in matrices):
-            return None
-        return [Rows.of(elements, matrix, batch, axis) for matrix, axis in matrices]
+    def _visible(self, elements: Elements, token: Register) -> Range:
+        """The keys that causality and the window leave to a query."""
+        start, stop, window = (
+            token.like(0),
+            elements.number(self._keys),
+            self.op.attrs.get("window"),
+        )
+        position = token + elements.number(self._keys - self.op.result.shape[-2])
+        if window is not None:
+            start, stop = (position - (window - 1)).max(0), stop.min(position + window)
+        return start, (position + 1 if self.op.attrs.get("causal") else stop).max(0)
 
-    def _result_pitch(self) -> int:
-        return 4 * 16 * dims.evaluate(dims.ceildiv(self.op.result.shape[-1], 16), {})
+    def _term(self, elements: Elements, name: str, index: Index) -> Register:
+        if (value := self._operands.terms.get(name)) is None:
+            return self.code.constant(TERM_DEFAULTS[name], "i1" if name == "mask" else self._kind)
+        return elements.element(value, index)
+
+    def _finish_scores(
+        self, elements: Elements, query: Index, origin: Register, block: Range
+    ) -> Register:
+        """Scale and mask one query's products with a block of keys. Gives the highest score."""
+        code, attrs, width = self.code, self.op.attrs, self._width
+        hidden = code.constant(-np.inf, self._kind, width)
+        best, is_clipped = code.variable(hidden), attrs.get("causal") or "window" in attrs
+        start, stop = block
+        if is_clipped:
+            visible = self._visible(elements, elements.number(query[-1]))
+            start, stop = (end.max(block[0]).min(block[1]) for end in visible)
+            with code.loop(block[0], start) as position:
+                (origin + position * self._size).store(hidden.element(0))
+        whole = not is_clipped and dims.divide_exactly(self._keys, width) is not None
+        for key in elements.vector_loop(start, stop, self._keys, width, whole):
+            address = origin + elements.number(key, first_only=True) * self._size
+            names = "scale", "bias", "mask", "fill"
+            scale, bias, mask, fill = (self._term(elements, name, (*query, key)) for name in names)
+            product = address.load(self._kind, width)
+            if "softcap" in attrs:
+                cap = float(attrs["softcap"])
+                product = apply("tanh", self._dtype, [product * scale / cap])
+                scale = product.like(cap)
+            score = mask.select(product.intrinsic("fmuladd", scale, bias), fill)
+            if (vector := elements.vector_of(dims.symbols(key))) and vector.mask is not None:
+                score = vector.mask.select(score, hidden)
+            address.store(score)
+            best.set(_higher(best.get(), score))
+        with code.loop(stop, round_up(block[1], _EXP_WIDTH), _EXP_WIDTH) as position:
+            (origin + position * self._size).store(hidden.element(0).widen(_EXP_WIDTH))
+        return across(best.get(), _higher)
+
+    def _online_softmax(
+        self, slot: Register, origin: Register, block: Range, best: Register, is_first: Register
+    ) -> None:
+        """Replace one query's scores by their exponentials, and bring its sums up to date."""
+        code = self.code
+        highest, total = ((self.scratch + place).word(slot) for place in (_HIGHEST, _TOTALS))
+        before = highest.load(self._kind)
+        after, sums = _higher(before, best), code.variable(before.like(0).widen(_EXP_WIDTH))
+        with code.loop(*block, _EXP_WIDTH) as position:
+            address = origin + position * self._size
+            address.store(exponentials := self._exp(address.load(self._kind, _EXP_WIDTH) - after))
+            sums.set(sums.get() + exponentials)
+        with code.when(~is_first & (after > before)):
+            self._scale(slot, factor := self._exp(before - after))
+            total.store(total.load(self._kind) * factor)
+        highest.store(after)
+        total.store(total.load(self._kind) + across(sums.get(), Register.__add__))
+
+    def _normalize(self, elements: Elements, query: Index, slot: Register) -> None:
+        places = ((self.scratch + place).word(slot) for place in (_HIGHEST, _TOTALS))
+        highest, total = (place.load(self._kind) for place in places)
+        if "sinks" in self._operands.terms:
+            total += self._exp(self._term(elements, "sinks", (*query, 0)) - highest)
+        is_zero = elements.number(self._keys).equals(0)
+        if (zeros_for := self.op.attrs.get("zeros_for")) is not None:
+            is_zero |= total.equals(0.0) if zeros_for == "masked" else ~(total > 0.0)
+        self._scale(slot, total.like(1) / total, is_zero)
+
+    def _exp(self, x: Register) -> Register:
+        return exp_of_negative(x) if x.kind == "float" else apply("exp", self._dtype, [x])
 
     def _scale(self, slot: Register, factor: Register, clear: Register | None = None) -> None:
         """Multiply the sums of one query, or else `clear` them."""
-        pitch, width = self._result_pitch(), self.target.vector_width
-        columns = dims.evaluate(self.op.result.shape[-1], {})
-        for offset in range(0, 4 * columns, 4 * width):
-            address = self.scratch + _RESULTS + slot * pitch + offset
-            scaled = address.load("float", width) * factor
-            address.store(scaled if clear is None else clear.select(0.0, scaled))
-
-    def _soften(self, elements: Elements, row: Index, slot: Register, block: Range) -> None:
-        """Replace one query's products with a block of keys by the powers of its scores."""
-        code, scores, width = self.code, self.op.operands[0], self.target.vector_width
-        origin = self.scratch + _SCORES + slot * _SCORE_PITCH - block[0] * 4
-        highest, total = (self.scratch + place + slot * 4 for place in (_HIGHEST, _TOTALS))
-        if (product := find(self.body, "matmul")) is not None:
-            give_row(elements, product.result, origin)
-        keys, before = scores.shape[-1], highest.load("float")
-        guard = (elements.pin(),) if keys == 1 else ()
-        best = code.variable(before.widen(width))
-        whole = dims.divide_exactly(keys, width) is not None
-        for key in elements.vector_loop(*block, keys, width, whole):
-            score = elements.element(scores, (*row, key), guard).widen(width)
-            vector = elements.vector_of(dims.symbols(key))
-            if vector is not None and vector.mask is not None:
-                score = vector.mask.select(score, -np.inf)
-            (origin + elements.number(key, first_only=True) * 4).store(score)
-            best.set(_higher(best.get(), score))
-        after = across(best.get(), _higher)
-        powers = code.variable(before.like(0).widen(_POWERS))
-        (origin + block[1] * 4).store(powers.get().like(-np.inf))
-        with code.loop(*block, _POWERS) as position:
-            address = origin + position * 4
-            address.store(power := exp_of_negative(address.load("float", _POWERS) - after))
-            powers.set(powers.get() + power)
-        with code.when((block[0] > 0) & (after > before)):
-            factor = exp_of_negative(before - after)
-            self._scale(slot, factor)
-            total.store(total.load("float") * factor)
-        highest.store(after)
-        total.store(total.load("float") + across(powers.get(), Register.__add__))
+        sums = self.scratch + _RESULTS + slot * self._pitch
+        with self.code.loop(0, self._pitch, 64) as offset:
+            scaled = (sums + offset).load(self._kind, 64 // self._size) * factor
+            (sums + offset).store(scaled if clear is None else clear.select(0.0, scaled))

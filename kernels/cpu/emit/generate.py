@@ -1,28 +1,29 @@
 """From an executable to LLVM assembly, and on to a loaded kernel."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ....scheduler.ir.printer import Printer
 from ....scheduler.ir.program import DTYPES, Function
 from ...codegen.assembly import Code
 from ...codegen.libraries import Source
 from ...codegen.target import Target
-from ..passes.plan import Kind, Plan
+from ..gemm.dispatch import GemmLibrary
+from ..gemm.driver import Gemm
+from ..passes.plan import Kind, Plan, main_op
 from .attention import Attention
 from .batched import Batched
-from .bytewise import Bytewise
 from .chains import Block, Chain, stages_of
+from .int8 import Int8Gemm
 from .kernel import Kernel, Site, Workgroup
 from .loops import Loops
 from .packed import Packed
 from .planes import Planar
-from .rounding import QuantizeRows
+from .quantize import QuantizeRows
 from .scans import Scan
 from .sorts import Sort
-from .tiles import Strip, strip_for
 from .transposing import Transpose
-from .trees import Descend
+from .tree_ensemble import TreeEnsemble
 from .windows import Windows
 from .winograd import Winograd
 
@@ -34,12 +35,12 @@ KERNELS: dict[Kind, type[Kernel]] = {
     Kind.TRANSPOSE: Transpose,
     Kind.PACKED: Packed,
     Kind.WINOGRAD: Winograd,
-    Kind.BYTEWISE: Bytewise,
+    Kind.INT8: Int8Gemm,
     Kind.WINDOW: Windows,
     Kind.PLANAR: Planar,
     Kind.ATTENTION: Attention,
     Kind.QUANTIZE: QuantizeRows,
-    Kind.TREES: Descend,
+    Kind.TREE_ENSEMBLE: TreeEnsemble,
     Kind.SCAN: Scan,
     Kind.SORT: Sort,
     Kind.CHAIN: Chain,
@@ -62,20 +63,21 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Sou
     parts = [executable, *stages_of(executable, functions)]
     unnamed = (Function("kernel", part.kind, part.body, part.attrs) for part in parts)
     key = "\n".join(map(Printer(locations=False).function, unnamed))
-    strips = {strip: None for part in parts for strip in strips_of(part, target)}
+    gemms = (gemm for part in parts for gemm in gemms_of(part, target))
     write = functools.partial(write_kernel, executable, functions)
-    return Source(key, write, ("units", "run"), list(map(_multiply, strips)))
+    return Source(key, write, ("units", "run"), _sources(gemms))
 
 
-def usual_tiles(target: Target) -> list[Source]:
-    """Those of float32 products, which are the largest code that most models have."""
-    strips = {strip_for(panel, DTYPES["f32"], target): None for panel in (48, 64, 32, 16)}
-    return list(map(_multiply, strips))
+def usual_gemms(target: Target) -> list[Source]:
+    """Those of float32, which are the largest code that most models have."""
+    return _sources(Gemm.of(DTYPES["f32"], multiple, target) for multiple in (48, 64, 32, 16))
 
 
-def _multiply(strip: Strip) -> Source:
-    return Source(strip.symbol, strip.write, (strip.symbol,), list(map(_multiply, strip.imports)))
+def _sources(gemms: Iterable[GemmLibrary]) -> list[Source]:
+    by_symbol = {gemm.symbol: gemm for gemm in gemms}.items()
+    return [Source(name, gemm.write, (name,), _sources(gemm.imports)) for name, gemm in by_symbol]
 
 
-def strips_of(executable: Function, target: Target) -> list[Strip]:
-    return KERNELS[Plan.of(executable).kind].strips(executable, target)
+def gemms_of(executable: Function, target: Target) -> list[Gemm]:
+    plan, op = Plan.of(executable), main_op(executable.body)
+    return [] if op is None else KERNELS[plan.kind].gemms(op, plan, target)

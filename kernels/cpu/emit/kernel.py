@@ -6,16 +6,16 @@ from typing import NamedTuple
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, iteration_space, long_axes
-from ....scheduler.ir.program import Function, Value
+from ....scheduler.ir.program import Function, Op
 from ...codegen.assembly import Code, Register
 from ...codegen.elements import Bindings, Context, Elements
 from ...codegen.launch_args import Argument, LaunchArgs
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
+from ..gemm.driver import Gemm, Range
 from ..passes.plan import Plan, main_op
-from .tiles import Strip
 
-Range = tuple[Register, Register]
+__all__ = ["Kernel", "Range", "Site", "Workgroup"]
 
 
 class Site(NamedTuple):
@@ -46,10 +46,11 @@ class Kernel:
         self.plan, self.body = Plan.of(executable), executable.body
         self.store = self.body.ops[-1]
         self.op = main_op(self.body) or self.store
+        self.own_gemms = self.gemms(self.op, self.plan, self.target)
 
     @classmethod
-    def strips(cls, executable: Function, target: Target) -> list[Strip]:
-        """Those whose `multiply` the kernel calls."""
+    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+        """Those that the kernel calls."""
         return []
 
     def elements(self, launch: Register) -> Elements:
@@ -114,7 +115,8 @@ class Kernel:
         """
         result, (space, order) = self.op.result, iteration_space(self.body)
         columns, before = result.shape[axis], axis % len(result.shape)
-        give_row(elements, result, sums - left * result.dtype.itemsize, axis)
+        origin = sums - left * result.dtype.itemsize
+        elements.sources[result] = lambda index: elements.load(origin, index[axis], result.dtype)
         # With one column, no loop variable keeps the epilogue behind the code that made the sums.
         guard = (elements.pin(),) if columns == 1 else ()
         extent = Extent.of(columns, self.epilogue_block())
@@ -137,8 +139,3 @@ class Kernel:
         """How many columns `write_epilogue` gets, except at the end of a row."""
         block: Dim = self.plan.block[-1]
         return block
-
-
-def give_row(elements: Elements, value: Value, origin: Register, axis: int = -1) -> None:
-    """Have the row of `value` that is asked for next read from `origin`."""
-    elements.sources[value] = lambda index: elements.load(origin, index[axis], value.dtype)

@@ -20,9 +20,10 @@ from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES
 from ...codegen.reductions import Total
 from ...codegen.scopes import Extent
+from ...codegen.sizes import even_block
 from ..passes.planes import MAX_POSITIONS, MAX_TERMS, STAGED_BYTES, Planes, halo, phases
 from .kernel import Kernel, Range
-from .scratch import ROWS, SQUARE, SUMS
+from .scratch import ADDRESSES, ROWS, SUMS
 
 MAX_VECTORS = 4
 _OVERRUN = 64 * MAX_VECTORS
@@ -31,7 +32,9 @@ _OVERRUN = 64 * MAX_VECTORS
 _OFFSETS = ROWS
 _PITCH = 8 * MAX_POSITIONS + _OVERRUN + 64
 _PLANES = SUMS + 8 * _PITCH
-assert _OFFSETS + 8 * MAX_TERMS <= SQUARE and _PLANES + STAGED_BYTES + 2 * _OVERRUN <= SCRATCH_BYTES
+assert (
+    _OFFSETS + 8 * MAX_TERMS <= ADDRESSES and _PLANES + STAGED_BYTES + 2 * _OVERRUN <= SCRATCH_BYTES
+)
 
 
 class _Patch(NamedTuple):
@@ -164,7 +167,7 @@ class Planar(Kernel):
     ) -> None:
         code, (down, along, _, _, features, size, _) = self.code, self._planes
         rows, vectors = self.target.tile
-        height = -(-self.plan.block[3] // -(-self.plan.block[3] // rows))
+        height = even_block(self.plan.block[3], rows)
         vectors = min(rows * vectors // height, MAX_VECTORS)
         used = (patch.lines[1] - patch.lines[0]) * patch.pitch - halo(along) * size
 

@@ -21,7 +21,7 @@ from ...codegen.launch_args import SCRATCH_BYTES
 from ..passes.ordering import SORT_BLOCK, SORT_SLACK, record_bytes
 from .kernel import Kernel, Range
 from .merging import Merger
-from .scratch import SQUARE, SUMS
+from .scratch import ADDRESSES, SUMS
 
 MIN_CANDIDATES = 32
 """When few are kept, at least this many that may be among them are gathered between two sorts."""
@@ -121,9 +121,9 @@ class Sort(Kernel):
             if vector is not None and vector.mask is not None:
                 hits &= vector.mask
             with code.when(any_true(hits)):
-                (self.scratch + SQUARE).store(record)
+                (self.scratch + ADDRESSES).store(record)
                 with code.each_bit(hits.bits()) as bit:
-                    hit = (self.scratch + SQUARE + bit * size).load(merger.kind)
+                    hit = (self.scratch + ADDRESSES + bit * size).load(merger.kind)
                     (records.get() + filled.get() * size).store(hit)
                     filled.set(filled.get() + 1)
                 with code.when(filled.get() >= (keep * 2).max(MIN_CANDIDATES)):

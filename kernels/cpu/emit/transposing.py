@@ -9,14 +9,14 @@ from ....scheduler.ir.program import Value
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements, always
 from ...codegen.scopes import Extent
+from ...codegen.vectors import transpose
 from ..passes.loops import MAX_TRANSPOSED, TRANSPOSE_COLUMNS, Transposition, transposition_of
 from .kernel import Range
 from .loops import FEW_COLUMNS, Loops
-from .scratch import STRIP, SUMS
-from .transposes import Span, copy_transposed
+from .scratch import PANEL, SUMS
 
 _STAGED_BYTES = 16 * 8 * TRANSPOSE_COLUMNS
-assert STRIP + MAX_TRANSPOSED * _STAGED_BYTES <= SUMS
+assert PANEL + MAX_TRANSPOSED * _STAGED_BYTES <= SUMS
 
 
 class Transpose(Loops):
@@ -46,7 +46,7 @@ class Transpose(Loops):
                     elements.nested(),
                 ):
                     some = top, (top + side).min(rows[1])
-                    across = Span(left, (left + TRANSPOSE_COLUMNS).min(part[1]), width)
+                    across = left, (left + TRANSPOSE_COLUMNS).min(part[1])
                     self._write_squares(elements, turn, sheet, some, across, side)
 
     def _write_squares(
@@ -55,7 +55,7 @@ class Transpose(Loops):
         turn: Transposition,
         sheet: Dim,
         rows: Range,
-        across: Span,
+        across: Range,
         side: int,
     ) -> None:
         space, (_, height, width) = self.store.operands[1], turn.extents
@@ -67,20 +67,18 @@ class Transpose(Loops):
         # The last squares overlap those before them, so that they need no masks.
         top = rows[0].min(elements.number(height) - side)
         staged = {
-            binding: self.scratch + STRIP + number * _STAGED_BYTES
+            binding: self.scratch + PANEL + number * _STAGED_BYTES
             for number, binding in enumerate(turn.bindings)
         }
         for binding, start in staged.items():
-            self._stage(
-                elements, binding, index_of, Span(top, top + side, height), across, start, side
-            )
+            self._stage(elements, binding, index_of, (height, width), top, across, start, side)
         extent = Extent.of(width, TRANSPOSE_COLUMNS)
         with elements.loop(*rows, height) as row:
-            later = dims.minimum(row + side, height - 1), elements.bind(across.start, width)
+            later = dims.minimum(row + side, height - 1), elements.bind(across[0], width)
             target = window_index(self.store, index_of(*later))
             elements.prefetch(self.store.operands[0], target, extent.most or TRANSPOSE_COLUMNS)
-            before = (elements.number(row) - top) * TRANSPOSE_COLUMNS - across.start
-            for column in elements.covering_loop(*across, extent):
+            before = (elements.number(row) - top) * TRANSPOSE_COLUMNS - across[0]
+            for column in elements.covering_loop(*across, width, extent):
                 for binding, start in staged.items():
                     dtype = binding.dtype
                     value = elements.load(start + before * dtype.itemsize, column, dtype)
@@ -95,21 +93,26 @@ class Transpose(Loops):
         elements: Elements,
         binding: Value,
         index_of: Callable[[Dim, Dim], Index],
-        rows: Span,
-        columns: Span,
+        extents: tuple[Dim, Dim],
+        top: Register,
+        columns: Range,
         start: Register,
         height: int,
     ) -> None:
+        """Copy `height` rows to `start`, in whole squares, each turned round in registers."""
         space, size = self.store.operands[1], binding.dtype.itemsize
+        side = min(height, self.target.vector_bytes // size)
 
-        def read(row: Dim, column: Dim) -> Register:
-            (at,) = trace_indices(self.body, [space], index_of(row, column))[binding]
+        def read(row: Dim, column: Register) -> Register:
+            index = index_of(row, elements.bind(column.min(columns[1] - 1), extents[1]))
+            (at,) = trace_indices(self.body, [space], index)[binding]
             elements.prefetch(binding, (*at[:-1], at[-1] + 2 * self.target.vector_width), 1)
-            value = elements.element(binding, at)
+            value = elements.element(binding, at).widen(side)
             return value.convert("zext", "i8") if value.kind == "i1" else value
 
-        def place(row: Register, column: Register) -> Register:
-            return start + ((row - rows.start) * TRANSPOSE_COLUMNS + column - columns.start) * size
-
-        side = min(height, self.target.vector_bytes // size)
-        copy_transposed(elements, read, rows, columns, side, place, whole=True)
+        with self.code.loop(*columns, side) as left, elements.nested():
+            for row in elements.vector_loop(top, top + height, extents[0], side, whole=True):
+                turned = transpose([read(row, left + number) for number in range(side)])
+                for number, vector in enumerate(turned):
+                    line = elements.number(row, first_only=True) - top + number
+                    (start + (line * TRANSPOSE_COLUMNS + left - columns[0]) * size).store(vector)

@@ -26,7 +26,6 @@ from ..passes.products import MAX_TILE_COLUMNS, MAX_TILES
 from ..passes.winograd import tiles_of
 from .packed import EachLaunch, Packed
 from .scratch import ROWS, SUMS
-from .tiles import Multiply
 
 _RESULTS = SUMS + 16 * (4 * MAX_TILES * MAX_TILE_COLUMNS + CACHE_LINE)
 _INPUTS = _RESULTS + 4 * 4 * MAX_TILE_COLUMNS
@@ -55,7 +54,8 @@ class Winograd(Packed):
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
         code, scratch, channels = self.code, self.scratch, self.weight_shape[-2]
-        block, width, pitch = winograd_block(channels), self.strip.width, 4 * self.plan.block[1]
+        (gemm,), block = self.own_gemms, winograd_block(channels)
+        width, pitch = gemm.panel.width, 4 * self.plan.block[1]
         # The spare line keeps the 16 planes out of each other's cache sets.
         inputs, sums = (count * size + CACHE_LINE for size in (4 * block, pitch))
         with code.loop(0, count) as slot:
@@ -64,19 +64,15 @@ class Winograd(Packed):
             with self.each_row(each_launch) as (elements, tile, slot):
                 self._take_in(elements, tile, channel, block, (scratch + ROWS)[slot], inputs)
             with code.loop(left, right, width) as column, code.loop(0, 16) as plane:
-                lines = column * (16 * channels) + (channel * 16 + plane * block) * width
-                self.multiply(
-                    Multiply(
-                        rows=scratch + ROWS,
-                        height=count,
+                before = column * (16 * channels) + (channel * 16 + plane * block) * width
+                call = self.gemm_call(count, accumulate=channel)
+                gemm.multiply_piece(
+                    call._replace(
                         skip=plane * inputs,
-                        runs=1,
-                        strip=self.arguments[Argument.PACKED] + lines * 4,
+                        panel=call.panel + before * 4,
                         depth=block,
                         columns=(right - column).min(width),
-                        sums=scratch + SUMS + plane * sums + (column - left) * 4,
-                        pitch=pitch,
-                        resume=channel,
+                        sums=call.sums + plane * sums + (column - left) * 4,
                     )
                 )
         with self.each_row(each_launch) as (elements, tile, slot):

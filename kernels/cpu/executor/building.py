@@ -7,7 +7,7 @@ from ...codegen.levels import host
 from ...codegen.libraries import Source, images
 from ...codegen.linking import link
 from ...codegen.target import Target
-from ..emit.generate import source_of, usual_tiles
+from ..emit.generate import source_of, usual_gemms
 from .dispatcher import EXPORTS, write_dispatcher
 from .drafting import Drafter
 from .recording import NativeCode
@@ -16,7 +16,7 @@ DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
 
 
 def warm_up(is_wanted: Callable[[], bool]) -> None:
-    for source in (DISPATCHER, *usual_tiles(host())):
+    for source in (DISPATCHER, *usual_gemms(host())):
         if is_wanted():
             link(*images([source], host()))  # One at a time, as the import needs a core too.
 

@@ -13,9 +13,10 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.program import Function, Op, Program, Value, walk
 from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
 from ...codegen.linking import Image
+from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
-from ..emit.generate import strips_of
-from ..packing import InPlace, InStrips
+from ..emit.generate import gemms_of
+from ..packing import InPanels, InPlace
 from ..passes.plan import Kind, Plan, main_op
 from ..passes.products import weight_operands, weight_shape
 from .commands import CommandList, Wave
@@ -130,7 +131,7 @@ class Drafter:
         arguments = [0] * Argument.BINDINGS
         arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
         grain = columns = 1
-        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.BYTEWISE):
+        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.INT8):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
             for unread in self._pack(executable, operands, arguments):
                 del operands[unread]
@@ -172,11 +173,11 @@ class Drafter:
             arrays.append(constant.attrs["value"])
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
                 unread.add(binding)
-        strip = strips_of(executable, self._target)[0]
-        packing, (*taps, channels, columns) = strip.packing, weight_shape(product)
-        lines = math.prod(taps) * channels * strip.dtype.itemsize // strip.element.itemsize
-        if isinstance(packing, InStrips) and Plan.of(executable).kind is Kind.WINOGRAD:
-            packing, lines = packing._replace(is_winograd=True), 16 * channels
+        gemm = gemms_of(executable, self._target)[0]
+        packing, (*taps, channels, columns) = gemm.packing, weight_shape(product)
+        steps = gemm.k_steps(math.prod(taps) * channels)
+        if isinstance(packing, InPanels) and Plan.of(executable).kind is Kind.WINOGRAD:
+            packing, steps = packing._replace(is_winograd=True), 16 * channels
             words[Argument.UNPACKED] = _address_of(Weight(arrays, InPlace()))
         weight = Weight(arrays, packing)
         words[Argument.PACKED] = _address_of(weight)
@@ -184,5 +185,6 @@ class Drafter:
         if product.name == "conv":
             zeros = np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype)
             words[Argument.ZEROS] = _address_of(Weight([zeros]))
-        self._fetching += -(-columns // strip.width) * strip.nbytes(lines) * WORK_PER_WEIGHT_BYTE
+        nbytes = ceildiv(columns, gemm.panel.width) * gemm.panel.nbytes(steps)
+        self._fetching += nbytes * WORK_PER_WEIGHT_BYTE
         return unread

@@ -5,7 +5,6 @@ from ....scheduler.options import Lowering, OwnPasses, Pass
 
 def _passes() -> OwnPasses:
     """A process that finds its schedule in the cache imports none of these."""
-    from .attention import form_attention
     from .blocks import form_blocks
     from .chain import chain_rows
     from .convolutions import lower_convolutions
@@ -14,7 +13,6 @@ def _passes() -> OwnPasses:
     from .ordering import limit_argsorts, select_extremes
     from .pack import pack_weights
     from .reductions import split_reductions
-    from .shared_keys import share_keys
     from .vectors import sum_vector_products
 
     return OwnPasses(
@@ -22,8 +20,6 @@ def _passes() -> OwnPasses:
             # First, because the matmuls that it makes may be narrowed.
             Pass("convolutions", "flow", lower_convolutions),
             Pass("narrow", "flow", narrow_matmuls, optimises=True),
-            Pass("attention", "flow", form_attention, optimises=True),
-            Pass("share-keys", "flow", share_keys, optimises=True),
             Pass("vector-products", "flow", sum_vector_products, optimises=True),
         ),
         prepare=(

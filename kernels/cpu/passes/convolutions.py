@@ -6,7 +6,7 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.program import Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.ir.windows import Window, has_one_tap, windows_of
-from .bytewise import in_bytes
+from .int8 import as_int8_gemm
 from .planes import mark_planar
 from .unfolded import as_convolution
 
@@ -35,8 +35,8 @@ def _lower(new: Rewriter, op: Op) -> Value | None:
         return None
     if is_depthwise(op):
         return None
-    if (bytewise := in_bytes(new, op)) is not None:
-        return bytewise
+    if (int8 := as_int8_gemm(new, op)) is not None:
+        return int8
     if depth == 1 and groups > 1 and features:
         # Several features for each channel: it is depthwise, once the channels are repeated.
         shape = (*x.shape, features // groups)

@@ -2,12 +2,13 @@
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.program import BYTE, Block, Program, TensorType, Value, walk
+from .attention import plan_attention
 from .loops import plan_loops
 from .ordering import plan_scan, plan_sort
 from .plan import Plan, main_op
 from .planes import plan_planar
-from .products import plan_attention, plan_batched, plan_packed, plan_quantize, plan_window
-from .trees import plan_descend
+from .products import plan_batched, plan_packed, plan_quantize, plan_window
+from .tree_ensemble import plan_tree_ensemble
 
 _PLANNERS = {
     "matmul": plan_batched,
@@ -15,7 +16,7 @@ _PLANNERS = {
     "pool": plan_window,
     "attention": plan_attention,
     "quantize_rows": plan_quantize,
-    "descend": plan_descend,
+    "descend": plan_tree_ensemble,
     "accumulate": plan_scan,
     "sort": plan_sort,
     "argsort": plan_sort,

@@ -15,14 +15,14 @@ from ....scheduler.ir.program import (
     all_host_blocks,
 )
 from ....scheduler.ir.rewriting import rewrite
-from .bytewise import in_bytes
+from .int8 import as_int8_gemm
 
 NARROW = DTYPES["i16"]
 LIMIT = 2**15 - 1
 
 
 def narrow_matmuls(program: Program) -> None:
-    rewrite(program, lambda new, op: in_bytes(new, op) if op.name == "matmul" else None)
+    rewrite(program, lambda new, op: as_int8_gemm(new, op) if op.name == "matmul" else None)
     for block in all_host_blocks(program):
         ops: list[Op] = []
         narrowed: dict[Value, Value] = {}

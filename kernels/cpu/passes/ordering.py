@@ -1,5 +1,6 @@
 """Plans the kernels that go along one axis in order, and finds the sorts that need not finish."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ def plan_sort(body: Block, op: Op) -> Plan:
     shape, axis = op.operands[0].shape, op.attrs["axis"]
     count, length = dims.product((*shape[:axis], *shape[axis + 1 :])), shape[axis]
     longest = length if isinstance(length, int) else MAX_SORTED << 8
-    merges = (max(-(-longest // SORT_BLOCK), 1) - 1).bit_length()
+    merges = (max(math.ceil(longest / SORT_BLOCK), 1) - 1).bit_length()
     blocks, each = ceildiv(length, SORT_BLOCK), 150 * record_bytes(op)
     halves = 2 * count * blocks * SORT_BLOCK * record_bytes(op) + SORT_SLACK
     return Plan.over(

@@ -1,4 +1,4 @@
-"""Marks the weights that kernels read in a packed form, and puts their other operand in rows.
+"""Marks the weights that kernels read in a packed form, and puts other operands in rows.
 
 A large weight of float32 whose every element is exact in 16 bits is stored so. That is true of a
 float16 or bfloat16 model, and of any float32 export of one.
@@ -10,6 +10,7 @@ import numpy as np
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
+from ....scheduler.ir.attention import attention_operands
 from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import stride_of, under_views
 from ....scheduler.ir.ops import SOURCES
@@ -18,12 +19,12 @@ from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.passes.flow.prune import remove_dead
 from .convolutions import is_depthwise
 from .products import RESIDENT_BYTES
-from .trees import check_trees
+from .tree_ensemble import check_trees
 from .winograd import suits_winograd
 
 MAX_PACKED_DEPTH = 1 << 15
 """A deeper product is summed in pieces, by the kernel that packs as it goes."""
-_READ_ROWS = ("matmul", "block_matmul", "byte_product", "quantize_rows", "conv", "pool", "descend")
+_READ_ROWS = ("matmul", "block_matmul", "int8_gemm", "quantize_rows", "conv", "pool", "descend")
 
 
 def pack_weights(program: Program) -> None:
@@ -34,13 +35,16 @@ def pack_weights(program: Program) -> None:
 
 
 def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
+    if op.name == "attention":
+        matrices = attention_operands(op.operands, op.attrs).matrices
+        op.operands[: len(matrices)] = [_in_rows(new, matrix) for matrix in matrices]
     if op.name not in _READ_ROWS:
         return
     if op.attrs.get("planar"):  # Its kernel copies what it reads, however that lies.
         return
     if op.name == "descend":
         check_trees(op)
-    elif op.name == "byte_product":
+    elif op.name == "int8_gemm":
         op.attrs["packed"] = True
     elif op.name == "block_matmul":
         if not all(v.made_by("constant") and v.tensor.size != 1 for v in op.operands[1:]):
@@ -55,6 +59,8 @@ def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
         is_large = dims.nonnegative(weight.tensor.nbytes - RESIDENT_BYTES - 1)
         if is_large and not (op.name == "conv" and suits_winograd(op)):
             op.operands[1] = halves.narrowed(new, weight)
+    elif op.name == "matmul":
+        op.operands[1] = _in_rows(new, op.operands[1], axes=(-1, -2))
     op.operands[0] = _in_rows(new, op.operands[0])
 
 
@@ -76,10 +82,10 @@ class _Halves:
 
 def _in_16_bits(weight: Array) -> Array | None:
     """Its first line is tried first, as that rules out nearly all weights."""
-    parts = weight[..., None].view(BFLOAT16)
+    parts = weight[..., None].view(np.uint16)
     low, high = np.moveaxis(parts if sys.byteorder == "little" else parts[..., ::-1], -1, 0)
     if not (low[0].any() or low.any()):
-        narrow: Array = high
+        narrow: Array = high.view(BFLOAT16)
         return narrow
     with np.errstate(all="ignore"):
         if (weight[0].astype(np.float16) != weight[0]).any():
@@ -95,8 +101,9 @@ def _is_weight(value: Value) -> bool:
     return isinstance(depth, int) and (depth <= MAX_PACKED_DEPTH or value.dtype.itemsize < 4)
 
 
-def _in_rows(new: Rewriter, value: Value) -> Value:
-    """`value`, or a copy if its last axis does not lie in memory as a run."""
+def _in_rows(new: Rewriter, value: Value, axes: tuple[int, ...] = (-1,)) -> Value:
+    """`value`, or a copy if none of `axes` lies in memory as a run."""
     base = under_views(value)
     made_up = base.made_by(*SOURCES) or (base.made_by("constant") and base.tensor.size == 1)
-    return new.make("clone", [value]) if made_up or stride_of(value, -1) != 1 else value
+    has_runs = any(stride_of(value, axis) == 1 for axis in axes)
+    return new.make("clone", [value]) if made_up or not has_runs else value

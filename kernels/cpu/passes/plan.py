@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     """A matmul or a convolution by a weight. Its rows may come from several calls."""
     WINOGRAD = "winograd"
     """The same for a 3x3 convolution, whose rows are squares of 2x2 results."""
-    BYTEWISE = "bytewise"
+    INT8 = "int8"
     """The same for bytes."""
     BATCHED = "batched"
     """A matmul whose right operand is packed as it goes."""
@@ -34,7 +34,7 @@ class Kind(enum.Enum):
     """A convolution or a pool whose vectors lie along the lines of an image."""
     ATTENTION = "attention"
     QUANTIZE = "quantize"
-    TREES = "trees"
+    TREE_ENSEMBLE = "tree_ensemble"
     SCAN = "scan"
     SORT = "sort"
     CHAIN = "chain"
@@ -92,4 +92,4 @@ class Plan:
 
 def main_op(body: Block) -> Op | None:
     """The operation that decides a kernel's kind. Plain loops have none."""
-    return find(body, "attention") or find(body, *CONTRACTIONS, *ALONG_AXIS)
+    return find(body, *CONTRACTIONS, *ALONG_AXIS)

@@ -13,6 +13,7 @@ from ....scheduler.ir.ops import POINTWISE
 from ....scheduler.ir.program import Block, Op, Program, Value, walk
 from ....scheduler.ir.windows import Window, windows_of
 from ....scheduler.passes.flow.prune import remove_dead
+from ...codegen.sizes import even_block
 from .loops import cost_of
 from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
 from .winograd import suits_winograd
@@ -119,7 +120,7 @@ def plan_planar(body: Block, op: Op) -> Plan:
     """A block is some groups of some images, some lines and columns, and some of the features."""
     planes = Planes.of(op)
     down, along, groups, _, features = planes[:5]
-    taken = -(-features // -(-features // MAX_FEATURES))
+    taken = even_block(features, MAX_FEATURES)
     terms = down.length + along.length if planes.is_separable else planes.terms
     each = taken * ((2 if taken > 1 else 4) * terms + cost_of(body)) + 8 * planes.copies
     positions = min(max(2 * WORKGROUP_WORK // each, MIN_POSITIONS), MAX_POSITIONS)
@@ -131,6 +132,6 @@ def plan_planar(body: Block, op: Op) -> Plan:
     fitting = minimum(floordiv(positions, pitch), floordiv(planes.area, pitch) - halo(down))
     together = floordiv(WORKGROUP_WORK // each, maximum(down.windows * along.windows, 1))
     extents = op.result.shape[0] * groups, down.windows, along.windows, features
-    work = dims.product(extents[:3]) * each * -(-features // taken)
+    work = dims.product(extents[:3]) * each * dims.ceildiv(features, taken)
     work += WORK_PER_BYTE * (op.operands[0].tensor.nbytes + op.result.tensor.nbytes)
     return Plan.over(Kind.PLANAR, extents, (together, fitting, widest, taken), work)

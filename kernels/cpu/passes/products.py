@@ -1,13 +1,13 @@
-"""Plans the kernels of matmuls, convolutions, pools and attention, for the sizes of the caches."""
+"""Plans the kernels of matmuls, convolutions and pools, for the sizes of the caches."""
 
 import math
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import find, stride_of, through_casts
+from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
+from ...codegen.sizes import even_block, round_up
 from .loops import cost_of
 from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
 from .winograd import suits_winograd, tiles_of
@@ -28,15 +28,11 @@ RESIDENT_BYTES = 64 << 10
 MAX_TILES = 72
 MAX_TILE_COLUMNS = 96
 """These two bound a block of a convolution that goes by Winograd's rule."""
-BYTE_ROWS_BYTES = 384 << 10
+INT8_ROWS_BYTES = 384 << 10
 """The room for a copy of a block of rows of bytes. Each takes up to two cache lines more."""
-MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
+MAX_INT8_DEPTH = INT8_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
-KEY_BLOCK = 240
-MAX_VALUE_COLUMNS = 256
-ATTENTION_WORK = 1 << 27
-"""A workgroup of attention takes fewer queries if it would have more work than this."""
 WINDOW_TILE = 8
 """The most neighbouring results that a depthwise convolution or a pool holds in registers."""
 MAX_WINDOW_CHANNELS = 127
@@ -51,7 +47,7 @@ def panel_width(columns: Dim) -> int:
 
     def time(width: int) -> float:
         whole, rest = divmod(columns, width)
-        last = -(-rest // 16) * 16
+        last = round_up(rest, 16)
         return whole * width * slowness[width] + last * (slowness.get(last, 0) + ragged)
 
     return min(slowness, key=time)
@@ -88,13 +84,13 @@ def _work(body: Block, op: Op, depth: Dim) -> Dim:
 def plan_packed(body: Block, op: Op) -> Plan:
     *taps, channels, columns = weight_shape(op)
     depth, size = math.prod(taps) * channels, op.operands[0].dtype.itemsize
-    if op.name == "byte_product":
-        return _plan_bytewise(op, depth, columns, _work(body, op, depth))
+    if op.name == "int8_gemm":
+        return _plan_int8(op, depth, columns, _work(body, op, depth))
     if op.name == "conv" and suits_winograd(op):
         return _plan_winograd(op, depth, columns, _work(body, op, depth))
     groups, panel = op.attrs.get("groups", 1), panel_width(columns)
     if groups > 1:
-        # No strip may hold columns of two groups.
+        # No panel may hold columns of two groups.
         panel = next(n for n in (48, 32, 24, 16, 12, 8, 4, 2, 1) if columns // groups % n == 0)
     rows, row_bytes = dims.product(op.result.shape[:-1]), max(depth, 1) * max(size, 2)
     if row_bytes * columns <= RESIDENT_BYTES:
@@ -129,11 +125,10 @@ def _whole_tiles(rows: int, least: int, most: int) -> int:
 
 def _even_width(columns: int, panel: int, most: int) -> int:
     """The width of as few equal blocks as cover `columns`, with at most `most` panels each."""
-    panels = max(-(-columns // panel), 1)
-    return -(-panels // -(-panels // max(most, 1))) * panel
+    return even_block(columns, max(most, 1) * panel, panel)
 
 
-def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+def _plan_int8(op: Op, depth: int, columns: int, work: Dim) -> Plan:
     """Each block of columns copies its rows anew, so the blocks are wide."""
     panel = panel_width(columns)
     panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
@@ -144,10 +139,10 @@ def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
         height = _whole_tiles(NEAR_BYTES // (4 * width + depth), 1, MAX_WEIGHT_ROWS)
         grain = height * max(4 * WORKGROUP_WORK // (height * width * (depth + 64)), 1)
     else:
-        most = min(BYTE_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
+        most = min(INT8_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
         grain = height = _whole_tiles(min(max(LEFT_BYTES // depth, 3 * ROW_TILE), most), 1, most)
     extents = dims.product(op.result.shape[:-1]), columns
-    return Plan.over(Kind.BYTEWISE, extents, (grain, width), work, panel=panel, height=height)
+    return Plan.over(Kind.INT8, extents, (grain, width), work, panel=panel, height=height)
 
 
 def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
@@ -184,38 +179,11 @@ def plan_batched(body: Block, op: Op) -> Plan:
     )
 
 
-def attention_axes(body: Block, op: Op) -> tuple[Shape, Shape]:
-    """The axes that count sets of keys and values, and those that count the queries of a set."""
-    *batch, queries, _ = op.result.shape
-    product = find(body, "matmul")
-    shared = [op.operands[1], *(() if product is None else product.operands[1:])]
-    strides = (stride_of(v, len(batch) - 1, through_casts) for v in shared if len(v.shape) > 2)
-    if batch and all(stride == 0 for stride in strides):
-        return tuple(batch[:-1]), (batch[-1], queries)
-    return tuple(batch), (queries,)
-
-
-def plan_attention(body: Block, op: Op) -> Plan:
-    (batch, rows), keys = attention_axes(body, op), op.operands[0].shape[-1]
-    queries = dims.product(rows)
-    product, columns = find(body, "matmul"), op.result.shape[-1]
-    depth = 0 if product is None else product.operands[0].shape[-1]
-    row_work = keys * (2 * depth + 2 * columns + 64) + columns * cost_of(body)
-    most = minimum(maximum(floordiv(ATTENTION_WORK, maximum(row_work, 1)), ROW_TILE), MAX_ROWS)
-    # A few heads would make too few workgroups for lanes to share evenly.
-    most = minimum(most, maximum(ceildiv(dims.product(batch[1:]) * queries, 6), 4 * ROW_TILE))
-    height = ceildiv(queries, maximum(ceildiv(queries, most), 1))
-    together = floordiv(WORKGROUP_WORK // 2, maximum((queries + 8) * row_work, 1))
-    extents = dims.product(batch), queries
-    work = dims.product(extents) * row_work
-    return Plan.over(Kind.ATTENTION, extents, (together, height), work, panel=panel_width(columns))
-
-
 def window_tile(count: Dim) -> int:
     """How many neighbouring results are computed together, in a line of `count`."""
     if not isinstance(count, int) or count < 1:
         return WINDOW_TILE
-    return -(-count // -(-count // WINDOW_TILE))
+    return even_block(count, WINDOW_TILE)
 
 
 def plan_window(body: Block, op: Op) -> Plan:

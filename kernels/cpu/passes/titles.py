@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ....scheduler.ir import dims
+from ....scheduler.ir.attention import attention_operands
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import find
@@ -41,7 +42,7 @@ def title_of(dispatch: Op, program: Program) -> str:
         return f"{name} {_shape(source)} by {_shape(op.operands[1].shape)}"
     if op.name == "block_matmul":
         return f"{op.attrs['bits']}-bit matmul by {_shape(weight_shape(op))}"
-    if op.name == "byte_product":
+    if op.name == "int8_gemm":
         is_matmul = len(op.operands[1].shape) == 2
         return f"int8 {f'matmul by {_shape(weight_shape(op))}' if is_matmul else _sliding(op)}"
     if op.name == "descend":
@@ -49,7 +50,8 @@ def title_of(dispatch: Op, program: Program) -> str:
     if op.name == "quantize_rows":
         return f"rounding to bytes of {_shape(source)}"
     if op.name == "attention":
-        return f"attention, scores {_shape(source)}, {op.result.shape[-1]} columns"
+        keys = dims.total(each.shape[-2] for each in attention_operands(op.operands, op.attrs).keys)
+        return f"attention, scores {_shape((*source[:-1], keys))}, {op.result.shape[-1]} columns"
     name = f"running {_REDUCTIONS[op.attrs['combine']]}" if op.name == "accumulate" else op.name
     kept = f", keeping {_size(op.attrs['keep'])}" if "keep" in op.attrs else ""
     return f"{name} of {_shape(source)} along axis {op.attrs['axis']}{kept}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...ir.attention import attention_operands
 from ...ir.elementwise import ELEMENTWISE
 from ...ir.indexing import (
     Index,
@@ -22,7 +23,7 @@ from ...ir.indexing import (
     variables,
 )
 from ...ir.ops import ALONG_AXIS, CONTRACTIONS, IN_PLACE, POINTWISE, SOURCES, TENSOR_OPS, UNDOABLE
-from ...ir.program import DTYPES, Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
+from ...ir.program import Block, Op, Program, Value, all_host_blocks, copy_op, inputs_of
 
 MAX_MEMBERS = 96
 MAX_REPEATS = 4
@@ -43,8 +44,6 @@ class _Region:
     """The value that the kernel's loops range over."""
     members: list[Op] = field(default_factory=list)
     contraction: Op | None = None
-    scores: Index | None = None
-    """Where an attention needs its scores, until a matmul that makes them has joined."""
     reduces: bool = False
     reduces_per_element: bool = False
 
@@ -68,7 +67,7 @@ def _kept_for_undo(write: Op) -> list[Value]:
 def _read_from_memory(op: Op) -> list[Value]:
     """The operands that `op` reads many times, or anywhere."""
     if op.name == "attention":
-        return op.operands[1:]
+        return attention_operands(op.operands, op.attrs).matrices
     if op.name in CONTRACTIONS:
         return op.operands
     if op.name == "gather":
@@ -77,14 +76,6 @@ def _read_from_memory(op: Op) -> list[Value]:
         sizes = {lookup: under_views(lookup).tensor.size for lookup in lookups}
         return [table, *(each for each, size in sizes.items() if size not in (1, each.tensor.size))]
     return op.operands if op.name in ALONG_AXIS else []
-
-
-def _widens_cache(op: Op) -> bool:
-    """Attention widens float16 keys and values as it reads them, unless a kernel makes them."""
-    if op.name != "cast" or op.operands[0].dtype != DTYPES["f16"]:
-        return False
-    source = under_views(op.operands[0]).op
-    return source is None or source.name in IN_PLACE
 
 
 def _keeps_rows(transpose: Op, contraction: Op) -> bool:
@@ -173,9 +164,7 @@ class _Fusion:
                 region.reduces = True
                 region.reduces_per_element |= region.every <= symbols_in(index)
         if op.name in CONTRACTIONS:
-            region.contraction, region.scores = region.contraction or op, None
-        if op.name == "attention":
-            (_, region.scores), _ = operand_indices(op, next(iter(indices)), f"r{position}_")
+            region.contraction = op
         if op.name == "concat" or (op.result in self._guarded and op is not region.root):
             self._guarded.update(op.operands)
         if op.name in ("slice", "unfold") or (
@@ -183,11 +172,7 @@ class _Fusion:
         ):
             self._narrowed.update(op.operands)
         for operand in _read_from_memory(op):
-            is_attended = region.contraction is not None and region.contraction.name == "attention"
-            may_widen = is_attended and operand is op.operands[-1]
-            while operand.op is not None and (
-                is_view(operand.op) or (may_widen and _widens_cache(operand.op))
-            ):
+            while operand.op is not None and is_view(operand.op):
                 operand = operand.op.operands[0]
             if operand.op is not None and not _is_source(operand.op):
                 self._stored.add(operand)
@@ -202,13 +187,9 @@ class _Fusion:
             if position < self._overwritten.get(under_views(operand), -1) <= region.position:
                 return False
         if op.name == "reduce" or op.name in CONTRACTIONS:
-            if len(indices) > 1 or op.result in self._guarded:
+            if len(indices) > 1 or op.result in self._guarded or region.contraction is not None:
                 return False
             (index,) = indices
-            if region.contraction is not None:
-                scores = region.contraction.operands[0]
-                makes_scores = index == region.scores and op.result.type == scores.type
-                return op.name == "matmul" and makes_scores and not op.attrs.get("packed")
             if op.name == "reduce":
                 loops = {name for name in symbols_in(index) if name.limit is not None}
                 # One that ends a split reduction is too long to repeat in each workgroup.

@@ -8,11 +8,11 @@ from operator import add
 from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
-from ..passes.trees import WALKS
+from ..passes.tree_ensemble import WALKS
 from .kernel import Kernel
 
 
-class Descend(Kernel):
+class TreeEnsemble(Kernel):
     def write_unit(self, elements: Elements, unit: Register) -> None:
         code, (x, table), (count, trees) = self.code, self.op.operands, self.op.result.shape
         rows, (first, stop) = self.blocks(elements, unit, count, trees)

@@ -21,8 +21,10 @@ def check_trees(op: Op) -> None:
         raise CompileError(f"{op.location}: its trees are cyclic, out of range, or not constant")
 
 
-def plan_descend(body: Block, op: Op) -> Plan:
+def plan_tree_ensemble(body: Block, op: Op) -> Plan:
     rows, _ = op.result.shape
     each = dims.maximum(dims.minimum(rows, ROWS), 1) * WALKS * WALK_WORK
     trees = dims.ceildiv(WORKGROUP_WORK, each) * WALKS
-    return Plan.over(Kind.TREES, op.result.shape, (ROWS, trees), op.result.tensor.size * WALK_WORK)
+    return Plan.over(
+        Kind.TREE_ENSEMBLE, op.result.shape, (ROWS, trees), op.result.tensor.size * WALK_WORK
+    )

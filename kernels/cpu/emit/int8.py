@@ -1,4 +1,4 @@
-"""Matmuls and convolutions of unsigned bytes by a weight of signed ones. The sums are exact.
+"""Quantised GEMMs and convolutions: uint8 by a weight of int8. The sums are exact.
 
 Without VNNI or `sdot`, the fastest instruction sums two products in 16 bits. It saturates unless
 the two unsigned bytes add up to at most 256. Real activations lie near their zero point, so once
@@ -6,32 +6,31 @@ they are shifted down, nearly all pairs do. The rows are therefore copied with t
 cut back, and what was cut off is listed and multiplied apart. If the list grows long, the rows are
 instead multiplied twice: up to 128, and then the rest.
 
-After a ReLU most bytes are smaller still, and even four add up to at most 256. Two lines then share
-the step from 16 bits to 32, which saves a quarter of the multiplications. That is tried first where
-the zero point is known to be low.
+After a ReLU most bytes are smaller still, and even four add up to at most 256. Two k steps then
+share the widening to 32 bits, which saves a quarter of the multiplications. That is tried first
+where the zero point is known to be low.
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from ....internals import cached_property
 from ....scheduler.ir.indexing import delinearize, under_views
-from ....scheduler.ir.program import Function
+from ....scheduler.ir.program import Op
 from ....scheduler.ir.windows import has_one_tap
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register, Variable
 from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES, Argument
 from ...codegen.scopes import CACHE_LINE
+from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
-from ..passes.plan import main_op
-from ..passes.products import BYTE_ROWS_BYTES, weight_shape
-from .amx import AmxStrip, MultiplyBlock
-from .dots import BIAS, as_parts, quads_in_16_bits, widened_sums
+from ..gemm.driver import Gemm
+from ..gemm.instructions import BIAS, pair_sums, pmaddubsw, reinterpret
+from ..gemm.microkernels import microkernels_for
+from ..passes.plan import Plan
+from ..passes.products import INT8_ROWS_BYTES, weight_shape
 from .packed import EachLaunch, Packed
-from .scratch import PASSING, ROWS, STRIP
-from .tiles import Multiply, Strip, is_biased
+from .scratch import PANEL, PASSING, ROWS
 
 CENTRE = 80
 """Where a higher zero point is shifted to. What is then below 0 is listed too."""
@@ -46,7 +45,7 @@ _DOUBLED, _LISTED, _LOW, _HIGH = range(4)
 _LIST = PASSING + PASSING_BYTES
 _ENTRY_BYTES = 16
 """The place of the word among the rows, the word, and its sign."""
-assert BYTE_ROWS_BYTES <= PASSING_BYTES  # What AMX reads past the last row is within `_LIST`.
+assert INT8_ROWS_BYTES <= PASSING_BYTES  # What AMX reads past the last row is within `_LIST`.
 
 
 class _Attempt(NamedTuple):
@@ -72,31 +71,19 @@ class _Cutting(NamedTuple):
     found: Variable
     room: Register
     is_doubled: Register
-    """Whether the limit is for each pair together with the one in the next or the last line."""
+    """Whether the limit is for each pair together with the one in the next or the last k step."""
 
 
-class Bytewise(Packed):
+class Int8Gemm(Packed):
     @classmethod
-    def strips(cls, executable: Function, target: Target) -> list[Strip]:
-        (strip,), op = super().strips(executable, target), main_op(executable.body)
-        assert op is not None
+    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+        """The usual one, and perhaps one for the doubled attempt."""
+        usual = Gemm.by_weight(op, plan.panel, target)
         zero = under_views(op.operands[3]).made_by("splat")
-        is_low = zero is not None and zero.attrs["value"] <= LOW_ZERO
-        in_16_bits = target.byte_pair_product is not None and not target.sums_bytes_exactly
-        may_double = is_low and in_16_bits and weight_shape(op)[-2] % 8 == 0
-        return [strip, replace(strip, is_doubled=True)] if may_double else [strip]
-
-    @cached_property
-    def _doubled(self) -> Strip | None:
-        return next(iter(self.strips(self.executable, self.target)[1:]), None)
-
-    def call_tiles(self, operands: Multiply) -> None:
-        is_doubled = self.code.constant(0, "i1")
-        if self._doubled is not None:
-            with self.code.when(is_doubled := self._attempt.get().equals(_DOUBLED)):
-                self.code.call(self._doubled.symbol, "i64", *operands)
-        with self.code.when(~is_doubled):
-            super().call_tiles(operands)
+        if not usual.microkernel.saturates or zero is None or zero.attrs["value"] > LOW_ZERO:
+            return [usual]
+        doubled = microkernels_for("u6*i8", target, weight_shape(op)[-2] // 4)
+        return [usual, *(Gemm(each, usual.panel, target) for each in doubled)]
 
     @property
     def _depth(self) -> int:
@@ -105,31 +92,32 @@ class Bytewise(Packed):
     @property
     def _row_pitch(self) -> int:
         """An odd number of lines keeps the rows of a tile out of each other's cache sets."""
-        return (-(-self._depth // CACHE_LINE) | 1) * CACHE_LINE
+        return (ceildiv(self._depth, CACHE_LINE) | 1) * CACHE_LINE
 
     def write_block(
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
-        code, lines, is_direct = self.code, self._depth // 4, self.target.sums_bytes_exactly
-        attempt = self._attempt = code.variable(_LISTED if self._doubled is None else _DOUBLED)
-        if isinstance(self.strip, AmxStrip):
-            self._copy_rows(each_launch, None)
-            self._multiply_in_tile_registers(count, left, right)
-        elif is_direct:
-            if len(self.weight_shape) == 2 or has_one_tap(self.op):
+        code, (gemm, *doubled) = self.code, self.own_gemms
+        steps, is_direct = gemm.k_steps(self._depth), not gemm.microkernel.saturates
+        attempt = code.variable(_DOUBLED if doubled else _LISTED)
+        if is_direct:
+            if not gemm.is_amx and (len(self.weight_shape) == 2 or has_one_tap(self.op)):
                 self.list_rows(each_launch, code.constant(0), 1)
             else:
                 self._copy_rows(each_launch, None)
-            self.multiply_runs((left, right), count, lines)
+            gemm.multiply_weight(self.gemm_call(count, accumulate=0), (left, right), steps)
         else:
             with code.repeat() as leave_if:
-                rare = attempt.get().equals(_DOUBLED).select(RARE_IF_DOUBLED, RARE)
-                found, room = code.variable(0), count * lines // rare
+                is_doubled = attempt.get().equals(_DOUBLED)
+                found = code.variable(0)
+                room = count * steps // is_doubled.select(RARE_IF_DOUBLED, RARE)
                 self._copy_rows(each_launch, _Attempt(attempt.get(), found, room))
                 fits = found.get() <= room
                 with code.when(fits):
-                    resume = attempt.get().equals(_HIGH).convert("zext", "i64")
-                    self.multiply_runs((left, right), count, lines, resume=resume)
+                    call = self.gemm_call(count, attempt.get().equals(_HIGH).convert("zext", "i64"))
+                    for each in self.own_gemms:
+                        with code.when(~is_doubled if each is gemm else is_doubled):
+                            each.multiply_weight(call, (left, right), steps)
                     self._add_listed(found.get(), left, right)
                 leave_if(fits & attempt.get().differs(_LOW))
                 attempt.set(attempt.get() + 1)
@@ -137,26 +125,11 @@ class Bytewise(Packed):
         with self.each_row(each_launch) as (elements, row, place):
             sums, zero = self.sums_of(place), self._zero(elements)
             rest = (zero - is_shifted.select(_shift_for(zero), 0)).convert("zext", "i32")
-            if is_biased(self.strip, self.target):
+            if gemm.microkernel.is_biased:
                 rest -= BIAS
             with code.when(rest.differs(0)), elements.nested():
                 self._take_off(elements, rest, sums - left * 4, left, right)
             self.write_epilogue(elements, row, left, right, sums)
-
-    def _multiply_in_tile_registers(self, count: Register, left: Register, right: Register) -> None:
-        lines = -(-self._depth // CACHE_LINE) * self.strip.lines_together
-        operands = MultiplyBlock(
-            rows=self.scratch + PASSING,
-            height=count,
-            row_pitch=self._row_pitch,
-            strips=self.strip_at(left, lines, left.like(0)),
-            lines=lines,
-            columns=right - left,
-            sums=self.sums_of(0),
-            pitch=self.plan.block[1] * 4,
-            end=0 if self.is_resident else self.arguments[Argument.PACKED_END],
-        )
-        self.code.call(self.strip.symbol, "i64", *operands)
 
     def epilogue_registers(self) -> int:
         """Quantising again is a long chain of steps, each of which waits for the one before."""
@@ -179,7 +152,7 @@ class Bytewise(Packed):
     def _copy_rows(self, each_launch: EachLaunch, attempt: _Attempt | None) -> None:
         """Put the taps of each row one after another, and list the rows."""
         code, (*lengths, channels, _) = self.code, self.weight_shape
-        taps, padding = math.prod(lengths), self.scratch + STRIP
+        taps, padding = math.prod(lengths), self.scratch + PANEL
         with each_launch() as (elements, low, high, origin):
             zero = self._zero(elements)
             cutting = None if attempt is None else attempt.cutting(zero)
@@ -207,24 +180,24 @@ class Bytewise(Packed):
         """The bytes shifted down, with no pair above the limit. Lists what that leaves out."""
         code, (shift, limit, found, room, is_doubled) = self.code, cutting
         shifted, cap = given.intrinsic("usub.sat", shift), shift.like(128)
-        pairs = as_parts(shifted, "i16")
+        pairs = reinterpret(shifted, "i16")
         sums = (pairs & 255) + pairs.binary("lshr", 8)
-        if self._doubled is not None:
+        if len(self.own_gemms) > 1:
             partners = sums.shuffle(sums, [n ^ 2 for n in range(sums.vector_width)])
             sums += partners & is_doubled.convert("sext", "i16")
             cap = is_doubled.select(64, cap)
-        capped = as_parts(shifted.intrinsic("umin", cap), "i16")
-        kept = as_parts((sums > limit).select(capped, pairs), "i8")
-        changed = as_parts(kept + shift, "i32").differs(as_parts(given, "i32"))
+        capped = reinterpret(shifted.intrinsic("umin", cap), "i16")
+        kept = reinterpret((sums > limit).select(capped, pairs), "i8")
+        changed = reinterpret(kept + shift, "i32").differs(reinterpret(given, "i32"))
         with code.when(any_true(changed)), code.when(found.get() <= room):
             spill = code.words(CACHE_LINE // 8)
             above = shifted - kept
             rests = (1, above), (-1, shift.intrinsic("usub.sat", given))
-            if self._doubled is not None:  # Nothing is shifted, but too much may be above 64.
+            if len(self.own_gemms) > 1:  # Nothing is shifted, but too much may be above 64.
                 rests = (1, above.intrinsic("umin", 128)), (1, above.intrinsic("usub.sat", 128))
             for sign, rest in rests:
                 spill.store(rest)
-                with code.each_bit(as_parts(rest, "i32").differs(0).bits()) as word:
+                with code.each_bit(reinterpret(rest, "i32").differs(0).bits()) as word:
                     entry = self.scratch + _LIST + found.get() * _ENTRY_BYTES
                     entry[0] = place + word * 4
                     (entry + 8).store((spill + word * 4).load("i32"))
@@ -233,21 +206,20 @@ class Bytewise(Packed):
         return kept
 
     def _add_listed(self, count: Register, left: Register, right: Register) -> None:
-        code, strip, lines = self.code, self.strip, self._depth // 4
+        code, panel, steps = self.code, self.own_gemms[0].panel, self._depth // 4
+        width = panel.vector_width
         with code.loop(0, count) as number:
             entry = self.scratch + _LIST + number * _ENTRY_BYTES
-            row, line = entry[0] // self._row_pitch, entry[0] % self._row_pitch // 4
-            word, signs = ((entry + at).load("i32").widen(strip.vector_width) for at in (8, 12))
-            sums, first = self.sums_of(row), self.strip_at(left, lines, line)
-            with code.loop(0, (right - left + (strip.width - 1)) // strip.width) as later:
-                for offset in range(0, strip.line_bytes, 4 * strip.vector_width):
-                    place = sums + later * strip.line_bytes + offset
-                    weights = (first + later * strip.nbytes(lines) + offset).load(
-                        "i32", strip.vector_width
-                    )
-                    halves = quads_in_16_bits(self.target, word, weights, None)
-                    total = place.load("i32", strip.vector_width)
-                    place.store(total + widened_sums(self.target, halves, signs))
+            row, k = entry[0] // self._row_pitch, entry[0] % self._row_pitch // 4
+            word, signs = ((entry + at).load("i32").widen(width) for at in (8, 12))
+            sums = self.sums_of(row)
+            first = self.arguments[Argument.PACKED] + panel.nbytes(left // panel.width * steps + k)
+            with code.loop(0, ceildiv(right - left, panel.width)) as later:
+                for offset in range(0, panel.step_bytes, 4 * width):
+                    place = sums + later * panel.step_bytes + offset
+                    weights = (first + later * panel.nbytes(steps) + offset).load("i32", width)
+                    halves = pmaddubsw(self.target, word, weights, word.like(0))
+                    place.store(place.load("i32", width) + pair_sums(self.target, halves, signs))
 
 
 def _shift_for(zero: Register) -> Register:

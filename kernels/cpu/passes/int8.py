@@ -7,16 +7,16 @@ import numpy as np
 from ....scheduler.ir.indexing import under_views
 from ....scheduler.ir.program import BYTE, Array, Op, Value
 from ....scheduler.ir.rewriting import Rewriter
-from .products import MAX_BYTE_DEPTH
+from .products import MAX_INT8_DEPTH
 
 
-def in_bytes(new: Rewriter, op: Op) -> Value | None:
-    """The same result from a `byte_product`, if `op` is `cast(x) - zero` times a small weight."""
+def as_int8_gemm(new: Rewriter, op: Op) -> Value | None:
+    """The same result from a `int8_gemm`, if `op` is `cast(x) - zero` times a small weight."""
     left, constant = op.operands[0], op.operands[1].made_by("constant")
     if left.dtype != np.int32 or constant is None or op.attrs.get("groups", 1) != 1:
         return None
     weight = constant.attrs["value"]
-    fits = 0 < math.prod(weight.shape[:-1]) <= MAX_BYTE_DEPTH and weight.shape[-2] % 4 == 0
+    fits = 0 < math.prod(weight.shape[:-1]) <= MAX_INT8_DEPTH and weight.shape[-2] % 4 == 0
     if not (fits and weight.size) or (op.name == "matmul" and weight.ndim > 2):
         return None
     taps = tuple(range(weight.ndim - 1))
@@ -28,7 +28,7 @@ def in_bytes(new: Rewriter, op: Op) -> Value | None:
     def product(levels: Array) -> Value:
         x, zero = found
         constants = levels.astype(np.int8), levels.sum(taps, np.int32)
-        return new.make("byte_product", [x, *map(new.constant, constants), zero], shape, **attrs)
+        return new.make("int8_gemm", [x, *map(new.constant, constants), zero], shape, **attrs)
 
     # Unsigned levels less their zero point span a byte, but not the signed one. The part that is
     # taken off a column is multiplied by the sum of the row, which is a product by ones.
