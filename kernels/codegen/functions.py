@@ -88,7 +88,7 @@ def exp_of_negative(x: Register) -> Register:
 
 
 def one_plus_exp(x: Register) -> Register:
-    """For a sigmoid. It is shorter than `exp`, because the smallest powers make no difference."""
+    """For a sigmoid. It is shorter than `exp`, because the smallest results make no difference."""
     rest, exponent = _reduced(at_most((x < -20.0).select(-20.0, x), 89.0))
     # The largest results need 2**128, which no float32 is.
     twice = polynomial(rest, [2 * each for each in (1, 1, *_EXP)])
@@ -144,10 +144,10 @@ def erf(x: Register) -> Register:
 def tanh(x: Register) -> Register:
     small, exponent = _exp_parts(at_most(x.intrinsic("fabs"), 10.0) * -2.0)
     scale = _power_of_two(exponent)
-    power = scale.intrinsic("fmuladd", small, scale)
-    far = power < 0.25
-    above = far.select(power + power, scale.intrinsic("fmuladd", small, scale - 1.0))
-    ratio = above / (power + 1.0)
+    exponential = scale.intrinsic("fmuladd", small, scale)
+    far = exponential < 0.25
+    above = far.select(exponential + exponential, scale.intrinsic("fmuladd", small, scale - 1.0))
+    ratio = above / (exponential + 1.0)
     return far.select(ratio - 1.0, ratio).intrinsic("copysign", x)
 
 

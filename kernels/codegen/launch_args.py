@@ -46,7 +46,7 @@ class Queueing(IntEnum):
     PROMISED = 2
     """Its blocked caller is about to bring it."""
     KEPT = 3
-    """It has ended while its caller was a guest, and is left to that caller."""
+    """It has ended under caller-runs, and is left to that caller."""
 
 
 class Status(IntEnum):
@@ -71,7 +71,7 @@ class Argument(IntEnum):
     for each size."""
 
 
-class Span(IntEnum):
+class SpanRecord(IntEnum):
     """One workgroup in a log, which starts with its number of spans and its capacity."""
 
     DISPATCH = 0

@@ -18,22 +18,22 @@ MAX_CACHED_BYTES = 256 << 20
 _CHECKSUM_BYTES = 16
 
 
-class Source(NamedTuple):
+class LibrarySource(NamedTuple):
     """What a library is made from. `key` must determine what `write` gives for a target."""
 
     key: str
     write: Callable[[Target], str]
     exports: Sequence[str]
-    imports: Sequence["Source"] = ()
+    imports: Sequence["LibrarySource"] = ()
 
 
-def _with_imports(sources: Iterable[Source]) -> Iterator[Source]:
+def _with_imports(sources: Iterable[LibrarySource]) -> Iterator[LibrarySource]:
     for source in sources:
         yield from _with_imports(source.imports)
         yield source
 
 
-def images(sources: Sequence[Source], target: Target) -> list[Image]:
+def images(sources: Sequence[LibrarySource], target: Target) -> list[Image]:
     """From this process or the cache, or else new ones, which the cache then gets."""
     every, version = {source.key: source for source in _with_imports(sources)}, generator()
     names = {key: digest(key, target) for key in every}
@@ -47,7 +47,7 @@ def images(sources: Sequence[Source], target: Target) -> list[Image]:
     missing = [source for key, source in every.items() if key not in codes]
     may_keep = missing and version is not None and is_source_unchanged()
 
-    def compile_one(source: Source, thread: int) -> None:
+    def compile_one(source: LibrarySource, thread: int) -> None:
         codes[source.key] = code = COMPILERS[thread].machine_code(source.write(target), target)
         if may_keep:
             entries[source.key].write(code)

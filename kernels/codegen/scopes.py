@@ -21,6 +21,7 @@ from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols
 from ...scheduler.ir.program import DType, Op
 from .arithmetic import any_true, kind_of
 from .assembly import Code, Register
+from .sizes import ceildiv
 from .vectors import (
     gather,
     load_one_by_one,
@@ -50,7 +51,7 @@ Guard = tuple[Dim, ...]
 
 
 @dataclass(eq=False)
-class Scope:
+class LoopScope:
     lines: list[str]
     depth: int
     known: dict[Hashable, object] = field(default_factory=dict)
@@ -85,7 +86,7 @@ class Extent(NamedTuple):
         return cls(multiple, total if isinstance(total, int) else None, multiple)
 
 
-class Line(NamedTuple):
+class LineSlice(NamedTuple):
     """The elements from `start` up to `stop` of one line. `before` counts those in earlier ones."""
 
     outer: Index
@@ -103,7 +104,7 @@ class Line(NamedTuple):
 
 
 class _Binding(NamedTuple):
-    scope: Scope
+    scope: LoopScope
     value: Register
     """For the variable of a vector loop, the value in the first element."""
     vector: Vector | None
@@ -116,7 +117,7 @@ class Scopes:
         self.vector_width = vector_width
         self.parts: dict[Op, tuple[Register, Register]] = {}
         """For some reductions, the only part of their one axis that they are to take in."""
-        self._root = self._current = Scope(code.lines, 0)
+        self._root = self._current = LoopScope(code.lines, 0)
         self._bindings: dict[Symbol, _Binding] = {}
         self._numbers = count()
 
@@ -141,7 +142,7 @@ class Scopes:
     def nested(self) -> Iterator[None]:
         """Make a scope of the loop or branch that was just opened."""
         outer = self._current
-        self._current = Scope(self.code.lines, outer.depth + 1)
+        self._current = LoopScope(self.code.lines, outer.depth + 1)
         yield
         self._current = outer
 
@@ -224,18 +225,18 @@ class Scopes:
                 yield self.bind(code.match(start)[0], limit, Vector(width, mask, length))
 
     @contextmanager
-    def each_line(self, start: Register, stop: Register, shape: Shape) -> Iterator[Line]:
+    def each_line(self, start: Register, stop: Register, shape: Shape) -> Iterator[LineSlice]:
         """Loop over the lines along the innermost axis that a range of the elements touches."""
         axis = last_long_axis(shape) or 0
         lines, size = dims.product(shape[:axis]), dims.product(shape[axis:])
         if lines == 1:
-            yield Line((0,) * axis, shape[axis:], start, stop, start.like(0))
+            yield LineSlice((0,) * axis, shape[axis:], start, stop, start.like(0))
             return
         length = self.number(size).max(1)
-        with self.loop(start // length, (stop + length - 1) // length, lines) as line:
+        with self.loop(start // length, ceildiv(stop, length), lines) as line:
             before = self.number(line) * length
             part = (start - before).max(0), (stop - before).min(length)
-            yield Line(delinearize(line, shape[:axis]), shape[axis:], *part, before)
+            yield LineSlice(delinearize(line, shape[:axis]), shape[axis:], *part, before)
 
     @contextmanager
     def each_index(

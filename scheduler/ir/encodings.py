@@ -1,8 +1,8 @@
 """The narrow forms of a product's operands, and what they mean in NumPy.
 
-A matrix *in blocks* is given by columns, as `levels` (columns, blocks, bytes of a block). Each byte
-holds fields of `bits` bits, lowest first. An element is `(level - zero) * scale`, with a scale and
-perhaps a zero for each block; without those, the zero is the middle level.
+A matrix *in blocks* is given by columns, as quantised values (columns, blocks, bytes of a block).
+Each byte holds fields of `bits` bits, lowest first. An element is `(value - zero) * scale`, with a
+scale and perhaps a zero point for each block; without those, it is the middle value.
 
 A *quantised row* is a record for each block: the block's elements as int8, and then their scale
 and their sum as float32.
@@ -18,7 +18,7 @@ from .program import BYTE, DTYPES, Array, DType, TensorType
 BITS = (2, 4, 8)
 BLOCKS = (256, 128, 64, 32, 16)
 MAX_ROW_BLOCK = 32
-"""The products of so many bytes and levels of 4 bits can be summed in 16 bits."""
+"""The products of so many int8 and values of 4 bits can be summed in 16 bits."""
 RECORD_TAIL = 8
 """The bytes of a record after its elements."""
 SMALLEST_PEAK = 1e-30
@@ -73,11 +73,11 @@ def run_quantize_rows(arrays: Sequence[Array], attrs: Mapping[str, Any], result:
 
 def run_block_matmul(arrays: Sequence[Array], attrs: Mapping[str, Any], result: TensorType) -> Any:
     (left, packed, scales, *zeros), bits = arrays, attrs["bits"]
-    levels = fields_of(packed, bits).astype(np.float32)
-    levels -= zeros[0][..., None] if zeros else 2 ** (bits - 1)
-    matrix = (levels * widened(scales)[..., None]).reshape(len(levels), -1).T
+    values = fields_of(packed, bits).astype(np.float32)
+    values -= zeros[0][..., None] if zeros else 2 ** (bits - 1)
+    matrix = (values * widened(scales)[..., None]).reshape(len(values), -1).T
     if left.dtype == BYTE:
-        records = np.ascontiguousarray(left).view(_record(row_block(levels.shape[-1])))
+        records = np.ascontiguousarray(left).view(_record(row_block(values.shape[-1])))
         real = records["elements"] * records["scale"][..., None]
         left = real.reshape(*left.shape[:-1], len(matrix))
     return left @ matrix

@@ -358,13 +358,13 @@ def _quantize_rows(types: Types, attrs: Attrs, declared: TensorType) -> TensorTy
 
 def _block_matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     """Rows, of float32 or quantised, times a matrix in blocks. `encodings` describes both."""
-    left, levels, scales, *zeros = types
+    left, values, scales, *zeros = types
     bits = attrs["bits"]
     check(type(bits) is int and bits in BITS, "has a bad `bits`")
-    check(all(type(n) is int and n > 0 for n in levels.shape), "needs levels of a fixed shape")
-    columns, blocks, size = (dims.evaluate(n, {}) for n in levels.shape)
+    check(all(type(n) is int and n > 0 for n in values.shape), "needs values of a fixed shape")
+    columns, blocks, size = (dims.evaluate(n, {}) for n in values.shape)
     block = size * 8 // bits
-    check(levels.dtype == BYTE and block in BLOCKS, f"needs blocks of one of the sizes {BLOCKS}")
+    check(values.dtype == BYTE and block in BLOCKS, f"needs blocks of one of the sizes {BLOCKS}")
     check(_as_multiplied(scales, attrs).dtype == np.float32, "needs scales of float32")
     check([each.dtype for each in zeros] in ([], [BYTE], [np.float32]), "has bad zeros")
     check({each.shape for each in (scales, *zeros)} == {(columns, blocks)}, "has mismatched blocks")
@@ -434,7 +434,7 @@ def _int8_gemm(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     check(x.dtype == BYTE and weight.dtype == np.int8, "takes uint8 and int8")
     check(column_sums == TensorType(weight.shape[-1:], INT32), "needs the sums of the columns")
     check(zero == TensorType((), BYTE), "needs one zero point")
-    check(isinstance(x.shape[-1], int) and x.shape[-1] % 4 == 0, "takes bytes only in fours")
+    check(isinstance(x.shape[-1], int) and x.shape[-1] % 4 == 0, "takes uint8 only in fours")
     wide = [TensorType(each.shape, INT32) for each in (x, weight)]
     return (_matmul if len(weight.shape) == 2 else _conv)(wide, {**attrs, "groups": 1}, declared)
 

@@ -8,7 +8,7 @@ import timelane as tl
 from support.cpus import as_host
 from support.every_kernel import CASES, assert_agrees, reference_of
 from timelane.kernels.codegen import levels
-from timelane.kernels.cpu.passes.plan import Kind, Plan
+from timelane.kernels.cpu.passes.plan import KernelKind, KernelPlan
 
 LEVELS = levels.listed(levels.native().triple)
 if levels.native().is_x86:
@@ -36,4 +36,4 @@ def test_a_level_gives_the_right_answers(level, name):
 
 def test_the_cases_need_every_kind_of_kernel():
     executables = (each for name in CASES for each in reference_of(name)[0].of_kind("executable"))
-    assert {Plan.of(each).kind for each in executables} == set(Kind)
+    assert {KernelPlan.of(each).kind for each in executables} == set(KernelKind)

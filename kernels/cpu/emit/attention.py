@@ -25,7 +25,7 @@ from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
 from ..gemm.driver import Gemm, Segment
 from ..passes.attention import KEY_BLOCK, RESULT_BYTES, shared_heads
-from ..passes.plan import Plan
+from ..passes.plan import KernelPlan
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, list_rows, segment_of
 from .kernel import Kernel, Range
@@ -51,7 +51,7 @@ class Attention(Kernel):
     """A matrix is a head of keys. Its rows are the tokens, each with all heads that share it."""
 
     @classmethod
-    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+    def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         query, keys, values, _ = attention_operands(op.operands, op.attrs)
         return [
             Gemm.in_place(query.dtype, keys[0].dtype, False, _KEY_PANEL, target),

@@ -12,7 +12,7 @@ from ...codegen.elements import Elements
 from ...codegen.target import Target
 from ..gemm.arguments import GemmCall
 from ..gemm.driver import Gemm, Segment
-from ..passes.plan import Plan
+from ..passes.plan import KernelPlan
 from ..passes.products import DEPTH_CHUNK
 from .kernel import Kernel, Range
 from .scratch import ADDRESSES, PANEL, ROWS, SUMS
@@ -49,7 +49,7 @@ class Batched(Kernel):
     """If the sums are long, a first phase leaves those of all chunks but one in the workspace."""
 
     @classmethod
-    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+    def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         dtype, is_row_major = op.result.dtype, stride_of(op.operands[1], -1) == 1
         return [Gemm.in_place(dtype, dtype, is_row_major, plan.panel, target)]
 

@@ -10,13 +10,13 @@ from ....scheduler.ir.windows import windows_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import PASSING_BYTES, Argument
-from ..passes.plan import Kind, Plan, main_op
+from ..passes.plan import KernelKind, KernelPlan, main_op
 from .batched import Batched
 from .kernel import Kernel, Range
 from .loops import Loops
 from .packed import Packed
 from .scratch import PASSING
-from .windows import Windows
+from .windows import SlidingWindows
 
 
 def stages_of(executable: Function, functions: Mapping[str, Function]) -> list[Function]:
@@ -64,7 +64,7 @@ class Chain(_Staged):
             for stage in self.body.ops:
                 executable = self.functions[stage.attrs["entry"]]
                 elements = self.stage_elements(outer, stage, bases)
-                if Plan.of(executable).kind is Kind.LOOPS:
+                if KernelPlan.of(executable).kind is KernelKind.LOOPS:
                     Loops(executable, self.functions, self.site).write_rows(elements, *rows)
                     continue
                 product = Batched(executable, self.functions, self.site)
@@ -73,14 +73,14 @@ class Chain(_Staged):
                 product.write_matrix_rows(elements, at, (top, bottom))
 
 
-class Block(_Staged):
+class BandedBlock(_Staged):
     """After the block's own arguments, each stage has the words that come before `BINDINGS`."""
 
     def write_unit(self, outer: Elements, unit: Register) -> None:
         stages = self.body.ops
         (image, _), band = self.blocks(outer, unit, *stages[-1].operands[-1].shape[:2])
         bands = [band] * len(stages)
-        if Plan.of(self.functions[stages[0].attrs["entry"]]).kind is Kind.PACKED:
+        if KernelPlan.of(self.functions[stages[0].attrs["entry"]]).kind is KernelKind.PACKED:
             bands[0] = self._lines_read(self.stage_elements(outer, stages[1], outer.bases), band)
         firsts = [image * outer.number(stage.operands[-1].shape[1]) for stage in stages]
         lines = [
@@ -92,12 +92,12 @@ class Block(_Staged):
         for number, (stage, (top, bottom)) in enumerate(zip(stages, lines, strict=True)):
             executable = self.functions[stage.attrs["entry"]]
             elements_of = partial(self.stage_elements, outer, stage, bases)
-            kind, width = Plan.of(executable).kind, outer.number(stage.operands[-1].shape[2])
+            kind, width = KernelPlan.of(executable).kind, outer.number(stage.operands[-1].shape[2])
             header = self.arguments.word(own + number * Argument.BINDINGS)
             place = executable, self.functions, self.site._replace(arguments=header)
-            if kind is Kind.WINDOW:
-                Windows(*place).write_lines(elements_of(), (top, bottom))
-            elif kind is Kind.LOOPS:
+            if kind is KernelKind.WINDOW:
+                SlidingWindows(*place).write_lines(elements_of(), (top, bottom))
+            elif kind is KernelKind.LOOPS:
                 Loops(*place).write_rows(elements_of(), top * width, bottom * width)
             else:
                 Packed(*place).write_rows(elements_of, top * width, bottom * width)

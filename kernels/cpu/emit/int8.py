@@ -27,7 +27,7 @@ from ...codegen.target import Target
 from ..gemm.driver import Gemm
 from ..gemm.instructions import BIAS, pair_sums, pmaddubsw, reinterpret
 from ..gemm.microkernels import microkernels_for
-from ..passes.plan import Plan
+from ..passes.plan import KernelPlan
 from ..passes.products import INT8_ROWS_BYTES, weight_shape
 from .packed import EachLaunch, Packed
 from .scratch import PANEL, PASSING, ROWS
@@ -76,7 +76,7 @@ class _Cutting(NamedTuple):
 
 class Int8Gemm(Packed):
     @classmethod
-    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+    def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         """The usual one, and perhaps one for the doubled attempt."""
         usual = Gemm.by_weight(op, plan.panel, target)
         zero = under_views(op.operands[3]).made_by("splat")

@@ -13,9 +13,9 @@ from ...codegen.launch_args import Argument, LaunchArgs
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
 from ..gemm.driver import Gemm, Range
-from ..passes.plan import Plan, main_op
+from ..passes.plan import KernelPlan, main_op
 
-__all__ = ["Kernel", "Range", "Site", "Workgroup"]
+__all__ = ["Kernel", "Range", "Site", "UnitRange"]
 
 
 class Site(NamedTuple):
@@ -27,7 +27,7 @@ class Site(NamedTuple):
     scratch: Register
 
 
-class Workgroup(NamedTuple):
+class UnitRange(NamedTuple):
     """The units from `first` up to `stop`. `starts[i]` is the first unit of `launches[i]`."""
 
     launches: Register
@@ -43,13 +43,13 @@ class Kernel:
     def __init__(self, executable: Function, functions: Mapping[str, Function], site: Site) -> None:
         self.executable, self.functions, self.site = executable, functions, site
         self.code, self.target, self.arguments, self.scratch = site
-        self.plan, self.body = Plan.of(executable), executable.body
+        self.plan, self.body = KernelPlan.of(executable), executable.body
         self.store = self.body.ops[-1]
         self.op = main_op(self.body) or self.store
         self.own_gemms = self.gemms(self.op, self.plan, self.target)
 
     @classmethod
-    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+    def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         """Those that the kernel calls."""
         return []
 
@@ -67,7 +67,7 @@ class Kernel:
             )
         )
 
-    def write(self, workgroup: Workgroup) -> None:
+    def write(self, workgroup: UnitRange) -> None:
         self.write_unit(self.elements(workgroup.launches[0]), workgroup.first - workgroup.starts[0])
 
     def write_unit(self, elements: Elements, unit: Register) -> None:

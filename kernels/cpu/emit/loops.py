@@ -25,7 +25,7 @@ from ....scheduler.ir.program import Block, Op, Value
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements, always
 from ...codegen.reductions import Total
-from ...codegen.scopes import Extent, Guard, Line
+from ...codegen.scopes import Extent, Guard, LineSlice
 from ..passes.loops import COLUMN_STEP, LONG_ROW
 from .kernel import Kernel, Range
 
@@ -38,7 +38,7 @@ MAX_SEGMENTS = 32
 _NEVER: Guard = (-1,)
 
 
-class _Segment(NamedTuple):
+class _ConcatRange(NamedTuple):
     """Positions for which each of some concats takes the same one of its pieces."""
 
     start: Dim
@@ -120,7 +120,7 @@ class Loops(Kernel):
                     index = (*row, *delinearize(column, space.shape[split:]))
                     elements.write(self.store, index, elements.element(space, index))
 
-    def _rows_of(self, elements: Elements, uses: "_Uses", line: Line) -> Iterator[Index]:
+    def _rows_of(self, elements: Elements, uses: "_Uses", line: LineSlice) -> Iterator[Index]:
         """A vector of them at a time."""
         for segment in _segments(uses.concats_down, line.size):
             elements.pieces = segment.pieces
@@ -245,7 +245,7 @@ def _concats(
     return found
 
 
-def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_Segment]:
+def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_ConcatRange]:
     """Each gets a loop of its own, which needs no masks to keep within the pieces."""
     fixed = {
         op: [dims.evaluate(end, {}) for end in ends]
@@ -256,7 +256,7 @@ def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_Segment]:
         cuts = {0, length, *(n for ends in fixed.values() for n in ends if 0 < n < length)}
         if len(cuts) <= MAX_SEGMENTS + 1:
             return [
-                _Segment(
+                _ConcatRange(
                     start,
                     stop - start,
                     {op: sum(n <= start for n in ends[:-1]) for op, ends in fixed.items()},
@@ -266,8 +266,8 @@ def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_Segment]:
     for op, ends in reversed(concats.items()):
         if ends[-1] == length == op.result.shape[op.attrs["axis"]]:
             spans = enumerate(pairwise([0, *ends]))
-            return [_Segment(start, stop - start, {op: n}) for n, (start, stop) in spans]
-    return [_Segment(0, length, {})]
+            return [_ConcatRange(start, stop - start, {op: n}) for n, (start, stop) in spans]
+    return [_ConcatRange(0, length, {})]
 
 
 def _line_length(reduction: Op) -> Dim:

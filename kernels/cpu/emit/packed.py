@@ -1,4 +1,4 @@
-"""Matmuls and convolutions by a weight. They multiply into scratch memory, then run the epilogue.
+"""Matmuls and convolutions by a packed weight: a GEMM into scratch memory, then the epilogue.
 
 A convolution makes no copy of its windows. For each tap it lists the address of the pixel that each
 row reads, or that of a pixel of zeros where the tap falls outside.
@@ -23,9 +23,9 @@ from ...codegen.sizes import even_block
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS, GemmCall
 from ..gemm.driver import Gemm, Runs
-from ..passes.plan import Plan
+from ..passes.plan import KernelPlan
 from ..passes.products import RESIDENT_BYTES, weight_shape
-from .kernel import Kernel, Workgroup
+from .kernel import Kernel, UnitRange
 from .scratch import MAX_RUNS, PANEL, ROWS, SUMS
 
 
@@ -45,7 +45,7 @@ class Packed(Kernel):
     """A unit is a row. A workgroup takes a range of them, and one block of columns."""
 
     @classmethod
-    def gemms(cls, op: Op, plan: Plan, target: Target) -> list[Gemm]:
+    def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         return [Gemm.by_weight(op, plan.panel, target)]
 
     @cached_property
@@ -58,7 +58,7 @@ class Packed(Kernel):
     def units(self, elements: Elements) -> Register:
         return elements.number(dims.product(self.row_shape()))
 
-    def write(self, workgroup: Workgroup) -> None:
+    def write(self, workgroup: UnitRange) -> None:
         code, (launches, starts, first, stop, column) = self.code, workgroup
         height = self.plan.height or self.plan.block[0]
         with code.loop(first, stop, height) as top:

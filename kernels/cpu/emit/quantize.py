@@ -1,4 +1,4 @@
-"""Rounds rows of floats to bytes, with a scale for each block."""
+"""Quantises rows of floats to int8, with a scale for each block."""
 
 import math
 
@@ -31,8 +31,8 @@ def _write_record(values: Register, record: Register) -> None:
     peak = largest.convert("bitcast", "float")
     inverse = (peak > SMALLEST_PEAK).select(peak.like(127) / peak, 0)
     rounded = (values * inverse).intrinsic("rint").convert("fptosi", "i32")
-    levels = code.emit("i32", block, f"freeze {rounded}")
-    total = code.call(f"llvm.vector.reduce.add.{levels.suffix}", "i32", levels)
-    record.store(levels.convert("trunc", "i8"))
+    quantized = code.emit("i32", block, f"freeze {rounded}")
+    total = code.call(f"llvm.vector.reduce.add.{quantized.suffix}", "i32", quantized)
+    record.store(quantized.convert("trunc", "i8"))
     (record + block).store((peak < math.inf).select(peak / 127, math.nan))
     (record + block + 4).store(total.convert("sitofp", "float"))

@@ -1,5 +1,6 @@
-"""Takes a row down several trees at once, so that their lookups overlap. No branch depends on a
-test, and scalar loads are used because gathers are slow on many CPUs.
+"""Tree ensembles. A row goes down several trees at once, so that their lookups overlap.
+
+No branch depends on a test, and scalar loads are used because gathers are slow on many CPUs.
 """
 
 from functools import reduce

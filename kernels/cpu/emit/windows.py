@@ -24,7 +24,7 @@ MAX_HELD_TAPS = 7
 """So many weights fit in registers beside a tile."""
 
 
-class Windows(Kernel):
+class SlidingWindows(Kernel):
     def write_unit(self, elements: Elements, unit: Register) -> None:
         *shape, count, channels = self.op.result.shape
         lines, part, columns = self.blocks(elements, unit, dims.product(shape), count, channels)

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from ....scheduler.ir.program import Program, walk
 from ...codegen.levels import host
-from ...codegen.libraries import Source, images
+from ...codegen.libraries import LibrarySource, images
 from ...codegen.linking import link
 from ...codegen.target import Target
 from ..emit.generate import source_of, usual_gemms
+from .command_table import CommandTableWriter
 from .dispatcher import EXPORTS, write_dispatcher
-from .drafting import Drafter
 from .recording import NativeCode
 
-DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
+DISPATCHER = LibrarySource("dispatcher", write_dispatcher, EXPORTS)
 
 
 def warm_up(is_wanted: Callable[[], bool]) -> None:
@@ -21,7 +21,7 @@ def warm_up(is_wanted: Callable[[], bool]) -> None:
             link(*images([source], host()))  # One at a time, as the import needs a core too.
 
 
-def sources_of(program: Program, target: Target) -> dict[str, Source]:
+def sources_of(program: Program, target: Target) -> dict[str, LibrarySource]:
     ops = (op for commands in program.of_kind("commands") for op in walk(commands.body))
     names = {op.attrs["entry"]: None for op in ops if op.name == "dispatch"}
     functions = program.functions
@@ -32,5 +32,7 @@ def build(program: Program, target: Target) -> NativeCode:
     sources = sources_of(program, target)
     dispatcher, *made = images([DISPATCHER, *sources.values()], target)
     kernels = dict(zip(sources, made, strict=True))
-    drafters = (Drafter(each, program, target, kernels) for each in program.of_kind("commands"))
-    return NativeCode(dispatcher, [each.draft() for each in drafters])
+    writers = (
+        CommandTableWriter(each, program, target, kernels) for each in program.of_kind("commands")
+    )
+    return NativeCode(dispatcher, [each.write() for each in writers])

@@ -1,17 +1,17 @@
 """Native code that decides what each lane does next, so that no lane ever needs the GIL.
 
-Ready launches wait in *flows*: one for each recording, priority and size class. A lane serves the
-flow of highest priority that was served longest ago. It resumes a group of that flow, or forms a
-new one, or helps with one that another lane runs, and it looks up again between workgroups.
+Ready launches wait in *run queues*: one for each recording, priority and size class. A lane serves
+the queue of highest priority that was served longest ago. It resumes a group of that queue, or
+forms a new one, or helps with one that another lane runs, and it looks up again between workgroups.
 
 Every group fetches all the weights, so launches with too little work to pay for that get no group
 of their own while another runs. If that one has only just begun, they catch up with it and join it.
 Otherwise callers that once fell out of step would stay so for good.
 
 A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
-fit, its members go to the back of the flow when they have had their slice of time.
+fit, its members go to the back of the run queue when they have had their slice of time.
 
-A caller that blocks on an idle device is a *guest*: it works in the place of lane 0 for a while. A
+*Caller-runs*: a caller that blocks on an idle device works in the place of lane 0 for a while. A
 short call then wakes no thread, and waits for none to wake.
 
 Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
@@ -46,15 +46,15 @@ WAKING_WORK = 1 << 24
 SPLIT_SWEEPS = 16
 """After each so many steps of its loop, a group sees whether an idle lane could take half of it."""
 SLICE_NS = 2_000_000
-"""How long a lane stays with one flow while others wait."""
+"""How long a lane stays with one run queue while others wait."""
 AGING_NS = 16_000_000
-"""This often, a flow that urgent work keeps waiting gets one slice."""
+"""This often, a run queue that urgent work keeps waiting gets one slice."""
 SPIN_NS = 200_000
 """How long a lane waits for the others to finish a wave before it goes to sleep."""
-LINGER_NS = 300_000
+IDLE_SPIN_NS = 300_000
 """How long the lane that ends the last work waits for more before it goes to sleep."""
-GUEST_NS = 20_000_000
-"""A guest leaves after this long, as it cannot see Ctrl-C."""
+CALLER_RUNS_NS = 20_000_000
+"""A caller that runs kernels leaves after this long, as it cannot see Ctrl-C."""
 YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
@@ -65,7 +65,7 @@ EXPORTS = (
 )
 
 
-class Flow(IntEnum):
+class RunQueue(IntEnum):
     NEXT = 0
     RECORDING = 1
     PRIORITY = 2
@@ -79,14 +79,14 @@ class Flow(IntEnum):
     WORDS = 9
 
 
-class _Turn(NamedTuple):
+class _TimeSlice(NamedTuple):
     """What a lane knows while it works on one group."""
 
     scratch: Register
     epoch: Register
     end: Register
     rivals: Register
-    """Whether there are other flows."""
+    """Whether there are other run queues."""
     protected: Register
     """Whether it keeps its slice even if more urgent work arrives."""
     yield_due: Variable
@@ -97,19 +97,19 @@ def _most_work(recording: Register) -> Register:
     return (recording[Command.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
 
 
-def _own_group_work(flow: Register) -> Register:
-    return (flow[Flow.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
+def _own_group_work(queue: Register) -> Register:
+    return (queue[RunQueue.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
 
 
-def _is_ripe(flow: Register) -> Register:
-    """Whether the launches that wait in `flow` should get a new group."""
-    is_enough = flow[Flow.WAITING] >= _own_group_work(flow)
-    return flow[Flow.HEAD].differs(0) & (flow[Flow.GROUPS].equals(0) | is_enough)
+def _is_ripe(queue: Register) -> Register:
+    """Whether the launches that wait in `queue` should get a new group."""
+    is_enough = queue[RunQueue.WAITING] >= _own_group_work(queue)
+    return queue[RunQueue.HEAD].differs(0) & (queue[RunQueue.GROUPS].equals(0) | is_enough)
 
 
 def _is_light(group: Register) -> Register:
     """Whether the wave that `group` is at would gain nothing from a second lane."""
-    recording = group[Group.FLOW][Flow.RECORDING]
+    recording = group[Group.RUN_QUEUE][RunQueue.RECORDING]
     is_brief = (group[Group.WORK] + recording[Command.FETCHING] < WAKING_WORK) & (
         group[Group.SWEEP] < 1
     )
@@ -117,19 +117,19 @@ def _is_light(group: Register) -> Register:
     return (group[Group.WORKGROUPS] <= 1) | (group[Group.WAVE_WORK] < SHARED_WORK) | is_alone
 
 
-def _push(flow: Register, launch: Register) -> None:
+def _push(queue: Register, launch: Register) -> None:
     launch[LaunchArgs.NEXT] = 0
-    empty = flow[Flow.HEAD].equals(0)
-    link = empty.select(flow.word(Flow.HEAD), flow[Flow.TAIL].word(LaunchArgs.NEXT))
+    empty = queue[RunQueue.HEAD].equals(0)
+    link = empty.select(queue.word(RunQueue.HEAD), queue[RunQueue.TAIL].word(LaunchArgs.NEXT))
     link.store_shared(launch)
-    flow[Flow.TAIL] = launch
-    flow.word(Flow.WAITING).store_shared(flow[Flow.WAITING] + work_of(launch))
+    queue[RunQueue.TAIL] = launch
+    queue.word(RunQueue.WAITING).store_shared(queue[RunQueue.WAITING] + work_of(launch))
 
 
-def _pop(flow: Register) -> Register:
-    launch = flow[Flow.HEAD]
-    flow.word(Flow.HEAD).store_shared(launch[LaunchArgs.NEXT])
-    flow.word(Flow.WAITING).store_shared(flow[Flow.WAITING] - work_of(launch))
+def _pop(queue: Register) -> Register:
+    launch = queue[RunQueue.HEAD]
+    queue.word(RunQueue.HEAD).store_shared(launch[LaunchArgs.NEXT])
+    queue.word(RunQueue.WAITING).store_shared(queue[RunQueue.WAITING] - work_of(launch))
     return launch
 
 
@@ -176,8 +176,8 @@ class _Writer:
         pool = self.pool
         pool.word(Pool.WAKINGS).update_shared("add", 1)
         self._system.wake_all(pool.word(Pool.WORK_ARRIVED))
-        # A guest that leaves any work behind comes here itself.
-        with self.code.when(pool.word(Pool.GUEST).load_shared().equals(0)):
+        # A caller that runs kernels and leaves any work behind comes here itself.
+        with self.code.when(pool.word(Pool.CALLER_RUNS).load_shared().equals(0)):
             self._system.wake_one(pool.word(Pool.FIRST_LANE_WANTED))
 
     def _allocate(self, words: int) -> Register:
@@ -185,10 +185,10 @@ class _Writer:
 
     def _finish(self, launch: Register) -> None:
         """Hand `launch` back to Python. Hold the lock."""
-        is_guests = launch.equals(self.pool[Pool.GUEST])
-        with self.code.when(is_guests):
+        is_callers = launch.equals(self.pool[Pool.CALLER_RUNS])
+        with self.code.when(is_callers):
             launch[LaunchArgs.QUEUED] = Queueing.KEPT
-        with self.code.when(~is_guests):
+        with self.code.when(~is_callers):
             self._list_as_done(launch)
 
     def _list_as_done(self, launch: Register) -> None:
@@ -213,7 +213,7 @@ class _Writer:
         self.code.call("free", "void", node.pointer())
 
     def _is_over(self) -> Register:
-        return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.FLOWS].equals(0)
+        return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.RUN_QUEUES].equals(0)
 
     def _wake_all(self) -> None:
         self._wake_lanes()
@@ -252,27 +252,27 @@ class _Writer:
     def enqueue(self, launch: Register) -> None:
         """Hold the lock."""
         launch[LaunchArgs.QUEUED] = Queueing.QUEUED
-        flow = self._flow_of(launch)
-        with self.code.when(flow.equals(0)):
+        queue = self._queue_of(launch)
+        with self.code.when(queue.equals(0)):
             self._refuse(launch)
-        with self.code.when(flow.differs(0)):
-            _push(flow, launch)
+        with self.code.when(queue.differs(0)):
+            _push(queue, launch)
         self.pool.word(Pool.EPOCH).update_shared("add", 1)
 
     def attend(self, scratch: Register, launch: Register) -> None:
-        """Take a promised launch, as a guest if there is no other work. `scratch` is lane 0's."""
+        """Take a promised launch, and run it here if the device is idle. `scratch` is lane 0's."""
         code, pool = self.code, self.pool
         self._lock()
         with code.when(launch[LaunchArgs.QUEUED].equals(Queueing.PROMISED)):
-            is_idle = pool[Pool.FLOWS].equals(0) & pool[Pool.GUEST].equals(0)
+            is_idle = pool[Pool.RUN_QUEUES].equals(0) & pool[Pool.CALLER_RUNS].equals(0)
             self._call("enqueue", launch)
             epoch, has_ended = pool[Pool.EPOCH], code.variable(0)
-            with code.when(is_idle & pool[Pool.FLOWS].differs(0)):
-                pool.word(Pool.GUEST).update_shared("xchg", launch)
+            with code.when(is_idle & pool[Pool.RUN_QUEUES].differs(0)):
+                pool.word(Pool.CALLER_RUNS).update_shared("xchg", launch)
                 has_ended.set(
-                    self._call("serve", pool[Pool.FLOWS], self._system.now(), 0, scratch, 0)
+                    self._call("serve", pool[Pool.RUN_QUEUES], self._system.now(), 0, scratch, 0)
                 )
-                pool.word(Pool.GUEST).update_shared("xchg", 0)
+                pool.word(Pool.CALLER_RUNS).update_shared("xchg", 0)
             has_news = pool[Pool.EPOCH].differs(epoch) | pool[Pool.CLOSED].differs(0)
             with code.when(has_ended.get().equals(0) | has_news):
                 self._wake_lanes()
@@ -303,26 +303,26 @@ class _Writer:
         self._unlock()
         code.give(found.get())
 
-    def _flow_of(self, launch: Register) -> Register:
+    def _queue_of(self, launch: Register) -> Register:
         code, pool = self.code, self.pool
         long = launch[LaunchArgs.WORK] > _most_work(launch[LaunchArgs.RECORDING]) // 2
         key = {
-            Flow.RECORDING: launch[LaunchArgs.RECORDING],
-            Flow.PRIORITY: launch[LaunchArgs.PRIORITY],
-            Flow.LONG: long.convert("zext", "i64"),
+            RunQueue.RECORDING: launch[LaunchArgs.RECORDING],
+            RunQueue.PRIORITY: launch[LaunchArgs.PRIORITY],
+            RunQueue.LONG: long.convert("zext", "i64"),
         }
         found = code.variable(0)
-        with code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow:
-            a, b, c = (flow[slot].equals(value) for slot, value in key.items())
-            found.set((a & b & c).select(flow, found.get()))
+        with code.follow(pool[Pool.RUN_QUEUES], RunQueue.NEXT) as queue:
+            a, b, c = (queue[slot].equals(value) for slot, value in key.items())
+            found.set((a & b & c).select(queue, found.get()))
         with code.when(found.get().equals(0)):
-            found.set(flow := self._allocate(Flow.WORDS))
-            with code.when(flow.differs(0)):
+            found.set(queue := self._allocate(RunQueue.WORDS))
+            with code.when(queue.differs(0)):
                 for slot, value in key.items():
-                    flow[slot] = value
-                flow[Flow.HEAD] = flow[Flow.GROUPS] = flow[Flow.WAITING] = 0
-                flow[Flow.SERVED] = self._system.now() - 2 * SLICE_NS
-                flow[Flow.NEXT], pool[Pool.FLOWS] = pool[Pool.FLOWS], flow
+                    queue[slot] = value
+                queue[RunQueue.HEAD] = queue[RunQueue.GROUPS] = queue[RunQueue.WAITING] = 0
+                queue[RunQueue.SERVED] = self._system.now() - 2 * SLICE_NS
+                queue[RunQueue.NEXT], pool[Pool.RUN_QUEUES] = pool[Pool.RUN_QUEUES], queue
         return found.get()
 
     def lane(self, scratch: Register, number: Register) -> None:
@@ -336,26 +336,26 @@ class _Writer:
             pool.word(Pool.SLEEPERS).update_shared("add", 1)
             now = self._system.now()
             picked = code.variable(0)
-            with code.when(~is_first | pool[Pool.GUEST].equals(0)):
-                picked.set(self._pick_flow(now, protected))
-            flow = picked.get()
-            with code.when(flow.equals(0)):
+            with code.when(~is_first | pool[Pool.CALLER_RUNS].equals(0)):
+                picked.set(self._pick_queue(now, protected))
+            queue = picked.get()
+            with code.when(queue.equals(0)):
                 self._wait(is_first.select(Pool.FIRST_LANE_WANTED, Pool.WORK_ARRIVED))
             pool.word(Pool.SLEEPERS).update_shared("add", -1)
-            with code.when(flow.differs(0)):
-                flow[Flow.SERVED], epoch = now, pool[Pool.EPOCH]
-                helps_guest = pool[Pool.GUEST].differs(0)
+            with code.when(queue.differs(0)):
+                queue[RunQueue.SERVED], epoch = now, pool[Pool.EPOCH]
+                helps_caller = pool[Pool.CALLER_RUNS].differs(0)
                 keeps_slice = protected.get().convert("zext", "i64")
-                has_ended = self._call("serve", flow, now, keeps_slice, scratch, number).differs(0)
+                has_ended = self._call("serve", queue, now, keeps_slice, scratch, number).differs(0)
                 is_undisturbed = pool[Pool.EPOCH].equals(epoch)
                 with code.when(
-                    pool[Pool.FLOWS].equals(0) | (helps_guest & has_ended & is_undisturbed)
+                    pool[Pool.RUN_QUEUES].equals(0) | (helps_caller & has_ended & is_undisturbed)
                 ):
-                    self._linger()
+                    self._idle_spin()
         self._wake_all()
         self._unlock()
 
-    def _linger(self) -> None:
+    def _idle_spin(self) -> None:
         """Stay awake for a moment after the last work, as its caller may have more. Hold the lock.
 
         If the lane slept, the threads that pass its result on would take its core, and the next
@@ -367,7 +367,7 @@ class _Writer:
         self._unlock()
         with self.code.repeat() as leave_if:
             waited = self._system.now() - since
-            leave_if(wakings.load_shared().differs(seen) | (waited > LINGER_NS))
+            leave_if(wakings.load_shared().differs(seen) | (waited > IDLE_SPIN_NS))
             self._pause(waited)
         sleepers.update_shared("add", -1)
         self._lock()
@@ -376,62 +376,64 @@ class _Writer:
         ticket = group.word(Group.TICKET).load_shared()
         return (ticket & 0xFFFFFFFF) < (ticket >> 32)
 
-    def _open_group(self, flow: Register) -> Register:
+    def _open_group(self, queue: Register) -> Register:
         """Of the groups that have work to claim, the oldest of those with fewest lanes, or 0."""
         code = self.code
         best, fewest = code.variable(0), code.variable(2**62)
-        with code.follow(flow[Flow.GROUPS], Group.NEXT) as group:
+        with code.follow(queue[RunQueue.GROUPS], Group.NEXT) as group:
             better = self._has_tickets(group) & (group[Group.LANES] <= fewest.get())
             best.set(better.select(group, best.get()))
             fewest.set(better.select(group[Group.LANES], fewest.get()))
         return best.get()
 
-    def _pick_flow(self, now: Register, protected: Variable) -> Register:
+    def _pick_queue(self, now: Register, protected: Variable) -> Register:
         code, pool = self.code, self.pool
         best, oldest = code.variable(0), code.variable(0)
         with (
-            code.follow(pool[Pool.FLOWS], Flow.NEXT) as flow,
-            code.when(_is_ripe(flow) | self._open_group(flow).differs(0)),
+            code.follow(pool[Pool.RUN_QUEUES], RunQueue.NEXT) as queue,
+            code.when(_is_ripe(queue) | self._open_group(queue).differs(0)),
         ):
-            rival, eldest = (v.get().equals(0).select(flow, v.get()) for v in (best, oldest))
-            ahead = flow[Flow.PRIORITY] > rival[Flow.PRIORITY]
-            level = flow[Flow.PRIORITY].equals(rival[Flow.PRIORITY])
+            rival, eldest = (v.get().equals(0).select(queue, v.get()) for v in (best, oldest))
+            ahead = queue[RunQueue.PRIORITY] > rival[RunQueue.PRIORITY]
+            level = queue[RunQueue.PRIORITY].equals(rival[RunQueue.PRIORITY])
             best.set(
-                (ahead | (level & (flow[Flow.SERVED] < rival[Flow.SERVED]))).select(flow, rival)
+                (ahead | (level & (queue[RunQueue.SERVED] < rival[RunQueue.SERVED]))).select(
+                    queue, rival
+                )
             )
-            oldest.set((flow[Flow.SERVED] < eldest[Flow.SERVED]).select(flow, eldest))
+            oldest.set((queue[RunQueue.SERVED] < eldest[RunQueue.SERVED]).select(queue, eldest))
         protected.set(0)
         with code.when(best.get().differs(oldest.get())):
-            since = oldest.get()[Flow.SERVED] + AGING_NS
+            since = oldest.get()[RunQueue.SERVED] + AGING_NS
             with code.when(now > since.max(pool[Pool.AGING_DUE])):
                 pool[Pool.AGING_DUE] = now + AGING_NS
                 best.set(oldest.get())
                 protected.set(1)
         return best.get()
 
-    def _form_group(self, flow: Register) -> Register:
-        """Move launches from the front of `flow` to a new group. Gives 0 if there is no memory."""
+    def _form_group(self, queue: Register) -> Register:
+        """Move launches from the front of `queue` to a new group. Gives 0 if there is no memory."""
         code = self.code
         group = self._allocate(Group.WORDS)
         with code.when(group.equals(0)):
-            self._refuse(_pop(flow))
+            self._refuse(_pop(queue))
         with code.when(group.differs(0)):
-            reset(group, flow[Flow.RECORDING])
-            group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
-            group[Group.FLOW] = flow
-            self._fill(group, flow)
+            reset(group, queue[RunQueue.RECORDING])
+            group[Group.NEXT], queue[RunQueue.GROUPS] = queue[RunQueue.GROUPS], group
+            group[Group.RUN_QUEUE] = queue
+            self._fill(group, queue)
         return group
 
-    def _fill(self, group: Register, flow: Register) -> None:
-        """Move as many launches as fit from the front of `flow` to `group`."""
+    def _fill(self, group: Register, queue: Register) -> None:
+        """Move as many launches as fit from the front of `queue` to `group`."""
         code = self.code
         with code.repeat() as leave_if:
-            launch, size = flow[Flow.HEAD], group[Group.SIZE]
+            launch, size = queue[RunQueue.HEAD], group[Group.SIZE]
             leave_if(launch.equals(0) | size.equals(MAX_LAUNCHES))
             work = group[Group.WORK] + is_healthy(launch).select(work_of(launch), 0)
-            leave_if((size > 0) & (work > _most_work(flow[Flow.RECORDING])))
+            leave_if((size > 0) & (work > _most_work(queue[RunQueue.RECORDING])))
             group[Group.WORK] = work
-            add_member(group, _pop(flow))
+            add_member(group, _pop(queue))
         group[Group.FILLED] = self._system.now()
         with code.loop(0, group[Group.SIZE]) as slot:
             member = group[slot + Group.MEMBERS]
@@ -441,24 +443,24 @@ class _Writer:
 
     def _take_in_newcomers(self, group: Register) -> None:
         """Between waves. A group does this once a sweep at most, so that it always gets on."""
-        code, flow = self.code, group[Group.FLOW]
-        recording, wave, sweep = flow[Flow.RECORDING], group[Group.WAVE], group[Group.SWEEP]
-        waits = flow.word(Flow.HEAD).load_shared().differs(0)
+        code, queue = self.code, group[Group.RUN_QUEUE]
+        recording, wave, sweep = queue[RunQueue.RECORDING], group[Group.WAVE], group[Group.SWEEP]
+        waits = queue.word(RunQueue.HEAD).load_shared().differs(0)
 
         def fit() -> Register:
-            work = group[Group.WORK] + flow.word(Flow.WAITING).load_shared()
+            work = group[Group.WORK] + queue.word(RunQueue.WAITING).load_shared()
             return (work <= _most_work(recording)) & (group[Group.SIZE] < MAX_LAUNCHES)
 
         def take_in() -> None:
             group[Group.LAST_INTAKE] = sweep
             rewind(group, recording)
-            self._fill(group, flow)
+            self._fill(group, queue)
 
         with code.when(waits & (wave >= recording) & (group[Group.LAST_INTAKE] < sweep)):
             early = wave[Command.WORDS + Command.FETCHING] * 2 > recording[Command.FETCHING]
             with code.when(sweep.equals(0) & early & fit()):
                 self._lock()
-                with code.when(fit() & flow[Flow.HEAD].differs(0) & ~_is_ripe(flow)):
+                with code.when(fit() & queue[RunQueue.HEAD].differs(0) & ~_is_ripe(queue)):
                     take_in()
                 self._unlock()
             with (
@@ -466,10 +468,10 @@ class _Writer:
                 code.when(fit() | (self._system.now() > group[Group.FILLED] + SLICE_NS)),
             ):
                 self._lock()
-                go_elsewhere = _is_ripe(flow) & (self.pool[Pool.SLEEPERS] > 0)
+                go_elsewhere = _is_ripe(queue) & (self.pool[Pool.SLEEPERS] > 0)
                 with code.when(go_elsewhere):
                     self._wake_lanes()
-                with code.when(flow[Flow.HEAD].differs(0) & ~go_elsewhere):
+                with code.when(queue[RunQueue.HEAD].differs(0) & ~go_elsewhere):
                     with code.when(~fit()):
                         self._requeue_members(group, 0)
                     take_in()
@@ -477,47 +479,49 @@ class _Writer:
 
     def _share_with_idle_lane(self, group: Register) -> None:
         """Between waves. If a lane sleeps through a loop, its waves are too light to share."""
-        code, flow, sweep = self.code, group[Group.FLOW], group[Group.SWEEP]
+        code, queue, sweep = self.code, group[Group.RUN_QUEUE], group[Group.SWEEP]
         with code.when((group[Group.SIZE] > 1) & (sweep > 0) & (sweep % SPLIT_SWEEPS).equals(0)):
             has_idler = self.pool.word(Pool.SLEEPERS).load_shared() > 0
-            is_enough = group[Group.WORK] // 2 >= _own_group_work(flow)
-            with code.when(has_idler & is_enough & flow.word(Flow.HEAD).load_shared().equals(0)):
+            is_enough = group[Group.WORK] // 2 >= _own_group_work(queue)
+            with code.when(
+                has_idler & is_enough & queue.word(RunQueue.HEAD).load_shared().equals(0)
+            ):
                 self._lock()
                 self._requeue_members(group, group[Group.SIZE] // 2)
                 self._unlock()
                 self._wake_lanes()
 
     def _requeue_members(self, group: Register, kept: Register | int) -> None:
-        """Move all but the first `kept` to the back of their flow. Hold the lock."""
+        """Move all but the first `kept` to the back of their run queue. Hold the lock."""
         with self.code.loop(kept, group[Group.SIZE]) as slot:
             member = group[slot + Group.MEMBERS]
             group[Group.WORK] = (group[Group.WORK] - work_of(member)).max(0)
-            _push(group[Group.FLOW], member)
+            _push(group[Group.RUN_QUEUE], member)
         group[Group.SIZE] = kept
 
     def serve(
-        self, flow: Register, now: Register, protected: Register, scratch: Register, lane: Register
+        self, queue: Register, now: Register, protected: Register, scratch: Register, lane: Register
     ) -> None:
-        """Work on one group of `flow`, and give 1 if that has ended. The lock is held before and
+        """Work on one group of `queue`, and give 1 if that has ended. The lock is held before and
         after, but not during.
         """
         code, pool, self._number = self.code, self.pool, lane
         has_ended = code.variable(0)
-        chosen = code.variable(self._open_group(flow))
+        chosen = code.variable(self._open_group(queue))
         taken = code.variable(code.constant(1, "i1"))
         with code.when(chosen.get().differs(0)):
             taken.set(chosen.get()[Group.LANES] > 0)
         # A group of its own spares a lane the wait for others at the end of every wave.
-        fresh = taken.get() & _is_ripe(flow)
+        fresh = taken.get() & _is_ripe(queue)
         with code.when(fresh):
-            chosen.set(self._form_group(flow))
+            chosen.set(self._form_group(queue))
         group = chosen.get()
         with code.when(group.differs(0)):
             group.word(Group.LANES).store_shared(group[Group.LANES] + 1)
-            rivals = pool[Pool.FLOWS].differs(flow) | flow[Flow.NEXT].differs(0)
-            is_guest = lane.equals(0) & pool[Pool.GUEST].differs(0)
-            end = rivals.select(now + SLICE_NS, is_guest.select(now + GUEST_NS, 2**63 - 1))
-            turn = _Turn(
+            rivals = pool[Pool.RUN_QUEUES].differs(queue) | queue[RunQueue.NEXT].differs(0)
+            is_caller = lane.equals(0) & pool[Pool.CALLER_RUNS].differs(0)
+            end = rivals.select(now + SLICE_NS, is_caller.select(now + CALLER_RUNS_NS, 2**63 - 1))
+            turn = _TimeSlice(
                 *(scratch, pool[Pool.EPOCH], end, rivals, protected.differs(0)),
                 yield_due=code.variable(now + YIELD_INTERVAL_NS),
                 is_over=code.variable(code.constant(0, "i1")),
@@ -525,25 +529,25 @@ class _Writer:
             self._unlock()
             self._work(group, turn, fresh)
             self._lock()
-            flow[Flow.SERVED] = self._system.now()
+            queue[RunQueue.SERVED] = self._system.now()
             group.word(Group.LANES).store_shared(group[Group.LANES] - 1)
             has_ended.set((group.word(Group.TICKET).load_shared() < 0).select(1, 0))
             with code.when(group[Group.LANES].equals(0)):
-                self._put_down(group, flow)
-        with code.when(flow[Flow.HEAD].equals(0) & flow[Flow.GROUPS].equals(0)):
-            self._remove(pool.word(Pool.FLOWS), flow, Flow.NEXT)
+                self._put_down(group, queue)
+        with code.when(queue[RunQueue.HEAD].equals(0) & queue[RunQueue.GROUPS].equals(0)):
+            self._remove(pool.word(Pool.RUN_QUEUES), queue, RunQueue.NEXT)
         code.give(has_ended.get())
 
-    def _put_down(self, group: Register, flow: Register) -> None:
+    def _put_down(self, group: Register, queue: Register) -> None:
         """When the last lane leaves. A group that loops counts as the newest, so all get turns."""
         code, has_ended = self.code, group[Group.SIZE].equals(0)
         with code.when(~has_ended & (group[Group.SWEEP] > 0)):
-            self._unlink(flow.word(Flow.GROUPS), group, Group.NEXT)
-            group[Group.NEXT], flow[Flow.GROUPS] = flow[Flow.GROUPS], group
+            self._unlink(queue.word(RunQueue.GROUPS), group, Group.NEXT)
+            group[Group.NEXT], queue[RunQueue.GROUPS] = queue[RunQueue.GROUPS], group
         with code.when(has_ended):
-            self._remove(flow.word(Flow.GROUPS), group, Group.NEXT)
+            self._remove(queue.word(RunQueue.GROUPS), group, Group.NEXT)
 
-    def _work(self, group: Register, turn: _Turn, is_fresh: Register) -> None:
+    def _work(self, group: Register, turn: _TimeSlice, is_fresh: Register) -> None:
         code, tickets = self.code, group.word(Group.TICKET)
         idle_since, leads = code.variable(0), code.variable(is_fresh)
         with code.repeat() as leave_if:
@@ -566,12 +570,12 @@ class _Writer:
             self._look_up(turn)
             leave_if(turn.is_over.get())
 
-    def _workplace(self, turn: _Turn) -> tuple[Register, Register, Register]:
+    def _workplace(self, turn: _TimeSlice) -> tuple[Register, Register, Register]:
         """What a workgroup needs of its lane: scratch memory, the log, and its `READING`."""
         reading = self.pool.word(self._number * LINE_WORDS + Pool.READING)
         return turn.scratch, self.pool[Pool.LOG].load_shared(), reading
 
-    def _run_ticket(self, group: Register, total: Register, turn: _Turn) -> None:
+    def _run_ticket(self, group: Register, total: Register, turn: _TimeSlice) -> None:
         code, is_whole_wave = self.code, total.equals(1)
         with code.when(is_whole_wave):
             groups.run_wave(group, *self._workplace(turn))
@@ -579,7 +583,7 @@ class _Writer:
             chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
             code.call("run_workgroup", "i64", group, chosen, *self._workplace(turn))
 
-    def _look_up(self, turn: _Turn) -> None:
+    def _look_up(self, turn: _TimeSlice) -> None:
         """Offer the core if that is due, and see whether the turn is over."""
         code, now = self.code, self._system.now()
         with code.when(now > turn.yield_due.get()):
@@ -588,7 +592,7 @@ class _Writer:
         has_news = self.pool.word(Pool.EPOCH).load_shared().differs(turn.epoch)
         turn.is_over.set((has_news & ~turn.protected) | (now > turn.end))
 
-    def _lead(self, group: Register, turn: _Turn) -> None:
+    def _lead(self, group: Register, turn: _TimeSlice) -> None:
         """For the lane that ended a wave: run the light ones that follow, and open the next."""
         code, unwatched = self.code, self.code.variable(0)
         with code.repeat() as leave_if:

@@ -12,7 +12,8 @@ from enum import IntEnum
 
 from ....internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
-from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, Span, Status
+from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, SpanRecord, Status
+from ...codegen.sizes import ceildiv
 from ...codegen.system import System, system_of
 from ...codegen.target import Target
 from .commands import DISPATCH_WORK
@@ -31,7 +32,7 @@ class Group(IntEnum):
     FINISHED = 1
     # What follows changes once a wave at most, so it is kept off the contended cache line.
     NEXT = 16
-    FLOW = 17
+    RUN_QUEUE = 17
     LANES = 18
     WAVE = 19
     """The address of the wave that is running."""
@@ -222,16 +223,12 @@ def _blocks(
     height, blocks = code.variable(units), code.variable(units.min(1))
     with code.when(units > grain):
         with code.when(grain > 1):
-            even, multiple = _divide_up(units, _divide_up(units, grain)), grain.min(tile_rows)
-            height.set(_divide_up(even, multiple) * multiple)
+            even, multiple = ceildiv(units, ceildiv(units, grain)), grain.min(tile_rows)
+            height.set(ceildiv(even, multiple) * multiple)
         with code.when(grain.equals(1)):
             height.set((units // (work // BUNDLE_WORK + 1)).max(1))
-        blocks.set(_divide_up(units, height.get()))
+        blocks.set(ceildiv(units, height.get()))
     return height.get(), blocks.get()
-
-
-def _divide_up(left: Register, right: Register) -> Register:
-    return (left + right - 1) // right
 
 
 def _first(code: Code, words: Register, above: Register, start: Register | int = 0) -> Register:
@@ -314,10 +311,10 @@ def _logged(
     with code.when(log.differs(0)):
         place = log.update_shared("add", 1)
         with code.when(place < log[1]):
-            span = log.word(place * Span.WORDS + LOG_HEADER)
-            span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
-            span[Span.GROUP], span[Span.START] = launch[LaunchArgs.STARTED], start.get()
-            span[Span.END] = system.now()
+            span = log.word(place * SpanRecord.WORDS + LOG_HEADER)
+            span[SpanRecord.DISPATCH], span[SpanRecord.LANE] = dispatch, scratch
+            span[SpanRecord.GROUP], span[SpanRecord.START] = launch[LaunchArgs.STARTED], start.get()
+            span[SpanRecord.END] = system.now()
 
 
 def claim(

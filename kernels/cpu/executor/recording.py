@@ -1,4 +1,4 @@
-"""Makes the draft of a command buffer ready to run, by filling in the addresses of this process."""
+"""Makes a command table ready to run, by filling in the addresses of this process."""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -47,7 +47,7 @@ Place = Weight | End | Export | None
 """What has an address only in a process. None is the recording's own table."""
 
 
-class Draft(NamedTuple):
+class CommandTable(NamedTuple):
     """The tables that the native executor walks for one command buffer, as plain data."""
 
     name: str
@@ -68,77 +68,77 @@ class Draft(NamedTuple):
 
 class NativeCode(NamedTuple):
     dispatcher: Image
-    drafts: Sequence[Draft]
+    drafts: Sequence[CommandTable]
 
 
-class Form:
+class PreparedWeight:
     """A constant as kernels read it. It keeps its sources, whose addresses identify it."""
 
     def __init__(self, weight: Weight) -> None:
         if weight.packing is None:
-            form: Array | Block = np.ascontiguousarray(weight.arrays[0])
-            memory = np.asarray(form)
+            held: Array | Block = np.ascontiguousarray(weight.arrays[0])
+            memory = np.asarray(held)
         else:
-            form = weight.packing.pack(*weight.arrays)
-            memory = form.bytes
+            held = weight.packing.pack(*weight.arrays)
+            memory = held.bytes
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
-        self._held = weight, form
+        self._held = weight, held
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
-_forms: WeakValueDictionary[tuple[object, ...], Form] = WeakValueDictionary()
+_prepared: WeakValueDictionary[tuple[object, ...], PreparedWeight] = WeakValueDictionary()
 
 
-def _forms_for(draft: Draft) -> dict[int, Form]:
+def _prepare_weights(table: CommandTable) -> dict[int, PreparedWeight]:
     """By the `id` of each weight."""
-    weights = {id(place): place for _, place in draft.places if isinstance(place, Weight)}
+    weights = {id(place): place for _, place in table.places if isinstance(place, Weight)}
     keys = {number: weight.key for number, weight in weights.items()}
-    forms = {key: form for key in keys.values() if (form := _forms.get(key)) is not None}
-    missing = {key: weights[number] for number, key in keys.items() if key not in forms}
+    prepared = {key: held for key in keys.values() if (held := _prepared.get(key)) is not None}
+    missing = {key: weights[number] for number, key in keys.items() if key not in prepared}
 
     def make(key: tuple[object, ...], thread: int = 0) -> None:
-        forms[key] = Form(missing[key])
+        prepared[key] = PreparedWeight(missing[key])
 
     large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]
     on_every_core("preparing weights", make, large)
-    for key in missing.keys() - forms.keys():
+    for key in missing.keys() - prepared.keys():
         make(key)
-    _forms.update(forms)
-    return {number: forms[key] for number, key in keys.items()}
+    _prepared.update(prepared)
+    return {number: prepared[key] for number, key in keys.items()}
 
 
 class NativeRecording:
-    def __init__(self, draft: Draft, program: Callable[[], Program]) -> None:
+    def __init__(self, table: CommandTable, program: Callable[[], Program]) -> None:
         """`program` gives the scheduled one, which only traces need."""
-        self.checks, self._draft, self._program = draft.checks, draft, program
-        self._forms, self._libraries = _forms_for(draft), set[Library]()
-        self._table = draft.words[:]
-        for position, place in draft.places:
-            self._table[position] += self._address(place)
-        self._words = eval(draft.launch_words)
-        self._all_work = None if draft.all_work is None else eval(draft.all_work)
+        self.checks, self._table, self._program = table.checks, table, program
+        self._prepared, self._libraries = _prepare_weights(table), set[Library]()
+        self._filled = table.words[:]
+        for position, place in table.places:
+            self._filled[position] += self._address(place)
+        self._words = eval(table.launch_words)
+        self._all_work = None if table.all_work is None else eval(table.all_work)
 
     def _address(self, place: Place) -> int:
         if place is None:
-            return self._table.buffer_info()[0]
+            return self._filled.buffer_info()[0]
         if isinstance(place, Export):
             self._libraries.add(library := link(place.image))
             return library.addresses[place.name]
         if isinstance(place, End):
-            return self._forms[id(place.weight)].end
-        return self._forms[id(place)].address
+            return self._prepared[id(place.weight)].end
+        return self._prepared[id(place)].address
 
     @cached_property
     def dispatches(self) -> dict[int, tuple[str, str]]:
         """The title and source location of each dispatch, by the address of its record."""
         from ..passes.titles import title_of
 
-        program, table = self._program(), self._address(None)
-        ops = list(walk(program.functions[self._draft.name].body))
+        program, start = self._program(), self._address(None)
+        ops = list(walk(program.functions[self._table.name].body))
         return {
-            table + 8 * word: (title_of(ops[number], program), ops[number].location)
-            for word, number in self._draft.dispatches.items()
+            start + 8 * word: (title_of(ops[number], program), ops[number].location)
+            for word, number in self._table.dispatches.items()
         }
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
@@ -152,7 +152,7 @@ class NativeRecording:
             args = array("q", words)
         except OverflowError:  # Such words belong to a branch that these sizes rule out.
             args = array("q", [word if abs(word) <= MAX_WORD else 0 for word in words])
-        first = self._address(None) + 8 * self._draft.first_command
+        first = self._address(None) + 8 * self._table.first_command
         args[LaunchArgs.RECORDING] = args[LaunchArgs.COMMAND] = first
         return args
 
@@ -161,4 +161,4 @@ class NativeRecording:
         return self._all_work is not None and self._all_work(*sizes)[0] < work
 
     def violation(self, number: int, sizes: Sequence[int]) -> Exception:
-        return violation(self._draft.requires[number], bind_sizes(self._draft.sizes, sizes))
+        return violation(self._table.requires[number], bind_sizes(self._table.sizes, sizes))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....errors import InputError
 from ....queues.timeline.steps import step
-from ...codegen.launch_args import LOG_HEADER, Span
+from ...codegen.launch_args import LOG_HEADER, SpanRecord
 
 MAX_SPANS = 1_000_000
 
@@ -32,9 +32,9 @@ def _open() -> np.ndarray[tuple[int], np.dtype[np.int64]]:
     if LOG_ADDRESS[0]:
         raise InputError("a trace is already being recorded in this process")
     if not _memory:
-        _memory.append(np.zeros(LOG_HEADER + MAX_SPANS * Span.WORDS, np.int64))
+        _memory.append(np.zeros(LOG_HEADER + MAX_SPANS * SpanRecord.WORDS, np.int64))
     words = _memory[0]
-    words[LOG_HEADER : LOG_HEADER + words[0] * Span.WORDS] = 0
+    words[LOG_HEADER : LOG_HEADER + words[0] * SpanRecord.WORDS] = 0
     words[:LOG_HEADER] = 0, MAX_SPANS
     LOG_ADDRESS[0] = words.ctypes.data
     return words
@@ -53,10 +53,13 @@ class SpanLog:
         LOG_ADDRESS[0] = 0
         count = int(self._words[0])
         self.dropped = max(count - MAX_SPANS, 0)
-        spans = self._words[LOG_HEADER:].reshape(-1, Span.WORDS)[:count]
+        spans = self._words[LOG_HEADER:].reshape(-1, SpanRecord.WORDS)[:count]
         return [
-            Workgroup(*self.names.get(span[Span.DISPATCH], ("kernel", "")), *span)
+            Workgroup(*self.names.get(span[SpanRecord.DISPATCH], ("kernel", "")), *span)
             for span in spans.tolist()
             # A lane may still be writing it, and on Arm its words can arrive in any order.
-            if all(span[word] for word in (Span.DISPATCH, Span.LANE, Span.START, Span.END))
+            if all(
+                span[word]
+                for word in (SpanRecord.DISPATCH, SpanRecord.LANE, SpanRecord.START, SpanRecord.END)
+            )
         ]

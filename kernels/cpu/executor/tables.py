@@ -63,7 +63,7 @@ class Pool(IntEnum):
     LAUNCHES_DONE = 2 * OBJECT_WORDS
     FIRST_LANE_WANTED = 3 * OBJECT_WORDS
     """Lane 0 sleeps on this in place of `WORK_ARRIVED`, so that it can be left asleep."""
-    FLOWS = 64
+    RUN_QUEUES = 64
     DONE = 65
     CLOSED = 66
     AGING_DUE = 67
@@ -72,10 +72,10 @@ class Pool(IntEnum):
     SHARES = 69
     """How many parts each wave is cut into: the number of lanes, up to a limit."""
     LANES = 70
-    GUEST = 71
+    CALLER_RUNS = 71
     """The launch whose caller is working in the place of lane 0, or 0."""
     SLEEPERS = 72
-    """The lanes that sleep or linger."""
+    """The lanes that sleep, or are in their idle spin."""
     WAKINGS = 73
     """Changes whenever those are wanted."""
     EPOCH = 74

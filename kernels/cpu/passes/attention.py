@@ -5,7 +5,7 @@ from ....scheduler.ir.attention import attention_operands, heads_per_key
 from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Op
 from .loops import cost_of
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORKGROUP_WORK, KernelKind, KernelPlan
 from .products import MAX_ROWS, ROW_TILE, panel_width
 
 KEY_BLOCK = 240
@@ -24,7 +24,7 @@ def shared_heads(op: Op) -> Dim:
     return 1 if different or not group else group
 
 
-def plan_attention(body: Block, op: Op) -> Plan:
+def plan_attention(body: Block, op: Op) -> KernelPlan:
     query, segments, _, _ = attention_operands(op.operands, op.attrs)
     (*batch, heads, tokens, columns), group = op.result.shape, shared_heads(op)
     batch.append(floordiv(heads, group))
@@ -39,4 +39,4 @@ def plan_attention(body: Block, op: Op) -> Plan:
     together = floordiv(WORKGROUP_WORK // 2, maximum((queries + 8) * row_work, 1))
     extents, block = (dims.product(batch), queries, columns), (together, height, MAX_VALUE_COLUMNS)
     work = dims.product(batch) * queries * row_work
-    return Plan.over(Kind.ATTENTION, extents, block, work, panel=panel_width(columns))
+    return KernelPlan.over(KernelKind.ATTENTION, extents, block, work, panel=panel_width(columns))

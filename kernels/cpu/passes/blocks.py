@@ -14,7 +14,7 @@ from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Function, Op, Program, Value
 from ....scheduler.ir.windows import Window, windows_of
 from .joining import Follower, join_dispatches
-from .plan import Kind, Plan, main_op
+from .plan import KernelKind, KernelPlan, main_op
 from .products import RESIDENT_BYTES
 
 BAND_BYTES = 256 << 10
@@ -78,8 +78,8 @@ def _makes_an_image(executable: Function) -> bool:
 
 
 def _works_by_pixels(executable: Function) -> bool:
-    plan, stored = Plan.of(executable), executable.body.ops[-1].operands[1]
-    return plan.kind is Kind.LOOPS and (plan.split, len(stored.shape)) == (3, 4)
+    plan, stored = KernelPlan.of(executable), executable.body.ops[-1].operands[1]
+    return plan.kind is KernelKind.LOOPS and (plan.split, len(stored.shape)) == (3, 4)
 
 
 def _is_light_matmul(executable: Function, most: int = RESIDENT_BYTES) -> bool:
@@ -88,7 +88,7 @@ def _is_light_matmul(executable: Function, most: int = RESIDENT_BYTES) -> bool:
 
 def _is_light_product(executable: Function, most: int = RESIDENT_BYTES) -> bool:
     """Each band reads the whole weight, which must therefore stay in cache."""
-    if Plan.of(executable).kind is not Kind.PACKED or not _makes_an_image(executable):
+    if KernelPlan.of(executable).kind is not KernelKind.PACKED or not _makes_an_image(executable):
         return False
     weight = _main(executable).operands[1]
     return weight.dtype.kind == "f" and dims.nonnegative(most - weight.tensor.nbytes)
@@ -96,7 +96,7 @@ def _is_light_product(executable: Function, most: int = RESIDENT_BYTES) -> bool:
 
 def _lines(executable: Function) -> Window | None:
     """How the windows slide down an image, if this is a depthwise convolution or a pool of one."""
-    if Plan.of(executable).kind is not Kind.WINDOW or not _makes_an_image(executable):
+    if KernelPlan.of(executable).kind is not KernelKind.WINDOW or not _makes_an_image(executable):
         return None
     return windows_of(_main(executable))[0]
 
@@ -121,7 +121,7 @@ def _line_bytes(image: Value) -> Dim:
     return maximum(dims.product(image.shape[2:]) * image.dtype.itemsize, 1)
 
 
-def _plan(program: Program, body: Block) -> Plan:
+def _plan(program: Program, body: Block) -> KernelPlan:
     found = [_lines(program.functions[stage.attrs["entry"]]) for stage in body.ops]
     passing, (batch, height, _, _) = body.ops[0].operands[-1], body.ops[-1].operands[-1].shape
     fitting, least = floordiv(BAND_BYTES, _line_bytes(passing)), 1
@@ -132,4 +132,4 @@ def _plan(program: Program, body: Block) -> Plan:
     # Bands of one height, and an even number of them.
     band = ceildiv(height, maximum(ceildiv(height, 2 * most), 1) * 2)
     work = dims.total(work_of(stage, program) for stage in body.ops)
-    return Plan.over(Kind.BLOCK, (batch, height), (1, band), work)
+    return KernelPlan.over(KernelKind.BLOCK, (batch, height), (1, band), work)

@@ -24,7 +24,7 @@ from ....scheduler.ir.program import (
     Program,
 )
 from .joining import Follower, join_dispatches
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORKGROUP_WORK, KernelKind, KernelPlan
 from .products import MAX_WEIGHT_ROWS, ROW_TILE
 
 PASSING_ELEMENTS = 48 << 10
@@ -36,8 +36,10 @@ def chain_rows(program: Program) -> None:
 
 
 def _works_by_rows(executable: Function) -> bool:
-    plan, rank = Plan.of(executable), len(executable.body.arguments[-1].shape)
-    return plan.kind is Kind.BATCHED or (plan.kind is Kind.LOOPS and plan.split == rank - 1)
+    plan, rank = KernelPlan.of(executable), len(executable.body.arguments[-1].shape)
+    return plan.kind is KernelKind.BATCHED or (
+        plan.kind is KernelKind.LOOPS and plan.split == rank - 1
+    )
 
 
 def _rows(executable: Function, op: Op) -> Shape:
@@ -51,7 +53,7 @@ def _rows(executable: Function, op: Op) -> Shape:
 
 def _stages(program: Program, first: Op, follower: Follower) -> list[Op]:
     executable = program.functions[first.attrs["entry"]]
-    if Plan.of(executable).kind is not Kind.BATCHED:
+    if KernelPlan.of(executable).kind is not KernelKind.BATCHED:
         return []
     rows, stages = _rows(executable, first), [first]
     while (user := follower(stages[-1])) is not None:
@@ -65,7 +67,7 @@ def _stages(program: Program, first: Op, follower: Follower) -> list[Op]:
             return []
         stages.append(user)
         executable = following
-        if Plan.of(executable).kind is Kind.BATCHED:
+        if KernelPlan.of(executable).kind is KernelKind.BATCHED:
             return stages
     return []
 
@@ -84,10 +86,10 @@ def _reads_own_row(executable: Function, slot: int) -> bool:
     )
 
 
-def _plan(program: Program, body: Block) -> Plan:
+def _plan(program: Program, body: Block) -> KernelPlan:
     *batch, height, length = body.ops[0].operands[-1].shape
     work = dims.total(work_of(stage, program) for stage in body.ops)
     fitting = dims.floordiv(PASSING_ELEMENTS // ROW_TILE, dims.maximum(length, 1)) * ROW_TILE
     rows: Dim = dims.minimum(dims.maximum(fitting, ROW_TILE), MAX_WEIGHT_ROWS)
     together = dims.floordiv(WORKGROUP_WORK // 512, dims.maximum((height + 8) * length, 1))
-    return Plan.over(Kind.CHAIN, (dims.product(batch), height), (together, rows), work)
+    return KernelPlan.over(KernelKind.CHAIN, (dims.product(batch), height), (together, rows), work)

@@ -5,7 +5,7 @@ from ....scheduler.ir.program import BYTE, Block, Program, TensorType, Value, wa
 from .attention import plan_attention
 from .loops import plan_loops
 from .ordering import plan_scan, plan_sort
-from .plan import Plan, main_op
+from .plan import KernelPlan, main_op
 from .planes import plan_planar
 from .products import plan_batched, plan_packed, plan_quantize, plan_window
 from .tree_ensemble import plan_tree_ensemble
@@ -41,7 +41,7 @@ def distribute(program: Program) -> None:
                 op.attrs["tied"] += (-1,)
 
 
-def _plan(body: Block) -> Plan:
+def _plan(body: Block) -> KernelPlan:
     if (op := main_op(body)) is None:
         return plan_loops(body)
     if op.attrs.get("planar"):

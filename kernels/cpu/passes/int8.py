@@ -1,4 +1,4 @@
-"""Finds the int32 matmuls and convolutions that are unsigned bytes times a weight of bytes."""
+"""Finds the int32 matmuls and convolutions that are quantised GEMMs: uint8 times int8."""
 
 import math
 
@@ -11,7 +11,7 @@ from .products import MAX_INT8_DEPTH
 
 
 def as_int8_gemm(new: Rewriter, op: Op) -> Value | None:
-    """The same result from a `int8_gemm`, if `op` is `cast(x) - zero` times a small weight."""
+    """The same result from an `int8_gemm`, if `op` is `cast(x) - zero` times a small weight."""
     left, constant = op.operands[0], op.operands[1].made_by("constant")
     if left.dtype != np.int32 or constant is None or op.attrs.get("groups", 1) != 1:
         return None
@@ -21,16 +21,16 @@ def as_int8_gemm(new: Rewriter, op: Op) -> Value | None:
         return None
     taps = tuple(range(weight.ndim - 1))
     low, high = weight.min(taps).astype(np.int64), weight.max(taps).astype(np.int64)
-    if (high - low).max() > 255 or (found := _bytes_behind(new, left)) is None:
+    if (high - low).max() > 255 or (found := _uint8_behind(new, left)) is None:
         return None
     attrs = {key: attr for key, attr in op.attrs.items() if key != "groups"}
 
-    def product(levels: Array) -> Value:
+    def product(values: Array) -> Value:
         x, zero = found
-        constants = levels.astype(np.int8), levels.sum(taps, np.int32)
+        constants = values.astype(np.int8), values.sum(taps, np.int32)
         return new.make("int8_gemm", [x, *map(new.constant, constants), zero], shape, **attrs)
 
-    # Unsigned levels less their zero point span a byte, but not the signed one. The part that is
+    # Unsigned weights less their zero point span a byte, but not the signed one. The part that is
     # taken off a column is multiplied by the sum of the row, which is a product by ones.
     offsets, shape = np.clip(0, high - 127, low + 128).astype(np.int32), op.result.shape
     if not offsets.any():
@@ -42,10 +42,10 @@ def as_int8_gemm(new: Rewriter, op: Op) -> Value | None:
     return new.make("add", [product(weight - offsets), new.make("multiply", factors)])
 
 
-def _bytes_behind(new: Rewriter, value: Value) -> tuple[Value, Value] | None:
-    """The bytes and their zero point, if `value` is their difference."""
+def _uint8_behind(new: Rewriter, value: Value) -> tuple[Value, Value] | None:
+    """The uint8 values and their zero point, if `value` is their difference."""
     if (transpose := value.made_by("transpose")) is not None:
-        found = _bytes_behind(new, transpose.operands[0])
+        found = _uint8_behind(new, transpose.operands[0])
         return found and (new.transpose(found[0], transpose.attrs["axes"]), found[1])
     difference = value.made_by("subtract")
     x = _uncast(value if difference is None else difference.operands[0])

@@ -23,7 +23,7 @@ from ....scheduler.ir.program import (
     symbols_of,
     unique_name,
 )
-from .plan import Plan
+from .plan import KernelPlan
 
 Follower = Callable[[Op], Op | None]
 """Gives the one user of a dispatch's result, if it has only one and that may be a stage."""
@@ -32,7 +32,7 @@ Follower = Callable[[Op], Op | None]
 def join_dispatches(
     program: Program,
     stages_from: Callable[[Op, Follower], list[Op]],
-    plan: Callable[[Block], Plan],
+    plan: Callable[[Block], KernelPlan],
 ) -> None:
     known: dict[str, str] = {}
     for function in program.routines():
@@ -65,7 +65,7 @@ def _may_be_stage(op: Op) -> bool:
 
 
 def _merge(
-    stages: list[Op], program: Program, known: dict[str, str], plan: Callable[[Block], Plan]
+    stages: list[Op], program: Program, known: dict[str, str], plan: Callable[[Block], KernelPlan]
 ) -> Op:
     results = [stage.result for stage in stages]
     operands = list({v: None for stage in stages for v in stage.operands if v not in results})

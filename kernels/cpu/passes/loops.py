@@ -20,7 +20,7 @@ from ....scheduler.ir.indexing import (
 )
 from ....scheduler.ir.ops import VIEWS
 from ....scheduler.ir.program import Block, Op, Value
-from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 
 WORK_PER_INSTRUCTION = 4
 """One vector instruction on one element takes about as long as this many matmul operations."""
@@ -46,7 +46,7 @@ def cost_of(body: Block) -> int:
     return max(total, 2) * WORK_PER_INSTRUCTION
 
 
-def plan_loops(body: Block) -> Plan:
+def plan_loops(body: Block) -> KernelPlan:
     space, _ = iteration_space(body)
     last = last_long_axis(space.shape) or 0
     if find(body, "reduce", "concat", "gather", "store.scatter") is not None:
@@ -117,18 +117,18 @@ def transposition_of(body: Block, split: int) -> Transposition | None:
     return None
 
 
-def _plan_transpose(body: Block, split: int, turn: Transposition) -> Plan:
+def _plan_transpose(body: Block, split: int, turn: Transposition) -> KernelPlan:
     (_, rows, columns), each = turn.extents, 2 * cost_of(body)
     room = WORKGROUP_WORK // each
     height = ceildiv(max(room // 16, 1), maximum(minimum(columns, TRANSPOSE_COLUMNS), 1)) * 16
     width = maximum(floordiv(room // TRANSPOSE_COLUMNS, maximum(rows, 1)), 1) * TRANSPOSE_COLUMNS
     block = floordiv(room, maximum(rows * columns, 1)), height, width
-    return Plan.over(
-        Kind.TRANSPOSE, turn.extents, block, dims.product(turn.extents) * each, split=split
+    return KernelPlan.over(
+        KernelKind.TRANSPOSE, turn.extents, block, dims.product(turn.extents) * each, split=split
     )
 
 
-def _plan_rows(body: Block, split: int) -> Plan:
+def _plan_rows(body: Block, split: int) -> KernelPlan:
     space, _ = iteration_space(body)
     shape, store = space.shape, body.ops[-1]
     rows, columns = dims.product(shape[:split]), dims.product(shape[split:])
@@ -170,8 +170,8 @@ def _plan_rows(body: Block, split: int) -> Plan:
     moving = 2 * WORK_PER_BYTE * space.dtype.itemsize
     work = rows * (columns * (per_element + moving) + per_row)
     pieces = ceildiv(columns, LONG_ROW) * minimum(floordiv(maximum(columns, 1) - 1, LONG_ROW), 1)
-    return Plan.over(
-        Kind.LOOPS,
+    return KernelPlan.over(
+        KernelKind.LOOPS,
         (rows, columns),
         (height, width),
         work,

@@ -10,7 +10,7 @@ from ....scheduler.ir.indexing import last_long_axis
 from ....scheduler.ir.program import Block, Op, Program, Value, all_host_blocks, count_uses
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.passes.flow.prune import remove_dead
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORKGROUP_WORK, KernelKind, KernelPlan
 
 SCAN_BLOCK = 1 << 16
 """About how many elements of a long running total one workgroup takes."""
@@ -39,7 +39,7 @@ def lines_of(op: Op) -> Lines:
     return Lines(others, axis, columns)
 
 
-def plan_scan(body: Block, op: Op) -> Plan:
+def plan_scan(body: Block, op: Op) -> KernelPlan:
     """The first phase totals each block of a long line, and the second starts from those totals."""
     shape, lines = op.result.shape, lines_of(op)
     count, length = dims.product(shape[axis] for axis in lines.others), shape[lines.along]
@@ -51,8 +51,8 @@ def plan_scan(body: Block, op: Op) -> Plan:
     spare = floordiv(maximum(length, 1) - 1, piece)
     # A block's product may overflow where the running one does not, so those go one after another.
     in_turn = op.attrs["combine"] == "multiply" and op.result.dtype.kind == "f"
-    return Plan.over(
-        Kind.SCAN,
+    return KernelPlan.over(
+        KernelKind.SCAN,
         (count, length, columns),
         block,
         op.result.tensor.size * each,
@@ -71,7 +71,7 @@ def record_bytes(op: Op) -> int:
     return 2 * key if op.name == "argsort" else key
 
 
-def plan_sort(body: Block, op: Op) -> Plan:
+def plan_sort(body: Block, op: Op) -> KernelPlan:
     """The first phase sorts blocks, and each later one merges pairs of runs."""
     shape, axis = op.operands[0].shape, op.attrs["axis"]
     count, length = dims.product((*shape[:axis], *shape[axis + 1 :])), shape[axis]
@@ -79,8 +79,8 @@ def plan_sort(body: Block, op: Op) -> Plan:
     merges = (max(math.ceil(longest / SORT_BLOCK), 1) - 1).bit_length()
     blocks, each = ceildiv(length, SORT_BLOCK), 150 * record_bytes(op)
     halves = 2 * count * blocks * SORT_BLOCK * record_bytes(op) + SORT_SLACK
-    return Plan.over(
-        Kind.SORT,
+    return KernelPlan.over(
+        KernelKind.SORT,
         (count, length),
         (floordiv(WORKGROUP_WORK, (length + 16) * each), SORT_BLOCK),
         count * length * each,

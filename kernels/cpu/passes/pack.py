@@ -28,13 +28,13 @@ _READ_ROWS = ("matmul", "block_matmul", "int8_gemm", "quantize_rows", "conv", "p
 
 
 def pack_weights(program: Program) -> None:
-    halves = _Halves()
+    halves = _NarrowedWeights()
     rewrite(program, lambda new, op: _prepare(new, op, halves))
     for function in program.routines():
         remove_dead(function.body)
 
 
-def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
+def _prepare(new: Rewriter, op: Op, halves: "_NarrowedWeights") -> None:
     if op.name == "attention":
         matrices = attention_operands(op.operands, op.attrs).matrices
         op.operands[: len(matrices)] = [_in_rows(new, matrix) for matrix in matrices]
@@ -64,7 +64,7 @@ def _prepare(new: Rewriter, op: Op, halves: "_Halves") -> None:
     op.operands[0] = _in_rows(new, op.operands[0])
 
 
-class _Halves:
+class _NarrowedWeights:
     """Makes each narrow form once, however many products use the weight."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ WORK_PER_BYTE = 2
 """Of an operand or a result. Moving those is most of the time of a copy or of a thin product."""
 
 
-class Kind(enum.Enum):
+class KernelKind(enum.Enum):
     LOOPS = "loops"
     """Elementwise code and reductions, over a grid of rows and columns."""
     TRANSPOSE = "transpose"
@@ -25,9 +25,9 @@ class Kind(enum.Enum):
     WINOGRAD = "winograd"
     """The same for a 3x3 convolution, whose rows are squares of 2x2 results."""
     INT8 = "int8"
-    """The same for bytes."""
+    """The same for quantised values."""
     BATCHED = "batched"
-    """A matmul whose right operand is packed as it goes."""
+    """A matmul whose right operand is not a weight."""
     WINDOW = "window"
     """A depthwise convolution, or a pool."""
     PLANAR = "planar"
@@ -44,10 +44,10 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     """It is kept in the attributes of an executable."""
 
-    kind: Kind
+    kind: KernelKind
     block: tuple[Any, ...]
     """The size of one workgroup along each axis of the grid."""
     workgroups: tuple[Dim, ...]
@@ -56,7 +56,7 @@ class Plan:
     split: int = 0
     """For loops, the first of the axes that count as columns."""
     panel: int = 0
-    """The number of columns that the strips of a right operand must divide."""
+    """The number of columns that the panels of a right operand must divide."""
     height: int = 0
     """How many rows of a workgroup are multiplied before their epilogue runs."""
     phases: int = 1
@@ -72,17 +72,22 @@ class Plan:
 
     @classmethod
     def over(
-        cls, kind: Kind, extents: tuple[Dim, ...], block: tuple[Dim, ...], work: Dim, **more: Any
-    ) -> "Plan":
+        cls,
+        kind: KernelKind,
+        extents: tuple[Dim, ...],
+        block: tuple[Dim, ...],
+        work: Dim,
+        **more: Any,
+    ) -> "KernelPlan":
         """A plan that cuts a grid of `extents` into blocks."""
         block = tuple(maximum(size, 1) for size in block)
         return cls(kind, block, tuple(map(ceildiv, extents, block)), work, **more)
 
     @classmethod
-    def of(cls, executable: Function) -> "Plan":
+    def of(cls, executable: Function) -> "KernelPlan":
         attrs = executable.attrs
         given = {each.name: attrs[each.name] for each in fields(cls) if each.name in attrs}
-        given["kind"] = Kind(attrs["kind"])
+        given["kind"] = KernelKind(attrs["kind"])
         return cls(**given)
 
     def attrs(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ....scheduler.ir.windows import Window, windows_of
 from ....scheduler.passes.flow.prune import remove_dead
 from ...codegen.sizes import even_block
 from .loops import cost_of
-from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 from .winograd import suits_winograd
 
 FEW_CHANNELS = 4
@@ -116,7 +116,7 @@ def _suits(op: Op, turned_back: bool) -> bool:
     return few or (turned_back and stride_of(x, -2) == 1)
 
 
-def plan_planar(body: Block, op: Op) -> Plan:
+def plan_planar(body: Block, op: Op) -> KernelPlan:
     """A block is some groups of some images, some lines and columns, and some of the features."""
     planes = Planes.of(op)
     down, along, groups, _, features = planes[:5]
@@ -134,4 +134,4 @@ def plan_planar(body: Block, op: Op) -> Plan:
     extents = op.result.shape[0] * groups, down.windows, along.windows, features
     work = dims.product(extents[:3]) * each * dims.ceildiv(features, taken)
     work += WORK_PER_BYTE * (op.operands[0].tensor.nbytes + op.result.tensor.nbytes)
-    return Plan.over(Kind.PLANAR, extents, (together, fitting, widest, taken), work)
+    return KernelPlan.over(KernelKind.PLANAR, extents, (together, fitting, widest, taken), work)

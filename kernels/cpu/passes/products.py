@@ -9,7 +9,7 @@ from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from ...codegen.sizes import even_block, round_up
 from .loops import cost_of
-from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 from .winograd import suits_winograd, tiles_of
 
 ROW_TILE = 24
@@ -29,7 +29,7 @@ MAX_TILES = 72
 MAX_TILE_COLUMNS = 96
 """These two bound a block of a convolution that goes by Winograd's rule."""
 INT8_ROWS_BYTES = 384 << 10
-"""The room for a copy of a block of rows of bytes. Each takes up to two cache lines more."""
+"""The room for a copy of a block of rows of uint8. Each takes up to two cache lines more."""
 MAX_INT8_DEPTH = INT8_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
@@ -67,12 +67,12 @@ def weight_shape(op: Op) -> list[int]:
     return [blocks * size * 8 // op.attrs["bits"], columns]
 
 
-def plan_quantize(body: Block, op: Op) -> Plan:
+def plan_quantize(body: Block, op: Op) -> KernelPlan:
     *rows, depth = op.operands[0].shape
     row_work = depth * 48
     together = floordiv(WORKGROUP_WORK, row_work)
-    return Plan.over(
-        Kind.QUANTIZE, (dims.product(rows),), (together,), dims.product(rows) * row_work
+    return KernelPlan.over(
+        KernelKind.QUANTIZE, (dims.product(rows),), (together,), dims.product(rows) * row_work
     )
 
 
@@ -81,7 +81,7 @@ def _work(body: Block, op: Op, depth: Dim) -> Dim:
     return op.result.tensor.size * (depth * (1 if narrow else 2) + cost_of(body))
 
 
-def plan_packed(body: Block, op: Op) -> Plan:
+def plan_packed(body: Block, op: Op) -> KernelPlan:
     *taps, channels, columns = weight_shape(op)
     depth, size = math.prod(taps) * channels, op.operands[0].dtype.itemsize
     if op.name == "int8_gemm":
@@ -110,7 +110,9 @@ def plan_packed(body: Block, op: Op) -> Plan:
         read = max(channels, 1) * max(size, 2) * min(math.prod(taps), 3)
         grain = height = _whole_tiles(LEFT_BYTES // read, 3 if size > 1 else 2, MAX_WEIGHT_ROWS)
     work = _work(body, op, depth)
-    return Plan.over(Kind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height)
+    return KernelPlan.over(
+        KernelKind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height
+    )
 
 
 def _rows_of_an_item(op: Op) -> Dim:
@@ -128,7 +130,7 @@ def _even_width(columns: int, panel: int, most: int) -> int:
     return even_block(columns, max(most, 1) * panel, panel)
 
 
-def _plan_int8(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+def _plan_int8(op: Op, depth: int, columns: int, work: Dim) -> KernelPlan:
     """Each block of columns copies its rows anew, so the blocks are wide."""
     panel = panel_width(columns)
     panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
@@ -142,20 +144,24 @@ def _plan_int8(op: Op, depth: int, columns: int, work: Dim) -> Plan:
         most = min(INT8_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
         grain = height = _whole_tiles(min(max(LEFT_BYTES // depth, 3 * ROW_TILE), most), 1, most)
     extents = dims.product(op.result.shape[:-1]), columns
-    return Plan.over(Kind.INT8, extents, (grain, width), work, panel=panel, height=height)
+    return KernelPlan.over(
+        KernelKind.INT8, extents, (grain, width), work, panel=panel, height=height
+    )
 
 
-def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> KernelPlan:
     # An even number of blocks keeps two lanes busy where there is only one block of tiles.
     panel = 64 if columns % 128 == 0 else panel_width(columns)
     width = _even_width(columns, panel, MAX_TILE_COLUMNS // panel)
     # Many tiles at a time if the weight has to stream from memory, and else few.
     height = MAX_TILES if depth * columns > 2**18 else ROW_TILE
     extents = dims.product(tiles_of(op.result.shape)), columns
-    return Plan.over(Kind.WINOGRAD, extents, (height, width), floordiv(work, 2), panel=panel)
+    return KernelPlan.over(
+        KernelKind.WINOGRAD, extents, (height, width), floordiv(work, 2), panel=panel
+    )
 
 
-def plan_batched(body: Block, op: Op) -> Plan:
+def plan_batched(body: Block, op: Op) -> KernelPlan:
     if op.operands[0].dtype.itemsize < 4:
         raise CompileError(f"{op.location}: a matmul of 16 bits needs a constant right operand")
     *batch, rows, columns = op.result.shape
@@ -168,8 +174,8 @@ def plan_batched(body: Block, op: Op) -> Plan:
     # With few rows, reading the right operand is all the work, and that is faster in long runs.
     few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
     panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 14 * few
-    return Plan.over(
-        Kind.BATCHED,
+    return KernelPlan.over(
+        KernelKind.BATCHED,
         (dims.product(batch), rows, columns),
         (together, even, panels * panel),
         _work(body, op, depth) + WORK_PER_BYTE * sum(x.tensor.nbytes for x in op.operands),
@@ -186,7 +192,7 @@ def window_tile(count: Dim) -> int:
     return even_block(count, WINDOW_TILE)
 
 
-def plan_window(body: Block, op: Op) -> Plan:
+def plan_window(body: Block, op: Op) -> KernelPlan:
     """A block is some lines of results, a part of their length, and some of their channels."""
     *outer, inner = windows_of(op)
     *lines, count, channels = op.result.shape
@@ -205,4 +211,6 @@ def plan_window(body: Block, op: Op) -> Plan:
     if outer and isinstance(side := outer[-1].windows, int) and isinstance(height, int):
         height = _even_width(side, 1, height)
     extents = dims.product(lines), count, channels
-    return Plan.over(Kind.WINDOW, extents, (height, length, depth), op.result.tensor.size * each)
+    return KernelPlan.over(
+        KernelKind.WINDOW, extents, (height, length, depth), op.result.tensor.size * each
+    )

@@ -11,7 +11,7 @@ from ....scheduler.ir.ops import SOURCES, VIEWS
 from ....scheduler.ir.program import Block, Op, Program, copy_block
 from ....scheduler.ir.windows import windows_of
 from .convolutions import is_depthwise
-from .plan import Kind, Plan, main_op
+from .plan import KernelKind, KernelPlan, main_op
 from .products import weight_shape
 
 MAX_WORDS = 4
@@ -27,14 +27,14 @@ def title_of(dispatch: Op, program: Program) -> str:
     pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
     sizes = {symbol: size for dim, size in pairs for symbol in dim.symbols}
     body = copy_block(executable.body, {}, dims.substitution(sizes))
-    kind, op = Plan.of(executable).kind, main_op(body)
-    if kind in (Kind.CHAIN, Kind.BLOCK):
+    kind, op = KernelPlan.of(executable).kind, main_op(body)
+    if kind in (KernelKind.CHAIN, KernelKind.BLOCK):
         return "; then ".join(title_of(stage, program) for stage in body.ops)
     if op is None:
         return _loops(body, kind)
     source = op.operands[0].shape
     if op.name in ("conv", "pool"):
-        return _sliding(op) + (", by Winograd" if kind is Kind.WINOGRAD else "")
+        return _sliding(op) + (", by Winograd" if kind is KernelKind.WINOGRAD else "")
     if op.name == "matmul":
         stored = op.operands[1].dtype
         narrow = "bfloat16" if stored == BFLOAT16 else stored.name
@@ -46,9 +46,9 @@ def title_of(dispatch: Op, program: Program) -> str:
         is_matmul = len(op.operands[1].shape) == 2
         return f"int8 {f'matmul by {_shape(weight_shape(op))}' if is_matmul else _sliding(op)}"
     if op.name == "descend":
-        return f"walk down {op.attrs['trees']} trees"
+        return f"tree ensemble of {op.attrs['trees']} trees"
     if op.name == "quantize_rows":
-        return f"rounding to bytes of {_shape(source)}"
+        return f"quantising to int8 of {_shape(source)}"
     if op.name == "attention":
         keys = dims.total(each.shape[-2] for each in attention_operands(op.operands, op.attrs).keys)
         return f"attention, scores {_shape((*source[:-1], keys))}, {op.result.shape[-1]} columns"
@@ -86,11 +86,11 @@ def _sliding(op: Op) -> str:
     return ", ".join([*parts, ending])
 
 
-def _loops(body: Block, kind: Kind) -> str:
+def _loops(body: Block, kind: KernelKind) -> str:
     """What moves or combines elements comes first, and then some of the arithmetic."""
     ops = [op for op in body.ops if op.name not in _UNREMARKABLE]
     ops.sort(key=lambda op: op.name not in ("reduce", "concat", "gather", "store.scatter"))
-    words = ["transpose"] if kind is Kind.TRANSPOSE else []
+    words = ["transpose"] if kind is KernelKind.TRANSPOSE else []
     for op in ops:
         word = _REDUCTIONS[op.attrs["combine"]] if op.name == "reduce" else op.name
         words.append(word.removeprefix("store."))

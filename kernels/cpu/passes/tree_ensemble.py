@@ -1,10 +1,10 @@
-"""Checks and plans walks down decision trees."""
+"""Checks and plans tree ensembles, such as random forests and boosted trees."""
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
 from ....scheduler.ir.program import Block, Op
 from ....scheduler.ir.trees import is_sound
-from .plan import WORKGROUP_WORK, Kind, Plan
+from .plan import WORKGROUP_WORK, KernelKind, KernelPlan
 
 WALKS = 8
 """How many trees a row goes down at once. Each walk needs a register."""
@@ -21,10 +21,10 @@ def check_trees(op: Op) -> None:
         raise CompileError(f"{op.location}: its trees are cyclic, out of range, or not constant")
 
 
-def plan_tree_ensemble(body: Block, op: Op) -> Plan:
+def plan_tree_ensemble(body: Block, op: Op) -> KernelPlan:
     rows, _ = op.result.shape
     each = dims.maximum(dims.minimum(rows, ROWS), 1) * WALKS * WALK_WORK
     trees = dims.ceildiv(WORKGROUP_WORK, each) * WALKS
-    return Plan.over(
-        Kind.TREE_ENSEMBLE, op.result.shape, (ROWS, trees), op.result.tensor.size * WALK_WORK
+    return KernelPlan.over(
+        KernelKind.TREE_ENSEMBLE, op.result.shape, (ROWS, trees), op.result.tensor.size * WALK_WORK
     )

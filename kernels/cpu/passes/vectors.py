@@ -1,6 +1,6 @@
 """Writes a product with a vector or a tiny matrix as a sum, which reads memory once as it lies.
 
-A matmul's tiles would copy the matrix first, or leave most of each register empty.
+A GEMM would transpose the matrix first, or leave most of each register empty.
 """
 
 from functools import reduce

@@ -13,12 +13,15 @@ from ...ir.ops import VIEWS
 from ...ir.program import Op, Program, Value
 from ...ir.rewriting import Rewriter, rewrite
 from .fold import scalar_of
+from .prune import remove_dead
 
 MAX_SEGMENTS = 8
 
 
 def read_caches_in_place(program: Program) -> None:
     rewrite(program, lambda new, op: _in_place(new, op) if op.name == "attention" else None)
+    for function in program.routines():
+        remove_dead(function.body)
 
 
 def _in_place(new: Rewriter, op: Op) -> Value | None:

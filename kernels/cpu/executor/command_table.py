@@ -17,10 +17,10 @@ from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
 from ..emit.generate import gemms_of
 from ..packing import InPanels, InPlace
-from ..passes.plan import Kind, Plan, main_op
+from ..passes.plan import KernelKind, KernelPlan, main_op
 from ..passes.products import weight_operands, weight_shape
 from .commands import CommandList, Wave
-from .recording import Draft, End, Export, Place, Weight
+from .recording import CommandTable, End, Export, Place, Weight
 from .slots import Slots, compile_sizes
 from .tables import Dispatch
 
@@ -40,7 +40,7 @@ def _address_of(place: Place, offset: int = 0) -> int:
     return address
 
 
-class _Step(NamedTuple):
+class _DispatchPhase(NamedTuple):
     """One phase of a dispatch."""
 
     dispatch: Op
@@ -49,7 +49,7 @@ class _Step(NamedTuple):
     work: Dim
 
 
-class Drafter:
+class CommandTableWriter:
     def __init__(
         self, commands: Function, program: Program, target: Target, kernels: Mapping[str, Image]
     ) -> None:
@@ -59,7 +59,7 @@ class Drafter:
         self._checks: list[str] = []
         self._dispatches: dict[int, Op] = {}
 
-    def draft(self) -> Draft:
+    def write(self) -> CommandTable:
         commands, words = self._commands, self._words
         for binding in commands.body.arguments:
             self._slots.of(binding)
@@ -69,7 +69,7 @@ class Drafter:
         header: list[Dim] = [0] * LaunchArgs.VALUES
         header[LaunchArgs.WORK], header[LaunchArgs.PROGRESS] = commands.attrs["work"], -1
         numbers = {op: number for number, op in enumerate(walk(commands.body))}
-        return Draft(
+        return CommandTable(
             name=commands.name,
             words=array("q", words),
             places=[(at, word.place) for at, word in enumerate(words) if type(word) is _Address],
@@ -104,38 +104,38 @@ class Drafter:
             work = dims.total(step.work for step in steps if step.phase == 0)
             yield Wave(len(steps), table, work, self._fetching, rounds)
 
-    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_Step]]]:
+    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_DispatchPhase]]]:
         """A wave as the executor's waves: one for each phase and number of rounds, or several."""
-        phases: dict[tuple[int, Dim], list[_Step]] = {}
+        phases: dict[tuple[int, Dim], list[_DispatchPhase]] = {}
         for dispatch in wave:
             executable = self._program.functions[dispatch.attrs["entry"]]
-            plan = Plan.of(executable)
+            plan = KernelPlan.of(executable)
             pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
             rounds = dims.substitute(plan.rounds, {s: n for dim, n in pairs for s in dim.symbols})
             work = work_of(dispatch, self._program)
             for phase in range(plan.phases):
                 # The last phases are the ones that always have work, so they run together.
                 phases.setdefault((phase - plan.phases, rounds), []).append(
-                    _Step(dispatch, phase, len(self._checks), work)
+                    _DispatchPhase(dispatch, phase, len(self._checks), work)
                 )
             self._checks += dispatch.attrs.get("checks", ())
         for (_, rounds), steps in sorted(phases.items(), key=lambda item: item[0][0]):
             for start in range(0, len(steps), MAX_WAVE):
                 yield rounds, steps[start : start + MAX_WAVE]
 
-    def _record(self, step: _Step) -> list[int]:
+    def _record(self, step: _DispatchPhase) -> list[int]:
         executable = self._program.functions[step.dispatch.attrs["entry"]]
-        body, plan = executable.body, Plan.of(executable)
+        body, plan = executable.body, KernelPlan.of(executable)
         kernel = self._kernels[executable.name]
         operands = dict(zip(body.arguments, step.dispatch.operands, strict=True))
         arguments = [0] * Argument.BINDINGS
         arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
         grain = columns = 1
-        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.INT8):
+        if plan.kind in (KernelKind.PACKED, KernelKind.WINOGRAD, KernelKind.INT8):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
             for unread in self._pack(executable, operands, arguments):
                 del operands[unread]
-        headers = self._stage_headers(executable, operands) if plan.kind is Kind.BLOCK else []
+        headers = self._stage_headers(executable, operands) if plan.kind is KernelKind.BLOCK else []
         for binding in body.arguments:
             nowhere = [int(LaunchArgs.ZERO)] * 3
             arguments += self._address(operands[binding]) if binding in operands else nowhere
@@ -152,7 +152,7 @@ class Drafter:
                 self._program.functions[stage.attrs["entry"]],
                 [0] * Argument.BINDINGS,
             )
-            if Plan.of(executable).kind is Kind.PACKED:
+            if KernelPlan.of(executable).kind is KernelKind.PACKED:
                 bound = zip(executable.body.arguments, stage.operands, strict=True)
                 self._pack(executable, {inner: operands[outer] for inner, outer in bound}, header)
             words += header
@@ -176,7 +176,7 @@ class Drafter:
         gemm = gemms_of(executable, self._target)[0]
         packing, (*taps, channels, columns) = gemm.packing, weight_shape(product)
         steps = gemm.k_steps(math.prod(taps) * channels)
-        if isinstance(packing, InPanels) and Plan.of(executable).kind is Kind.WINOGRAD:
+        if isinstance(packing, InPanels) and KernelPlan.of(executable).kind is KernelKind.WINOGRAD:
             packing, steps = packing._replace(is_winograd=True), 16 * channels
             words[Argument.UNPACKED] = _address_of(Weight(arrays, InPlace()))
         weight = Weight(arrays, packing)
