@@ -41,7 +41,13 @@ FUNCTIONS = {
         np.pad(x, ((1, 2), (3, 1))).sum(1),
     ),
     "reductions": lambda x: (x.sum(0), x.max(1), x - x.mean(1, keepdims=True)),
-    "products": lambda x: (x @ x.T / 64, x.T @ x / 64, x[:2] @ x.T / 64, x.T[:2] @ x / 64),
+    "products": lambda x: (
+        x @ x.T / 64,
+        x.T @ x / 64,
+        x[:2] @ x.T / 64,
+        x.T[:2] @ x / 64,
+        x @ x[:3].T / 64,
+    ),
     "attention": lambda x: (
         tl.attention(x[:2], x, x),
         tl.attention(x, x, x, causal=True, window=9),

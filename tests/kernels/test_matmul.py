@@ -73,9 +73,9 @@ def test_an_element_has_the_same_bits_whatever_rows_and_columns_come_with_it(cpu
     module = tl.compile(lambda x, y: x @ (y.T if transposed else y), *specs, device=cpu)
     random = np.random.default_rng(0)
     for depth in (3, 64, 257, 600, 8300):
-        x, y = floats(20, depth), floats(depth, 150, seed=1)
+        x, y = floats(50, depth), floats(depth, 150, seed=1)
         whole = module(x, y.T if transposed else y)
-        for height, width in itertools.product((1, 2, 4, 5, 7, 9), (1, 4, 16, 67, 130)):
+        for height, width in itertools.product((1, 2, 4, 5, 7, 13, 40), (1, 4, 16, 67, 130)):
             top, left = random.integers(0, 10, 2)
             rows, columns = slice(top, top + height), slice(left, left + width)
             part = module(x[rows], y[:, columns].T if transposed else y[:, columns])

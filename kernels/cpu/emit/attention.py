@@ -23,13 +23,14 @@ from ...codegen.reductions import across
 from ...codegen.sizes import round_up
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
+from ..gemm.dispatch import MAX_HEIGHT
 from ..gemm.driver import Gemm, Segment
-from ..passes.attention import KEY_BLOCK, RESULT_BYTES, shared_heads
+from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, shared_heads
 from ..passes.plan import KernelPlan
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, list_rows, segment_of
 from .kernel import Kernel, Range
-from .scratch import ROWS, SUMS
+from .scratch import PANEL, ROWS, SUMS
 
 _KEY_PANEL = 48
 _EXP_WIDTH = 16
@@ -39,6 +40,7 @@ _TOTALS = _HIGHEST + 8 * MAX_ROWS
 _RESULTS = _TOTALS + 8 * MAX_ROWS
 _SCORES = _RESULTS + RESULT_BYTES
 assert KEY_BLOCK % _KEY_PANEL == 0 and _SCORES % 64 == 0
+assert PANEL + 2 * MAX_HEIGHT * 8 * MAX_VALUE_COLUMNS <= SUMS  # For unfinished sums.
 assert _SCORES + 8 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= SCRATCH_BYTES
 
 
@@ -106,6 +108,9 @@ class Attention(Kernel):
         start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
         stop = self._visible(elements, (rows[1] - 1) // group)[1]
         key_segments, value_segments = list(map(segment, keys)), list(map(segment, values))
+        with code.when(height <= by_values.height):
+            for each in (*key_segments, *value_segments):
+                each.prefetch_start()
         with code.loop(start, stop.max(start + 1), KEY_BLOCK) as first, elements.nested():
             block = first, (first + KEY_BLOCK).min(stop)
             call = in_place_call(scratch, query_rows, height, scratch + _SCORES, score_pitch, 0)

@@ -12,10 +12,19 @@ from ...codegen.elements import Elements
 from ...codegen.target import Target
 from ..gemm.arguments import GemmCall
 from ..gemm.driver import Gemm, Segment
+from ..gemm.panels import FEW_ROWS
 from ..passes.plan import KernelPlan
-from ..passes.products import DEPTH_CHUNK
+from ..passes.products import DEPTH_CHUNK, MAX_ROWS
 from .kernel import Kernel, Range
-from .scratch import ADDRESSES, PANEL, ROWS, SUMS
+from .scratch import ADDRESSES, PANEL, PASSING, ROWS, SUMS
+
+MIN_TRANSPOSED = 32
+"""With fewer terms in a sum, copying the sums back would cost what transposing saves."""
+
+_TRANSPOSED_PITCH = 8 * (MAX_ROWS + 64)
+_TRANSPOSED_SUMS = SUMS + 8 * MAX_ROWS * 96
+_COLUMNS = _TRANSPOSED_SUMS + FEW_ROWS * _TRANSPOSED_PITCH
+assert _COLUMNS + 8 * FEW_ROWS * DEPTH_CHUNK <= PASSING
 
 
 def segment_of(elements: Elements, matrix: Value, batch: Index, axis: int) -> Segment:
@@ -23,8 +32,8 @@ def segment_of(elements: Elements, matrix: Value, batch: Index, axis: int) -> Se
     stride = stride_of(matrix, axis)
     assert stride is not None
     first = elements.address(matrix, (*batch[: len(matrix.shape) - 2], 0, 0))
-    pitch = elements.number(stride * matrix.dtype.itemsize)
-    return Segment(first, pitch, elements.number(matrix.shape[axis]))
+    size, other = matrix.dtype.itemsize, matrix.shape[-3 - axis]
+    return Segment(first, *map(elements.number, (stride * size, matrix.shape[axis], other * size)))
 
 
 def in_place_call(
@@ -50,8 +59,11 @@ class Batched(Kernel):
 
     @classmethod
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
-        dtype, is_row_major = op.result.dtype, stride_of(op.operands[1], -1) == 1
-        return [Gemm.in_place(dtype, dtype, is_row_major, plan.panel, target)]
+        """For the right operand, and for the left one transposed, if there may be few columns."""
+        dtype, layouts = op.result.dtype, [stride_of(op.operands[1], -1) == 1]
+        if not dims.nonnegative(op.result.shape[-1] - FEW_ROWS - 1):
+            layouts.append(False)
+        return [Gemm.in_place(dtype, dtype, each, plan.panel, target) for each in layouts]
 
     def _spare_chunks(self, elements: Elements) -> Register:
         return (elements.number(self.op.operands[0].shape[-1]).max(1) - 1) // DEPTH_CHUNK
@@ -105,12 +117,46 @@ class Batched(Kernel):
     def _multiply(
         self, elements: Elements, batch: Index, rows: Range, ks: Range, columns: Range
     ) -> None:
-        (left, right), (gemm,), table = self.op.operands, self.own_gemms, self.scratch + ROWS
-        skip, sums = ks[0] * left.dtype.itemsize, self.scratch + SUMS
-        list_rows(table, rows, elements, lambda r: elements.address(left, (*batch, r, 0)) + skip)
-        segment = segment_of(elements, right, batch, -2 if stride_of(right, -1) == 1 else -1)
-        call = in_place_call(self.scratch, table, rows[1] - rows[0], sums, self._pitch(elements), 0)
-        gemm.multiply_in_place(call, [segment], ks, columns)
+        (left, right), table = self.op.operands, self.scratch + ROWS
+        guard = (
+            FEW_ROWS - right.shape[-1],
+            left.shape[-2] - 4 * FEW_ROWS,
+            left.shape[-1] - MIN_TRANSPOSED,
+        )
+        for is_narrow in elements.cases(guard):
+            if is_narrow:
+                self._multiply_transposed(elements, batch, rows, ks)
+                continue
+            skip, sums, pitch = (
+                ks[0] * left.dtype.itemsize,
+                self.scratch + SUMS,
+                self._pitch(elements),
+            )
+            list_rows(
+                table, rows, elements, lambda r, n=skip: elements.address(left, (*batch, r, 0)) + n
+            )
+            segment = segment_of(elements, right, batch, -2 if stride_of(right, -1) == 1 else -1)
+            call = in_place_call(self.scratch, table, rows[1] - rows[0], sums, pitch, 0)
+            self.own_gemms[0].multiply_in_place(call, [segment], ks, columns)
+
+    def _multiply_transposed(
+        self, elements: Elements, batch: Index, rows: Range, ks: Range
+    ) -> None:
+        """A few columns would leave vectors almost empty. As rows, they give the same bits."""
+        (left, right), table, dtype = self.op.operands, self.scratch + ROWS, self.op.result.dtype
+        (depth, columns), size = right.shape[-2:], dtype.itemsize
+        count, sums = elements.number(columns), self.scratch + _TRANSPOSED_SUMS
+        with elements.loop(0, count, columns) as column:
+            copy = self.scratch + _COLUMNS + elements.number(column) * (DEPTH_CHUNK * size)
+            table[elements.number(column)] = copy
+            with elements.loop(*ks, depth) as k:
+                value = elements.element(right, (*batch[: len(right.shape) - 2], k, column))
+                (copy + (elements.number(k) - ks[0]) * size).store(value)
+        call = in_place_call(self.scratch, table, count, sums, _TRANSPOSED_PITCH, 0)
+        self.own_gemms[1].multiply_in_place(call, [segment_of(elements, left, batch, -2)], ks, rows)
+        with self.code.loop(0, rows[1] - rows[0]) as row, self.code.loop(0, count) as slot:
+            value = (sums + slot * _TRANSPOSED_PITCH + row * size).load(kind_of(dtype))
+            (self._sums(elements, row) + slot * size).store(value)
 
     def _exchange(
         self, elements: Elements, chunk: Register, row: Dim, columns: Range, sums: Register

@@ -20,6 +20,8 @@ SPARSE = 4
 """From this many tiles on, each issues this many times fewer prefetches."""
 THIN_ROWS = 2
 """So few rows by a narrow panel have too few sums to hide the latency of adding to them."""
+LONE_PANELS = 4
+"""One row takes up to so many panels of a row-major operand at once, and two rows half as many."""
 
 _ALWAYS_PASSED = ("rows", "skip", "runs", "panel", "depth", "sums", "pitch", "accumulate")
 
@@ -88,21 +90,24 @@ class GemmLibrary:
         if not code.defines(name):
             with code.function(name, len(fields), inline=False) as parameters:
                 given = dict(zip(fields, parameters, strict=True))
-                own = GemmCall(height=code.constant(shape.rows), **given)
+                columns = shape.vectors * self.panel.vector_width
+                own = GemmCall(height=code.constant(shape.rows), columns=columns, **given)
                 InnerLoop(self.microkernel, self.panel, self.target, shape, own).write()
         sums = call.sums + code.match(first)[0] * call.pitch
         call = call._replace(rows=call.rows.word(first), sums=sums)
         code.call(name, "i64", *(getattr(call, field) for field in fields))
 
     def _write_decoding(self, call: GemmCall, panel: Decoded) -> None:
-        code, count = call.rows.code, call.height
+        code, columns = call.rows.code, call.rows.code.match(call.columns)[0]
         shapes = [TileShape(rows, panel.vectors) for rows in range(1, self.height + 1)]
-        if isinstance(panel, RowMajor):  # A lone tile would read past the end of each row.
-            count = code.match(call.columns)[0].equals(panel.width).select(count, 0)
-        for shape in shapes:
-            with code.when(count.equals(shape.rows)):
-                self._run_tile(shape, call)
-                code.give(0)
+        is_row_major = isinstance(panel, RowMajor)
+        for rows, vectors, _ in shapes:
+            for count in range(1, max(LONE_PANELS // rows, 1) + 1) if is_row_major else (1,):
+                # Such a tile must not read past the end of a row.
+                fits = columns.equals(count * panel.width) if is_row_major else columns > 0
+                with code.when(call.height.equals(rows) & fits):
+                    self._run_tile(TileShape(rows, count * vectors), call)
+                    code.give(0)
         for packed in self.imports:
             panel.pack(call)
             packed.call(call._replace(panel=code.match(call.spare)[0]))

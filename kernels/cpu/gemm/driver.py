@@ -8,6 +8,7 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.encodings import HALVES
 from ....scheduler.ir.program import BYTE, DTYPE_NAMES, DType, Op
 from ...codegen.assembly import Register
+from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import even_block, round_up
 from ...codegen.target import Target
 from ..packing import InBlocks, InPanels, Packing
@@ -15,7 +16,7 @@ from ..passes.products import weight_shape
 from . import amx
 from .accumulators import InPairs
 from .arguments import GemmCall
-from .dispatch import THIN_ROWS, GemmLibrary
+from .dispatch import LONE_PANELS, THIN_ROWS, GemmLibrary
 from .microkernels import microkernels_for
 from .panels import (
     K_BLOCK,
@@ -26,10 +27,11 @@ from .panels import (
     Panel,
     QuantizedBlocks,
     RowMajor,
+    Unpacked,
 )
 
 STREAMED_STEPS = 16
-"""A lone tile goes along so many rows of a row-major operand at a time, as memory prefers."""
+"""Up to two tiles go along so many rows of a row-major operand at a time, as memory prefers."""
 
 Range = tuple[Register, Register]
 
@@ -46,11 +48,21 @@ ONE_RUN = Runs()
 
 
 class Segment(NamedTuple):
-    """So many rows or columns in memory, `pitch` bytes apart."""
+    """So many lines of `nbytes` each, `pitch` bytes apart: the rows or the columns of a matrix."""
 
     first: Register
     pitch: Register
     length: Register
+    nbytes: Register
+
+    def prefetch_start(self) -> None:
+        """The lines that come too soon for a microkernel to prefetch them."""
+        code = self.first.code
+        with (
+            code.loop(0, self.length.min(LINES_AHEAD)) as line,
+            code.loop(0, self.nbytes, CACHE_LINE) as offset,
+        ):
+            (self.first + line * self.pitch + offset).prefetch()
 
 
 def _panel_shape(multiple: int, dtype: DType, target: Target) -> tuple[DType, int, int]:
@@ -162,58 +174,59 @@ class Gemm(GemmLibrary):
         `call.panel` is room for their addresses. The listed rows of A begin at the first of `ks`.
         """
         code, panel, (left, right) = call.rows.code, self.panel, columns
-        assert isinstance(panel, RowMajor | ColumnMajor)
-        size, stored_size = panel.dtype.itemsize, panel.stored.itemsize
-
-        def piece(k: Register, stop: Register, column: Register) -> GemmCall:
-            line, offset = (
-                (k - start, column) if isinstance(panel, RowMajor) else (column - left, k)
-            )
-            return call._replace(
-                skip=(k - ks[0]) * size,
-                panel=call.panel.word(line),
-                offset=offset * stored_size,
-                depth=stop - k,
-                columns=(right - column).min(panel.width),
-                sums=call.sums + (column - left) * size,
-                accumulate=start - ks[0] + call.accumulate,
-            )
+        assert isinstance(panel, Unpacked)
+        size = panel.dtype.itemsize
 
         if isinstance(panel, ColumnMajor):
-            listed = right + panel.width + max(LINES_AHEAD, panel.width)
-            self._list(call.panel, segments, left, listed)
+            self._list(call.panel, segments, left, right + panel.width + panel.lines_ahead)
         with code.loop(ks[0], ks[1].max(ks[0] + 1), K_BLOCK) as start:
-            stop, rest = (start + K_BLOCK).min(ks[1]), left
+            stop, done = (start + K_BLOCK).min(ks[1]), left.like(0)
+            block = call._replace(
+                skip=(start - ks[0]) * size,
+                depth=stop - start,
+                columns=right - left,
+                accumulate=start - ks[0] + call.accumulate,
+                offset=(left if isinstance(panel, RowMajor) else start) * panel.stored.itemsize,
+            )
             if isinstance(panel, RowMajor):
-                self._list(call.panel, segments, start, stop + LINES_AHEAD)
-                whole = right - (right - left) % panel.width
-                rest = (call.height <= self.height).select(whole, left)
-                with (
-                    code.when(left < rest),
-                    code.loop(start, stop.max(start + 1), STREAMED_STEPS) as k,
-                    code.loop(left, rest, panel.width) as column,
-                ):
-                    own = piece(k, (k + STREAMED_STEPS).min(stop), column)
-                    partial, goes_on = (
-                        (column - left) * size + call.spare,
-                        k + STREAMED_STEPS < stop,
-                    )
-                    self.call(
-                        own._replace(
-                            partial=(k > start).select(partial, 0),
-                            sums=goes_on.select(partial, own.sums),
-                            accumulate=goes_on.select(0, own.accumulate),
-                        )
-                    )
-            with code.loop(rest, right, panel.width) as column:
-                self.call(piece(start, stop, column))
+                self._list(call.panel, segments, start, stop + panel.lines_ahead)
+                whole = right - left - (right - left) % panel.width
+                done = (call.height <= 2 * self.height).select(whole, 0)
+                with code.when(done > 0):
+                    self._stream(panel, block._replace(columns=done))
+            with code.loop(done, right - left, panel.width) as column:
+                self.call(panel.columns_of(block, column, panel.width))
+
+    def _stream(self, panel: RowMajor, call: GemmCall) -> None:
+        """Go along a few rows of B at a time, and keep the unfinished sums in the spare room."""
+        code, size = call.rows.code, panel.dtype.itemsize
+        depth, spare = code.match(call.depth, call.spare)
+        width = (depth.like(LONE_PANELS) // call.height.max(1)).max(1) * panel.width
+        with (
+            code.loop(0, depth.max(1), STREAMED_STEPS) as k,
+            code.loop(0, call.columns, width) as column,
+            code.loop(0, call.height, self.height) as top,
+        ):
+            own, is_last = panel.columns_of(call, column, width), depth - k <= STREAMED_STEPS
+            partial = spare + top * call.pitch + column * size
+            own = own._replace(
+                rows=call.rows.word(top),
+                height=(call.height - top).min(self.height),
+                skip=k * size + call.skip,
+                panel=call.panel.word(k),
+                depth=(depth - k).min(STREAMED_STEPS),
+                partial=(k > 0).select(partial, 0),
+                sums=is_last.select(own.sums + top * call.pitch, partial),
+                accumulate=is_last.select(call.accumulate, 0),
+            )
+            self.call(own)
 
     def _list(
         self, table: Register, segments: Sequence[Segment], start: Register, stop: Register
     ) -> None:
         """The addresses of some lines. The last line stands in for those beyond the end."""
         code, width, before = table.code, self.target.vector_bytes // 8, start.like(0)
-        for first, pitch, length in segments:
+        for first, pitch, length, _ in segments:
             low, high = start.max(before), stop.min(before + length)
             with code.when(low < high):
                 addresses = code.variable(first + (low - before) * pitch + code.iota(width) * pitch)

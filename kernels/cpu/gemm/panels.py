@@ -35,7 +35,7 @@ DECODED_BYTES = 18 << 10
 """A packed copy of this size stays in the first level of the cache."""
 STREAM_DISTANCE = 4096
 """How many bytes ahead a lone tile prefetches a weight."""
-LINES_AHEAD = 32
+LINES_AHEAD = 16
 """How many rows or columns ahead an operand that is read in place is prefetched."""
 FEW_ROWS = 4
 """A taller tile leaves too few registers for decoding that needs many."""
@@ -155,15 +155,33 @@ class Halves(Decoded):
 
 
 @dataclass(frozen=True)
-class RowMajor(Decoded):
-    """Read in place, through a table with the address of each row. The values of attention are."""
+class Unpacked(Decoded):
+    """Read where it lies, through a table with the address of each line."""
+
+    @property
+    def lines_ahead(self) -> int:
+        return max(LINES_AHEAD, self.width)
+
+    def columns_of(self, call: GemmCall, first: Register, most: Register | int) -> GemmCall:
+        """The part of a call for some of its columns."""
+        sums, columns = call.sums + first * self.dtype.itemsize, (-first + call.columns).min(most)
+        call = call._replace(sums=sums, columns=columns)
+        if isinstance(self, RowMajor):
+            return call._replace(offset=first * self.stored.itemsize + call.offset)
+        return call._replace(panel=call.panel.word(first))
+
+
+@dataclass(frozen=True)
+class RowMajor(Unpacked):
+    """Its lines are rows, as are the values of attention."""
 
     arguments: ClassVar[tuple[str, ...]] = ("offset", "partial")
 
     def decode(self, call: GemmCall, depth: Register, is_lone: bool) -> Iterator[KSteps]:
+        columns = call.columns if isinstance(call.columns, int) else self.width
         with depth.code.loop(0, depth) as k:
             _prefetch(
-                call.panel[k + LINES_AHEAD] + call.offset, self.width * self.stored.itemsize, 0
+                call.panel[k + self.lines_ahead] + call.offset, columns * self.stored.itemsize, 0
             )
             yield self._one_step(k, call.panel[k] + call.offset)
 
@@ -181,8 +199,8 @@ class RowMajor(Decoded):
 
 
 @dataclass(frozen=True)
-class ColumnMajor(Decoded):
-    """The same with the address of each column, as for the keys of attention."""
+class ColumnMajor(Unpacked):
+    """Its lines are columns, as are the keys of attention."""
 
     arguments: ClassVar[tuple[str, ...]] = ("offset",)
 
@@ -191,19 +209,20 @@ class ColumnMajor(Decoded):
 
     def decode(self, call: GemmCall, depth: Register, is_lone: bool) -> Iterator[KSteps]:
         code, size, together = depth.code, self.stored.itemsize, 16 // self.dtype.itemsize
-        whole, turns = depth - depth % together, CACHE_LINE // (together * size)
-        share = ceildiv(self.width, turns)
-        ahead = call.panel.word(max(LINES_AHEAD, self.width))
+        whole = depth - depth % together
+        later, done = code.variable(call.panel.word(self.lines_ahead)), code.variable(0)
 
         def steps_at(k: Register, count: int) -> KSteps:
             turned = cache(partial(self._transposed, call.panel, k * size + call.offset, count))
             return KSteps(k, range(count), lambda step, column: turned(column)[step])
 
         with code.loop(0, whole, together) as k:
-            # The columns take turns, so that each has one cache line prefetched for each read.
-            later, offset = ahead.word(k // together % turns * share), k * size + call.offset
-            for number in range(share):
-                (later[number] + offset).prefetch()
+            # As much as it reads, but one column after another, as they lie in memory.
+            for _ in range(ceildiv(self.width * together * size, 2 * CACHE_LINE)):
+                _prefetch(later.get()[0] + call.offset + done.get(), 2 * CACHE_LINE, 0)
+                is_over = done.get() + 2 * CACHE_LINE >= depth * size
+                later.set(is_over.select(later.get().word(1), later.get()))
+                done.set(is_over.select(0, done.get() + 2 * CACHE_LINE))
             yield steps_at(k, together)
         with code.loop(whole, depth) as k:
             yield steps_at(k, 1)

@@ -9,7 +9,7 @@ from .plan import WORKGROUP_WORK, KernelKind, KernelPlan
 from .products import MAX_ROWS, ROW_TILE, panel_width
 
 KEY_BLOCK = 240
-MAX_VALUE_COLUMNS = 960
+MAX_VALUE_COLUMNS = 768
 """Wider values are taken in several blocks, each of which computes the scores anew."""
 RESULT_BYTES = 8 * MAX_ROWS * 256
 """The room for the results of a workgroup."""
