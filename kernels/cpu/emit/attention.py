@@ -28,7 +28,7 @@ from ..gemm.driver import Gemm, Segment
 from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, shared_heads
 from ..passes.plan import KernelPlan
 from ..passes.products import MAX_ROWS
-from .batched import in_place_call, list_rows, segment_of
+from .batched import in_place_call, segment_of
 from .kernel import Kernel, Range
 from .scratch import PANEL, ROWS, SUMS
 
@@ -67,8 +67,8 @@ class Attention(Kernel):
         self._dtype, self._group = self.op.result.dtype, shared_heads(self.op)
         self._size, self._kind = self._dtype.itemsize, kind_of(self._dtype)
         self._width = self.target.vector_bytes // self._size
-        self._pitch = round_up(elements.number(dims.minimum(width, self.plan.block[2])), 16)
-        self._pitch *= self._size
+        most = elements.number(dims.minimum(width, MAX_VALUE_COLUMNS))
+        self._pitch = round_up(most, self._width) * self._size
         shape = (*batch, dims.floordiv(heads, self._group))
         count = dims.product(shape)
         matrices, rows, columns = self.blocks(elements, unit, count, tokens * self._group, width)
@@ -81,7 +81,7 @@ class Attention(Kernel):
     ) -> None:
         """`head` is the first of those that share their keys."""
         code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
-        by_keys, by_values = self.own_gemms
+        (by_keys, by_values), size = self.own_gemms, self._size
         queries, height = self.op.result.shape[-2] * self._group, rows[1] - rows[0]
 
         def index_of(row: Dim) -> Index:
@@ -92,12 +92,13 @@ class Attention(Kernel):
             own = dims.floordiv(head, dims.floordiv(query.shape[-3], matrix.shape[-3]))
             return segment_of(elements, matrix, (*outer, own), -2)
 
-        query_rows, score_rows = scratch + ROWS, (scratch + ROWS).word(RUN_WORDS)
-        list_rows(query_rows, rows, elements, lambda r: elements.address(query, (*index_of(r), 0)))
-        score_pitch = self._size * (KEY_BLOCK + _EXP_WIDTH)
+        score_rows, score_pitch = (scratch + ROWS).word(RUN_WORDS), size * (KEY_BLOCK + _EXP_WIDTH)
+        scoring = in_place_call(scratch, height, scratch + _SCORES, score_pitch)
+        mixing = in_place_call(scratch, height, scratch + _RESULTS, self._pitch)
         with elements.loop(*rows, queries) as row:
             slot = elements.number(row) - rows[0]
-            score_rows[slot] = scratch + _SCORES + slot * score_pitch
+            scoring.rows[slot] = elements.address(query, (*index_of(row), 0))
+            score_rows[slot] = scoring.sums + slot * score_pitch
             # Not -inf, so that a block in which every key is masked has exponentials of 0.
             lowest = code.constant(float(np.finfo(self._dtype).min), self._kind)
             sink = self._term(elements, "sinks", (*index_of(row), 0))
@@ -113,23 +114,20 @@ class Attention(Kernel):
                 each.prefetch_start()
         with code.loop(start, stop.max(start + 1), KEY_BLOCK) as first, elements.nested():
             block = first, (first + KEY_BLOCK).min(stop)
-            call = in_place_call(scratch, query_rows, height, scratch + _SCORES, score_pitch, 0)
             depth = code.constant(0), elements.number(query.shape[-1])
-            by_keys.multiply_in_place(call, key_segments, depth, block)
+            by_keys.multiply_in_place(scoring, key_segments, depth, block)
             with elements.loop(*rows, queries) as row:
                 slot = elements.number(row) - rows[0]
-                origin = score_rows[slot] - first * self._size
+                origin = score_rows[slot] - first * size
                 best = self._finish_scores(elements, index_of(row), origin, block)
                 self._online_softmax(slot, origin, block, best, is_first=first.equals(start))
-            results = scratch + _RESULTS
-            call = in_place_call(scratch, score_rows, height, results, self._pitch, first - start)
+            call = mixing._replace(rows=score_rows, accumulate=first - start)
             by_values.multiply_in_place(call, value_segments, block, columns)
 
         with elements.loop(*rows, queries) as row:
             slot = elements.number(row) - rows[0]
             self._normalize(elements, index_of(row), slot)
-            sums = scratch + _RESULTS + slot * self._pitch
-            self.write_epilogue(elements, index_of(row), *columns, sums)
+            self.write_epilogue(elements, index_of(row), *columns, mixing.sums + slot * self._pitch)
 
     def _visible(self, elements: Elements, token: Register) -> Range:
         """The keys that causality and the window leave to a query."""
@@ -214,6 +212,6 @@ class Attention(Kernel):
     def _scale(self, slot: Register, factor: Register, clear: Register | None = None) -> None:
         """Multiply the sums of one query, or else `clear` them."""
         sums = self.scratch + _RESULTS + slot * self._pitch
-        with self.code.loop(0, self._pitch, 64) as offset:
-            scaled = (sums + offset).load(self._kind, 64 // self._size) * factor
+        with self.code.loop(0, self._pitch, self.target.vector_bytes) as offset:
+            scaled = (sums + offset).load(self._kind, self._width) * factor
             (sums + offset).store(scaled if clear is None else clear.select(0.0, scaled))

@@ -1,7 +1,5 @@
 """GEMMs of two operands that are not weights. The right one is read in place."""
 
-from collections.abc import Callable
-
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize, stride_of
@@ -36,22 +34,9 @@ def segment_of(elements: Elements, matrix: Value, batch: Index, axis: int) -> Se
     return Segment(first, *map(elements.number, (stride * size, matrix.shape[axis], other * size)))
 
 
-def in_place_call(
-    scratch: Register,
-    rows: Register,
-    height: Register,
-    sums: Register,
-    pitch: Operand,
-    accumulate: Operand,
-) -> GemmCall:
-    return GemmCall(rows, height, sums, pitch, accumulate, scratch + ADDRESSES, scratch + PANEL)
-
-
-def list_rows(
-    table: Register, rows: Range, elements: Elements, at: Callable[[Dim], Register]
-) -> None:
-    with elements.loop(*rows, None) as row:
-        table[elements.number(row) - rows[0]] = at(row)
+def in_place_call(scratch: Register, height: Register, sums: Register, pitch: Operand) -> GemmCall:
+    """For the rows that are listed at `ROWS`."""
+    return GemmCall(scratch + ROWS, height, sums, pitch, 0, scratch + ADDRESSES, scratch + PANEL)
 
 
 class Batched(Kernel):
@@ -117,26 +102,19 @@ class Batched(Kernel):
     def _multiply(
         self, elements: Elements, batch: Index, rows: Range, ks: Range, columns: Range
     ) -> None:
-        (left, right), table = self.op.operands, self.scratch + ROWS
-        guard = (
-            FEW_ROWS - right.shape[-1],
-            left.shape[-2] - 4 * FEW_ROWS,
-            left.shape[-1] - MIN_TRANSPOSED,
-        )
-        for is_narrow in elements.cases(guard):
+        left, right = self.op.operands
+        height, depth = left.shape[-2:]
+        narrow = FEW_ROWS - right.shape[-1], height - 4 * FEW_ROWS, depth - MIN_TRANSPOSED
+        for is_narrow in elements.cases(narrow):
             if is_narrow:
                 self._multiply_transposed(elements, batch, rows, ks)
                 continue
-            skip, sums, pitch = (
-                ks[0] * left.dtype.itemsize,
-                self.scratch + SUMS,
-                self._pitch(elements),
-            )
-            list_rows(
-                table, rows, elements, lambda r, n=skip: elements.address(left, (*batch, r, 0)) + n
-            )
+            count, sums = rows[1] - rows[0], self.scratch + SUMS
+            call = in_place_call(self.scratch, count, sums, self._pitch(elements))
+            with elements.loop(*rows, height) as row:
+                start = elements.address(left, (*batch, row, 0)) + ks[0] * left.dtype.itemsize
+                call.rows[elements.number(row) - rows[0]] = start
             segment = segment_of(elements, right, batch, -2 if stride_of(right, -1) == 1 else -1)
-            call = in_place_call(self.scratch, table, rows[1] - rows[0], sums, pitch, 0)
             self.own_gemms[0].multiply_in_place(call, [segment], ks, columns)
 
     def _multiply_transposed(
@@ -152,7 +130,7 @@ class Batched(Kernel):
             with elements.loop(*ks, depth) as k:
                 value = elements.element(right, (*batch[: len(right.shape) - 2], k, column))
                 (copy + (elements.number(k) - ks[0]) * size).store(value)
-        call = in_place_call(self.scratch, table, count, sums, _TRANSPOSED_PITCH, 0)
+        call = in_place_call(self.scratch, count, sums, _TRANSPOSED_PITCH)
         self.own_gemms[1].multiply_in_place(call, [segment_of(elements, left, batch, -2)], ks, rows)
         with self.code.loop(0, rows[1] - rows[0]) as row, self.code.loop(0, count) as slot:
             value = (sums + slot * _TRANSPOSED_PITCH + row * size).load(kind_of(dtype))

@@ -101,7 +101,9 @@ class Int8Gemm(Packed):
         steps, is_direct = gemm.k_steps(self._depth), not gemm.microkernel.saturates
         attempt = code.variable(_DOUBLED if doubled else _LISTED)
         if is_direct:
-            if not gemm.is_amx and (len(self.weight_shape) == 2 or has_one_tap(self.op)):
+            if not gemm.microkernel.is_amx and (
+                len(self.weight_shape) == 2 or has_one_tap(self.op)
+            ):
                 self.list_rows(each_launch, code.constant(0), 1)
             else:
                 self._copy_rows(each_launch, None)

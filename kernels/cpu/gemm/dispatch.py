@@ -40,10 +40,6 @@ class GemmLibrary:
         return re.sub(r"\W", "", "_".join(map(str, ("gemm", *parts))))
 
     @property
-    def is_amx(self) -> bool:
-        return self.microkernel.multiply_add is None
-
-    @property
     def imports(self) -> list["GemmLibrary"]:
         """The one for a packed copy of its panel, if it makes one."""
         panel = self.panel
@@ -75,7 +71,7 @@ class GemmLibrary:
         code = Code()
         with code.function(self.symbol, len(GemmCall._fields)) as parameters:
             call = GemmCall(*parameters)
-            if self.is_amx:
+            if self.microkernel.is_amx:
                 amx.write_tiles(self.microkernel.name, call)
             elif isinstance(self.panel, Decoded):
                 self._write_decoding(call, self.panel)

@@ -95,23 +95,22 @@ class Gemm(GemmLibrary):
 
     @classmethod
     def by_weight(cls, op: Op, multiple: int, target: Target) -> "Gemm":
-        (left, weight, *parameters), steps = op.operands, 0
-        shape, operands = _panel_shape(multiple, op.result.dtype, target), _types(*[left.dtype] * 2)
+        left, weight, *parameters = (operand.dtype for operand in op.operands)
+        shape = _panel_shape(multiple, op.result.dtype, target)
+        panel, operands, steps = Panel(weight, *shape[1:]), _types(left, left), 0
         if op.name == "block_matmul":
-            (scales, *zeros), bits = (each.dtype for each in parameters), op.attrs["bits"]
-            block = dims.evaluate(weight.shape[-1], {}) * 8 // bits
-            kind = Int8Blocks if left.dtype == BYTE else QuantizedBlocks
-            panel: Panel = kind(*shape, scales, bits, block, zeros[0] if zeros else None)
-            operands = f"i8*u{bits}" if left.dtype == BYTE else operands
-        elif weight.dtype in HALVES:
-            panel = Halves(*shape, weight.dtype)
+            (scales, *zeros), bits = parameters, op.attrs["bits"]
+            block = dims.evaluate(op.operands[1].shape[-1], {}) * 8 // bits
+            kind = Int8Blocks if left == BYTE else QuantizedBlocks
+            panel = kind(*shape, scales, bits, block, zeros[0] if zeros else None)
+            operands = f"i8*u{bits}" if left == BYTE else operands
+        elif weight in HALVES:
+            panel = Halves(*shape, weight)
         else:
-            panel, operands = Panel(weight.dtype, *shape[1:]), _types(left.dtype, weight.dtype)
-            steps = math.prod(weight_shape(op)[:-1]) * weight.dtype.itemsize // 4
-        gemm = cls(microkernels_for(operands, target, steps)[0], panel, target)
-        return (
-            cls(gemm.microkernel, Panel(panel.dtype, 1, amx.SIDE), target) if gemm.is_amx else gemm
-        )
+            operands = _types(left, weight)
+            steps = math.prod(weight_shape(op)[:-1]) * weight.itemsize // panel.element.itemsize
+        microkernel = microkernels_for(operands, target, steps)[0]
+        return cls(microkernel, Panel(weight, 1, amx.SIDE) if microkernel.is_amx else panel, target)
 
     @property
     def packing(self) -> Packing:
@@ -119,12 +118,12 @@ class Gemm(GemmLibrary):
         if isinstance(panel, QuantizedBlocks):
             return InBlocks(panel.bits, panel.width, is_paired)
         depth = panel.element.itemsize // panel.dtype.itemsize
-        return InPanels(panel.width, depth, is_paired, amx.SIDE if self.is_amx else 1)
+        return InPanels(panel.width, depth, is_paired, amx.SIDE if self.microkernel.is_amx else 1)
 
     def k_steps(self, depth: int) -> int:
         """Those of a packed weight with so many rows."""
         steps = depth * self.panel.dtype.itemsize // self.panel.element.itemsize
-        return round_up(steps, amx.SIDE) if self.is_amx else steps
+        return round_up(steps, amx.SIDE) if self.microkernel.is_amx else steps
 
     def multiply_piece(self, call: GemmCall) -> None:
         """By a piece of one panel of a weight."""
@@ -146,7 +145,7 @@ class Gemm(GemmLibrary):
         code, panel, (left, right) = call.rows.code, self.panel, columns
         piece = even_block(steps, panel.most_steps, panel.step_multiple)
         width = call.height.like(panel.width)
-        if self.is_amx:
+        if self.microkernel.is_amx:
             piece, width = steps, right - left
         elif self.takes_two_panels and group_columns is None:
             width = (call.height <= THIN_ROWS).select(2 * panel.width, width)
@@ -176,7 +175,6 @@ class Gemm(GemmLibrary):
         code, panel, (left, right) = call.rows.code, self.panel, columns
         assert isinstance(panel, Unpacked)
         size = panel.dtype.itemsize
-
         if isinstance(panel, ColumnMajor):
             self._list(call.panel, segments, left, right + panel.width + panel.lines_ahead)
         with code.loop(ks[0], ks[1].max(ks[0] + 1), K_BLOCK) as start:

@@ -10,7 +10,7 @@ from ...codegen.assembly import Register
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
-from .accumulators import Totals
+from .accumulators import Left, Totals
 from .arguments import RUN_WORDS, GemmCall
 from .instructions import less_bias
 from .microkernels import Microkernel
@@ -43,16 +43,17 @@ class InnerLoop:
         code, call, panel = self._code, self._call, self._panel
         zero = code.constant(0, self._kind, panel.vector_width)
         totals = {cell: code.variable(zero) for cell in self._layout.cells()}
-        with code.when(code.match(call.partial)[0].differs(0)):
-            for cell in self._cells if "partial" in panel.arguments else ():
-                totals[cell].set(self._load(code.match(call.partial)[0], cell))
+        if "partial" in panel.arguments:
+            with code.when((earlier := code.match(call.partial)[0]).differs(0)):
+                for cell, total in totals.items():
+                    total.set(self._load(earlier, cell))
         self._cursor, depth = code.variable(call.ahead), code.match(call.depth)[0]
         with code.loop(0, call.runs) as run:
             rows = self._rows(call.rows.word(run * RUN_WORDS))
             start = call.panel + panel.nbytes(run * depth)
             for k, steps, right in self._k_steps(start, depth):
                 values = {cell: total.get() for cell, total in totals.items()}
-                left = partial(self._left, rows, k, self._kind, self._kernel.is_biased)
+                left = self._left(rows, k, self._kind, self._kernel.is_biased)
                 self._layout.add(values, left, right, steps)
                 for cell, total in totals.items():
                     total.set(values[cell])
@@ -74,7 +75,7 @@ class InnerLoop:
         rows = self._rows(call.rows)
         for skip, steps, right, add_scaled in panel.blocks(call, self._kernel, self._target):
             records = [row + skip for row in rows]
-            left = partial(self._left, records, code.constant(0), "i32", False)
+            left = self._left(records, code.constant(0), "i32", is_biased=False)
             totals: Totals = dict.fromkeys(self._layout.cells(), zero)
             for first in steps[:: (count := self._layout.steps_at_once)]:
                 self._layout.add(totals, left, right, range(first, first + count))
@@ -96,18 +97,12 @@ class InnerLoop:
         base = self._code.emit("ptr", 0, f"getelementptr {kind}, {start.pointer()}, {position}")
         return self._code.emit("ptr", 0, f"getelementptr {kind}, {base}, i64 {offset}")
 
-    def _left(
-        self,
-        rows: list[Register],
-        k: Register,
-        kind: str,
-        is_biased: bool,
-        row: int,
-        step: int,
-        count: int,
-    ) -> Register:
-        loaded = self._element(kind, rows[row], k, step).load(kind, count)
-        return less_bias(loaded) if is_biased else loaded
+    def _left(self, rows: list[Register], k: Register, kind: str, is_biased: bool) -> Left:
+        def left(row: int, step: int, count: int) -> Register:
+            loaded = self._element(kind, rows[row], k, step).load(kind, count)
+            return less_bias(loaded) if is_biased else loaded
+
+        return left
 
     def _k_steps(self, start: Register, depth: Register) -> Iterator[KSteps]:
         code, panel, (_, vectors, spacing) = self._code, self._panel, self._shape

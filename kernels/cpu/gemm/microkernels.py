@@ -34,6 +34,10 @@ class Microkernel:
     saturates: bool = False
     """Whether its products pass through int16, so that operands must be kept small."""
 
+    @property
+    def is_amx(self) -> bool:
+        return self.multiply_add is None
+
 
 def _swapped(instruction: MultiplyAdd) -> MultiplyAdd:
     return lambda target, left, right, total: instruction(target, right, left, total)
