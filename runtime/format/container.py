@@ -21,7 +21,8 @@ from ...support.platform.files import flush_to_disk, replace, set_mode
 from ...support.progress import report
 from .backing import CHUNK, Span, copy_spans
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added the operation `attention`."""
 MAX_HEADER_BYTES = 100_000_000
 """The limit of safetensors itself."""
 

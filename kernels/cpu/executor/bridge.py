@@ -10,7 +10,7 @@ import numpy as np
 from ....queues.memory.blocks import Block
 from ...codegen.launch_args import SCRATCH_BYTES
 from .spans import LOG_ADDRESS
-from .tables import Caller
+from .tables import BindContext
 
 _FASTCALL = 0x80
 
@@ -49,16 +49,16 @@ class Bridge:
         self.release = bind(ctypes.PYFUNCTYPE, "release", 2)
         self.cancel = bind(ctypes.PYFUNCTYPE, "cancel", 2)
         self.lane = bind(ctypes.CFUNCTYPE, "lane", 3)
-        self.attend = bind(ctypes.CFUNCTYPE, "attend", 3)
+        self.caller_runs = bind(ctypes.CFUNCTYPE, "attend", 3)
         self.collect = bind(ctypes.CFUNCTYPE, "collect", 1)
 
         self._scratch = Block(SCRATCH_BYTES)
         """For `run_here`. That is called only under the lock, so by one thread at a time."""
-        caller = np.zeros(Caller.WORDS, np.int64)
-        caller[Caller.SCRATCH] = self._scratch.address
-        caller[Caller.LOG] = LOG_ADDRESS.buffer_info()[0]
-        caller[Caller.TO_INTEGER] = _address_of(ctypes.pythonapi.PyLong_AsLongLong)
-        caller[Caller.TO_BOOL] = _address_of(ctypes.pythonapi.PyBool_FromLong)
+        caller = np.zeros(BindContext.WORDS, np.int64)
+        caller[BindContext.SCRATCH] = self._scratch.address
+        caller[BindContext.LOG] = LOG_ADDRESS.buffer_info()[0]
+        caller[BindContext.TO_INTEGER] = _address_of(ctypes.pythonapi.PyLong_AsLongLong)
+        caller[BindContext.TO_BOOL] = _address_of(ctypes.pythonapi.PyBool_FromLong)
         # Every call uses one of these, so they are built-in functions: ctypes costs far more.
         self.bind: Callable[..., bool] = _new_builtin(_definition(addresses["bind"]), caller, None)
         """Takes the address of `LaunchArgs` and an array for each binding, and fills them in."""

@@ -4,24 +4,24 @@ from collections.abc import Callable
 
 from ....scheduler.ir.program import Program, walk
 from ...codegen.levels import host
-from ...codegen.libraries import Source, images
+from ...codegen.libraries import LibrarySource, images
 from ...codegen.linking import link
 from ...codegen.target import Target
-from ..emit.generate import source_of, usual_tiles
+from ..emit.generate import source_of, usual_gemms
 from .command_table import CommandTableWriter
 from .dispatcher import EXPORTS, write_dispatcher
 from .recording import NativeCode
 
-DISPATCHER = Source("dispatcher", write_dispatcher, EXPORTS)
+DISPATCHER = LibrarySource("dispatcher", write_dispatcher, EXPORTS)
 
 
 def warm_up(is_wanted: Callable[[], bool]) -> None:
-    for source in (DISPATCHER, *usual_tiles(host())):
+    for source in (DISPATCHER, *usual_gemms(host())):
         if is_wanted():
             link(*images([source], host()))  # One at a time, as the import needs a core too.
 
 
-def sources_of(program: Program, target: Target) -> dict[str, Source]:
+def sources_of(program: Program, target: Target) -> dict[str, LibrarySource]:
     ops = (op for commands in program.of_kind("commands") for op in walk(commands.body))
     names = {op.attrs["entry"]: None for op in ops if op.name == "dispatch"}
     functions = program.functions

@@ -13,10 +13,11 @@ from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.program import Function, Op, Program, Value, walk
 from ...codegen.launch_args import MAX_WAVE, Argument, LaunchArgs
 from ...codegen.linking import Image
+from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
-from ..emit.generate import strips_of
-from ..packing import InPlace, InStrips
-from ..passes.plan import Kind, Plan, main_op
+from ..emit.generate import gemms_of
+from ..packing import InPanels, InPlace
+from ..passes.plan import KernelKind, KernelPlan, main_op
 from ..passes.products import weight_operands, weight_shape
 from .commands import CommandList, Wave
 from .recording import CommandTable, End, Export, Place, Weight
@@ -39,7 +40,7 @@ def _address_of(place: Place, offset: int = 0) -> int:
     return address
 
 
-class _Step(NamedTuple):
+class _DispatchPhase(NamedTuple):
     """One phase of a dispatch."""
 
     dispatch: Op
@@ -103,38 +104,38 @@ class CommandTableWriter:
             work = dims.total(step.work for step in steps if step.phase == 0)
             yield Wave(len(steps), table, work, self._fetching, rounds)
 
-    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_Step]]]:
+    def _steps(self, wave: list[Op]) -> Iterator[tuple[Dim, list[_DispatchPhase]]]:
         """A wave as the executor's waves: one for each phase and number of rounds, or several."""
-        phases: dict[tuple[int, Dim], list[_Step]] = {}
+        phases: dict[tuple[int, Dim], list[_DispatchPhase]] = {}
         for dispatch in wave:
             executable = self._program.functions[dispatch.attrs["entry"]]
-            plan = Plan.of(executable)
+            plan = KernelPlan.of(executable)
             pairs = zip(executable.attrs["sizes"], dispatch.attrs["sizes"], strict=True)
             rounds = dims.substitute(plan.rounds, {s: n for dim, n in pairs for s in dim.symbols})
             work = work_of(dispatch, self._program)
             for phase in range(plan.phases):
                 # The last phases are the ones that always have work, so they run together.
                 phases.setdefault((phase - plan.phases, rounds), []).append(
-                    _Step(dispatch, phase, len(self._checks), work)
+                    _DispatchPhase(dispatch, phase, len(self._checks), work)
                 )
             self._checks += dispatch.attrs.get("checks", ())
         for (_, rounds), steps in sorted(phases.items(), key=lambda item: item[0][0]):
             for start in range(0, len(steps), MAX_WAVE):
                 yield rounds, steps[start : start + MAX_WAVE]
 
-    def _record(self, step: _Step) -> list[int]:
+    def _record(self, step: _DispatchPhase) -> list[int]:
         executable = self._program.functions[step.dispatch.attrs["entry"]]
-        body, plan = executable.body, Plan.of(executable)
+        body, plan = executable.body, KernelPlan.of(executable)
         kernel = self._kernels[executable.name]
         operands = dict(zip(body.arguments, step.dispatch.operands, strict=True))
         arguments = [0] * Argument.BINDINGS
         arguments[Argument.FIRST_CHECK], arguments[Argument.PHASE] = step.first_check, step.phase
         grain = columns = 1
-        if plan.kind in (Kind.PACKED, Kind.WINOGRAD, Kind.BYTEWISE):
+        if plan.kind in (KernelKind.PACKED, KernelKind.WINOGRAD, KernelKind.INT8):
             grain, columns = plan.block[0], dims.evaluate(plan.workgroups[1], {})
             for unread in self._pack(executable, operands, arguments):
                 del operands[unread]
-        headers = self._stage_headers(executable, operands) if plan.kind is Kind.BLOCK else []
+        headers = self._stage_headers(executable, operands) if plan.kind is KernelKind.BLOCK else []
         for binding in body.arguments:
             nowhere = [int(LaunchArgs.ZERO)] * 3
             arguments += self._address(operands[binding]) if binding in operands else nowhere
@@ -151,7 +152,7 @@ class CommandTableWriter:
                 self._program.functions[stage.attrs["entry"]],
                 [0] * Argument.BINDINGS,
             )
-            if Plan.of(executable).kind is Kind.PACKED:
+            if KernelPlan.of(executable).kind is KernelKind.PACKED:
                 bound = zip(executable.body.arguments, stage.operands, strict=True)
                 self._pack(executable, {inner: operands[outer] for inner, outer in bound}, header)
             words += header
@@ -172,11 +173,11 @@ class CommandTableWriter:
             arrays.append(constant.attrs["value"])
             if sum(op.operands.count(loaded) + op.operands.count(binding) for op in body.ops) == 2:
                 unread.add(binding)
-        strip = strips_of(executable, self._target)[0]
-        packing, (*taps, channels, columns) = strip.packing, weight_shape(product)
-        lines = math.prod(taps) * channels * strip.dtype.itemsize // strip.element.itemsize
-        if isinstance(packing, InStrips) and Plan.of(executable).kind is Kind.WINOGRAD:
-            packing, lines = packing._replace(is_winograd=True), 16 * channels
+        gemm = gemms_of(executable, self._target)[0]
+        packing, (*taps, channels, columns) = gemm.packing, weight_shape(product)
+        steps = gemm.k_steps(math.prod(taps) * channels)
+        if isinstance(packing, InPanels) and KernelPlan.of(executable).kind is KernelKind.WINOGRAD:
+            packing, steps = packing._replace(is_winograd=True), 16 * channels
             words[Argument.UNPACKED] = _address_of(Weight(arrays, InPlace()))
         weight = Weight(arrays, packing)
         words[Argument.PACKED] = _address_of(weight)
@@ -184,5 +185,6 @@ class CommandTableWriter:
         if product.name == "conv":
             zeros = np.zeros(dims.evaluate(source.shape[-1], {}), source.dtype)
             words[Argument.ZEROS] = _address_of(Weight([zeros]))
-        self._fetching += -(-columns // strip.width) * strip.nbytes(lines) * WORK_PER_WEIGHT_BYTE
+        nbytes = ceildiv(columns, gemm.panel.width) * gemm.panel.nbytes(steps)
+        self._fetching += nbytes * WORK_PER_WEIGHT_BYTE
         return unread

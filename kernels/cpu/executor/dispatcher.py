@@ -11,7 +11,7 @@ Otherwise callers that once fell out of step would stay so for good.
 A group that is in a loop may never end. So it takes in newcomers at every step, and if they do not
 fit, its members go to the back of the run queue when they have had their slice of time.
 
-*Caller-runs:* a thread that blocks on an idle device works in the place of lane 0 for a while. A
+*Caller-runs*: a caller that blocks on an idle device works in the place of lane 0 for a while. A
 short call then wakes no thread, and waits for none to wake.
 
 Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
@@ -54,13 +54,13 @@ SPIN_NS = 200_000
 IDLE_SPIN_NS = 300_000
 """How long the lane that ends the last work waits for more before it goes to sleep."""
 CALLER_RUNS_NS = 20_000_000
-"""A caller stops running its own launch after this long, as it cannot see Ctrl-C."""
+"""A caller that runs kernels leaves after this long, as it cannot see Ctrl-C."""
 YIELD_INTERVAL_NS = 1_000_000
 """This often, a busy lane offers its core. Else a thread that holds the GIL and has lost its core
 to a lane may wait for the system's next tick, and the event loop with it."""
 
 EXPORTS = (
-    *("open", "submit", "release", "cancel", "lane", "attend", "collect", "stop"),
+    *("open", "submit", "release", "cancel", "lane", "caller_runs", "collect", "stop"),
     *("bind", "run_here"),
 )
 
@@ -144,7 +144,7 @@ def write_dispatcher(target: Target) -> str:
         ("cancel", 2, _Writer.cancel),
         ("serve", 6, _Writer.serve),
         ("lane", 3, _Writer.lane),
-        ("attend", 3, _Writer.attend),
+        ("caller_runs", 3, _Writer.attend),
         ("collect", 1, _Writer.collect),
         ("stop", 1, _Writer.stop),
     ):
@@ -176,7 +176,7 @@ class _Writer:
         pool = self.pool
         pool.word(Pool.WAKINGS).update_shared("add", 1)
         self._system.wake_all(pool.word(Pool.WORK_ARRIVED))
-        # A caller that leaves any work behind comes here itself.
+        # A caller that runs kernels and leaves any work behind comes here itself.
         with self.code.when(pool.word(Pool.CALLER_RUNS).load_shared().equals(0)):
             self._system.wake_one(pool.word(Pool.FIRST_LANE_WANTED))
 
@@ -252,15 +252,15 @@ class _Writer:
     def enqueue(self, launch: Register) -> None:
         """Hold the lock."""
         launch[LaunchArgs.QUEUED] = Queueing.QUEUED
-        queue = self._run_queue_of(launch)
+        queue = self._queue_of(launch)
         with self.code.when(queue.equals(0)):
             self._refuse(launch)
         with self.code.when(queue.differs(0)):
             _push(queue, launch)
         self.pool.word(Pool.EPOCH).update_shared("add", 1)
 
-    def attend(self, scratch: Register, launch: Register) -> None:
-        """Take a promised launch, and run it here if nothing else waits. `scratch` is lane 0's."""
+    def caller_runs(self, scratch: Register, launch: Register) -> None:
+        """Take a promised launch, and run it here if the device is idle. `scratch` is lane 0's."""
         code, pool = self.code, self.pool
         self._lock()
         with code.when(launch[LaunchArgs.QUEUED].equals(Queueing.PROMISED)):
@@ -303,7 +303,7 @@ class _Writer:
         self._unlock()
         code.give(found.get())
 
-    def _run_queue_of(self, launch: Register) -> Register:
+    def _queue_of(self, launch: Register) -> Register:
         code, pool = self.code, self.pool
         long = launch[LaunchArgs.WORK] > _most_work(launch[LaunchArgs.RECORDING]) // 2
         key = {
@@ -337,7 +337,7 @@ class _Writer:
             now = self._system.now()
             picked = code.variable(0)
             with code.when(~is_first | pool[Pool.CALLER_RUNS].equals(0)):
-                picked.set(self._pick_run_queue(now, protected))
+                picked.set(self._pick_queue(now, protected))
             queue = picked.get()
             with code.when(queue.equals(0)):
                 self._wait(is_first.select(Pool.FIRST_LANE_WANTED, Pool.WORK_ARRIVED))
@@ -351,11 +351,11 @@ class _Writer:
                 with code.when(
                     pool[Pool.RUN_QUEUES].equals(0) | (helps_caller & has_ended & is_undisturbed)
                 ):
-                    self._spin_while_idle()
+                    self._idle_spin()
         self._wake_all()
         self._unlock()
 
-    def _spin_while_idle(self) -> None:
+    def _idle_spin(self) -> None:
         """Stay awake for a moment after the last work, as its caller may have more. Hold the lock.
 
         If the lane slept, the threads that pass its result on would take its core, and the next
@@ -386,7 +386,7 @@ class _Writer:
             fewest.set(better.select(group[Group.LANES], fewest.get()))
         return best.get()
 
-    def _pick_run_queue(self, now: Register, protected: Variable) -> Register:
+    def _pick_queue(self, now: Register, protected: Variable) -> Register:
         code, pool = self.code, self.pool
         best, oldest = code.variable(0), code.variable(0)
         with (

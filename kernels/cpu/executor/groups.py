@@ -12,11 +12,12 @@ from enum import IntEnum
 
 from ....support.internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
-from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, Span, Status
+from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, SpanRecord, Status
+from ...codegen.sizes import ceildiv
 from ...codegen.system import System, system_of
 from ...codegen.target import Target
 from .commands import DISPATCH_WORK
-from .tables import LINE_WORDS, MAX_SHARES, Caller, Command, Dispatch, Opcode
+from .tables import LINE_WORDS, MAX_SHARES, Command, Dispatch, Opcode
 
 MAX_LAUNCHES = 128
 MAX_WORK = 1 << 40
@@ -103,7 +104,7 @@ def write_groups(code: Code, target: Target) -> None:
     # These two are built-in functions of Python, which take their arguments as an array.
     with code.function("bind", 3) as (own, arguments, count):
         _bind(code, _data_of(own), arguments, count)
-        code.give(code.call(_data_of(own)[Caller.TO_BOOL], "i64", 1))
+        code.give(code.call(_data_of(own)[BindContext.TO_BOOL], "i64", 1))
     with code.function("run_here", 3) as (own, arguments, count):
         caller = _data_of(own)
         launch = _bind(code, caller, arguments, count)
@@ -115,8 +116,10 @@ def write_groups(code: Code, target: Target) -> None:
         with code.repeat() as leave_if:
             code.call("advance", "i64", group)
             leave_if(group[Group.SIZE].equals(0))
-            run_wave(group, caller[Caller.SCRATCH], caller[Caller.LOG].load_shared(), reading)
-        code.give(code.call(caller[Caller.TO_BOOL], "i64", is_healthy(launch).select(1, 0)))
+            run_wave(
+                group, caller[BindContext.SCRATCH], caller[BindContext.LOG].load_shared(), reading
+            )
+        code.give(code.call(caller[BindContext.TO_BOOL], "i64", is_healthy(launch).select(1, 0)))
 
 
 def run_wave(group: Register, scratch: Register, log: Register, reading: Register) -> None:
@@ -131,7 +134,7 @@ def _data_of(array: Register) -> Register:
 
 def _bind(code: Code, caller: Register, arguments: Register, count: Register) -> Register:
     """The first argument is the address of a launch, and each of the others an array to bind."""
-    launch = code.call(caller[Caller.TO_INTEGER], "i64", arguments[0])
+    launch = code.call(caller[BindContext.TO_INTEGER], "i64", arguments[0])
     with code.loop(1, count) as position:
         launch[position + (LaunchArgs.VALUES - 1)] = _data_of(arguments[position])
     return launch
@@ -222,16 +225,12 @@ def _blocks(
     height, blocks = code.variable(units), code.variable(units.min(1))
     with code.when(units > grain):
         with code.when(grain > 1):
-            even, multiple = _divide_up(units, _divide_up(units, grain)), grain.min(tile_rows)
-            height.set(_divide_up(even, multiple) * multiple)
+            even, multiple = ceildiv(units, ceildiv(units, grain)), grain.min(tile_rows)
+            height.set(ceildiv(even, multiple) * multiple)
         with code.when(grain.equals(1)):
             height.set((units // (work // BUNDLE_WORK + 1)).max(1))
-        blocks.set(_divide_up(units, height.get()))
+        blocks.set(ceildiv(units, height.get()))
     return height.get(), blocks.get()
-
-
-def _divide_up(left: Register, right: Register) -> Register:
-    return (left + right - 1) // right
 
 
 def _first(code: Code, words: Register, above: Register, start: Register | int = 0) -> Register:
@@ -314,10 +313,10 @@ def _logged(
     with code.when(log.differs(0)):
         place = log.update_shared("add", 1)
         with code.when(place < log[1]):
-            span = log.word(place * Span.WORDS + LOG_HEADER)
-            span[Span.DISPATCH], span[Span.LANE] = dispatch, scratch
-            span[Span.GROUP], span[Span.START] = launch[LaunchArgs.STARTED], start.get()
-            span[Span.END] = system.now()
+            span = log.word(place * SpanRecord.WORDS + LOG_HEADER)
+            span[SpanRecord.DISPATCH], span[SpanRecord.LANE] = dispatch, scratch
+            span[SpanRecord.GROUP], span[SpanRecord.START] = launch[LaunchArgs.STARTED], start.get()
+            span[SpanRecord.END] = system.now()
 
 
 def claim(

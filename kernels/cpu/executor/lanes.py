@@ -90,7 +90,7 @@ class NativeLanes:
         assert self._pool is not None
         launch.args[_QUEUED], self._running[launch.address] = Queueing.PROMISED, launch
         return partial(
-            self.bridge.attend, self._pool.address, self._scratches[0].address, launch.address
+            self.bridge.caller_runs, self._pool.address, self._scratches[0].address, launch.address
         )
 
     def settle(self, launch: Queued) -> None:

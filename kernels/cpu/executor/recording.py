@@ -1,4 +1,4 @@
-"""Makes the table of a command buffer ready to run, by filling in the addresses of this process."""
+"""Makes a command table ready to run, by filling in the addresses of this process."""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -71,78 +71,74 @@ class NativeCode(NamedTuple):
     tables: Sequence[CommandTable]
 
 
-class PackedWeight:
+class PreparedWeight:
     """A constant as kernels read it. It keeps its sources, whose addresses identify it."""
 
     def __init__(self, weight: Weight) -> None:
         if weight.packing is None:
-            weight_memory: Array | Block = np.ascontiguousarray(weight.arrays[0])
-            memory = np.asarray(weight_memory)
+            held: Array | Block = np.ascontiguousarray(weight.arrays[0])
+            memory = np.asarray(held)
         else:
-            weight_memory = weight.packing.pack(*weight.arrays)
-            memory = weight_memory.bytes
+            held = weight.packing.pack(*weight.arrays)
+            memory = held.bytes
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
-        self._held = weight, weight_memory
+        self._held = weight, held
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
-_packed: WeakValueDictionary[tuple[object, ...], PackedWeight] = WeakValueDictionary()
+_prepared: WeakValueDictionary[tuple[object, ...], PreparedWeight] = WeakValueDictionary()
 
 
-def _packed_weights_for(table: CommandTable) -> dict[int, PackedWeight]:
+def _prepare_weights(table: CommandTable) -> dict[int, PreparedWeight]:
     """By the `id` of each weight."""
     weights = {id(place): place for _, place in table.places if isinstance(place, Weight)}
     keys = {number: weight.key for number, weight in weights.items()}
-    packed = {
-        key: weight_memory
-        for key in keys.values()
-        if (weight_memory := _packed.get(key)) is not None
-    }
-    missing = {key: weights[number] for number, key in keys.items() if key not in packed}
+    prepared = {key: held for key in keys.values() if (held := _prepared.get(key)) is not None}
+    missing = {key: weights[number] for number, key in keys.items() if key not in prepared}
 
     def make(key: tuple[object, ...], thread: int = 0) -> None:
-        packed[key] = PackedWeight(missing[key])
+        prepared[key] = PreparedWeight(missing[key])
 
     large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]
     on_every_core("preparing weights", make, large)
-    for key in missing.keys() - packed.keys():
+    for key in missing.keys() - prepared.keys():
         make(key)
-    _packed.update(packed)
-    return {number: packed[key] for number, key in keys.items()}
+    _prepared.update(prepared)
+    return {number: prepared[key] for number, key in keys.items()}
 
 
 class NativeRecording:
     def __init__(self, table: CommandTable, program: Callable[[], Program]) -> None:
         """`program` gives the scheduled one, which only traces need."""
-        self.checks, self._command_table, self._program = table.checks, table, program
-        self._packed, self._libraries = _packed_weights_for(table), set[Library]()
-        self._table = table.words[:]
+        self.checks, self._table, self._program = table.checks, table, program
+        self._prepared, self._libraries = _prepare_weights(table), set[Library]()
+        self._filled = table.words[:]
         for position, place in table.places:
-            self._table[position] += self._address(place)
+            self._filled[position] += self._address(place)
         self._words = eval(table.launch_words)
         self._all_work = None if table.all_work is None else eval(table.all_work)
 
     def _address(self, place: Place) -> int:
         if place is None:
-            return self._table.buffer_info()[0]
+            return self._filled.buffer_info()[0]
         if isinstance(place, Export):
             self._libraries.add(library := link(place.image))
             return library.addresses[place.name]
         if isinstance(place, End):
-            return self._packed[id(place.weight)].end
-        return self._packed[id(place)].address
+            return self._prepared[id(place.weight)].end
+        return self._prepared[id(place)].address
 
     @cached_property
     def dispatches(self) -> dict[int, tuple[str, str]]:
         """The title and source location of each dispatch, by the address of its record."""
         from ..passes.titles import title_of
 
-        program, table = self._program(), self._address(None)
-        ops = list(walk(program.functions[self._command_table.name].body))
+        program, start = self._program(), self._address(None)
+        ops = list(walk(program.functions[self._table.name].body))
         return {
-            table + 8 * word: (title_of(ops[number], program), ops[number].location)
-            for word, number in self._command_table.dispatches.items()
+            start + 8 * word: (title_of(ops[number], program), ops[number].location)
+            for word, number in self._table.dispatches.items()
         }
 
     def launch_args(self, sizes: Sequence[int]) -> "array[int]":
@@ -156,7 +152,7 @@ class NativeRecording:
             args = array("q", words)
         except OverflowError:  # Such words belong to a branch that these sizes rule out.
             args = array("q", [word if abs(word) <= MAX_WORD else 0 for word in words])
-        first = self._address(None) + 8 * self._command_table.first_command
+        first = self._address(None) + 8 * self._table.first_command
         args[LaunchArgs.RECORDING] = args[LaunchArgs.COMMAND] = first
         return args
 
@@ -165,6 +161,4 @@ class NativeRecording:
         return self._all_work is not None and self._all_work(*sizes)[0] < work
 
     def violation(self, number: int, sizes: Sequence[int]) -> Exception:
-        return violation(
-            self._command_table.requires[number], bind_sizes(self._command_table.sizes, sizes)
-        )
+        return violation(self._table.requires[number], bind_sizes(self._table.sizes, sizes))

@@ -75,7 +75,7 @@ class Pool(IntEnum):
     CALLER_RUNS = 71
     """The launch whose caller is working in the place of lane 0, or 0."""
     SLEEPERS = 72
-    """The lanes that sleep or spin."""
+    """The lanes that sleep, or are in their idle spin."""
     WAKINGS = 73
     """Changes whenever those are wanted."""
     EPOCH = 74
@@ -85,7 +85,7 @@ class Pool(IntEnum):
     some launches in a group's list, shifted up by 8 bits, plus their number."""
 
 
-class Caller(IntEnum):
+class BindContext(IntEnum):
     """What the functions that Python calls with a launch's memories need."""
 
     SCRATCH = 0

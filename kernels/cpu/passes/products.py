@@ -1,15 +1,15 @@
-"""Plans the kernels of matmuls, convolutions, pools and attention, for the sizes of the caches."""
+"""Plans the kernels of matmuls, convolutions and pools, for the sizes of the caches."""
 
 import math
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, Shape, ceildiv, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import find, stride_of, through_casts
+from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
+from ...codegen.sizes import even_block, round_up
 from .loops import cost_of
-from .plan import WORK_PER_BYTE, WORKGROUP_WORK, Kind, Plan
+from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 from .winograd import suits_winograd, tiles_of
 
 ROW_TILE = 24
@@ -28,15 +28,11 @@ RESIDENT_BYTES = 64 << 10
 MAX_TILES = 72
 MAX_TILE_COLUMNS = 96
 """These two bound a block of a convolution that goes by Winograd's rule."""
-BYTE_ROWS_BYTES = 384 << 10
-"""The room for a copy of a block of rows of bytes. Each takes up to two cache lines more."""
-MAX_BYTE_DEPTH = BYTE_ROWS_BYTES // ROW_TILE - 128
+INT8_ROWS_BYTES = 384 << 10
+"""The room for a copy of a block of rows of uint8. Each takes up to two cache lines more."""
+MAX_INT8_DEPTH = INT8_ROWS_BYTES // ROW_TILE - 128
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
-KEY_BLOCK = 240
-MAX_VALUE_COLUMNS = 256
-ATTENTION_WORK = 1 << 27
-"""A workgroup of attention takes fewer queries if it would have more work than this."""
 WINDOW_TILE = 8
 """The most neighbouring results that a depthwise convolution or a pool holds in registers."""
 MAX_WINDOW_CHANNELS = 127
@@ -51,7 +47,7 @@ def panel_width(columns: Dim) -> int:
 
     def time(width: int) -> float:
         whole, rest = divmod(columns, width)
-        last = -(-rest // 16) * 16
+        last = round_up(rest, 16)
         return whole * width * slowness[width] + last * (slowness.get(last, 0) + ragged)
 
     return min(slowness, key=time)
@@ -71,12 +67,12 @@ def weight_shape(op: Op) -> list[int]:
     return [blocks * size * 8 // op.attrs["bits"], columns]
 
 
-def plan_quantize(body: Block, op: Op) -> Plan:
+def plan_quantize(body: Block, op: Op) -> KernelPlan:
     *rows, depth = op.operands[0].shape
     row_work = depth * 48
     together = floordiv(WORKGROUP_WORK, row_work)
-    return Plan.over(
-        Kind.QUANTIZE, (dims.product(rows),), (together,), dims.product(rows) * row_work
+    return KernelPlan.over(
+        KernelKind.QUANTIZE, (dims.product(rows),), (together,), dims.product(rows) * row_work
     )
 
 
@@ -85,16 +81,16 @@ def _work(body: Block, op: Op, depth: Dim) -> Dim:
     return op.result.tensor.size * (depth * (1 if narrow else 2) + cost_of(body))
 
 
-def plan_packed(body: Block, op: Op) -> Plan:
+def plan_packed(body: Block, op: Op) -> KernelPlan:
     *taps, channels, columns = weight_shape(op)
     depth, size = math.prod(taps) * channels, op.operands[0].dtype.itemsize
-    if op.name == "byte_product":
-        return _plan_bytewise(op, depth, columns, _work(body, op, depth))
+    if op.name == "int8_gemm":
+        return _plan_int8(op, depth, columns, _work(body, op, depth))
     if op.name == "conv" and suits_winograd(op):
         return _plan_winograd(op, depth, columns, _work(body, op, depth))
     groups, panel = op.attrs.get("groups", 1), panel_width(columns)
     if groups > 1:
-        # No strip may hold columns of two groups.
+        # No panel may hold columns of two groups.
         panel = next(n for n in (48, 32, 24, 16, 12, 8, 4, 2, 1) if columns // groups % n == 0)
     rows, row_bytes = dims.product(op.result.shape[:-1]), max(depth, 1) * max(size, 2)
     if row_bytes * columns <= RESIDENT_BYTES:
@@ -114,7 +110,9 @@ def plan_packed(body: Block, op: Op) -> Plan:
         read = max(channels, 1) * max(size, 2) * min(math.prod(taps), 3)
         grain = height = _whole_tiles(LEFT_BYTES // read, 3 if size > 1 else 2, MAX_WEIGHT_ROWS)
     work = _work(body, op, depth)
-    return Plan.over(Kind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height)
+    return KernelPlan.over(
+        KernelKind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height
+    )
 
 
 def _rows_of_an_item(op: Op) -> Dim:
@@ -129,11 +127,10 @@ def _whole_tiles(rows: int, least: int, most: int) -> int:
 
 def _even_width(columns: int, panel: int, most: int) -> int:
     """The width of as few equal blocks as cover `columns`, with at most `most` panels each."""
-    panels = max(-(-columns // panel), 1)
-    return -(-panels // -(-panels // max(most, 1))) * panel
+    return even_block(columns, max(most, 1) * panel, panel)
 
 
-def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+def _plan_int8(op: Op, depth: int, columns: int, work: Dim) -> KernelPlan:
     """Each block of columns copies its rows anew, so the blocks are wide."""
     panel = panel_width(columns)
     panels = min(MAX_COLUMNS // panel, 2**19 // (depth * panel))
@@ -144,23 +141,27 @@ def _plan_bytewise(op: Op, depth: int, columns: int, work: Dim) -> Plan:
         height = _whole_tiles(NEAR_BYTES // (4 * width + depth), 1, MAX_WEIGHT_ROWS)
         grain = height * max(4 * WORKGROUP_WORK // (height * width * (depth + 64)), 1)
     else:
-        most = min(BYTE_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
+        most = min(INT8_ROWS_BYTES // (depth + 128), MAX_WEIGHT_ROWS)
         grain = height = _whole_tiles(min(max(LEFT_BYTES // depth, 3 * ROW_TILE), most), 1, most)
     extents = dims.product(op.result.shape[:-1]), columns
-    return Plan.over(Kind.BYTEWISE, extents, (grain, width), work, panel=panel, height=height)
+    return KernelPlan.over(
+        KernelKind.INT8, extents, (grain, width), work, panel=panel, height=height
+    )
 
 
-def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> Plan:
+def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> KernelPlan:
     # An even number of blocks keeps two lanes busy where there is only one block of tiles.
     panel = 64 if columns % 128 == 0 else panel_width(columns)
     width = _even_width(columns, panel, MAX_TILE_COLUMNS // panel)
     # Many tiles at a time if the weight has to stream from memory, and else few.
     height = MAX_TILES if depth * columns > 2**18 else ROW_TILE
     extents = dims.product(tiles_of(op.result.shape)), columns
-    return Plan.over(Kind.WINOGRAD, extents, (height, width), floordiv(work, 2), panel=panel)
+    return KernelPlan.over(
+        KernelKind.WINOGRAD, extents, (height, width), floordiv(work, 2), panel=panel
+    )
 
 
-def plan_batched(body: Block, op: Op) -> Plan:
+def plan_batched(body: Block, op: Op) -> KernelPlan:
     if op.operands[0].dtype.itemsize < 4:
         raise CompileError(f"{op.location}: a matmul of 16 bits needs a constant right operand")
     *batch, rows, columns = op.result.shape
@@ -173,8 +174,8 @@ def plan_batched(body: Block, op: Op) -> Plan:
     # With few rows, reading the right operand is all the work, and that is faster in long runs.
     few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
     panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 14 * few
-    return Plan.over(
-        Kind.BATCHED,
+    return KernelPlan.over(
+        KernelKind.BATCHED,
         (dims.product(batch), rows, columns),
         (together, even, panels * panel),
         _work(body, op, depth) + WORK_PER_BYTE * sum(x.tensor.nbytes for x in op.operands),
@@ -184,41 +185,14 @@ def plan_batched(body: Block, op: Op) -> Plan:
     )
 
 
-def attention_axes(body: Block, op: Op) -> tuple[Shape, Shape]:
-    """The axes that count sets of keys and values, and those that count the queries of a set."""
-    *batch, queries, _ = op.result.shape
-    product = find(body, "matmul")
-    shared = [op.operands[1], *(() if product is None else product.operands[1:])]
-    strides = (stride_of(v, len(batch) - 1, through_casts) for v in shared if len(v.shape) > 2)
-    if batch and all(stride == 0 for stride in strides):
-        return tuple(batch[:-1]), (batch[-1], queries)
-    return tuple(batch), (queries,)
-
-
-def plan_attention(body: Block, op: Op) -> Plan:
-    (batch, rows), keys = attention_axes(body, op), op.operands[0].shape[-1]
-    queries = dims.product(rows)
-    product, columns = find(body, "matmul"), op.result.shape[-1]
-    depth = 0 if product is None else product.operands[0].shape[-1]
-    row_work = keys * (2 * depth + 2 * columns + 64) + columns * cost_of(body)
-    most = minimum(maximum(floordiv(ATTENTION_WORK, maximum(row_work, 1)), ROW_TILE), MAX_ROWS)
-    # A few heads would make too few workgroups for lanes to share evenly.
-    most = minimum(most, maximum(ceildiv(dims.product(batch[1:]) * queries, 6), 4 * ROW_TILE))
-    height = ceildiv(queries, maximum(ceildiv(queries, most), 1))
-    together = floordiv(WORKGROUP_WORK // 2, maximum((queries + 8) * row_work, 1))
-    extents = dims.product(batch), queries
-    work = dims.product(extents) * row_work
-    return Plan.over(Kind.ATTENTION, extents, (together, height), work, panel=panel_width(columns))
-
-
 def window_tile(count: Dim) -> int:
     """How many neighbouring results are computed together, in a line of `count`."""
     if not isinstance(count, int) or count < 1:
         return WINDOW_TILE
-    return -(-count // -(-count // WINDOW_TILE))
+    return even_block(count, WINDOW_TILE)
 
 
-def plan_window(body: Block, op: Op) -> Plan:
+def plan_window(body: Block, op: Op) -> KernelPlan:
     """A block is some lines of results, a part of their length, and some of their channels."""
     *outer, inner = windows_of(op)
     *lines, count, channels = op.result.shape
@@ -237,4 +211,6 @@ def plan_window(body: Block, op: Op) -> Plan:
     if outer and isinstance(side := outer[-1].windows, int) and isinstance(height, int):
         height = _even_width(side, 1, height)
     extents = dims.product(lines), count, channels
-    return Plan.over(Kind.WINDOW, extents, (height, length, depth), op.result.tensor.size * each)
+    return KernelPlan.over(
+        KernelKind.WINDOW, extents, (height, length, depth), op.result.tensor.size * each
+    )
