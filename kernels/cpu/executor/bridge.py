@@ -49,7 +49,7 @@ class Bridge:
         self.release = bind(ctypes.PYFUNCTYPE, "release", 2)
         self.cancel = bind(ctypes.PYFUNCTYPE, "cancel", 2)
         self.lane = bind(ctypes.CFUNCTYPE, "lane", 3)
-        self.caller_runs = bind(ctypes.CFUNCTYPE, "attend", 3)
+        self.caller_runs = bind(ctypes.CFUNCTYPE, "caller_runs", 3)
         self.collect = bind(ctypes.CFUNCTYPE, "collect", 1)
 
         self._scratch = Block(SCRATCH_BYTES)

@@ -144,7 +144,7 @@ def write_dispatcher(target: Target) -> str:
         ("cancel", 2, _Writer.cancel),
         ("serve", 6, _Writer.serve),
         ("lane", 3, _Writer.lane),
-        ("caller_runs", 3, _Writer.attend),
+        ("caller_runs", 3, _Writer.caller_runs),
         ("collect", 1, _Writer.collect),
         ("stop", 1, _Writer.stop),
     ):

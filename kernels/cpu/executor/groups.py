@@ -17,7 +17,7 @@ from ...codegen.sizes import ceildiv
 from ...codegen.system import System, system_of
 from ...codegen.target import Target
 from .commands import DISPATCH_WORK
-from .tables import LINE_WORDS, MAX_SHARES, Command, Dispatch, Opcode
+from .tables import LINE_WORDS, MAX_SHARES, BindContext, Command, Dispatch, Opcode
 
 MAX_LAUNCHES = 128
 MAX_WORK = 1 << 40

@@ -83,7 +83,7 @@ class Session:
         async with anyio.create_task_group() as tasks:
             for _ in range(count):
                 number, stream = chance.choice(list(self.streams.items()))
-                match chance.choice("iiiissffcgdt"):
+                match chance.choice("iiiissffcggdnt"):
                     case "i":
                         scopes.append(anyio.CancelScope())
                         tasks.start_soon(self._invoke, number, stream, scopes[-1])
@@ -91,11 +91,14 @@ class Session:
                         self._submit(number, stream, tasks)
                     case "f" if len(self.streams) < 7:
                         self._fork(number, stream)
+                    case "n" if len(self.streams) < 7:
+                        self.streams[branch := len(self.events) + 1] = stream.instance()
+                        self.events.append(("instance", number, None, branch))
                     case "c" if scopes:
                         chance.choice(scopes[-3:]).cancel()
                     case "g" if self.gates:
                         self._open_gate()
-                    case "d" if len(self.streams) > 2:
+                    case "d" if len(self.streams) > 1:
                         del self.streams[number]
                         stream.close() if chance.random() < 0.5 else None
                 await turns(chance.choice([0, 1, 1, 2, 10]))
@@ -108,7 +111,9 @@ class Session:
         twins, succeeded = {0: self.program.twin()}, 0
         for kind, number, asked, outcome in self.events:
             twin = twins[number]
-            if kind == "fork":
+            if kind == "instance":
+                twins[outcome] = self.program.twin()
+            elif kind == "fork":
                 is_possible = twin is not None and (asked is None or asked <= twin.length)
                 assert outcome is not None or not is_possible
                 twins[outcome] = twin.fork(asked) if is_possible else None
