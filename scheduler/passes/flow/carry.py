@@ -22,7 +22,7 @@ from ...ir.carry import (
     named_outputs,
     pairs_of,
 )
-from ...ir.dims import Dim, Symbol
+from ...ir.dims import Dim
 from ...ir.indexing import under_casts
 from ...ir.program import (
     DTYPES,
@@ -43,9 +43,10 @@ from ...ir.program import (
 )
 from ...ir.rewriting import Rewriter
 from .caches import alignment_check, appended_rows
+from .first_sizes import first_sizes, symbols_in
 from .fold import fold_function
 from .prune import remove_dead
-from .specialise import Sizes, assume_flag, solve
+from .specialise import assume_flag, solve
 
 _APPENDS = ("concat", "cache.write")
 
@@ -91,48 +92,25 @@ class _Variant:
         inputs = named_inputs(function)
         self._inputs = [inputs[name] for name, _ in pairs]
         self._given = [value for value in self._body.arguments if value not in self._inputs]
-        self._unknowns = _symbols(self._inputs) - _symbols(self._given)
+        self._unknowns = symbols_in(self._inputs) - symbols_in(self._given)
         writes = (under_casts(v).made_by("cache.write") for v in self._following() if v is not None)
         self._body.ops[-1:-1] = [
             alignment_check(op) for op in writes if op is not None and self._is_sized(op.result)
         ]
-        self._first_sizes = self._sizes_of_first_call()
+        appends = (op for op in walk(self._body) if op.name in _APPENDS)
+        appended = {(under_casts(op.operands[0]), _axis_of(op)) for op in appends}
+        carried = list(zip(self._inputs, self._following(), strict=True))
+        self._first_sizes = first_sizes(function, carried, appended)
         self._memories = self._tie_sizes()
 
     def _is_sized(self, value: Value) -> bool:
         """Whether the sizes of the inputs tell its shape, which the data then does not decide."""
-        return _symbols([value]) <= set(signature_symbols(self._function))
+        return symbols_in([value]) <= set(signature_symbols(self._function))
 
     def _following(self) -> list[Value | None]:
         """The next value of each variable."""
         outputs = named_outputs(self._function)
         return [None if name is None else outputs[name] for _, name in self._pairs]
-
-    def _sizes_of_first_call(self) -> Sizes:
-        """For the sizes that only carried inputs have, in terms of the other inputs' sizes."""
-        known, sizes = _symbols(self._given), Sizes()
-        extended = {
-            (under_casts(op.operands[0]), _axis_of(op))
-            for op in walk(self._body)
-            if op.name in _APPENDS
-        }
-        hints: Sizes = {}
-        for value, following in zip(self._inputs, self._following(), strict=True):
-            for axis, size in enumerate(value.shape):
-                if (name := dims.as_symbol(size)) in self._unknowns:
-                    assert name is not None
-                    after = size if following is None else following.shape[axis]
-                    if after != size and (name in dims.symbols(after) or (value, axis) in extended):
-                        sizes[name] = 0
-                    elif dims.symbols(after) <= known:
-                        hints[name] = after
-                    elif not dims.symbols(after) <= known | self._unknowns:
-                        hints[name] = 0  # The data decides how much it grows.
-        solved, _ = solve(self._function, walk(self._body), self._unknowns - sizes.keys())
-        # What nothing else decides is taken to be the batch.
-        batch = next((value.shape[0] for value in self._given if value.shape), 1)
-        free = {name: hints.get(name, batch) for name in self._unknowns - solved.keys()} | sizes
-        return free | {name: dims.substitute(size, free) for name, size in solved.items()}
 
     def _tie_sizes(self) -> list[Value]:
         """Check first which sizes are equal, so that the body need not tell them apart."""
@@ -188,7 +166,9 @@ class _Variant:
         operands = {value for op in walk(self._body) for value in op.operands}
         measured = self._unknowns.intersection(symbols_of(self._body.ops))
         pairs = enumerate(zip(self._memories, self._inputs, strict=True))
-        return {n for n, (held, given) in pairs if held in operands or measured & _symbols([given])}
+        return {
+            n for n, (held, given) in pairs if held in operands or measured & symbols_in([given])
+        }
 
     def _stays(self, number: int, following: Value) -> bool:
         """A merged decoder's later steps give an empty tensor for what its first step made."""
@@ -307,10 +287,6 @@ def _as_half(new: Rewriter, value: Value) -> Value:
     if cast is not None and cast.operands[0].type == half:
         return cast.operands[0]
     return new.add("cast", [value], half) if value.dtype.kind == "f" else value
-
-
-def _symbols(values: list[Value]) -> set[Symbol]:
-    return {name for value in values for size in value.shape for name in dims.symbols(size)}
 
 
 def _axis_of(append: Op) -> int:

@@ -8,6 +8,7 @@ import pickle
 
 import anyio
 import numpy as np
+import onnx.parser
 import pytest
 
 import timelane as tl
@@ -293,3 +294,25 @@ def test_two_inputs_may_be_fed_by_one_value(cpu):
     specs = tl.Spec("n"), tl.Spec("p"), tl.Spec("q")
     stream = tl.compile(step, *specs, carry={"keys": "k", "values": "v"}, device=cpu)
     assert [stream([x]).tolist() for x in (1, 2, 4)] == [[0, 0], [1, 1], [3, 3]]
+
+
+BROADCAST = {
+    "directly": "next = Add(state, x)",
+    "in a branch": """next = If(flag) <
+        then_branch = one () => (float[] y) { y = Add(state, x) },
+        else_branch = other () => (float[] z) { z = Sub(state, x) }>""",
+    "in a loop": """once = Constant<value_int = 1>()
+        next = Loop(once, flag, state) <body = step (int64 i, bool go, float[] s)
+            => (bool on, float[] t) { on = Identity(go)  t = Add(s, x) }>""",
+}
+
+
+@pytest.mark.parametrize("body", BROADCAST.values(), ids=BROADCAST)
+def test_an_unnamed_batch_that_only_broadcasts_starts_as_the_batch(body, cpu):
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 18]>
+        cell (float[?, 2] x, float[?, 2] state, bool flag) => (float[] seen, float[] next) {{
+            {body}
+            seen = Neg(next)
+        }}""")
+    stream, x = tl.compile(model, carry={"state": "next"}, device=cpu), np.ones((3, 2))
+    assert [stream(x, True).tolist() for _ in range(2)] == [(-x).tolist(), (-2 * x).tolist()]
