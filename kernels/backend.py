@@ -24,10 +24,12 @@ class Submission(Protocol):
 
 
 class SmallSubmission(Submission, Protocol):
-    """What one that `is_small` also offers."""
+    """What one that `is_small` also offers, under the lock."""
 
-    def run(self, memories: Sequence[Memory]) -> None:
-        """Run it now, under the lock, with no record of how far it got."""
+    def run(self, *memories: Memory) -> bool:
+        """Run it now, with no record of how far it got, and say whether it has succeeded."""
+
+    def last_fault(self) -> Exception: ...
 
 
 class Recording(Protocol):

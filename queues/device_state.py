@@ -3,13 +3,13 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..errors import DeviceClosed, Overloaded
 from .loops.lanes import Lanes, Threads
 from .loops.waiting import inside_host_call
 from .memory.allocator import Allocator
-from .memory.budget import Budget
+from .memory.budget import Budget, SeesMemory
 from .timeline.critical_section import Action, before_unlock, requires_lock
 
 
@@ -41,12 +41,8 @@ class DeviceLanes:
         return list({each: None for each in every if each is not None})
 
 
-class _SeesMemory(Protocol):
-    def memory_changed(self, budget: Budget) -> None: ...
-
-
 OperationT = TypeVar("OperationT")
-ObserverT = TypeVar("ObserverT", bound=_SeesMemory)
+ObserverT = TypeVar("ObserverT", bound=SeesMemory)
 
 
 @requires_lock
@@ -67,7 +63,7 @@ class GenericDeviceState(Generic[OperationT, ObserverT]):
         self.observers: list[ObserverT] = []
         self.tallies: list[Callable[[OperationT, int], object]] = []
         """Are given each operation as it settles, and its nanoseconds since it was submitted."""
-        self.budget = Budget(memory_limit, allocator, _announcer(self.observers))
+        self.budget = Budget(memory_limit, allocator, self.observers)
         self.when_empty: Action | None = None
         """Wakes whoever is closing the device."""
         self.review_memory: Callable[[Any], object] = lambda device_state: None
@@ -98,11 +94,3 @@ class GenericDeviceState(Generic[OperationT, ObserverT]):
 
     def _review(self) -> None:
         self.review_memory(self)
-
-
-def _announcer(observers: list[ObserverT]) -> Callable[[Budget], None]:
-    def announce(budget: Budget) -> None:
-        for observer in observers:
-            observer.memory_changed(budget)
-
-    return announce

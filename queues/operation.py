@@ -343,15 +343,9 @@ class Access(NamedTuple):
     writes: bool
 
 
-class Batch(NamedTuple):
-    """A group of submissions that ran in lock-step."""
-
-    formed: int
-    """When, or 0 if it ran on its caller's thread."""
-    size: int
-
-
-ALONE = Batch(0, 1)
+Batch = tuple[int, int]
+"""Submissions that ran in lock-step: when they began, or 0 on the caller's thread, and how many."""
+ALONE: Batch = 0, 1
 
 
 class Observer:

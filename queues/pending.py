@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..errors import Cancelled, InputError
 from ..support.checks import check_timeout
+from .loops.current import no_loop, running_waker
 from .loops.fence import Fence, HasFence
 from .loops.waiting import block_until_settled, until_ended
 from .operation import Keys, Operation
@@ -38,7 +39,7 @@ class Pending(HasFence):
     def __await__(self) -> Generator[Any, None, Any]:
         operation = self.operation
         if not operation.value and operation.error is None:
-            yield from until_ended(operation)
+            yield from until_ended(operation, running_waker() or no_loop())
         return operation.outcome(self.path)
 
     def result(self, timeout: float | None = None) -> Any:

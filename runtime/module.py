@@ -90,8 +90,7 @@ class Module:
         entry = instance.entry(function)
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()
-        call = Call(instance, entry, inputs, waker, wait, priority, timeout)
-        call.task_loop = waker
+        call = Call(instance, entry, inputs, waker, waker, wait, priority, timeout)
         # Finding the caller's line is slow, and only observers and waits ever show it.
         if instance.device_state.observers or timeout == 0:
             call.site = awaiting_site(waker)
@@ -101,7 +100,7 @@ class Module:
                 await waker.checkpoint()  # Every call gives other tasks a turn.
             else:
                 call.site = awaiting_site(waker)
-                await until_ended(call)
+                await until_ended(call, waker)
             if call.error is not None:
                 await until_unread(call, waker)
         except GeneratorExit:
@@ -127,7 +126,7 @@ class Module:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
         instance = self.loaded
         entry = instance.entry(function)
-        call = Call(instance, entry, inputs, running_waker(), wait, priority, timeout)
+        call = Call(instance, entry, inputs, running_waker(), None, wait, priority, timeout)
         call.site = caller_site()
         call.take_snapshot()
         try:
@@ -154,7 +153,7 @@ class Module:
         entry = instance.entry(function)
         if is_capturing():
             return entry.signature.pack(self._inline(entry, inputs), named)
-        call = Call(instance, entry, inputs, None, wait, priority, timeout)
+        call = Call(instance, entry, inputs, None, None, wait, priority, timeout)
         call.site = caller_site()
         return entry.signature.pack(block_to_end(call, signal), named)
 

@@ -12,7 +12,7 @@ from ..timeline.base import Point, Points, Timeline, Watcher
 from ..timeline.critical_section import from_finalizer, requires_lock, run_locked
 from .blocking import ThreadSleeper, call_helpers, deadlock_of, helpers
 from .current import no_loop, running_waker
-from .wakers import Sleeper
+from .wakers import Sleeper, Waker
 
 
 class Waiter(Protocol):
@@ -111,12 +111,12 @@ def until_settled(choices: Sequence[Points], timeout: float | None) -> Generator
 
 
 @coroutine
-def until_ended(timeline: Timeline) -> Generator[Any, None, None]:
+def until_ended(timeline: Timeline, waker: Waker) -> Generator[Any, None, None]:
     """`until_settled` for the end of one operation, which can be watched directly."""
     if inside_host_call.get() is not None:
         yield from until_settled((((timeline, 1),),), None)
         return
-    sleeper = (running_waker() or no_loop()).sleeper()
+    sleeper = waker.sleeper()
     try:
         if run_locked(_watch_unless_settled, timeline, sleeper.wake):
             if helpers:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from ...errors import OutOfMemory, Overloaded
@@ -32,7 +32,8 @@ class Holding(enum.Enum):
 
 
 # Looking up a member of an enum takes as long as a call.
-_CARRIED, _UNDER_WAY = Holding.CARRIED, (Holding.PARTIAL, Holding.FINAL)
+UNSTARTED, _CARRIED = Holding.UNSTARTED, Holding.CARRIED
+_UNDER_WAY = Holding.PARTIAL, Holding.FINAL
 
 
 class Owner(Protocol):
@@ -40,6 +41,10 @@ class Owner(Protocol):
 
     def wake(self) -> None:
         """Have another try at what it was waiting for."""
+
+
+class SeesMemory(Protocol):
+    def memory_changed(self, budget: Budget) -> None: ...
 
 
 Rank = tuple[int, int, int]
@@ -86,7 +91,7 @@ class Budget:
     and arrival, and nobody overtakes one that does not fit, so none is starved.
     """
 
-    def __init__(self, limit: int, allocator: Allocator, changed: Callable[[Budget], None]) -> None:
+    def __init__(self, limit: int, allocator: Allocator, observers: Sequence[SeesMemory]) -> None:
         self.limit = limit
         self.live = 0
         self.peak = 0
@@ -99,7 +104,7 @@ class Budget:
         self.under_way: dict[Account, None] = {}
         """Those of calls that have started."""
         self.waiting: dict[Account, None] = {}
-        self._changed = changed
+        self._observers = observers
         self._line: list[tuple[Rank, int, Account]] = []
         self._order = itertools.count()
         self._greediest: Account | None = None
@@ -149,11 +154,15 @@ class Budget:
 
     def take(self, account: Account, nbytes: int, holding: Holding) -> bool:
         """`try_take`, or else join the line. The owner is woken when it should ask again."""
+        if account.claim > account.used + nbytes:
+            self.open(account)
         if nbytes and self.has_room(account, nbytes):
             account.holding = holding
             self.set_used(account, account.used + nbytes)
             return True
         self.check_fits(nbytes)
+        if account.claim:
+            self.open(account)
         if not nbytes or self.try_take(account, nbytes, holding):
             return True
         rank = self._rank(account, nbytes)
@@ -217,7 +226,8 @@ class Budget:
             self.under_way[account] = None
         if self.live > self.peak:
             self.peak = self.live
-        self._changed(self)
+        for observer in self._observers:
+            observer.memory_changed(self)
 
     def close(self, account: Account) -> None:
         """Take back all that `account` has. Safe to repeat."""

@@ -13,7 +13,7 @@ from ...queues.loops.timers import Timer
 from ...queues.loops.waiting import inside_host_call
 from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import DeviceTensor
-from ...queues.memory.budget import Account, Holding
+from ...queues.memory.budget import UNSTARTED, Account
 from ...queues.operation import CallerRuns, Keys, Operation, select
 from ...queues.ops.allocation import describe_line, waits_for_user
 from ...queues.ops.execution import Executor
@@ -24,15 +24,16 @@ from ...queues.timeline.explain import timed_out
 from ...scheduler.ir.program import Array
 from ...support.checks import check_priority, check_timeout
 from ..state.transaction import Transaction
-from .entry import Entry
+from .entry import Entry, Unstaged
 from .instance import Instance
 from .invocation import Caller, Invocation
 from .ordering import PlaceInLine
+from .plans import Plan, Starting
 from .signature import Outputs
 from .staging import Staging
 
 
-class Call(Operation):
+class Call(Starting):
     """Every call is one of these, however it is made, and whether or not it ever has to wait.
 
     It has a plan, an executor for its present state, an account for its memory, and, if its
@@ -40,12 +41,30 @@ class Call(Operation):
     """
 
     __slots__ = (
-        *("signature", "plan", "transaction", "task_loop", "timeout", "gives_arrays"),
-        *("_instance", "_entry", "_inputs", "_binding", "_staging", "_caller", "_host_call"),
-        *("_executor", "_account", "_place", "_timer", "_copies", "_caller_runs"),
+        "signature",
+        "plan",
+        "task_loop",
+        "gives_arrays",
+        "_instance",
+        "_entry",
+        "_inputs",
+        "_binding",
+        "_staging",
+        "_executor",
+        "__dict__",
     )
 
     kind = "module"
+
+    # Most calls never set these.
+    timeout: float | None = None
+    _host_call: object = None
+    """The one that this call was made in."""
+    _place: PlaceInLine | None = None
+    _timer: Timer | None = None
+    _caller_runs: CallerRuns | None = None
+    _copies: dict[int, Array] | None = None
+    """The outputs that have been given out through a `Pending`."""
 
     def __init__(
         self,
@@ -53,55 +72,47 @@ class Call(Operation):
         entry: Entry,
         args: Sequence[Any],
         waker: Waker | None,
+        task_loop: Waker | None,
         wait: Waitable,
         priority: int,
         timeout: float | None,
     ) -> None:
-        """Checks the inputs and the options. Async host calls run on `waker`'s loop."""
-        self._inputs, self._binding, are_usable = entry.bind(args)
-        Operation.__init__(
-            self, instance.device_state, None, () if wait is None else points_of(wait)
-        )
-        self.signature, self.timeout = entry.signature, timeout
+        """Checks the inputs and the options. Async host calls run on `waker`'s loop, which is also
+        the `task_loop` if a task there awaits the call from its start.
+        """
+        self._inputs, self._binding, self.plan = entry.bind(args)
+        Operation.__init__(self, instance.device_state, None)
+        self.signature, self.task_loop = entry.signature, task_loop
         self._instance: Any = instance
         self._entry: Any = entry
-        self.plan: Any = None
-        """Set once it is the call's turn."""
-        self.gives_arrays = False
-        self.transaction: Transaction | None = None
-        self.task_loop: Waker | None = None
-        """Set if a task there awaits the call from its start."""
-        self._caller = Caller(waker, contextvars.copy_context()) if entry.has_host_calls else None
-        self._host_call: object = inside_host_call.get()
+        self.transaction = self.account = None
         self._staging: Staging | None = None
         self._executor: Executor | None = None
-        self._account: Account | None = None
-        self._place: PlaceInLine | None = None
-        self._timer: Timer | None = None
-        self._caller_runs: CallerRuns | None = None
-        self._copies: dict[int, Array] | None = None
-        """The outputs that have been given out through a `Pending`."""
+        if entry.has_host_calls:
+            self.caller = Caller(waker, contextvars.copy_context())
+        if wait is not None:
+            self.wait = points_of(wait)
         if priority != 0:
             self.priority = check_priority(priority)
         if timeout is not None:
             self.timeout = check_timeout(timeout)
             if self.timeout == 0:
                 self.wait += ((Counter(0, "time to start"), 1),)
-        if not are_usable:
-            self._staging, self._inputs = Staging(entry, self._inputs, False), ()
+        if type(self._inputs) is Unstaged:
+            self._staging, self._inputs = Staging(entry, self._inputs), ()
             self.wait += self._staging.expect(self.device_state.budget.limit)
 
     @any_thread
     def _staged(self) -> Staging:
         if self._staging is None:
-            self._staging, self._inputs = Staging(self._entry, self._inputs, True), ()
+            self._staging, self._inputs = Staging(self._entry, self._inputs), ()
         return self._staging
 
     @any_thread
     def take_snapshot(self) -> None:
         """Copy the inputs now, so that the caller may change them."""
         self._staged().take_snapshot(self.device_state)
-        self._copies = {}
+        self._copies, self._is_known = {}, True
 
     # Its way through the states.
 
@@ -118,7 +129,7 @@ class Call(Operation):
         if instance.drained is not None:
             raise DeviceClosed("the module is closed")
         if instance.calls and self._entry.groups:
-            self._place = PlaceInLine(instance.lines, self._entry.groups, self)
+            self._place = instance.lines.next_place(self._entry.groups, self)
             self.wait += self._place.earlier
         if self._staging is not None and (nbytes := self._staging.snapshot_bytes):
             plan = None if self._binding is None else self._binding.plan
@@ -127,16 +138,16 @@ class Call(Operation):
         self.device_state.admit()
 
     def on_suspend(self) -> None:
-        instance, groups = self._instance, self._entry.groups
-        if groups and self._place is None and (self.error is None or self.transaction is not None):
-            self._place = PlaceInLine(instance.lines, groups, self)
+        instance = self._instance
         if self._place is not None:
             self._place.take()
+        elif self.transaction is not None or (self._entry.groups and self.error is None):
+            instance.lines.lone_call = self
         instance.calls[self] = None
         if self.error is not None:
             return
         if self.state is WAITING:
-            self._open_account()
+            self.device_state.budget.open(self._claim())
             if self._staging is not None:
                 self._staging.let_go()
         if self.timeout == 0:
@@ -144,66 +155,78 @@ class Call(Operation):
         elif self.timeout is not None:
             self._timer = Timer(self.timeout, self._expire)
 
+    def take_place(self) -> None:
+        """Something is about to wait behind this call, which has been alone on its state."""
+        if self._place is None:
+            self._place = PlaceInLine(self._instance.lines, self._entry.groups, self)
+        self._place.take()
+
     def _expire(self) -> None:
         self.fail(timed_out(self.timeout, ((self, 1),)))
 
     def proceed(self) -> bool:
-        staging = self._staging
-        if self.state is READY:
-            if (plan := self.plan) is None:
-                if (binding := self._binding) is None:
-                    binding = self._binding = self._staged().resolve_pending(self.device_state)
-                plan = binding.plan
-                if self._entry.groups:
-                    instance = self._instance
-                    self.transaction = Transaction(instance.store)
-                    if (plan := instance.store.steady.get(binding)) is None:
-                        if instance.fork_error is not None:
-                            raise InputError(str(instance.fork_error))
-                        staging = self._staged()
-                        plan = staging.plan_state(instance, self.transaction, binding)
-                self.plan = plan
-            is_lent = (
-                plan.is_small and staging is None and self.device_state.budget.lend(plan.claim)
-            )
-            if not is_lent and not self._reserve():
-                if staging is not None:
-                    staging.let_go()
-                return False
-            if staging is not None and (copying := staging.copy(self.device_state)) is not None:
-                self.state, self._executor = COPYING, copying
         if self.state is not RUNNING:
-            if self._executor is not None and not self._executor.proceed(self):
+            plan = self.plan or self._plan_in_turn()
+            if (staging := self._staging) is None:
+                is_lent = plan.is_small and self.device_state.budget.lend(plan.claim)
+                if not is_lent and not self._reserve():
+                    return False
+                inputs, state = self._inputs, self.transaction.read if self.transaction else ()
+            elif self._stage(staging):
+                inputs, state = staging.passed_inputs(), staging.state(self.transaction)
+            else:
                 return False
-            self.state, plan, transaction = RUNNING, self.plan, self.transaction
+            self.state, self.gives_arrays = RUNNING, plan.gives_arrays
             for observer in self.device_state.observers:
                 observer.granted(self)
-            inputs, state = self._inputs, () if transaction is None else transaction.read
-            if staging is not None:
-                inputs = staging.passed_inputs()
-                state = () if transaction is None else staging.state(transaction)
-            self.gives_arrays = plan.gives_arrays
-            self._executor = plan.start(
-                self, inputs, state, transaction, self._account, self._caller
-            )
+            start = plan.start
+            self._executor = start(self, inputs, state)
         if self._executor is not None and not self._executor.proceed(self):
             return False
-        if staging is not None:
-            staging.finish(self._instance, self.result[1])
+        if self._staging is not None:
+            self._staging.finish(self._instance, self.result[1])
         return True
 
-    def _open_account(self) -> Account:
-        budget, account, staging = self.device_state.budget, self._account, self._staging
-        if account is None:
-            account = self._account = Account(self, Holding.UNSTARTED)
+    def _plan_in_turn(self) -> Plan:
+        """For a call whose plan had to wait for its inputs, or for the state."""
+        if (binding := self._binding) is None:
+            binding = self._binding = self._staged().resolve_pending(self.device_state)
+        plan, instance = binding.plan, self._instance
+        if self._entry.groups:
+            self.transaction = Transaction(instance.store)
+            if (plan := instance.store.steady.get(binding)) is None:
+                if instance.fork_error is not None:
+                    raise InputError(str(instance.fork_error))
+                plan = self._staged().plan_state(instance, self.transaction, binding)
+        assert plan is not None
+        self.plan = plan
+        return plan
+
+    def _stage(self, staging: Staging) -> bool:
+        """Take the memory and make the copies. Says whether that is done."""
+        if self.state is READY:
+            if not self._reserve():
+                staging.let_go()
+                return False
+            if (copying := staging.copy(self.device_state)) is not None:
+                self.state, self._executor = COPYING, copying
+        return self._executor is None or self._executor.proceed(self)
+
+    def _claim(self) -> Account:
+        """Its account, with the claim as far as that is known by now."""
+        account, staging, copies = self.account, self._staging, 0
+        if account is None:  # That is so only while it is being submitted.
+            account = self.account = Account(self, UNSTARTED)
+            if (host_call := inside_host_call.get()) is not None:
+                self._host_call = host_call
             if staging is not None and staging.snapshot_bytes:
-                budget.set_used(account, staging.snapshot_bytes)
+                self.device_state.budget.set_used(account, staging.snapshot_bytes)
+        if staging is not None:
+            copies = staging.snapshot_bytes + staging.nbytes
         if plan := self.plan or (self._binding and self._binding.plan):
-            copies = 0 if staging is None else staging.snapshot_bytes + staging.nbytes
             account.claim = copies + plan.claim + plan.nested
             if self._host_call is not None:
                 self._tell_outer_call(self._host_call, account, plan)
-        budget.open(account)
         return account
 
     def _tell_outer_call(self, host_call: object, account: Account, plan: object) -> None:
@@ -216,49 +239,57 @@ class Call(Operation):
                     outer.plan.nested = max(outer.plan.nested, account.claim)
 
     def _reserve(self) -> bool:
-        budget, account, plan = self.device_state.budget, self._open_account(), self.plan
-        nbytes = plan.upfront + (0 if self._staging is None else self._staging.nbytes)
+        budget, account, plan = self.device_state.budget, self._claim(), self.plan
+        assert plan is not None
+        nbytes = plan.upfront if self._staging is None else plan.upfront + self._staging.nbytes
         if account.used:
             budget.check_fits(account.used + nbytes)
         return budget.take(account, nbytes, plan.holding)
 
     def clean_up(self) -> bool:
-        if self._timer is not None:
-            self._timer.clear()
-        transaction = self.transaction
         if self.error is None:
             # First, so that what the call hands on to its instance is never counted twice.
-            if self._account is not None:
-                self.device_state.budget.close(self._account)
-            if transaction is not None and self._entry is not None:
-                transaction.commit(self._entry.own)
+            if self.account is not None:
+                self.device_state.budget.close(self.account)
+            if self.transaction is not None and self._entry is not None:
+                self.transaction.commit(self._entry.own)
                 if self.task_loop is None:  # Else it may be revoked.
                     self.transaction = None
         elif not self._stop():
             return False
+        if self._is_known and self._instance is not None:  # Else it dies with its caller's frame.
+            if self._timer is not None:
+                self._timer.clear()
+            self._leave_line()
+            self._instance.forget(self)
+            self._inputs = ()
+            self._instance = self._entry = self._staging = self._executor = None
+            self.plan = self._binding = None
+            if self.caller or self._host_call:
+                self.caller = self._host_call = None
+        return True
+
+    def _leave_line(self) -> None:
         if self._place is not None:
             self._place.leave()
-        if self._is_known and self._instance is not None:
-            self._instance.forget(self)
-        self._inputs = ()
-        self._instance = self._entry = self._staging = self.plan = self._binding = None
-        self._executor = self._caller = self._host_call = None
-        return True
+        if self._instance is not None and self._instance.lines.lone_call is self:
+            self._instance.lines.lone_call = None
 
     def _stop(self) -> bool:
         """For a call that has failed. Says whether its work is over and its state is back."""
+        if self._timer is not None:
+            self._timer.clear()
         executor = self._executor
         is_over = executor is None or executor.stop()
-        if is_over and self._account is not None:
-            self.device_state.budget.close(self._account)
+        if is_over and self.account is not None:
+            self.device_state.budget.close(self.account)
         # The next call on the state does not wait for a host call that cannot be stopped.
         if not is_over and not (isinstance(executor, Invocation) and executor.is_quiet):
             return False
         if self.transaction is not None and not self.transaction.roll_back(self):
             return False
         self.transaction = self.result = None
-        if self._place is not None:
-            self._place.leave()
+        self._leave_line()
         return is_over
 
     def orphan(self) -> None:
@@ -287,13 +318,13 @@ class Call(Operation):
         return [*self.wait, *((part, 1) for part in parts)]
 
     def needs_host(self) -> bool:
-        return self._account is not None and waits_for_user(self.device_state.budget, self._account)
+        return self.account is not None and waits_for_user(self.device_state.budget, self.account)
 
     def label(self) -> str:
         return f"call of {self.signature.name!r}"
 
     def describe(self, value: int) -> str:
-        return super().describe(value) + describe_line(self.device_state.budget, self._account)
+        return super().describe(value) + describe_line(self.device_state.budget, self.account)
 
     def input_shapes(self) -> list[tuple[str, object]]:
         """Only until it starts."""

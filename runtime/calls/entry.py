@@ -37,10 +37,17 @@ def variable_count(program: Program, state: Mapping[str, Array]) -> int:
 class Binding:
     """Inputs of certain shapes, with their plan unless that depends on what is carried."""
 
-    __slots__ = ("plan",)
+    __slots__ = ("plan", "stateless_plan")
 
-    def __init__(self, plan: Plan | None) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan | None, has_state: bool) -> None:
+        self.plan, self.stateless_plan = plan, None if has_state else plan
+
+
+class Unstaged(list[Any]):
+    """An item for each input: None, a `Pending`, or what `Signature.accept` gave."""
+
+
+Bound = tuple[Sequence[Any], Binding | None, Plan | None]
 
 
 class Entry:
@@ -91,20 +98,18 @@ class Entry:
             self.carrier = Carrier(signature, made, backend.allocator, len(state))
             self.own = [*self.stored, *self.carrier.own]
         self.binding = lru_cache(MAX_PLANS)(self._binding)
-        self._names = signature.required_names
         self._usable: dict[object, Binding] = {}
         """By the layouts of required inputs that are known to need no checks."""
         self._allocator = backend.allocator
+        self._names = signature.required_names
 
     def _binding(self, shapes: Known) -> Binding:
         sizes = self.signature.measure(shapes)
-        return Binding(self._plan(sizes) if self.carrier is None else None)
+        return Binding(self._plan(sizes) if self.carrier is None else None, bool(self.groups))
 
-    def bind(self, args: Sequence[Any]) -> tuple[Sequence[Any], Binding | None, bool]:
-        """Check a call's inputs. Gives them, their binding if their shapes are all known, and
-        whether they are the required ones, usable as they are.
-
-        If not, each input has an item: None, a `Pending`, or what `Signature.accept` gave.
+    def bind(self, args: Sequence[Any]) -> Bound:
+        """Check a call's inputs. Gives the required ones if they are usable as they are, and else
+        `Unstaged`; their binding, if all shapes are known; and the plan, if they alone decide it.
         """
         arranged: Any = args
         key: tuple[object, ...] = ()
@@ -115,14 +120,15 @@ class Entry:
                     arranged.append(given[name])
             for item in arranged:
                 key += _layout(item)
-            return arranged, self._usable[key], True
+            binding = self._usable[key]
+            return arranged, binding, binding.stateless_plan
         except (AttributeError, LookupError, TypeError):
             pass
-        return self._check(self.signature.arrange(args))
+        return self._check(args)
 
-    def _check(self, args: Sequence[Any]) -> tuple[Sequence[Any], Binding | None, bool]:
+    def _check(self, args: Sequence[Any]) -> Bound:
         signature, allocator = self.signature, self._allocator
-        inputs = list(args)
+        inputs = Unstaged(args := signature.arrange(args))
         shapes: list[Any] = [None] * len(args)
         are_usable = are_unchanged = True
         for position, item in enumerate(args):
@@ -134,13 +140,13 @@ class Entry:
                 are_unchanged = are_unchanged and accepted is item
         if Pending in map(type, args):
             signature.measure(shapes)
-            return inputs, None, False
+            return inputs, None, None
         binding = self.binding(tuple(shapes))
         if not are_usable:
-            return inputs, binding, False
+            return inputs, binding, binding.stateless_plan
         required = [item for item in inputs if item is not None]
         if are_unchanged:
             if len(self._usable) >= MAX_PLANS:
-                self._usable = {}
+                self._usable.clear()
             self._usable[tuple(chain.from_iterable(map(_layout, required)))] = binding
-        return required, binding, True
+        return required, binding, binding.stateless_plan

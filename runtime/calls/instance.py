@@ -14,7 +14,7 @@ from ...scheduler.ir.program import Array
 from ..state.store import Store
 from .compiled import Compiled
 from .entry import Entry
-from .ordering import Lines, PlaceInLine
+from .ordering import Lines
 
 redirects: list[Callable[[Instance], Instance]] = []
 """While `explore` runs, what gives the instance that takes a module's calls."""
@@ -30,7 +30,7 @@ class Instance:
         """What it started with, by name."""
         first = compiled.upload(state) if state else compiled.first_memories
         self.store = Store(device.backend, device.device_state.budget, first)
-        self.lines: Lines = {}
+        self.lines = Lines()
         self.calls: dict[Timeline, None] = {}
         """Those that have not retired, and the forks that wait for their turn."""
         self.fork_error: InputError | None = None
@@ -72,11 +72,11 @@ class Instance:
     @requires_lock
     def _line_up_fork(self, branch: Instance, length: int | None) -> None:
         compiled = self.compiled
-        place = PlaceInLine(self.lines, compiled.groups, None)
+        place = self.lines.next_place(compiled.groups, None)
 
         def line_up() -> None:
             self.calls[place] = branch.calls[place] = None
-            branch.lines.update(dict.fromkeys(compiled.groups, place))
+            branch.lines.last.update(dict.fromkeys(compiled.groups, place))
             place.run_in_turn(share)
 
         def share() -> None:

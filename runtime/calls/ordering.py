@@ -1,20 +1,42 @@
 """The order of the calls and forks that share state."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import Protocol
 
 from ...queues.timeline.base import Point, Points, Timeline
 from ...queues.timeline.critical_section import Action, requires_lock, schedule
 
-Lines = dict[int, Timeline]
-"""For each group of an instance's variables, the last place in its line."""
+
+class _Call(Protocol):
+    def take_place(self) -> None: ...
+
+
+@requires_lock
+class Lines:
+    """One instance's. Variables that the same functions use form a group, which has one line."""
+
+    __slots__ = ("last", "lone_call")
+
+    def __init__(self) -> None:
+        self.last: dict[int, PlaceInLine] = {}
+        """By group."""
+        self.lone_call: _Call | None = None
+        """One that found nothing before it. It needs no place until something comes after it."""
+
+    def next_place(self, groups: Sequence[int], call: Timeline | None) -> PlaceInLine:
+        if self.lone_call is not None:
+            self.lone_call.take_place()
+            self.lone_call = None
+        return PlaceInLine(self, groups, call)
 
 
 @requires_lock
 class PlaceInLine(Timeline):
     """Is reached when a call and all before it on the same state are over.
 
-    Calls wait for this and not for each other, so that they inherit no failure. Variables that the
-    same functions use form one group, which has one line.
+    Calls wait for this and not for each other, so that they inherit no failure.
     """
 
     __slots__ = ("earlier", "_call", "_lines", "_groups", "_action")
@@ -23,7 +45,7 @@ class PlaceInLine(Timeline):
         Timeline.__init__(self)
         self.earlier: Points = ()
         for group in groups:
-            if (last := lines.get(group)) is not None and not last.value:
+            if (last := lines.last.get(group)) is not None and not last.value:
                 self.earlier += ((last, 1),)
         self._call, self._groups = call, groups
         self._lines: Lines | None = lines
@@ -33,7 +55,7 @@ class PlaceInLine(Timeline):
         """Have later calls wait for it. Safe to repeat."""
         if self._lines is not None:
             for group in self._groups:
-                self._lines[group] = self
+                self._lines.last[group] = self
             self._lines = None
 
     def run_in_turn(self, action: Action) -> None:

@@ -7,7 +7,8 @@ from ...kernels.backend import Backend
 from ...scheduler.ir import dims
 from ...scheduler.ir.program import Function, Program, signature_symbols
 from ..vm.footprint import footprint
-from .plans import Interpretation, Plan, Routine, replay_of
+from .plans import Interpretation, Plan, Routine
+from .replay import replay_of
 from .wiring import Wiring
 
 MAX_PLANS = 256

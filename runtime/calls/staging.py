@@ -18,7 +18,7 @@ from ..state.transaction import LayoutChange, Transaction
 from ..vm.machine import Shapes
 from .carrier import Feed
 from .conversion import HostInput, converted
-from .entry import Binding, Entry
+from .entry import Binding, Entry, Unstaged
 from .instance import Instance
 from .plans import Plan
 from .transfers import bytes_to_convert, copy_inputs
@@ -29,11 +29,11 @@ class Staging:
 
     __slots__ = ("inputs", "nbytes", "snapshot_bytes", "_entry", "_change", "_feed")
 
-    def __init__(self, entry: Entry, inputs: Sequence[Any], are_usable: bool) -> None:
-        """`inputs` and `are_usable` are what `Entry.bind` gave."""
+    def __init__(self, entry: Entry, inputs: Sequence[Any]) -> None:
+        """`inputs` are what `Entry.bind` gave."""
         self.inputs, self._entry = list(inputs), entry
         """One for every input, with None for each that is left out."""
-        for position in sorted(entry.signature.optional) if are_usable else ():
+        for position in () if type(inputs) is Unstaged else sorted(entry.signature.optional):
             self.inputs.insert(position, None)
         self.nbytes = bytes_to_convert(inputs)
         """What it takes once the call is ready."""
@@ -123,10 +123,10 @@ class Staging:
     def passed_inputs(self) -> list[Memory]:
         return [self.inputs[position] for position in self._entry.signature.passed]
 
-    def state(self, transaction: Transaction) -> Sequence[Memory]:
+    def state(self, transaction: Transaction | None) -> Sequence[Memory]:
         carrier, change = self._entry.carrier, self._change
         if change is None:
-            return transaction.read
+            return () if transaction is None else transaction.read
         return change.memories + ([] if carrier is None else carrier.cache_arguments(change))
 
     def finish(self, instance: Instance, shapes: Shapes) -> None:

@@ -51,7 +51,7 @@ class _Tally:
 
     def count(self, operation: Operation, nanoseconds: int) -> None:
         if operation.batch is not None:
-            self.batch_sizes[operation.batch.size] += 1
+            self.batch_sizes[operation.batch[1]] += 1
         if operation.error is None:
             if type(operation) is Call:
                 self.seconds[operation.signature.name].add(nanoseconds / 1e9)

@@ -7,7 +7,7 @@ import timelane as tl
 from helpers.onnx_models import assert_matches, parse
 from helpers.oracle import agree, floats
 from helpers.schedules import ops_named, scheduled
-from timelane.runtime.calls.plans import Replay
+from timelane.runtime.calls.replay import Replay
 from timelane.scheduler.passes.flow.offload import MAX_COPIED_STATE
 
 MATRIX, NUMBER = tl.Spec(("n", "m")), tl.Spec((), "int64")

@@ -7,7 +7,7 @@ from functools import partial
 from ....errors import OutOfMemory
 from ....queues.memory.allocator import Memory
 from ....queues.memory.storage import Storage
-from ....queues.operation import Batch, Operation
+from ....queues.operation import Operation
 from ....queues.ops.execution import Executor, InlineExecutor
 from ....queues.timeline.critical_section import run_locked
 from ....scheduler.ir.program import Program
@@ -72,19 +72,17 @@ class _SmallSubmission(_Submission):
 
     def __init__(self, tables: NativeRecording, lanes: NativeLanes, sizes: Sequence[int]) -> None:
         super().__init__(tables, lanes, sizes)
-        self._run_here = lanes.bridge.run_here
         self._shared = self.args[:]
         """Every `run` uses these, which is safe because each holds the lock."""
-        self._address = self._shared.buffer_info()[0]
+        self.run = partial(lanes.bridge.run_here, self._shared.buffer_info()[0])
 
     def executor(
         self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
     ) -> InlineExecutor:
         return _InlineLaunch(self, memories)
 
-    def run(self, memories: Sequence[Memory]) -> None:
-        if not self._run_here(self._address, *memories):
-            raise self.fault(self._shared)
+    def last_fault(self) -> Exception:
+        return self.fault(self._shared)
 
 
 class _Launch:
@@ -104,7 +102,7 @@ class _Launch:
     def _report(self, operation: Operation) -> None:
         args = self.args
         if args[_PROGRESS] >= 0:
-            operation.batch = Batch(args[_STARTED], args[_GROUP_SIZE] or 1)
+            operation.batch = args[_STARTED], args[_GROUP_SIZE] or 1
 
 
 class _InlineLaunch(_Launch, InlineExecutor):

@@ -103,7 +103,7 @@ class ModuleRunner(MapRunner):
         waker = run.waker() if entry.has_host_calls else None
         # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
         inputs = _arguments(item.value, entry)
-        options = None, stage.priority, stage.timeout
+        options = None, None, stage.priority, stage.timeout
         call = run.context.copy().run(Call, loaded, entry, inputs, waker, *options)
         call.site = self._site
         # Only a result that is final can be promised.
