@@ -41,17 +41,22 @@ def attention(
             raise InputError(f"`window` must be a fixed integer of at least 1, but is {window!r}")
         attrs["window"] = min(int(window), 2**61)
     terms = {"scale": np.maximum(q.shape[-1], 1) ** -0.5 if scale is None else scale}
-    if mask is not None:
-        if (mask := asarray(mask)).dtype.kind not in "bf":
-            raise InputError(
-                f"a mask is of bools, or of floats to add to the scores, but got {mask.dtype}; "
-                "for ones and zeros, pass `mask != 0`"
-            )
-        terms["mask" if mask.dtype == BOOL else "bias"] = mask
+    terms |= mask_terms(mask)
     rank, dtype = max(x.ndim for x in (q, k, v)), np.result_type(q.dtype, k.dtype, v.dtype)
     q, k, v = (x[(None,) * (max(rank, 3) - x.ndim)] for x in (q, k, v))
     result = (attend if is_traced(q) else _attend_untraced)(q, k, v, terms, **attrs)
     return (result if rank > 2 else result[0]).astype(dtype, copy=False)
+
+
+def mask_terms(mask: Any) -> dict[str, Any]:
+    if mask is None:
+        return {}
+    if (mask := asarray(mask)).dtype.kind not in "bf":
+        raise InputError(
+            f"a mask is of bools, or of floats to add to the scores, but got {mask.dtype}; "
+            "for ones and zeros, pass `mask != 0`"
+        )
+    return {"mask" if mask.dtype == BOOL else "bias": mask}
 
 
 def attend(q: Any, k: Any, v: Any, terms: dict[str, Any], **attrs: Any) -> Any:

@@ -375,7 +375,7 @@ def _block_matmul(types: Types, attrs: Attrs, declared: TensorType) -> TensorTyp
 
 
 def _attention(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
-    """`attention` says what it means."""
+    """The module `attention` says what it means."""
     query, keys, values, terms = attention_operands(types, attrs)
     *batch, heads, tokens, width = query.shape
     check(query.dtype in (np.float32, np.float64), "needs queries of float32 or float64")

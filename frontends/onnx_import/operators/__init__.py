@@ -1,6 +1,7 @@
 """ONNX operators as NumPy code, by family. Importing this registers them."""
 
 from . import (
+    attention,
     control,
     detection,
     elementwise,
@@ -22,6 +23,7 @@ from . import (
 )
 
 __all__ = [
+    "attention",
     "control",
     "detection",
     "elementwise",

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ...capture.tracer import lift
+from ...capture.tracer import as_dim, lift
+from ...numpy_api.attention import attention
 from ...numpy_api.random import uniform
 from ...onnx_import.node import count_up
 from ...onnx_import.operators.reductions import softmax_over
@@ -12,7 +13,7 @@ from .table import aten
 
 
 @aten("scaled_dot_product_attention")
-def attention(
+def scaled_dot_product_attention(
     query: Any,
     key: Any,
     value: Any,
@@ -23,19 +24,19 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     """A query from which the mask hides every key gives zeros."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if attn_mask is not None and attn_mask.dtype == bool:
+        attn_mask = np.where(attn_mask, query.dtype.type(0), -np.inf)
+    is_square = as_dim(queries - keys) == 0
+    if is_causal and (dropout_p or not is_square):  # PyTorch's causal queries are the first ones.
+        bias = query.dtype.type(0) if attn_mask is None else attn_mask
+        attn_mask = np.where(count_up(keys) <= count_up(queries)[:, None], bias, -np.inf)
+    if not dropout_p:
+        return attention(query, key, value, attn_mask, is_causal and is_square, scale=scale)
     if enable_gqa:
         key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     factor = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (query @ key.mT) * lift(factor).astype(query.dtype)
-    if is_causal:
-        scores = np.where(
-            count_up(key.shape[-2]) <= count_up(query.shape[-2])[:, None], scores, -np.inf
-        )
-    if attn_mask is not None and attn_mask.dtype == bool:
-        attn_mask = np.where(attn_mask, scores.dtype.type(0), -np.inf)
-    weights = softmax_over(scores if attn_mask is None else scores + attn_mask, -1)
-    if dropout_p:
-        weights = np.where(uniform(weights.shape) >= dropout_p, weights / (1 - dropout_p), 0)
-    if attn_mask is None:
-        return weights @ value
-    return np.where(np.all(attn_mask == -np.inf, -1, keepdims=True), 0, weights @ value)
+    scores = scores if attn_mask is None else scores + attn_mask
+    weights = np.where(np.all(scores == -np.inf, -1, keepdims=True), 0, softmax_over(scores, -1))
+    return np.where(uniform(weights.shape) >= dropout_p, weights / (1 - dropout_p), 0) @ value

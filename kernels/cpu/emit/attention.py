@@ -1,11 +1,14 @@
-"""Flash attention: two GEMMs and an online softmax for each block of keys, which stays in cache.
+"""Flash attention: two GEMMs and a softmax for each block of keys, which stays in cache.
 
-Each query keeps its highest score so far, and its sums relative to that. When a block of keys
-raises the highest score, the sums are scaled down to match.
+A block leaves each query a *partial result*: its sums, its highest score, and its total of
+exponentials relative to that. An online softmax merges those in order. When a decoder has few
+queries and many keys, a first phase makes them on all lanes, as in flash decoding.
 
 Blocks begin at fixed positions, and a hidden key adds an exact zero. So a query has the same bits
 in a prompt as in a decoding step, whichever segment each key is in.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,8 +27,8 @@ from ...codegen.sizes import round_up
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
 from ..gemm.dispatch import MAX_HEIGHT
-from ..gemm.driver import Gemm, Segment
-from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, shared_heads
+from ..gemm.driver import Gemm, Segment, prefetch_first_lines
+from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, AttentionSizes
 from ..passes.plan import KernelPlan
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, segment_of
@@ -35,13 +38,12 @@ from .scratch import PANEL, ROWS, SUMS
 _KEY_PANEL = 48
 _EXP_WIDTH = 16
 """Elements in one vectorised exp. A row of scores has room for as many past its end."""
-_HIGHEST = SUMS
-_TOTALS = _HIGHEST + 8 * MAX_ROWS
-_RESULTS = _TOTALS + 8 * MAX_ROWS
-_SCORES = _RESULTS + RESULT_BYTES
-assert KEY_BLOCK % _KEY_PANEL == 0 and _SCORES % 64 == 0
-assert PANEL + 2 * MAX_HEIGHT * 8 * MAX_VALUE_COLUMNS <= SUMS  # For unfinished sums.
+_SCORES = SUMS + 2 * RESULT_BYTES
+assert KEY_BLOCK % _KEY_PANEL == 0 and PANEL + 2 * MAX_HEIGHT * 8 * (MAX_VALUE_COLUMNS + 16) <= SUMS
 assert _SCORES + 8 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= SCRATCH_BYTES
+
+_HIGHEST, _TOTAL = -1, -2
+"""The words of a partial result in front of its sums."""
 
 
 def _higher(best: Register, other: Register) -> Register:
@@ -60,84 +62,105 @@ class Attention(Kernel):
             Gemm.in_place(query.dtype, values[0].dtype, True, plan.panel, target),
         ]
 
+    def units(self, elements: Elements) -> Register:
+        sizes = AttentionSizes.of(self.op)
+        split = elements.number(sizes.split_blocks * dims.product(sizes.matrices))
+        return self.is_last_phase().select(super().units(elements), split)
+
     def write_unit(self, elements: Elements, unit: Register) -> None:
-        *batch, heads, tokens, width = self.op.result.shape
+        self._sizes = sizes = AttentionSizes.of(self.op)
         self._operands = attention_operands(self.op.operands, self.op.attrs)
-        self._keys = dims.total(segment.shape[-2] for segment in self._operands.keys)
-        self._dtype, self._group = self.op.result.dtype, shared_heads(self.op)
+        self._dtype = self.op.result.dtype
         self._size, self._kind = self._dtype.itemsize, kind_of(self._dtype)
         self._width = self.target.vector_bytes // self._size
-        most = elements.number(dims.minimum(width, MAX_VALUE_COLUMNS))
-        self._pitch = round_up(most, self._width) * self._size
-        shape = (*batch, dims.floordiv(heads, self._group))
-        count = dims.product(shape)
-        matrices, rows, columns = self.blocks(elements, unit, count, tokens * self._group, width)
+        count, is_last = dims.product(sizes.matrices), self.is_last_phase()
+        extents = count, sizes.queries, self.op.result.shape[-1]
+        matrices, rows, columns = self.blocks(elements, is_last.select(unit, 0), *extents)
+        # In the first phase a unit is a block of keys of one matrix.
+        block, own = unit // elements.number(count), unit % elements.number(count)
+        matrices = is_last.select(matrices[0], own), is_last.select(matrices[1], own + 1)
         with elements.loop(*matrices, count) as matrix:
-            *outer, key_head = delinearize(matrix, shape)
-            self._attend(elements, tuple(outer), key_head * self._group, rows, columns)
+            self._attend(elements, matrix, rows, columns, block * KEY_BLOCK)
 
     def _attend(
-        self, elements: Elements, outer: Index, head: Dim, rows: Range, columns: Range
+        self, elements: Elements, matrix: Dim, rows: Range, columns: Range, own_block: Register
     ) -> None:
-        """`head` is the first of those that share their keys."""
-        code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
-        (by_keys, by_values), size = self.own_gemms, self._size
-        queries, height = self.op.result.shape[-2] * self._group, rows[1] - rows[0]
+        code, sizes, is_last = self.code, self._sizes, self.is_last_phase()
+        *outer, key_head = delinearize(matrix, sizes.matrices)
+        group, pitch = elements.number(sizes.group), elements.number(sizes.pitch)
+        is_split = elements.number(sizes.split_blocks) > 0
 
         def index_of(row: Dim) -> Index:
-            token, member = delinearize(row, (self.op.result.shape[-2], self._group))
-            return (*outer, head + member, token)
+            token, member = delinearize(row, (self.op.result.shape[-2], sizes.group))
+            return (*outer, key_head * sizes.group + member, token)
+
+        def partial_results(first: Register) -> Register:
+            place = self.scratch + SUMS + first.equals(start).select(0, RESULT_BYTES)
+            if self.plan.phases > 1:
+                number = elements.number(matrix * sizes.split_blocks) + first // KEY_BLOCK
+                saved = self.workspace(elements) + number * elements.number(sizes.queries) * pitch
+                place = is_split.select(saved, place)
+            return place + 16 * self._size
+
+        start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
+        stop = self._visible(elements, (rows[1] - 1) // group)[1]
+        results, begin = partial_results(start), is_last.select(start, own_block.max(start))
+        end = is_last.select(stop.max(start + 1), stop.max(start + 1).min(own_block + 1))
+        with code.loop(begin, end, KEY_BLOCK) as first, elements.nested():
+            block, partial = (first, (first + KEY_BLOCK).min(stop)), partial_results(first)
+            with code.when(~(is_split & is_last)), elements.nested():
+                self._write_block(elements, index_of, rows, columns, block, partial)
+            with code.when(is_last & (first > start)), code.loop(0, rows[1] - rows[0]) as slot:
+                self._merge(results + slot * pitch, partial + slot * pitch, columns)
+        with code.when(is_last), elements.nested(), elements.loop(*rows, sizes.queries) as row:
+            sums = results + (elements.number(row) - rows[0]) * pitch
+            self._normalize(elements, index_of(row), sums, columns)
+            self.write_epilogue(elements, index_of(row), *columns, sums)
+
+    def _write_block(
+        self,
+        elements: Elements,
+        index_of: Callable[[Dim], Index],
+        rows: Range,
+        columns: Range,
+        block: Range,
+        partial: Register,
+    ) -> None:
+        code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
+        (by_keys, by_values), height = self.own_gemms, rows[1] - rows[0]
+        score_rows, pitch = (scratch + ROWS).word(RUN_WORDS), elements.number(self._sizes.pitch)
+        score_pitch = self._size * (KEY_BLOCK + _EXP_WIDTH)
+        scoring = in_place_call(scratch, height, scratch + _SCORES, score_pitch)
+        mixing = in_place_call(scratch, height, partial, pitch)._replace(rows=score_rows)
 
         def segment(matrix: Value) -> Segment:
+            *outer, head, _ = index_of(0)
             own = dims.floordiv(head, dims.floordiv(query.shape[-3], matrix.shape[-3]))
             return segment_of(elements, matrix, (*outer, own), -2)
 
-        score_rows, score_pitch = (scratch + ROWS).word(RUN_WORDS), size * (KEY_BLOCK + _EXP_WIDTH)
-        scoring = in_place_call(scratch, height, scratch + _SCORES, score_pitch)
-        mixing = in_place_call(scratch, height, scratch + _RESULTS, self._pitch)
-        with elements.loop(*rows, queries) as row:
+        key_segments, value_segments = list(map(segment, keys)), list(map(segment, values))
+        with code.when(height <= by_values.height):
+            for segments in (key_segments, value_segments):
+                prefetch_first_lines(segments, block[0])
+        with elements.loop(*rows, self._sizes.queries) as row:
             slot = elements.number(row) - rows[0]
             scoring.rows[slot] = elements.address(query, (*index_of(row), 0))
             score_rows[slot] = scoring.sums + slot * score_pitch
-            # Not -inf, so that a block in which every key is masked has exponentials of 0.
-            lowest = code.constant(float(np.finfo(self._dtype).min), self._kind)
-            sink = self._term(elements, "sinks", (*index_of(row), 0))
-            (scratch + _HIGHEST).word(slot).store(_higher(lowest, sink))
-            (scratch + _TOTALS).word(slot).store(lowest.like(0))
-
-        group = elements.number(self._group)
-        start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
-        stop = self._visible(elements, (rows[1] - 1) // group)[1]
-        key_segments, value_segments = list(map(segment, keys)), list(map(segment, values))
-        with code.when(height <= by_values.height):
-            for each in (*key_segments, *value_segments):
-                each.prefetch_start()
-        with code.loop(start, stop.max(start + 1), KEY_BLOCK) as first, elements.nested():
-            block = first, (first + KEY_BLOCK).min(stop)
-            depth = code.constant(0), elements.number(query.shape[-1])
-            by_keys.multiply_in_place(scoring, key_segments, depth, block)
-            with elements.loop(*rows, queries) as row:
-                slot = elements.number(row) - rows[0]
-                origin = score_rows[slot] - first * size
-                best = self._finish_scores(elements, index_of(row), origin, block)
-                self._online_softmax(slot, origin, block, best, is_first=first.equals(start))
-            call = mixing._replace(rows=score_rows, accumulate=first - start)
-            by_values.multiply_in_place(call, value_segments, block, columns)
-
-        with elements.loop(*rows, queries) as row:
+        depth = code.constant(0), elements.number(query.shape[-1])
+        by_keys.multiply_in_place(scoring, key_segments, depth, block)
+        with elements.loop(*rows, self._sizes.queries) as row:
             slot = elements.number(row) - rows[0]
-            self._normalize(elements, index_of(row), slot)
-            self.write_epilogue(elements, index_of(row), *columns, mixing.sums + slot * self._pitch)
+            origin, result = score_rows[slot] - block[0] * self._size, partial + slot * pitch
+            highest = self._finish_scores(elements, index_of(row), origin, block)
+            result.word(_HIGHEST).store(highest)
+            result.word(_TOTAL).store(self._exponentiate(origin, block, highest))
+        by_values.multiply_in_place(mixing, value_segments, block, columns)
 
     def _visible(self, elements: Elements, token: Register) -> Range:
         """The keys that causality and the window leave to a query."""
-        start, stop, window = (
-            token.like(0),
-            elements.number(self._keys),
-            self.op.attrs.get("window"),
-        )
-        position = token + elements.number(self._keys - self.op.result.shape[-2])
-        if window is not None:
+        start, stop = token.like(0), elements.number(self._sizes.keys)
+        position = token + stop - elements.number(self.op.result.shape[-2])
+        if (window := self.op.attrs.get("window")) is not None:
             start, stop = (position - (window - 1)).max(0), stop.min(position + window)
         return start, (position + 1 if self.op.attrs.get("causal") else stop).max(0)
 
@@ -150,17 +173,17 @@ class Attention(Kernel):
         self, elements: Elements, query: Index, origin: Register, block: Range
     ) -> Register:
         """Scale and mask one query's products with a block of keys. Gives the highest score."""
-        code, attrs, width = self.code, self.op.attrs, self._width
-        hidden = code.constant(-np.inf, self._kind, width)
-        best, is_clipped = code.variable(hidden), attrs.get("causal") or "window" in attrs
-        start, stop = block
-        if is_clipped:
+        code, attrs, width, keys = self.code, self.op.attrs, self._width, self._sizes.keys
+        hidden, (start, stop) = code.constant(-np.inf, self._kind), block
+        # Not -inf, so that a block in which every key is masked has exponentials of 0.
+        best = code.variable(code.constant(float(np.finfo(self._dtype).min), self._kind, width))
+        if is_clipped := attrs.get("causal") or "window" in attrs:
             visible = self._visible(elements, elements.number(query[-1]))
             start, stop = (end.max(block[0]).min(block[1]) for end in visible)
             with code.loop(block[0], start) as position:
-                (origin + position * self._size).store(hidden.element(0))
-        whole = not is_clipped and dims.divide_exactly(self._keys, width) is not None
-        for key in elements.vector_loop(start, stop, self._keys, width, whole):
+                (origin + position * self._size).store(hidden)
+        whole = not is_clipped and dims.divide_exactly(keys, width) is not None
+        for key in elements.vector_loop(start, stop, keys, width, whole):
             address = origin + elements.number(key, first_only=True) * self._size
             names = "scale", "bias", "mask", "fill"
             scale, bias, mask, fill = (self._term(elements, name, (*query, key)) for name in names)
@@ -175,43 +198,44 @@ class Attention(Kernel):
             address.store(score)
             best.set(_higher(best.get(), score))
         with code.loop(stop, round_up(block[1], _EXP_WIDTH), _EXP_WIDTH) as position:
-            (origin + position * self._size).store(hidden.element(0).widen(_EXP_WIDTH))
+            (origin + position * self._size).store(hidden.widen(_EXP_WIDTH))
         return across(best.get(), _higher)
 
-    def _online_softmax(
-        self, slot: Register, origin: Register, block: Range, best: Register, is_first: Register
-    ) -> None:
-        """Replace one query's scores by their exponentials, and bring its sums up to date."""
-        code = self.code
-        highest, total = ((self.scratch + place).word(slot) for place in (_HIGHEST, _TOTALS))
-        before = highest.load(self._kind)
-        after, sums = _higher(before, best), code.variable(before.like(0).widen(_EXP_WIDTH))
-        with code.loop(*block, _EXP_WIDTH) as position:
+    def _exponentiate(self, origin: Register, block: Range, highest: Register) -> Register:
+        """Replace one query's scores by their exponentials. Gives the total of those."""
+        total = self.code.variable(highest.like(0).widen(_EXP_WIDTH))
+        with self.code.loop(*block, _EXP_WIDTH) as position:
             address = origin + position * self._size
-            address.store(exponentials := self._exp(address.load(self._kind, _EXP_WIDTH) - after))
-            sums.set(sums.get() + exponentials)
-        with code.when(~is_first & (after > before)):
-            self._scale(slot, factor := self._exp(before - after))
-            total.store(total.load(self._kind) * factor)
-        highest.store(after)
-        total.store(total.load(self._kind) + across(sums.get(), Register.__add__))
-
-    def _normalize(self, elements: Elements, query: Index, slot: Register) -> None:
-        places = ((self.scratch + place).word(slot) for place in (_HIGHEST, _TOTALS))
-        highest, total = (place.load(self._kind) for place in places)
-        if "sinks" in self._operands.terms:
-            total += self._exp(self._term(elements, "sinks", (*query, 0)) - highest)
-        is_zero = elements.number(self._keys).equals(0)
-        if (zeros_for := self.op.attrs.get("zeros_for")) is not None:
-            is_zero |= total.equals(0.0) if zeros_for == "masked" else ~(total > 0.0)
-        self._scale(slot, total.like(1) / total, is_zero)
+            address.store(exponentials := self._exp(address.load(self._kind, _EXP_WIDTH) - highest))
+            total.set(total.get() + exponentials)
+        return across(total.get(), Register.__add__)
 
     def _exp(self, x: Register) -> Register:
         return exp_of_negative(x) if x.kind == "float" else apply("exp", self._dtype, [x])
 
-    def _scale(self, slot: Register, factor: Register, clear: Register | None = None) -> None:
-        """Multiply the sums of one query, or else `clear` them."""
-        sums = self.scratch + _RESULTS + slot * self._pitch
-        with self.code.loop(0, self._pitch, self.target.vector_bytes) as offset:
-            scaled = (sums + offset).load(self._kind, self._width) * factor
-            (sums + offset).store(scaled if clear is None else clear.select(0.0, scaled))
+    def _merge(self, result: Register, other: Register, columns: Range) -> None:
+        """One step of the online softmax: the one with the lower highest score is scaled down."""
+        old, new = (each.word(_HIGHEST).load(self._kind) for each in (result, other))
+        factor, rises = self._exp(-(old - new).intrinsic("fabs")), new > old
+        own_factor, other_factor = rises.select(factor, 1.0), rises.select(1.0, factor)
+
+        def merge(offset: Register | int, width: int) -> None:
+            own, added = ((each + offset).load(self._kind, width) for each in (result, other))
+            (result + offset).store(own.intrinsic("fmuladd", own_factor, added * other_factor))
+
+        result.word(_HIGHEST).store(_higher(old, new))
+        merge(8 * _TOTAL, 0)
+        with self.code.loop(0, columns[1] - columns[0], self._width) as column:
+            merge(column * self._size, self._width)
+
+    def _normalize(self, elements: Elements, query: Index, sums: Register, columns: Range) -> None:
+        highest, total = (sums.word(each).load(self._kind) for each in (_HIGHEST, _TOTAL))
+        if "sinks" in self._operands.terms:
+            sink = self._term(elements, "sinks", (*query, 0))
+            total += apply("exp", self._dtype, [sink - highest])
+        is_zero, factor = elements.number(self._sizes.keys).equals(0), total.like(1) / total
+        if (zeros_for := self.op.attrs.get("zeros_for")) is not None:
+            is_zero |= total.equals(0.0) if zeros_for == "masked" else ~(total > 0.0)
+        with self.code.loop(0, columns[1] - columns[0], self._width) as column:
+            address = sums + column * self._size
+            address.store(is_zero.select(0.0, address.load(self._kind, self._width) * factor))

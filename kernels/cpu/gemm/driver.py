@@ -55,14 +55,16 @@ class Segment(NamedTuple):
     length: Register
     nbytes: Register
 
-    def prefetch_start(self) -> None:
-        """The lines that come too soon for a microkernel to prefetch them."""
-        code = self.first.code
+
+def prefetch_first_lines(segments: Sequence[Segment], start: Register) -> None:
+    """Those from `start` on that come too soon for a microkernel to prefetch them."""
+    for first, pitch, length, nbytes in segments:
         with (
-            code.loop(0, self.length.min(LINES_AHEAD)) as line,
-            code.loop(0, self.nbytes, CACHE_LINE) as offset,
+            start.code.loop(start.max(0), length.min(start + LINES_AHEAD)) as line,
+            start.code.loop(0, nbytes, CACHE_LINE) as offset,
         ):
-            (self.first + line * self.pitch + offset).prefetch()
+            (first + line * pitch + offset).prefetch()
+        start -= length
 
 
 def _panel_shape(multiple: int, dtype: DType, target: Target) -> tuple[DType, int, int]:
@@ -170,7 +172,8 @@ class Gemm(GemmLibrary):
     ) -> None:
         """By some rows `ks` and some `columns` of the matrix whose lines `segments` hold.
 
-        `call.panel` is room for their addresses. The listed rows of A begin at the first of `ks`.
+        `call.panel` is room for their addresses, and `call.spare` must hold two tiles' rows of C.
+        The listed rows of A begin at the first of `ks`.
         """
         code, panel, (left, right) = call.rows.code, self.panel, columns
         assert isinstance(panel, Unpacked)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from ....scheduler.ir import dims
-from ....scheduler.ir.attention import attention_operands
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import find
 from ....scheduler.ir.ops import SOURCES, VIEWS
 from ....scheduler.ir.program import Block, Op, Program, copy_block
 from ....scheduler.ir.windows import windows_of
+from .attention import AttentionSizes
 from .convolutions import is_depthwise
 from .plan import KernelKind, KernelPlan, main_op
 from .products import weight_shape
@@ -50,7 +50,7 @@ def title_of(dispatch: Op, program: Program) -> str:
     if op.name == "quantize_rows":
         return f"quantising to int8 of {_shape(source)}"
     if op.name == "attention":
-        keys = dims.total(each.shape[-2] for each in attention_operands(op.operands, op.attrs).keys)
+        keys = AttentionSizes.of(op).keys
         return f"attention, scores {_shape((*source[:-1], keys))}, {op.result.shape[-1]} columns"
     name = f"running {_REDUCTIONS[op.attrs['combine']]}" if op.name == "accumulate" else op.name
     kept = f", keeping {_size(op.attrs['keep'])}" if "keep" in op.attrs else ""

@@ -5,45 +5,21 @@ from typing import Any
 import numpy as np
 
 from ....capture.builder import require
-from ....capture.shaping import conform
-from ....capture.tracer import Tracer, as_dim
+from ....capture.tracer import as_dim
+from ....numpy_api.attention import attend
 from ...contrib import contrib
 from ...node import Node, NoLowering, count_up, not_negative
 from ...quantized import real_product
 from ...values import Levels
-from ..reductions import softmax_over
+from ..attention import appended, join_heads, scores_of, split_heads
 
 _COMMON: dict[str, Any] = {"num_heads": int, "scale": 0.0, "unidirectional": 0}
 _COMMON |= {"mask_filter_value": -10000.0}
 _PACKED = _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0}
 
 
-def split_heads(x: Any, heads: int) -> Any:
-    """From (batch, length, heads * width) to (batch, heads, length, width)."""
-    batch, length, size = x.shape
-    if heads < 1:
-        raise ValueError("it needs at least one head")
-    return x.reshape(batch, length, heads, size // heads).transpose(0, 2, 1, 3)
-
-
-def join_heads(x: Any) -> Any:
-    batch, heads, length, width = x.shape
-    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * width)
-
-
-def scaled_scores(node: Node, query: Any, key: Any) -> Any:
-    return (query @ key.mT) * (node["scale"] or query.shape[-1] ** -0.5)
-
-
-def fitted_cache(past: Any, new: Any, length: Any = None) -> Any:
-    """`past`, which must be like `new` in all but its length. Models leave its width open."""
-    batch, heads, _, width = new.value.shape
-    length = past.value.shape[2] if length is None else length
-    return Tracer(conform(past.value, (batch, heads, length, width), "the cache"))
-
-
-def _appended(past: Any, new: Any) -> Any:
-    return new if past is None else np.concatenate([fitted_cache(past, new), new], 2)
+def scale_of(node: Node, query: Any) -> Any:
+    return node["scale"] or query.shape[-1] ** -0.5
 
 
 def _visible(mask: Any, batch: Any, total: Any) -> Any:
@@ -65,19 +41,19 @@ def _attend(
     node: Node, query: Any, key: Any, value: Any, mask: Any, bias: Any, past: Any
 ) -> tuple[Any, Any]:
     """The result, and the scores before the softmax. The first `past` keys are from a cache."""
-    scores = scaled_scores(node, query, key)
-    batch, _, length, total = scores.shape
-    if bias is not None:
-        scores = scores + bias
+    (batch, _, length, _), total = query.shape, key.shape[2]
     if mask is not None:
         penalty = np.float32(node["mask_filter_value"])
-        scores = scores + np.where(_visible(mask, batch, total), np.float32(0), penalty)
-    if node.flag("unidirectional"):
+        hidden = np.where(_visible(mask, batch, total), np.float32(0), penalty)
+        bias = hidden if bias is None else bias + hidden
+    terms = {"scale": scale_of(node, query), "bias": bias}
+    if causal := node.flag("unidirectional"):
         # As in onnxruntime, the last query sees every key, even if there are more keys.
         rows = count_up(length)[:, None]
         earlier = (count_up(total) <= rows + past) | (rows == length - 1)
-        scores = np.where(earlier, scores, np.finfo(np.float32).min)
-    return join_heads(softmax_over(scores, -1) @ value), scores
+        terms |= {"mask": earlier, "fill": np.finfo(np.float32).min}
+    result = attend(query, key, value, terms, causal=causal and as_dim(total - length - past) == 0)
+    return join_heads(result), scores_of(query, key, terms) if node.outputs > 3 else None
 
 
 def _attend_to_self(node: Node, parts: list[Any], mask: Any, past: Any, bias: Any) -> list[Any]:
@@ -87,7 +63,7 @@ def _attend_to_self(node: Node, parts: list[Any], mask: Any, past: Any, bias: An
         raise NoLowering("it makes its own rotary positions (`do_rotary`)")
     query, key, value = (split_heads(part, node["num_heads"]) for part in parts)
     if past is not None:
-        key, value = _appended(past[0], key), _appended(past[1], value)
+        key, value = appended(past[0], key), appended(past[1], value)
     result, _ = _attend(node, query, key, value, mask, bias, 0 if past is None else past.shape[3])
     return [result, np.stack([key, value])] if node.outputs > 1 else [result]
 
@@ -154,7 +130,7 @@ def multi_head_attention(
         shares = np.split(bias, [width, 2 * width])
         parts = [x + share if x.ndim == 3 else x for x, share in zip(parts, shares, strict=True)]
     query, key, value = (x if x.ndim == 4 else split_heads(x, node["num_heads"]) for x in parts)
-    key, value = _appended(past_key, key), _appended(past_value, value)
+    key, value = appended(past_key, key), appended(past_value, value)
     past = 0 if past_key is None else past_key.shape[2]
     result, scores = _attend(node, query, key, value, mask, score_bias, past)
     return [result, key, value, scores]

@@ -8,11 +8,13 @@ from ....capture.builder import emit, require
 from ....capture.shaping import conform, piece
 from ....capture.tracer import Tracer, as_dim
 from ....numpy_api.arranging import full
+from ....numpy_api.attention import attend
 from ...contrib import contrib
 from ...node import Node, NoLowering, count_up, not_negative
-from ..reductions import highest, softmax_over
+from ..attention import fitted_cache, join_heads, scores_of, split_heads
+from ..reductions import softmax_over
 from ..shapes import pad_axis
-from .attention import fitted_cache, rotated, scaled_scores, split_heads
+from .attention import rotated, scale_of
 from .norms import rms_normalized
 
 
@@ -92,8 +94,9 @@ def group_query_attention(
         _cache(past, new, starts[:, 0], total)
         for past, new in ((past_key, key), (past_value, value))
     )
-    result, scores = _attend(node, query, key, value, bias, sink, places, ends)
-    return [result, key, value, _first(scores, 3, total)]
+    is_causal = node.flag("causal") and as_dim(added - length) == 0
+    result, scores = _attend(node, query, key, value, bias, sink, places, ends, is_causal)
+    return [result, key, value, None if scores is None else _first(scores, 3, total)]
 
 
 def _refuse_unsupported(node: Node, **inputs: Any) -> None:
@@ -141,36 +144,36 @@ def _cache(past: Any, new: Any, starts: Any, total: Any) -> Any:
 
 
 def _attend(
-    node: Node, query: Any, key: Any, value: Any, bias: Any, sink: Any, places: Any, ends: Any
+    node: Node,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    sink: Any,
+    places: Any,
+    ends: Any,
+    is_causal: bool,
 ) -> tuple[Any, Any]:
-    """The result, and the scores that `qk_output` asks for."""
-    batch, heads, length, width = query.shape
-    _, groups, room, _ = key.shape
+    """The result, and the scores that `qk_output` asks for.
 
-    def grouped(x: Any) -> Any:
-        split = (1, 1) if as_dim(x.shape[1]) == 1 else (groups, heads // groups)
-        return x.reshape(x.shape[0], *split, *x.shape[2:])
-
-    scores = scaled_scores(node, grouped(query), key[:, :, None])
-    if node["softcap"] > 0:
-        scores = np.tanh(scores / node["softcap"]) * node["softcap"]
-    if bias is not None:
-        scores = scores + grouped(_to_length(bias, 3, room))
+    `is_causal` promises that no query is later than if the new keys were the last of the cache.
+    """
+    room, softcap = key.shape[2], max(node["softcap"], 0)
     keys, places = count_up(room), places[:, :, None]
     visible = keys < ends[:, :, None]
     if node.flag("causal"):
         visible = visible & (keys <= places)
     if node["local_window_size"] > 0:
         visible = visible & (keys > places - node["local_window_size"])
-    visible = visible[:, None, None]
-    masked = np.where(visible, scores, np.finfo(np.float32).min)
-    if sink is None and node["smooth_softmax"] != 1:
-        weights = softmax_over(masked, -1)
-    else:  # One more score, which has no value, takes a share.
-        extra = 0.0 if sink is None else sink.reshape(groups, heads // groups, 1, 1)
-        top = np.maximum(highest(masked, -1, keepdims=True), extra)
-        powers = np.exp(masked - top)
-        weights = powers / (np.sum(powers, -1, keepdims=True) + np.exp(extra - top))
-    result = (weights @ value[:, :, None]).transpose(0, 3, 1, 2, 4)
-    shown = weights if node["qk_output"] == 2 else np.where(visible, scores, 0)
-    return result.reshape(batch, length, heads * width), shown.reshape(batch, heads, length, room)
+    terms = {"scale": scale_of(node, query), "mask": visible[:, None], "fill": np.finfo("f4").min}
+    terms["bias"] = None if bias is None else _to_length(bias, 3, room)
+    if sink is not None or node["smooth_softmax"] == 1:
+        terms["sinks"] = 0.0 if sink is None else sink.reshape(-1, 1, 1)
+    result = join_heads(attend(query, key, value, terms, causal=is_causal, softcap=softcap))
+    if node.outputs <= 3:
+        return result, None
+    if node["qk_output"] == 1:
+        return result, scores_of(query, key, terms | {"fill": 0}, softcap)
+    scores = scores_of(query, key, terms, softcap)
+    sinks = full((*scores.shape[:-1], 1), terms.get("sinks", -np.inf), scores.dtype)
+    return result, softmax_over(np.concatenate([scores, sinks], -1), -1)[..., :-1]
