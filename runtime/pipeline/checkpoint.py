@@ -1,7 +1,8 @@
 """Decides which source items an earlier run has done, and records those that this one does.
 
-An item's key in the store is its position, as 8 bytes. Its value is its digest, and then the stamps
-of its files.
+By position, an item's key in the store is that, as 8 bytes, and its value starts with its digest.
+With `key=`, it is the digest of what that gives, and the value starts with `DONE` or `FAILED`.
+Then come the stamps of its files.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
 from ...platform.files import open_regular, replace
 from . import stamps, version1
+from .blame import shown
 from .digests import Incomparable, digest
-from .store import Store, beside, delete, locked
+from .store import RepeatedKey, Store, beside, delete, locked
 
-DIGEST_BYTES = 16
+DONE, FAILED = b"+", b"failed"
+_USE_KEYS = " (for a source that changes, pass key=)"
 MAX_UNWRITTEN = 4096
 """How many items of an old checkpoint are moved to the new one at a time."""
 
@@ -28,15 +32,18 @@ class Entry(NamedTuple):
 
     row: int | None
     key: bytes
-    digest: bytes
-    stamps: list[bytes]
+    mark: bytes
+    """Its digest, or `DONE`."""
+    stamps: tuple[bytes, ...]
+    name: Any
+    """What `key=` gave."""
 
 
 class Checkpoint:
     """The source's reader checks its items against it. Any thread may add to it."""
 
-    def __init__(self, path: Path, stages: list[str]) -> None:
-        self._path = path.resolve()
+    def __init__(self, path: Path, stages: list[str], key: Callable[[Any], object] | None) -> None:
+        self._path, self._key = path.resolve(), key
         self.unwritten: deque[tuple[int | None, bytes, bytes]] = deque()
         self.is_refused = self._is_unusable = False
         self._lock = threading.RLock()
@@ -58,14 +65,17 @@ class Checkpoint:
             path = successor
         elif not path.exists():
             delete(successor)
-        self._store = Store(path, {"stages": stages}, self._refusal)
+        has_keys = self._key is not None
+        self._store = Store(path, {"stages": stages, "keys": has_keys}, self._refusal)
         cleanup.callback(self._store.close)
         match self._store.description:
             case {"stages": [*theirs]}:
                 self._check_stages(theirs, stages)
             case _:
                 raise self._refusal("is damaged (it describes no job)")
-        highest = self._store.highest_key
+        if self._store.description.get("keys", False) != has_keys:
+            raise self._refusal(f"is from another job: it had {'no' if has_keys else 'a'} key=")
+        highest = None if has_keys else self._store.highest_key
         self._length = int.from_bytes(highest) + 1 if highest else 0
         """How many items the source had, at least."""
         self._is_in_doubt = self._length > 0
@@ -77,10 +87,11 @@ class Checkpoint:
         elif old.is_checked and not beside(successor, "-wal").exists() and successor.exists():
             replace(successor, self._path)
 
-    def _refusal(self, reason: str) -> InputError:
+    def _refusal(self, reason: str, hint: str = "") -> InputError:
         self.is_refused = True
         return InputError(
-            f"the checkpoint {self._path} {reason}; give another path, or delete it to start again"
+            f"the checkpoint {self._path} {reason}; "
+            f"give another path, or delete it to start again{hint}"
         )
 
     def _check_stages(self, theirs: list[str], ours: list[str]) -> None:
@@ -90,46 +101,61 @@ class Checkpoint:
 
     def check(self, position: int, value: Any) -> Entry | None:
         """Ask this of each item in turn. It gives None for one that is done."""
-        key = position.to_bytes(8)
+        name = None
         try:
-            content = digest(value)
+            if self._key is None:
+                key, mark = position.to_bytes(8), digest(value)
+            else:
+                key, mark = digest(name := self._key(value)), DONE
+            row = self._store.find(key)
         except Incomparable as error:
             raise InputError(
                 f"a checkpoint could not tell item {position} of the source from another, as "
-                f"{error}; have the source give ids or paths, and load the items in a stage"
+                f"{error}; pass a key= that gives each item's id, such as a text or a number"
+            ) from None
+        except RepeatedKey:
+            raise InputError(
+                f"key= must give each item a key of its own, but item {position} of the source "
+                f"has that of an earlier one: {shown(name)}"
             ) from None
         was_done = self._old is not None and self._old.was_done(position, value)
-        if (row := self._store.find(key)) is None:
-            entry = Entry(None, key, content, stamps.stamps_of(value))
-            if not was_done:
-                return entry
-            self.add(entry, False)
-            if len(self.unwritten) >= MAX_UNWRITTEN:
-                self.flush()
+        if row is not None and row[2] == mark:  # It is done, and named no file.
             return None
-        number, _, stored, _ = row
-        if stored[:DIGEST_BYTES] != content:
-            raise self._refusal(
-                f"is from another job: item {position} of its source was not the same as now"
-            )
-        if position + 1 == self._length:
+        entry = Entry(row and row[0], key, mark, stamps.stamps_of(value, name), name)
+        if position >= self._length:
             self._is_in_doubt = False
-        files = stored[DIGEST_BYTES:]
-        if not files or not stamps.has_changed(files, now := stamps.stamps_of(value)):
-            return None
-        self._is_in_doubt = False  # Else a long run of changed files would record nothing.
-        return Entry(number, key, content, now)
+        if row is not None:
+            return entry if self._is_stale(entry, self._store.checked(row)[2], position) else None
+        if not was_done:
+            return entry
+        self.add(entry, False)
+        if len(self.unwritten) >= MAX_UNWRITTEN:
+            self.flush()
+        return None
+
+    def _is_stale(self, entry: Entry, stored: bytes, position: int) -> bool:
+        """Whether an item that has a row is to be done again."""
+        if stored == FAILED:
+            return True
+        if not stored.startswith(entry.mark):
+            reason = f"is from another job: item {position} of its source was not the same as now"
+            raise self._refusal(reason, _USE_KEYS)
+        if has_changed := stamps.has_changed(stored.removeprefix(entry.mark), entry.stamps):
+            self._is_in_doubt = False  # Else a long run of changed files would record nothing.
+        return has_changed
 
     def check_length(self, length: int) -> None:
         if length < (least := max(self._length, self._old.length if self._old else 0)):
             raise self._refusal(
                 f"is from another job: its source had at least {least} items, "
-                f"but this one has {length}"
+                f"but this one has {length}",
+                _USE_KEYS,
             )
 
     def add(self, entry: Entry, has_failed: bool) -> None:
         """Note that an item's results are stored, for `flush` to write. It never blocks."""
-        value = entry.digest + stamps.packed(entry.stamps, has_failed)
+        is_retried = has_failed and self._key is not None
+        value = FAILED if is_retried else entry.mark + stamps.packed(entry.stamps, has_failed)
         self.unwritten.append((entry.row, entry.key, value))
 
     def flush(self) -> None:

@@ -11,6 +11,7 @@ from ...errors import Cancelled
 from ...progress import PipelineStats
 from ...queues.loops.wakers import Waker
 from ...queues.timeline.steps import step
+from .blame import Blame, add_note
 from .items import Item
 from .run import Run
 from .runners import Runner
@@ -27,6 +28,7 @@ class _Raise(NamedTuple):
     """What is to be raised once the step is over."""
 
     error: BaseException
+    blame: Blame | None
 
 
 class Delivery(Runner):
@@ -46,6 +48,7 @@ class Delivery(Runner):
         self._in_use: dict[object, Item] = {}
         """The last result of each thread or coroutine. An id could pass to another one."""
         self._latest: Item | None = None
+        self._blame: Blame | None = None
 
     def pump(self) -> None:
         ready = self._line.ready
@@ -69,18 +72,17 @@ class Delivery(Runner):
             window.has_ended and self._has_seen_all()
         )
 
-    def come_back(self, consumer: object) -> None:
-        if (item := self._in_use.pop(consumer, None)) is not None:
-            self._window.finish(item)
-
     def take(self, consumer: object) -> Any:
         """The next result, `_NOT_YET`, `_END` or a `_Raise`. The last two stop the run."""
         run, window = self._run, self._window
-        if self.committer is not None and not self.committer.is_settled():
-            return _NOT_YET
+        if self.committer is not None:
+            if (used := self._in_use.pop(consumer, None)) is not None:
+                window.finish(used)
+            if not self.committer.is_settled():
+                return _NOT_YET
         if run.stopped:
             failure, run.failure = run.failure, None
-            return _END if failure is None else _Raise(failure)
+            return _END if failure is None else _Raise(failure, self._blame)
         if self._latest is not None:
             latest, self._latest = self._latest, None
             window.release(latest)
@@ -93,6 +95,7 @@ class Delivery(Runner):
         result, error = item.value, item.error
         if error is not None:
             if run.is_fatal(error):
+                self._blame = item.blame
                 run.stop(error)
                 return self.take(consumer)
             result = error
@@ -108,7 +111,7 @@ class Delivery(Runner):
         super().clear()
         self._results.clear()
         self._in_use.clear()
-        self._latest = None
+        self._latest = self._blame = None
 
 
 class _Results:
@@ -121,23 +124,20 @@ class _Results:
         """What each stage has done so far, or had done when the run ended."""
         return step(self._run.meters.read)
 
-    def _come_back(self, consumer: object) -> None:
-        self._meter.note(0, False)
-        if self._delivery.committer is not None:
-            step(self._delivery.come_back, consumer)
-
     def _take(self, consumer: object) -> Any:
-        if (committer := self._delivery.committer) is not None and committer.is_due():
-            self._meter.note(1, False)
-            committer.attend()
-            self._meter.note(0, False)
         try:
             result = step(self._delivery.take, consumer)
         except BaseException:  # After Ctrl-C here, a result may be neither held nor delivered.
             step(self._run.stop, Cancelled("the pipeline was interrupted"))
             raise
         if type(result) is _Raise:
+            if result.blame is not None:
+                add_note(result.error, result.blame)
             raise result.error
+        if result is _NOT_YET and (committer := self._delivery.committer) and committer.is_due():
+            self._meter.note(1, False)
+            committer.attend()
+            self._meter.note(0, False)
         return result
 
 
@@ -149,7 +149,7 @@ class Results(_Results):
 
     def __next__(self) -> Any:
         delivery, consumer = self._delivery, threading.current_thread()
-        self._come_back(consumer)
+        self._meter.note(0, False)
         while (result := self._take(consumer)) is _NOT_YET:
             self._run.results.block(delivery.has_news)
         if result is _END:
@@ -179,7 +179,7 @@ class AsyncResults(_Results):
 
     async def _next(self, consumer: object) -> Any:
         delivery = self._delivery
-        self._come_back(consumer)
+        self._meter.note(0, False)
         # Before the result is taken, so that a cancellation cannot lose it.
         if delivery.has_news():
             await self._waker.checkpoint()

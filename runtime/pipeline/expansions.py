@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
 from typing import Any, NamedTuple
@@ -31,6 +30,7 @@ class Expander(Runner):
         width = min(stage.workers or 1, window.size)
         super().__init__(run, window, run.meters.add(stage.name, width), run.ordered)
         self._stage, self._output, self._is_async = stage, output, stage.is_async
+        self.fields = stage.fields
         self._function = worker_processes(run, stage).expand if stage.processes else stage.target
         name = self._meter.name
         names = [name] if width == 1 else [f"{name}, worker {n}" for n in range(width, 0, -1)]
@@ -61,7 +61,7 @@ class Expander(Runner):
             item = ready.popleft()
             if item.error is not None:
                 self._expansions.append(expansion := _Expansion(self, item, False))
-                expansion.add(None).fail(item.error)
+                expansion.add(None).fail_like(item)
             elif item.skips:
                 self._window.discard(item)
             elif item.index < self._window.cutoff:
@@ -94,7 +94,9 @@ class Expander(Runner):
         return waiting < self._output.size and self._output.cutoff is math.inf
 
     def _read(self, expansion: _Expansion, seat: Seat) -> None:
-        make: Callable[[], Any] = partial(self._function, expansion.item.value)
+        def make() -> Any:
+            return self._function(*self.fields.arguments(expansion.item.value))
+
         expansion.begin_try(seat)
         expansion.reader = Reader(
             self._run, seat, expansion, make, self._is_async, self._stage.timeout
@@ -114,7 +116,7 @@ class Expander(Runner):
                 meter.retries += 1
                 retry(self._run, expansion.failures, partial(self._read_again, expansion, seat))
                 return
-            expansion.add(None).fail(error)
+            expansion.add(None).fail(error, meter.name)
             self._window.note_error(expansion.item, error)
         meter.count(expansion.start, 0, error)
         self._free_seats.append(seat)
@@ -176,7 +178,7 @@ class _Expansion:
         given = _Prefix(length + 1, chain)
         if given.length == self._passed.length and given != self._passed:
             raise self._diverged()
-        return snapshot(value), given
+        return self._expander.fields.added(self.item.value, snapshot(value)), given
 
     def receive(self, prepared: tuple[Any, _Prefix]) -> None:
         value, self._given = prepared

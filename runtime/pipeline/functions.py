@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from types import CoroutineType
 from typing import Any
 
@@ -28,17 +27,17 @@ class FunctionRunner(MapRunner):
 
     def _start(self, item: Item) -> None:
         if self._is_async:
-            self._spawn(item, partial(self._stage.target, item.value))
+            self._spawn(item, lambda: self._stage.target(*self.fields.arguments(item.value)))
         else:
             self._crew.start(item)
 
     def _call(self, item: Item) -> Any:
         """On a lane."""
         value = item.value
+        arguments = self.fields.arguments(value)
         if self._workers is not None:
-            result = self._workers.call(value)
-            return self._kept(value, result) if self._filters else result
-        result = self._run.context.copy().run(self._stage.target, value)
+            return self._kept(value, self._workers.call(arguments), is_own=True)
+        result = self._run.context.copy().run(self._stage.target, *arguments)
         if type(result) is CoroutineType:  # Such as from `lambda url: fetch(url)`.
             self._run.waker()
             return result
@@ -64,8 +63,8 @@ class FunctionRunner(MapRunner):
         if self._stage.timeout is not None:
             task.limit(self._meter.name, self._stage.timeout)
 
-    def _kept(self, value: Any, result: Any) -> Any:
+    def _kept(self, value: Any, result: Any, is_own: bool = False) -> Any:
         if self._filters:
             return value if result else DROPPED
         # A function may fill the same array again for its next item.
-        return result if result is value else snapshot(result)
+        return self.fields.merged(value, result if is_own or result is value else snapshot(result))

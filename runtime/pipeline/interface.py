@@ -24,20 +24,21 @@ from .batches import Batcher
 from .delivery import AsyncResults, Delivery, Results
 from .expansions import Expander
 from .functions import FunctionRunner
+from .layout import default_window, pair_batches, window_sizes
 from .meters import Meters
 from .modules import ModuleRunner
-from .options import Batch, Kind, Stage, stage
+from .options import AnyStage, Batch, Kind, Stage, Unbatch, stage
 from .reuse import is_stored
 from .run import Run
 from .runners import MapRunner
 from .sources import Source
+from .unbatching import Unbatcher
 from .waiting import SpareLoop, join_idle
 from .windows import Window
 
 if TYPE_CHECKING:
     from .commits import Commit, Committer
 
-DEFAULT_WINDOW = 32
 GRACE_SECONDS = 1.0
 """How long leaving a block waits for user code that is still running. That cannot be stopped, and
 it may be waiting for something that happens only after the block."""
@@ -49,7 +50,7 @@ class _Default(enum.Enum):
 
 def pipeline(
     source: Iterable[Any] | AsyncIterable[Any],
-    *stages: Stage | Batch | Callable[..., Any],
+    *stages: AnyStage | Callable[..., Any],
     window: int | None = None,
     ordered: bool = True,
     on_error: Literal["raise", "return"] = "raise",
@@ -57,19 +58,21 @@ def pipeline(
     progress: bool | str = False,
     checkpoint: str | os.PathLike[str] | None = None,
     commit: Commit | _Default | None = _Default.NOT_GIVEN,
+    key: Callable[[Any], object] | None = None,
 ) -> Pipeline:
     """Send each item of `source` through `stages`, which overlap. Use it in `async with` or `with`.
 
     A stage is a module, a plain function (run on a thread), an async function, or what `stage`,
-    `flat_map`, `filter` or `batch` gives. At most `window` items are between the source and the
-    consumer, not counting those in batches. Results come in the source's order, or if not
+    `flat_map`, `filter`, `batch` or `unbatch` gives. At most `window` items are between the source
+    and the consumer, besides those in batches. Results come in the source's order, or if not
     `ordered`, as they finish. With `on_error="return"`, an error takes the place of its item's
     result. `with_source` gives (source item, result). `progress` shows a bar, and may be its label.
 
     The file `checkpoint` records which source items are done, and a later run skips those. It needs
     `commit`: a plain or async function that makes what the consumer has stored durable, or None if
     each result is durable before the next is asked for. It is called about once a second and at the
-    end, and items are recorded only once it has returned.
+    end, and items are recorded only once it has returned. Items are known by their positions, or
+    by what `key(item)` gives. With `key`, the source may change, and failed items are tried again.
 
     Leaving the block cancels whatever is in flight.
     """
@@ -78,13 +81,14 @@ def pipeline(
         raise InputError(f"the source must be an iterable, but got {type(source).__name__}{hint}")
     if on_error not in ("raise", "return"):
         raise InputError(f"on_error= is 'raise' or 'return', but got {on_error!r}")
-    _check_checkpoint(checkpoint, commit)
-    steps = [each if isinstance(each, Stage | Batch) else stage(each) for each in stages]
+    _check_checkpoint(checkpoint, commit, key)
+    steps = [each if isinstance(each, AnyStage) else stage(each) for each in stages]
     if window is None:
-        window = max(DEFAULT_WINDOW, 2 * _workers(steps))
+        window = default_window(steps)
     return Pipeline(
         source,
         steps,
+        pair_batches(steps),
         whole_number("window", window, 1),
         ordered,
         on_error == "raise",
@@ -92,16 +96,20 @@ def pipeline(
         progress,
         None if checkpoint is None else Path(checkpoint).absolute(),
         None if isinstance(commit, _Default) else commit,
+        key,
         caller_site(),
     )
 
 
-def _check_checkpoint(checkpoint: object, commit: object) -> None:
+def _check_checkpoint(checkpoint: object, commit: object, key: object) -> None:
+    if key is not None and not callable(key):
+        raise InputError(f"key= takes a function, as in key=lambda row: row['id'], but got {key!r}")
     if commit not in (None, _Default.NOT_GIVEN) and not callable(commit):
         raise InputError(f"commit= takes a function or None, but got {type(commit).__name__}")
     if checkpoint is None:
-        if callable(commit):
-            raise InputError("commit= is called for a checkpoint, so it needs checkpoint= too")
+        if callable(commit) or key is not None:
+            option = "commit" if key is None else "key"
+            raise InputError(f"{option}= is for a checkpoint, so it needs checkpoint= too")
     elif not isinstance(checkpoint, str | os.PathLike):
         raise InputError(f"checkpoint= takes a path, but got {type(checkpoint).__name__}")
     elif commit is _Default.NOT_GIVEN:
@@ -113,33 +121,13 @@ def _check_checkpoint(checkpoint: object, commit: object) -> None:
         )
 
 
-def _workers(stages: Iterable[Stage | Batch]) -> int:
-    return sum(each.workers or 1 for each in stages if isinstance(each, Stage))
-
-
-def _window_sizes(stages: list[Stage | Batch], window: int) -> list[int]:
-    """That of the source's window, and of the one after each `flat_map` and `batch`.
-
-    A batch counts as all its members, but there are always enough for the workers and the consumer.
-    """
-    sizes, members = [window], 1
-    for place, each in enumerate(stages):
-        if isinstance(each, Batch):
-            members *= each.size
-            needed = _workers(stages[place + 1 :]) + 1
-            sizes.append(min(max(window // members, needed), window))
-        elif each.kind is Kind.FLAT_MAP:
-            members = 1
-            sizes.append(window)
-    return sizes
-
-
 @dataclass(repr=False, eq=False)
 class Pipeline:
     """What `pipeline` returns. Nothing runs until its block is entered."""
 
     _source: Any
-    _stages: list[Stage | Batch]
+    _stages: list[AnyStage]
+    _unbatches: dict[int, int]
     _window: int
     _ordered: bool
     _raises: bool
@@ -147,6 +135,7 @@ class Pipeline:
     _progress: bool | str
     _checkpoint: Path | None
     _commit: Commit | None
+    _key: Callable[[Any], object] | None
     _site: Site
     _run: Run | None = None
     _committer: Committer | None = None
@@ -226,7 +215,7 @@ class Pipeline:
         from .checkpoint import Checkpoint  # Only now: Python may have been built without SQLite.
         from .commits import Committer
 
-        checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages])
+        checkpoint = Checkpoint(self._checkpoint, [each.name for each in self._stages], self._key)
         cleanup.callback(checkpoint.close)
         committer = Committer(run, checkpoint, self._commit)
         cleanup.callback(step, committer.give_up)
@@ -240,23 +229,31 @@ class Pipeline:
 
     def _connect(self, run: Run, windows: list[Window]) -> Delivery:
         """Make the windows, each with the stages that its items go through."""
-        for size in _window_sizes(self._stages, self._window):
+        for size in window_sizes(self._stages, self._window):
             windows.append(Window(run, size, windows[-1] if windows else None))
         window, *later = windows
-        for each in self._stages:
-            if isinstance(each, Batch) or each.kind is Kind.FLAT_MAP:
-                output = later.pop(0)
-                output.feeder = feeder = (
-                    Batcher(run, window, each, output, self._with_source)
-                    if isinstance(each, Batch)
-                    else Expander(run, window, each, output)
+        inputs: list[Window] = []
+        for place, each in enumerate(self._stages):
+            inputs.append(window)
+            if isinstance(each, Stage) and each.kind is not Kind.FLAT_MAP:
+                window.receivers.append(
+                    FunctionRunner(run, window, each)
+                    if each.module is None
+                    else ModuleRunner(run, window, each, each.module, self._site)
                 )
-                window.receivers.append(feeder)
-                window = output
-            elif each.module is not None:
-                window.receivers.append(ModuleRunner(run, window, each, each.module, self._site))
+                continue
+            output = later.pop(0)
+            feeder: Batcher | Unbatcher | Expander
+            if isinstance(each, Batch):
+                is_undone = place in self._unbatches.values()
+                feeder = Batcher(run, window, each, output, self._with_source, is_undone)
+            elif isinstance(each, Unbatch):
+                feeder = Unbatcher(run, window, inputs[self._unbatches[place]], output)
             else:
-                window.receivers.append(FunctionRunner(run, window, each))
+                feeder = Expander(run, window, each, output)
+            output.feeder = feeder
+            window.receivers.append(feeder)
+            window = output
         delivery = Delivery(run, window, self._with_source, self._committer)
         window.receivers.append(delivery)
         for window in windows:

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...queues.operation import Operation
+from .blame import Blame, Label
 
 DROPPED: Any = object()
 """What a filter gives for an item that it does not keep."""
 
 
+class Promise(NamedTuple):
+    """A module's call that an item did not wait for before it went on to the next module."""
+
+    call: Operation
+    stage: str
+
+
 class Item:
-    """A value on its way from the source, a `flat_map` or a `batch` to the next of those, or to the
-    consumer. One that has failed or been dropped travels on too, so that it leaves no gap.
+    """A value on its way from the source, a `flat_map`, a `batch` or an `unbatch` to the next of
+    those, or to the consumer. One that has failed or been dropped travels on too, to leave no gap.
     """
 
     __slots__ = (
-        *("index", "source", "value", "error", "skips", "origins", "promise"),
-        *("unreleased", "undone", "has_failed"),
+        *("index", "source", "value", "error", "skips", "origins", "members", "promises"),
+        *("unreleased", "undone", "has_failed", "blame"),
     )
 
     index: int
     """Its place among the items of its window."""
 
-    def __init__(self, source: Any, value: Any, origins: Sequence[Item] = ()) -> None:
+    def __init__(
+        self, source: Any, value: Any, origins: Sequence[Item] = (), members: Sequence[Item] = ()
+    ) -> None:
         self.source = source
         """What `with_source` shows beside it."""
         self.value = value
@@ -34,19 +44,33 @@ class Item:
         """Whether stages only pass it on. If it has no error, a filter has dropped it."""
         self.origins = origins
         """The item that it was cut from, or those that it was gathered from."""
-        self.promise: Operation | None = None
-        """The call that will give `value`, if it went on to the next module before that ended."""
+        self.members = members
+        """If it stands for a batch, the items that an `unbatch` would give."""
+        self.promises: tuple[Promise, ...] = ()
+        """The calls that will give `value`, or fields of it. Each waits for the one before it."""
+        self.blame: Blame | None = None
         self.unreleased = self.undone = 1
         """Of it and the items cut from it: how many are in a window, and how many are not done."""
         self.has_failed = False
         """Whether it, or anything that came of it, has."""
 
-    def fail(self, error: BaseException) -> None:
+    def labels(self) -> Iterator[Label]:
+        """Those of the source items that its value came of."""
+        for origin in self.origins:
+            if origin.error is None:
+                yield from origin.labels()
+
+    def fail(self, error: BaseException, stage: str) -> None:
         if isinstance(error, StopIteration | StopAsyncIteration):
             # Raised as it is, it would end the consumer's loop as if all had gone well.
             cause, error = error, RuntimeError(f"a stage raised {type(error).__name__}")
             error.__cause__ = cause
         self.value, self.error, self.skips, self.has_failed = None, error, True, True
+        self.blame = Blame(stage, [*{each.position: each for each in self.labels()}.values()])
+
+    def fail_like(self, other: Item) -> None:
+        """Carry on the error of an item that ends here."""
+        self.error, self.blame, self.skips, self.has_failed = other.error, other.blame, True, True
 
 
 class Line:

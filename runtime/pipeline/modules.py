@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from ...errors import Cancelled, InputError, Overloaded
+from ...errors import Cancelled, Overloaded
 from ...queues.operation import Operation
 from ...queues.pending import Pending
 from ...queues.timeline.sites import Site
@@ -16,7 +16,8 @@ from ..calls.call import Call
 from ..calls.entry import Entry
 from ..calls.signature import Outputs
 from ..module import Module
-from .items import Item
+from .fields import Fields, check_positions, names_of
+from .items import Item, Promise
 from .options import Stage
 from .run import RETRY_SECONDS, Run
 from .runners import MapRunner
@@ -46,7 +47,7 @@ class ModuleRunner(MapRunner):
         )
 
     def _start(self, item: Item) -> None:
-        if (promise := item.promise) is not None and not promise.is_settled:
+        if item.promises and not (promise := item.promises[-1].call).is_settled:
             self._promises.add(promise)
             promise.watch(1, partial(self._promise_kept, promise))
         self._unsubmitted.append(item)
@@ -103,52 +104,78 @@ class ModuleRunner(MapRunner):
         entry = loaded.entry(stage.function)
         waker = run.waker() if entry.has_host_calls else None
         # The arrays are the pipeline's own, so the call borrows them, and waits for its memory.
-        inputs = _arguments(item.value, entry)
-        options = None, None, stage.priority, stage.timeout
+        inputs = _arguments(item.value, self.fields, entry)
+        # The fields that it takes may not be those that the last call is to give.
+        wait = Pending(item.promises[-1].call) if item.promises and self.fields.take else None
+        options = wait, None, stage.priority, stage.timeout
         call = run.context.copy().run(begin, loaded.instance, entry, inputs, waker, *options)
         if not isinstance(call, Call):
-            return step(self._end_at_once, item, entry.signature.pack(call[0]), None)
+            return step(
+                self._end_at_once, item, self._merged(item, entry.signature.pack(call[0])), None
+            )
         call.site = self._site
-        # Only a result that is final can be promised.
-        chains = isinstance(self.following, ModuleRunner) and not stage.retries
-        return step(self._launch, item, call, _promised(call, entry) if chains else None)
+        promised = (
+            self.fields.merged(item.value, _promised(call, entry))
+            if self._chains(item, entry)
+            else None
+        )
+        return step(self._launch, item, call, promised)
+
+    def _chains(self, item: Item, entry: Entry) -> bool:
+        """Whether the next stage can have the result before it exists."""
+        following, into = self.following, self.fields.into
+        # Only a result that is final can be promised, and only the host can cut up an array.
+        if not isinstance(following, ModuleRunner) or self._stage.retries:
+            return False
+        has_several = len(entry.signature.output_names) > 1
+        if into is None:
+            return has_several or following.fields == Fields()
+        return not isinstance(item.value, list) and (has_several or isinstance(into, str))
+
+    def _merged(self, item: Item, result: Any) -> Any:
+        """The item with its result, and with the fields that earlier calls have given by now."""
+        merged = self.fields.merged(item.value, result)
+        if self.fields.into is None or not item.promises:
+            return merged
+        calls = [each.call for each in item.promises]
+        return {name: _redeemed(field, calls) for name, field in merged.items()}
 
     def _launch(self, item: Item, call: Call, promised: Any) -> Item | None:
         if self._run.stopped:
             return None
         call.submit()
-        earlier = item.promise
         if promised is None:
-            _Flight(self._run, call, partial(self._hand_over, item, call, earlier))
+            _Flight(self._run, call, partial(self._hand_over, item, call))
         else:
-            _Flight(self._run, call, partial(step, self._passed_on, item, call, earlier))
-            item.value, item.promise = promised, call
+            _Flight(self._run, call, partial(step, self._passed_on, item, call, item.promises))
+            item.value, item.promises = promised, (*item.promises, Promise(call, self._meter.name))
             self.following.offer(item)
         return self._next_to_submit()
 
-    def _hand_over(self, item: Item, call: Call, earlier: Operation | None) -> None:
+    def _hand_over(self, item: Item, call: Call) -> None:
         """Outside any step, as the outputs may have to come from the device."""
-        if earlier is not None and earlier.error is not None:
-            step(self._pass_failure, item, earlier.error)
-            return
+        for earlier, stage in item.promises:
+            if earlier.error is not None:
+                step(self._pass_failure, item, earlier.error, stage)
+                return
         result, error = None, call.error
         try:
             if error is None:
-                result = call.signature.pack(call.hand_over())
+                result = self._merged(item, call.signature.pack(call.hand_over()))
         except BaseException as raised:
             error = raised
         step(self._tried, item, result, error)
 
-    def _pass_failure(self, item: Item, error: BaseException) -> None:
+    def _pass_failure(self, item: Item, error: BaseException, stage: str) -> None:
         """An earlier module has failed, after it had passed the item on. The error is its own."""
         if not self._run.stopped:
-            self._fail(item, error)
+            self._fail(item, error, stage)
             self.following.offer(item)
             self._vacate(item)
 
-    def _passed_on(self, item: Item, call: Call, earlier: Operation | None) -> None:
+    def _passed_on(self, item: Item, call: Call, earlier: tuple[Promise, ...]) -> None:
         if not self._run.stopped:
-            if earlier is None or earlier.error is None:
+            if all(each.call.error is None for each in earlier):
                 self._meter.count(self._active[item], call.error is None, call.error)
             self._vacate(item)
 
@@ -192,20 +219,25 @@ def _promised(call: Call, entry: Entry) -> Any:
     return Outputs([pending[name] for name in names], names) if len(names) > 1 else pending
 
 
-def _arguments(value: Any, entry: Entry) -> tuple[Any, ...]:
-    """Outputs and named tuples go by name if they name the inputs, and else by position."""
-    if not isinstance(value, tuple):
-        return (value,)
-    names = value.keys() if isinstance(value, Outputs) else getattr(value, "_fields", ())
+def _redeemed(field: Any, calls: list[Operation]) -> Any:
+    """The field with arrays in the place of what `_promised` gave for any of `calls`."""
+    if isinstance(field, Outputs):
+        return Outputs([_redeemed(each, calls) for each in field], tuple(field.keys()))
+    if isinstance(field, Pending) and field.operation in calls:
+        return field.operation.outcome(field.path)
+    return field
+
+
+def _arguments(item: Any, fields: Fields, entry: Entry) -> tuple[Any, ...]:
+    """Fields, outputs and named tuples go by name if they name the inputs, and else by position."""
+    values = fields.arguments(item)
+    if is_whole := len(values) == 1:
+        if not isinstance(values[0], tuple):
+            return values
+        values = values[0]
+    names = names_of(values) if is_whole else fields.take
     inputs, required = entry.signature.input_names, entry.signature.required_names
-    if names and set(required) <= set(names) <= set(inputs):
-        return (dict(zip(names, value, strict=True)),)
-    receivers = inputs if len(value) == len(inputs) else required
-    for name, receiver in zip(names, receivers, strict=False):
-        if name != receiver and name in inputs:
-            raise InputError(
-                f"by position, {name!r} would go to the input {receiver!r}, as {list(names)} are "
-                f"not the names of the inputs, {list(required)}; put a stage between that gives "
-                "a plain tuple or a dict"
-            )
-    return value
+    if names and set(required) <= set(names) <= set(inputs) and len(set(names)) == len(names):
+        return (dict(zip(names, values, strict=True)),)
+    check_positions(names_of(values), inputs if len(values) == len(inputs) else required, "input")
+    return values

@@ -1,4 +1,4 @@
-"""How users describe stages: `stage`, `flat_map`, `filter` and `batch`."""
+"""How users describe stages: `stage`, `flat_map`, `filter`, `batch` and `unbatch`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...checks import check_priority, check_timeout, whole_number
 from ...errors import InputError
 from ...queues.ops.host_call import is_async
 from ..module import Module
+from .fields import Fields, Names, checked_names
 
 
 class Kind(enum.Enum):
@@ -33,6 +34,12 @@ class Stage:
     timeout: float | None = None
     processes: bool = False
     retries: int = 0
+    take: str | tuple[str, ...] | None = None
+    into: str | tuple[str, ...] | None = None
+
+    @property
+    def fields(self) -> Fields:
+        return Fields((self.take,) if isinstance(self.take, str) else self.take, self.into)
 
     @property
     def module(self) -> Module | None:
@@ -68,6 +75,16 @@ class Batch:
     name = "batch"
 
 
+@dataclass(frozen=True)
+class Unbatch:
+    """A stage that gives each member of a batch its part of the batch's result."""
+
+    name = "unbatch"
+
+
+AnyStage = Stage | Batch | Unbatch
+
+
 def _unwrapped(target: Callable[..., Any]) -> Callable[..., Any]:
     return _unwrapped(target.func) if isinstance(target, functools.partial) else target
 
@@ -81,6 +98,8 @@ def stage(
     timeout: float | None = None,
     processes: bool = False,
     retries: int = 0,
+    take: Names | None = None,
+    into: Names | None = None,
 ) -> Stage:
     """A pipeline stage with options.
 
@@ -89,6 +108,10 @@ def stage(
     that fails is tried up to `retries` more times. `timeout` limits each try, for a stage that can
     be stopped: a module, an async function or a process. `function` and `priority` are those of
     `Module.invoke`.
+
+    For items that are dicts, `take` names the fields that `target` gets as its arguments, and
+    `into` the field that its result is added as, or one for each of several results. After a
+    `batch`, it gets a list for each field, and gives a result for each member.
     """
     given = {
         "workers": None if workers is None else whole_number("workers", workers, 1),
@@ -97,6 +120,8 @@ def stage(
         "timeout": check_timeout(timeout),
         "processes": bool(processes),
         "retries": whole_number("retries", retries),
+        "take": checked_names("take", take),
+        "into": checked_names("into", into),
     }
     changes: dict[str, Any] = {k: v for k, v in given.items() if v != getattr(Stage, k)}
     return _checked(replace(_as_stage(target), **changes))
@@ -109,6 +134,8 @@ def flat_map(
     timeout: float | None = None,
     processes: bool = False,
     retries: int = 0,
+    take: Names | None = None,
+    into: Names | None = None,
 ) -> Stage:
     """A stage that passes on each value that `target(item)` yields, as room for it comes up.
 
@@ -117,7 +144,15 @@ def flat_map(
     as many values as were passed on already.
     """
     expands = _of_kind(target, Kind.FLAT_MAP)
-    return stage(expands, workers, timeout=timeout, processes=processes, retries=retries)
+    return stage(
+        expands,
+        workers,
+        timeout=timeout,
+        processes=processes,
+        retries=retries,
+        take=take,
+        into=into,
+    )
 
 
 def filter(
@@ -127,10 +162,11 @@ def filter(
     timeout: float | None = None,
     processes: bool = False,
     retries: int = 0,
+    take: Names | None = None,
 ) -> Stage:
     """A stage that keeps the items for which `target(item)` is true, with `stage`'s options."""
     keeps = _of_kind(target, Kind.FILTER)
-    return stage(keeps, workers, timeout=timeout, processes=processes, retries=retries)
+    return stage(keeps, workers, timeout=timeout, processes=processes, retries=retries, take=take)
 
 
 def batch(size: int, timeout: float | None = None) -> Batch:
@@ -141,11 +177,23 @@ def batch(size: int, timeout: float | None = None) -> Batch:
     return Batch(whole_number("size", size, 1), check_timeout(timeout))
 
 
+def unbatch() -> Unbatch:
+    """A stage that undoes the last `batch`: each member goes on with its own result.
+
+    The stages in between must give a list or an array with a value for each member, in order, or
+    else a dict, a named tuple or a module's outputs of those. A value that is an exception fails
+    its member, and an error of the whole batch fails them all.
+    """
+    return Unbatch()
+
+
 def _as_stage(target: object) -> Stage:
     if isinstance(target, Stage):
         return target
-    if isinstance(target, Batch):
-        raise InputError("tl.batch runs no function, so it goes in a pipeline as it is")
+    if isinstance(target, Batch | Unbatch):
+        raise InputError(f"tl.{target.name} runs no function, so it goes in a pipeline as it is")
+    if target is unbatch:
+        raise InputError("tl.unbatch makes a stage, so call it: tl.unbatch()")
     if target is batch:
         raise InputError("tl.batch makes a stage, so call it, as in tl.batch(500)")
     if not callable(target):
@@ -161,6 +209,8 @@ def _of_kind(target: object, kind: Kind) -> Stage:
 
 
 def _checked(stage: Stage) -> Stage:
+    if stage.kind is Kind.FILTER and stage.into is not None:
+        raise InputError(f"{stage.name} passes items on as they are, so it takes no into=")
     if stage.processes and (stage.is_async or isinstance(stage.target, Module)):
         raise InputError(f"processes=True is only for a plain function, which {stage.name} is not")
     if stage.module is not None:

@@ -56,7 +56,7 @@ class Workers:
         function = stage.target
         try:
             self._function = Parcel(
-                (lambda item: bool(function(item))) if stage.kind is Kind.FILTER else function,
+                (lambda *each: bool(function(*each))) if stage.kind is Kind.FILTER else function,
                 set(),
             )
         except Exception as error:
@@ -69,19 +69,19 @@ class Workers:
         self._lanes = run.lanes(1, "workers")
         step(run.work.__setitem__, self, None)
 
-    def call(self, item: Any) -> Any:
+    def call(self, arguments: tuple[Any, ...]) -> Any:
         chosen = self._take()
         try:
-            chosen.send(item)
+            chosen.send(arguments)
             return chosen.receive()[1]
         finally:
             self._give_back(chosen)
 
-    def expand(self, item: Any) -> Iterator[Any]:
+    def expand(self, *arguments: Any) -> Iterator[Any]:
         """The worker runs ahead by as much as the pipe holds."""
         chosen = self._take()
         try:
-            chosen.send(item)
+            chosen.send(arguments)
             while (reply := chosen.receive())[0] != worker.END:
                 yield reply[1]
         finally:
@@ -192,8 +192,8 @@ class _Worker:
         except Exception as error:
             raise BrokenStage(f"a worker process cannot load {self._name}: {error}") from error
 
-    def send(self, item: Any) -> None:
-        parcel = Parcel(item, self._channel.shared)
+    def send(self, arguments: tuple[Any, ...]) -> None:
+        parcel = Parcel(arguments, self._channel.shared)
         self.is_midway = True
         self._talk(self._channel.send, parcel)
 

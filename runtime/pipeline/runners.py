@@ -60,7 +60,7 @@ class MapRunner(Runner):
 
     def __init__(self, run: Run, window: Window, stage: Stage, width: int, ordered: bool) -> None:
         super().__init__(run, window, run.meters.add(stage.name, width), ordered)
-        self._stage, self._width = stage, width
+        self._stage, self._width, self.fields = stage, width, stage.fields
         self._active: dict[Item, int] = {}
         """The items in hand, each with the moment when it was taken up."""
         self._failures: dict[Item, int] = {}
@@ -98,19 +98,19 @@ class MapRunner(Runner):
                 self._meter.retries += 1
                 retry(self._run, failures, partial(self._start, item))
                 return
-            self._fail(item, error)
+            self._fail(item, error, self._meter.name)
         elif result is DROPPED:
             item.value, item.skips = None, True
         else:
-            item.value, item.promise = result, None
+            item.value, item.promises = result, ()
         if self._failures:
             self._failures.pop(item, None)
         self._meter.count(self._active.pop(item), not item.skips, error)
         self.following.offer(item)
         self.pump()
 
-    def _fail(self, item: Item, error: BaseException) -> None:
-        item.fail(error)
+    def _fail(self, item: Item, error: BaseException, stage: str) -> None:
+        item.fail(error, stage)
         self._window.note_error(item, error)
 
     def clear(self) -> None:

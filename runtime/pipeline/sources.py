@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterator
 from functools import partial
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from ...errors import InputError
 from ...nests import array_bytes, snapshot
 from ...queues.memory.budget import Budget
 from ...queues.timeline.steps import after_step, step
+from .blame import Label, abridged, add_note
 from .items import Item
 from .read_ahead import ReadAhead
 from .readers import Reader, Seat
@@ -27,14 +28,16 @@ LEAST_CHARGED = 4096
 
 
 class _SourceItem(Item):
-    __slots__ = ("position", "entry", "nbytes", "is_copied")
+    __slots__ = ("label", "entry", "nbytes", "is_copied")
 
-    position: int
-    """Its place in the source, where items that are skipped count too."""
+    label: Label
     entry: Entry | None
     nbytes: int
     """What its copy is charged as."""
     is_copied: bool
+
+    def labels(self) -> Iterator[Label]:
+        yield self.label
 
 
 class Source:
@@ -82,17 +85,19 @@ class Source:
             window.note_feeder(not reader.is_pulling)
 
     def prepare(self, value: Any) -> _SourceItem | None:
-        position, entry = self._position, None
-        self._position += 1
+        entry = None
         if (committer := self._committer) is not None:
-            if (entry := committer.checkpoint.check(position, value)) is None:
+            if (entry := committer.checkpoint.check(self._position, value)) is None:
+                self._position += 1
                 self._run.meters.skipped += 1  # Only the reader writes this, so it needs no step.
                 return None
             committer.limit_repeats(self._window.size - self._window.held)
         item = _SourceItem(None, value)
-        item.position, item.entry = position, entry
+        item.entry = entry
         item.nbytes = array_bytes(value) if self._copies else 0
         item.is_copied = not item.nbytes or self._copy(item)
+        item.label = Label(self._position, entry and entry.name, item.value)
+        self._position += 1
         return item
 
     def _copy(self, item: _SourceItem) -> bool:
@@ -121,11 +126,14 @@ class Source:
     def _ask_again(self, item: _SourceItem) -> None:
         try:
             item.is_copied = self._copy(item)
+            item.label = item.label._replace(value=item.value)
             step(self.receive, item)
         except MemoryError as error:
             step(self.end, error)
 
     def end(self, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, InputError):
+            add_note(error, f"In the pipeline's source, at item {self._position}")
         if error is None and self._committer is not None:
             try:
                 self._committer.checkpoint.check_length(self._position)
@@ -137,6 +145,9 @@ class Source:
 
     def released(self, item: Item) -> None:
         assert isinstance(item, _SourceItem)
+        if item.undone:  # It is in a batch, where the window no longer bounds it.
+            position, key, value = item.label
+            item.label = Label(position, key, abridged(value))
         if item.nbytes:
             self._read_ahead.remove(item.nbytes)
 

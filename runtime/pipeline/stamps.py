@@ -6,7 +6,7 @@ A file's stamp is a hash of its size and the time of its last change.
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -25,28 +25,29 @@ _NUMBERS = {int, float, bool, type(None)}
 _SUFFIX = re.compile(r"\d*[a-zA-Z]\w*")
 
 
-def files_of(value: Any) -> list[os.stat_result | None]:
-    """For each name in `value`, in their own order, its regular file if there is one."""
+def files_of(*values: Any) -> list[os.stat_result | None]:
+    """For each name in `values`, in the names' own order, its regular file if there is one."""
     names: set[str] = set()
-    _find_names(value, names, MAX_DEPTH)
-    return [_regular_file(name) for name in sorted(names)]
+    _find_names(values, names, MAX_DEPTH)
+    return [*map(_regular_file, sorted(names))] if names else []
 
 
-def stamps_of(value: Any) -> list[bytes]:
-    return [
-        NO_FILE if file is None else xxh3_64_digest(b"%d %d" % (file.st_size, file.st_mtime_ns))
-        for file in files_of(value)
-    ]
+def stamps_of(*values: Any) -> tuple[bytes, ...]:
+    return tuple(map(_stamp, files_of(*values)))
 
 
-def packed(stamps: list[bytes], has_failed: bool) -> bytes:
+def _stamp(file: os.stat_result | None) -> bytes:
+    return NO_FILE if file is None else xxh3_64_digest(b"%d %d" % (file.st_size, file.st_mtime_ns))
+
+
+def packed(stamps: Sequence[bytes], has_failed: bool) -> bytes:
     """What to store, which is nothing if there is no file to look at again."""
     if has_failed:
         return b"".join(WANTED_FILE if each == NO_FILE else each for each in stamps)
     return b"" if stamps.count(NO_FILE) == len(stamps) else b"".join(stamps)
 
 
-def has_changed(stored: bytes, stamps: list[bytes]) -> bool:
+def has_changed(stored: bytes, stamps: Sequence[bytes]) -> bool:
     """A file that is gone has not: jobs move and delete those that they are through with."""
     earlier = [stored[at : at + STAMP_BYTES] for at in range(0, len(stored), STAMP_BYTES)]
     if len(earlier) != len(stamps):
@@ -55,25 +56,28 @@ def has_changed(stored: bytes, stamps: list[bytes]) -> bool:
     return any(old != new and NO_FILE not in (old, new) for old, new in pairs)
 
 
-def _find_names(value: Any, names: set[str], depth: int) -> None:
-    if isinstance(value, str):
-        if _looks_like_path(value):
-            names.add(value)
-    elif isinstance(value, os.PathLike):
-        names.add(os.fsdecode(value))
-    elif depth and not _NUMBERS.issuperset(map(type, parts := _parts_of(value))):
-        for part in parts:
-            if type(part) not in _NUMBERS:
-                _find_names(part, names, depth - 1)
+def _find_names(values: Iterable[Any], names: set[str], depth: int) -> None:
+    for value in values:
+        if isinstance(value, str):
+            if ("." in value or "/" in value or "\\" in value) and _looks_like_path(value):
+                names.add(value)
+        elif type(value) in _NUMBERS:
+            continue
+        elif hasattr(type(value), "__fspath__"):
+            names.add(os.fsdecode(value))
+        elif depth:
+            _find_names(_parts_of(value), names, depth - 1)
 
 
-def _parts_of(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, dict | Mapping):
+def _parts_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
         return value.values()
+    if isinstance(value, (tuple, list)):
+        return value
     if isinstance(value, bytes | bytearray | memoryview | range) or callable(value):
         return ()
+    if isinstance(value, Mapping):
+        return value.values()
     return value if isinstance(value, Sequence | Set) else attributes_of(value).values()
 
 

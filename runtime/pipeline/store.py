@@ -8,7 +8,9 @@ Its `application_id` and `user_version` name the format and its version. It has 
 - `places` gives the id of a key. An index of SQLite's own would rewrite a page for every new key,
   so this one is filled in bulk. The keys that it lacks so far are held in memory.
 
-A source mostly comes in the order of the last run, so `find` reads ahead in `items`.
+`find` seldom asks SQLite, as each query hands the GIL to another thread. A source mostly comes in
+the order of the last run, so it reads ahead in `items`. Most new keys are told by a Bloom filter of
+those in `places`, whose pieces are the values of the rows of `items` with ids from -1 down.
 """
 
 from __future__ import annotations
@@ -23,6 +25,8 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+from xxhash import xxh3_64_intdigest
+
 from ...errors import InputError
 from ...platform.files import replace
 
@@ -31,6 +35,9 @@ HEADER = struct.Struct(">20s40xI4xI")
 """The start of the file: what `_MAGIC` is to be, the version and the application's id."""
 MAX_UNINDEXED = 1 << 17
 MAX_READ_AHEAD = 1024
+FILTER_BYTES = 16 << 20
+"""With ten million keys, one new key in thirty gets through it."""
+PIECE_BYTES = 1 << 16
 
 Row = tuple[int, bytes, bytes, int]
 """The id, the key, the value and the CRC."""
@@ -50,6 +57,7 @@ _TABLES = f"""
     CREATE TABLE items (id INTEGER PRIMARY KEY, key, value, crc);
     CREATE TABLE places (key PRIMARY KEY, id) WITHOUT ROWID;
 """
+_PUT = "INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)"
 _SYSTEM_FAILURES = (
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
     *(sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY),
@@ -66,15 +74,28 @@ def delete(path: Path) -> None:
         beside(path, suffix).unlink(missing_ok=True)
 
 
-def _explained(error: Exception, path: Path, refusal: Refusal) -> Exception:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    if code == sqlite3.SQLITE_BUSY:
-        return InputError(
-            f"the checkpoint {path} is in use by another run; wait for that, or give another path"
-        )
-    if code in _SYSTEM_FAILURES:
-        return OSError(f"cannot use the checkpoint {path}: {error}")
-    return refusal(f"is damaged ({error})")
+class _Explaining:
+    """A block whose errors from SQLite become ones that name the checkpoint and the cause."""
+
+    def __init__(self, path: Path, refusal: Refusal) -> None:
+        self._path, self._refusal = path, refusal
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, InputError):
+            return
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_BUSY:
+            raise InputError(
+                f"the checkpoint {self._path} is in use by another run; "
+                "wait for that, or give another path"
+            ) from None
+        if code in _SYSTEM_FAILURES:
+            raise OSError(f"cannot use the checkpoint {self._path}: {error}") from None
+        if isinstance(error, sqlite3.Error | TypeError | ValueError):  # Damage gives any types.
+            raise self._refusal(f"is damaged ({error})") from None
 
 
 @contextlib.contextmanager
@@ -85,12 +106,10 @@ def locked(path: Path, refusal: Refusal) -> Iterator[None]:
     """
     lock = beside(path, ".lock")
     with contextlib.ExitStack() as cleanup:
-        try:
+        with _Explaining(path, refusal):
             connection = sqlite3.connect(lock, timeout=0, check_same_thread=False)
             cleanup.callback(connection.close)
             connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        except sqlite3.Error as error:
-            raise _explained(error, path, refusal) from None
         try:
             yield
         finally:
@@ -99,19 +118,44 @@ def locked(path: Path, refusal: Refusal) -> Iterator[None]:
                 lock.unlink()
 
 
+class _BloomFilter:
+    """Knows of most keys that they are not among those added. Each sets two bits of one byte."""
+
+    def __init__(self, bits: bytearray) -> None:
+        self.bits = bits
+
+    def _place(self, key: bytes) -> tuple[int, int]:
+        number = xxh3_64_intdigest(key)
+        return number % len(self.bits), 1 << (number >> 61) | 1 << (number >> 58 & 7)
+
+    def add(self, key: bytes) -> None:
+        byte, mask = self._place(key)
+        self.bits[byte] |= mask
+
+    def may_have(self, key: bytes) -> bool:
+        byte, mask = self._place(key)
+        return self.bits[byte] & mask == mask
+
+
+class RepeatedKey(Exception):
+    """`find` has been asked for this key before."""
+
+
 class Store:
     """One thread at a time may call `find`, and any may write."""
 
     def __init__(self, path: Path, description: Any, refusal: Refusal) -> None:
         """`description` is for a new file. `self.description` is what the file has."""
         self._path, self._refusal = path, refusal
-        self._lock = threading.RLock()
+        self._lock, self._explaining = threading.RLock(), _Explaining(path, refusal)
         self._ahead: dict[bytes, Row] = {}
         self._fetched = 0
+        self._missed: set[bytes] = set()
+        """The keys that `find` has not found, until they are written."""
         if not path.exists():
             self._create(description)
         self._check_header()
-        with contextlib.ExitStack() as cleanup, self._using():
+        with contextlib.ExitStack() as cleanup, self._explaining:
             self._connection = sqlite3.connect(path, timeout=0, check_same_thread=False)
             cleanup.callback(self._connection.close)
             self._execute = execute = self._connection.cursor().execute
@@ -120,11 +164,20 @@ class Store:
             self.description = json.loads(text)
             (self._count,) = execute("SELECT coalesce(max(id), 0) FROM items").fetchone()
             rows = execute("SELECT * FROM items WHERE id > ?", (self._indexed,))
-            self._unindexed = {key: number for number, key, _, _ in map(self._checked, rows)}
+            self._unindexed = {key: number for number, key, _, _ in map(self.checked, rows)}
             if self._indexed + len(self._unindexed) != self._count:
                 raise refusal("is damaged (rows are missing)")
             (indexed,) = execute("SELECT coalesce(max(key), x'') FROM places").fetchone()
             self.highest_key: bytes = max([indexed, *self._unindexed])
+            if self._count > path.stat().st_size + MAX_UNINDEXED:
+                raise refusal("is damaged (an id is too high)")
+            bits = bytearray()
+            for row in execute("SELECT * FROM items WHERE id < 0 ORDER BY id DESC"):
+                bits += self.checked(row)[2]
+            self._filter = _BloomFilter(bits or bytearray(b"\xff"))
+            self._earlier = self._count
+            self._found = bytearray(self._earlier // 8 + 1)
+            """A bit for each row of earlier runs, which is set once `find` has given it."""
             cleanup.pop_all()
 
     def _create(self, description: Any) -> None:
@@ -132,7 +185,7 @@ class Store:
         draft = beside(self._path, ".partial")
         delete(self._path)
         delete(draft)
-        with self._using(), contextlib.closing(sqlite3.connect(draft)) as connection:
+        with self._explaining, contextlib.closing(sqlite3.connect(draft)) as connection:
             connection.executescript(f"BEGIN; {_TABLES}")
             connection.execute("INSERT INTO job VALUES (?, 0)", (json.dumps(description),))
             connection.commit()
@@ -143,59 +196,70 @@ class Store:
         """SQLite may write to a database that it opens, so it never gets another program's."""
         with self._path.open("rb") as file:
             magic, version, application = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-        if (magic, application) != (_MAGIC, APPLICATION_ID):
+        if (magic, application) != (_MAGIC, APPLICATION_ID) or self._path.stat().st_size % 4096:
             raise self._refusal("is damaged, or is some other kind of file")
         if version != VERSION:
             raise self._refusal(f"has version {version}, but this Timelane reads up to {VERSION}")
 
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except InputError:
-                raise
-            except (sqlite3.Error, TypeError, ValueError) as error:  # Damage gives any types.
-                raise _explained(error, self._path, self._refusal) from None
-
-    def _checked(self, row: Row) -> Row:
-        if crc32(row[1] + row[2]) != row[3]:
-            raise self._refusal(f"is damaged (row {row[0]} has the wrong CRC)")
+    def checked(self, row: Row) -> Row:
+        """A row from `find` needs this, unless its value is just the one that was expected."""
+        number, key, value, crc = row
+        if not isinstance(value, bytes) or crc32(key + value) != crc:
+            raise self._refusal(f"is damaged (row {number} has the wrong CRC)")
         return row
 
     def find(self, key: bytes) -> Row | None:
-        return self._ahead.pop(key, None) or self._look_up(key)
+        """Raises `RepeatedKey` the second time, even if there was no row the first."""
+        if (row := self._ahead.pop(key, None) or self._look_up(key)) is not None:
+            byte, bit = row[0] >> 3, 1 << (row[0] & 7)
+            if row[0] > self._earlier or self._found[byte] & bit:
+                raise RepeatedKey
+            self._found[byte] |= bit
+        return row
 
     def _look_up(self, key: bytes) -> Row | None:
-        with self._using():
+        with self._lock, self._explaining:
             number = self._unindexed.get(key)
-            if number is None and self._indexed:
+            if number is None and self._indexed and self._filter.may_have(key):
                 place = self._execute("SELECT id FROM places WHERE key = ?", (key,)).fetchone()
                 number = place and place[0]
             if number is None:
+                if key in self._missed:
+                    raise RepeatedKey
+                self._missed.add(key)
                 return None
             # Twice as many as were of use last time, so a shuffled source wastes few.
             count = min(2 * (self._fetched - len(self._ahead)) or 1, MAX_READ_AHEAD)
             rows = self._execute("SELECT * FROM items WHERE id >= ? LIMIT ?", (number, count))
-            self._ahead = {row[1]: row for row in map(self._checked, rows.fetchall())}
+            self._ahead = {row[1]: row for row in rows.fetchall()}
+            numbers = [row[0] for row in self._ahead.values()]
             self._fetched = len(self._ahead)
-            if key not in self._ahead:
-                raise self._refusal(f"is damaged (row {number} is not where it should be)")
+            if key not in self._ahead or numbers != [*range(number, number + len(numbers))]:
+                raise self._refusal(f"is damaged (rows from {number} on are out of place)")
             return self._ahead.pop(key)
 
     def write(self, entries: Sequence[tuple[int | None, bytes, bytes]]) -> None:
         """All or none. Each is the id that `find` gave if it gave one, a key and a value."""
-        with self._using(), self._connection:
+        with self._lock, self._explaining, self._connection:
             rows = []
             for number, key, value in entries:
                 if number is None:
                     number = self._unindexed[key] = self._count = self._count + 1
+                    self._missed.discard(key)
                 rows.append((number, key, value, crc32(key + value)))
-            self._connection.executemany("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)", rows)
+            self._connection.executemany(_PUT, rows)
             if self._count - self._indexed >= MAX_UNINDEXED:
                 self._index()
 
     def _index(self) -> None:
+        if not self._indexed:
+            self._filter = _BloomFilter(bytearray(FILTER_BYTES))
+        for key in self._unindexed:
+            self._filter.add(key)
+        bits = self._filter.bits
+        pieces = (bits[at : at + PIECE_BYTES] for at in range(0, len(bits), PIECE_BYTES))
+        rows = ((-number, b"", piece, crc32(piece)) for number, piece in enumerate(pieces, 1))
+        self._connection.executemany(_PUT, rows)
         new = "SELECT key, id FROM items WHERE id > ? ORDER BY key"
         self._execute(f"INSERT INTO places {new}", (self._indexed,))
         self._execute("UPDATE job SET indexed = ?", (self._count,))

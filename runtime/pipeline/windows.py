@@ -1,8 +1,8 @@
 """The bounds on a pipeline's items.
 
-`flat_map` and `batch` cut a pipeline into stretches, in each of which one item in gives one item
-out. Each stretch has a window, which numbers its items and bounds how many there are. An item needs
-nothing from earlier stretches to get to the end of its own, so no mix of stages can deadlock.
+`flat_map`, `batch` and `unbatch` cut a pipeline into stretches, in each of which one item in gives
+one item out. Each stretch has a window, which numbers its items and bounds how many there are. An
+item needs nothing from earlier stretches to get to the end of its own, so no mix can deadlock.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .run import Run
 
 
 class Feeder(Protocol):
-    """What puts items in a window: the source, a `flat_map` or a `batch`."""
+    """What puts items in a window: the source, a `flat_map`, a `batch` or an `unbatch`."""
 
     def pump(self) -> None:
         """Do whatever can be done now."""
@@ -97,8 +97,8 @@ class Window:
 
     def discard(self, item: Item) -> None:
         """Nothing more will come of an item."""
-        self.release(item)
         self.finish(item)
+        self.release(item)
 
     def note_error(self, item: Item, error: BaseException) -> None:
         if self._run.is_fatal(error):

@@ -140,7 +140,7 @@ def fill_standard_descriptors() -> None:
 
 
 def serve(connection: Connection, lifeline: Connection, expands: bool) -> None:
-    """Get the block, then the function, then items, until the pipe closes."""
+    """Get the block, then the function, then its arguments for each item, until the pipe closes."""
     fill_standard_descriptors()
     _follow_parent(connection, lifeline)
     with contextlib.suppress(EOFError, OSError):
@@ -156,11 +156,11 @@ def serve(connection: Connection, lifeline: Connection, expands: bool) -> None:
                     function = value
                     _reply(channel, END, None)
                 elif expands:
-                    for each in function(value):
+                    for each in function(*value):
                         _reply(channel, VALUE, each)
                     _reply(channel, END, None)
                 else:
-                    _reply(channel, VALUE, function(value))
+                    _reply(channel, VALUE, function(*value))
             except BaseException as error:
                 _report(channel, error)
             unpickle = value = each = None  # type: ignore[assignment]

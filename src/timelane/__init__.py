@@ -39,7 +39,7 @@ if _TYPE_CHECKING:
     from .frontends.numpy_api.random import normal, uniform
     from .frontends.numpy_api.state import State
     from .runtime.pipeline.interface import pipeline
-    from .runtime.pipeline.options import batch, flat_map, stage
+    from .runtime.pipeline.options import batch, flat_map, stage, unbatch
     from .runtime.pipeline.options import filter as filter
     from .runtime.profiling.session import trace
 else:
@@ -47,7 +47,9 @@ else:
         **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),
         **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
         **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
-        **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "runtime.pipeline.options"),
+        **dict.fromkeys(
+            ("batch", "filter", "flat_map", "stage", "unbatch"), "runtime.pipeline.options"
+        ),
         "State": "frontends.numpy_api.state",
         "pipeline": "runtime.pipeline.interface",
         "trace": "runtime.profiling.session",
@@ -101,6 +103,7 @@ __all__ = [
     "scan",
     "stage",
     "trace",
+    "unbatch",
     "uniform",
     "wait_any",
     "while_loop",

@@ -8,7 +8,7 @@ import enum
 import functools
 import types
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +47,8 @@ def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _refill_tuple(original: Any, parts: list[Any]) -> Any:
-    # Subclasses, such as named tuples, each have a constructor of their own.
+def refill_tuple(original: Any, parts: Iterable[Any]) -> Any:
+    """One of the same class. Those of named tuples and such each have their own constructor."""
     made = tuple.__new__(type(original), parts)
     if hasattr(original, "__dict__"):
         made.__dict__.update(original.__dict__)
@@ -95,7 +95,7 @@ def _treatment(kind: type) -> _Buffer | _Holder | None:
     if hasattr(kind, "__torch_function__") and hasattr(kind, "clone"):
         return _Buffer(lambda value: value.clone(), lambda value: value.numel() * value.itemsize)
     if issubclass(kind, tuple):
-        return _Holder(lambda value: value, _refill_tuple)
+        return _Holder(lambda value: value, refill_tuple)
     if issubclass(kind, list | deque):
         return _Holder(lambda value: value, _refill_items)
     if issubclass(kind, dict):

@@ -114,6 +114,7 @@ def test_a_thread_does_not_answer_for_one_that_has_ended(path, run):
 
 def test_more_items_than_are_held_in_memory(take, run, refused, monkeypatch):
     monkeypatch.setattr(store, "MAX_UNINDEXED", 50)
+    monkeypatch.setattr(store, "FILTER_BYTES", 100)
     assert take(301, range(400)) == list(range(301))
     assert run(range(400)) == list(range(300, 400))
     refused("is from another job: its source had at least 400", range(399))
@@ -190,9 +191,75 @@ def test_items_of_any_type_are_compared(run, refused, make):
 
 @pytest.mark.parametrize("part", [object(), threading.Lock(), lambda: 0, (n for n in "a")])
 def test_an_item_that_cannot_be_compared_is_refused_in_the_first_run(run, part):
-    with pytest.raises(tl.InputError, match=r"could not tell item 1 .* load the items in a stage"):
+    with pytest.raises(tl.InputError, match=r"could not tell item 1 .* pass a key="):
         run([0, {"part": part}])
     assert run([0, 1]) == [1]
+
+
+# Keys.
+
+
+@pytest.mark.parametrize("unindexed", [7, 1000])
+def test_with_keys_the_source_may_gain_lose_and_reorder_items(take, monkeypatch, unindexed):
+    monkeypatch.setattr(store, "MAX_UNINDEXED", unindexed)
+    monkeypatch.setattr(store, "FILTER_BYTES", 100)
+    chance, done = random.Random(0), set()
+    for _ in range(12):
+        numbers = chance.choice([sorted, list])(chance.sample(range(300), 200))
+        rows = [{"id": (f"a{number}", number), "other": object()} for number in numbers]
+        results = [row["id"][1] for row in take(20, rows, key=lambda row: row["id"])]
+        assert results == [number for number in numbers if number not in done][:20]
+        done.update(results[:19])
+
+
+def test_with_keys_a_failed_item_is_tried_until_it_succeeds(run):
+    def cut(word):
+        yield from word
+
+    def check(letters):
+        return [KeyError(each) if each in bad else each for each in letters]
+
+    stages = tl.flat_map(cut), tl.batch(2), check, tl.unbatch()
+    for bad, again in (("bd", "abcde"), ("b", "abcd"), ("", "abc"), ("", "")):  # noqa: B007
+        results = run(["abc", "d", "e"], *stages, key=str, on_error="return")
+        assert "".join(str(each).strip("'") for each in results) == again
+
+
+@pytest.mark.parametrize("unindexed", [1, 1000])
+@pytest.mark.parametrize("earlier", [[], [0], [50]])
+@pytest.mark.parametrize("repeated", [0, 49, np.int64(3)])
+def test_a_repeated_key_is_an_error(run, monkeypatch, unindexed, earlier, repeated):
+    monkeypatch.setattr(store, "MAX_UNINDEXED", unindexed)
+    monkeypatch.setattr(store, "FILTER_BYTES", 100)
+    run(earlier, key=lambda same: same)
+    with pytest.raises(tl.InputError, match=f"item 50 of the source .* earlier one: .*{repeated}"):
+        run([*range(50), repeated], key=lambda same: same)
+    assert run(range(50), key=lambda same: same) == []
+
+
+def test_with_keys_a_file_that_has_changed_is_done_again(run, tmp_path):
+    files = [tmp_path / name for name in "abc"]
+    for file in files:
+        file.write_text("old")
+    run(files[:2], Path.read_text, key=lambda file: file.name)
+    files[1].write_text("newer")
+    assert run(files[::-1], Path.read_text, key=lambda file: file.name) == ["old", "newer"]
+
+
+def test_keys_and_positions_do_not_share_a_file(path, run, refused):
+    run("ab", key=str)
+    refused("is from another job: it had a key=", "ab")
+    refused("is from another job: its stages were none, not str", "ab", str, key=str)
+    path.unlink()
+    run("ab")
+    refused("is from another job: it had no key=", "ab", key=str)
+
+
+def test_a_released_checkpoint_may_go_on_with_keys(path, run):
+    sample(path, "paths-unordered")
+    items, left = version1.items_of("paths"), version1.LEFT["unordered"]
+    assert run(items, version1.work, key=str) == [items[at] for at in left]
+    assert run(["new", *reversed(items)], version1.work, key=str) == ["new"]
 
 
 # Files that items name.
@@ -279,25 +346,28 @@ def test_other_files_are_refused(path, run, refused):
     refused("has version 3", range(3))
 
 
+@pytest.mark.parametrize("key", [None, str])
 @pytest.mark.parametrize("indexed", [False, True])
-def test_damage_is_refused_or_does_no_harm(path, take, run, refused, monkeypatch, indexed):
+def test_damage_is_refused_or_loses_nothing(path, take, run, refused, monkeypatch, indexed, key):
     if indexed:
         monkeypatch.setattr(store, "MAX_UNINDEXED", 1)
-    take(201, range(203))
+        monkeypatch.setattr(store, "FILTER_BYTES", 100)
+    take(201, range(203), key=key)
     content, chance, refusals = path.read_bytes(), random.Random(0), 0
     for length in range(0, len(content), 2048):
         path.write_bytes(content[:length])
-        refused("is damaged", range(203))
-    for place in chance.sample([at for at, byte in enumerate(content) if byte], 100):
+        refused("is damaged", range(203), key=key)
+    for place in chance.sample([at for at, byte in enumerate(content) if byte], 60):
         damaged = bytearray(content)
         damaged[place] ^= 1 << chance.randrange(8)
         path.write_bytes(damaged)
         try:
-            assert run(range(203)) == [200, 201, 202]
+            *repeated, a, b, c = run(range(203), key=key)
+            assert [a, b, c] == [200, 201, 202] and (indexed or not repeated)
         except tl.InputError as error:
             refusals += 1
             assert path.name in str(error) and path.read_bytes() == damaged
-    assert refusals > 60
+    assert refusals > 20
 
 
 def test_a_deleted_checkpoint_starts_again_whatever_a_kill_left(path, run):

@@ -214,7 +214,7 @@ def test_a_checkpoint_that_cannot_be_written_ends_the_run(path):
 KILLED = """
     import itertools, os, random, signal, sqlite3, threading, anyio, timelane as tl
     from timelane.runtime.pipeline import checkpoint, commits, interface, store
-    commits.COMMIT_SECONDS, store.MAX_UNINDEXED = 0.003, 100
+    commits.COMMIT_SECONDS, store.MAX_UNINDEXED, store.FILTER_BYTES = 0.003, 100, 100
     os.chdir({folder!r})
     loop = {loop!r}
     anyio.run(anyio.sleep, 0, **loop or dict())  # So that no child has to import it.
@@ -292,7 +292,7 @@ def test_with_nothing_to_commit_kills_repeat_at_most_a_window(path):
     code = f"""
         import os, random, signal, timelane as tl
         from timelane.runtime.pipeline import store
-        store.MAX_UNINDEXED = 50
+        store.MAX_UNINDEXED, store.FILTER_BYTES = 50, 100
 
         def cut(number):
             os.write(1, b"cut %d\\n" % number)

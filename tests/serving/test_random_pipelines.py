@@ -1,11 +1,13 @@
 """Pipelines of random stages, failures and early exits, against a plain loop.
 
-Threads switch all the time. A value is an array of one number, or a list of values.
+Threads switch all the time. A value is an array of one number, or a list of values. Those whose
+items are dicts are made in `row_pipelines`.
 """
 
 import contextlib
 import os
 import random
+import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from support import row_pipelines
 from support.leftovers import nothing_left_behind
 from timelane.testing import explore
 
@@ -175,7 +178,7 @@ def as_text(source, value):
     return str(plain(source)), FAILED if isinstance(value, ERRORS) else str(plain(value))
 
 
-async def take(flow, most, blocking):
+async def take(flow, most, blocking, describe=as_text):
     """The results, whether an error ended them, and the stats."""
     taken, raised = [], True
     with contextlib.suppress(*ERRORS):
@@ -189,7 +192,7 @@ async def take(flow, most, blocking):
                     if len(taken) == most:
                         break
         raised = False
-    return [as_text(*each) for each in taken], raised, results.stats()
+    return [describe(*each) for each in taken], raised, results.stats()
 
 
 async def check(seed, modules, folder, process_rate=0.0, may_block=True):
@@ -250,6 +253,27 @@ async def check(seed, modules, folder, process_rate=0.0, may_block=True):
         assert len({source for source, _ in again} - unfinished) <= 32 * (len(taken) == most)
 
 
+async def check_rows(seed, modules, may_block=True):
+    chance = random.Random(seed)
+    rows = [row_pipelines.random_row(chance, number) for number in range(chance.randrange(40))]
+    ordered, raises, blocking = (chance.random() < share for share in (0.6, 0.3, 0.5))
+    window = chance.choice([None, 1, 2, 7])
+    # A batch is cut short by an error that is raised, or by more errors than the window holds.
+    fixed_batches = ordered and not raises and window is None
+    stages, plain_loop = row_pipelines.random_job(chance, modules, fixed_batches)
+    options = {"ordered": ordered, "on_error": "raise" if raises else "return"}
+    window = 1000 if fixed_batches else window
+    flow = tl.pipeline(rows, *stages, window=window, with_source=True, **options)
+    taken, raised, _ = await take(flow, 10**6, blocking and may_block, row_pipelines.outcome)
+    expected = plain_loop(rows)
+    failures = [place for place, (_, result) in enumerate(expected) if result == FAILED]
+    assert raised == (raises and bool(failures))
+    if ordered:
+        assert taken == (expected[: failures[0]] if raised else expected)
+    else:
+        assert Counter(taken) <= Counter(expected) and (raised or len(taken) == len(expected))
+
+
 def members_of(taken, has_batch):
     """Takes batches apart, as their make-up is left open when there is no order."""
     members = Counter()
@@ -262,7 +286,7 @@ def members_of(taken, has_batch):
 
 
 @pytest.fixture(scope="module")
-def modules():
+def devices():
     interval = sys.getswitchinterval()
     with (
         tl.Device(lanes=2) as plain,
@@ -271,15 +295,22 @@ def modules():
         tl.Device("reference", memory_limit=4096) as small,
     ):
         sys.setswitchinterval(1e-5)
-        yield [
-            tl.compile(function, VECTOR, device=device)
-            for device in (plain, full, blocking, small)
-            for function in (add_one, add_one_on_the_host)
-        ]
+        yield plain, full, blocking, small
     sys.setswitchinterval(interval)
 
 
-async def check_all(seeds, *args, **options):
+@pytest.fixture(scope="module")
+def modules(devices):
+    functions = add_one, add_one_on_the_host
+    return [tl.compile(each, VECTOR, device=device) for device in devices for each in functions]
+
+
+@pytest.fixture(scope="module")
+def row_modules(devices):
+    return row_pipelines.modules_on(*devices)
+
+
+async def check_all(seeds, *args, check=check, **options):
     with nothing_left_behind():
         for seed in seeds:
             try:
@@ -303,17 +334,34 @@ async def test_so_does_one_with_worker_processes(modules, tmp_path, first_seed):
     await check_all([first_seed + 1], modules, tmp_path, process_rate=0.5)
 
 
+async def test_so_does_one_with_fields_and_unbatch(row_modules, first_seed):
+    await check_all(range(first_seed, first_seed + 50), row_modules, check=check_rows)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "seeds", [(0, 6), pytest.param((6, 200), marks=[pytest.mark.models, pytest.mark.timeout(1800)])]
+)
+def test_so_do_runs_that_are_killed_while_their_source_changes(tmp_path, seeds):
+    command = [sys.executable, row_pipelines.__file__, tmp_path, *map(str, seeds)]
+    assert int(subprocess.check_output(command)) > len(range(*seeds))
+
+
 async def test_so_does_every_schedule(tmp_path_factory, first_seed):
     async def run(device):
         modules = [tl.compile(add_one, VECTOR, device=device)]
         folder = tmp_path_factory.mktemp("explored")
         await check(first_seed + device.seed, modules, folder, may_block=False)
+        await check_rows(
+            first_seed + device.seed, row_pipelines.modules_on(device), may_block=False
+        )
 
     await explore(run, seeds=8)
 
 
 @pytest.mark.models
 @pytest.mark.timeout(1800)
-async def test_many_more_pipelines(modules, tmp_path, first_seed):
+async def test_many_more_pipelines(modules, row_modules, tmp_path, first_seed):
     await check_all(range(first_seed + 100, first_seed + 1100), modules, tmp_path)
     await check_all(range(first_seed + 2000, first_seed + 2040), modules, tmp_path, 0.5)
+    await check_all(range(first_seed + 100, first_seed + 1100), row_modules, check=check_rows)
