@@ -4,7 +4,7 @@
 
 The model is an ImageNet classifier that takes [batch, 3, 224, 224] and gives logits. A file that
 cannot be decoded gets a row with the error. If the job is stopped or killed, the same command goes
-on from where it was.
+on from where it was. A later run does only the files that are new, have changed or were broken.
 """
 
 import argparse
@@ -54,6 +54,7 @@ def classify_images(
         with_source=True,
         checkpoint=checkpoint_of(database),
         commit=None,
+        key=lambda path: name_of(path, folder),
         progress=progress,
     )
     with closing(sqlite3.connect(database, isolation_level=None)) as connection:

@@ -2,7 +2,8 @@
 
     python examples/index_documents.py notes/ index.db
 
-If the job is stopped or killed, the same command goes on from where it was.
+If the job is stopped or killed, the same command goes on from where it was. A later run does only
+the documents that are new or have changed. One that is gone, or has no words left, keeps its rows.
 """
 
 import argparse
@@ -61,8 +62,10 @@ def has_words(chunk: Chunk) -> bool:
     return any(letter.isalnum() for letter in chunk.text)
 
 
-def index_documents(documents, embedder: Embedder, database: Path, progress=False) -> int:
-    """Returns how many chunks the database has in the end."""
+def index_documents(
+    documents, embedder: Embedder, database: Path, progress=False, folder=Path()
+) -> int:
+    """Returns how many chunks the database has in the end. The documents are files of `folder`."""
 
     async def embed(chunk):
         return *chunk, (await embedder.embed([chunk.text], truncate=True)).tobytes()
@@ -75,14 +78,19 @@ def index_documents(documents, embedder: Embedder, database: Path, progress=Fals
         tl.batch(ROWS_AT_ONCE),
         checkpoint=checkpoint_of(database),
         commit=None,  # Each batch is a transaction.
+        key=lambda document: folder.resolve() / document[0],
         progress=progress,
     )
     with closing(sqlite3.connect(database)) as connection:
         connection.execute(TABLE)
+        last = None
         with flow as batches:
             for rows in batches:
-                # A document that was only partly written comes again, so its rows are replaced.
+                # A document that has changed, or was only partly written, comes again whole.
+                begun = {(name,) for name, *_ in rows if name != last}
+                last = rows[-1][0]
                 with connection:
+                    connection.executemany("DELETE FROM chunks WHERE document = ?", begun)
                     connection.executemany("REPLACE INTO chunks VALUES (?, ?, ?, ?)", rows)
         return connection.execute("SELECT count(*) FROM chunks").fetchone()[0]
 
@@ -100,7 +108,7 @@ def main() -> None:
     documents = read_documents(options.folder, options.encoding)
     try:
         embedder = Embedder(options.model)
-        count = index_documents(documents, embedder, options.database, progress="Indexing")
+        count = index_documents(documents, embedder, options.database, "Indexing", options.folder)
     except sqlite3.Error as error:
         sys.exit(f"Cannot write {options.database}: {error}")
     except (CorpusError, LookupError, OSError, tl.Error) as error:

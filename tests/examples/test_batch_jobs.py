@@ -67,7 +67,8 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
     folder, embedder, read = folder.parent, Embedder(model, device=cpu), []
 
     def index(database):
-        return index_documents(read_documents(folder, "utf-8"), embedder, tmp_path / database)
+        documents = read_documents(folder, "utf-8")
+        return index_documents(documents, embedder, tmp_path / database, folder=folder)
 
     assert index("unbroken.db") == sum(range(40)) + 3
     expected = rows_of(tmp_path / "unbroken.db", "chunks")
@@ -83,6 +84,12 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
     index("killed.db")
     assert rows_of(tmp_path / "killed.db", "chunks") == expected
     assert len(read) == sum(range(32, 40)), "only the document that was cut in two is repeated"
+
+    (folder / "old" / "09.md").write_text("shorter")
+    (folder / "added.md").write_text("new")
+    read.clear()
+    assert index("killed.db") == len(expected) - 9 + 2
+    assert sorted(read) == [["new"], ["shorter"]]
 
 
 @pytest.mark.posix
@@ -117,4 +124,5 @@ def test_images_are_classified_across_a_kill(tmp_path):
     assert rows_of(tmp_path / "killed.db", "images") == expected
 
     (folder / "05.jpg").write_bytes((folder / "02.jpg").read_bytes())
-    assert classify_images(folder, classifier, tmp_path / "killed.db", workers=1) == (24, 2)
+    (folder / "00 added.jpg").write_bytes((folder / "02.jpg").read_bytes())
+    assert classify_images(folder, classifier, tmp_path / "killed.db", workers=1) == (25, 2)
