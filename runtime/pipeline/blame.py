@@ -1,4 +1,4 @@
-"""The note on a raised error that says which stage failed, and on which item."""
+"""Errors as the consumer gets them: with a note of which stage failed, and on which item."""
 
 from __future__ import annotations
 
@@ -49,6 +49,15 @@ class Blame(NamedTuple):
         if len(self.labels) > MAX_LABELS:
             lines[-1:] = "...", str(self.labels[-1])
         return "\n  ".join([f"{start} a batch from {len(self.labels)} items:", *lines])
+
+
+def raisable(error: BaseException, culprit: str) -> BaseException:
+    """A `StopIteration` would end the consumer's loop as if all had gone well."""
+    if not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    wrapped = RuntimeError(f"{culprit} raised {type(error).__name__}")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 def add_note(error: BaseException, note: object) -> None:

@@ -8,6 +8,7 @@ from inspect import isawaitable
 from typing import Any
 
 from ...queues.timeline.steps import step
+from .blame import raisable
 from .checkpoint import Checkpoint, Entry
 from .run import Run
 from .work import Delay, LoopTask
@@ -89,9 +90,9 @@ class Committer:
                 self.checkpoint.add(entry, has_failed)
             self.checkpoint.flush()
             step(self._release)
-        except BaseException:
+        except BaseException as error:
             step(self.give_up)
-            raise
+            raise raisable(error, "commit=")  # noqa: B904 (it has its cause already)
 
     def _claim(self) -> tuple[_Done, bool] | None:
         """The items to record, and whether their commit is still to be made."""

@@ -189,9 +189,8 @@ class Pipeline:
             cleanup.callback(step, _clear, run, windows)
             delivery = self._connect(run, windows)
             # A function may write to the user's arrays. A module needs ones that do not change.
-            copies = not is_stored(self._source) or isinstance(
-                windows[0].receivers[0], ModuleRunner
-            )
+            starts_with_module = isinstance(windows[0].receivers[0], ModuleRunner)
+            copies = starts_with_module or not is_stored(self._source)
             source = Source(
                 run, windows[0], self._source, self._with_source, copies, budget, committer
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...queues.operation import Operation
-from .blame import Blame, Label
+from .blame import Blame, Label, raisable
 
 DROPPED: Any = object()
 """What a filter gives for an item that it does not keep."""
@@ -61,10 +61,7 @@ class Item:
                 yield from origin.labels()
 
     def fail(self, error: BaseException, stage: str) -> None:
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            # Raised as it is, it would end the consumer's loop as if all had gone well.
-            cause, error = error, RuntimeError(f"a stage raised {type(error).__name__}")
-            error.__cause__ = cause
+        error = raisable(error, "a stage")
         self.value, self.error, self.skips, self.has_failed = None, error, True, True
         self.blame = Blame(stage, [*{each.position: each for each in self.labels()}.values()])
 

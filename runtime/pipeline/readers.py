@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...queues.loops.lanes import Lanes
 from ...queues.timeline.steps import step
-from .reuse import ReuseCheck
+from .reuse import ReuseCheck, is_stored
 from .run import Run
 from .waiting import Condition
 from .work import Crew, Job, LoopTask, clean_up
@@ -111,6 +111,7 @@ class Reader:
                 self._run.waker()
                 return _IS_ASYNC
             self._iterator = iter(made)
+            self._check_reuse.is_needed = not is_stored(made)
         prepare, run = self._outlet.prepare, self._run
         while (value := next(self._iterator, _END)) is not _END:
             if (prepared := prepare(value)) is not None:

@@ -32,11 +32,12 @@ class ReuseCheck:
     """
 
     def __init__(self) -> None:
+        self.is_needed = True
         self._last: Any = None
         self._parts: tuple[Any, ...] = ()
 
     def __call__(self, value: Any) -> None:
-        if type(value) in _IMMUTABLE:
+        if type(value) in _IMMUTABLE or not self.is_needed:
             self._last, self._parts = None, ()
             return
         parts = _parts_of(value)

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...nests import array_bytes, snapshot
 from ...queues.memory.budget import Budget
 from ...queues.timeline.steps import after_step, step
-from .blame import Label, abridged, add_note
+from .blame import Label, abridged, add_note, raisable
 from .items import Item
 from .read_ahead import ReadAhead
 from .readers import Reader, Seat
@@ -133,6 +133,7 @@ class Source:
 
     def end(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, InputError):
+            error = raisable(error, "the source or key=")
             add_note(error, f"In the pipeline's source, at item {self._position}")
         if error is None and self._committer is not None:
             try:

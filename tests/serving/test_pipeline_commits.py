@@ -164,6 +164,13 @@ async def test_cancelling_the_block_cancels_a_commit(path):
     assert ended and left_of(3, path) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("option", ["commit", "key"])
+def test_stop_iteration_is_not_taken_for_the_end(path, option):
+    options = {"commit": None, option: lambda *_: next(iter(()))}
+    with pytest.raises(RuntimeError, match=f"{option}= raised StopIteration"):
+        run_blocking(range(3), checkpoint=path, **options)
+
+
 def test_a_transaction_that_is_rolled_back_is_not_recorded(path, monkeypatch):
     monkeypatch.setattr(commits, "COMMIT_SECONDS", 3600)
     with contextlib.closing(sqlite3.connect(":memory:")) as db:

@@ -107,6 +107,12 @@ def test_a_stage_writes_through_to_the_arrays_of_a_source_that_is_all_there(pair
     assert out.tolist() == [[0, 0], [1, 1], [2, 2]]
 
 
+def test_a_list_may_hold_one_container_that_stages_change():
+    shared = {"count": 0}
+    run_blocking([shared] * 5, lambda each: each.update(count=each["count"] + 1), window=1)
+    assert shared == {"count": 5}
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("container", [{"n": 0}, [0], SimpleNamespace(n=0)])
 async def test_a_container_that_is_changed_and_yielded_again_is_refused(collect, container):
