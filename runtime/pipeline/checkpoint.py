@@ -69,11 +69,11 @@ class Checkpoint:
         self._store = Store(path, {"stages": stages, "keys": has_keys}, self._refusal)
         cleanup.callback(self._store.close)
         match self._store.description:
-            case {"stages": [*theirs]}:
+            case {"stages": [*theirs], "keys": had_keys}:
                 self._check_stages(theirs, stages)
             case _:
                 raise self._refusal("is damaged (it describes no job)")
-        if self._store.description.get("keys", False) != has_keys:
+        if had_keys != has_keys:
             raise self._refusal(f"is from another job: it had {'no' if has_keys else 'a'} key=")
         highest = None if has_keys else self._store.highest_key
         self._length = int.from_bytes(highest) + 1 if highest else 0

@@ -6,7 +6,8 @@ Its `application_id` and `user_version` name the format and its version. It has 
 - `items` has a row for each key, in the order in which they were written, with ids from 1 on.
   `crc` is the CRC-32 of the key and the value.
 - `places` gives the id of a key. An index of SQLite's own would rewrite a page for every new key,
-  so this one is filled in bulk. The keys that it lacks so far are held in memory.
+  so this one is filled in bulk. The keys that it lacks so far are held in memory. It is sorted by
+  `segment` first, which counts up with the ids, so that a fill rewrites only the last segment.
 
 `find` seldom asks SQLite, as each query hands the GIL to another thread. A source mostly comes in
 the order of the last run, so it reads ahead in `items`. Most new keys are told by a Bloom filter of
@@ -17,6 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import sqlite3
 import struct
 import threading
@@ -30,10 +32,12 @@ from xxhash import xxh3_64_intdigest
 from ...errors import InputError
 from ...platform.files import replace
 
-APPLICATION_ID, VERSION = int.from_bytes(b"TLck"), 2
+APPLICATION_ID, VERSION = int.from_bytes(b"TLck"), 3
 HEADER = struct.Struct(">20s40xI4xI")
 """The start of the file: what `_MAGIC` is to be, the version and the application's id."""
+PAGE_BYTES = 4096
 MAX_UNINDEXED = 1 << 17
+SEGMENT_ROWS = 1 << 22
 MAX_READ_AHEAD = 1024
 FILTER_BYTES = 16 << 20
 """With ten million keys, one new key in thirty gets through it."""
@@ -50,12 +54,12 @@ _SETTINGS = """
     PRAGMA cell_size_check = ON;
 """
 _TABLES = f"""
-    PRAGMA page_size = 4096;
+    PRAGMA page_size = {PAGE_BYTES};
     PRAGMA application_id = {APPLICATION_ID};
     PRAGMA user_version = {VERSION};
     CREATE TABLE job (description, indexed);
     CREATE TABLE items (id INTEGER PRIMARY KEY, key, value, crc);
-    CREATE TABLE places (key PRIMARY KEY, id) WITHOUT ROWID;
+    CREATE TABLE places (segment, key, id, PRIMARY KEY (segment, key)) WITHOUT ROWID;
 """
 _PUT = "INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)"
 _SYSTEM_FAILURES = (
@@ -167,14 +171,16 @@ class Store:
             self._unindexed = {key: number for number, key, _, _ in map(self.checked, rows)}
             if self._indexed + len(self._unindexed) != self._count:
                 raise refusal("is damaged (rows are missing)")
-            (indexed,) = execute("SELECT coalesce(max(key), x'') FROM places").fetchone()
-            self.highest_key: bytes = max([indexed, *self._unindexed])
-            if self._count > path.stat().st_size + MAX_UNINDEXED:
-                raise refusal("is damaged (an id is too high)")
             bits = bytearray()
             for row in execute("SELECT * FROM items WHERE id < 0 ORDER BY id DESC"):
                 bits += self.checked(row)[2]
-            self._filter = _BloomFilter(bits or bytearray(b"\xff"))
+            if self._indexed and not bits:
+                raise refusal("is damaged (its filter is missing)")
+            self._filter = _BloomFilter(bits)
+            self._list_segments()
+            last = "SELECT max(key) FROM places WHERE segment = ?"
+            highest = (execute(last, (each,)).fetchone()[0] for each in self._segments)
+            self.highest_key: bytes = max([b"", *highest, *self._unindexed])
             self._earlier = self._count
             self._found = bytearray(self._earlier // 8 + 1)
             """A bit for each row of earlier runs, which is set once `find` has given it."""
@@ -196,10 +202,12 @@ class Store:
         """SQLite may write to a database that it opens, so it never gets another program's."""
         with self._path.open("rb") as file:
             magic, version, application = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-        if (magic, application) != (_MAGIC, APPLICATION_ID) or self._path.stat().st_size % 4096:
+        # A full disk can leave half a page, which the log then has whole.
+        is_cut = self._path.stat().st_size % PAGE_BYTES and not beside(self._path, "-wal").exists()
+        if (magic, application) != (_MAGIC, APPLICATION_ID) or is_cut:
             raise self._refusal("is damaged, or is some other kind of file")
         if version != VERSION:
-            raise self._refusal(f"has version {version}, but this Timelane reads up to {VERSION}")
+            raise self._refusal(f"has version {version}, but this Timelane reads {VERSION}")
 
     def checked(self, row: Row) -> Row:
         """A row from `find` needs this, unless its value is just the one that was expected."""
@@ -221,7 +229,7 @@ class Store:
         with self._lock, self._explaining:
             number = self._unindexed.get(key)
             if number is None and self._indexed and self._filter.may_have(key):
-                place = self._execute("SELECT id FROM places WHERE key = ?", (key,)).fetchone()
+                place = self._execute(self._find_place, (key,)).fetchone()
                 number = place and place[0]
             if number is None:
                 if key in self._missed:
@@ -252,7 +260,7 @@ class Store:
                 self._index()
 
     def _index(self) -> None:
-        if not self._indexed:
+        if not self._filter.bits:
             self._filter = _BloomFilter(bytearray(FILTER_BYTES))
         for key in self._unindexed:
             self._filter.add(key)
@@ -260,10 +268,16 @@ class Store:
         pieces = (bits[at : at + PIECE_BYTES] for at in range(0, len(bits), PIECE_BYTES))
         rows = ((-number, b"", piece, crc32(piece)) for number, piece in enumerate(pieces, 1))
         self._connection.executemany(_PUT, rows)
-        new = "SELECT key, id FROM items WHERE id > ? ORDER BY key"
-        self._execute(f"INSERT INTO places {new}", (self._indexed,))
+        new = "SELECT (id - 1) / ?, key, id FROM items WHERE id > ? ORDER BY 1, 2"
+        self._execute(f"INSERT INTO places {new}", (SEGMENT_ROWS, self._indexed))
         self._execute("UPDATE job SET indexed = ?", (self._count,))
         self._indexed, self._unindexed = self._count, {}
+        self._list_segments()
+
+    def _list_segments(self) -> None:
+        self._segments = range(math.ceil(self._indexed / SEGMENT_ROWS))
+        listed = ", ".join(map(str, self._segments))
+        self._find_place = f"SELECT id FROM places WHERE segment IN ({listed}) AND key = ? LIMIT 1"
 
     def close(self) -> None:
         with self._lock:

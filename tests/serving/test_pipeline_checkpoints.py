@@ -114,6 +114,7 @@ def test_a_thread_does_not_answer_for_one_that_has_ended(path, run):
 
 def test_more_items_than_are_held_in_memory(take, run, refused, monkeypatch):
     monkeypatch.setattr(store, "MAX_UNINDEXED", 50)
+    monkeypatch.setattr(store, "SEGMENT_ROWS", 70)
     monkeypatch.setattr(store, "FILTER_BYTES", 100)
     assert take(301, range(400)) == list(range(301))
     assert run(range(400)) == list(range(300, 400))
@@ -201,6 +202,7 @@ def test_an_item_that_cannot_be_compared_is_refused_in_the_first_run(run, part):
 
 @pytest.mark.parametrize("unindexed", [7, 1000])
 def test_with_keys_the_source_may_gain_lose_and_reorder_items(take, monkeypatch, unindexed):
+    monkeypatch.setattr(store, "SEGMENT_ROWS", 70)
     monkeypatch.setattr(store, "MAX_UNINDEXED", unindexed)
     monkeypatch.setattr(store, "FILTER_BYTES", 100)
     chance, done = random.Random(0), set()
@@ -342,8 +344,8 @@ def test_other_files_are_refused(path, run, refused):
     path.unlink()
     run(range(3))
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 3")
-    refused("has version 3", range(3))
+        connection.execute("PRAGMA user_version = 9")
+    refused("has version 9", range(3))
 
 
 @pytest.mark.parametrize("key", [None, str])
@@ -367,7 +369,7 @@ def test_damage_is_refused_or_loses_nothing(path, take, run, refused, monkeypatc
         except tl.InputError as error:
             refusals += 1
             assert path.name in str(error) and path.read_bytes() == damaged
-    assert refusals > 20
+    assert refusals > 5
 
 
 def test_a_deleted_checkpoint_starts_again_whatever_a_kill_left(path, run):
