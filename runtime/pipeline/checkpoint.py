@@ -11,15 +11,16 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import InputError
 from ...platform.files import open_regular, replace
 from . import stamps, version1
 from .blame import shown
 from .digests import Incomparable, digest
-from .store import RepeatedKey, Store, beside, delete, locked
+from .store import Record, RepeatedKey, Store, beside, delete, locked
 
 DONE, FAILED = b"+", b"failed"
 _USE_KEYS = " (for a source that changes, pass key=)"
@@ -27,7 +28,8 @@ MAX_UNWRITTEN = 4096
 """How many items of an old checkpoint are moved to the new one at a time."""
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """What is to be recorded of an item once it is done. It is from before any stage had it."""
 
     row: int | None
@@ -40,11 +42,12 @@ class Entry(NamedTuple):
 
 
 class Checkpoint:
-    """The source's reader checks its items against it. Any thread may add to it."""
+    """The source's reader checks its items against it. Any thread may add to `unwritten`."""
 
     def __init__(self, path: Path, stages: list[str], key: Callable[[Any], object] | None) -> None:
         self._path, self._key = path.resolve(), key
-        self.unwritten: deque[tuple[int | None, bytes, bytes]] = deque()
+        self.unwritten: deque[Record] = deque()
+        """Items whose results are durable, for `flush` to write."""
         self.is_refused = self._is_unusable = False
         self._lock = threading.RLock()
         self._old: version1.Version1 | None = None
@@ -128,7 +131,7 @@ class Checkpoint:
             return entry if self._is_stale(entry, self._store.checked(row)[2], position) else None
         if not was_done:
             return entry
-        self.add(entry, False)
+        self.unwritten.append(self.record_of(entry, False))
         if len(self.unwritten) >= MAX_UNWRITTEN:
             self.flush()
         return None
@@ -152,11 +155,12 @@ class Checkpoint:
                 _USE_KEYS,
             )
 
-    def add(self, entry: Entry, has_failed: bool) -> None:
-        """Note that an item's results are stored, for `flush` to write. It never blocks."""
-        is_retried = has_failed and self._key is not None
-        value = FAILED if is_retried else entry.mark + stamps.packed(entry.stamps, has_failed)
-        self.unwritten.append((entry.row, entry.key, value))
+    def record_of(self, entry: Entry, has_failed: bool) -> Record:
+        """A plain tuple, which the garbage collector need not look at while it waits."""
+        if has_failed and self._key is not None:
+            return entry.row, entry.key, FAILED
+        files = stamps.packed(entry.stamps, has_failed) if entry.stamps else b""
+        return entry.row, entry.key, entry.mark + files
 
     def flush(self) -> None:
         with self._lock:

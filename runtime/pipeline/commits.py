@@ -11,6 +11,7 @@ from ...queues.timeline.steps import step
 from .blame import raisable
 from .checkpoint import Checkpoint, Entry
 from .run import Run
+from .store import Record
 from .work import Delay, LoopTask
 
 COMMIT_SECONDS = 1.0
@@ -18,8 +19,6 @@ RECORD_SECONDS = 0.01
 """The same, where there is nothing to commit."""
 
 Commit = Callable[[], object]
-_Done = list[tuple[Entry, bool]]
-"""Items, each with whether it failed."""
 
 
 class Committer:
@@ -33,10 +32,10 @@ class Committer:
         self.checkpoint = checkpoint
         self.is_busy = False
         self._run, self._commit = run, commit
-        self._done: _Done = []
+        self._done: list[Record] = []
         self._has_news = self._is_time = self._has_seen_end = self._is_over = False
         self._task: LoopTask | None = None
-        self._awaited: tuple[_Done, BaseException | None] | None = None
+        self._awaited: tuple[list[Record], BaseException | None] | None = None
         """An async commit that has ended, for a consumer to record or to raise."""
 
     def start_timer(self) -> None:
@@ -49,10 +48,8 @@ class Committer:
 
     def add(self, entry: Entry, has_failed: bool) -> None:
         """The consumer is through with all that came of an item."""
-        if self._commit is None:
-            self.checkpoint.add(entry, has_failed)
-        else:
-            self._done.append((entry, has_failed))
+        waiting = self.checkpoint.unwritten if self._commit is None else self._done
+        waiting.append(self.checkpoint.record_of(entry, has_failed))
         self._has_news = True
         if self._is_time:
             self._run.results.notify()
@@ -86,15 +83,14 @@ class Committer:
                 self._run.waker()
                 step(self._spawn, done, outcome)
                 return
-            for entry, has_failed in done:
-                self.checkpoint.add(entry, has_failed)
+            self.checkpoint.unwritten.extend(done)
             self.checkpoint.flush()
             step(self._release)
         except BaseException as error:
             step(self.give_up)
             raise raisable(error, "commit=")  # noqa: B904 (it has its cause already)
 
-    def _claim(self) -> tuple[_Done, bool] | None:
+    def _claim(self) -> tuple[list[Record], bool] | None:
         """The items to record, and whether their commit is still to be made."""
         if not self.is_due():
             return None
@@ -108,7 +104,7 @@ class Committer:
         self._has_seen_end = self._run.stopped
         return done, True
 
-    def _spawn(self, done: _Done, outcome: Awaitable[object]) -> None:
+    def _spawn(self, done: list[Record], outcome: Awaitable[object]) -> None:
         """It gets a task of its own, as a consumer may cancel a wait and then go on."""
 
         async def commit() -> None:
@@ -116,7 +112,7 @@ class Committer:
 
         self._task = LoopTask(self._run, commit, partial(self._has_awaited, done), outlasts=True)
 
-    def _has_awaited(self, done: _Done, _: Any, error: BaseException | None) -> None:
+    def _has_awaited(self, done: list[Record], _: Any, error: BaseException | None) -> None:
         self._awaited, self._task, self.is_busy = (done, error), None, False
         self._run.results.notify()
 

@@ -37,7 +37,7 @@ HEADER = struct.Struct(">20s40xI4xI")
 """The start of the file: what `_MAGIC` is to be, the version and the application's id."""
 PAGE_BYTES = 4096
 MAX_UNINDEXED = 1 << 17
-SEGMENT_ROWS = 1 << 22
+SEGMENT_ROWS = 1 << 21
 MAX_READ_AHEAD = 1024
 FILTER_BYTES = 16 << 20
 """With ten million keys, one new key in thirty gets through it."""
@@ -45,6 +45,8 @@ PIECE_BYTES = 1 << 16
 
 Row = tuple[int, bytes, bytes, int]
 """The id, the key, the value and the CRC."""
+Record = tuple[int | None, bytes, bytes]
+"""What to write: the id that `find` gave if it gave one, a key and a value."""
 Refusal = Callable[[str], Exception]
 
 _MAGIC = b"SQLite format 3\0\x10\0\2\2"  # Pages of 4 KiB, and a write-ahead log.
@@ -246,11 +248,11 @@ class Store:
                 raise self._refusal(f"is damaged (rows from {number} on are out of place)")
             return self._ahead.pop(key)
 
-    def write(self, entries: Sequence[tuple[int | None, bytes, bytes]]) -> None:
-        """All or none. Each is the id that `find` gave if it gave one, a key and a value."""
+    def write(self, records: Sequence[Record]) -> None:
+        """All or none."""
         with self._lock, self._explaining, self._connection:
             rows = []
-            for number, key, value in entries:
+            for number, key, value in records:
                 if number is None:
                     number = self._unindexed[key] = self._count = self._count + 1
                     self._missed.discard(key)
