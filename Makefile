@@ -29,7 +29,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-server bench-stalls soak-server
+.PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -90,6 +90,15 @@ bench-stalls: $(UV)
 
 soak-server: $(UV)
 	$(RUN) --group bench python -m benchmarks.servers.overload $(ARGS)
+
+bench-state: $(UV) exports
+	$(RUN) --group bench python -m benchmarks.state $(ARGS)
+
+bench-calls: $(UV)
+	$(RUN) --group bench python -m benchmarks.calls $(ARGS)
+
+bench-checkpoints: $(UV)
+	$(RUN) python benchmarks/checkpoints.py $(ARGS)
 
 bench-threads: $(UV)
 	$(RUN) python benchmarks/threads.py $(ARGS)

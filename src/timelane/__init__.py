@@ -40,7 +40,7 @@ if _TYPE_CHECKING:
     from .frontends.numpy_api.random import normal, uniform
     from .frontends.numpy_api.state import State
     from .pipelines.interface import pipeline
-    from .pipelines.options import batch, flat_map, stage
+    from .pipelines.options import batch, flat_map, stage, unbatch
     from .pipelines.options import filter as filter
     from .profiling.session import trace
 else:
@@ -48,7 +48,7 @@ else:
         **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),
         **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
         **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
-        **dict.fromkeys(("batch", "filter", "flat_map", "stage"), "pipelines.options"),
+        **dict.fromkeys(("batch", "filter", "flat_map", "stage", "unbatch"), "pipelines.options"),
         "attention": "frontends.numpy_api.attention",
         "State": "frontends.numpy_api.state",
         "pipeline": "pipelines.interface",
@@ -104,6 +104,7 @@ __all__ = [
     "scan",
     "stage",
     "trace",
+    "unbatch",
     "uniform",
     "wait_any",
     "while_loop",

@@ -164,6 +164,13 @@ async def test_cancelling_the_block_cancels_a_commit(path):
     assert ended and left_of(3, path) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("option", ["commit", "key"])
+def test_stop_iteration_is_not_taken_for_the_end(path, option):
+    options = {"commit": None, option: lambda *_: next(iter(()))}
+    with pytest.raises(RuntimeError, match=f"{option}= raised StopIteration"):
+        run_blocking(range(3), checkpoint=path, **options)
+
+
 def test_a_transaction_that_is_rolled_back_is_not_recorded(path, monkeypatch):
     monkeypatch.setattr(commits, "COMMIT_SECONDS", 3600)
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
@@ -214,7 +221,7 @@ def test_a_checkpoint_that_cannot_be_written_ends_the_run(path):
 KILLED = """
     import itertools, os, random, signal, sqlite3, threading, anyio, timelane as tl
     from timelane.pipelines import checkpoint, commits, interface, store
-    commits.COMMIT_SECONDS, store.MAX_UNINDEXED = 0.003, 100
+    commits.COMMIT_SECONDS, store.MAX_UNINDEXED, store.FILTER_BYTES = 0.003, 100, 100
     os.chdir({folder!r})
     loop = {loop!r}
     anyio.run(anyio.sleep, 0, **loop or dict())  # So that no child has to import it.
@@ -292,7 +299,7 @@ def test_with_nothing_to_commit_kills_repeat_at_most_a_window(path):
     code = f"""
         import os, random, signal, timelane as tl
         from timelane.pipelines import store
-        store.MAX_UNINDEXED = 50
+        store.MAX_UNINDEXED, store.FILTER_BYTES = 50, 100
 
         def cut(number):
             os.write(1, b"cut %d\\n" % number)
