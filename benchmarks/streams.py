@@ -178,8 +178,9 @@ async def silero(options):
     for title, streams, target, peers in (
         ("1 stream", 1, 1.0, alone),
         ("1 stream, peers block the loop", 1, 1.0, blocking),
-        (f"{STREAMS} streams", STREAMS, 4.0, alone | blocking),
-        (f"{STREAMS} streams, peers batched by hand", STREAMS, 4.0, batched),
+        (f"{STREAMS} streams", STREAMS, 3.0, alone),
+        (f"{STREAMS} streams, peers block the loop", STREAMS, 1.0, blocking),
+        (f"{STREAMS} streams, peers batched by hand", STREAMS, 1.0, batched),
     ):
         frames = FRAMES * (8 if streams == 1 else 1)
         audio = np.random.default_rng(0).standard_normal((streams, frames, 1, 576), "float32") / 9

@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import sys
 import traceback
+from importlib.util import find_spec
 
 from timelane.queues.timeline.critical_section import holds_lock
 
@@ -36,7 +37,10 @@ def _is_marked(cls, name):
 def _modules():
     for package in (importlib.import_module(f"timelane.{name}") for name in PACKAGES):
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not found.name.endswith(".worker"):  # Other processes run these.
+            # Other processes run workers, and trio is an extra.
+            if not found.name.endswith(".worker") and (
+                find_spec("trio") or "trio" not in found.name
+            ):
                 importlib.import_module(found.name)
     return [module for name, module in sys.modules.items() if name.startswith("timelane.")]
 
