@@ -14,7 +14,7 @@ from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
 from ..kernels.backend import Backend
 from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
-from ..scheduler.ir.program import Program
+from ..scheduler.ir.program import PRECISIONS, Program
 from ..scheduler.options import FAVOURS, Options
 from ..support.progress import watcher
 from ..support.terminal import showing
@@ -28,6 +28,7 @@ from .module import Module
 from .sources import Example, Source, TorchSettings, read_carrying, read_source, with_seed
 
 Favour = Literal["concurrency", "memory"]
+Precision = Literal["highest", "high", "medium", "low"]
 
 QUIET_SECONDS = 2.0
 """A load that takes longer shows its progress, if standard error is a terminal."""
@@ -37,6 +38,7 @@ def compile(
     source: Source,
     *specs: Example,
     device: Device | None = None,
+    precision: Precision | None = None,
     favour: Favour = "concurrency",
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
@@ -52,13 +54,17 @@ def compile(
     - a NumPy function or a `torch.nn.Module`, with a `Spec` or an example for each argument;
     - a dict of name -> (function, specs).
 
+    `precision` trades accuracy for speed in matmuls, convolutions and attention. "highest" is
+    float32, "high" is as exact as TF32, "medium" as bfloat16, and "low" is int8. By default it is
+    "highest", or what a .tlm file was saved with.
     `outputs` keeps only those, in that order. In an ONNX model it may name any tensor.
     `carry` maps inputs to the outputs that feed them in the next call. "auto" finds a decoder's.
     `seed` makes the random numbers of successive calls the same from run to run.
     `favour` is "concurrency" or "memory": which to prefer when ordering independent kernels.
     `trusted` lets a .pt2 file hold pickles and other parts that can run code as it loads.
     """
-    compiled = _prepare(source, specs, device, favour, outputs, seed, carry, trusted)
+    options = Options(favour, precision=precision)
+    compiled = _prepare(source, specs, device, options, outputs, seed, carry, trusted)
     _warn_of_fallbacks(compiled)
     return Module(Instance(compiled))
 
@@ -67,6 +73,7 @@ async def load(
     source: Source,
     *specs: Example,
     device: Device | None = None,
+    precision: Precision | None = None,
     favour: Favour = "concurrency",
     outputs: Sequence[str] | None = None,
     seed: int | None = None,
@@ -79,6 +86,7 @@ async def load(
     """
     done, abandoned = Semaphore(name="tl.load"), threading.Event()
     outcome: list[Compiled | BaseException] = []
+    options = Options(favour, precision=precision)
 
     def watch(step: str) -> None:
         if abandoned.is_set():
@@ -87,7 +95,7 @@ async def load(
     def work() -> None:
         watcher.set(watch)
         try:
-            outcome.append(_prepare(source, specs, device, favour, outputs, seed, carry, trusted))
+            outcome.append(_prepare(source, specs, device, options, outputs, seed, carry, trusted))
         except BaseException as error:
             outcome.append(error)
         done.signal(1)
@@ -113,11 +121,16 @@ def _warn_of_fallbacks(compiled: Compiled) -> None:
         )
 
 
+def _check_choice(name: str, given: object, choices: Sequence[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"{name}= is one of {list(choices)}, but got {given!r}")
+
+
 def _prepare(
     source: Source,
     specs: Sequence[Example],
     device: Device | None,
-    favour: str,
+    options: Options,
     outputs: Sequence[str] | None,
     seed: int | None,
     carry: Carry,
@@ -125,15 +138,16 @@ def _prepare(
 ) -> Compiled:
     if device is not None and not isinstance(device, Device):
         raise InputError(f"device= takes a tl.Device, but got {device!r}")
-    if not isinstance(favour, str) or favour not in FAVOURS:
-        raise InputError(f"favour= is one of {list(FAVOURS)}, but got {favour!r}")
+    _check_choice("favour", options.favour, FAVOURS)
+    if options.precision is not None:
+        _check_choice("precision", options.precision, PRECISIONS)
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
     if not isinstance(trusted, bool):
         raise InputError(f"trusted= is True or False, but got {trusted!r}")
     with showing("loading the model", after=QUIET_SECONDS):
         device, wanted = device or default_device(), checked_carry(carry)
-        return _compiled(source, specs, device, favour, outputs, seed, wanted, trusted)
+        return _compiled(source, specs, device, options, outputs, seed, wanted, trusted)
 
 
 @contextlib.contextmanager
@@ -161,7 +175,7 @@ def _compiled(
     source: Source,
     specs: Sequence[Example],
     device: Device,
-    favour: str,
+    options: Options,
     outputs: Sequence[str] | None,
     seed: int | None,
     wanted: Wanted,
@@ -176,7 +190,7 @@ def _compiled(
             else:
                 read = read_source(source, specs, outputs, settings)
             read = read if seed is None else with_seed(read, int(seed))
-            options, lowering = options_for(device, Options(favour)), device.backend.lowering
+            options, lowering = options_for(device, options), device.backend.lowering
             if isinstance(read, Program):
                 artifacts = Artifacts(partial(with_carry, read, wanted), options, lowering)
             else:

@@ -40,7 +40,7 @@ class Module:
         self._signatures = {name: entry.signature for name, entry in compiled.entries.items()}
         names = list(self._signatures)
         self._described = self._signatures["main" if "main" in names else names[0]]
-        self._metadata = compiled.metadata
+        self._metadata, self._precision = compiled.metadata, compiled.precision
         self._states: dict[str, State] = {}
 
     @property
@@ -62,6 +62,11 @@ class Module:
     def device(self) -> Device:
         """The one that it runs on."""
         return self.loaded.device
+
+    @property
+    def precision(self) -> str:
+        """The level that it was compiled for. A saved or pickled module keeps this."""
+        return self._precision
 
     @property
     def metadata(self) -> dict[str, str]:

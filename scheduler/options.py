@@ -19,6 +19,8 @@ class Options:
     disabled: frozenset[str] = frozenset()
     """Optimising passes to leave out, which must not change any result."""
     verify_each: bool = False
+    precision: str | None = None
+    """If given, it replaces the source program's own."""
 
 
 class Pass(NamedTuple):

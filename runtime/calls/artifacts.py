@@ -19,13 +19,15 @@ class Interface(NamedTuple):
     initial: dict[str, Array]
     fallbacks: list[str]
     """The ONNX operators that run in Python."""
+    precision: str
 
     @classmethod
     def of(cls, source: Program) -> "Interface":
         from ...frontends.onnx_import.fallback import fallback_operators
 
         initial = {name: array for name, array in source.globals.items() if array is not None}
-        return cls([*map(_head_of, source.of_kind("public"))], initial, fallback_operators(source))
+        heads = [*map(_head_of, source.of_kind("public"))]
+        return cls(heads, initial, fallback_operators(source), source.precision)
 
 
 class Build(NamedTuple):
@@ -44,8 +46,14 @@ class Artifacts:
 
     def __init__(self, read: Callable[[], Program], options: Options, lowering: Lowering) -> None:
         """`read` gives the source."""
-        self.read, self.options, self.lowering = read, options, lowering
+        self._read, self.options, self.lowering = read, options, lowering
         self._interface: Interface | None = None
+
+    def read(self) -> Program:
+        source = self._read()
+        if self.options.precision is not None:
+            source.precision = self.options.precision
+        return source
 
     @cached_property
     def source(self) -> Program:

@@ -27,7 +27,7 @@ class Compiled:
     def __init__(self, artifacts: Artifacts, device: Device) -> None:
         self.artifacts, self.device, backend = artifacts, device, device.backend
         build = artifacts.build(backend.builder())
-        (heads, self.initial, self.fallbacks), host = build.interface, build.host
+        (heads, self.initial, self.fallbacks, self.precision), host = build.interface, build.host
         recordings = backend.record(build.commands, lambda: artifacts.scheduled)
         run_locked(self._announce)
         release_pages(artifacts.weights())

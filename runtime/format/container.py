@@ -22,7 +22,7 @@ from ...support.progress import report
 from .backing import CHUNK, Span, copy_spans
 
 VERSION = 2
-"""Version 2 added the operation `attention`."""
+"""Version 2 added the operation `attention`, and a program's precision."""
 MAX_HEADER_BYTES = 100_000_000
 """The limit of safetensors itself."""
 

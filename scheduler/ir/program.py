@@ -25,6 +25,7 @@ DTYPES: dict[str, DType] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, INDEX, BYTE = DTYPES["bool"], DTYPES["i64"], DTYPES["u8"]
 MAX_RANK = 32
+PRECISIONS = ("highest", "high", "medium", "low")
 LEVEL_ORDER = ("input", "flow", "stream", "hal")
 """Tensor operations; dispatches; regions and timepoints; command buffers and fences."""
 
@@ -174,6 +175,19 @@ class Program:
         """The one that `module.inputs` describes."""
         main = self.functions.get("main")
         return main if main is not None and main.kind == "public" else self.of_kind("public")[0]
+
+    @property
+    def precision(self) -> str:
+        """Which of `PRECISIONS` its products of float32 must meet. Public functions keep it."""
+        levels = (each.attrs.get("precision") for each in self.of_kind("public"))
+        return next(filter(None, levels), PRECISIONS[0])
+
+    @precision.setter
+    def precision(self, level: str) -> None:
+        for function in self.of_kind("public"):
+            function.attrs.pop("precision", None)
+            if level != PRECISIONS[0]:
+                function.attrs["precision"] = level
 
     def routines(self) -> list[Function]:
         """The functions that the VM runs."""

@@ -8,6 +8,7 @@ from .dims import MAX_WORD, Symbol
 from .op_rules import HOST_ATTRIBUTES, first_level
 from .ops import TENSOR_OPS, Invalid, check
 from .program import (
+    PRECISIONS,
     Function,
     Op,
     Program,
@@ -52,6 +53,7 @@ def _check_names(names: list[Symbol]) -> None:
 def _check_head(function: Function) -> None:
     check(function.kind in ("public", "private"), "has been scheduled already")
     check(_PROMISES.isdisjoint(function.attrs), "has an attribute that only the scheduler may set")
+    check(function.attrs.get("precision", "high") in PRECISIONS, "has an unknown precision")
     _check_names(signature_symbols(function))
     sides = {"inputs": function.body.arguments, "outputs": function.body.ops[-1].operands}
     for key, values in sides.items():
