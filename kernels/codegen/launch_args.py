@@ -65,10 +65,21 @@ class Argument(IntEnum):
     """For a convolution, the address of one pixel of padding."""
     PHASE = 4
     UNPACKED = 5
-    """For Winograd's rule, the address of an `InPlace` record of the weight."""
+    """For results that are worked out again, the address of an `InPlace` record of the weight."""
     BINDINGS = 6
     """Three words each: two launch slots and a number, whose sum is its address. Then a launch slot
     for each size."""
+
+
+class Held(IntEnum):
+    """Words of a lane's scratch memory, by which a workgroup can reuse what the last one left."""
+
+    DISPATCH = 8
+    """Tells a dispatch of one wave from all others."""
+    ROWS = 9
+    """The kernel's own. The executor makes it -1 whenever the dispatch changes."""
+    SPECIAL = 10
+    """Whether any of those rows is not finite."""
 
 
 class SpanRecord(IntEnum):

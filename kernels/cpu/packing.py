@@ -2,7 +2,7 @@
 
 import math
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class InPanels(NamedTuple):
     def pack(self, *arrays: Array) -> Block:
         (weight,), count, width = arrays, self.step_depth, self.width
         if self.is_winograd:
-            weight = _winograd_matrices(weight)
+            weight = winograd_matrices(weight)
         weight = _bits(weight).reshape(math.prod(weight.shape[:-1]), weight.shape[-1])
         if count > 1:
             weight = np.stack([weight[n::count] for n in range(count)], -1).view(np.int32)[..., 0]
@@ -44,9 +44,9 @@ class InPanels(NamedTuple):
         packed = block.bytes.view(weight.dtype).reshape(panels, steps, width)
         for first in range(0, panels, PANELS_AT_ONCE):
             part = weight[:, first * width : (first + PANELS_AT_ONCE) * width]
-            filled = _in_panels(part, width, packed[first : first + PANELS_AT_ONCE])
+            filled = in_panels(part, width, packed[first : first + PANELS_AT_ONCE])
             if self.is_paired:
-                filled[:] = _in_pairs(filled)
+                filled[:] = in_pairs(filled)
         return block
 
 
@@ -70,8 +70,8 @@ class InBlocks(NamedTuple):
         panels = result.bytes.reshape(-1, blocks, block_bytes)
         for first in range(0, len(panels), PANELS_AT_ONCE):
             own = slice(first * width, (first + PANELS_AT_ONCE) * width)
-            rows = [_in_panels(_bits(each[own]).T, width) for each in parameters]
-            words = _in_panels(self._words(values[own]).T, width)
+            rows = [in_panels(_bits(each[own]).T, width) for each in parameters]
+            words = in_panels(self._words(values[own]).T, width)
             rows.append(words.reshape(len(words), blocks, -1))
             joined = np.concatenate([each.view(BYTE) for each in rows], -1)
             panels[first : first + PANELS_AT_ONCE] = joined
@@ -81,7 +81,7 @@ class InBlocks(NamedTuple):
         fields = fields_of(values, self.bits).reshape(len(values), -1)
         if self.is_paired:
             quads = np.pad(fields, ((0, -len(fields) % 4), (0, 0))).view(np.int32)
-            fields = np.ascontiguousarray(_in_pairs(quads.T).T).view(BYTE)
+            fields = np.ascontiguousarray(in_pairs(quads.T).T).view(BYTE)
         by_word = fields.reshape(len(fields), -1, 8 // self.bits, 4)
         packed = packed_fields(by_word.swapaxes(-1, -2), self.bits)
         return packed.reshape(len(fields), -1).view(np.int32)
@@ -97,14 +97,15 @@ class InPlace(NamedTuple):
         return record
 
 
-Packing = InPanels | InBlocks | InPlace
+class Packing(Protocol):
+    def pack(self, *arrays: Array) -> Block: ...
 
 
 def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 
 
-def _in_panels(matrix: Array, width: int, panels: Array | None = None) -> Array:
+def in_panels(matrix: Array, width: int, panels: Array | None = None) -> Array:
     """(rows, columns) as (panels, rows, `width`), padded with zeros."""
     rows, (whole, rest) = len(matrix), divmod(matrix.shape[1], width)
     if panels is None:
@@ -115,7 +116,7 @@ def _in_panels(matrix: Array, width: int, panels: Array | None = None) -> Array:
     return panels
 
 
-def _in_pairs(words: Array) -> Array:
+def in_pairs(words: Array) -> Array:
     """Reorder (..., rows, columns) so that each square of 2 rows by 4 columns goes by columns.
 
     Its upper row then has two whole columns, and its lower row the other two.
@@ -129,7 +130,7 @@ def winograd_block(channels: int) -> int:
     return max(n for n in sizes if channels % n == 0)
 
 
-def _winograd_matrices(weight: Array) -> Array:
+def winograd_matrices(weight: Array) -> Array:
     """The 16 matrices, with their rows in the order in which the kernel reads them."""
     block, columns = winograd_block(weight.shape[-2]), weight.shape[-1]
     taps = weight.reshape(3, 3, -1, block, columns)

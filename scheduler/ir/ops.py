@@ -562,7 +562,9 @@ TENSOR_OPS: dict[str, TensorOp] = {
         ("keep", "descending"),
     ),
     "quantize_rows": TensorOp(_quantize_rows, run_quantize_rows, ("block",), Trait.ALONG_AXIS),
-    "matmul": TensorOp(_matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed",)),
+    "matmul": TensorOp(
+        _matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed", "narrowest")
+    ),
     "block_matmul": TensorOp(
         _block_matmul, run_block_matmul, ("bits",), Trait.CONTRACTION, ("packed",)
     ),
@@ -571,7 +573,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         _with_wide_weight(run_conv),
         (*_SLIDING, "groups"),
         Trait.CONTRACTION,
-        ("packed", "merged", "planar"),
+        ("packed", "merged", "planar", "narrowest"),
     ),
     "pool": TensorOp(
         _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)
@@ -585,7 +587,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         run_attention,
         ("terms", "causal", "window", "softcap", "zeros_for"),
         Trait.CONTRACTION,
-        ("key_segments",),
+        ("key_segments", "narrowest"),
     ),
 }
 

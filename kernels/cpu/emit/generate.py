@@ -76,7 +76,8 @@ def usual_gemms(target: Target) -> list[LibrarySource]:
 def _sources(gemms: Iterable[GemmLibrary]) -> list[LibrarySource]:
     by_symbol = {gemm.symbol: gemm for gemm in gemms}.items()
     return [
-        LibrarySource(name, gemm.write, (name,), _sources(gemm.imports)) for name, gemm in by_symbol
+        LibrarySource(name, gemm.write, gemm.exports, _sources(gemm.imports))
+        for name, gemm in by_symbol
     ]
 
 

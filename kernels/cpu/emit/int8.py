@@ -25,10 +25,11 @@ from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
 from ..gemm.driver import Gemm
-from ..gemm.instructions import BIAS, pair_sums, pmaddubsw, reinterpret
+from ..gemm.instructions import pair_sums, pmaddubsw, reinterpret
 from ..gemm.microkernels import microkernels_for
 from ..passes.plan import KernelPlan
 from ..passes.products import INT8_ROWS_BYTES, weight_shape
+from ..quantization import BIAS
 from .packed import EachLaunch, Packed
 from .scratch import PANEL, PASSING, ROWS
 

@@ -15,18 +15,23 @@ from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import Op
 from ....scheduler.ir.windows import windows_of
 from ....support.internals import cached_property
+from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
-from ...codegen.launch_args import Argument
+from ...codegen.launch_args import Argument, Held
 from ...codegen.scopes import Vector
 from ...codegen.sizes import even_block
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS, GemmCall
 from ..gemm.driver import Gemm, Runs
+from ..gemm.panels import widened_weight
+from ..gemm.quantized import QuantizedProduct
+from ..gemm.quantizer import QuantizeCall
 from ..passes.plan import KernelPlan
-from ..passes.products import RESIDENT_BYTES, weight_shape
-from .kernel import Kernel, UnitRange
-from .scratch import MAX_RUNS, PANEL, ROWS, SUMS
+from ..passes.products import MAX_WEIGHT_ROWS, RESIDENT_BYTES, weight_shape
+from ..quantization import MAX_RUNS
+from .kernel import Kernel, Range, UnitRange
+from .scratch import ADDRESSES, PANEL, QUANTIZED, ROWS, SUMS
 
 
 class LaunchRows(NamedTuple):
@@ -41,12 +46,24 @@ class LaunchRows(NamedTuple):
 EachLaunch = Callable[[], AbstractContextManager[LaunchRows]]
 
 
+def _is_nan(value: Register) -> Register:
+    return value.differs(value)
+
+
 class Packed(Kernel):
     """A unit is a row. A workgroup takes a range of them, and one block of columns."""
 
+    _is_repeat: Register
+    """Whether the last block that this lane wrote had the same rows."""
+
     @classmethod
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
-        return [Gemm.by_weight(op, plan.panel, target)]
+        quantized = QuantizedProduct.of(op, plan.panel, target)
+        return [quantized.gemm if quantized else Gemm.by_weight(op, plan.panel, target)]
+
+    @cached_property
+    def quantized(self) -> QuantizedProduct | None:
+        return QuantizedProduct.of(self.op, self.plan.panel, self.target)
 
     @cached_property
     def weight_shape(self) -> list[int]:
@@ -76,6 +93,9 @@ class Packed(Kernel):
                         yield LaunchRows(self.elements(launches[slot]), low, high, start - top)
                     number.set(slot + 1)
 
+            rows = top * (MAX_WEIGHT_ROWS + 1) + bottom - top
+            self._is_repeat = self.scratch[Held.ROWS].equals(rows)
+            self.scratch[Held.ROWS] = rows
             left = column * self.plan.block[1]
             right = (left + self.plan.block[1]).min(self.weight_shape[-1])
             self.write_block(each_launch, bottom - top, left, right)
@@ -95,7 +115,7 @@ class Packed(Kernel):
             def one_launch() -> Iterator[LaunchRows]:
                 yield LaunchRows(elements_of(), top, bottom, -top)
 
-            right = (left + width).min(self.weight_shape[-1])
+            right, self._is_repeat = (left + width).min(self.weight_shape[-1]), left > 0
             self.write_block(one_launch, bottom - top, left, right)
 
     @contextmanager
@@ -110,6 +130,14 @@ class Packed(Kernel):
     def write_block(
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
+        if self.quantized is None:
+            self._multiply(each_launch, count, (left, right))
+        else:
+            self._multiply_quantized(self.quantized, each_launch, count, (left, right))
+        with self.each_row(each_launch) as (elements, row, place):
+            self.write_epilogue(elements, row, left, right, self.sums_of(place))
+
+    def _multiply(self, each_launch: EachLaunch, count: Register, columns: Range) -> None:
         (*lengths, channels, features), (gemm,) = self.weight_shape, self.own_gemms
         taps, steps, groups = (
             math.prod(lengths),
@@ -122,9 +150,71 @@ class Packed(Kernel):
             taken = (-tap + taps).min(runs)
             self.list_rows(each_launch, tap, taken)
             call = self.gemm_call(count, accumulate=tap)
-            gemm.multiply_weight(call, (left, right), steps, Runs(tap, taken, taps), group_columns)
-        with self.each_row(each_launch) as (elements, row, place):
-            self.write_epilogue(elements, row, left, right, self.sums_of(place))
+            gemm.multiply_weight(call, columns, steps, Runs(tap, taken, taps), group_columns)
+
+    def _multiply_quantized(
+        self, product: QuantizedProduct, each_launch: EachLaunch, count: Register, columns: Range
+    ) -> None:
+        code, scratch, blocks = self.code, self.scratch, product.blocks
+        call = self.gemm_call(count, accumulate=0)._replace(rows=scratch + ADDRESSES)
+        record_bytes, (left, right) = blocks.record_bytes(product.bits), columns
+        with code.when(~self._is_repeat):
+            scratch[Held.SPECIAL] = 0
+            with code.loop(0, count) as row:
+                call.rows[row] = scratch + QUANTIZED + row * blocks.row_bytes(product.bits)
+            with code.loop(0, blocks.total) as number:
+                tap = number // blocks.in_tap * blocks.runs
+                taken = (-tap + blocks.taps).min(blocks.runs)
+                with code.when((number % blocks.in_tap).equals(0)):
+                    self.list_rows(each_launch, tap, taken)
+                rows = QuantizeCall(scratch + ROWS, count, call.panel, call.rows, scratch + PANEL)
+                rows = rows._replace(runs=taken, results_skip=number * record_bytes)
+                scratch[Held.SPECIAL] |= product.quantize(rows, number)
+        with (
+            code.loop(left, right, product.gemm.panel.width) as column,
+            code.loop(0, blocks.total) as number,
+        ):
+            own = call._replace(sums=call.sums + (column - left) * 4, accumulate=number)
+            product.multiply(own._replace(skip=number * record_bytes), number, column, right)
+        with code.when(scratch[Held.SPECIAL].differs(0)), self.each_row(each_launch) as each:
+            self.mend(*each[:2], self.sums_of(each[2]), columns, _is_nan)
+
+    def mend(
+        self,
+        elements: Elements,
+        row: Index,
+        sums: Register,
+        columns: Range,
+        is_suspect: Callable[[Register], Register],
+    ) -> None:
+        """Work out some results of a row again as plain sums, by the weight as it was given."""
+        code, record, stored = (
+            self.code,
+            self.arguments[Argument.UNPACKED],
+            self.op.operands[1].dtype,
+        )
+        *lengths, channels, _ = self.weight_shape
+        taps, rank = math.prod(lengths), len(lengths)
+        with code.loop(*columns) as column:
+            place = sums + (column - columns[0]) * 4
+            with code.when(is_suspect(place.load("float"))), elements.nested():
+                total = code.variable(code.constant(0, "double"))
+                with elements.loop(0, taps, taps) as tap:
+                    index = delinearize(tap, lengths)
+                    inputs = self.pixel(elements, row, index, self.arguments[Argument.ZEROS])
+                    weights = record[0] + column * record[2 + rank]
+                    for axis, position in enumerate(index):
+                        weights += elements.number(position) * record[1 + axis]
+                    channel = code.variable(0)
+                    with code.repeat() as leave_if:
+                        k = channel.get()
+                        leave_if(k.equals(channels) | _is_nan(total.get()))  # That is final.
+                        loaded = (weights + k * record[1 + rank]).load(kind_of(stored))
+                        weight = widened_weight(loaded, stored, self.op.result.dtype)
+                        x = (inputs + k * 4).load("float").convert("fpext", "double")
+                        total.set(total.get() + x * weight.convert("fpext", "double"))
+                        channel.set(k + 1)
+                place.store(total.get().convert("fptrunc", "float"))
 
     def sums_of(self, place: Register | int) -> Register:
         """Where the sums of a row of the block are."""

@@ -21,11 +21,13 @@ from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES, Argument
 from ...codegen.scopes import CACHE_LINE
+from ..gemm.arguments import GemmCall
+from ..gemm.quantizer import SPARE_BYTES, QuantizeCall
 from ..packing import MAX_WINOGRAD_CHANNELS, winograd_block
 from ..passes.products import MAX_TILE_COLUMNS, MAX_TILES
 from ..passes.winograd import tiles_of
 from .packed import EachLaunch, Packed
-from .scratch import ROWS, SUMS
+from .scratch import ADDRESSES, PANEL, ROWS, SUMS
 
 _RESULTS = SUMS + 16 * (4 * MAX_TILES * MAX_TILE_COLUMNS + CACHE_LINE)
 _INPUTS = _RESULTS + 4 * 4 * MAX_TILE_COLUMNS
@@ -40,8 +42,8 @@ def _both_ways(
     return [each for row in zip(*columns, strict=True) for each in row]
 
 
-def _is_finite(value: Register) -> Register:
-    return value.intrinsic("fabs") < math.inf
+def _is_special(value: Register) -> Register:
+    return ~(value.intrinsic("fabs") < math.inf)
 
 
 class Winograd(Packed):
@@ -54,29 +56,34 @@ class Winograd(Packed):
         self, each_launch: EachLaunch, count: Register, left: Register, right: Register
     ) -> None:
         code, scratch, channels = self.code, self.scratch, self.weight_shape[-2]
-        (gemm,), block = self.own_gemms, winograd_block(channels)
-        width, pitch = gemm.panel.width, 4 * self.plan.block[1]
+        block, pitch = winograd_block(channels), 4 * self.plan.block[1]
+        row_bytes = 4 * block if self.quantized is None else self.quantized.blocks.record_bytes(16)
         # The spare line keeps the 16 planes out of each other's cache sets.
-        inputs, sums = (count * size + CACHE_LINE for size in (4 * block, pitch))
+        inputs, sums = (count * size + CACHE_LINE for size in (row_bytes, pitch))
         with code.loop(0, count) as slot:
-            (scratch + ROWS)[slot] = scratch + _INPUTS + slot * (4 * block)
+            (scratch + ROWS)[slot] = scratch + _INPUTS + slot * row_bytes
         with code.loop(0, channels, block) as channel:
             with self.each_row(each_launch) as (elements, tile, slot):
                 self._take_in(elements, tile, channel, block, (scratch + ROWS)[slot], inputs)
+            width = self.own_gemms[0].panel.width
             with code.loop(left, right, width) as column, code.loop(0, 16) as plane:
-                before = column * (16 * channels) + (channel * 16 + plane * block) * width
-                call = self.gemm_call(count, accumulate=channel)
-                gemm.multiply_piece(
-                    call._replace(
-                        skip=plane * inputs,
-                        panel=call.panel + before * 4,
-                        depth=block,
-                        columns=(right - column).min(width),
-                        sums=call.sums + plane * sums + (column - left) * 4,
-                    )
-                )
+                call = self.gemm_call(count, accumulate=channel)._replace(skip=plane * inputs)
+                call = call._replace(sums=call.sums + plane * sums + (column - left) * 4)
+                self._multiply_plane(call, channel // block * 16 + plane, column, right)
         with self.each_row(each_launch) as (elements, tile, slot):
             self._give_out(elements, tile, scratch + SUMS + slot * pitch, sums, left, right)
+
+    def _multiply_plane(
+        self, call: GemmCall, number: Register, column: Register, right: Register
+    ) -> None:
+        if self.quantized is not None:
+            self.quantized.multiply(call, number, column, right)
+            return
+        (gemm,), channels = self.own_gemms, self.weight_shape[-2]
+        block, width = winograd_block(channels), gemm.panel.width
+        panel = call.panel + (column * (16 * channels) + number * block * width) * 4
+        columns = (right - column).min(width)
+        gemm.multiply_piece(call._replace(panel=panel, depth=block, columns=columns))
 
     def _take_in(
         self,
@@ -93,12 +100,21 @@ class Winograd(Packed):
             [self.pixel(elements, corner, (i, j), zeros) + channel * 4 for j in range(4)]
             for i in range(4)
         ]
-        vector_width = self.target.vector_width
+        vector_width, places = self.target.vector_width, [target + plane * n for n in range(16)]
+        table, results = self.scratch + ADDRESSES, (self.scratch + ADDRESSES).word(16)
+        if self.quantized is not None:
+            for number, place in enumerate(places):
+                places[number] = self.scratch + PANEL + SPARE_BYTES + number * 4 * block
+                table[number], results[number] = places[number], place
         with self.code.loop(0, 4 * block, 4 * vector_width) as offset:
             square = [[(s + offset).load("float", vector_width) for s in row] for row in sources]
             mixed = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)
-            for number, value in enumerate(mixed):
-                (target + plane * number + offset).store(value)
+            for place, value in zip(places, mixed, strict=True):
+                (place + offset).store(value)
+        if self.quantized is not None:
+            weight, spare = self.arguments[Argument.PACKED], self.scratch + PANEL
+            call = QuantizeCall(table, self.code.constant(16), weight, results, spare)
+            self.quantized.quantize(call, channel // block * 16)
 
     def _give_out(
         self,
@@ -119,7 +135,7 @@ class Winograd(Packed):
             for (row, column), value in zip(product((0, 1), repeat=2), mixed, strict=True):
                 (results + (2 * row + column) * pitch + offset).store(value)
             checksum.set(checksum.get() + ((mixed[0] + mixed[1]) + (mixed[2] + mixed[3])))
-        is_suspect = any_true(~_is_finite(checksum.get()))
+        is_suspect = any_true(_is_special(checksum.get()))
 
         height, width = self.op.result.shape[1:3]
         top, start = (elements.number(2 * at) for at in tile[1:])
@@ -129,23 +145,6 @@ class Winograd(Packed):
         ):
             corner = (elements.number(y) - top) * 2 + elements.number(x) - start
             pixel, own = (tile[0], y, x), results + corner * pitch
-            with code.when(is_suspect), code.loop(left, right) as feature:
-                place = own + (feature - left) * 4
-                with code.when(~_is_finite(place.load("float"))), elements.nested():
-                    place.store(self._direct_sum(elements, pixel, feature))
+            with code.when(is_suspect), elements.nested():
+                self.mend(elements, pixel, own, (left, right), _is_special)
             self.write_epilogue(elements, pixel, left, right, own)
-
-    def _direct_sum(self, elements: Elements, pixel: Index, feature: Register) -> Register:
-        """One result, by the weight as it was given. It stops at a NaN, which nothing changes."""
-        code, record = self.code, self.arguments[Argument.UNPACKED]
-        total = code.variable(code.constant(0, "double"))
-        with elements.loop(0, 3, 3) as i, elements.loop(0, 3, 3) as j:
-            inputs = self.pixel(elements, pixel, (i, j), self.arguments[Argument.ZEROS])
-            tap = elements.number(i) * record[1] + elements.number(j) * record[2]
-            weights = record[0] + tap + feature * record[4]
-            count = total.get().equals(total.get()).select(code.constant(self.weight_shape[-2]), 0)
-            with code.loop(0, count) as channel:
-                places = inputs + channel * 4, weights + channel * record[3]
-                x, weight = (each.load("float").convert("fpext", "double") for each in places)
-                total.set(total.get() + x * weight)
-        return total.get().convert("fptrunc", "float")

@@ -16,6 +16,7 @@ from ...codegen.linking import Image
 from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
 from ..emit.generate import gemms_of
+from ..gemm.quantized import QuantizedProduct
 from ..packing import InPanels, InPlace
 from ..passes.plan import KernelKind, KernelPlan, main_op
 from ..passes.products import weight_operands, weight_shape
@@ -176,8 +177,12 @@ class CommandTableWriter:
         gemm = gemms_of(executable, self._target)[0]
         packing, (*taps, channels, columns) = gemm.packing, weight_shape(product)
         steps = gemm.k_steps(math.prod(taps) * channels)
-        if isinstance(packing, InPanels) and KernelPlan.of(executable).kind is KernelKind.WINOGRAD:
+        plan = KernelPlan.of(executable)
+        if isinstance(packing, InPanels) and plan.kind is KernelKind.WINOGRAD:
             packing, steps = packing._replace(is_winograd=True), 16 * channels
+        if quantized := QuantizedProduct.of(product, plan.panel, self._target):
+            packing = quantized.packing
+        if quantized or plan.kind is KernelKind.WINOGRAD:
             words[Argument.UNPACKED] = _address_of(Weight(arrays, InPlace()))
         weight = Weight(arrays, packing)
         words[Argument.PACKED] = _address_of(weight)

@@ -620,6 +620,7 @@ class _Writer:
             group[Group.SIZE] < 1,
         )
         group[Group.FINISHED] = 0
+        group[Group.SERIAL] = pool.word(Pool.WAVES).update_shared("add", 1) + 1
         with code.loop(0, pool[Pool.SHARES]) as share:
             group[share * LINE_WORDS + Group.CLAIMED] = 0
         group.word(Group.TICKET).update_shared("xchg", has_ended.select(-1, total << 32))

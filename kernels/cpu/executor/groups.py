@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from ....support.internals import ARRAY_DATA_OFFSET
 from ...codegen.assembly import Code, Register
-from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, LaunchArgs, SpanRecord, Status
+from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, Held, LaunchArgs, SpanRecord, Status
 from ...codegen.sizes import ceildiv
 from ...codegen.system import System, system_of
 from ...codegen.target import Target
@@ -51,6 +51,8 @@ class Group(IntEnum):
     """The sweep in which it last took in newcomers, or -1."""
     FILLED = 28
     """When it last got members."""
+    SERIAL = 29
+    """Tells a wave that lanes share from every other one of their device."""
     ENDS = 32
     """For each dispatch, the number of workgroups up to and including its own."""
     HEIGHTS = ENDS + MAX_WAVE
@@ -124,6 +126,7 @@ def write_groups(code: Code, target: Target) -> None:
 
 def run_wave(group: Register, scratch: Register, log: Register, reading: Register) -> None:
     """All of its workgroups, on this thread."""
+    group[Group.SERIAL], scratch[Held.DISPATCH] = 0, -1
     with group.code.loop(0, group[Group.WORKGROUPS]) as number:
         group.code.call("run_workgroup", "i64", group, number, scratch, log, reading)
 
@@ -255,7 +258,9 @@ def _run_workgroup(
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
     dispatch = group[Group.WAVE][Command.DISPATCHES].word(number * Dispatch.WORDS)
     starts, columns = _starts(group, number), dispatch[Dispatch.COLUMNS]
-    height = group[number + Group.HEIGHTS]
+    height, serial = group[number + Group.HEIGHTS], group[Group.SERIAL] * MAX_WAVE + number
+    with code.when(scratch[Held.DISPATCH].differs(serial)):
+        scratch[Held.DISPATCH], scratch[Held.ROWS] = serial, -1
     block = code.variable(own)
     with code.when(columns > 1):  # A division takes as long as all the rest.
         block.set(own // columns)

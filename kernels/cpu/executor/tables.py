@@ -80,7 +80,9 @@ class Pool(IntEnum):
     """Changes whenever those are wanted."""
     EPOCH = 74
     """Changes when work arrives, to make lanes look up."""
-    READING = 80
+    WAVES = 80
+    """How many waves have been opened."""
+    READING = 96
     """A cache line for each lane, which says whose memory its workgroup may touch: the address of
     some launches in a group's list, shifted up by 8 bits, plus their number."""
 

@@ -12,7 +12,8 @@ from . import amx
 from .arguments import GemmCall
 from .inner_loop import InnerLoop, TileShape
 from .microkernels import Microkernel
-from .panels import STREAM_DISTANCE, Decoded, Int8Blocks, Panel, RowMajor
+from .panels import STREAM_DISTANCE, Decoded, Int8Blocks, Panel, RowMajor, Scaled
+from .quantizer import QuantizeCall, RowQuantizer
 
 MAX_HEIGHT = 8
 """Each row of a tile needs a register for its address."""
@@ -38,6 +39,11 @@ class GemmLibrary:
     def symbol(self) -> str:
         parts = self.microkernel.name, type(self.panel).__name__, *astuple(self.panel)
         return re.sub(r"\W", "", "_".join(map(str, ("gemm", *parts))))
+
+    @property
+    def exports(self) -> tuple[str, ...]:
+        """One for quantised floats comes with the code that makes its rows."""
+        return (self.symbol, f"{self.symbol}_rows")[: 1 + isinstance(self.panel, Scaled)]
 
     @property
     def imports(self) -> list["GemmLibrary"]:
@@ -66,6 +72,9 @@ class GemmLibrary:
     def call(self, call: GemmCall) -> None:
         call.rows.code.call(self.symbol, "i64", *call)
 
+    def quantize(self, call: QuantizeCall) -> Register:
+        return call.rows.code.call(self.exports[1], "i64", *call)
+
     def write(self, target: Target) -> str:
         assert target == self.target
         code = Code()
@@ -77,6 +86,10 @@ class GemmLibrary:
                 self._write_decoding(call, self.panel)
             else:
                 self._write_packed(call)
+        if isinstance(panel := self.panel, Scaled):
+            with code.function(self.exports[1], len(QuantizeCall._fields)) as parameters:
+                bits = 8 * panel.dtype.itemsize
+                RowQuantizer(QuantizeCall(*parameters), bits, panel.in_groups, target).write()
         return code.text()
 
     def _run_tile(self, shape: TileShape, call: GemmCall, first: Register | int = 0) -> None:

@@ -67,7 +67,7 @@ def prefetch_first_lines(segments: Sequence[Segment], start: Register) -> None:
         start -= length
 
 
-def _panel_shape(multiple: int, dtype: DType, target: Target) -> tuple[DType, int, int]:
+def panel_shape(multiple: int, dtype: DType, target: Target) -> tuple[DType, int, int]:
     """The widest that fits in registers, and divides `multiple` columns evenly."""
     vector_width = math.gcd(multiple, target.vector_bytes // max(dtype.itemsize, 4))
     count, best = multiple // vector_width, target.tile[1]
@@ -83,7 +83,7 @@ class Gemm(GemmLibrary):
     @classmethod
     def of(cls, dtype: DType, multiple: int, target: Target) -> "Gemm":
         """For operands of one `dtype`, the right one packed."""
-        panel = Panel(*_panel_shape(multiple, dtype, target))
+        panel = Panel(*panel_shape(multiple, dtype, target))
         return cls(microkernels_for(_types(dtype, dtype), target)[0], panel, target)
 
     @classmethod
@@ -92,13 +92,13 @@ class Gemm(GemmLibrary):
     ) -> "Gemm":
         """For a right operand that is not a weight."""
         kind = RowMajor if is_row_major else ColumnMajor
-        panel = kind(*_panel_shape(multiple, dtype, target), stored)
+        panel = kind(*panel_shape(multiple, dtype, target), stored)
         return cls(microkernels_for(_types(dtype, dtype), target)[0], panel, target)
 
     @classmethod
     def by_weight(cls, op: Op, multiple: int, target: Target) -> "Gemm":
         left, weight, *parameters = (operand.dtype for operand in op.operands)
-        shape = _panel_shape(multiple, op.result.dtype, target)
+        shape = panel_shape(multiple, op.result.dtype, target)
         panel, operands, steps = Panel(weight, *shape[1:]), _types(left, left), 0
         if op.name == "block_matmul":
             (scales, *zeros), bits = parameters, op.attrs["bits"]

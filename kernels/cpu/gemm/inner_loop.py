@@ -10,11 +10,12 @@ from ...codegen.assembly import Register
 from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
+from ..quantization import GROUP_STEPS
 from .accumulators import Left, Totals
 from .arguments import RUN_WORDS, GemmCall
-from .instructions import less_bias
+from .instructions import less_bias, pair_sums
 from .microkernels import Microkernel
-from .panels import Decoded, Int8Blocks, KSteps, Panel
+from .panels import Decoded, Int8Blocks, KSteps, Panel, Scaled
 
 
 class TileShape(NamedTuple):
@@ -48,22 +49,62 @@ class InnerLoop:
                 for cell, total in totals.items():
                     total.set(self._load(earlier, cell))
         self._cursor, depth = code.variable(call.ahead), code.match(call.depth)[0]
+        if self._kernel.in_groups:
+            self._write_results(self._sum_in_groups(depth))
+            return
         with code.loop(0, call.runs) as run:
             rows = self._rows(call.rows.word(run * RUN_WORDS))
-            start = call.panel + panel.nbytes(run * depth)
+            start = call.panel + run * panel.nbytes(depth)
             for k, steps, right in self._k_steps(start, depth):
                 values = {cell: total.get() for cell, total in totals.items()}
                 left = self._left(rows, k, self._kind, self._kernel.is_biased)
                 self._layout.add(values, left, right, steps)
                 for cell, total in totals.items():
                     total.set(values[cell])
-        ordered = self._layout.by_row({cell: total.get() for cell, total in totals.items()})
-        results = {cell: code.variable(total) for cell, total in ordered.items()}
+        self._write_results(self._layout.by_row({c: total.get() for c, total in totals.items()}))
+
+    def _sum_in_groups(self, depth: Register) -> Totals:
+        """The registers hold sums of int16, which may wrap on the way. Those of int32 are spilled."""
+        code, call, width = self._code, self._call, self._panel.vector_width
+        spilled = code.words(len(self._cells) * width // 2 + CACHE_LINE // 8)
+        spilled = (spilled + (CACHE_LINE - 1)) & -CACHE_LINE
+        places = {cell: spilled + number * 4 * width for number, cell in enumerate(self._cells)}
+        for place in places.values():
+            place.store(code.constant(0, "i32", width))
+        rows = self._rows(call.rows)
+        for k, steps, right in self._k_steps(call.panel, depth):
+            if steps[0] == 0:
+                halves = {cell: self._after(depth + k // GROUP_STEPS, cell) for cell in self._cells}
+            self._layout.add(halves, self._left(rows, k, "i32", is_biased=False), right, steps)
+            for cell, place in places.items() if steps.stop == GROUP_STEPS else ():
+                place.store(place.load("i32", width) + pair_sums(self._target, halves[cell]))
+        return {cell: place.load("i32", width) for cell, place in places.items()}
+
+    def _after(self, steps: Register, cell: tuple[int, int], kind: str = "i32") -> Register:
+        """A cell's vector in the row of the panel that follows so many k steps."""
+        width = self._panel.vector_width
+        return (self._call.panel + steps * self._panel.step_bytes + cell[1] * 4 * width).load(
+            kind, width
+        )
+
+    def _write_results(self, totals: Totals) -> None:
+        code, call = self._code, self._call
+        finish = self._dequantized if isinstance(self._panel, Scaled) else lambda _, total: total
+        results = {cell: code.variable(finish(cell, total)) for cell, total in totals.items()}
         with code.when(code.match(call.accumulate)[0].differs(0)):
-            for cell, total in results.items():
-                total.set(total.get() + self._load(call.sums, cell))
-        for cell, total in results.items():
-            self._place(call.sums, cell).store(total.get())
+            for cell, result in results.items():
+                new = result.get()
+                result.set(new + self._place(call.sums, cell).load(new.kind, new.vector_width))
+        for cell, result in results.items():
+            self._place(call.sums, cell).store(result.get())
+
+    def _dequantized(self, cell: tuple[int, int], total: Register) -> Register:
+        call, panel, depth = self._call, self._panel, self._code.match(self._call.depth)[0]
+        if panel.dtype.itemsize == 1 and not self._kernel.in_groups:
+            total += self._after(depth, cell)
+        by_column = self._after(panel.nbytes(depth) // panel.step_bytes - 1, cell, "float")
+        by_row = (call.rows[cell[0]] + call.skip + depth * 4).load("float")
+        return total.convert("sitofp", "float") * by_column * by_row
 
     def _write_scaled(self, panel: Int8Blocks) -> None:
         """The registers hold the integers. The floats change once a block, and stay in memory."""
@@ -111,9 +152,9 @@ class InnerLoop:
             return
         # Counting costs instructions that a core shared with another thread cannot spare. But where
         # a step takes several instructions for each sum, LLVM would spill sums between two.
-        least = self._layout.step_multiple
+        least = GROUP_STEPS if self._kernel.in_groups else self._layout.step_multiple
         is_unrolled = vectors >= panel.vectors and self._kernel.temporaries == 1
-        unroll = (8 if spacing > 1 else 4) if is_unrolled else least
+        unroll = max(8 if spacing > 1 else 4, least) if is_unrolled else least
         in_register = self._target.vector_bytes // panel.element.itemsize
         together = min(self._layout.steps_at_once, in_register, unroll)
         lines = ceildiv(unroll * panel.step_bytes, CACHE_LINE * spacing) if spacing else 0

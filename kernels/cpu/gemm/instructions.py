@@ -5,9 +5,7 @@ Each takes the target, a left operand, a right one and a total, and gives the ne
 
 from ...codegen.assembly import Register, bits_of, type_text
 from ...codegen.target import Target
-
-BIAS = 128
-"""What is taken off unsigned bytes for an instruction that multiplies only signed ones."""
+from ..quantization import BIAS
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
@@ -57,6 +55,11 @@ def pair_sums(target: Target, left: Register, right: Register | int = 0x10001) -
 
 def pmaddwd(target: Target, left: Register, right: Register, total: Register) -> Register:
     return in_order(target, total + pair_sums(target, left, right))
+
+
+def vpdpwssd(target: Target, left: Register, right: Register, total: Register) -> Register:
+    name = f"llvm.x86.avx512.vpdpwssd.{8 * target.vector_bytes}"
+    return total.code.call(name, "i32", total, left, right, vector_width=total.vector_width)
 
 
 def smull(target: Target, left: Register, right: Register, total: Register) -> Register:

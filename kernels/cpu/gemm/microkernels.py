@@ -14,6 +14,7 @@ from .instructions import (
     pmaddwd,
     smull,
     vpdpbusd,
+    vpdpwssd,
 )
 
 
@@ -33,6 +34,8 @@ class Microkernel:
     """Whether it multiplies only signed bytes, so that a u8 has `BIAS` taken off."""
     saturates: bool = False
     """Whether its products pass through int16, so that operands must be kept small."""
+    in_groups: bool = False
+    """Whether it sums `GROUP_STEPS` k steps in int16, and only then widens."""
 
     @property
     def is_amx(self) -> bool:
@@ -49,6 +52,8 @@ _INT16 = ("i16*i16",)
 _INT8 = ("u8*i8",)
 _SMALL_INT8 = ("u6*i8",)
 """Any four neighbours on the left add up to at most 256."""
+_BOUNDED_INT8 = ("q8*q8",)
+"""A u8 by an i8, which `quantization` keeps within the limits of the microkernel."""
 _BLOCKS = ("i8*u2", "i8*u4", "i8*u8")
 """Quantised rows by a weight in blocks."""
 _sdot, _smmla, _usmmla = (partial(neon_int8, name) for name in ("sdot", "smmla", "usmmla"))
@@ -58,18 +63,30 @@ MICROKERNELS = (
     Microkernel("fma", _FLOATS, "", fma),
     Microkernel("mul", _INTEGERS, "", multiply_add),
     Microkernel("smull", _INT16, "neon", smull),
+    Microkernel("vpdpwssd", _INT16, "vnni", vpdpwssd),
     Microkernel("pmaddwd", _INT16, "", pmaddwd),
     Microkernel("tdpbusd", _INT8, "amx-int8 avx512vnni", None),
-    Microkernel("vpdpbusd", _INT8, "vnni", vpdpbusd),
+    Microkernel("vpdpbusd", _INT8 + _BOUNDED_INT8, "vnni", vpdpbusd),
     Microkernel("vpdpbusd", _BLOCKS, "vnni", _swapped(vpdpbusd)),
-    Microkernel("usmmla", _INT8, "i8mm", _usmmla, InPairs),
+    Microkernel("usmmla", _INT8 + _BOUNDED_INT8, "i8mm", _usmmla, InPairs),
     Microkernel("smmla", _BLOCKS, "i8mm", _smmla, InPairs, is_biased=True),
-    Microkernel("sdot", (*_INT8, *_BLOCKS), "dotprod", _swapped(_sdot), ByElement, is_biased=True),
+    Microkernel(
+        "sdot",
+        _INT8 + _BOUNDED_INT8 + _BLOCKS,
+        "dotprod",
+        _swapped(_sdot),
+        ByElement,
+        is_biased=True,
+    ),
     Microkernel("pmaddubsw", _INT8, "", pmaddubsw_wide, temporaries=4, saturates=True),
     Microkernel("pmaddubsw2", _SMALL_INT8, "pmadd", pmaddubsw, TwoSteps, 4, saturates=True),
+    Microkernel("pmaddubsw8", _BOUNDED_INT8, "pmadd", pmaddubsw, in_groups=True),
     Microkernel("pmaddubsw", _BLOCKS, "", _swapped(pmaddubsw), saturates=True),
 )
 """The fastest first. One that needs no feature is plain arithmetic on a CPU that lacks it."""
+
+_ONE_MULTIPLIER = ("haswell", "broadwell", "znver1", "znver2")
+"""CPUs that start one `pmaddwd` in the time of two FMAs."""
 
 
 def microkernels_for(operands: str, target: Target, k_steps: int = 0) -> list[Microkernel]:
@@ -80,3 +97,14 @@ def microkernels_for(operands: str, target: Target, k_steps: int = 0) -> list[Mi
         if operands in each.operands and target.has(each.isa)
         if k_steps % each.layout.step_multiple == 0
     ]
+
+
+def faster_than_fma(bits: int, target: Target) -> Microkernel | None:
+    """The best for quantised floats of so many bits, unless float32 would be as fast."""
+    if bits == 8:
+        return next(iter(microkernels_for(_BOUNDED_INT8[0], target)), None)
+    # Without VNNI, a step is two instructions. That gains only with more ports than FMA has, and
+    # AVX-512 has no more.
+    has_ports = target.has("pmadd") and target.vector_bytes < 64
+    gains = target.has("vnni") or (has_ports and target.cpu not in _ONE_MULTIPLIER)
+    return microkernels_for(_INT16[0], target)[0] if gains else None

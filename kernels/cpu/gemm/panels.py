@@ -19,9 +19,10 @@ from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import Count, ceildiv
 from ...codegen.target import Target
 from ...codegen.vectors import load_strided, transpose_within
+from ..quantization import BIAS, piece_rows
 from .accumulators import Right
 from .arguments import GemmCall
-from .instructions import BIAS, less_bias, pair_sums
+from .instructions import less_bias, pair_sums
 from .microkernels import Microkernel
 
 K_BLOCK = 256
@@ -39,6 +40,12 @@ LINES_AHEAD = 16
 """How many rows or columns ahead an operand that is read in place is prefetched."""
 FEW_ROWS = 4
 """A taller tile leaves too few registers for decoding that needs many."""
+
+
+def widened_weight(loaded: Register, stored: DType, dtype: DType) -> Register:
+    if stored == BFLOAT16:
+        return (loaded.convert("zext", "i32") << 16).convert("bitcast", "float")
+    return loaded if stored == dtype else cast(loaded, stored, dtype)
 
 
 class KSteps(NamedTuple):
@@ -96,6 +103,17 @@ class Panel:
 
 
 @dataclass(frozen=True)
+class Scaled(Panel):
+    """Quantised floats, as `InQuantizedPanels` has them. A call takes one block, and C is float32."""
+
+    in_groups: bool
+
+    def nbytes(self, steps: Count) -> Count:
+        size: Count = piece_rows(steps, 8 * self.dtype.itemsize, self.in_groups) * self.step_bytes
+        return size
+
+
+@dataclass(frozen=True)
 class Decoded(Panel):
     """Elements of `dtype`, or their scales, are `stored` in another."""
 
@@ -121,9 +139,7 @@ class Decoded(Panel):
                     (place * self.dtype.itemsize + call.spare).store(right(step, column))
 
     def _widened(self, vector: Register, stored: DType) -> Register:
-        if stored == BFLOAT16:
-            return (vector.convert("zext", "i32") << 16).convert("bitcast", "float")
-        return vector if stored == self.dtype else cast(vector, stored, self.dtype)
+        return widened_weight(vector, stored, self.dtype)
 
     def _vector(self, row: Register, stored: DType, column: int) -> Register:
         address = row + column * self.vector_width * stored.itemsize

@@ -12,6 +12,7 @@ def _passes() -> OwnPasses:
     from .narrow import narrow_matmuls
     from .ordering import limit_argsorts, select_extremes
     from .pack import pack_weights
+    from .precision import mark_precision
     from .reductions import split_reductions
     from .vectors import sum_vector_products
 
@@ -28,6 +29,7 @@ def _passes() -> OwnPasses:
             Pass("limit-argsorts", "flow", limit_argsorts),
             Pass("split-reductions", "flow", split_reductions, optimises=True),
             Pass("pack", "flow", pack_weights),
+            Pass("precision", "flow", mark_precision),
         ),
         tile=(
             Pass("distribute", "flow", distribute),

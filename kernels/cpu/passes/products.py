@@ -1,6 +1,7 @@
 """Plans the kernels of matmuls, convolutions and pools, for the sizes of the caches."""
 
 import math
+import os
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
@@ -8,6 +9,7 @@ from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from ...codegen.sizes import even_block, round_up
+from ..quantization import DepthBlocks
 from .loops import cost_of
 from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 from .winograd import suits_winograd, tiles_of
@@ -100,6 +102,10 @@ def plan_packed(body: Block, op: Op) -> KernelPlan:
         height = _whole_tiles(fitting, 1, MAX_WEIGHT_ROWS)
         row_work = width * (2 * depth + cost_of(body))
         grain = height * max(2 * WORKGROUP_WORK // (height * row_work), 1)
+    elif "narrowest" in op.attrs:
+        width = _even_width(columns, panel, max(int(os.environ.get("W", 96)) // panel, 1))
+        row_bytes = DepthBlocks.of(math.prod(taps), channels, 16).row_bytes(16)
+        grain = height = _whole_tiles(int(os.environ.get("H", 160)) * 1024 // row_bytes, 2, 144)
     else:
         panels = min(MAX_COLUMNS // panel, 2**17 // (row_bytes * panel))
         few_rows = not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512

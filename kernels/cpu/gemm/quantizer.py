@@ -1,0 +1,192 @@
+"""Writes the code that quantises one block of some rows of float32, as `quantization` says.
+
+A quantised row is its k steps and then its scale, which is NaN if the row is not finite.
+"""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+from ...codegen.arithmetic import any_true
+from ...codegen.assembly import Operand, Register
+from ...codegen.reductions import across
+from ...codegen.target import Target
+from ...codegen.vectors import load_strided, transpose_within
+from ..quantization import BIAS, GROUP_ROW_NORM, GROUP_STEPS, MAX_DEPTH, ROTATION, ROW_NORM
+from .arguments import RUN_WORDS
+
+_TOGETHER = 4
+"""So many rows share their loops and their square root."""
+_PITCH = 4 * (MAX_DEPTH + 16)
+SPARE_BYTES = _TOGETHER * _PITCH
+_LEAST_SQUARES, _BOOST = 1e-30, 2.0**80
+"""A row whose squares would underflow or overflow is first multiplied or divided by the boost."""
+_ROUNDER = 1.5 * 2**23
+"""A small number plus this has the nearest integer in its low bits."""
+
+
+class QuantizeCall(NamedTuple):
+    rows: Register
+    height: Register
+    """These two, `runs` and `skip` are as in a `GemmCall`."""
+    factors: Register
+    """The address of what each element is first multiplied by. Whole vectors are read."""
+    results: Register
+    """A table with the address of each quantised row. Up to 28 bytes after its scale are spoilt."""
+    spare: Register
+    length: Operand = 0
+    """The elements of each run."""
+    depth: Operand = 0
+    """Those of a quantised row, which zeros fill."""
+    runs: Operand = 1
+    skip: Operand = 0
+    results_skip: Operand = 0
+    norm: Operand = ROW_NORM
+    """The limit for a row of int16."""
+
+
+class RowQuantizer:
+    """Its function gives 0 if all the rows are finite."""
+
+    def __init__(self, call: QuantizeCall, bits: int, in_groups: bool, target: Target) -> None:
+        self._call, self._bits, self._in_groups = call, bits, in_groups
+        self._code, self._width = call.rows.code, target.vector_width
+        self._depth = self._code.match(call.depth)[0]
+        self._floats = [call.spare + number * _PITCH for number in range(_TOGETHER)]
+
+    def write(self) -> None:
+        code, call = self._code, self._call
+        any_special = code.variable(code.constant(0, "i1", _TOGETHER))
+        with code.loop(0, call.height, _TOGETHER) as top:
+            # The last row stands in for those that are missing.
+            rows = [(top + number).min(call.height - 1) for number in range(_TOGETHER)]
+            squares, shrink = self._in_range(self._gather(rows))
+            units, is_finite = self._units(squares), squares < math.inf
+            any_special.set(any_special.get() | ~is_finite)
+            results = [call.results[row] + call.results_skip for row in rows]
+            self._round((squares > _LEAST_SQUARES).select(units.like(1) / units, 0.0), results)
+            scales = is_finite.select(units * shrink, math.nan)
+            for number, result in enumerate(results):
+                (result + self._depth * (self._bits // 8)).store(scales.element(number))
+        code.give(any_special.get().bits())
+
+    def _gather(self, rows: list[Register]) -> Register:
+        """Copy the runs of some rows, times their factors. Gives each one's sum of squares."""
+        code, call, width = self._code, self._call, self._width
+        length, zero = code.match(call.length)[0], code.constant(0, "float", width)
+        totals = [code.variable(zero) for _ in rows]
+
+        def take(k: Register, mask: Register | None) -> None:
+            offset = (run * length + k) * 4
+            factors = (call.factors + offset).load("float", width)
+            for source, floats, total in zip(sources, self._floats, totals, strict=True):
+                value = load_strided(source + k * 4, 1, zero, mask) * factors
+                (floats + offset).store(value)
+                total.set(value.intrinsic("fmuladd", value, total.get()))
+
+        with code.loop(0, call.runs) as run:
+            sources = [call.rows[run * RUN_WORDS + row] + call.skip for row in rows]
+            with code.loop(0, whole := length & -width, width) as k:
+                take(k, None)
+            with code.when(whole < length):
+                take(whole, self._first(length - whole))
+        with code.loop(length * call.runs, self._depth, width) as k:
+            for floats in self._floats:
+                (floats + k * 4).store(zero)
+        return _sums([total.get() for total in totals])
+
+    def _first(self, count: Register) -> Register:
+        return self._code.iota(self._width, "i32") < count.convert("trunc", "i32")
+
+    def _in_range(self, squares: Register) -> tuple[Register, Register]:
+        """The sums of squares once tiny and huge rows have been rescaled, and what undoes that."""
+        code, is_tiny, width = self._code, squares < _LEAST_SQUARES, self._width
+        is_extreme, totals = is_tiny | (squares > 1 / _LEAST_SQUARES), code.variable(squares)
+        shrink = is_extreme.select(is_tiny.select(squares.like(1 / _BOOST), _BOOST), 1.0)
+        with code.when(any_true(is_extreme)):
+            boosts = shrink.like(1) / shrink
+            sums = [code.variable(code.constant(0, "float", width)) for _ in self._floats]
+            with code.loop(0, self._depth, width) as k:
+                for number, (floats, total) in enumerate(zip(self._floats, sums, strict=True)):
+                    value = (floats + k * 4).load("float", width) * boosts.element(number)
+                    (floats + k * 4).store(value := self._first(self._depth - k).select(value, 0.0))
+                    total.set(value.intrinsic("fmuladd", value, total.get()))
+            totals.set(is_extreme.select(_sums([total.get() for total in sums]), squares))
+        return totals.get(), shrink
+
+    def _units(self, squares: Register) -> Register:
+        """For each row, the least value of 1 that keeps it within its limits."""
+        if self._bits == 16:
+            norm = self._code.match(self._call.norm)[0].convert("sitofp", "float")
+            return squares.intrinsic("sqrt") * (norm.like(1) / norm)
+        units = self._code.variable(squares)
+        with self._code.loop(0, _TOGETHER) as number:
+            unit = self._rotate(self._floats[0] + number * _PITCH)
+            units.set(self._code.iota(_TOGETHER).equals(number).select(unit, units.get()))
+        return units.get()
+
+    def _rotate(self, floats: Register) -> Register:
+        """Gives the unit of the rotated row."""
+        code, width = self._code, self._width
+        peaks, groups = (code.variable(code.constant(0, "float", width)) for _ in range(2))
+        with code.loop(0, self._depth, ROTATION) as first:
+            places = [floats + (first + k) * 4 for k in range(0, ROTATION, width)]
+            vectors = _hadamard([place.load("float", width) for place in places])
+            for place, vector in zip(places, vectors, strict=True):
+                place.store(vector)
+            peaks.set(_larger(reduce(_larger, (v.intrinsic("fabs") for v in vectors)), peaks.get()))
+            count = 4 * GROUP_STEPS // width
+            for start in range(0, len(vectors), count) if self._in_groups else ():
+                groups.set(_larger(_group_squares(vectors[start : start + count]), groups.get()))
+        unit = across(peaks.get(), _larger) * (1 / 127)
+        if not self._in_groups:
+            return unit
+        return _larger(unit, across(groups.get(), _larger).intrinsic("sqrt") * (1 / GROUP_ROW_NORM))
+
+    def _round(self, inverses: Register, results: list[Register]) -> None:
+        size, count = self._bits // 8, 256 // self._bits
+        spread = [inverses.shuffle(inverses, [number] * count) for number in range(_TOGETHER)]
+        with self._code.loop(0, self._depth, count) as k:
+            for floats, inverse, result in zip(self._floats, spread, results, strict=True):
+                values = (floats + k * 4).load("float", count)
+                rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
+                narrow = rounded.convert("bitcast", "i32").convert("trunc", f"i{self._bits}")
+                (result + k * size).store(narrow)
+
+
+def _sums(vectors: list[Register]) -> Register:
+    """One element for each vector. All are added in the same order."""
+    while (half := vectors[0].vector_width // 2) >= _TOGETHER:
+        vectors = [v.shuffle(v, range(half)) + v.shuffle(v, range(half, 2 * half)) for v in vectors]
+    a, b, c, d = transpose_within(vectors)
+    return (a + b) + (c + d)
+
+
+def _larger(first: Register, second: Register) -> Register:
+    return (first > second).select(first, second)
+
+
+def _partners(vector: Register, apart: int) -> Register:
+    return vector.shuffle(vector, [n ^ apart for n in range(vector.vector_width)])
+
+
+def _hadamard(vectors: list[Register]) -> list[Register]:
+    width = vectors[0].vector_width
+    one, minus_one = vectors[0].like(1), vectors[0].like(-1)
+    for apart in (1 << bit for bit in range(width.bit_length() - 1)):
+        signs = one.shuffle(minus_one, [width if n & apart else 0 for n in range(width)])
+        vectors = [v.intrinsic("fmuladd", signs, _partners(v, apart)) for v in vectors]
+    for apart in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
+        vectors = [
+            vectors[n ^ apart] - v if n & apart else v + vectors[n ^ apart]
+            for n, v in enumerate(vectors)
+        ]
+    return vectors
+
+
+def _group_squares(vectors: list[Register]) -> Register:
+    """For the elements of one group of k steps, the sum of squares of each one's half."""
+    total = reduce(lambda s, v: v.intrinsic("fmuladd", v, s), vectors, vectors[0].like(0))
+    for apart in (1, 4, 8):
+        total = total + _partners(total, apart) if apart < total.vector_width else total
+    return total
