@@ -1,4 +1,4 @@
-"""A device's books: what is pending on it, and the lanes and memory that this work shares."""
+"""A device's state: its pending operations, and the lanes and memory that they share."""
 
 import enum
 from collections.abc import Callable

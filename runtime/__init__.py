@@ -1,1 +1,1 @@
-"""The VM, modules, and devices assembled from the other layers."""
+"""Devices, the VM, state, calls and modules, assembled from the other layers."""

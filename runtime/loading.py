@@ -1,4 +1,4 @@
-"""From what users hand over to a module."""
+"""`compile` and `load`: from a function, a model or a file to a module."""
 
 import contextlib
 import threading

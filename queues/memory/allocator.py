@@ -1,4 +1,4 @@
-"""What a backend does with its memory. Nothing above it looks inside a `Memory`."""
+"""The allocator interface of a backend. Nothing above it looks inside a `Memory`."""
 
 import mmap
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ class Allocator(Protocol):
     """Reserved memory becomes resident in pieces of this size, as it is written."""
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> Memory:
-        """Memory for a tensor that may be handed to the user for good."""
+        """Allocate an output, which the caller will own."""
 
     def allocate_block(self, nbytes: int) -> Memory:
-        """Memory that is worth keeping for reuse."""
+        """Allocate a block for the pool, which will reuse it."""
 
     def reserve(self, nbytes: int) -> Memory:
         """Room for a tensor to grow in. Only the part that is written counts against the limit."""

@@ -21,7 +21,7 @@ _BYTE = np.dtype(np.uint8)
 class Storage:
     """A run of bytes that operations can be recorded against.
 
-    `pool` is None for memory that may be handed to the user for good, and so is never reused.
+    `pool` is None for an output, which the caller may come to own, and so is never reused.
     """
 
     __slots__ = ("nbytes", "pool", "memory", "__weakref__")

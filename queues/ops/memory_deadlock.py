@@ -1,4 +1,4 @@
-"""The way out when memory is held by work that waits, however indirectly, for more memory."""
+"""Detects and breaks a memory deadlock: memory held by work that waits for more, even indirectly."""
 
 import contextlib
 from collections import defaultdict
@@ -20,7 +20,7 @@ SEARCH_PAUSE = 0.05
 
 @requires_lock
 class MemoryDeadlockDetector:
-    """Helps one device's line for memory, if it would otherwise never move.
+    """Breaks a deadlock among the requests that wait for one device's memory.
 
     A request may overtake if memory can only come back through it. If none of those fits either and
     no memory can come back in any other way, the youngest holder fails.

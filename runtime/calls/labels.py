@@ -1,4 +1,4 @@
-"""What lies between a caller's values and a program's tensors: strings, maps and random keys."""
+"""Converts string labels and maps to and from tensors, and supplies random keys."""
 
 import copy
 import random

@@ -1,4 +1,4 @@
-"""How a long loop lets others have a turn, so that no critical section lasts long."""
+"""A yield point in a long loop of the VM, so that no critical section lasts long."""
 
 import time
 from functools import partial

@@ -1,4 +1,4 @@
-"""Caches that only grow, such as a decoder's keys and values, and how forks share them.
+"""Caches that only grow, such as a decoder's KV cache, and how forks share them.
 
 A cache is stored row after row along its growing axis, in up to `MAX_SEGMENTS` segments. An append
 writes past the end of the last one, so the old length is all that it takes to undo it. Of the forks

@@ -1,4 +1,4 @@
-"""Which stores hold a piece of state. However many do, it is charged to the budget once."""
+"""Reference counts of copy-on-write state. However many stores hold it, it is charged once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The narrow forms of a product's operands, and what they mean in NumPy.
+"""The quantised and 16-bit formats of a matmul's operands, and what they mean in NumPy.
 
 A matrix *in blocks* is given by columns, as quantised values (columns, blocks, bytes of a block).
 Each byte holds fields of `bits` bits, lowest first. An element is `(value - zero) * scale`, with a

@@ -1,4 +1,4 @@
-"""Saves what an in-place write to state overwrites, so that a call which fails can be undone."""
+"""The pass `journal`: saves what an in-place write to state overwrites, for the undo log."""
 
 from ...ir.ops import IN_PLACE
 from ...ir.program import CONTROL, LOOPS, Block, Function, Op, Program, Value, carried
