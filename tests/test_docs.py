@@ -58,6 +58,13 @@ def test_every_code_block_runs(page, tmp_path, request):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_first_example_of_the_README_is_a_script(tmp_path):
+    script = tmp_path / "first.py"
+    script.write_text(BLOCK.search(PAGES[0].read_text("utf-8")).group(1), "utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split()[-1:] == ["True"], done.stderr
+
+
 def test_the_server_command_of_the_README_answers_its_request(minilm_path):
     lines = PAGES[0].read_text("utf-8").splitlines()
     command, request = (
@@ -78,11 +85,31 @@ def test_the_server_command_of_the_README_answers_its_request(minilm_path):
     assert len(answer["data"][0]["embedding"]) == 384
 
 
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    def exists(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)", prose) if not exists(link)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_and_make_targets_exist(page):
+    text, makefile = page.read_text("utf-8"), (ROOT / "Makefile").read_text("utf-8")
+    folders = "benchmarks|examples|frontends|kernels|queues|runtime|scheduler|src|tests"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w./]*[\w/])", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    targets = re.findall(r"`make (\w[\w-]*\w)[` ]", text)
+    assert [target for target in targets if f"\n{target}:" not in makefile] == []
 
 
 def test_the_readme_lists_every_page():
