@@ -1,4 +1,4 @@
-"""Each pass on text, before and after: the cases in cases/, and the examples in the manual."""
+"""Each pass on text, before and after: the cases in cases/, and the example in the manual."""
 
 import re
 from pathlib import Path
@@ -19,9 +19,10 @@ CASES = {
     for path in sorted((HERE / "cases").glob("*.txt"))
     for title, names, before, after in CASE.findall(path.read_text())
 }
+PAGE = (HERE.parents[1] / "docs/scheduler.md").read_text()
 MANUAL = {
-    names.split()[-1]: (names.split(), before, after)
-    for before, names, after in EXAMPLE.findall((HERE.parents[1] / "docs/scheduler.md").read_text())
+    f"manual: {names}": (names.split(), before, after)
+    for before, names, after in EXAMPLE.findall(PAGE)
 }
 
 
@@ -36,9 +37,15 @@ def test_before_and_after(title):
     assert run_passes(after, []) == after
 
 
-def test_the_manual_shows_every_pass_in_order_changing_something():
-    assert tuple(MANUAL) == PASS_NAMES
-    for names, before, after in MANUAL.values():
+def test_the_manual_lists_every_pass_in_order():
+    rows = re.findall(r"^\| `([\w-]+)` \|(?: CPU,?)?(?: optional)? \|", PAGE, re.MULTILINE)
+    assert tuple(rows) == PASS_NAMES
+
+
+def test_every_pass_has_an_example_in_which_it_changes_something():
+    examples = [case for title, case in CASES.items() if title.startswith("every_pass:")]
+    assert tuple(names[-1] for names, _, _ in examples) == PASS_NAMES
+    for names, before, after in examples:
         assert run_passes(before, names[:-1]) != after
 
 
