@@ -1,4 +1,4 @@
-"""Detects and breaks a memory deadlock: memory held by work that waits for more, even indirectly."""
+"""Detects and breaks a memory deadlock, in which the work that holds memory waits for more."""
 
 import contextlib
 from collections import defaultdict
