@@ -20,7 +20,9 @@ import timelane as tl
 from timelane.text import Embedder
 
 
-def embed_corpus(texts: Iterable[str], embedder: Embedder, output: Path, progress=False) -> int:
+def embed_corpus(
+    texts: Iterable[str], embedder: Embedder, output: Path, progress=False, truncate=False
+) -> int:
     """Returns the number of rows. `output` is replaced only once all of them are written."""
     unfinished = output.with_name(f"{output.name}.partial")
     rows = empty = 0
@@ -34,7 +36,7 @@ def embed_corpus(texts: Iterable[str], embedder: Embedder, output: Path, progres
     async def embed(batch):
         nonlocal empty
         empty += batch.count("")
-        return await embedder.embed(batch, truncate=True)
+        return await embedder.embed(batch, truncate=truncate)
 
     try:
         with unfinished.open("wb") as file:
@@ -61,6 +63,7 @@ def main() -> None:
     parser.add_argument("--column", default="text", help="the CSV column or JSON field to embed")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--format", choices=list(READERS), help="default: by suffix")
+    parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
     options = parser.parse_args()
     if options.output.suffix != ".npy":
         parser.error(f"the output must end in .npy, but is {options.output}")
@@ -71,7 +74,8 @@ def main() -> None:
         if (first := next(texts, None)) is None:
             raise CorpusError("it holds no texts")
         texts = itertools.chain([first], texts)
-        rows = embed_corpus(texts, Embedder(options.model), options.output, progress="Embedding")
+        embedder = Embedder(options.model)
+        rows = embed_corpus(texts, embedder, options.output, "Embedding", options.truncate)
     except (CorpusError, LookupError) as error:
         sys.exit(f"Cannot read {options.corpus}: {error}")
     except (OSError, tl.Error) as error:

@@ -24,8 +24,7 @@ from timelane.text import Embedder
 
 SUFFIXES = (".txt", ".md", ".rst")
 CHUNK_LENGTH = 800
-"""In characters. That many of English fit in MiniLM's 256 tokens. Of a chunk that does not fit,
-the start is embedded."""
+"""In characters. That many of English fit in MiniLM's 256 tokens."""
 ROWS_AT_ONCE = 500
 TABLE = """
     CREATE TABLE IF NOT EXISTS chunks (
@@ -63,12 +62,12 @@ def has_words(chunk: Chunk) -> bool:
 
 
 def index_documents(
-    documents, embedder: Embedder, database: Path, progress=False, folder=Path()
+    documents, embedder: Embedder, database: Path, progress=False, folder=Path(), truncate=False
 ) -> int:
     """Returns how many chunks the database has in the end. The documents are files of `folder`."""
 
     async def embed(chunk):
-        return *chunk, (await embedder.embed([chunk.text], truncate=True)).tobytes()
+        return *chunk, (await embedder.embed([chunk.text], truncate=truncate)).tobytes()
 
     flow = tl.pipeline(
         documents,
@@ -101,6 +100,7 @@ def main() -> None:
     parser.add_argument("database", type=Path)
     parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2", help="or a folder")
     parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--truncate", action="store_true", help="cut chunks with too many tokens")
     options = parser.parse_args()
     if next(files_in(options.folder, SUFFIXES), None) is None:
         parser.error(f"{options.folder} is not a folder with {', '.join(SUFFIXES)} files in it")
@@ -108,7 +108,9 @@ def main() -> None:
     documents = read_documents(options.folder, options.encoding)
     try:
         embedder = Embedder(options.model)
-        count = index_documents(documents, embedder, options.database, "Indexing", options.folder)
+        count = index_documents(
+            documents, embedder, options.database, "Indexing", options.folder, options.truncate
+        )
     except sqlite3.Error as error:
         sys.exit(f"Cannot write {options.database}: {error}")
     except (CorpusError, LookupError, OSError, tl.Error) as error:

@@ -78,11 +78,11 @@ class Entry:
 
         numbers = {name: number for number, name in enumerate(state)}
         stored = {op.attrs["name"] for op in ops if op.name == "global.store"} & numbers.keys()
-        self.stored = sorted(numbers[name] for name in stored)
-        """The variables that it sets or writes, by their number in a store."""
+        self.stored = {numbers[name]: state[name].nbytes for name in sorted(stored)}
+        """The variables that it sets or writes, by their number in a store, with their sizes."""
         consumed = (name for each in variants.values() for name in each.attrs.get("consumes", ()))
-        self.consumed = {numbers[name]: state[name].nbytes for name in consumed}
-        """Those whose memory it writes or gives away, with their sizes."""
+        self.consumed = {numbers[name] for name in consumed}
+        """Those whose memory it writes or gives away."""
 
         count = variable_count(program, state) if groups else 0
         planners = {}

@@ -58,12 +58,13 @@ class Instance:
             names = list(self.compiled.entries)
             raise InputError(f"function= must be one of {names}, but got {function!r}") from None
 
-    def fork(self, length: int | None = None) -> Instance:
+    def fork(self, length: int | None = None, is_charged: bool = True) -> Instance:
         """A branch with the state that the calls so far will leave, its caches cut to `length`."""
         compiled = self.compiled
         if length is not None:
             _check_can_cut(compiled)
         branch = Instance(compiled)
+        branch.store.holdings.is_fork = is_charged
         run_locked(self._line_up_fork, branch, length)
         if branch.fork_error is not None:
             raise branch.fork_error
@@ -97,7 +98,7 @@ class Instance:
         compiled = self.compiled
         if not compiled.groups:
             return {}
-        branch = self.fork()
+        branch = self.fork(is_charged=False)
         try:
             points = tuple((place, 1) for place in run_locked(list, branch.calls))
             block_until_settled(points, None, "await asyncio.to_thread(...)")

@@ -13,7 +13,7 @@ from ...queues.pending import Pending
 from ...queues.timeline.base import Points
 from ...queues.timeline.critical_section import run_locked
 from ..state.copies import Source
-from ..state.shares import Share
+from ..state.shares import StateShare
 from ..state.transaction import LayoutChange, Transaction
 from ..vm.machine import Shapes
 from .carrier import Feed
@@ -95,9 +95,11 @@ class Staging:
         entry, store, plan = self._entry, instance.store, binding.plan
         transaction.change = self._change = change = LayoutChange(store)
         for variable in filter(change.is_shared, entry.stored):
-            change.shares[variable] = Share()
-            if (nbytes := entry.consumed.get(variable)) is not None:
+            nbytes = entry.stored[variable]
+            change.shares[variable] = StateShare(nbytes=nbytes)
+            if variable in entry.consumed:
                 change.copy(variable, [Source(store.memories, variable, nbytes)], nbytes)
+                change.nbytes += nbytes if store.is_forked(variable) else 0
         is_known = True
         if entry.carrier is not None:
             self._feed = entry.carrier.prepare(store, change, self.inputs, instance.saved)

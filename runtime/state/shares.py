@@ -38,13 +38,23 @@ class Share:
 
 
 @requires_lock
+class StateShare(Share):
+    """Of a `tl.State`. Like weights, it does not count, unless only forks hold it."""
+
+    __slots__ = ()
+
+    def resident_bytes(self) -> int:
+        return self._nbytes if all(holder.is_fork for holder in self.holders) else 0
+
+
+@requires_lock
 class Holdings:
     """The shares of one store. They refer to this and not to the store, which can so be freed."""
 
-    __slots__ = ("budget", "shares")
+    __slots__ = ("budget", "shares", "is_fork")
 
     def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+        self.budget, self.is_fork = budget, False
         self.shares: dict[Share, int] = {}
 
     def become(self, wanted: Mapping[Share, int]) -> None:

@@ -61,6 +61,11 @@ class Store:
         self.layout = layout
         self.holdings.become(held)
 
+    def is_forked(self, variable: int) -> bool:
+        """Whether this store is a fork, or shares the variable with one."""
+        share = self.layout.shares[variable]
+        return any(each.is_fork for each in (self.holdings, *(share.holders if share else ())))
+
     def remember(self, inputs: object, plan: object) -> None:
         if len(self.steady) >= MAX_STEADY:
             self.steady.clear()

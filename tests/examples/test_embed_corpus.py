@@ -71,7 +71,7 @@ def test_rows_are_in_order_and_a_failure_keeps_the_old_output(tmp_path, cpu, cap
     embedder = Embedder(tiny_embedder(tmp_path / "model"), device=cpu)
     output = tmp_path / "out.npy"
     texts = ["", *(f"text {number} " * (1 + number % 5) for number in range(1200))]
-    assert embed_corpus(texts, embedder, output) == len(texts)
+    assert embed_corpus(texts, embedder, output, truncate=True) == len(texts)
     expected = anyio.run(lambda: embedder.embed(texts, truncate=True))
     np.testing.assert_array_equal(np.load(output), expected)
     assert "1 of the texts are empty" in capsys.readouterr().err

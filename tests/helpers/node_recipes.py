@@ -614,3 +614,23 @@ def tree_ensemble(d, schema):
     named |= {"aggregate_function": d.int(0, 3), "post_transform": d.int(0, 3) * (targets > 1)}
     named |= {"nodes_missing_value_tracks_true": d.maybe(d.int(0, 1, 4))}
     return [features(d)], named | {"membership_values": tensor(sets) if sets else None}
+
+
+@recipe("Attention")
+def standard_attention(d, schema):
+    length, past, groups, is_joined = d.int(2, 4), d.of(0, 3), d.of(1, 2, 4), d.int(0, 1)
+    keys = length if past or d.int(0, 1) else d.int(2, 5)
+
+    def matrix(heads, rows, width):
+        return d.reals(2, rows, heads * width) if is_joined else d.reals(2, heads, rows, width)
+
+    bias = d.reals(*d.of((), (2, 1), (1, 4)), length, keys + past)
+    allowed = (bias > -1) | (np.arange(keys + past) == 0)
+    given = [matrix(4, length, 6), matrix(groups, keys, 6), matrix(groups, keys, 3)]
+    given += [d.of(None, bias, allowed)]
+    given += [d.reals(2, groups, past, width) if past else None for width in (6, 3)]
+    named = {"q_num_heads": 4, "kv_num_heads": groups} if is_joined else {}
+    named |= {"scale": d.of(None, 0.3), "softcap": d.of(None, 2.0), "is_causal": d.int(0, 1)}
+    named |= {"qk_matmul_output_mode": d.of(0, 3), "outputs": d.of(3, 4) if past else 1}
+    unused = "q_num_heads", "kv_num_heads", "softmax_precision"
+    return given, dict.fromkeys((*unused, "left_window_size", "right_window_size")) | named

@@ -116,7 +116,9 @@ def test_nothing_is_cached_after_an_upgrade_under_a_running_process(compiles, ca
 def test_code_that_is_made_side_by_side_is_what_llvmlite_makes(cache):
     target = levels.native()
     text = "define i64 @f(i64 %x) {{\n%y = mul i64 %x, {}\nret i64 %y\n}}"
-    sources = [libraries.Source(str(n), lambda _, n=n: text.format(n), ["f"]) for n in range(40)]
+    sources = [
+        libraries.LibrarySource(str(n), lambda _, n=n: text.format(n), ["f"]) for n in range(40)
+    ]
     made, machine = libraries.images(sources, target), Compiler()._machine(target)
     for source, image in zip(sources, made, strict=True):
         assert image.code == machine.emit_object(_optimised(source.write(0), target, machine))
@@ -127,7 +129,9 @@ def test_no_compiling_thread_outlives_a_failure_or_a_cancellation(cache):
         raise tl.Cancelled("enough")
 
     with pytest.raises(tl.Cancelled):
-        libraries.images([libraries.Source(str(-n), refuse, []) for n in range(9)], levels.host())
+        libraries.images(
+            [libraries.LibrarySource(str(-n), refuse, []) for n in range(9)], levels.host()
+        )
     assert "timelane-compile" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -148,7 +148,7 @@ def assert_convolution_is_exact(channels, attributes, weight_dtype, cpu, referen
         weight_zero=weight_dtype(low + 120),
     )
     module = tl.compile(model, device=cpu)
-    assert "byte_product" in module.ir("flow")
+    assert "int8_gemm" in module.ir("flow")
     # In float64, as onnxruntime's sums saturate on some CPUs.
     plain = parse(
         f"g (double[n, {channels}, h, 9] x) => (y) {{ y = Conv<{attributes}>(x, w) }}",
@@ -188,7 +188,7 @@ def test_a_convolution_between_qdq_pairs_multiplies_bytes(side, dtype, cpu):
         bias=normal(24, seed=1),
     )
     assert_matches(model, {"x": normal(2, 16, 6, 6)}, device=cpu)
-    assert "byte_product" in tl.compile(model, device=cpu).ir("flow")
+    assert "int8_gemm" in tl.compile(model, device=cpu).ir("flow")
 
 
 @pytest.mark.parametrize(

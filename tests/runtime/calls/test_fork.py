@@ -38,6 +38,28 @@ async def test_state_that_is_written_in_place_is_copied_first(function, any_devi
     assert [total_of(each) for each in reads] == [5, 3, 1]
 
 
+def test_the_copies_of_a_state_that_only_forks_hold_count_against_the_limit(make_device):
+    table, device = tl.State(np.zeros(1 << 18, "float32")), make_device(memory_limit=7 << 19)
+
+    def add(row):
+        rows = table.get()
+        rows[row] += 1
+        table.set(rows)
+        return rows[row]
+
+    module = tl.compile(add, tl.Spec((), "int64"), device=device)
+    module(0)
+    branches = [module.fork() for _ in range(3)]
+    assert device.stats().live_bytes == 0
+    assert [each(0) for each in (module, *branches[:2])] == [2, 2, 2]
+    assert device.stats().live_bytes == 3 << 20
+    with pytest.raises(tl.OutOfMemory):
+        module.fork()(0)
+    for branch in branches:
+        branch.close()
+    assert (device.stats().live_bytes, module(0)) == (0, 3)
+
+
 @pytest.mark.parametrize("first", [0, 1])
 async def test_either_may_be_closed_first_even_before_the_fork_is_made(first, any_device):
     module, start = history(any_device), closed_fence()

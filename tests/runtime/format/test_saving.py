@@ -95,7 +95,7 @@ def test_any_text_can_be_a_name(reference, path):
 def test_safetensors_reads_the_file(scale, path):
     scale.save(path)
     with safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["timelane"])["version"] == 1
+        assert json.loads(file.metadata()["timelane"])["version"] == 2
         assert file.get_tensor("program").tobytes().decode() == scale.ir("input")
         np.testing.assert_array_equal(file.get_tensor("w0"), TABLE[0, :20])
 
@@ -172,7 +172,7 @@ def test_saving_to_a_pipe_is_refused(scale, tmp_path):
         (lambda data: data[:-1] + b"?", "checksum does not match"),
         (lambda data: data.replace(b"F32", b"I32"), "checksum does not match"),
         (lambda data: data.replace(b"F32", b"F64"), "header makes no sense"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "version 2.*upgrade"),
+        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "version 3.*upgrade"),
         (lambda data: data.replace(b"timelane", b"anything"), "safetensors file, but not a saved"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda data: b"\xff" * 4 + data[4:], "is damaged"),
