@@ -103,7 +103,7 @@ def any_mask(d, length, total):
     return d.of(None, int32(ends), int32(raw), int32(by_query), int32([*ends, 0, 0]))
 
 
-@recipe("com.microsoft.Attention", "QAttention")
+@recipe("Attention", "QAttention")
 def attention(d, schema):
     length, past = d.int(2, 4), d.of(0, 3)
     cache, mask = d.reals(2, 2, 2, past, 4) if past else None, any_mask(d, length, length + past)

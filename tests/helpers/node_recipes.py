@@ -628,6 +628,7 @@ def standard_attention(d, schema):
     allowed = (bias > -1) | (np.arange(keys + past) == 0)
     given = [matrix(4, length, 6), matrix(groups, keys, 6), matrix(groups, keys, 3)]
     given += [d.of(None, bias, allowed)]
+    d.dtypes["U"] = d.dtypes["T2"] = d.dtypes["T1"]
     given += [d.reals(2, groups, past, width) if past else None for width in (6, 3)]
     named = {"q_num_heads": 4, "kv_num_heads": groups} if is_joined else {}
     named |= {"scale": d.of(None, 0.3), "softcap": d.of(None, 2.0), "is_causal": d.int(0, 1)}
