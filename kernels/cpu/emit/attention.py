@@ -28,11 +28,15 @@ from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
 from ..gemm.dispatch import MAX_HEIGHT
 from ..gemm.driver import Gemm, Segment, prefetch_first_lines
+from ..gemm.panels import Scaled
+from ..gemm.quantized import quantized_gemm
 from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, AttentionSizes
 from ..passes.plan import KernelPlan
+from ..passes.precision import gaining_bits
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, segment_of
 from .kernel import Kernel, Range
+from .quantized_attention import RECORDS, QuantizedProducts
 from .scratch import PANEL, ROWS, SUMS
 
 _KEY_PANEL = 48
@@ -41,6 +45,7 @@ _EXP_WIDTH = 16
 _SCORES = SUMS + 2 * RESULT_BYTES
 assert KEY_BLOCK % _KEY_PANEL == 0 and PANEL + 2 * MAX_HEIGHT * 8 * (MAX_VALUE_COLUMNS + 16) <= SUMS
 assert _SCORES + 8 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= SCRATCH_BYTES
+assert _SCORES + 4 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= RECORDS
 
 _HIGHEST, _TOTAL = -1, -2
 """The words of a partial result in front of its sums."""
@@ -57,6 +62,9 @@ class Attention(Kernel):
     @classmethod
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         query, keys, values, _ = attention_operands(op.operands, op.attrs)
+        quantized = (quantized_gemm(16, multiple, target) for multiple in (_KEY_PANEL, plan.panel))
+        if gaining_bits(op) and (gemms := [each for each in quantized if each is not None]):
+            return gemms
         return [
             Gemm.in_place(query.dtype, keys[0].dtype, False, _KEY_PANEL, target),
             Gemm.in_place(query.dtype, values[0].dtype, True, plan.panel, target),
@@ -109,7 +117,7 @@ class Attention(Kernel):
         with code.loop(begin, end, KEY_BLOCK) as first, elements.nested():
             block, partial = (first, (first + KEY_BLOCK).min(stop)), partial_results(first)
             with code.when(~(is_split & is_last)), elements.nested():
-                self._write_block(elements, index_of, rows, columns, block, partial)
+                self._write_block(elements, index_of, rows, columns, block, partial, start)
             with code.when(is_last & (first > start)), code.loop(0, rows[1] - rows[0]) as slot:
                 self._merge(results + slot * pitch, partial + slot * pitch, columns)
         with code.when(is_last), elements.nested(), elements.loop(*rows, sizes.queries) as row:
@@ -125,6 +133,7 @@ class Attention(Kernel):
         columns: Range,
         block: Range,
         partial: Register,
+        start: Register,
     ) -> None:
         code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
         (by_keys, by_values), height = self.own_gemms, rows[1] - rows[0]
@@ -146,15 +155,25 @@ class Attention(Kernel):
             slot = elements.number(row) - rows[0]
             scoring.rows[slot] = elements.address(query, (*index_of(row), 0))
             score_rows[slot] = scoring.sums + slot * score_pitch
-        depth = code.constant(0), elements.number(query.shape[-1])
-        by_keys.multiply_in_place(scoring, key_segments, depth, block)
+        quantized = None
+        if isinstance(by_keys.panel, Scaled):
+            widths = (dims.evaluate(each.shape[-1], {}) for each in (query, self.op.result))
+            quantized = QuantizedProducts(self.own_gemms, scratch, *widths)
+            is_first = block[0].equals(start) | ~self.is_last_phase()
+            quantized.score(scoring, key_segments[0], block, is_first)
+        else:
+            depth = code.constant(0), elements.number(query.shape[-1])
+            by_keys.multiply_in_place(scoring, key_segments, depth, block)
         with elements.loop(*rows, self._sizes.queries) as row:
             slot = elements.number(row) - rows[0]
             origin, result = score_rows[slot] - block[0] * self._size, partial + slot * pitch
             highest = self._finish_scores(elements, index_of(row), origin, block)
             result.word(_HIGHEST).store(highest)
             result.word(_TOTAL).store(self._exponentiate(origin, block, highest))
-        by_values.multiply_in_place(mixing, value_segments, block, columns)
+        if quantized is not None:
+            quantized.mix(mixing, value_segments[0], block)
+        else:
+            by_values.multiply_in_place(mixing, value_segments, block, columns)
 
     def _visible(self, elements: Elements, token: Register) -> Range:
         """The keys that causality and the window leave to a query."""

@@ -64,7 +64,7 @@ MICROKERNELS = (
     Microkernel("mul", _INTEGERS, "", multiply_add),
     Microkernel("smull", _INT16, "neon", smull),
     Microkernel("vpdpwssd", _INT16, "vnni", vpdpwssd),
-    Microkernel("pmaddwd", _INT16, "", pmaddwd),
+    Microkernel("pmaddwd", _INT16, "", pmaddwd, temporaries=2),
     Microkernel("tdpbusd", _INT8, "amx-int8 avx512vnni", None),
     Microkernel("vpdpbusd", _INT8 + _BOUNDED_INT8, "vnni", vpdpbusd),
     Microkernel("vpdpbusd", _BLOCKS, "vnni", _swapped(vpdpbusd)),

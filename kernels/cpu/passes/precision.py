@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from ....scheduler.ir import dims
+from ....scheduler.ir.attention import attention_operands
 from ....scheduler.ir.program import Op, Program, walk
 from ..quantization import DepthBlocks
 from .products import weight_shape
@@ -17,15 +19,22 @@ LEAST = {16: (32, 24), 8: (192, 96)}
 """The depth and the columns from which quantising a row costs less than it saves."""
 MOST_PADDING = 1.25
 """A product in int8 may grow by this factor as its blocks are filled with zeros."""
+HEAD_WIDTHS, MAX_HEAD_WIDTH = 96, 256
+"""Attention gains if a key and a value together have at least the first."""
+LEAST_QUERIES = 32
 
 
 def mark_precision(program: Program) -> None:
     if (bits := BITS.get(program.precision)) is None:
         return
+    # A stream's bits must not depend on how it is cut, and its steps would gain nothing.
+    has_state = program.globals or any("variables" in each.attrs for each in program.routines())
     for op in (op for function in program.routines() for op in walk(function.body)):
         if op.name in ("matmul", "conv") and op.attrs.get("packed"):
             if gaining := [each for each in LEAST if each >= bits and _gains(op, each)]:
                 op.attrs["narrowest"] = min(gaining)
+        elif op.name == "attention" and not has_state and _attention_gains(op):
+            op.attrs["narrowest"] = 16
 
 
 def gaining_bits(op: Op) -> list[int]:
@@ -44,3 +53,15 @@ def _gains(op: Op, bits: int) -> bool:
         return False
     blocks = DepthBlocks.of(taps, channels, bits)
     return bits == 16 or blocks.total * blocks.depth <= MOST_PADDING * taps * channels
+
+
+def _attention_gains(op: Op) -> bool:
+    """Keys and values are quantised in each call, so there must be many queries to share that."""
+    query, (key, *older), (value, *_), _ = attention_operands(op.operands, op.attrs)
+    tokens, widths = query.shape[-2], (key.shape[-1], value.shape[-1])
+    if older or {each.dtype for each in (query, key, value)} != {np.dtype(np.float32)}:
+        return False
+    if not all(isinstance(width, int) and 0 < width <= MAX_HEAD_WIDTH for width in widths):
+        return False
+    is_many = tokens >= LEAST_QUERIES if isinstance(tokens, int) else tokens == key.shape[-2]
+    return is_many and dims.nonnegative(dims.total(widths) - HEAD_WIDTHS)
