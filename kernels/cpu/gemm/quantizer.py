@@ -18,7 +18,7 @@ from .arguments import RUN_WORDS
 _TOGETHER = 4
 """So many rows share their loops and their square root."""
 _PITCH = 4 * (MAX_DEPTH + 16)
-SPARE_BYTES = _TOGETHER * _PITCH
+SPARE_BYTES = 2 * _TOGETHER * _PITCH
 _LEAST_SQUARES, _BOOST = 1e-30, 2.0**80
 """A row whose squares would underflow or overflow is first multiplied or divided by the boost."""
 _ROUNDER = 1.5 * 2**23
@@ -52,23 +52,29 @@ class RowQuantizer:
         self._call, self._bits, self._in_groups = call, bits, in_groups
         self._code, self._width = call.rows.code, target.vector_width
         self._depth = self._code.match(call.depth)[0]
-        self._floats = [call.spare + number * _PITCH for number in range(_TOGETHER)]
 
     def write(self) -> None:
         code, call = self._code, self._call
         any_special = code.variable(code.constant(0, "i1", _TOGETHER))
-        with code.loop(0, call.height, _TOGETHER) as top:
-            # The last row stands in for those that are missing.
-            rows = [(top + number).min(call.height - 1) for number in range(_TOGETHER)]
-            squares, shrink = self._in_range(self._gather(rows))
-            units, is_finite = self._units(squares), squares < math.inf
-            any_special.set(any_special.get() | ~is_finite)
-            results = [call.results[row] + call.results_skip for row in rows]
-            self._round((squares > _LEAST_SQUARES).select(units.like(1) / units, 0.0), results)
-            scales = is_finite.select(units * shrink, math.nan)
-            for number, result in enumerate(results):
-                (result + self._depth * (self._bits // 8)).store(scales.element(number))
+        inverses, scales = (code.variable(code.constant(0, "float", _TOGETHER)) for _ in range(2))
+        # Rows are rounded one turn late, so that nothing waits for their square roots.
+        with code.loop(0, call.height + _TOGETHER, _TOGETHER) as top:
+            earlier = inverses.get(), scales.get()
+            with code.when(top < call.height):
+                squares, shrink = self._in_range(self._gather(self._take_turn(top)))
+                units, is_finite = self._units(squares), squares < math.inf
+                any_special.set(any_special.get() | ~is_finite)
+                inverses.set((squares > _LEAST_SQUARES).select(units.like(1) / units, 0.0))
+                scales.set(is_finite.select(units * shrink, math.nan))
+            with code.when(top > 0):
+                self._round(self._take_turn(top - _TOGETHER), *earlier)
         code.give(any_special.get().bits())
+
+    def _take_turn(self, top: Register) -> list[Register]:
+        """Some rows from the `top` on, and room for them. The last stands in for those missing."""
+        room = self._call.spare + (top & _TOGETHER) * _PITCH
+        self._floats = [room + number * _PITCH for number in range(_TOGETHER)]
+        return [(top + number).min(self._call.height - 1) for number in range(_TOGETHER)]
 
     def _gather(self, rows: list[Register]) -> Register:
         """Copy the runs of some rows, times their factors. Gives each one's sum of squares."""
@@ -77,7 +83,7 @@ class RowQuantizer:
         totals = [code.variable(zero) for _ in rows]
 
         def take(k: Register, mask: Register | None) -> None:
-            offset = (run * length + k) * 4
+            offset = before + k * 4
             factors = (call.factors + offset).load("float", width)
             for source, floats, total in zip(sources, self._floats, totals, strict=True):
                 value = load_strided(source + k * 4, 1, zero, mask) * factors
@@ -86,6 +92,7 @@ class RowQuantizer:
 
         with code.loop(0, call.runs) as run:
             sources = [call.rows[run * RUN_WORDS + row] + call.skip for row in rows]
+            before = run * length * 4
             with code.loop(0, whole := length & -width, width) as k:
                 take(k, None)
             with code.when(whole < length):
@@ -143,7 +150,8 @@ class RowQuantizer:
             return unit
         return _larger(unit, across(groups.get(), _larger).intrinsic("sqrt") * (1 / GROUP_ROW_NORM))
 
-    def _round(self, inverses: Register, results: list[Register]) -> None:
+    def _round(self, rows: list[Register], inverses: Register, scales: Register) -> None:
+        results = [self._call.results[row] + self._call.results_skip for row in rows]
         size, count = self._bits // 8, 256 // self._bits
         spread = [inverses.shuffle(inverses, [number] * count) for number in range(_TOGETHER)]
         with self._code.loop(0, self._depth, count) as k:
@@ -152,6 +160,8 @@ class RowQuantizer:
                 rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
                 narrow = rounded.convert("bitcast", "i32").convert("trunc", f"i{self._bits}")
                 (result + k * size).store(narrow)
+        for number, result in enumerate(results):
+            (result + self._depth * size).store(scales.element(number))
 
 
 def _sums(vectors: list[Register]) -> Register:

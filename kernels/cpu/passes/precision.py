@@ -15,10 +15,12 @@ from .products import weight_shape
 from .winograd import suits_winograd
 
 BITS = {"high": 16, "medium": 16, "low": 8}
-LEAST = {16: (32, 24), 8: (192, 96)}
-"""The depth and the columns from which quantising a row costs less than it saves."""
+COSTS = {16: (20, 10, 1000), 8: (48, 48, 0)}
+"""What quantising adds for each element of a row, for each result and for each row, in units of
+what one multiplication saves over the next wider type."""
 MOST_PADDING = 1.25
-"""A product in int8 may grow by this factor as its blocks are filled with zeros."""
+"""A product may grow by this factor as its blocks are filled with zeros."""
+MAX_DEPTH = 1 << 15
 HEAD_WIDTHS, MAX_HEAD_WIDTH = 96, 256
 """Attention gains if a key and a value together have at least the first."""
 LEAST_QUERIES = 32
@@ -31,7 +33,7 @@ def mark_precision(program: Program) -> None:
     has_state = program.globals or any("variables" in each.attrs for each in program.routines())
     for op in (op for function in program.routines() for op in walk(function.body)):
         if op.name in ("matmul", "conv") and op.attrs.get("packed"):
-            if gaining := [each for each in LEAST if each >= bits and _gains(op, each)]:
+            if gaining := [each for each in COSTS if each >= bits and _gains(op, each)]:
                 op.attrs["narrowest"] = min(gaining)
         elif op.name == "attention" and not has_state and _attention_gains(op):
             op.attrs["narrowest"] = 16
@@ -39,7 +41,7 @@ def mark_precision(program: Program) -> None:
 
 def gaining_bits(op: Op) -> list[int]:
     """The sizes of integer that `op` may be quantised to, the best first."""
-    return [bits for bits in sorted(LEAST) if bits >= op.attrs.get("narrowest", 32)]
+    return [bits for bits in sorted(COSTS) if bits >= op.attrs.get("narrowest", 32)]
 
 
 def _gains(op: Op, bits: int) -> bool:
@@ -48,11 +50,12 @@ def _gains(op: Op, bits: int) -> bool:
     if op.name == "conv" and suits_winograd(op):
         return bits == 16  # Its transforms would magnify the error of int8 too much.
     *lengths, channels, columns = weight_shape(op)
-    taps, (least_depth, least_columns) = math.prod(lengths), LEAST[bits]
-    if taps * channels < least_depth or columns < least_columns:
+    taps, (per_element, per_result, per_row) = math.prod(lengths), COSTS[bits]
+    depth = taps * channels
+    if depth * columns <= depth * per_element + columns * per_result + per_row or depth > MAX_DEPTH:
         return False
     blocks = DepthBlocks.of(taps, channels, bits)
-    return bits == 16 or blocks.total * blocks.depth <= MOST_PADDING * taps * channels
+    return blocks.total * blocks.depth <= MOST_PADDING * depth
 
 
 def _attention_gains(op: Op) -> bool:
