@@ -14,8 +14,9 @@ from ..frontends.carry import Carry, Wanted, checked_carry, with_carry
 from ..kernels.backend import Backend
 from ..queues.loops.current import no_loop, running_waker
 from ..queues.loops.semaphore import Semaphore
-from ..scheduler.ir.program import PRECISIONS, Program
+from ..scheduler.ir.program import PRECISIONS, Precision, Program
 from ..scheduler.options import FAVOURS, Options
+from ..support.checks import check_choice
 from ..support.progress import watcher
 from ..support.terminal import showing
 from .caches.artifacts import CachedArtifacts, Stored
@@ -28,7 +29,6 @@ from .module import Module
 from .sources import Example, Source, TorchSettings, read_carrying, read_source, with_seed
 
 Favour = Literal["concurrency", "memory"]
-Precision = Literal["highest", "high", "medium", "low"]
 
 QUIET_SECONDS = 2.0
 """A load that takes longer shows its progress, if standard error is a terminal."""
@@ -121,11 +121,6 @@ def _warn_of_fallbacks(compiled: Compiled) -> None:
         )
 
 
-def _check_choice(name: str, given: object, choices: Sequence[str]) -> None:
-    if not isinstance(given, str) or given not in choices:
-        raise InputError(f"{name}= is one of {list(choices)}, but got {given!r}")
-
-
 def _prepare(
     source: Source,
     specs: Sequence[Example],
@@ -138,9 +133,9 @@ def _prepare(
 ) -> Compiled:
     if device is not None and not isinstance(device, Device):
         raise InputError(f"device= takes a tl.Device, but got {device!r}")
-    _check_choice("favour", options.favour, FAVOURS)
+    check_choice("favour", options.favour, FAVOURS)
     if options.precision is not None:
-        _check_choice("precision", options.precision, PRECISIONS)
+        check_choice("precision", options.precision, PRECISIONS)
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"seed= is an integer from 0 up to 2**63, but got {seed!r}")
     if not isinstance(trusted, bool):

@@ -15,7 +15,7 @@ from ..queues.loops.waiting import until_ended
 from ..queues.pending import Pending
 from ..queues.timeline.critical_section import run_locked
 from ..queues.timeline.sites import caller_site
-from ..scheduler.ir.program import Array, Program
+from ..scheduler.ir.program import Array, Precision, Program
 from ..scheduler.options import Options
 from ..support.checks import whole_number
 from .calls.awaiting import abandon, block_to_end, must_return, until_unread
@@ -64,7 +64,7 @@ class Module:
         return self.loaded.device
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         """The level that it was compiled for. A saved or pickled module keeps this."""
         return self._precision
 

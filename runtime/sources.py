@@ -170,7 +170,7 @@ def _import(model: Any, outputs: Names) -> Program:
 
 
 def _imported(contents: Contents) -> Stored:
-    return Stored(contents, partial(pickling.load, [contents.arrays]))
+    return Stored(contents, partial(pickling.load, [contents.arrays]), "highest")
 
 
 def _read_bytes(data: bytes, outputs: Names) -> Program | Stored:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .ir.program import LEVEL_ORDER, Program
+from .ir.program import LEVEL_ORDER, Precision, Program
 
 LEVELS = LEVEL_ORDER[1:]
 """The levels that passes lead to."""
@@ -19,7 +19,7 @@ class Options:
     disabled: frozenset[str] = frozenset()
     """Optimising passes to leave out, which must not change any result."""
     verify_each: bool = False
-    precision: str | None = None
+    precision: Precision | None = None
     """If given, it replaces the source program's own."""
 
 

@@ -47,8 +47,10 @@ def _new_machine(target: Target) -> Any:
         # LLVM's older linker, the only one there, may put a kernel any distance from its constants
         # and from what it calls. It is also far better tried on ELF files than on Windows' own.
         triple, reloc, model = f"{triple}-elf", "static", "large"
+    # Without this, LLVM splits `vpdpwssd` in two to shorten a chain of sums, which a tile hides.
+    features = f"{target.features},+fast-dpwssd" if target.has("vnni") else target.features
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
+        cpu=target.cpu, features=features, opt=2, reloc=reloc, codemodel=model
     )
 
 

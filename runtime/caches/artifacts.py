@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ...errors import CompileError
 from ...frontends.carry import Wanted, with_carry
 from ...kernels.backend import Builder
-from ...scheduler.ir.program import Program, walk
+from ...scheduler.ir.program import Precision, Program, walk
 from ...scheduler.options import Lowering, Options
 from ...support.disk_cache import DiskCache, digest, is_source_unchanged, source_digest
 from ...support.progress import report
@@ -32,12 +33,15 @@ class Stored(NamedTuple):
     contents: Contents
     read: Callable[[], Program]
     """Gives a new one each time."""
+    precision: Precision | None = None
+    """The program's, if that is known without reading it."""
 
 
 class CachedArtifacts(Artifacts):
     def __init__(self, stored: Stored, options: Options, lowering: Lowering, carry: Wanted) -> None:
         super().__init__(lambda: with_carry(stored.read(), carry), options, lowering)
         self._version = scheduler_digest()
+        options = replace(options, precision=options.precision or stored.precision)
         key = stored.contents.checksum, options, carry, lowering.name
         self._key = digest(*key, self._version, np.__version__, sys.version)
         self._entries = [stored.contents]

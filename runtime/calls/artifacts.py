@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...kernels.backend import Builder
-from ...scheduler.ir.program import Array, Block, Function, Op, Program, Value, walk
+from ...scheduler.ir.program import Array, Block, Function, Op, Precision, Program, Value, walk
 from ...scheduler.options import Lowering, Options
 from ...support.internals import cached_property
 from ...support.progress import report
@@ -19,7 +19,7 @@ class Interface(NamedTuple):
     initial: dict[str, Array]
     fallbacks: list[str]
     """The ONNX operators that run in Python."""
-    precision: str
+    precision: Precision
 
     @classmethod
     def of(cls, source: Program) -> "Interface":

@@ -91,7 +91,7 @@ class Entry:
             planners[key] = planner(program, each, routines[each.name], backend, wiring)
         self._plan = planners[True]
         self.carrier: Carrier | None = None
-        self.own = self.stored
+        self.own = [*self.stored]
         """All of the variables that it may replace."""
         if signature.optional:
             made = {key: Variant(each, signature, planners[key]) for key, each in variants.items()}

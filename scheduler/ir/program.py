@@ -6,7 +6,7 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,8 @@ DTYPES: dict[str, DType] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, INDEX, BYTE = DTYPES["bool"], DTYPES["i64"], DTYPES["u8"]
 MAX_RANK = 32
-PRECISIONS = ("highest", "high", "medium", "low")
+Precision = Literal["highest", "high", "medium", "low"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 LEVEL_ORDER = ("input", "flow", "stream", "hal")
 """Tensor operations; dispatches; regions and timepoints; command buffers and fences."""
 
@@ -177,13 +178,13 @@ class Program:
         return main if main is not None and main.kind == "public" else self.of_kind("public")[0]
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         """Which of `PRECISIONS` its products of float32 must meet. Public functions keep it."""
         levels = (each.attrs.get("precision") for each in self.of_kind("public"))
         return next(filter(None, levels), PRECISIONS[0])
 
     @precision.setter
-    def precision(self, level: str) -> None:
+    def precision(self, level: Precision) -> None:
         for function in self.of_kind("public"):
             function.attrs.pop("precision", None)
             if level != PRECISIONS[0]:

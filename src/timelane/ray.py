@@ -22,7 +22,8 @@ from .runtime.calls.signature import Signature
 from .runtime.devices import Device, substitute_default
 from .runtime.loading import compile
 from .runtime.module import Module
-from .scheduler.ir.program import Array
+from .scheduler.ir.program import PRECISIONS, Array, Precision
+from .support.checks import check_choice
 
 try:
     # Typed as Any, so that type checks come out the same whether or not Ray is installed.
@@ -55,16 +56,23 @@ def replica_device() -> Device:
     return Device(lanes=lanes, memory_limit=int(given.get("memory", 0)) // 2 or None)
 
 
-def deployment(source: Source, *, function: str | None = None, **options: Any) -> Any:
+def deployment(
+    source: Source,
+    *,
+    function: str | None = None,
+    precision: Precision | None = None,
+    **options: Any,
+) -> Any:
     """A Serve application whose replicas each run the module, for `serve.run` or `.bind`.
 
     `source` is a module, a path that every node can read, or a function of no arguments that
-    returns a module. `options` go to `serve.deployment`. A handle takes what `Module.invoke` takes.
+    returns a module. `precision` is for a path, and `options` go to `serve.deployment`. A handle
+    takes what `Module.invoke` takes.
     Over HTTP, a JSON object of inputs by name gives one of outputs by name.
     """
     serve = importlib.import_module("ray.serve")
     options = {"max_ongoing_requests": MAX_ONGOING_REQUESTS, **options}
-    return serve.deployment(**options)(ModuleReplica).bind(_loader(source), function)
+    return serve.deployment(**options)(ModuleReplica).bind(_loader(source, precision), function)
 
 
 def map_batches(
@@ -72,6 +80,7 @@ def map_batches(
     source: Source,
     *,
     function: str | None = None,
+    precision: Precision | None = None,
     batch_size: int = 64,
     **options: Any,
 ) -> Any:
@@ -80,7 +89,7 @@ def map_batches(
     The first axis of every input and output is the rows. Rows may differ in shape. `source` is as
     for `deployment`, and `options` go to `Dataset.map_batches`.
     """
-    arguments = (_loader(source), function)
+    arguments = (_loader(source, precision), function)
     return dataset.map_batches(
         ModuleBatches,
         fn_constructor_args=arguments,
@@ -90,12 +99,16 @@ def map_batches(
     )
 
 
-def _loader(source: Source) -> Loader:
+def _loader(source: Source, precision: Precision | None) -> Loader:
+    if precision is not None:
+        check_choice("precision", precision, PRECISIONS)
+    if isinstance(source, str | os.PathLike):
+        return functools.partial(compile, os.path.abspath(source), precision=precision)
+    if precision not in (None, getattr(source, "precision", None)):
+        raise InputError("precision= is for a path: give a module its own when you compile it")
     if isinstance(source, Module):
         # As bytes, or Ray would unpickle it before the replica has a device to put it on.
         return functools.partial(pickle.loads, ray.cloudpickle.dumps(source))
-    if isinstance(source, str | os.PathLike):
-        return functools.partial(compile, os.path.abspath(source))
     if not callable(source):
         raise InputError(
             "expected a module, a path or a function that returns a module, "

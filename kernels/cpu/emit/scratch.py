@@ -1,12 +1,13 @@
 """Where things are in a lane's scratch memory, sized for 8-byte elements.
 
-It begins with a spare cache line and `Held`, and ends with the places that a chain passes its rows through.
+It begins with a spare cache line and `Held`, and ends with the places that a chain passes its rows
+through.
 """
 
 from ...codegen.launch_args import PASSING_BYTES, SCRATCH_BYTES
 from ..gemm.arguments import RUN_WORDS
 from ..gemm.panels import K_BLOCK
-from ..passes.products import MAX_COLUMNS, MAX_WEIGHT_ROWS
+from ..passes.products import MAX_COLUMNS, MAX_WEIGHT_ROWS, QUANTIZED_BYTES
 from ..quantization import MAX_RUNS
 
 ROWS = 128
@@ -20,3 +21,4 @@ QUANTIZED = SUMS + 4 * MAX_WEIGHT_ROWS * MAX_COLUMNS
 PASSING = SCRATCH_BYTES - 2 * PASSING_BYTES
 """A kernel that is never part of a chain may use what follows as well."""
 assert SUMS % 64 == 0 and SUMS + 8 * MAX_WEIGHT_ROWS * MAX_COLUMNS <= PASSING
+assert QUANTIZED + QUANTIZED_BYTES <= PASSING

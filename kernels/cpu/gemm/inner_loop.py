@@ -64,7 +64,7 @@ class InnerLoop:
         self._write_results(self._layout.by_row({c: total.get() for c, total in totals.items()}))
 
     def _sum_in_groups(self, depth: Register) -> Totals:
-        """The registers hold sums of int16, which may wrap on the way. Those of int32 are spilled."""
+        """Registers hold sums of int16, which may wrap on the way. Those of int32 are spilled."""
         code, call, width = self._code, self._call, self._panel.vector_width
         spilled = code.words(len(self._cells) * width // 2 + CACHE_LINE // 8)
         spilled = (spilled + (CACHE_LINE - 1)) & -CACHE_LINE

@@ -104,7 +104,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Scaled(Panel):
-    """Quantised floats, as `InQuantizedPanels` has them. A call takes one block, and C is float32."""
+    """Quantised floats, as in `InQuantizedPanels`. A call takes one block, and C is float32."""
 
     in_groups: bool
 

@@ -12,13 +12,14 @@ def _passes() -> OwnPasses:
     from .narrow import narrow_matmuls
     from .ordering import limit_argsorts, select_extremes
     from .pack import pack_weights
-    from .precision import mark_precision
+    from .precision import allow_int8, mark_precision
     from .reductions import split_reductions
     from .vectors import sum_vector_products
 
     return OwnPasses(
         rewrite=(
-            # First, because the matmuls that it makes may be narrowed.
+            Pass("allow-int8", "flow", allow_int8),
+            # Early, because the matmuls that it makes may be narrowed.
             Pass("convolutions", "flow", lower_convolutions),
             Pass("narrow", "flow", narrow_matmuls, optimises=True),
             Pass("vector-products", "flow", sum_vector_products, optimises=True),

@@ -15,7 +15,7 @@ from ....scheduler.ir.program import Block, Function, Op, Program, Value
 from ....scheduler.ir.windows import Window, windows_of
 from .joining import Follower, join_dispatches
 from .plan import KernelKind, KernelPlan, main_op
-from .products import RESIDENT_BYTES
+from .products import QUANTIZED_BYTES, RESIDENT_BYTES, quantized_row_bytes
 
 BAND_BYTES = 256 << 10
 """The lines of a band take about this much memory between two steps."""
@@ -90,7 +90,10 @@ def _is_light_product(executable: Function, most: int = RESIDENT_BYTES) -> bool:
     """Each band reads the whole weight, which must therefore stay in cache."""
     if KernelPlan.of(executable).kind is not KernelKind.PACKED or not _makes_an_image(executable):
         return False
-    weight = _main(executable).operands[1]
+    op, height = _main(executable), KernelPlan.of(executable).height
+    if "narrowest" in op.attrs and height * quantized_row_bytes(op) > QUANTIZED_BYTES:
+        return False
+    weight = op.operands[1]
     return weight.dtype.kind == "f" and dims.nonnegative(most - weight.tensor.nbytes)
 
 

@@ -4,6 +4,7 @@ What a kernel then takes depends on its CPU. An operation that would gain nothin
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from ..quantization import DepthBlocks
 from .products import weight_shape
 from .winograd import suits_winograd
 
-BITS = {"high": 16, "medium": 16, "low": 8}
 COSTS = {16: (20, 10, 1000), 8: (48, 48, 0)}
 """What quantising adds for each element of a row, for each result and for each row, in units of
 what one multiplication saves over the next wider type."""
@@ -26,12 +26,20 @@ HEAD_WIDTHS, MAX_HEAD_WIDTH = 96, 256
 LEAST_QUERIES = 32
 
 
+def allow_int8(program: Program) -> None:
+    """Before some convolutions become matmuls. int8 can cost their networks a fifth of a result."""
+    for op in _ops(program) if program.precision == "low" else ():
+        if op.name == "matmul":
+            op.attrs["narrowest"] = 8
+
+
 def mark_precision(program: Program) -> None:
-    if (bits := BITS.get(program.precision)) is None:
+    if program.precision == "highest":
         return
     # A stream's bits must not depend on how it is cut, and its steps would gain nothing.
     has_state = program.globals or any("variables" in each.attrs for each in program.routines())
-    for op in (op for function in program.routines() for op in walk(function.body)):
+    for op in _ops(program):
+        bits = op.attrs.pop("narrowest", 16)
         if op.name in ("matmul", "conv") and op.attrs.get("packed"):
             if gaining := [each for each in COSTS if each >= bits and _gains(op, each)]:
                 op.attrs["narrowest"] = min(gaining)
@@ -44,11 +52,15 @@ def gaining_bits(op: Op) -> list[int]:
     return [bits for bits in sorted(COSTS) if bits >= op.attrs.get("narrowest", 32)]
 
 
+def _ops(program: Program) -> Iterator[Op]:
+    return (op for function in program.routines() for op in walk(function.body))
+
+
 def _gains(op: Op, bits: int) -> bool:
     if op.result.dtype != np.float32 or op.attrs.get("groups", 1) > 1:
         return False
     if op.name == "conv" and suits_winograd(op):
-        return bits == 16  # Its transforms would magnify the error of int8 too much.
+        return True
     *lengths, channels, columns = weight_shape(op)
     taps, (per_element, per_result, per_row) = math.prod(lengths), COSTS[bits]
     depth = taps * channels

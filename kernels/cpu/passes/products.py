@@ -1,13 +1,13 @@
 """Plans the kernels of matmuls, convolutions and pools, for the sizes of the caches."""
 
 import math
-import os
 
 from ....errors import CompileError
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, ceildiv, floordiv, maximum, minimum
 from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
+from ...codegen.launch_args import PASSING_BYTES
 from ...codegen.sizes import even_block, round_up
 from ..quantization import DepthBlocks
 from .loops import cost_of
@@ -33,6 +33,8 @@ MAX_TILE_COLUMNS = 96
 INT8_ROWS_BYTES = 384 << 10
 """The room for a copy of a block of rows of uint8. Each takes up to two cache lines more."""
 MAX_INT8_DEPTH = INT8_ROWS_BYTES // ROW_TILE - 128
+QUANTIZED_BYTES = 256 << 10
+"""The room for a block of quantised rows. A kernel that is no stage also has that of a chain."""
 DEPTH_CHUNK = 8192
 """A longer product of two arguments is summed in pieces of this depth, by several workgroups."""
 WINDOW_TILE = 8
@@ -103,9 +105,11 @@ def plan_packed(body: Block, op: Op) -> KernelPlan:
         row_work = width * (2 * depth + cost_of(body))
         grain = height * max(2 * WORKGROUP_WORK // (height * row_work), 1)
     elif "narrowest" in op.attrs:
-        width = _even_width(columns, panel, max(int(os.environ.get("W", 96)) // panel, 1))
-        row_bytes = DepthBlocks.of(math.prod(taps), channels, 16).row_bytes(16)
-        grain = height = _whole_tiles(int(os.environ.get("H", 160)) * 1024 // row_bytes, 2, 144)
+        # A lane quantises its rows once for all the blocks of columns that it takes in turn.
+        width = _even_width(columns, panel, min(MAX_COLUMNS // 2, columns // 8) // panel)
+        held = quantized_row_bytes(op)
+        height = _whole_tiles(LEFT_BYTES // held, 2, MAX_WEIGHT_ROWS)
+        grain = height = min(height, (QUANTIZED_BYTES + 2 * PASSING_BYTES) // held)
     else:
         panels = min(MAX_COLUMNS // panel, 2**17 // (row_bytes * panel))
         few_rows = not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512
@@ -119,6 +123,13 @@ def plan_packed(body: Block, op: Op) -> KernelPlan:
     return KernelPlan.over(
         KernelKind.PACKED, (rows, columns), (grain, width), work, panel=panel, height=height
     )
+
+
+def quantized_row_bytes(op: Op) -> int:
+    """The most that a row takes, whichever integers a kernel chooses."""
+    *taps, channels, _ = weight_shape(op)
+    sizes = range(op.attrs["narrowest"], 17, 8)
+    return max(DepthBlocks.of(math.prod(taps), channels, bits).row_bytes(bits) for bits in sizes)
 
 
 def _rows_of_an_item(op: Op) -> Dim:

@@ -20,7 +20,7 @@ MAX_TRACED_CALLS = 100
 Invoke = Callable[[], Awaitable[object]]
 
 
-async def _measure(
+async def measure(
     invoke: Invoke, callers: int, seconds: float, enough: float = math.inf
 ) -> tuple[Sequence[float], float]:
     """The latency of each call, and the time that all took. Each caller makes at least one."""
@@ -45,8 +45,8 @@ def print_latencies(invoke: Invoke, concurrency: Sequence[int], seconds: float) 
     for callers in concurrency:
         with showing(f"measuring at concurrency {callers}"):
             # The first calls start the lanes and touch fresh memory.
-            asyncio.run(_measure(invoke, callers, seconds / 10))
-            latencies, elapsed = asyncio.run(_measure(invoke, callers, seconds))
+            asyncio.run(measure(invoke, callers, seconds / 10))
+            latencies, elapsed = asyncio.run(measure(invoke, callers, seconds))
         quantiles = map(show_seconds, np.percentile(latencies, (50, 90, 99)))
         rows.append((callers, len(latencies), f"{len(latencies) / elapsed:.1f}", *quantiles))
     print_table(rows, ">>>>>>")
@@ -54,7 +54,7 @@ def print_latencies(invoke: Invoke, concurrency: Sequence[int], seconds: float) 
 
 def print_dispatches(invoke: Invoke, seconds: float, top: int) -> None:
     with showing("timing dispatches"), trace(None) as traced:
-        calls = len(asyncio.run(_measure(invoke, 1, seconds, MAX_TRACED_CALLS))[0])
+        calls = len(asyncio.run(measure(invoke, 1, seconds, MAX_TRACED_CALLS))[0])
     total = sum(each.seconds for each in traced.dispatches)
     if not total:
         return
@@ -72,4 +72,4 @@ def print_dispatches(invoke: Invoke, seconds: float, top: int) -> None:
 
 def write_trace(invoke: Invoke, callers: int, seconds: float, path: Path) -> None:
     with showing("recording a trace"), trace(path):
-        asyncio.run(_measure(invoke, callers, seconds, MAX_TRACED_CALLS))
+        asyncio.run(measure(invoke, callers, seconds, MAX_TRACED_CALLS))

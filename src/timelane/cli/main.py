@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -22,9 +22,9 @@ from ..frontends.carry import Carry
 from ..kernels.cpu.passes import CPU_LOWERING
 from ..profiling.session import trace
 from ..runtime.devices import Device
-from ..runtime.loading import Favour as Preference
 from ..runtime.loading import compile
 from ..runtime.module import Module
+from ..scheduler.ir.program import PRECISIONS
 from ..scheduler.opt import pass_names, run_passes
 from ..support.platform.files import is_broken_pipe
 from ..support.progress import report
@@ -40,6 +40,7 @@ from .options import (
     Kind,
     Lanes,
     Model,
+    Precision,
     Seed,
     Shapes,
     Sizes,
@@ -48,6 +49,7 @@ from .options import (
 )
 from .picture import draw
 from .plan import Plan
+from .precisions import print_precisions
 from .serve import serve
 
 app = typer.Typer(
@@ -75,12 +77,10 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(
-    model: str, kind: Kind, lanes: int | None, favour: Preference, trusted: bool
-) -> Iterator[Module]:
+def _loaded(model: str, kind: Kind, lanes: int | None, **options: Any) -> Iterator[Module]:
     with Device(kind, lanes) as device:
         with showing("loading the model"):
-            module = compile(model, device=device, favour=favour, trusted=trusted)
+            module = compile(model, device=device, **options)
         yield module
 
 
@@ -121,12 +121,15 @@ def run(
     trace_path: TracePath = None,
     device: Kind = "cpu",
     lanes: Lanes = None,
+    precision: Precision = None,
     favour: Favour = "concurrency",
     trusted: Trusted = False,
 ) -> None:
     """Call a model once, and show or save its results."""
     _check_folders(output, trace_path)
-    with _loaded(model, device, lanes, favour, trusted) as module:
+    with _loaded(
+        model, device, lanes, precision=precision, favour=favour, trusted=trusted
+    ) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         names = signature.output_names
@@ -170,6 +173,7 @@ def compile_model(
         list[str] | None,
         Option(metavar="INPUT=OUTPUT", help="An output that feeds the next call, or auto."),
     ] = None,
+    precision: Precision = None,
     favour: Favour = "concurrency",
     trusted: Trusted = False,
 ) -> None:
@@ -189,11 +193,13 @@ def compile_model(
         showing("loading the model"),
     ):
         wanted: Carry = "auto" if carry == ["auto"] else pairs
-        module = compile(model, device=device, favour=favour, carry=wanted, trusted=trusted)
+        load = functools.partial(compile, device=device, favour=favour)
+        module = load(model, precision=precision, carry=wanted, trusted=trusted)
         report("saving")
         module.save(target)
         if cache is not None:
-            for each in (module, compile(target, device=device, favour=favour)):
+            # The file may be loaded with its precision named, or without.
+            for each in (module, load(target), load(target, precision=module.precision)):
                 shipping.compile_for(each, cpus or ["native"])
     print(f"{printable(str(target))}: {show_bytes(target.stat().st_size)}")
 
@@ -213,6 +219,7 @@ def inspect(
     size: Sizes = None,
     shape: Shapes = None,
     function: FunctionName = None,
+    precision: Precision = None,
     favour: Favour = "concurrency",
     trusted: Trusted = False,
 ) -> None:
@@ -223,7 +230,8 @@ def inspect(
     if picture is not None and picture.suffix.lower() != ".svg":
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
-    with _loaded(model, "reference", 1, favour, trusted) as module, showing("scheduling"):
+    options = {"precision": precision, "favour": favour, "trusted": trusted}
+    with _loaded(model, "reference", 1, **options) as module, showing("scheduling"):
         compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
@@ -264,6 +272,10 @@ def bench(
     function: FunctionName = None,
     device: Kind = "cpu",
     lanes: Lanes = None,
+    precision: Annotated[
+        Literal["highest", "high", "medium", "low", "all"] | None,
+        Option(help="A level, or all: each one's speed, and its error against float32."),
+    ] = None,
     favour: Favour = "concurrency",
     trusted: Trusted = False,
 ) -> None:
@@ -274,12 +286,27 @@ def bench(
         raise typer.BadParameter(problem, param_hint="'--concurrency'")
     if math.isnan(seconds):
         raise typer.BadParameter("it must be a number", param_hint="'--seconds'")
+    if precision == "all" and trace_path is not None:
+        raise typer.BadParameter("a trace is of one level", param_hint="'--precision'")
     _check_folders(trace_path)
-    with _loaded(model, device, lanes, favour, trusted) as module:
+    # With one seed, a model that draws random numbers draws the same at every level.
+    options: dict[str, Any] = {"favour": favour, "trusted": trusted}
+    options |= (
+        {"precision": "highest", "seed": 0} if precision == "all" else {"precision": precision}
+    )
+    with _loaded(model, device, lanes, **options) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
         given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        if precision == "all":
+            modules = [module]
+            for level in PRECISIONS[1:]:
+                options["precision"] = level
+                with showing(f"loading the model at {level} precision"):
+                    modules.append(compile(model, device=module.device, **options))
+            print_precisions(modules, given, name, levels, seconds)
+            return
         invoke = functools.partial(module.invoke, *given, function=name)
         print_latencies(invoke, levels, seconds)
         if top:

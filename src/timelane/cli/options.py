@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from ..runtime.loading import Favour as Preference
+from ..scheduler.ir.program import Precision as Level
 from . import arrays
 
 Model = Annotated[
@@ -46,6 +47,13 @@ TracePath = Annotated[
     Option("--trace", help="Record a trace: a page if this ends in .html, else JSON for Perfetto."),
 ]
 Favour = Annotated[Preference, Option(help="What to prefer when ordering kernels.")]
+Precision = Annotated[
+    Level | None,
+    Option(
+        help="How exact matmuls, convolutions and attention must be. Lower is faster.",
+        show_default="highest, or a .tlm file's own",
+    ),
+]
 Trusted = Annotated[
     bool, Option("--trusted", help="Load a .pt2 file even if that can run its author's code.")
 ]

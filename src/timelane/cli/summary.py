@@ -17,6 +17,7 @@ def describe_module(source: Program) -> dict[str, Any]:
     return {
         "weight_bytes": sum(array.nbytes for array in weights.values()),
         "state_bytes": sum(array.nbytes for array in source.globals.values() if array is not None),
+        "precision": source.precision,
         "fallback_ops": fallback_operators(source),
         "metadata": dict(source.of_kind("public")[0].attrs.get("metadata", ())),
         "functions": {},
@@ -46,6 +47,7 @@ def print_summary(module: dict[str, Any]) -> None:
     rows = [
         ("weights", show_bytes(module["weight_bytes"])),
         ("state", show_bytes(module["state_bytes"]) if module["state_bytes"] else "none"),
+        ("precision", module["precision"]),
         ("fallback ops", ", ".join(module["fallback_ops"]) or "none"),
     ]
     print_table(rows, "<<")

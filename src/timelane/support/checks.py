@@ -1,8 +1,9 @@
-"""Checks of the numbers that users pass as options."""
+"""Checks of the numbers and words that users pass as options."""
 
 import numbers
 import operator
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InputError
@@ -38,3 +39,8 @@ def check_timeout(timeout: float | None) -> float | None:
     if timeout >= threading.TIMEOUT_MAX:
         return None
     return float(timeout) if timeout > 0 else 0.0
+
+
+def check_choice(name: str, given: object, choices: Sequence[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"{name}= is one of {list(choices)}, but got {given!r}")
