@@ -22,7 +22,7 @@ from ...scheduler.ir.op_rules import checked_indices
 from ...scheduler.ir.program import Function, Op, Value
 from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
-from .functions import one_plus_exp
+from .functions import one_plus_exp, rough_erf
 from .launch_args import Argument, LaunchArgs, Status
 from .reductions import write_reduction
 from .scopes import CACHE_LINE, Guard, Scopes
@@ -87,6 +87,8 @@ class Elements(Scopes):
         self.context = context
         self.streams = False
         """Whether large operands are gone through in order, and are worth fetching ahead."""
+        self.is_rough = False
+        """Whether the values come from a quantised product, and need no more digits than that."""
         self.pieces: dict[Op, int] = {}
         """For some concats, the piece that the loop which is being written stays within."""
         self.sources: dict[Value, Source] = {}
@@ -254,7 +256,10 @@ def _operands(elements: Elements, op: Op, index: Index, guard: Guard) -> list[Re
 
 
 def _elementwise(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
-    return apply(op.name, op.operands[0].dtype, _operands(elements, op, index, guard))
+    operands = _operands(elements, op, index, guard)
+    if elements.is_rough and op.name == "erf" and operands[0].kind == "float":
+        return rough_erf(*operands)
+    return apply(op.name, op.operands[0].dtype, operands)
 
 
 def _add(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:

@@ -1,6 +1,7 @@
 """Vector code for the float32 functions that models spend time in.
 
 The coefficients are minimax fits of the relative error, which is below 3e-8 before rounding.
+The *rough* functions go with quantised products, whose error is larger than theirs.
 """
 
 import math
@@ -20,6 +21,13 @@ _ERFC = (
     *(-0.001580537, 0.00058490003, -0.00010416744, 7.755662e-06),
 )
 """log(1 - erf(x)) / x, up to where erf rounds to 1."""
+_ROUGH_ERF = (
+    *(1.1283534, -0.37570405, 0.11162505, -0.025456004, 0.004358768),
+    *(-0.0005357708, 4.3909902e-05, -2.1201201e-06, 4.5204654e-08),
+)
+"""erf(x) / x as a polynomial in x**2, for |x| up to 3, within 3e-5."""
+_ROUGH_EXP2 = (0.99992806, 0.693261, 0.24261157, 0.05517177)
+"""2**r, for |r| up to 1/2, within 8e-5."""
 _SIN = (-0.16666654, 0.0083321, -0.00019506925)
 _COS = (-0.5, 0.041666616, -0.0013886566, 2.437272e-05)
 """(sin(r) - r) / r**3 and (cos(r) - 1) / r**2 as polynomials in r**2, for |r| up to pi / 4."""
@@ -87,6 +95,14 @@ def exp_of_negative(x: Register) -> Register:
     return (x < -87.0).select(0.0, scale.intrinsic("fmuladd", small, scale))
 
 
+def rough_exp_of_negative(x: Register) -> Register:
+    rounder = 12582912.0 + 127  # It leaves the exponent's bits.
+    shifted = x.intrinsic("fmuladd", 1 / math.log(2), rounder)
+    rest = x.intrinsic("fmuladd", 1 / math.log(2), -(shifted - rounder))
+    scale = (shifted.convert("bitcast", "i32") << 23).convert("bitcast", "float")
+    return (x < -87.0).select(0.0, polynomial(rest, _ROUGH_EXP2) * scale)
+
+
 def one_plus_exp(x: Register) -> Register:
     """For a sigmoid. It is shorter than `exp`, because the smallest results make no difference."""
     rest, exponent = _reduced(at_most((x < -20.0).select(-20.0, x), 89.0))
@@ -139,6 +155,11 @@ def erf(x: Register) -> Register:
     small, exponent = _exp_parts(size * polynomial(size, _ERFC))
     scale = _power_of_two(exponent)
     return scale.intrinsic("fmuladd", small, scale - 1.0).intrinsic("copysign", x)
+
+
+def rough_erf(x: Register) -> Register:
+    result = at_most(x * polynomial(at_most(x * x, 9.0), _ROUGH_ERF), 1.0)
+    return (result < -1.0).select(-1.0, result)
 
 
 def tanh(x: Register) -> Register:

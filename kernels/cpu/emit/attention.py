@@ -20,7 +20,7 @@ from ....scheduler.ir.program import Op, Value
 from ...codegen.arithmetic import apply, kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
-from ...codegen.functions import exp_of_negative
+from ...codegen.functions import exp_of_negative, rough_exp_of_negative
 from ...codegen.launch_args import SCRATCH_BYTES
 from ...codegen.reductions import across
 from ...codegen.sizes import round_up
@@ -28,7 +28,6 @@ from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
 from ..gemm.dispatch import MAX_HEIGHT
 from ..gemm.driver import Gemm, Segment, prefetch_first_lines
-from ..gemm.panels import Scaled
 from ..gemm.quantized import quantized_gemm
 from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, AttentionSizes
 from ..passes.plan import KernelPlan
@@ -156,7 +155,7 @@ class Attention(Kernel):
             scoring.rows[slot] = elements.address(query, (*index_of(row), 0))
             score_rows[slot] = scoring.sums + slot * score_pitch
         quantized = None
-        if isinstance(by_keys.panel, Scaled):
+        if self.is_quantized:
             widths = (dims.evaluate(each.shape[-1], {}) for each in (query, self.op.result))
             quantized = QuantizedProducts(self.own_gemms, scratch, *widths)
             is_first = block[0].equals(start) | ~self.is_last_phase()
@@ -225,7 +224,8 @@ class Attention(Kernel):
         total = self.code.variable(highest.like(0).widen(_EXP_WIDTH))
         with self.code.loop(*block, _EXP_WIDTH) as position:
             address = origin + position * self._size
-            address.store(exponentials := self._exp(address.load(self._kind, _EXP_WIDTH) - highest))
+            exp = rough_exp_of_negative if self.is_quantized else self._exp
+            address.store(exponentials := exp(address.load(self._kind, _EXP_WIDTH) - highest))
             total.set(total.get() + exponentials)
         return across(total.get(), Register.__add__)
 

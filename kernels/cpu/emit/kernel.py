@@ -13,6 +13,7 @@ from ...codegen.launch_args import Argument, LaunchArgs
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
 from ..gemm.driver import Gemm, Range
+from ..gemm.panels import Scaled
 from ..passes.plan import KernelPlan, main_op
 
 __all__ = ["Kernel", "Range", "Site", "UnitRange"]
@@ -52,6 +53,10 @@ class Kernel:
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         """Those that the kernel calls."""
         return []
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(gemm.panel, Scaled) for gemm in self.own_gemms)
 
     def elements(self, launch: Register) -> Elements:
         context = Context(launch, self.arguments, self.scratch)
@@ -115,6 +120,7 @@ class Kernel:
         """
         result, (space, order) = self.op.result, iteration_space(self.body)
         columns, before = result.shape[axis], axis % len(result.shape)
+        elements.is_rough = self.is_quantized
         origin = sums - left * result.dtype.itemsize
         elements.sources[result] = lambda index: elements.load(origin, index[axis], result.dtype)
         # With one column, no loop variable keeps the epilogue behind the code that made the sums.
