@@ -270,6 +270,11 @@ def _cast(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
     return cast(elements.element(source, index, guard), source.dtype, op.result.dtype)
 
 
+def _from_bfloat16(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
+    (bits,) = _operands(elements, op, index, guard)
+    return (bits.convert("zext", "i32") << 16).convert("bitcast", "float")
+
+
 def _where(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
     condition, yes, no = _operands(elements, op, index, guard)
     return condition.select(yes, no)
@@ -284,6 +289,7 @@ LOWERINGS: dict[str, Callable[[Elements, Op, Index, Guard], Register]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     "add": _add,
     "cast": _cast,
+    "from_bfloat16": _from_bfloat16,
     "where": _where,
     "splat": _filled,
     "empty": _filled,

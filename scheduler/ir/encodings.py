@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .program import BYTE, DTYPES, Array, DType, TensorType
+from .program import BYTE, DTYPES, Array, DType, TensorType, Value
 
 BITS = (2, 4, 8)
 BLOCKS = (256, 128, 64, 32, 16)
@@ -34,6 +34,15 @@ def widened(weight: Array) -> Array:
     if weight.dtype == BFLOAT16:
         return (weight.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return weight.astype(np.float32, copy=False)
+
+
+def stored_half(value: Value) -> Value | None:
+    """The constant of 16 bits, if `value` is one that is widened to float32."""
+    op = value.made_by("cast", "from_bfloat16")
+    if op is None or value.dtype != np.float32 or not op.operands[0].made_by("constant"):
+        return None
+    (source,) = op.operands
+    return source if op.name == "from_bfloat16" or source.dtype == np.float16 else None
 
 
 def fields_of(packed: Array, bits: int) -> Array:

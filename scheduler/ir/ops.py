@@ -13,6 +13,7 @@ from .attention import TERM_DEFAULTS, attention_operands, heads_per_key, run_att
 from .dims import Expr, Shape, Symbol
 from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
 from .encodings import (
+    BFLOAT16,
     BITS,
     BLOCKS,
     HALVES,
@@ -125,6 +126,12 @@ def _iota(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 def _cast(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     (source,) = types
     return TensorType(source.shape, declared.dtype)
+
+
+def _from_bfloat16(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
+    (source,) = types
+    check(source.dtype == BFLOAT16, "takes the bits as u16")
+    return TensorType(source.shape, np.dtype(np.float32))
 
 
 def _where(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
@@ -511,6 +518,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
     "size": TensorOp(_size, lambda a, at, r: at["value"], ("value",), Trait.SOURCE),
     "iota": TensorOp(_iota, lambda a, at, r: np.arange(*_shape(r)), (), Trait.SOURCE),
     "cast": TensorOp(_cast, lambda a, at, r: a[0].astype(r.dtype), (), Trait.POINTWISE),
+    "from_bfloat16": TensorOp(_from_bfloat16, lambda a, at, r: widened(a[0]), (), Trait.POINTWISE),
     "where": TensorOp(_where, lambda a, at, r: np.where(*a), (), Trait.POINTWISE),
     "broadcast": TensorOp(
         _broadcast, lambda a, at, r: np.broadcast_to(a[0], _shape(r)), (), Trait.VIEW

@@ -5,10 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from ...support.parameter_files import is_parameter
 from . import dims
 from .dims import Dim
 from .ops import TENSOR_OPS
 from .program import Array, Op, Program, TensorType, Value, all_host_blocks, replace_uses
+
+
+def may_fold(source: Array, result: Array) -> bool:
+    """Of a parameter, only a view may be a constant. Kernels would hold a lone element as code."""
+    return not is_parameter(source) or (is_parameter(result) and result.size > 1)
 
 
 class Rewriter:
@@ -37,7 +43,9 @@ class Rewriter:
         if value.shape == tuple(shape):
             return value
         if (constant := value.made_by("constant")) is not None:
-            return self.constant(constant.attrs["value"].reshape(shape))
+            array = constant.attrs["value"]
+            if may_fold(array, reshaped := array.reshape(shape)):
+                return self.constant(reshaped)
         return self.make("reshape", [value], shape)
 
     def transpose(self, value: Value, axes: Sequence[int]) -> Value:
@@ -56,7 +64,8 @@ class Rewriter:
         shape[axis], starts[axis], steps[axis] = count, start, step
         if (start, count, step) == (0, value.shape[axis], 1):
             return value
-        if (constant := value.made_by("constant")) and all(type(n) is int for n in (start, count)):
+        constant, is_fixed = value.made_by("constant"), all(type(n) is int for n in (start, count))
+        if constant and is_fixed and not is_parameter(constant.attrs["value"]):
             picked = np.arange(dims.evaluate(count, {})) * step + dims.evaluate(start, {})
             return self.constant(constant.attrs["value"].take(picked, axis))
         return self.make("slice", [value], shape, starts=tuple(starts), steps=tuple(steps))

@@ -15,6 +15,7 @@ from ....scheduler.ir.dims import MAX_WORD, Dim
 from ....scheduler.ir.program import Array, Op, Program, walk
 from ....support.internals import cached_property
 from ....support.parallel import on_every_core
+from ....support.parameter_files import is_parameter, private_copy, release
 from ...codegen.launch_args import LaunchArgs
 from ...codegen.linking import Image, Library, link
 from ..packing import Packing
@@ -76,11 +77,15 @@ class PreparedWeight:
 
     def __init__(self, weight: Weight) -> None:
         if weight.packing is None:
-            held: Array | Block = np.ascontiguousarray(weight.arrays[0])
+            # Calls never read a parameter's own file, which someone may overwrite.
+            contiguous = private_copy if is_parameter(weight.arrays[0]) else np.ascontiguousarray
+            held: Array | Block = contiguous(weight.arrays[0])
             memory = np.asarray(held)
         else:
             held = weight.packing.pack(*weight.arrays)
             memory = held.bytes
+        for source in weight.arrays:
+            release(source)
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
         self._held = weight, held

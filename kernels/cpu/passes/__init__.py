@@ -9,6 +9,7 @@ def _passes() -> OwnPasses:
     from .chain import chain_rows
     from .convolutions import lower_convolutions
     from .distribute import distribute
+    from .halves import read_halves_in_place
     from .narrow import narrow_matmuls
     from .ordering import limit_argsorts, select_extremes
     from .pack import pack_weights
@@ -19,6 +20,7 @@ def _passes() -> OwnPasses:
         rewrite=(
             # First, because the matmuls that it makes may be narrowed.
             Pass("convolutions", "flow", lower_convolutions),
+            Pass("halves", "flow", read_halves_in_place),
             Pass("narrow", "flow", narrow_matmuls, optimises=True),
             Pass("vector-products", "flow", sum_vector_products, optimises=True),
         ),

@@ -6,6 +6,7 @@ from ....scheduler.ir import dims
 from ....scheduler.ir.program import Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.ir.windows import Window, has_one_tap, windows_of
+from ....support.parameter_files import is_parameter
 from .int8 import as_int8_gemm
 from .planes import mark_planar
 from .unfolded import as_convolution
@@ -43,7 +44,9 @@ def _lower(new: Rewriter, op: Op) -> Value | None:
         repeated = new.make("broadcast", [new.reshape(x, (*x.shape, 1))], shape)
         operands = [new.reshape(repeated, (*x.shape[:-1], features)), weight]
         return new.make("conv", operands, op.result.shape, **op.attrs | {"groups": features})
-    packable = weight.made_by("constant") and x.dtype.kind == "f" and depth and features
+    constant = weight.made_by("constant")
+    is_known = constant and not is_parameter(constant.attrs["value"])
+    packable = is_known and x.dtype.kind == "f" and depth and features
     if (groups == 1 and has_one_tap(op)) or not packable:
         return _as_matmul(new, op)
     last = windows[-1]

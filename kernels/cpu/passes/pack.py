@@ -17,6 +17,7 @@ from ....scheduler.ir.ops import SOURCES
 from ....scheduler.ir.program import Array, Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.passes.flow.prune import remove_dead
+from ....support.parameter_files import is_parameter
 from .convolutions import is_depthwise
 from .products import RESIDENT_BYTES
 from .tree_ensemble import check_trees
@@ -74,6 +75,8 @@ class _NarrowedWeights:
         if weight.op is None or weight.dtype != np.float32:
             return weight
         array = weight.op.attrs["value"]
+        if is_parameter(array):
+            return weight
         if id(array) not in self._made:
             self._made[id(array)] = array, _in_16_bits(array)
         _, narrow = self._made[id(array)]

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ....support.parameter_files import is_parameter
 from ...ir import dims
 from ...ir.dims import Dim, Shape
+from ...ir.encodings import stored_half
 from ...ir.indexing import reshape_groups, under_views, window_index
 from ...ir.ops import CONTRACTIONS, POINTWISE, TENSOR_OPS, VIEWS, Attrs, run_reference
 from ...ir.places import OutOfRange
@@ -26,6 +28,7 @@ from ...ir.program import (
     resolve,
     symbols_of,
 )
+from ...ir.rewriting import may_fold
 
 MAX_GROWTH = 1024
 """A fold may make a constant larger than its operands only up to this many elements."""
@@ -55,6 +58,8 @@ def scalar_of(value: Value) -> Array | None:
 def _identity(attr: Any) -> Hashable:
     if not isinstance(attr, np.ndarray):
         return (isinstance(attr, bool), attr)
+    if is_parameter(attr):
+        return attr.dtype, attr.shape, attr.strides, attr.ctypes.data
     return (attr.dtype, attr.shape, attr.tobytes()) if attr.size <= MAX_GROWTH else id(attr)
 
 
@@ -91,7 +96,7 @@ class _Folder:
         return self._add(Op(name, operands, [type], attrs, location=self._location))
 
     def _add(self, op: Op) -> Value:
-        for rule in (_fold_constants, _REWRITES.get(op.name), _sink_transposes):
+        for rule in (_fold_constants, _widen_last, _REWRITES.get(op.name), _sink_transposes):
             if rule is not None and (result := rule(self, op)) is not None:
                 return result
         attrs = tuple((key, _identity(attr)) for key, attr in op.attrs.items())
@@ -126,6 +131,8 @@ def _fold_constants(folder: _Folder, op: Op) -> Value | None:
             return folder.make("splat", [], type, value=run_reference(element, uniform, {}))
     if op.name == "broadcast" or symbols_of([op]):
         return None
+    if any(is_parameter(base.attrs["value"]) for base in bases if base is not None):
+        return _view_of_parameter(folder, op)
     stored = sum(base.attrs["value"].size for base in bases if base is not None)
     assert isinstance(type.size, int)
     read = [dims.evaluate(operand.tensor.size, {}) for operand in op.operands]
@@ -137,6 +144,26 @@ def _fold_constants(folder: _Folder, op: Op) -> Value | None:
         return folder.make("constant", [], type, value=_evaluate(op))
     except OutOfRange:
         return None  # It raises if and when it runs.
+
+
+def _view_of_parameter(folder: _Folder, op: Op) -> Value | None:
+    if op.name not in VIEWS or (constant := op.operands[0].made_by("constant")) is None:
+        return None
+    view = _evaluate(op)
+    is_folded = may_fold(constant.attrs["value"], view)
+    return folder.make("constant", [], op.result.tensor, value=view) if is_folded else None
+
+
+def _widen_last(folder: _Folder, op: Op) -> Value | None:
+    """Pick from a weight of 16 bits before it is widened, so that no call widens all of it."""
+    if op.name not in ("gather", "reshape", "slice", "transpose"):
+        return None
+    wide, *indices = op.operands
+    if wide.op is None or (half := stored_half(wide)) is None:
+        return None
+    type = TensorType(op.result.shape, half.dtype)
+    picked = folder.make(op.name, [half, *indices], type, **op.attrs)
+    return folder.make(wide.op.name, [picked], op.result.tensor)
 
 
 def _unchanged(folder: _Folder, op: Op) -> Value | None:

@@ -39,15 +39,17 @@ def discard_pages(mapping: mmap.mmap, offset: int) -> bool:
     return False
 
 
-def page_out(mapping: mmap.mmap) -> None:
+def page_out(mapping: mmap.mmap, start: int = 0, nbytes: int | None = None) -> None:
     """Take a file's mapping out of resident memory. What is read again comes back by itself."""
+    stop = len(mapping) if nbytes is None else start + nbytes
+    start -= start % mmap.PAGESIZE
     if sys.platform == "win32":
         # That is what unlocking does to pages which are not locked.
-        start = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
-        ctypes.windll.kernel32.VirtualUnlock(start, ctypes.c_size_t(len(mapping)))
-    else:
+        address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data + start)
+        ctypes.windll.kernel32.VirtualUnlock(address, ctypes.c_size_t(stop - start))
+    elif stop > start:
         with contextlib.suppress(OSError):  # The process has locked its memory.
-            mapping.madvise(mmap.MADV_DONTNEED)
+            mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def trim_heap() -> None:
