@@ -176,6 +176,10 @@ def _compiled(
             else:
                 read = read_source(source, specs, outputs, settings)
             read = read if seed is None else with_seed(read, int(seed))
+            if isinstance(read, Program):
+                from .caches.traced import as_stored
+
+                read = as_stored(read)
             options, lowering = options_for(device, Options(favour)), device.backend.lowering
             if isinstance(read, Program):
                 artifacts = Artifacts(partial(with_carry, read, wanted), options, lowering)

@@ -30,7 +30,8 @@ from .caches.onnx_imports import Names, import_file
 from .calls.compiled import Compiled
 from .calls.instance import Instance
 from .devices import Device, Kind
-from .format.container import Container, Contents, is_container
+from .format.container import Container, Contents
+from .format.header import is_container
 from .module import Module
 
 

@@ -170,7 +170,9 @@ def location() -> str:
     if capture is not None and capture.location is not None:
         return capture.location
     frame: Any = inspect.currentframe()
-    while frame.f_back and package_of(frame.f_globals.get("__name__")) in LIBRARIES:
+    while frame.f_back and package_of(module := frame.f_globals.get("__name__")) in LIBRARIES:
+        if str(module).startswith("timelane.models."):  # It is traced as a user's code is.
+            break
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -13,6 +13,7 @@ import numpy as np
 from ...errors import CompileError
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.program import Array, Op
+from ...support.parameter_files import is_parameter
 from . import nondeterminism
 from .builder import package_of
 from .closure_scan import MEMOISER, Reach, is_library
@@ -209,7 +210,7 @@ class Observer:
         return self._is_users_package(_package(frame))
 
     def is_outside(self, array: Array) -> bool:
-        return self.reach.overlaps(array)
+        return is_parameter(array) or self.reach.overlaps(array)
 
     def is_formatting(self, frame: types.FrameType) -> bool:
         step = self.graph.step_of(frame)

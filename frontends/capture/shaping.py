@@ -7,7 +7,9 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Shape, maximum, minimum
-from ...scheduler.ir.program import DType, Value
+from ...scheduler.ir.encodings import BFLOAT16
+from ...scheduler.ir.program import Array, DType, Value
+from ...support.parameter_files import is_parameter
 from .builder import current, emit, name_size, refuse, require, show
 
 MAX_COMPLEXITY = 16
@@ -19,7 +21,25 @@ def _short(size: Dim) -> Dim:
 
 
 def constant(array: Any) -> Value:
-    return emit("constant", value=current().snapshot(np.asarray(array)))
+    """An array of ml_dtypes' bfloat16 counts as float32."""
+    array = np.asarray(array)
+    is_float = array.dtype.kind == "f"
+    if is_bfloat16 := array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        array = array.view(BFLOAT16)
+    # Integers often decide sizes, and passes look at their range.
+    if (is_float or is_bfloat16) and is_parameter(array) and array.size and array.dtype.isnative:
+        value = parameter(array)
+    else:
+        value = emit("constant", value=current().snapshot(array))
+    return emit("from_bfloat16", [value]) if is_bfloat16 else value
+
+
+def parameter(array: Array) -> Value:
+    if array.size > 1:
+        return emit("constant", value=array)
+    # A constant of one element would become part of a kernel's code.
+    twice = emit("constant", value=np.broadcast_to(array.reshape(1), 2))
+    return retype(piece(twice, 0, 0, 1), array.shape)
 
 
 def splat(shape: Sequence[Dim], number: Any, dtype: DType) -> Value:

@@ -15,6 +15,7 @@ from typing import Any
 from ...errors import CompileError
 from ...scheduler.ir.ops import SOURCES, VIEWS
 from ...scheduler.ir.program import Block, Program, Value, walk
+from ...support.parameter_files import is_parameter
 from .blame import Blame
 from .builder import Capture, package_of
 from .dataflow import Node
@@ -302,6 +303,8 @@ def _title(change: Change) -> str:
 
 def warn_of_unrolling(body: Block) -> None:
     ops = list(walk(body))
+    if any(is_parameter(op.attrs.get("value")) for op in ops):
+        return  # A model's layers cannot be a scan, and it is compiled only once.
     free = (*SOURCES, *VIEWS, "constant", "require", "define", "yield")
     counts = Counter((op.location, op.name) for op in ops if op.location and op.name not in free)
     for (place, _), count in counts.most_common(1):

@@ -11,13 +11,15 @@ from numpy.typing import DTypeLike
 
 from ...errors import InputError
 from ...scheduler.ir.dims import Dim
+from ...scheduler.ir.elementwise import ELEMENTWISE
 from ...scheduler.ir.program import Array, DType, TensorType, Value
+from ...support.parameter_files import is_parameter
 from ..capture.builder import active_capture, add_op, current, listener, refuse
 from ..capture.spec import Spec
 from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from ..capture.trees import leaves, map_tree, matching_leaves, outline, rebuild
 from . import arranging
-from .ufuncs import as_array
+from .ufuncs import as_array, pointwise
 
 ABANDONED_SECONDS = 600
 """Results that wait this long to be fetched belong to a call that was cancelled."""
@@ -29,6 +31,8 @@ def asarray(array: Any, dtype: DTypeLike | None = None) -> Any:
         return np.asarray(array, dtype)
     if is_traced(array):
         return as_array(array, dtype)
+    if is_parameter(array) and dtype is not None:
+        return as_array(asarray(array), dtype)
     plain = np.asanyarray(array, dtype)
     tracer = lift(plain)
     if isinstance(array, np.ndarray) and np.may_share_memory(plain, array):
@@ -54,6 +58,13 @@ def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Any:
     if active_capture() is None:
         return np.full(shape, value, dtype)
     return arranging.full(shape, value, dtype)
+
+
+def erf(x: Any) -> Any:
+    """The error function, which NumPy lacks. An integer gives a float64."""
+    x = asarray(x)
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    return pointwise("erf", x) if is_traced(x) else ELEMENTWISE["erf"].reference(x)
 
 
 def _copied(argument: Any) -> Any:

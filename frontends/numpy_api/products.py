@@ -12,11 +12,14 @@ from ..capture.builder import emit, refuse, require, show
 from ..capture.shaping import broadcast, cast, conform, retype, stretch
 from ..capture.tracer import Tracer, as_size, lift
 from .arranging import moveaxis
+from .quantized import QuantizedMatrix, can_multiply
 from .registry import axes_of, implements
 
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any) -> Tracer:
+    if isinstance(x2, QuantizedMatrix) and x2.is_transposed and can_multiply(lift(x1), *x2.shape):
+        return Tracer(x2.blocks.product(lift(x1), in_bytes=True).value)
     left, right = lift(x1).value, lift(x2).value
     if not left.shape or not right.shape:
         raise refuse("matmul does not take scalars; use `*`")

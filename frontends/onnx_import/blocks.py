@@ -1,51 +1,12 @@
-"""Products by a quantised weight that keeps its few bits, where the other operand is float."""
-
-from dataclasses import dataclass
-from typing import Any
+"""Finds the blocks of a weight that a model dequantises, so that it can keep its few bits."""
 
 import numpy as np
 
-from ...scheduler.ir.encodings import BITS, BLOCKS, packed_fields, row_block
+from ...scheduler.ir.encodings import BITS, BLOCKS, packed_fields
 from ...scheduler.ir.program import BYTE, Array
-from ..capture.builder import emit
-from ..capture.shaping import conform, constant
-from ..capture.tracer import Tracer
+from ..numpy_api.quantized import BlockWeight
 from .node import weights_of
 from .values import Levels
-
-MIN_COLUMNS = 8
-"""A narrower weight would be mostly padding."""
-
-
-@dataclass(frozen=True)
-class BlockWeight:
-    """The operands of a `block_matmul`. The last block may reach past `depth`."""
-
-    depth: int
-    bits: int
-    levels: Array
-    scales: Array
-    zeros: Array | None
-
-    def product(self, x: Any, in_bytes: bool = False) -> Any:
-        """`x @ weight`. `in_bytes` rounds each block of `x` to bytes first."""
-        if x.ndim == 1:
-            return self.product(x[None], in_bytes)[0]
-        _, blocks, size = self.levels.shape
-        block = size * 8 // self.bits
-        rows: Any = Tracer(conform(x.value, (*x.value.shape[:-1], self.depth), "the left operand"))
-        if blocks * block > self.depth:
-            rows = np.pad(rows, [*[(0, 0)] * (x.ndim - 1), (0, blocks * block - self.depth)])
-        left = (
-            emit("quantize_rows", [rows.value], block=row_block(block)) if in_bytes else rows.value
-        )
-        arrays = [each for each in (self.levels, self.scales, self.zeros) if each is not None]
-        return Tracer(emit("block_matmul", [left, *map(constant, arrays)], bits=self.bits))
-
-
-def can_multiply(x: Any, depth: Any, columns: Any) -> bool:
-    fixed = isinstance(depth, int) and isinstance(columns, int)
-    return fixed and depth > 0 and columns >= MIN_COLUMNS and x.ndim > 0 and x.dtype == np.float32
 
 
 def from_levels(source: Levels, transposed: bool) -> BlockWeight | None:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ...scheduler.ir.program import BYTE, Array
+from ...support.parameter_files import is_parameter
 
 Arrays = Mapping[str, Array]
 
@@ -36,7 +37,7 @@ def dump(item: object, earlier: Sequence[Arrays] = ()) -> dict[str, Array]:
     own: dict[str, Array] = {}
 
     def reduce_array(array: Array) -> Any:
-        if array.nbytes <= _SMALL_BYTES:
+        if array.nbytes <= _SMALL_BYTES and not is_parameter(array):
             return _copy, (array.shape, array.dtype.str, array.tobytes())
         low, high = byte_bounds(array)
         if found := bisect.bisect_right(bounds, low, key=lambda each: each[0]):

@@ -7,6 +7,7 @@ from ...kernels.backend import Builder
 from ...scheduler.ir.program import Array, Block, Function, Op, Program, Value, walk
 from ...scheduler.options import Lowering, Options
 from ...support.internals import cached_property
+from ...support.parameter_files import check_unchanged
 from ...support.progress import report
 from ..vm.machine import Translation
 
@@ -47,8 +48,14 @@ class Artifacts:
         self.read, self.options, self.lowering = read, options, lowering
         self._interface: Interface | None = None
 
-    @cached_property
+    @property
     def source(self) -> Program:
+        """With the weights that it was compiled with."""
+        check_unchanged(_constants(self._source))
+        return self._source
+
+    @cached_property
+    def _source(self) -> Program:
         return self.read()
 
     @cached_property
@@ -75,8 +82,11 @@ class Artifacts:
         return Build(interface, host, translations, builder.build(scheduled))
 
     def weights(self) -> Iterable[object]:
-        functions = (*self.source.functions.values(), *self.scheduled.functions.values())
-        return (op.attrs.get("value") for each in functions for op in walk(each.body))
+        return *_constants(self._source), *_constants(self.scheduled)
+
+
+def _constants(program: Program) -> Iterable[object]:
+    return (op.attrs.get("value") for each in program.functions.values() for op in walk(each.body))
 
 
 def _head_of(function: Function) -> Function:

@@ -10,6 +10,7 @@ from ...queues.memory.allocator import Memory
 from ...queues.timeline.critical_section import run_locked
 from ...scheduler.ir.program import Array, Program
 from ...scheduler.options import LEVELS, Options
+from ...support.parameter_files import check_unchanged
 from ..devices import Device
 from ..format.backing import release_pages
 from ..vm.machine import link
@@ -28,7 +29,9 @@ class Compiled:
         self.artifacts, self.device, backend = artifacts, device, device.backend
         build = artifacts.build(backend.builder())
         (heads, self.initial, self.fallbacks), host = build.interface, build.host
+        check_unchanged(artifacts.weights())
         recordings = backend.record(build.commands, lambda: artifacts.scheduled)
+        check_unchanged(artifacts.weights())  # Or what was packed may be a mix of two files.
         run_locked(self._announce)
         release_pages(artifacts.weights())
         routines = link(build.translations, recordings, backend.allocator)

@@ -18,12 +18,11 @@ import numpy as np
 from ...queues.memory.blocks import ALIGNMENT
 from ...scheduler.ir.program import BYTE, Array
 from ...support.disk_cache import make_root
+from ...support.parameter_files import MAPPED_FROM, ParameterFile
 from ...support.platform.files import copy_some
 from ...support.platform.memory import page_out, trim_heap
 from ...support.progress import report
 
-MAPPED_FROM = 4 << 20
-"""Less than this is not worth the file descriptor that a mapping holds."""
 CHUNK = 64 << 20
 
 Span = tuple[int, int]
@@ -74,7 +73,7 @@ def release_pages(weights: Iterable[object]) -> None:
     for owner in weights:
         while isinstance(owner, np.ndarray):
             owner = owner.base
-        if isinstance(owner, _Mapping):
+        if isinstance(owner, _Mapping | ParameterFile):
             mappings.add(owner)
     for mapping in mappings:
         page_out(mapping)

@@ -1,11 +1,6 @@
-"""The outside of a .tlm file: named arrays in a safetensors file, with a version and a checksum.
-
-The safetensors package writes the file but does not read it, because its reader maps the file, and
-copies each array while holding the GIL.
-"""
+"""The outside of a .tlm file: named arrays in a safetensors file, with a version and a checksum."""
 
 import json
-import math
 import os
 import stat
 from collections.abc import Mapping
@@ -16,19 +11,17 @@ import numpy as np
 import xxhash
 
 from ...errors import CompileError
-from ...scheduler.ir.program import BYTE, DTYPES, MAX_RANK, Array, DType
+from ...scheduler.ir.program import BYTE, Array
 from ...support.platform.files import flush_to_disk, replace, set_mode
 from ...support.progress import report
-from .backing import CHUNK, Span, copy_spans
+from .backing import CHUNK, copy_spans
+from .header import Header, damaged
 
 VERSION = 2
 """Version 2 added the operation `attention`."""
-MAX_HEADER_BYTES = 100_000_000
-"""The limit of safetensors itself."""
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _KEY = "timelane"
-_DTYPES = {name.upper(): dtype for name, dtype in DTYPES.items()}
 
 
 class Contents(NamedTuple):
@@ -37,15 +30,6 @@ class Contents(NamedTuple):
     name: str
     arrays: Mapping[str, Array]
     checksum: str
-
-
-def damaged(name: str, reason: str) -> CompileError:
-    return CompileError(f"{name} is damaged: {reason}")
-
-
-def is_container(start: bytes) -> bool:
-    """Whether a file that begins with `start` is in the safetensors format."""
-    return start[4:9] == b"\0\0\0\0{"
 
 
 def dense(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -103,41 +87,17 @@ class Container:
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
-        size = os.fstat(file.fileno()).st_size
-        header, start = self._read_header(size)
+        header = Header(file, name, "a saved module")
         try:
-            label = header.pop("__metadata__", {}).get(_KEY)
+            label = header.metadata.get(_KEY)
             if label is None:
                 raise CompileError(f"{name} is a safetensors file, but not a saved module")
             label = json.loads(label)
             self._check_version(label["version"])
             self._checksum, self.notes = label["checksum"], label["notes"]
-            self._entries = {key: _entry(entry, start) for key, entry in header.items()}
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
             raise damaged(self._name, "its header makes no sense") from None
-        end = start
-        for first, count in sorted(span for span, _, _ in self._entries.values()):
-            if first != end:
-                raise damaged(self._name, "its arrays overlap or leave a gap")
-            end += count
-        if end != size:
-            raise damaged(self._name, f"it has {size} bytes, but should have {end}")
-
-    def _read_header(self, size: int) -> tuple[Any, int]:
-        self._file.seek(0)
-        start = self._file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise CompileError(f"{self._name} is a Git LFS pointer: run `git lfs pull`")
-        length = int.from_bytes(start[:8], "little")
-        if not is_container(start) or length > MAX_HEADER_BYTES:
-            raise CompileError(f"{self._name} is damaged, or is not a saved module")
-        if 8 + length > size:
-            raise damaged(self._name, f"it has {size} bytes, which is less than its header")
-        self._file.seek(8)
-        try:
-            return json.loads(self._file.read(length).decode()), 8 + length
-        except (ValueError, RecursionError):
-            raise damaged(self._name, "its header is not JSON") from None
+        self._entries = header.arrays()
 
     def _check_version(self, version: Any) -> None:
         if type(version) is not int or version < 1:
@@ -160,15 +120,3 @@ class Container:
         if checksum(arrays, self.notes) != self._checksum:
             raise damaged(self._name, "its checksum does not match its contents")
         return Contents(self._name, arrays, self._checksum)
-
-
-def _entry(entry: Any, start: int) -> tuple[Span, DType, tuple[int, ...]]:
-    dtype, shape = _DTYPES[entry["dtype"]], tuple(entry["shape"])
-    first, stop = entry["data_offsets"]
-    if len(shape) > MAX_RANK or not all(type(n) is int and n >= 0 for n in (*shape, first, stop)):
-        raise ValueError
-    # NumPy limits the other sizes even of an array that is empty.
-    room = math.prod(max(size, 1) for size in shape) * dtype.itemsize
-    if room >= 2**63 or math.prod(shape) * dtype.itemsize != stop - first:
-        raise ValueError
-    return (start + first, stop - first), dtype, shape

@@ -11,7 +11,8 @@ from ...errors import CompileError
 from ...scheduler.ir.parser import parse_source
 from ...scheduler.ir.printer import INLINE_ELEMENTS, Printer
 from ...scheduler.ir.program import BYTE, Array, Op, Program, walk
-from .container import Contents, damaged, replace_container
+from .container import Contents, replace_container
+from .header import damaged
 
 TEXT = "program"
 MAX_TEXT_BYTES = 256 << 20

@@ -36,21 +36,27 @@ from .runtime.module import Module
 if _TYPE_CHECKING:
     from .frontends.numpy_api.attention import attention
     from .frontends.numpy_api.control import cond, scan, while_loop
-    from .frontends.numpy_api.helpers import arange, asarray, full, host_call
+    from .frontends.numpy_api.helpers import arange, asarray, erf, full, host_call
     from .frontends.numpy_api.random import normal, uniform
     from .frontends.numpy_api.state import State
     from .pipelines.interface import pipeline
     from .pipelines.options import batch, flat_map, stage, unbatch
     from .pipelines.options import filter as filter
     from .profiling.session import trace
+    from .runtime.parameters import parameters
+    from .runtime.quantization import quantize
 else:
     _LATE = {
         **dict.fromkeys(("cond", "scan", "while_loop"), "frontends.numpy_api.control"),
-        **dict.fromkeys(("arange", "asarray", "full", "host_call"), "frontends.numpy_api.helpers"),
+        **dict.fromkeys(
+            ("arange", "asarray", "erf", "full", "host_call"), "frontends.numpy_api.helpers"
+        ),
         **dict.fromkeys(("normal", "uniform"), "frontends.numpy_api.random"),
         **dict.fromkeys(("batch", "filter", "flat_map", "stage", "unbatch"), "pipelines.options"),
         "attention": "frontends.numpy_api.attention",
         "State": "frontends.numpy_api.state",
+        "parameters": "runtime.parameters",
+        "quantize": "runtime.quantization",
         "pipeline": "pipelines.interface",
         "trace": "profiling.session",
     }
@@ -95,12 +101,15 @@ __all__ = [
     "batch",
     "compile",
     "cond",
+    "erf",
     "flat_map",
     "full",
     "host_call",
     "load",
     "normal",
+    "parameters",
     "pipeline",
+    "quantize",
     "scan",
     "stage",
     "trace",

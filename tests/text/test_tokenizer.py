@@ -10,8 +10,8 @@ import pytest
 import timelane as tl
 from helpers.models import download
 from helpers.text_models import END, MINILM, START, byte_tokenizer, tiny_generator
+from timelane.models.files import ModelFiles
 from timelane.text import Generator, escaping
-from timelane.text.files import ModelFiles
 from timelane.text.tokenizer import CHUNK, Tokenizer, from_json
 
 PIECES = [

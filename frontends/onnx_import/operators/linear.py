@@ -7,7 +7,8 @@ import numpy as np
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
-from ..blocks import can_multiply, from_levels
+from ...numpy_api.quantized import can_multiply
+from ..blocks import from_levels
 from ..convolution import convolve, convolve_transposed
 from ..node import Node, along, operator, widened
 from ..quantized import byte_operands, centred, real_product, unsigned

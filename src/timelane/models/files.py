@@ -14,7 +14,7 @@ Source = str | os.PathLike[str]
 
 
 class ModelFiles:
-    """`source` is a folder, or else "[hf:]owner/name[@revision]". `file` chooses its ONNX file."""
+    """`source` is a folder, or else "[hf:]owner/name[@revision]". `file` chooses its weights."""
 
     def __init__(self, source: Source, file: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):

@@ -1,7 +1,8 @@
 """Reads a model's settings, so that none is ignored in silence."""
 
+import math
 from collections.abc import Container, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from .. import CompileError
 
@@ -48,6 +49,18 @@ class Settings:
         if (value := self.get(name, int)) is not None and value < 1:
             raise self.refusal(name, "must be at least 1")
         return value
+
+    def count(self, name: str) -> int:
+        """A size that must be given."""
+        return self.size(name) or self._missing(name)
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        if (value := self.get(name, float)) is not None and not 0 < value < math.inf:
+            raise self.refusal(name, "must be above 0")
+        return value or default or self._missing(name)
+
+    def _missing(self, name: str) -> NoReturn:
+        raise CompileError(f"{self.place} lacks the setting {name}")
 
     def section(self, name: str) -> "Settings":
         return Settings(self.get(name, dict, {}), f"{name} in {self.place}")

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from .. import Device, InputError, Module, compile
 from ..support import hub
-from ..text.kinds import kind_of
+from ..text.kinds import load_any
 from ..text.model import TextModel
 from . import kserve, openai
 from .exchange import Endpoint, Exchange
@@ -85,7 +85,7 @@ def load_model(
     source: str | os.PathLike[str], file: str | None, device: Device | None, trusted: bool = False
 ) -> Module | TextModel:
     if is_text_model(source):
-        return kind_of(source, file)(source, file, device)
+        return load_any(source, file, device)
     return compile(source, device=device, trusted=trusted)
 
 

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .. import CompileError, InputError
-from .files import ModelFiles
+from ..models.files import ModelFiles
 from .tokenizer_config import TokenizerConfig
 
 Message = Mapping[str, Any]

@@ -1,7 +1,7 @@
 """What a model's config.json says about the length of a text and the positions of its tokens."""
 
-from .files import ModelFiles
-from .settings import Settings
+from ..models.files import ModelFiles
+from ..models.settings import Settings
 
 UNLIMITED_LENGTH = 2**17
 """For an architecture that has no limit of its own, such as one with ALiBi."""
@@ -79,7 +79,10 @@ class ModelConfig:
     def long_rope_switch(self) -> int | None:
         """With LongRoPE, a text of more tokens than this has other angles at every position."""
         rope = self._rope
-        if self._rope_type not in _LONG_ROPE:
+        if self._rope_type not in _LONG_ROPE and (self.model_type, self._rope_type) != (
+            "phi3",
+            "yarn",
+        ):
             return None
         if "long_factor" in rope and rope.take("long_factor") == rope.take("short_factor"):
             return None

@@ -58,13 +58,16 @@ class Decoder:
             raise CompileError(f"{name} gives {list(module.outputs)}, and no logits")
         self.module, self.switch = module, long_rope_switch
         self._inputs, self._vocabulary_size = TokenInputs(module, name), vocabulary_size
-        self._has_long_angles: bool | None = None
+        # A model that gives only the last token's logits cannot be judged, and needs no budget.
+        self._gives_one_row = module.outputs["logits"].shape[1:-1] == (1,)
+        self._has_long_angles: bool | None = self._gives_one_row or None
 
     async def extend(self, instance: Module, start: int, ids: Array, rows: slice) -> Array:
         """Add `ids` to an instance that has `start` tokens, and keep only these rows of logits."""
         inputs = self._inputs.feed(Tokens(ids, np.zeros_like(ids)), start)
         size = 4 * len(ids) * self._vocabulary_size
-        async with _loop_budget().holding(size) if len(ids) > 1 else contextlib.nullcontext():
+        is_small = self._gives_one_row or len(ids) == 1
+        async with contextlib.nullcontext() if is_small else _loop_budget().holding(size):
             logits: Array = (await instance.invoke(inputs, named=True))["logits"]
             logits = logits.reshape(-1, logits.shape[-1])
             return logits[rows].copy() if len(logits) > 1 else logits
@@ -81,7 +84,6 @@ class Decoder:
                 with contextlib.closing(self.module.instance()) as instance:
                     results.append(await self.extend(instance, 0, text, slice(count)))
             short, long = results
-            # An export that gives only the last token's logits cannot be judged.
             is_same = len(short) > 1 and np.abs(short - long).max() <= 1e-5 * np.abs(short).max()
             self._has_long_angles = not is_same
         if not self._has_long_angles:

@@ -1,4 +1,4 @@
-"""Chooses a model's ONNX file, or says how to export one."""
+"""Chooses a model's ONNX file or its checkpoint, or says how to export it."""
 
 import json
 import os
@@ -8,9 +8,11 @@ import subprocess
 import sys
 from typing import Any
 
-from .. import CompileError
-from .files import ModelFiles
-from .settings import Settings
+from .. import CompileError, InputError
+from ..models.checkpoint import ENDINGS, find_checkpoint
+from ..models.files import ModelFiles
+from ..models.settings import Settings
+from ..models.tasks import MODEL_TYPES
 
 USUAL_NAMES = (
     "model.onnx",
@@ -35,25 +37,35 @@ _THETAS_BY_LAYER = {
 }
 
 
-def onnx_source(files: ModelFiles, task: str) -> str:
-    """The ONNX file, as a source for `compile`. `task` is optimum's name for what it does."""
-    wanted = USUAL_NAMES if files.file is None else [posixpath.normpath(files.file)]
-    chosen = next(filter(files.has, wanted), None) or _only_model(files, task)
-    config = posixpath.join(posixpath.dirname(chosen), "config.json")
-    if files.has(config):
-        _check_rope(files, config)
-    return files.source(chosen)
-
-
-def _only_model(files: ModelFiles, task: str) -> str:
-    found = files.ending_in(".onnx")
-    if files.file is not None:
-        raise CompileError(f"{files.name} has no file {files.file}; its ONNX files are {found}")
-    if not found:
-        raise CompileError(f"{files.name} has no ONNX file. {export_advice(files, task)}")
-    if len(found) > 1:
-        raise CompileError(f"{files.name} has several ONNX files, so choose a file: {found}")
-    return found[0]
+def choose_file(files: ModelFiles, task: str, wants_checkpoint: bool) -> str:
+    """Unless asked, an ONNX file goes first. `task` is optimum's name for what the model does."""
+    named = files.file and posixpath.normpath(files.file)
+    if named and not files.has(named):
+        found = [name for ending in (".onnx", *ENDINGS) for name in files.ending_in(ending)]
+        raise CompileError(f"{files.name} has no file {files.file}, but has {found}")
+    if named and wants_checkpoint and not named.endswith(ENDINGS):
+        raise InputError(f"weights= quantises a safetensors file, but the file is {named}")
+    exports: list[str] = []
+    if not wants_checkpoint and not (named or "").endswith(ENDINGS):
+        usual = named or next(filter(files.has, USUAL_NAMES), None)
+        exports = [usual] if usual else files.ending_in(".onnx")
+    if len(exports) == 1:
+        if files.has(config := posixpath.join(posixpath.dirname(exports[0]), "config.json")):
+            _check_rope(files, config)
+        return exports[0]
+    checkpoint, kind = find_checkpoint(files), files.settings("config.json").get("model_type", str)
+    if checkpoint and kind in MODEL_TYPES:
+        return checkpoint
+    if exports:
+        raise CompileError(f"{files.name} has several ONNX files, so choose a file: {exports}")
+    problem = f"its model_type, {kind}, is not one of {[*MODEL_TYPES]}"
+    if not checkpoint:
+        problem = "it has no model.safetensors. Pickled weights are never opened"
+    if wants_checkpoint or named:
+        problem = f"{files.name} cannot be loaded from its checkpoint, as {problem}"
+    else:
+        problem = f"{files.name} has no ONNX file, and {problem}"
+    raise CompileError(f"{problem}. {export_advice(files, task)}")
 
 
 def export_advice(files: ModelFiles, task: str) -> str:
@@ -77,7 +89,7 @@ def export_advice(files: ModelFiles, task: str) -> str:
     commands.append([os.path.join(programs, "optimum-cli"), *export, os.path.join(folder, "onnx")])
     join = subprocess.list2cmdline if is_windows else shlex.join
     return (
-        f"Export one in an environment of its own, and then load the folder {folder}:\n"
+        f"Export it to ONNX in an environment of its own, and then load the folder {folder}:\n"
         + " && ".join(map(join, commands))
     )
 

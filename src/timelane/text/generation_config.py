@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 from .. import CompileError, InputError
+from ..models.files import ModelFiles
+from ..models.settings import Settings
 from .config import ModelConfig
-from .files import ModelFiles
 from .sampling import Bias, Sampling
-from .settings import Settings
 
 _APPLIED = (
     *("bad_words_ids", "begin_suppress_tokens", "do_sample", "min_length", "min_new_tokens"),

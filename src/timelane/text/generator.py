@@ -7,14 +7,15 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from .. import CompileError, Device, InputError, compile
+from .. import CompileError, Device, InputError
+from ..models.checkpoint import Width
+from ..models.files import ModelFiles, Source
 from .config import ModelConfig
 from .decoder import Cache, Decoder
 from .detokenizer import MAX_CONTEXT, Detokenizer
 from .escaping import any_of
-from .files import ModelFiles, Source
 from .generation_config import GenerationConfig
-from .model import TextModel
+from .model import EXPORTED_AS, TextModel
 from .prompts import Prompt, PromptReader, is_chat
 from .sampling import Sampler
 from .tasks import ARITHMETIC
@@ -22,8 +23,6 @@ from .tokenizer import Tokenizer
 from .tokens import Array, is_list
 
 __all__ = ["Generator", "Prompt", "Stream"]
-
-TASK = "text-generation-with-past"
 
 
 class Beginning(NamedTuple):
@@ -38,17 +37,23 @@ class Beginning(NamedTuple):
 class Generator(TextModel):
     """A decoder, from a folder or a repository on the hub. Blocks, unlike `load`.
 
-    `file` chooses among its ONNX files, which must have inputs and outputs for a key-value cache.
+    `file` chooses among its ONNX and safetensors files, and `weights` quantises the latter. An ONNX
+    file must have inputs and outputs for a key-value cache.
     """
 
     def __init__(
-        self, source: Source, file: str | None = None, device: Device | None = None
+        self,
+        source: Source,
+        file: str | None = None,
+        device: Device | None = None,
+        *,
+        weights: Width | None = None,
     ) -> None:
         files = ModelFiles(source, file)
         config = ModelConfig(files)
         if config.settings.take("is_encoder_decoder"):
             raise CompileError(f"{files.name} has an encoder too, but a Generator takes a decoder")
-        super().__init__(files, TASK)
+        super().__init__(files, "text-generation", weights)
         self._generation = generation = GenerationConfig(files, config)
         self._tokenizer = tokenizer = Tokenizer(files, config.model_type, {}, escapes=True)
         if tokenizer.config.cleans_up_spaces and not tokenizer.is_bpe:  # transformers spares BPE.
@@ -63,9 +68,11 @@ class Generator(TextModel):
         self._special_tokens = re.compile(any_of(tokenizer.special_ids))
 
         try:
-            self.module = compile(self._model_file, device=device, carry="auto")
+            self._compile(files, device)
         except CompileError as error:
-            error.add_note(f"A generator needs a key-value cache, as --task {TASK} exports.")
+            if self._is_export:
+                task = EXPORTED_AS["text-generation"]
+                error.add_note(f"A generator needs a key-value cache, as --task {task} exports.")
             raise
         self._decoder = Decoder(self.module, files.name, tokenizer.size, config.long_rope_switch)
 

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import CompileError, Device, Module, compile
+from .. import CompileError, Device, Module, compile, models
+from ..models.checkpoint import ENDINGS, Width
+from ..models.files import ModelFiles, Source
+from ..models.tasks import Task
 from .config import ModelConfig
-from .exports import onnx_source
-from .files import ModelFiles, Source
+from .exports import choose_file
 from .inputs import TokenInputs, is_cache_input
 from .pooling import Steps
 from .tasks import ARITHMETIC, concurrently, load_on_thread
@@ -19,6 +21,8 @@ CALLS_AT_ONCE = 64
 """For one list of texts. That fills the batches, and a long list takes no more memory."""
 OPERATIONS_ON_LOOP = 2**18
 """Pooling does this many in about the time that it takes to hand them to a thread."""
+EXPORTED_AS = {"text-generation": "text-generation-with-past"}
+"""optimum's names for tasks, where they differ."""
 PER_TOKEN = ("last_hidden_state", "token_embeddings")
 
 
@@ -28,9 +32,19 @@ class TextModel:
     module: Module
     max_length: int
 
-    def __init__(self, files: ModelFiles, task: str) -> None:
-        """`task` is optimum's name for what the model does."""
-        self._model_file = onnx_source(files, task)
+    def __init__(self, files: ModelFiles, task: Task, weights: Width | None) -> None:
+        self._task, self._weights = task, weights
+        chosen = choose_file(files, EXPORTED_AS.get(task, task), weights is not None)
+        self._model_file, self._is_export = files.source(chosen), not chosen.endswith(ENDINGS)
+
+    def _compile(self, files: ModelFiles, device: Device | None) -> None:
+        if self._is_export:
+            carries = self._task == "text-generation"
+            self.module = compile(
+                self._model_file, device=device, carry="auto" if carries else None
+            )
+        else:
+            self.module = models.compile(files, self._task, weights=self._weights, device=device)
 
     @classmethod
     async def load(
@@ -54,8 +68,10 @@ class Encoder(TextModel):
     _steps: Steps
     """What is done to that output."""
 
-    def _compile(self, files: ModelFiles, config: ModelConfig, device: Device | None) -> None:
-        self.module = compile(self._model_file, device=device)
+    def _compile_encoder(
+        self, files: ModelFiles, config: ModelConfig, device: Device | None
+    ) -> None:
+        self._compile(files, device)
         self._inputs = TokenInputs(self.module, files.name, config.padding_position)
         # An embedding model that is built on a decoder may be exported with inputs for a cache.
         self._empty_cache = {
@@ -89,15 +105,15 @@ class Encoder(TextModel):
                 f"the modules of {files.name} do not fit together: {error}"
             ) from None
 
-    async def _run(self, texts: Sequence[Tokens]) -> Array:
+    async def _run(self, texts: Sequence[Tokens], steps: Steps) -> Array:
         """A float32 row for each text."""
 
         async def call(tokens: Tokens) -> Array:
             inputs = self._inputs.feed(tokens) | self._empty_cache
             output = (await self.module.invoke(inputs, named=True))[self._output][0]
             return await ARITHMETIC.run(
-                partial(self._steps, output, tokens.prompt_length),
-                is_slow=self._steps.operations(output) > OPERATIONS_ON_LOOP,
+                partial(steps, output, tokens.prompt_length),
+                is_slow=steps.operations(output) > OPERATIONS_ON_LOOP,
             )
 
         return np.array(await concurrently(call, texts, CALLS_AT_ONCE), np.float32)

@@ -1,16 +1,15 @@
 """The steps from token vectors to a text's vector or score: sentence-transformers' modules."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from safetensors.numpy import load_file
 
-from .. import CompileError, InputError
-from .files import ModelFiles
+from .. import CompileError, InputError, parameters
+from ..models.files import ModelFiles
+from ..models.layers import gelu, relu
+from ..models.settings import Settings
 from .recipe import Listed, unsupported_module
-from .settings import Settings
 from .tokens import Array
 
 Function = Callable[[Array], Array]
@@ -39,15 +38,10 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-def _gelu(x: Array) -> Array:
-    erf = np.frompyfunc(math.erf, 1, 1)
-    return np.asarray(x * (1 + erf(x / math.sqrt(2))) / 2, x.dtype)
-
-
 ACTIVATIONS: dict[str, Function] = {
-    "GELU": _gelu,
+    "GELU": gelu,
     "Identity": lambda x: x,
-    "ReLU": lambda x: np.maximum(x, 0),
+    "ReLU": relu,
     "SiLU": lambda x: x * sigmoid(x),
     "Sigmoid": sigmoid,
     "Tanh": np.tanh,
@@ -91,7 +85,7 @@ class Steps:
         pooling: str | None = None,
     ) -> None:
         self._files, self._first, self._last, self._pooling = files, first, last, pooling
-        self.pools_prompt = True
+        self.pools_prompt, self.poolings = True, list[str]()
         self._steps = [self._read(module) for module in modules if module.kind != "Dropout"]
         made = {first}
         for step in self._steps:
@@ -145,6 +139,7 @@ class Steps:
         modes = [self._pooling] if self._pooling else named if isinstance(named, list) else [named]
         if not all(isinstance(mode, str) and mode in POOLINGS for mode in modes):
             raise config.refusal("pooling_mode", f"is not among {[*POOLINGS]}")
+        self.poolings = modes
 
         def pool(rows: Array, start: int) -> Array:
             if start >= len(rows):
@@ -183,15 +178,10 @@ class Steps:
         )
 
     def _tensors(self, folder: str) -> Callable[[str], Array]:
-        import ml_dtypes  # noqa: F401 (It gives NumPy the bfloat16 that a file may hold.)
-
         name = f"{folder}/model.safetensors"
         if (path := self._files.path(name)) is None:
             raise CompileError(f"{self._files.name} lacks {name}")
-        try:
-            tensors = load_file(path)
-        except Exception as error:  # The library's own error has no more particular base.
-            raise CompileError(f"cannot read {name} of {self._files.name}: {error}") from error
+        tensors = parameters(path)
 
         def tensor(key: str) -> Array:
             if key not in tensors:

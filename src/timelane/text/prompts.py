@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .. import InputError
+from ..models.files import ModelFiles
 from .chat import Message, read_template
 from .escaping import Escaper, looks_like_markup
-from .files import ModelFiles
 from .tasks import CHARACTERS_ON_LOOP, TEMPLATING, TOKENIZING
 from .tokenizer import Tokenizer, most_characters
 from .tokens import Array, TooLong, cut

@@ -5,10 +5,10 @@ import re
 from typing import Any, NamedTuple
 
 from .. import CompileError
+from ..models.files import ModelFiles
+from ..models.settings import Settings
 from ..support import hub
 from .config import as_limit
-from .files import ModelFiles
-from .settings import Settings
 
 MODEL_FILE = "config_sentence_transformers.json"
 _MODEL_NO_EFFECT = ("__version__", "keep_in_fp32_modules", "requirements", "similarity_fn_name")
@@ -47,13 +47,16 @@ class Listed(NamedTuple):
 
 
 class Recipe:
-    """`model_type` is sentence-transformers' class for it, such as "CrossEncoder"."""
+    """`model_type` is sentence-transformers' class for it, such as "CrossEncoder".
 
-    def __init__(self, files: ModelFiles, model_type: str) -> None:
+    With None, its files are not read, and nothing is done.
+    """
+
+    def __init__(self, files: ModelFiles, model_type: str | None) -> None:
         self.files = files
-        settings = files.settings(MODEL_FILE)
+        settings = files.settings(MODEL_FILE) if model_type else Settings({}, files.name)
         # Cross-encoders had no modules until they had a model_type, so any others are left over.
-        is_modular = model_type != "CrossEncoder" or "model_type" in settings
+        is_modular = model_type == "SentenceTransformer" or "model_type" in settings
         listed = [self._listed(entry) for entry in files.json("modules.json", list) if is_modular]
         if listed and listed[0].kind != "Transformer":
             raise unsupported_module(files, listed[0].kind)
@@ -81,15 +84,16 @@ class Recipe:
                     return Listed(name.rpartition(".")[2] if is_standard else name, folder)
         raise CompileError(f"modules.json of {self.files.name} has the entry {entry!r:.200}")
 
-    def _read_model(self, settings: Settings, model_type: str) -> None:
-        if (saved := settings.get("model_type", str, model_type)) != model_type:
+    def _read_model(self, settings: Settings, model_type: str | None) -> None:
+        if (saved := settings.get("model_type", str)) not in (None, model_type):
             raise CompileError(f"{self.files.name} is a {saved}, and not a {model_type}")
-        prompts = settings.get("prompts", dict, {})
-        name = settings.get("default_prompt_name", str)
-        if name is not None and name not in ("query", "document", *prompts):
+        named = settings.section("prompts")
+        names = ("query", "document", *settings.get("prompts", dict, {}))
+        self.prompts = {name: named.get(name, str, "") for name in names}
+        default = settings.get("default_prompt_name", str)
+        if default is not None and default not in self.prompts:
             raise settings.refusal("default_prompt_name", "is not among its prompts")
-        named = Settings(prompts, f"prompts in {settings.place}")
-        self.prompt = named.get(name, str, "") if name else ""
+        self.prompt = self.prompts[default] if default else ""
         self.dimensions = settings.size("truncate_dim")
         self.activation = settings.get("activation_fn", str)
         settings.refuse_unread(_MODEL_NO_EFFECT)

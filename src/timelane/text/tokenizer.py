@@ -13,11 +13,12 @@ import numpy as np
 import tokenizers
 
 from .. import CompileError, InputError
+from ..models.files import ModelFiles
 from .escaping import Escaper, delete_marks, spelled_token
-from .files import ModelFiles
 from .tasks import CHARACTERS_ON_LOOP
 from .tokenizer_config import Json, TokenizerConfig, components, normalize_first
 from .tokens import Array, Excerpt, Layout, Side, cut
+from .vocabulary import tokenizer_spec
 
 CHUNK = 2**14
 """Characters. A longer text is counted a chunk at a time, to find how much of it is needed."""
@@ -52,10 +53,8 @@ class Tokenizer:
         lower_case: bool = False,
         escapes: bool = False,
     ) -> None:
-        if files.find("tokenizer.json") is None:
-            raise CompileError(f"{files.name} has no tokenizer.json")
         self.config = config = TokenizerConfig(files, model_type, overrides)
-        self._name, spec = files.name, files.json("tokenizer.json")
+        self._name, spec = files.name, tokenizer_spec(files, config)
         try:
             self.side = config.side(spec)
             spec["padding"] = spec["truncation"] = None

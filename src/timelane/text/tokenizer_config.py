@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..models.files import ModelFiles
+from ..models.settings import Settings
 from .config import as_limit
-from .files import ModelFiles
-from .settings import Settings
 from .tokens import Side
 
 Json = dict[str, Any]
@@ -75,7 +75,7 @@ class TokenizerConfig:
         self.settings = settings = Settings({**values, **overrides}, saved.place)
         self._model_type = model_type
         named = settings.get("tokenizer_class", str, _CLASS_OF_MODEL.get(model_type, ""))
-        self._class = named.removesuffix("Fast").removesuffix("Tokenizer")
+        self.class_name = named.removesuffix("Fast").removesuffix("Tokenizer")
 
         lengths = [as_limit(settings.take(name)) for name in ("model_max_length", "max_len")]
         self.max_length = lengths[0] or lengths[1]
@@ -87,7 +87,7 @@ class TokenizerConfig:
         if (inputs := settings.get("model_input_names", list)) is not None:
             self.has_type_ids = "token_type_ids" in inputs
         else:
-            self.has_type_ids = self._class in ("", *_CLASSES_WITH_TYPE_IDS)
+            self.has_type_ids = self.class_name in ("", *_CLASSES_WITH_TYPE_IDS)
         self.named_tokens: dict[str, str] = {}
         """By their role, such as "eos_token"."""
         self._special_tokens = list(self._read_special_tokens())
@@ -105,21 +105,21 @@ class TokenizerConfig:
     def apply(self, spec: Json) -> None:
         """Change `spec`, which is what tokenizer.json holds."""
         self._add_tokens(spec)
-        if self._class in _BERT_CLASSES:
+        if self.class_name in _BERT_CLASSES:
             for normalizer in components(spec.get("normalizer"), "BertNormalizer"):
                 normalizer["lowercase"] = self.settings.get("do_lower_case", bool, True)
                 normalizer["strip_accents"] = self.settings.get("strip_accents", bool)
                 chinese = self.settings.get("tokenize_chinese_chars", bool, True)
                 normalizer["handle_chinese_chars"] = chinese
-        elif self._class in _BYTE_LEVEL_CLASSES and "add_prefix_space" in self.settings:
+        elif self.class_name in _BYTE_LEVEL_CLASSES and "add_prefix_space" in self.settings:
             for level in components(spec.get("pre_tokenizer"), "ByteLevel"):
                 level["add_prefix_space"] = self.settings.get("add_prefix_space", bool)
-        elif self._class == "XLMRoberta" and "add_prefix_space" in self.settings:
+        elif self.class_name == "XLMRoberta" and "add_prefix_space" in self.settings:
             adds = self.settings.get("add_prefix_space", bool)
             for metaspace in components(spec.get("pre_tokenizer"), "Metaspace"):
                 metaspace.pop("add_prefix_space", None)  # The older name.
                 metaspace["prepend_scheme"] = "always" if adds else "never"
-        elif (self._class, self._model_type) == ("Llama", "llama"):
+        elif (self.class_name, self._model_type) == ("Llama", "llama"):
             self._place_prefix_space(spec)
 
     def _place_prefix_space(self, spec: Json) -> None:

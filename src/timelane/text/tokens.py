@@ -11,6 +11,8 @@ from .. import InputError
 Array = NDArray[Any]
 Side = Literal["left", "right"]
 """The end at which a text is cut."""
+Truncate = bool | Side
+"""Whether to cut a text that is too long. True cuts where the model's tokenizer says."""
 
 IDS_AT_ONCE = 2**16
 """Converting a list holds the GIL, for a few milliseconds at this size."""

@@ -10,8 +10,8 @@ import numpy as np
 from .....scheduler.ir.encodings import BITS, BLOCKS, fields_of
 from .....scheduler.ir.program import Array
 from ....capture.tracer import lift
+from ....numpy_api.quantized import BlockWeight, can_multiply
 from ....numpy_api.registry import axis_of
-from ...blocks import BlockWeight, can_multiply
 from ...contrib import WINDOW, contrib
 from ...node import OPERATORS, Node, NoLowering, padded, weights_of
 from ...quantized import (
