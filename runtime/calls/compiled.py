@@ -28,7 +28,7 @@ class Compiled:
     def __init__(self, artifacts: Artifacts, device: Device) -> None:
         self.artifacts, self.device, backend = artifacts, device, device.backend
         build = artifacts.build(backend.builder())
-        (heads, self.initial, self.fallbacks), host = build.interface, build.host
+        (heads, self.initial, self.fallbacks, self.precision), host = build.interface, build.host
         check_unchanged(artifacts.weights())
         recordings = backend.record(build.commands, lambda: artifacts.scheduled)
         check_unchanged(artifacts.weights())  # Or what was packed may be a mix of two files.

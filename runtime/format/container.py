@@ -18,7 +18,7 @@ from .backing import CHUNK, copy_spans
 from .header import Header, damaged
 
 VERSION = 2
-"""Version 2 added the operation `attention`."""
+"""Version 2 added the operations `attention` and `from_bfloat16`, and a program's precision."""
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _KEY = "timelane"
