@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -47,11 +48,16 @@ class _Tally:
     def __init__(self) -> None:
         self.failures = self.cancellations = 0
         self.seconds: dict[str, _Histogram] = defaultdict(lambda: _Histogram(SECONDS))
+        self.queue_seconds = _Histogram(SECONDS)
         self.batch_sizes: Counter[int] = Counter()
 
     def count(self, operation: Operation, nanoseconds: int) -> None:
         if operation.batch is not None:
-            self.batch_sizes[operation.batch[1]] += 1
+            started, size = operation.batch
+            self.batch_sizes[size] += 1
+            # Work that ran at once, on its caller's thread, has no time for its start.
+            running = time.perf_counter_ns() - started if started else nanoseconds
+            self.queue_seconds.add(max(nanoseconds - running, 0) / 1e9)
         if operation.error is None:
             if type(operation) is Call:
                 self.seconds[operation.signature.name].add(nanoseconds / 1e9)
@@ -92,9 +98,14 @@ class Collector(registry.Collector):
             f"{prefix}_batch_size", "For each run of a call's kernels, how many calls ran together."
         )
 
+        queued = HistogramMetricFamily(
+            f"{prefix}_queue_seconds", "Time from submission until a lane began on the kernels."
+        )
+
         def read() -> tuple[Stats, int, int]:
             for function, histogram in tally.seconds.items():
                 histogram.report(seconds, [function])
+            tally.queue_seconds.report(queued, [])
             sizes = _Histogram(BATCH_SIZES)
             for size, times in tally.batch_sizes.items():
                 sizes.add(size, times)
@@ -116,7 +127,7 @@ class Collector(registry.Collector):
             ("cancellations", "Submissions that were cancelled.", cancellations),
         ):
             yield CounterMetricFamily(f"{prefix}_{name}", meaning, value)
-        yield from (seconds, batches)
+        yield from (seconds, queued, batches)
 
     def describe(self) -> Iterator[Metric]:
         return self.collect()
