@@ -11,8 +11,10 @@ TORCH := torch==2.13.0
 # These compare with PyTorch, transformers and sentence-transformers, and skip without them.
 TORCH_TESTS := $(addprefix tests/, \
 	frontends/test_torch.py frontends/test_torch_files.py frontends/test_torch_operators.py \
+	models/test_like_transformers.py \
 	text/test_like_sentence_transformers.py text/test_like_transformers.py)
-TORCH_MODEL_TESTS := $(TORCH_TESTS) tests/frontends/test_torch_models.py
+TORCH_MODEL_TESTS := $(TORCH_TESTS) tests/frontends/test_torch_models.py \
+	tests/models/test_published.py
 # Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
 EMULATED_TESTS := $(addprefix tests/, \
 	platforms/test_smoke.py platforms/test_levels.py support/test_platform.py \
@@ -29,6 +31,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
+.PHONY: bench-text-models
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls
 
 demo: $(UV)
@@ -81,6 +84,9 @@ bench-streams: $(UV)
 
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
+
+bench-text-models: $(UV) exports
+	$(RUN) --group bench python -m benchmarks.text_models $(ARGS)
 
 bench-server: $(UV) build/servers/ready
 	$(RUN) --group bench python -m benchmarks.servers.throughput --peers build/servers $(ARGS)

@@ -148,11 +148,11 @@ async def test_batches_share_a_bound_on_their_calls_and_keep_their_order(text_mo
     texts = [[f"{request} {number}" for number in range(100)] for request in range(12)]
     expected = [await embedder.embed(each) for each in texts]
 
-    async def embed_tokens(part, run=embedder.embed_tokens):
+    async def embed_tokens(part, run=embedder.embed_tokens, **options):
         under_way.append(len(part))
         most.append(sum(under_way))
         try:
-            return await run(part)
+            return await run(part, **options)
         finally:
             under_way.remove(len(part))
 

@@ -123,7 +123,7 @@ async def test_a_seed_repeats_a_text_and_its_choices_differ(client):
         ("completions", {"prompt": ["?", [999]], "stream": True}, "999"),
         ("completions", {"prompt": [HELLO]}, "takes a chat"),
         ("completions", {"n": 5}, "limit is 4"),
-        ("embeddings", {"dimensions": 4}, "dimensions"),
+        ("embeddings", {"dimensions": 9}, "dimensions"),
         ("embeddings", {"input": ["a"] * 9}, "limit is 8"),
         ("embeddings", {"input": "a" * 31}, "limit of 32 tokens"),
         ("embeddings", {"input": [[2**63]]}, "no token id"),

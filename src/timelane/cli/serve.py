@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -32,13 +32,24 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     files: Annotated[
         list[str] | None,
-        Option("--file", metavar="[NAME=]FILE", help="A text model's ONNX file. Repeatable."),
+        Option(
+            "--file",
+            metavar="[NAME=]FILE",
+            help="A text model's ONNX or safetensors file. Repeatable.",
+        ),
+    ] = None,
+    precision: Annotated[
+        Literal["highest", "high", "medium", "low"] | None,
+        Option(help="A lower one is faster, and less exact.", show_default="highest"),
+    ] = None,
+    weights: Annotated[
+        Literal["int8", "int4"] | None, Option(help="Quantise the checkpoints of text models.")
     ] = None,
     api_key: Annotated[
         str | None, Option(envvar="TIMELANE_API_KEY", help="Require this bearer token.")
     ] = None,
     truncate: Annotated[
-        bool, Option("--truncate", help="Cut texts that are too long to embed or rerank.")
+        bool, Option("--truncate", help="Cut texts that are too long to embed, rerank or classify.")
     ] = False,
     token_ids: Annotated[
         bool, Option("--token-ids", help="Accept texts as token ids, taken as the model's own.")
@@ -76,7 +87,7 @@ def serve(
     ] = 20,
     access_log: Annotated[bool, Option("--access-log", help="Log each request.")] = False,
 ) -> None:
-    """Serve models over HTTP, with OpenAI's routes and the Open Inference Protocol."""
+    """Serve models over HTTP, to the clients of OpenAI, TEI, Cohere and KServe."""
     try:
         from ..serving.app import app_for, check_settings, is_text_model, load_model
         from ..serving.server import Server, listen, url_of
@@ -96,7 +107,10 @@ def serve(
         timeout=timeout,
     )
     sources = _by_name(models)
-    chosen = _files_by_name(files or (), [n for n in sources if is_text_model(sources[n])])
+    text_models = [name for name, source in sources.items() if is_text_model(source)]
+    chosen = _files_by_name(files or (), text_models)
+    if weights and not text_models:
+        raise BadParameter("it is for text models, and there is none", param_hint="'--weights'")
     check_settings(sources, api_key)
     memory_limit = memory_mib and memory_mib * MIB
     with listen(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
@@ -108,7 +122,9 @@ def serve(
             loaded = {}
             for name, source in sources.items():
                 with showing(f"loading {name}"):
-                    loaded[name] = load_model(source, chosen.get(name), device, trusted)
+                    loaded[name] = load_model(
+                        source, chosen.get(name), device, trusted, precision, weights
+                    )
                 note(f"Loaded {name} ({type(loaded[name]).__name__})")
             service.idle_memory.freeze_heap()
             service.set_models(loaded)

@@ -109,9 +109,9 @@ class Decoder:
         return types, window
 
     def features(self, input_ids: Any) -> dict[str, Any]:
-        x, _ = self._body(input_ids, ())
+        x = self._norm("norm", self._body(input_ids, ())[0])
         self.checkpoint.refuse_unused(rf"(lm_head|score)\.weight|{_IMAGES}")
-        return {"last_hidden_state": self._norm("norm", x)}
+        return {"last_hidden_state": x}
 
     def classify(self, input_ids: Any) -> dict[str, Any]:
         """From the last token that is not padding."""

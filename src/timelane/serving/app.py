@@ -11,12 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import Device, InputError, Module, compile
+from ..models.checkpoint import Width
 from ..support import hub
 from ..text.kinds import load_any
-from ..text.model import TextModel
-from . import kserve, openai
+from ..text.model import Precision, TextModel
+from . import kserve, openai, reranking, tei
 from .exchange import Endpoint, Exchange
 from .limits import Limits
+from .logs import log_request
 from .pacing import pace
 from .refusals import Refusal
 from .replies import Reply, to_json
@@ -40,8 +42,8 @@ def create_app(
     loads on `device` before it returns. /metrics reports on `device`, whose idle memory goes back
     to the system after a burst.
 
-    With `truncate`, a text that is too long to embed or rerank is cut, unless its request says not
-    to. With `token_ids`, a text may come as ids, which are taken to be the model's own.
+    With `truncate`, a text that is too long to embed, rerank or classify is cut, unless its request
+    says not to. With `token_ids`, a text may come as ids, which are taken to be the model's own.
     """
     check_settings(models, api_key)
     loaded = {
@@ -55,8 +57,9 @@ def create_app(
 
 def app_for(service: Service) -> Starlette:
     metrics = Route("/metrics", Endpoint(service, _metrics, kserve.describe), methods=["GET"])
+    protocols = (openai.routes, reranking.routes, kserve.routes, tei.routes)
     app = Starlette(
-        routes=[*openai.routes(service), *kserve.routes(service), metrics],
+        routes=[*(route for routes in protocols for route in routes(service)), metrics],
         exception_handlers={HTTPException: _no_route},
     )
     app.state.service = service
@@ -82,11 +85,16 @@ def is_text_model(source: object) -> bool:
 
 
 def load_model(
-    source: str | os.PathLike[str], file: str | None, device: Device | None, trusted: bool = False
+    source: str | os.PathLike[str],
+    file: str | None,
+    device: Device | None,
+    trusted: bool = False,
+    precision: Precision | None = None,
+    weights: Width | None = None,
 ) -> Module | TextModel:
     if is_text_model(source):
-        return load_any(source, file, device)
-    return compile(source, device=device, trusted=trusted)
+        return load_any(source, file, device, precision=precision or "highest", weights=weights)
+    return compile(source, device=device, precision=precision, trusted=trusted)
 
 
 async def _metrics(exchange: Exchange) -> Reply:
@@ -102,4 +110,5 @@ async def _no_route(request: Request, error: Exception) -> Response:
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     describe = openai.describe if path.startswith("/v1") else kserve.describe
     refusal = Refusal(error.status_code, f"{error.detail}: {request.method} {path}")
+    log_request(request.scope, refusal.status)
     return Response(to_json(describe(refusal)), refusal.status, error.headers, "application/json")

@@ -30,6 +30,22 @@ class Completion:
     def chunk(text: str, is_first: bool) -> dict[str, Any]:
         return {"text": text}
 
+    @staticmethod
+    def message(content: dict[str, Any]) -> Any:
+        """What is sent for a response or an event."""
+        return content
+
+
+class Generation(Completion):
+    """The shapes of Text Generation Inference, with only the text of each token."""
+
+    @staticmethod
+    def message(content: dict[str, Any]) -> Any:
+        text = content["choices"][0]["text"]
+        if "usage" in content:
+            return [{"generated_text": text}]
+        return {"index": 0, "token": {"id": None, "logprob": None, "special": False, "text": text}}
+
 
 class Chat(Completion):
     """The shapes of /v1/chat/completions."""
@@ -84,7 +100,7 @@ async def generate(
         await send_choice(_choice(index, form.chunk("", is_first), stream.finish_reason))
 
     async def send_choice(choice: dict[str, Any]) -> None:
-        await exchange.send_event(to_json({**head, "choices": [choice]}))
+        await exchange.send_event(to_json(form.message({**head, "choices": [choice]})))
 
     try:
         # Any prompt may yet be refused, so nothing is sent before all have been read.
@@ -96,6 +112,9 @@ async def generate(
     finally:
         for stream in streams:
             await stream.aclose()
+            if stream.first_token_at is not None:
+                seconds = stream.first_token_at - exchange.started
+                exchange.service.metrics.first_token_seconds(served.name).observe(seconds)
         read = sum(stream.prompt_tokens for stream in streams[:: request.n])
         written = sum(stream.completion_tokens for stream in streams)
         exchange.count_tokens("prompt", read)
@@ -104,7 +123,7 @@ async def generate(
     ending = {**head, "choices": [choices[index] for index in sorted(choices)], "usage": usage}
     if not request.stream:
         reply = exchange.new_reply()
-        reply.add_json(ending)
+        reply.add_json(form.message(ending))
         return reply
     if request.stream_options.include_usage:
         await exchange.send_event(to_json(ending))

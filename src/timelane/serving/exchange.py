@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from .bodies import read_body
 from .deadlines import Deadlines
 from .json_reader import PIECE_BYTES, LongJsonReader, read_short_json
+from .logs import log_request
 from .pacing import pace
 from .refusals import CLIENT_LEFT, Refusal, client_left, refusal_for
 from .replies import Reply, json_reply, to_json
@@ -43,6 +44,7 @@ class Exchange:
         """By their names in lower case. Of several with one name, it has the first."""
         self.held, self.deadlines = contextlib.ExitStack(), Deadlines()
         self.body, self.model_name = bytearray(), ""
+        self.started, self.tokens = time.perf_counter(), {"prompt": 0, "completion": 0}
         self.is_streaming = self.is_answered = False
         self._watching: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
@@ -51,6 +53,7 @@ class Exchange:
         served.requests.take(1, self.held)
 
     def count_tokens(self, kind: str, count: int) -> None:
+        self.tokens[kind] += count
         self.service.metrics.tokens(self.model_name, kind).inc(count)
 
     async def receive(self) -> None:
@@ -157,7 +160,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self.service, scope, receive, send)
-        started, refusal = time.perf_counter(), None
+        refusal = None
         try:
             with exchange.held, exchange.deadlines:
                 await self._answer(exchange)
@@ -168,12 +171,15 @@ class Endpoint:
         if refusal is not None:
             exchange.body = bytearray()
             await self._refuse(exchange, refusal)
+        status = 200 if refusal is None else refusal.status
+        seconds = time.perf_counter() - exchange.started
+        log_request(scope, status, seconds, exchange.model_name, exchange.tokens)
         if self.label is not None:
             self.service.idle_memory.release_soon()
             metrics, labels = self.service.metrics, (exchange.model_name, self.label)
-            metrics.requests(*labels, 200 if refusal is None else refusal.status).inc()
+            metrics.requests(*labels, status).inc()
             if refusal is None:
-                metrics.seconds(*labels).observe(time.perf_counter() - started)
+                metrics.seconds(*labels).observe(seconds)
 
     async def _answer(self, exchange: Exchange) -> None:
         self.service.enter(exchange.deadlines, exchange.held)

@@ -5,13 +5,36 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from starlette.types import Scope
 
 from ..support.internals.uvicorn_http import is_about_a_dropped_response
 
 MAX_WAITING_LINES = 4096
 FLUSH_SECONDS = 1
 _STDOUT, _STDERR = 1, 2
+
+_access = logging.getLogger("timelane.access")
+
+
+def log_request(
+    scope: Scope,
+    status: int,
+    seconds: float = 0,
+    model: str = "",
+    tokens: Mapping[str, int] | None = None,
+) -> None:
+    if _access.isEnabledFor(logging.INFO):
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        client = ":".join(map(str, scope.get("client") or "-"))
+        request = f"{scope['method']} {quote(scope['path'])} HTTP/{scope['http_version']}"
+        counts = "".join(f" {kind}_tokens={count}" for kind, count in (tokens or {}).items())
+        details = f"model={quote(model)}{counts}" if model else ""
+        line = f'{now} {quote(client, ":")} "{request}" {status} {1000 * seconds:.1f}ms {details}'
+        _access.info(line.rstrip())
 
 
 class BackgroundHandler(logging.Handler):
@@ -67,5 +90,7 @@ def logging_in_background(access_log: bool) -> Iterator[None]:
         errors = attach(_STDERR, "uvicorn.error", "timelane.serving")
         errors.addFilter(lambda record: not is_about_a_dropped_response(record))
         if access_log:
-            attach(_STDOUT, "uvicorn.access")
+            attach(_STDOUT, _access.name).setFormatter(logging.Formatter())
+            stack.callback(_access.setLevel, _access.level)
+            _access.setLevel(logging.INFO)
         yield

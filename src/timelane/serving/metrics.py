@@ -31,6 +31,13 @@ class Metrics:
             registry=registry,
             buckets=SECONDS,
         )
+        first_token_seconds = Histogram(
+            "timelane_time_to_first_token_seconds",
+            "Time from the headers to the first token of each text that was generated.",
+            ["model"],
+            registry=registry,
+            buckets=SECONDS,
+        )
         self.in_flight = Gauge(
             "timelane_requests_in_flight", "Requests under way.", ["model"], registry=registry
         )
@@ -46,4 +53,5 @@ class Metrics:
         # Each gives the series for its labels, which the library takes microseconds to find.
         self.requests = functools.cache(requests.labels)
         self.seconds = functools.cache(seconds.labels)
+        self.first_token_seconds = functools.cache(first_token_seconds.labels)
         self.tokens = functools.cache(tokens.labels)

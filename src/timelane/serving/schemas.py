@@ -29,7 +29,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class ModelRequest(Schema):
-    ignored = (
+    ignored: ClassVar[tuple[str, ...]] = (
         "cache_salt",
         "metadata",
         "prompt_cache_key",
@@ -49,15 +49,18 @@ class EmbeddingRequest(ModelRequest):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
+    prompt_name: Name | None = None
 
 
 class RerankRequest(ModelRequest):
     no_effect: ClassVar[NoEffect] = {"rank_fields": (["text"],), "raw_scores": (False,)}
+    ignored = (*ModelRequest.ignored, "priority")
 
     query: str
     documents: Annotated[list[Any], Field(min_length=1)]
     top_n: Positive | None = None
     return_documents: bool = False
+    max_tokens_per_doc: Positive | None = None
 
 
 class StreamOptions(Schema):

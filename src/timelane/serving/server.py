@@ -73,8 +73,8 @@ class Server:
             proxy_headers=access_log,  # Only the log shows a client's address.
             lifespan="off",
             log_config=None,
-            log_level="info" if access_log else "warning",
-            access_log=access_log,
+            log_level="warning",
+            access_log=False,
             timeout_keep_alive=_NEVER,  # Each `Connection` keeps its own time.
             timeout_graceful_shutdown=math.ceil(grace + LAST_WORD_SECONDS) + 1,
         )

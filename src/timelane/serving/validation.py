@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -35,6 +35,13 @@ class Schema(BaseModel, strict=True):
         """Whether the option `name`, which is no field, can be left out with the same answer."""
         return name in cls.ignored or given[name] in cls.no_effect.get(name, ())
 
+    @classmethod
+    def taken_from(cls, members: dict[str, Any]) -> Self:
+        """It empties `members`, so that only the result holds what they were."""
+        request = cls.model_validate(members)
+        members.clear()
+        return request
+
     @model_validator(mode="before")
     @classmethod
     def _without_idle_options(cls, given: Any) -> Any:
@@ -49,6 +56,17 @@ class Schema(BaseModel, strict=True):
             elif not cls.asks_for_nothing(name, given):
                 raise unsupported(name)
         return kept
+
+
+class Unchecked(Schema):
+    """A JSON object whose schema depends on what it holds."""
+
+    members: Any
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_options(cls, given: Any) -> Any:
+        return {"members": given} if isinstance(given, dict) else given
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from .. import CompileError, Device, InputError
 from ..models.checkpoint import Width, find_checkpoint
 from ..models.files import ModelFiles, Source
 from .config import ModelConfig
-from .model import Encoder
+from .model import Encoder, Precision
 from .pooling import POOLINGS, TOKENS, VECTOR, Steps, normalize
 from .reading import Text, TextReader
 from .recipe import Listed, Recipe, with_modules
@@ -29,6 +29,7 @@ class Embedder(Encoder):
         device: Device | None = None,
         *,
         pooling: str | None = None,
+        precision: Precision = "highest",
         weights: Width | None = None,
     ) -> None:
         if pooling not in (None, *POOLINGS):
@@ -38,7 +39,7 @@ class Embedder(Encoder):
         has_modules = files.find("modules.json") or files.find("1_Pooling/config.json")
         if config.architecture.endswith("ForMaskedLM") and not (has_modules or pooling or file):
             files.file = find_checkpoint(files)  # An export of this would give only logits.
-        super().__init__(files, "feature-extraction", weights)
+        super().__init__(files, "feature-extraction", precision, weights)
         recipe = Recipe(with_modules(files), "SentenceTransformer")
         self._reader = reader = TextReader(files, config, recipe, ["user"], self._is_export)
         self.max_length = reader.max_length

@@ -1,6 +1,7 @@
 """Text that continues a prompt, or answers a chat."""
 
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, Self
@@ -15,7 +16,7 @@ from .decoder import Cache, Decoder
 from .detokenizer import MAX_CONTEXT, Detokenizer
 from .escaping import any_of
 from .generation_config import GenerationConfig
-from .model import EXPORTED_AS, TextModel
+from .model import EXPORTED_AS, Precision, TextModel
 from .prompts import Prompt, PromptReader, is_chat
 from .sampling import Sampler
 from .tasks import ARITHMETIC
@@ -47,13 +48,14 @@ class Generator(TextModel):
         file: str | None = None,
         device: Device | None = None,
         *,
+        precision: Precision = "highest",
         weights: Width | None = None,
     ) -> None:
         files = ModelFiles(source, file)
         config = ModelConfig(files)
         if config.settings.take("is_encoder_decoder"):
             raise CompileError(f"{files.name} has an encoder too, but a Generator takes a decoder")
-        super().__init__(files, "text-generation", weights)
+        super().__init__(files, "text-generation", precision, weights)
         self._generation = generation = GenerationConfig(files, config)
         self._tokenizer = tokenizer = Tokenizer(files, config.model_type, {}, escapes=True)
         if tokenizer.config.cleans_up_spaces and not tokenizer.is_bpe:  # transformers spares BPE.
@@ -145,6 +147,8 @@ class Stream:
         self._begin, self._sampler = begin, sampler
         self._cache: Cache | None = cache
         self.prompt_tokens = self.completion_tokens = 0
+        self.first_token_at: float | None = None
+        """By `time.perf_counter`."""
         self.finish_reason: Literal["stop", "length"] | None = None
 
     async def start(self) -> None:
@@ -177,6 +181,7 @@ class Stream:
         token = await ARITHMETIC.run(choose, sampler.is_slow(logits, ids))
         self._ids = np.append(ids, token)
         self.completion_tokens += 1
+        self.first_token_at = self.first_token_at or time.perf_counter()
         is_stop_token = token in self._stop_ids
         piece = "" if is_stop_token else self._text.add(token)
         if is_stop_token or self._text.is_stopped or self.completion_tokens >= self._max_tokens:

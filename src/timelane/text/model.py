@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from .inputs import TokenInputs, is_cache_input
 from .pooling import Steps
 from .tasks import ARITHMETIC, concurrently, load_on_thread
 from .tokens import Array, Tokens
+
+Precision = Literal["highest", "high", "medium", "low"]
 
 CALLS_AT_ONCE = 64
 """For one list of texts. That fills the batches, and a long list takes no more memory."""
@@ -32,19 +34,20 @@ class TextModel:
     module: Module
     max_length: int
 
-    def __init__(self, files: ModelFiles, task: Task, weights: Width | None) -> None:
-        self._task, self._weights = task, weights
+    def __init__(
+        self, files: ModelFiles, task: Task, precision: Precision, weights: Width | None
+    ) -> None:
+        self._task, self._precision, self._weights = task, precision, weights
         chosen = choose_file(files, EXPORTED_AS.get(task, task), weights is not None)
         self._model_file, self._is_export = files.source(chosen), not chosen.endswith(ENDINGS)
 
     def _compile(self, files: ModelFiles, device: Device | None) -> None:
+        options: dict[str, Any] = {"device": device, "precision": self._precision}
         if self._is_export:
             carries = self._task == "text-generation"
-            self.module = compile(
-                self._model_file, device=device, carry="auto" if carries else None
-            )
+            self.module = compile(self._model_file, carry="auto" if carries else None, **options)
         else:
-            self.module = models.compile(files, self._task, weights=self._weights, device=device)
+            self.module = models.compile(files, self._task, weights=self._weights, **options)
 
     @classmethod
     async def load(

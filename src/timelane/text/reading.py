@@ -118,9 +118,6 @@ class TextReader:
     async def read_texts_or_pairs(self, items: Sequence[Any], truncate: Truncate) -> list[Tokens]:
         def tokens_of(item: Any, index: int) -> Tokens:
             texts = [item] if isinstance(item, str) else item
-            is_few = is_list(texts) and len(texts) in (1, 2)
-            if not (is_few and all(isinstance(text, str) for text in texts)):
-                raise InputError(f"text {index} is neither a str nor a pair of them")
             if self._format:
                 if len(texts) != len(self._roles):
                     raise InputError(f"text {index} must be a pair, of {' and '.join(self._roles)}")

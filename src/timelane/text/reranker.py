@@ -9,6 +9,7 @@ from ..models.checkpoint import Width
 from ..models.files import ModelFiles, Source
 from .classifier import Scorer
 from .config import ModelConfig
+from .model import Precision
 from .pooling import SCORES, TOKENS, Steps, activation, sigmoid
 from .reading import TextReader
 from .recipe import Recipe
@@ -31,13 +32,14 @@ class Reranker(Scorer):
         file: str | None = None,
         device: Device | None = None,
         *,
+        precision: Precision = "highest",
         weights: Width | None = None,
     ) -> None:
         files = ModelFiles(source, file)
         config, recipe = ModelConfig(files), Recipe(files, "CrossEncoder")
         has_head = not recipe.modules or recipe.task == "sequence-classification"
         super().__init__(
-            files, "text-classification" if has_head else "feature-extraction", weights
+            files, "text-classification" if has_head else "feature-extraction", precision, weights
         )
         self._reader = TextReader(files, config, recipe, ["query", "document"], self._is_export)
         self.max_length = self._reader.max_length
