@@ -15,9 +15,13 @@ import timelane as tl
 from helpers.exploring import ON_ASYNCIO, outcomes, report_of
 from helpers.known_bugs import BUGS, together
 from helpers.waiting import closed_fence
+from timelane.queues.loops import blocking
+from timelane.queues.loops.timers import virtual_clocks
 from timelane.queues.registry import all_device_states
+from timelane.queues.timeline.counter import signal_observers
 from timelane.queues.timeline.critical_section import run_locked
-from timelane.testing import explore
+from timelane.runtime.calls.instance import redirects
+from timelane.testing import SimDevice, explore
 from timelane.testing.external_activity import ExternalActivity
 
 pytestmark = pytest.mark.anyio
@@ -179,6 +183,30 @@ async def test_devices_do_not_pile_up():
     before = len(run_locked(all_device_states))
     await explore(test, seeds=30)
     assert len(run_locked(all_device_states)) < before + 10
+
+
+async def test_no_hook_outlives_its_use():
+    def hooks():
+        return {*redirects, *virtual_clocks, *blocking.helpers, *signal_observers}
+
+    async def test(device):
+        devices.append(device)
+        assert len(hooks() - before) == 4
+        raise ValueError
+
+    devices, before = [], hooks()
+    with pytest.raises(AssertionError, match="ValueError"):
+        await explore(test)
+    async with SimDevice() as device:
+        await device.queue().call(int)
+    assert hooks() <= before
+
+
+def test_a_simulator_that_is_never_closed_unhooks_itself():
+    before = {*blocking.helpers, *signal_observers}
+    SimDevice().queue().call(int).result()
+    gc.collect()
+    assert {*blocking.helpers, *signal_observers} <= before
 
 
 async def test_calls_of_explore_take_turns_and_do_not_nest():

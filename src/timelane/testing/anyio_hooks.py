@@ -18,7 +18,7 @@ import anyio.to_thread
 from ..support.internals.frames import await_stack
 from ..support.internals.patching import replace
 from .host import thread_label
-from .threads import Job, Threads
+from .threads import SimThreads, ThreadJob
 
 ARRIVAL_SECONDS = 10.0
 """How long a worker thread may take to pick up a call."""
@@ -32,7 +32,7 @@ class HookedTask(Protocol):
     """Is called after each step that leaves the task waiting for a future."""
 
 
-Current = Callable[[], tuple[Threads, HookedTask] | None]
+Current = Callable[[], tuple[SimThreads, HookedTask] | None]
 """Gives the running task and the threads of its seed, if it is a task of the schedule."""
 
 
@@ -73,9 +73,9 @@ class _ThreadCall:
     and keeps the turn until it has sent the result to the loop.
     """
 
-    def __init__(self, threads: Threads, task: HookedTask, function: Callable[[], Any]) -> None:
+    def __init__(self, threads: SimThreads, task: HookedTask, function: Callable[[], Any]) -> None:
         self._threads, self._task, self._function = threads, task, function
-        self._job = Job(threads, thread_label(function))
+        self._job = ThreadJob(threads, thread_label(function))
         self._has_arrived = threading.Event()
 
     def line_up(self) -> None:

@@ -21,12 +21,13 @@ from ..queues.timeline.critical_section import Action
 from ..support.internals import asyncio_loop as internals
 from ..support.internals import current_task
 from ..support.internals.patching import replace
-from . import anyio_hooks, tasks
+from . import anyio_hooks
 from .driver import Driver
 from .events import CALLBACK, TIMER, WORK, Event
-from .host import Host, ScheduledWaker, seed_of_context, thread_label
+from .host import LoopHost, ScheduledWaker, seed_of_context, thread_label
 from .places import is_anyios
-from .threads import Threads
+from .tasks import SimTask
+from .threads import SimThreads
 
 Context = contextvars.Context
 
@@ -70,9 +71,9 @@ class SeededTask(asyncio.Task[Any]):
             self._host.rank = None
 
 
-class _Task(tasks.Task):
+class _AsyncioTask(SimTask):
     real: asyncio.Task[Any]
-    peers: "dict[asyncio.Task[Any], _Task]"
+    peers: "dict[asyncio.Task[Any], _AsyncioTask]"
     scopes: list[anyio.CancelScope]
     outer_scopes: list[anyio.CancelScope]
     """Those that it was started in."""
@@ -86,7 +87,7 @@ class _Task(tasks.Task):
         is_default = name.startswith("Task-") and name[5:].isdigit()
         return getattr(self.coroutine(), "__name__", "task") if is_default else name
 
-    def awaited(self) -> tasks.Task | str | None:
+    def awaited(self) -> SimTask | str | None:
         future = internals.awaited_by(self.real)
         if isinstance(future, asyncio.Task):
             return self.peers.get(future) or "a task outside the test"
@@ -112,16 +113,16 @@ class _Task(tasks.Task):
         self.real.cancel()
 
 
-class AsyncioHost(Host):
+class AsyncioHost(LoopHost):
     has_batches = False
 
     def __init__(self, undo: ExitStack, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(undo, _Waker(loop))
+        super().__init__(undo, _ScheduledAsyncioWaker(loop))
         self.rank: int | None = None
         """For the events that are made now."""
         self._loop, self._context = loop, contextvars.copy_context()
         self._waiter: asyncio.Future[None] | None = None
-        self._tasks: dict[asyncio.Task[Any], _Task] = {}
+        self._tasks: dict[asyncio.Task[Any], _AsyncioTask] = {}
         self._failed: dict[int, tuple[str, weakref.ref[asyncio.Task[Any]]]] = {}
         """By `id`, which is all that is left to tell one by when it is collected."""
         self._is_starting_own = False
@@ -251,9 +252,8 @@ class AsyncioHost(Host):
     def call_later(self, delay: float, call: Any, *args: Any, context: Any = None) -> Any:
         if (driver := self.inside()) is None:
             return self._real["call_later"](delay, call, *args, context=context)
-        handle = internals.UnlistedTimer(
-            self.time_of(driver) + delay, call, args, self._loop, context
-        )
+        when = self.time_of(driver) + delay
+        handle = internals.UnlistedTimer(when, call, args, self._loop, context)
         driver.schedule.post_after(delay, self._timer(driver, handle, context))
         return handle
 
@@ -307,27 +307,29 @@ class AsyncioHost(Host):
             self._is_starting_own = outer
         return real
 
-    def _adopt(self, driver: Driver, real: asyncio.Task[Any], is_marked: bool) -> _Task:
-        task = self._tasks[real] = driver.tasks.add(_Task, is_marked or self._is_starting_own)
+    def _adopt(self, driver: Driver, real: asyncio.Task[Any], is_marked: bool) -> _AsyncioTask:
+        task = self._tasks[real] = driver.tasks.add(
+            _AsyncioTask, is_marked or self._is_starting_own
+        )
         task.real, task.peers, task.scopes = real, self._tasks, []
         starter = driver.schedule.cause().actor
         task.outer_scopes = (
-            [*starter.outer_scopes, *starter.scopes] if isinstance(starter, _Task) else []
+            [*starter.outer_scopes, *starter.scopes] if isinstance(starter, _AsyncioTask) else []
         )
         return task
 
-    def _step(self, driver: Driver, task: _Task, handle: asyncio.Handle) -> None:
+    def _step(self, driver: Driver, task: _AsyncioTask, handle: asyncio.Handle) -> None:
         event = driver.schedule.cause()
         driver.tasks.before_step(task, event)
         try:
             internals.run_handle(handle)
         finally:
             if not self._note_end(driver, task):
-                driver.tasks.after_unlock(task, event)
+                driver.tasks.after_step(task, event)
                 if task.on_future is not None and internals.awaited_by(task.real) is not None:
                     task.on_future()
 
-    def _note_end(self, driver: Driver, task: _Task) -> bool:
+    def _note_end(self, driver: Driver, task: _AsyncioTask) -> bool:
         if is_done := task.real.done():
             driver.tasks.remove(task)
             del self._tasks[task.real]
@@ -355,7 +357,7 @@ class AsyncioHost(Host):
             return self._real["run_in_executor"](executor, function, *args)
         executor = executor or internals.chosen_default_executor(self._loop)
         if executor is not None and not isinstance(executor, ThreadPoolExecutor):
-            driver.outside.futures.append(work := executor.submit(function, *args))
+            driver.external_activity.futures.append(work := executor.submit(function, *args))
             return asyncio.wrap_future(work, loop=self._loop)
         future, label = self.create_future(), thread_label(function)
         body = partial(_call, driver, future, label, partial(function, *args))
@@ -378,7 +380,7 @@ class AsyncioHost(Host):
             future.add_done_callback(lambda _: driver.threads.withdraw(job))
         return future
 
-    def _running_task(self) -> tuple[Threads, _Task] | None:
+    def _running_task(self) -> tuple[SimThreads, _AsyncioTask] | None:
         driver, real = self.inside(), current_task(self._loop)
         if driver is None or real is None or driver.threads.here.job is not None:
             return None
@@ -418,10 +420,10 @@ def _call(driver: Driver, future: asyncio.Future[Any], label: str, function: Act
     driver.schedule.post(driver.schedule.make(WORK, report))
 
 
-class _Sleeper:
+class _FutureSleeper:
     """A real future, so that the task's next step is an event of its own."""
 
-    def __init__(self, waker: "_Waker", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, waker: "_ScheduledAsyncioWaker", loop: asyncio.AbstractEventLoop) -> None:
         self._waker, self._future = waker, loop.create_future()
 
     def wake(self, error: BaseException | None = None) -> None:
@@ -441,6 +443,6 @@ class _Sleeper:
                 timer.cancel()
 
 
-class _Waker(ScheduledWaker, AsyncioWaker):
+class _ScheduledAsyncioWaker(ScheduledWaker, AsyncioWaker):
     def sleeper(self) -> Sleeper:
-        return _Sleeper(self, self._loop)
+        return _FutureSleeper(self, self._loop)

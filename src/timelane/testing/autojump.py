@@ -6,8 +6,9 @@ follows the real clock instead, or every timeout around that work would expire.
 
 import math
 from collections.abc import Callable, Iterator
-from time import monotonic, process_time
+from time import monotonic
 
+from .deadlock import DeadlockDetector
 from .external_activity import ExternalActivity
 from .schedule import Schedule
 
@@ -33,7 +34,7 @@ class Autojump:
     def __init__(
         self,
         schedule: Schedule,
-        outside: ExternalActivity,
+        external: ExternalActivity,
         does_io: Callable[[], bool],
         patience: float,
         is_wary: bool,
@@ -43,10 +44,11 @@ class Autojump:
         """All that has been at work."""
         self.has_guessed = False
         """Whether it has gone on, or given up, in the belief that nothing was coming."""
-        self._schedule, self._external, self._does_io = schedule, outside, does_io
+        self._schedule, self._external, self._does_io = schedule, external, does_io
         self._patience, self._is_wary, self._is_ending = patience, is_wary, False
         self._busy_steps = 0
-        self._waited = self._silence = 0.0
+        self._waited = 0.0
+        self._deadlock = DeadlockDetector(PATIENCES * patience)
 
     def count_step(self) -> None:
         self._busy_steps = steps = self._busy_steps + 1
@@ -66,14 +68,14 @@ class Autojump:
         """Nothing is ready. Gives real seconds to wait for news, and 0 for a last look."""
         gap, poll = self._schedule.until_next(), POLLS[0]
         while (left := min(gap, self._limit(gap)) - self._waited) > 0:
-            if self._silence >= PATIENCES * self._patience:
+            if self._deadlock.has_expired:
                 break
-            start, computed = monotonic(), process_time()
+            start = monotonic()
+            self._deadlock.begin_wait()
             yield min(poll, left)
-            passed, computed = monotonic() - start, process_time() - computed
+            passed = monotonic() - start
             self._waited += passed
-            is_computing = computed > passed / 10 and gap == math.inf and not self._is_ending
-            self._silence += 0 if is_computing else passed
+            self._deadlock.end_wait(passed, gap == math.inf and not self._is_ending)
             poll = min(2 * poll, POLLS[1])
         yield 0
 
@@ -94,7 +96,7 @@ class Autojump:
 
     def hear(self) -> None:
         """News has ended the wait."""
-        self._silence = 0
+        self._deadlock.note_progress()
         self._schedule.intrusions += 1
         self._schedule.advance(self._waited)
         self._waited = self._busy_steps = 0
@@ -111,4 +113,4 @@ class Autojump:
     def begin_ending(self) -> None:
         """The test is over, so what remains is worth `patience` at most."""
         self._is_wary, self._is_ending = False, True
-        self._silence = max(self._silence, (PATIENCES - 1) * self._patience)
+        self._deadlock = DeadlockDetector(self._patience)

@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Protocol
 
 from ..support.internals.patching import replace
 from .driver import Driver
+from .host import LoopHost
 from .places import module_of
 from .schedule import TICK
 
@@ -28,13 +28,8 @@ for _name in ("timelane.pipelines.interface", "timelane.profiling.session"):
     importlib.import_module(_name)
 
 
-class Host(Protocol):
-    def inside(self) -> Driver | None:
-        """The driver of the current seed, if the caller is the test's code."""
-
-
 class Clocks:
-    def __init__(self, undo: ExitStack, host: Host) -> None:
+    def __init__(self, undo: ExitStack, host: LoopHost) -> None:
         self._host = host
         self._real = {name: getattr(time, name) for name in ("monotonic", "perf_counter", "time")}
         self._starts: dict[str, float] = {}

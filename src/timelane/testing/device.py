@@ -1,17 +1,19 @@
 """The simulated device."""
 
-import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from ..errors import InputError
+from ..errors import ExecutionError, InputError
 from ..queues.device_state import DeviceLanes
+from ..queues.timeline.counter import signal_observers
 from ..queues.timeline.critical_section import run_locked
 from ..runtime.devices import Device, substitute_default
-from .lanes import SimLanes
-from .simulator import Simulator
-from .watchdog import Watchdog
+from .deadlock import DeadlockTimer
+from .failures import FailureInjector
+from .lanes import CostFunction, SimLanes
+from .races import RaceDetector
+from .standalone import StandaloneLanes
 
-Cost = float | Mapping[str, float] | Callable[[str], float] | None
+Cost = float | Mapping[str, float] | CostFunction | None
 
 
 class SimDevice(Device):
@@ -38,38 +40,35 @@ class SimDevice(Device):
         self.seed = seed
         self.made_under = substitute_default.get()
         """The device of the seed during which this one was made, if any."""
-        self._choices = random.Random(seed)
+        self.problems: list[ExecutionError] = []
+        """The races and deadlocks that were found. Each also fails the work that it involves."""
         self._cost = _cost_function(cost)
         super().__init__("reference", lanes, memory_limit, max_pending)
-        self.simulator = Simulator(seed, failure_rate, self._chance())
-        self.problems = self.simulator.problems
-        """The races and deadlocks that were found. Each also fails the work that it involves."""
-        run_locked(self.simulator.attach, self.device_state)
-        self._watch(patience)
+        self.simulator = FailureInjector(seed, failure_rate, self._lanes)
+        run_locked(self._observe, patience)
 
     @property
     def now(self) -> float:
         """The virtual clock."""
-        return self._lanes.now
+        return self._lanes.now()
 
     def __repr__(self) -> str:
         return f"<SimDevice, seed {self.seed}, at {self.now:g}>"
 
     def _make_lanes(self, width: int) -> DeviceLanes:
-        choices = self._choices
-        # A long tail, so that now and then one op outlasts a whole chain of others.
-        cost = self._cost or (lambda name: choices.lognormvariate(0, 1.5))
-        self._lanes = lanes = SimLanes(width, choices, cost)
-        return DeviceLanes(width, lanes, lanes, lanes, kernels=None, before_loop=lanes)
+        self._lanes = self._simulate_lanes(width, self._cost)
+        return self._lanes.device_lanes()
 
-    def _chance(self) -> Callable[[float], bool]:
-        """What says whether a fault with a given rate strikes."""
-        choices = self._choices
-        return lambda rate: choices.random() < rate
+    def _simulate_lanes(self, width: int, cost: CostFunction | None) -> SimLanes:
+        return StandaloneLanes(width, cost, self.seed)
 
-    def _watch(self, patience: float) -> None:
-        watchdog = Watchdog(self.device_state, self._lanes, self.problems, patience)
-        run_locked(self.device_state.observers.append, watchdog)
+    def _observe(self, patience: float) -> None:
+        observers, races = self.device_state.observers, RaceDetector(self.problems)
+        observers += [races, self.simulator]
+        if isinstance(self._lanes, StandaloneLanes):
+            observers.append(DeadlockTimer(self._lanes, self.problems, patience))
+        signal_observers[races.signalled] = None
+        self._lanes.on_close = lambda: signal_observers.pop(races.signalled, None)
 
 
 def check_rate(name: str, rate: float) -> None:
@@ -77,7 +76,7 @@ def check_rate(name: str, rate: float) -> None:
         raise InputError(f"{name} must be from 0 to 1, but got {rate!r}")
 
 
-def _cost_function(cost: Cost) -> Callable[[str], float] | None:
+def _cost_function(cost: Cost) -> CostFunction | None:
     if isinstance(cost, Mapping):
         return lambda name: cost.get(name.partition(" ")[0], 1.0)
     if cost is None or callable(cost):

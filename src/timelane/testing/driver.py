@@ -16,12 +16,12 @@ from ..queues.loops.timers import Timer
 from ..queues.timeline.critical_section import Action, run_locked
 from ..support.platform.threads import is_asleep
 from .autojump import Autojump
-from .events import ALARM, WORK, Event
+from .events import ALARM, Event
 from .external_activity import ExternalActivity
 from .schedule import Schedule
 from .strategies import Strategy
-from .tasks import Task, Tasks
-from .threads import Threads, Workers
+from .tasks import SimTask, SimTasks
+from .threads import SharedThreadPool, SimThreads
 
 STEPS_PER_TURN = 100
 """Then the real loop has a turn, for its sockets and for the tasks that are not the test's."""
@@ -31,7 +31,7 @@ STEPS_PER_COLLECTION = 5000
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExploreOptions:
     delay_rate: float
     cancel_rate: float
     max_steps: int
@@ -72,8 +72,8 @@ class Driver:
     def __init__(
         self,
         loop: Loop,
-        workers: Workers,
-        settings: Settings,
+        workers: SharedThreadPool,
+        options: ExploreOptions,
         seed: int,
         strategy: Strategy,
         is_wary: bool,
@@ -81,26 +81,25 @@ class Driver:
     ) -> None:
         """`give_up` gives the error for a blocking wait that will not end."""
         self.seed = seed
-        self.schedule = schedule = Schedule(strategy, settings.delay_rate, loop.has_batches)
-        self.tasks = tasks = Tasks(schedule, settings.cancel_rate)
-        self.threads = Threads(schedule, workers, self.start_deputy)
-        self.outside = ExternalActivity(self.threads, loop.is_wake_due)
+        self.schedule = schedule = Schedule(strategy, options.delay_rate, loop.has_batches)
+        self.tasks = tasks = SimTasks(schedule, options.cancel_rate)
+        self.threads = SimThreads(schedule, workers, self.start_deputy)
+        self.external_activity = ExternalActivity(self.threads, loop.is_wake_due)
         self.autojump = Autojump(
-            schedule, self.outside, lambda: tasks.does_io, settings.patience, is_wary
+            schedule, self.external_activity, lambda: tasks.does_io, options.patience, is_wary
         )
         self.before_choice: Callable[[bool], object] = bool
         """Is told whether the loop is blocked."""
         self.errors: list[tuple[str, BaseException]] = []
         """Those that nobody retrieved, each with what raised it."""
         self.is_idle = False
-        self._loop, self._max_steps, self._give_up = loop, settings.max_steps, give_up
+        self._loop, self._max_steps, self._give_up = loop, options.max_steps, give_up
         self._loop_thread = threading.current_thread()
         self._in_loop_event: Event | None = None
         self._suspect: Event | None = None
         self._workers = workers
         self._deputy_lock = threading.RLock()
         self._collected_at = 0
-        self.is_closed = False
         schedule.ring = loop.ring
 
     def is_inside(self) -> bool:
@@ -108,7 +107,7 @@ class Driver:
         return self.schedule.here.event is not None
 
     def close(self) -> None:
-        self.is_closed, self.schedule.ring = True, int
+        self.schedule.ring = int
         self._workers.keep_calling(None)
         self.threads.close()
         self.schedule.close()
@@ -202,23 +201,25 @@ class Driver:
         return event
 
     def perform(self, event: Event) -> None:
-        if event.kind is WORK or event.kind is ALARM:
+        if not event.needs_loop:
             self.schedule.perform(event)
             return
         self._in_loop_event = event
         try:
             self.schedule.perform(event)
         finally:
-            with self._deputy_lock:
-                self._in_loop_event = None
+            self._leave_loop_event()
 
-    def begin_step(self, task: Task, event: Event) -> None:
+    def begin_step(self, task: SimTask, event: Event) -> None:
         """With `end_step`, for a loop that runs a task's step itself."""
         self.schedule.here.event = self._in_loop_event = event
         self.tasks.before_step(task, event)
 
     def end_step(self, event: Event) -> None:
         event.hand_back = self.schedule.here.event = None
+        self._leave_loop_event()
+
+    def _leave_loop_event(self) -> None:
         with self._deputy_lock:
             self._in_loop_event = None
 

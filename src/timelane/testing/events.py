@@ -9,7 +9,7 @@ from ..queues.timeline.critical_section import Action
 from ..queues.timeline.sites import Site
 
 
-class Kind(enum.Enum):
+class EventKind(enum.Enum):
     STEP = "a task starts, or goes on because its wait is over"
     CHECKPOINT = "a task goes on from an await that waited for nothing, such as sleep(0)"
     CALLBACK = "any other callback of the loop"
@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     ALARM = "a timer fires that needs no loop, such as that of `timeout=`"
 
 
-STEP, CHECKPOINT, CALLBACK, TIMER, CANCEL, WORK, ALARM = Kind
+STEP, CHECKPOINT, CALLBACK, TIMER, CANCEL, WORK, ALARM = EventKind
 
 
 class Actor:
@@ -41,11 +41,11 @@ class Event:
     __slots__ = (
         *("kind", "key", "actor", "action", "label", "causers", "is_off", "hand_back", "rank"),
         *("when", "turn", "is_delayable", "may_be_late", "is_late", "times_passed", "_children"),
-        *("is_deadline", "site", "passed", "fault"),
+        *("needs_loop", "is_deadline", "site", "passed", "fault"),
     )
 
     def __init__(
-        self, kind: Kind, key: int, actor: Actor, action: Action, causers: int, label: str = ""
+        self, kind: EventKind, key: int, actor: Actor, action: Action, causers: int, label: str = ""
     ) -> None:
         self.kind, self.action, self.label = kind, action, label
         self.key = key
@@ -61,6 +61,7 @@ class Event:
         self.when = 0.0
         """When it is due, and afterwards when it happened."""
         self.turn = self.times_passed = self._children = 0
+        self.needs_loop = kind is not WORK and kind is not ALARM
         self.is_delayable = kind is CHECKPOINT or kind is TIMER or kind is CANCEL
         self.is_deadline = False
         """Whether it is a timer that was set for a moment, and not for a length of time."""
@@ -71,6 +72,10 @@ class Event:
         self.passed: list[Event] | None = None
         """Those that would have come before it in the plain order."""
         self.fault = ""
+
+    @property
+    def is_step(self) -> bool:
+        return self.kind is STEP or self.kind is CHECKPOINT
 
     def child_key(self) -> int:
         self._children += 1

@@ -22,17 +22,17 @@ from ..support.platform import default_memory_limit
 from .asyncio_host import AsyncioHost
 from .clocks import Clocks
 from .compatibility import check_compatibility
+from .deadlock import Livelock
 from .device import check_rate
-from .driver import Settings
-from .host import Host
-from .modules import StandIns
+from .driver import ExploreOptions
+from .host import LoopHost
+from .modules import ModuleSubstitutes
 from .report import report
-from .scheduled_device import ScheduledDevice
+from .seed_device import SeedDevice
 from .shrinking import shrink
-from .simulator import Livelock
-from .strategies import Decision, Replay, search
-from .threads import Workers
-from .trial import Failure, Stage, Test, run_trial
+from .strategies import Decision, FixedDecisions, search
+from .threads import SharedThreadPool
+from .trial import Exploration, Failure, Test, run_trial
 
 TURN_POLL = 0.005
 """Seconds between looks at whether another call of `explore` has ended."""
@@ -67,11 +67,13 @@ async def explore(
     patience = sim_options.get("patience", 1.0)
     if not isinstance(patience, int | float) or not patience >= 0:
         raise InputError(f"patience is a number of seconds from 0 up, not {patience!r}")
-    settings = Settings(delay_rate, cancel_rate, whole_number("max_steps", max_steps, 1), patience)
+    options = ExploreOptions(
+        delay_rate, cancel_rate, whole_number("max_steps", max_steps, 1), patience
+    )
     page = _page(trace)
     if not callable(test):
         raise InputError(f"explore takes an async function, but got {type(test).__name__}")
-    if isinstance(outer := substitute_default.get(), ScheduledDevice) and not outer.is_over:
+    if isinstance(outer := substitute_default.get(), SeedDevice) and not outer.is_over:
         raise InputError("explore cannot be called by a test that is being explored")
     if sim_options.get("memory_limit") is None:
         sim_options["memory_limit"] = default_memory_limit()  # Slow to find out for each seed.
@@ -84,12 +86,12 @@ async def explore(
         check_compatibility("asyncio" if isinstance(loop, asyncio.AbstractEventLoop) else "trio")
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback((workers := Workers()).close)
+        undo.callback((workers := SharedThreadPool()).close)
         host = _take_over(undo, loop)
         await host.wait(0)  # Tasks that the caller has just made get to their first wait.
-        clocks, stand_ins = Clocks(undo, host), StandIns(undo, host)
-        stage = Stage(test, settings, sim_options, host, clocks, stand_ins, workers)
-        await _search(stage, chosen, page)
+        clocks, substitutes = Clocks(undo, host), ModuleSubstitutes(undo, host)
+        exploration = Exploration(test, options, sim_options, host, clocks, substitutes, workers)
+        await _search(exploration, chosen, page)
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -110,7 +112,7 @@ def _page(trace: str | os.PathLike[str] | None) -> Path | None:
     return Path(trace).absolute()
 
 
-def _take_over(undo: ExitStack, loop: object) -> Host:
+def _take_over(undo: ExitStack, loop: object) -> LoopHost:
     if isinstance(loop, asyncio.AbstractEventLoop):
         return AsyncioHost(undo, loop)
     from .trio_host import TrioHost  # Only its users have trio.
@@ -118,38 +120,38 @@ def _take_over(undo: ExitStack, loop: object) -> Host:
     return TrioHost(undo)
 
 
-async def _search(stage: Stage, seeds: list[int], page: Path | None) -> None:
+async def _search(exploration: Exploration, seeds: list[int], page: Path | None) -> None:
     is_wary = False
     for seed in seeds:
-        failure = await run_trial(stage, seed, search(seed), is_wary)
+        failure = await run_trial(exploration, seed, search(seed), is_wary)
         if failure is not None and failure.may_be_hasty and not is_wary:
             # Time may have jumped past an answer that was on its way from something real.
-            second = await run_trial(stage, seed, search(seed), is_wary=True)
+            second = await run_trial(exploration, seed, search(seed), is_wary=True)
             is_wary = second is None
             failure = second if second is None or second.influences is not None else failure
         if failure is not None:
-            shrunk = await _shrink(stage, seed, failure)
+            shrunk = await _shrink(exploration, seed, failure)
             # What fails with no decision left may have been broken by the seeds before it.
             is_spoilt = (
                 seed != seeds[0]
                 and shrunk is not None
                 and not shrunk.decisions
-                and await run_trial(stage, seeds[0], search(seeds[0]), is_wary) is not None
+                and await run_trial(exploration, seeds[0], search(seeds[0]), is_wary) is not None
             )
             raise report(seed, failure, shrunk, is_spoilt, page) from failure.raised
 
 
-async def _shrink(stage: Stage, seed: int, failure: Failure) -> Failure | None:
+async def _shrink(exploration: Exploration, seed: int, failure: Failure) -> Failure | None:
     """None if the failure cannot be repeated."""
 
     def replay(decisions: list[Decision]) -> Awaitable[Failure | None]:
-        return run_trial(stage, seed, Replay(decisions), is_wary=False)
+        return run_trial(exploration, seed, FixedDecisions(decisions), is_wary=False)
 
     if failure.influences is not None:
         return None
     if isinstance(failure.error, Livelock):  # It shows long before `max_steps`, which is slow.
-        steps = min(stage.settings.max_steps, LIVELOCK_STEPS + 4 * failure.last_progress)
-        stage = replace(stage, settings=replace(stage.settings, max_steps=steps))
+        steps = min(exploration.options.max_steps, LIVELOCK_STEPS + 4 * failure.last_progress)
+        exploration = replace(exploration, options=replace(exploration.options, max_steps=steps))
     again = await replay(failure.decisions)
     if (
         again is not None

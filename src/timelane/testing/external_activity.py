@@ -10,11 +10,11 @@ from ..queues.timeline.critical_section import run_locked
 from ..support.internals.frames import thread_frames, waits_for_work
 from ..support.platform.processes import has_children, socket_ends
 from .places import module_of
-from .threads import Threads
+from .threads import SimThreads
 
 
 class ExternalActivity:
-    def __init__(self, threads: Threads, is_wake_due: Callable[[], bool]) -> None:
+    def __init__(self, threads: SimThreads, is_wake_due: Callable[[], bool]) -> None:
         self.futures: list[Future[Any]] = []
         """What the test has handed to executors that are not simulated."""
         self.own_device_state: object = None
@@ -39,13 +39,13 @@ class ExternalActivity:
             found.append("a device that is not simulated")
         if does_io and has_children():
             found.append("a real process")
-        if does_io and any(is_outward for is_outward in _sockets()):
+        if does_io and any(_sockets()):
             found.append("a real socket")
         return found
 
     def has_bystanders(self) -> bool:
         """Whether there is something that the test may have set off unseen."""
-        return bool(self._bystanders) or any(True for _ in _sockets())
+        return bool(self._bystanders or _sockets())
 
     def _is_another_device_active(self) -> bool:
         others = (each for each in all_device_states() if each is not self.own_device_state)

@@ -21,10 +21,10 @@ from .events import Event
 from .schedule import NEVER, RESOLUTION
 
 seed_of_context: contextvars.ContextVar[object] = contextvars.ContextVar("timelane_seed")
-"""Marks the tasks and callbacks of a seed with that seed's `Host.mark`."""
+"""Marks the tasks and callbacks of a seed with that seed's `LoopHost.mark`."""
 
 
-class Host(Loop):
+class LoopHost(Loop):
     def __init__(self, undo: ExitStack, waker: "ScheduledWaker") -> None:
         """The loop is given back when `undo` closes."""
         self.driver: Driver | None = None
@@ -90,7 +90,7 @@ class Host(Loop):
 class ScheduledWaker(Waker):
     """Goes before a loop's own kind of waker, and takes out what follows the real clock."""
 
-    host: Host
+    host: LoopHost
 
     def post(self, action: Action) -> None:
         if self.host.inside() is None:

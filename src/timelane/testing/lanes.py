@@ -1,177 +1,110 @@
-"""Lanes without threads: a seeded choice among ready tasks, on a virtual clock."""
+"""The model of a device's lanes: which ready work gets a lane, and for how much virtual time."""
 
-from __future__ import annotations
-
-import contextlib
-import random
 import threading
-import weakref
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 
-from ..errors import Cancelled, Overloaded
-from ..queues.loops import blocking
-from ..queues.loops.blocking import ThreadSleeper
-from ..queues.loops.current import running_waker
+from ..errors import DeviceClosed
+from ..queues.device_state import DeviceLanes
 from ..queues.loops.lanes import ANY_LANE, Task
-from ..queues.loops.wakers import Waker
-from ..queues.timeline.critical_section import after_unlock, run_locked
+from ..queues.timeline.critical_section import Action, requires_lock
 
-QUIET_TURNS = 4
-"""Virtual time moves on only after this many turns of the loop in which nothing was submitted."""
-MAX_TURNS = 64
-BURST = 32
+CostFunction = Callable[[str], float]
+
+
+@dataclass(eq=False)
+class LaneWork:
+    task: Task
+    priority: int
+    mask: int
+    name: str
+    """Empty for the runtime's own bookkeeping, which takes no time."""
+    is_host_call: bool
+    lane: int = 0
+    end: float = 0.0
 
 
 class SimLanes:
-    """A task takes a lane for its cost in virtual time, and runs at the end of that.
+    """Work takes a lane for its cost in virtual time, and runs at the end of that.
 
-    The tasks run on the event loop that uses the device, or on a thread that blocks on a fence.
+    A subclass makes the choices, keeps the clock, and finds a thread to run the work on.
     """
 
-    def __init__(self, count: int, choices: random.Random, cost: Callable[[str], float]) -> None:
-        self.now = 0.0
-        self.activity = 0
-        """Rises whenever anything happens on the device."""
-        self._choices, self._cost = choices, cost
-        self._every = (1 << count) - 1
-        self._ready: list[tuple[int, int, str, Task]] = []
-        self._running: list[tuple[float, float, int, Task]] = []
-        self._waker: Waker | None = None
-        """The loop that was last asked for a turn."""
-        self._wakers: list[Waker] = []
-        self._posted = self._closed = False
-        self._seen = self._quiet = self._turns = 0
-        self._working = threading.local()
-        self._sleepers: list[ThreadSleeper] = []
-        key, helpers = id(self), blocking.helpers
-        helpers[key] = weakref.ref(self, lambda _: helpers.pop(key, None))
+    def __init__(self, width: int, cost: CostFunction | None) -> None:
+        self.ready: list[LaneWork] = []
+        self.running: list[LaneWork] = []
+        self.on_close: Action = int
+        self._width, self._cost = width, cost
+        self._ports = _LanePort(self, is_for_host=False), _LanePort(self, is_for_host=True)
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._ready or self._running)
+    def now(self) -> float:
+        raise NotImplementedError
+
+    def submit(self, work: LaneWork) -> None:
+        raise NotImplementedError
+
+    def choose(self, candidates: list[LaneWork], free_lanes: int) -> LaneWork:
+        raise NotImplementedError
+
+    def is_failure_due(self, rate: float) -> bool:
+        raise NotImplementedError
+
+    def device_lanes(self) -> DeviceLanes:
+        plain, host = self._ports
+        return DeviceLanes(self._width, plain, host, plain, kernels=None, before_loop=plain)
+
+    @requires_lock
+    def start_next(self) -> LaneWork | None:
+        """Give a free lane to ready work of the highest priority, if there is any."""
+        free = (1 << self._width) - 1 - sum(each.lane for each in self.running)
+        if not free or not (fitting := [each for each in self.ready if each.mask & free]):
+            return None
+        top = max(each.priority for each in fitting)
+        work = self.choose([each for each in fitting if each.priority == top], free.bit_count())
+        allowed = work.mask & free
+        work.lane = allowed & -allowed
+        work.end = self.now() + (self._cost(work.name) if self._cost and work.name else 0)
+        # In one statement, so that Ctrl-C neither loses the work nor doubles it.
+        self.ready, self.running = [w for w in self.ready if w is not work], [*self.running, work]
+        return work
+
+    @requires_lock
+    def finish(self, work: LaneWork) -> bool:
+        """Free its lane, and say whether it is still to run."""
+        self.running.remove(work)
+        return work.task.claim()
+
+    def close(self) -> None:
+        self.on_close()
+
+    def disconnect(self) -> None:
+        """Take no more work. The device's finalizer holds the ports, and now nothing beyond."""
+        self.close()
+        for port in self._ports:
+            port.lanes = None
+
+    def restart_after_fork(self) -> None:
+        self.ready, self.running = [], []
+
+
+class _LanePort:
+    """One of the device's kinds of lanes. In a simulation, all of them are the same lanes."""
+
+    def __init__(self, lanes: SimLanes, is_for_host: bool) -> None:
+        self.lanes: SimLanes | None = lanes
+        self._is_for_host = is_for_host
 
     def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
-        after_unlock(self._get_going)
-        self._ready.append((priority, mask, name, task))
+        if self.lanes is None:
+            task.abandon(DeviceClosed("the seed that this device belongs to is over"))
+        else:
+            self.lanes.submit(LaneWork(task, priority, mask, name, self._is_for_host))
 
     def close(self) -> list[threading.Thread]:
-        self._closed = True
-        blocking.helpers.pop(id(self), None)
-        after_unlock(self._run_all)
+        if self.lanes is not None:
+            self.lanes.close()
         return []
 
     def restart_after_fork(self) -> None:
-        self._ready, self._running, self._sleepers, self._wakers = [], [], [], []
-        self._waker, self._posted = None, False
-
-    def help(self, sleeper: ThreadSleeper | None) -> None:
-        """Get the work going: on this thread until `sleeper` is woken, or else wherever it can."""
-        if sleeper is None:
-            self._get_going()
-            return
-        while not sleeper.woken and self._run_next():
-            pass
-        run_locked(self._add_sleeper, sleeper)
-
-    def _add_sleeper(self, sleeper: ThreadSleeper) -> None:
-        self._sleepers = [each for each in (*self._sleepers, sleeper) if not each.woken]
-        after_unlock(self._get_going)
-
-    def _get_going(self) -> None:
-        if not run_locked(self._post_turn, running_waker()):
-            self._run_all()
-
-    def _post_turn(self, waker: Waker | None) -> bool:
-        """Returns False if no loop will do the work, though somebody is waiting for it."""
-        # Any loop that has used the device will do, as its tasks may be the ones that wait.
-        self._wakers = [each for each in self._wakers if each.is_running()]
-        if waker is not None and waker not in self._wakers:
-            self._wakers.append(waker)
-        able = (each for each in (waker, self._waker, *self._wakers) if each is not None)
-        waker = next((each for each in able if not each.is_held_up()), None)
-        if waker is None:
-            return not self._closed and all(each.woken for each in self._sleepers)
-        if self.has_work and (not self._posted or waker is not self._waker):
-            waker.post(partial(self._turn, waker))
-            self._waker, self._posted = waker, True
-            with contextlib.suppress(Overloaded):
-                waker.add_dependent(self)
-        return True
-
-    def check_loop(self, waker: Waker) -> None:
-        if not self.has_work or waker.is_held_up():
-            waker.remove_dependent(self)
-        if self.has_work and not waker.is_running():
-            after_unlock(self._get_going)
-
-    def _run_all(self) -> None:
-        """A task that makes more work leaves it to the loop that is already here."""
-        if not getattr(self._working, "is_set", False):
-            while self._run_next():
-                pass
-
-    def _turn(self, waker: Waker) -> None:
-        self._posted = False
-        if waker.closed:
-            self._run_all()
-            return
-        self._quiet = self._quiet + 1 if self._seen == self.activity else 0
-        self._turns += 1
-        try:
-            if self._quiet >= QUIET_TURNS or self._turns >= MAX_TURNS:
-                self._posted, self._quiet, self._turns = True, 0, 0
-                for _ in range(BURST):
-                    if not self._run_next() or waker.has_posts():
-                        break
-        finally:
-            self._posted, self._seen = False, self.activity
-            self._get_going()
-
-    def _run_next(self) -> bool:
-        """Run the task that ends first, if there is one."""
-        taken: list[Task] = []
-        outer = getattr(self._working, "is_set", False)
-        try:
-            self._working.is_set = True
-            if run_locked(self._take, taken):
-                taken[0].run()
-            self._working.is_set = outer
-        except BaseException:
-            self._working.is_set = outer
-            for task in taken:
-                run_locked(
-                    task.abandon, Cancelled("the work was cancelled: its thread was interrupted")
-                )
-            raise
-        return bool(taken)
-
-    def _take(self, taken: list[Task]) -> bool:
-        self._fill_lanes()
-        if not self._running:
-            return False
-        first = min(self._running, key=lambda entry: entry[:3])
-        self.now, task = first[0], first[3]
-        taken.append(task)
-        self._running.remove(first)
-        self.activity += 1
-        return task.claim()
-
-    def _fill_lanes(self) -> None:
-        ready, choices = self._ready, self._choices
-        free = self._every - sum(entry[2] for entry in self._running)
-        while free and ready:
-            able = [at for at, entry in enumerate(ready) if entry[1] & free]
-            if not able:
-                return
-            top = max(ready[at][0] for at in able)
-            chosen = choices.choice([at for at in able if ready[at][0] == top])
-            _, mask, name, task = ready[chosen]
-            lane = mask & free & -(mask & free)
-            free ^= lane
-            entry = self.now + (self._cost(name) if name else 0.0), choices.random(), lane, task
-            self._ready, self._running = (
-                ready[:chosen] + ready[chosen + 1 :],
-                [*self._running, entry],
-            )
-            ready = self._ready
+        if self.lanes is not None:
+            self.lanes.restart_after_fork()

@@ -1,9 +1,10 @@
 """Brings every module onto the seed's device, and leaves it usable afterwards.
 
-A module that belongs elsewhere is not touched. For each seed it gets a stand-in, with the state
+A module that belongs elsewhere is not touched. For each seed it gets a substitute, with the state
 that it had when the test first used it.
 """
 
+import contextvars
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,18 +18,18 @@ from ..kernels.host import HostBackend
 from ..queues.device_state import CLOSED
 from ..queues.memory.allocator import Memory
 from ..queues.memory.storage import Storage
-from ..queues.operation import DeviceState, Operation
+from ..queues.operation import DeviceState
 from ..queues.ops.execution import Execute, Executor
-from ..queues.ops.python_executor import Dispatch, PythonExecutor
+from ..queues.ops.python_executor import Dispatch, InnerWave, PythonExecutor
 from ..queues.timeline.critical_section import after_unlock, run_locked
 from ..runtime.calls.artifacts import Artifacts
 from ..runtime.calls.compiled import Compiled, options_for
 from ..runtime.calls.instance import Instance, redirects
-from ..runtime.devices import Device, default_device, substitute_default
+from ..runtime.devices import Device, default_device
 from ..scheduler.ir.program import Array, Program
 from .device import SimDevice
-from .host import Host
-from .scheduled_device import ScheduledDevice
+from .host import LoopHost
+from .seed_device import SeedDevice
 
 _originals: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
 """For code that is on the device of a seed: the same code on a device that lasts."""
@@ -42,7 +43,8 @@ def _outside_a_seed(instance: Instance) -> Instance:
     if (successor := _successors.get(instance)) is None:
         compiled = instance.compiled
         if compiled not in _originals:
-            _originals[compiled] = _compile_for(_lasting_default(), compiled)
+            lasting = contextvars.Context().run(default_device)  # Not that of a running seed.
+            _originals[compiled] = _compile_for(lasting, compiled)
         successor = Instance(_originals[compiled], instance.saved)
         successor = _successors.setdefault(instance, successor)
     return successor
@@ -50,38 +52,30 @@ def _outside_a_seed(instance: Instance) -> Instance:
 
 def _has_outlived_its_seed(instance: Instance) -> bool:
     device = instance.device
-    return isinstance(device, ScheduledDevice) and device.is_over and not instance.is_closed
-
-
-def _lasting_default() -> Device:
-    token = substitute_default.set(None)
-    try:
-        return default_device()
-    finally:
-        substitute_default.reset(token)
+    return isinstance(device, SeedDevice) and device.is_over and not instance.is_closed
 
 
 def _compile_for(device: Device, compiled: Compiled) -> Compiled:
-    forms = compiled.artifacts
-    options = options_for(device, forms.options)
-    if options != forms.options or device.backend.lowering is not forms.lowering:
-        forms = Artifacts(forms.read, options, device.backend.lowering)
-    return Compiled(forms, device)
+    artifacts = compiled.artifacts
+    options = options_for(device, artifacts.options)
+    if options != artifacts.options or device.backend.lowering is not artifacts.lowering:
+        artifacts = Artifacts(artifacts.read, options, device.backend.lowering)
+    return Compiled(artifacts, device)
 
 
-class StandIns:
+class ModuleSubstitutes:
     """Those of one call of `explore`."""
 
-    def __init__(self, undo: ExitStack, host: Host) -> None:
+    def __init__(self, undo: ExitStack, host: LoopHost) -> None:
         self._host = host
-        self._device: ScheduledDevice | None = None
+        self._device: SeedDevice | None = None
         self._states: WeakKeyDictionary[Instance, Mapping[str, Array]] = WeakKeyDictionary()
         self._twins: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
         self._of_this_seed: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
         redirects.append(self._redirect)
         undo.callback(redirects.clear)
 
-    def use(self, device: ScheduledDevice | None) -> None:
+    def use(self, device: SeedDevice | None) -> None:
         """A seed begins or ends."""
         self._device, self._of_this_seed = device, WeakKeyDictionary()
         if device is not None:
@@ -94,11 +88,11 @@ class StandIns:
             return self._find(_successors.get(instance, instance), device)
         return _outside_a_seed(instance)
 
-    def _find(self, instance: Instance, device: ScheduledDevice) -> Instance:
+    def _find(self, instance: Instance, device: SeedDevice) -> Instance:
         if instance.device is device:
             return instance
-        if (stand_in := self._of_this_seed.get(instance)) is not None:
-            return stand_in
+        if (substitute := self._of_this_seed.get(instance)) is not None:
+            return substitute
         if instance.is_closed or self._stays(instance.device, device):
             return instance
         original, is_orphan = instance.compiled, _has_outlived_its_seed(instance)
@@ -110,9 +104,9 @@ class StandIns:
             _originals[compiled] = _originals.get(original, original)
         return self._of_this_seed.setdefault(instance, Instance(compiled, self._states[instance]))
 
-    def _stays(self, home: Device, device: ScheduledDevice) -> bool:
+    def _stays(self, home: Device, device: SeedDevice) -> bool:
         """A closed device refuses work, and a test that makes a simulator means to watch it."""
-        if isinstance(home, ScheduledDevice):
+        if isinstance(home, SeedDevice):
             return False
         is_tests_own = isinstance(home, SimDevice) and home.made_under is device
         return is_tests_own or home.device_state.phase is CLOSED
@@ -143,38 +137,38 @@ class _NativeKernels(HostBackend):
     def record(self, built: Any, program: Callable[[], Program]) -> dict[str, Recording]:
         recordings = self._real.backend.record(built, program)
         return {
-            name: _Recording(each, self._real.device_state) for name, each in recordings.items()
+            name: _NativeRecording(each, self._real.device_state)
+            for name, each in recordings.items()
         }
 
 
-class _Recording:
+class _NativeRecording:
     def __init__(self, real: Recording, device_state: DeviceState) -> None:
         self._real, self._device_state = real, device_state
 
     def prepare(self, sizes: Sequence[int]) -> Submission:
-        return _Submission(self._real.prepare(sizes), self._device_state)
+        return _NativeSubmission(self._real.prepare(sizes), self._device_state)
 
 
-class _Submission:
+class _NativeSubmission:
     is_small = False
 
     def __init__(self, real: Submission, device_state: DeviceState) -> None:
         self._real, self._device_state = real, device_state
 
     def executor(self, memories: Sequence[Memory], storages: Sequence[Storage] = ()) -> Executor:
-        return _Executor(self._real.executor(memories), self._device_state)
+        return _NativeExecutor(self._real.executor(memories), self._device_state)
 
 
-class _Executor:
+class _NativeExecutor(PythonExecutor):
     def __init__(self, real: Executor, device_state: DeviceState) -> None:
+        # An inner wave leaves `progress` alone, which is to be that of the real executor.
+        super().__init__(iter([InnerWave([Dispatch("dispatch kernels", 1, self._run)])]))
         self._real, self._device_state = real, device_state
-        self._piece = PythonExecutor(iter([[Dispatch("dispatch kernels", 1, self._run)]]))
 
     def _run(self, workgroup: int) -> None:
-        work, over = (
-            Execute(self._device_state, None, (), None, lambda: self._real),
-            threading.Event(),
-        )
+        work = Execute(self._device_state, None, (), None, lambda: self._real)
+        over = threading.Event()
 
         def notify(error: BaseException | None = None) -> None:
             after_unlock(over.set)
@@ -182,20 +176,5 @@ class _Executor:
         run_locked(work.submit)
         run_locked(lambda: notify() if work.is_settled else work.watch(1, notify))
         over.wait()
+        self.progress = self._real.progress
         work.check()
-
-    @property
-    def progress(self) -> int:
-        return self._real.progress
-
-    def proceed(self, operation: Operation) -> bool:
-        return self._piece.proceed(operation)
-
-    def stop(self) -> bool:
-        return self._piece.stop()
-
-    def is_reading(self) -> bool:
-        return self._piece.is_reading()
-
-    def orphan(self) -> None:
-        self._piece.orphan()

@@ -3,7 +3,7 @@
 import functools
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 
 from ..queues.timeline.sites import Site, describe_site
@@ -47,14 +47,6 @@ def is_anyios(frame: FrameType) -> bool:
 def does_io(stack: Sequence[FrameType]) -> bool:
     """Whether a task with this stack waits for a socket, a pipe or a process."""
     return any(module_of(frame).startswith(_IO_MODULES) for frame in stack[-3:])
-
-
-def callers() -> Iterator[FrameType]:
-    """The frames of this thread, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _users_depth(stack: Sequence[FrameType]) -> int:

@@ -6,6 +6,7 @@ had ended when the host submitted the other or signalled a value that the other 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -13,14 +14,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from ..errors import ExecutionError
 from ..queues.loops.waiting import inside_host_call
 from ..queues.memory.storage import Storage
-from ..queues.operation import Access, Operation
+from ..queues.operation import Access, Observer, Operation
+from ..queues.ops.allocation import Dealloca
 from ..queues.timeline.base import Point, Timeline
-from ..queues.timeline.critical_section import requires_lock
+from ..queues.timeline.critical_section import any_thread, requires_lock
 from ..queues.timeline.sites import describe_site
 
 Wave = Sequence[tuple[str, Sequence[Access]]]
+
+
+class Race(ExecutionError):
+    """Two operations touch the same bytes, at least one may write them, and nothing orders them."""
 
 
 @dataclass(eq=False)
@@ -55,11 +62,11 @@ class _Performing(threading.local):
 
 
 @requires_lock
-class RaceDetector:
-    """Follows the operations that are given to `track`."""
-
-    def __init__(self) -> None:
-        self.performing = _Performing()
+class RaceDetector(Observer):
+    def __init__(self, problems: list[ExecutionError]) -> None:
+        self._problems = problems
+        self._freeing: WeakKeyDictionary[Operation, Storage] = WeakKeyDictionary()
+        self._performing = _Performing()
         """The operations whose Python code this thread is in, which may itself submit or signal."""
         self._clock = itertools.count()
         self._bits = itertools.count()
@@ -71,13 +78,23 @@ class RaceDetector:
     def _now(self) -> _History:
         """What has happened before the code that is running."""
         history = _History(next(self._clock))
-        stack = self.performing.stack
+        stack = self._performing.stack
         actor = stack[-1] if stack else inside_host_call.get()
         if isinstance(actor, Operation) and actor in self._histories:
             history.follow(self._histories[actor])
         return history
 
-    def track(self, operation: Operation) -> None:
+    @any_thread
+    def performing(self, operation: Operation, name: str) -> None:
+        self._performing.stack += (operation,)
+
+    @any_thread
+    def performed(self, operation: Operation, name: str, start: int, end: int) -> None:
+        self._performing.stack = self._performing.stack[:-1]
+
+    def submitted(self, operation: Operation) -> None:
+        if isinstance(operation, Dealloca) and operation.storage is not None:
+            self._freeing[operation] = operation.storage
         history = self._histories[operation] = self._now()
         if operation.owner is not None:
             history.follow(self._histories[operation.owner])
@@ -95,6 +112,9 @@ class RaceDetector:
             self._follow(self._histories[operation], operation.wait)
 
     def settled(self, operation: Operation) -> None:
+        if (storage := self._freeing.pop(operation, None)) is not None and operation.value:
+            with contextlib.suppress(Race):  # It is too late to fail, but the problem is kept.
+                self.touching(operation, [("dealloca", [Access(storage, 0, storage.nbytes, True)])])
         if (history := self._histories.get(operation)) is not None:
             if operation.owner is not None:
                 self._histories[operation.owner].follow(history)
@@ -117,7 +137,12 @@ class RaceDetector:
         first = min((each for each in over if each >= value), default=-1)
         return [cause for each, cause in over.items() if each <= first]
 
-    def check(self, operation: Operation, wave: Wave) -> str | None:
+    def touching(self, operation: Operation, wave: Wave) -> None:
+        if (found := self._check(operation, wave)) is not None:
+            self._problems.append(race := Race(found))
+            raise race
+
+    def _check(self, operation: Operation, wave: Wave) -> str | None:
         """Note what `wave` touches, and describe a race if it makes one."""
         history = self._histories[operation]
         history.bit = history.bit or 1 << next(self._bits)

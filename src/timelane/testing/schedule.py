@@ -10,11 +10,11 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from ..queues.timeline.critical_section import Action
-from .events import ALARM, CALLBACK, CHECKPOINT, STEP, TIMER, WORK, Actor, Event, Kind
+from .events import ALARM, CALLBACK, CHECKPOINT, STEP, TIMER, WORK, Actor, Event, EventKind
 from .strategies import Decision, Fault, Strategy, Switch
 
 RESOLUTION = 2.0**-30
@@ -32,7 +32,7 @@ MAX_HISTORY = 5000
 """A run remembers this many of its first events, and as many of its last."""
 
 
-class _Here(threading.local):
+class _CurrentEvent(threading.local):
     event: Event | None = None
 
 
@@ -43,7 +43,7 @@ class Schedule:
         """With `has_batches`, tasks that become ready in one turn run in any order, as on trio."""
         self.now = 0.0
         self.steps = 0
-        self.here = _Here()
+        self.here = _CurrentEvent()
         """The event that this thread is in."""
         self.origin = Event(CALLBACK, 0, Actor(0, 0, 0, is_own=True), int, 0)
         """The cause of what the driver itself does."""
@@ -71,7 +71,7 @@ class Schedule:
     def cause(self) -> Event:
         return self.here.event or self._external
 
-    def make(self, kind: Kind, action: Action, label: str = "") -> Event:
+    def make(self, kind: EventKind, action: Action, label: str = "") -> Event:
         cause = self.cause()
         actor = cause.actor
         causers = (cause.causers if kind is CALLBACK else actor.ancestors) | actor.bit
@@ -95,15 +95,11 @@ class Schedule:
             event.when = math.ceil((self.now + max(seconds, 0)) / RESOLUTION) * RESOLUTION
             self.post(event)
 
-    def post_at(self, when: float, event: Event) -> None:
-        event.when = when
-        self.post(event)
-
     # Deciding.
 
     @property
     def decisions(self) -> list[Decision]:
-        """All in which the run has left the plain order. `Replay` of these repeats it."""
+        """All in which the run has left the plain order. `FixedDecisions` of these repeats it."""
         return [*self._faults, *itertools.starmap(Switch, self._switches.items())]
 
     def history(self) -> list[Event]:
@@ -159,7 +155,7 @@ class Schedule:
                 self._admit(event)
 
     def _admit(self, event: Event) -> None:
-        if event.kind is WORK or event.kind is ALARM:
+        if not event.needs_loop:
             self._off_loop.append(event)
             return
         shares_turn = self._has_batches and event.kind is not CALLBACK
@@ -177,7 +173,7 @@ class Schedule:
             if not options:
                 return None
             event = self.choose(options)
-            if event.kind is WORK or event.kind is ALARM:
+            if not event.needs_loop:
                 self._off_loop.remove(event)
             else:
                 self._on_loop.remove(event)
@@ -307,7 +303,6 @@ def _first_live(events: deque[Event]) -> Iterable[Event]:
 
 
 def _in_order(events: list[Event]) -> Iterable[Event]:
-    rank: Callable[[Event], int] = attrgetter("rank")
     for has_rank, group in itertools.groupby(events, lambda event: event.rank is not None):
         neighbours = list(group)
-        yield from sorted(neighbours, key=rank) if has_rank else neighbours
+        yield from sorted(neighbours, key=attrgetter("rank")) if has_rank else neighbours

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..profiling.page import write_page
 from ..profiling.report import Report, Span, Track
 from ..queues.timeline.sites import describe_site
-from .events import ALARM, CANCEL, CHECKPOINT, STEP, TIMER, WORK, Event
+from .events import ALARM, CANCEL, TIMER, WORK, Event
 from .places import source_of
 
 MAX_LINES = 24
@@ -18,34 +18,34 @@ STEP_NANOSECONDS = 1_000_000
 """The page draws steps side by side, each this long, since most take no virtual time."""
 
 
-class Line(NamedTuple):
+class StoryLine(NamedTuple):
     event: Event
     who: str
     what: str
     is_decision: bool
 
 
-def _lines(history: Sequence[Event]) -> Iterator[Line]:
+def _lines(history: Sequence[Event]) -> Iterator[StoryLine]:
     already_passed: set[Event] = set()
     for event in history:
         passed = [each for each in event.passed or () if each not in already_passed]
         already_passed.update(passed)
         is_decision = bool(passed or event.fault)
-        if not (is_decision or event.label or event.kind in (STEP, CHECKPOINT)):
+        if not (is_decision or event.label or event.is_step):
             continue
         parts = [event.fault] if event.fault else []
         if passed:
             names = list(dict.fromkeys(map(_name, passed)))
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             parts.append(f"goes ahead of {', '.join(names[:3])}{more}")
-        if event.kind in (STEP, CHECKPOINT):
+        if event.is_step:
             parts.append("ends" if event.site is None else f"runs to {_place(event)}")
         what = ", and ".join(parts)
         if event.kind is CANCEL:
             what += f" at {_place(event)}"
-        elif event.kind not in (STEP, CHECKPOINT):
+        elif not event.is_step:
             what = f"{event.label or _NOUNS.get(event.kind, 'a callback')} {what}".rstrip()
-        yield Line(event, event.actor.name or "outside", what, is_decision)
+        yield StoryLine(event, event.actor.name or "outside", what, is_decision)
 
 
 _NOUNS = {TIMER: "a timer", ALARM: "a timer", WORK: "work", CANCEL: "the cancellation"}
@@ -53,7 +53,7 @@ _NOUNS = {TIMER: "a timer", ALARM: "a timer", WORK: "work", CANCEL: "the cancell
 
 def _name(event: Event) -> str:
     who = event.actor.name or "a new task"
-    if event.kind in (STEP, CHECKPOINT):
+    if event.is_step:
         return who
     noun = event.label if event.kind is WORK and event.label else _NOUNS.get(event.kind)
     return f"{noun or 'a callback'} of {who}"
@@ -63,7 +63,7 @@ def _place(event: Event) -> str:
     return f"{Path(describe_site(event.site)).name}: {source_of(event.site)}".rstrip(": ")
 
 
-def _without_repeats(lines: Iterable[Line]) -> Iterator[Line]:
+def _without_repeats(lines: Iterable[StoryLine]) -> Iterator[StoryLine]:
     for _, group in groupby(lines, lambda line: line[1:]):
         first, *repeats = group
         yield first._replace(what=f"{first.what} ({len(repeats) + 1} times)") if repeats else first

@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from .events import ALARM, CANCEL, TIMER, WORK, Event
+from .events import CALLBACK, Event
 
 
 class Switch(NamedTuple):
@@ -24,18 +24,20 @@ class Fault(NamedTuple):
 Decision = Switch | Fault
 
 
-class Strategy(Protocol):
+class Strategy:
     def choose(self, options: Sequence[Event]) -> Event:
         """`options` are in the plain order, that of a real loop."""
+        raise NotImplementedError
 
     def draw(self, key: tuple[str, int], rate: float) -> float | None:
         """The `draw` of a fault, or None if it does not strike."""
+        raise NotImplementedError
 
     def demote(self, event: Event) -> None:
         """Its task has kept another waiting for too long."""
 
 
-class RandomWalk:
+class RandomWalk(Strategy):
     """Each option is as likely as any other."""
 
     def __init__(self, chance: random.Random) -> None:
@@ -47,9 +49,6 @@ class RandomWalk:
     def draw(self, key: tuple[str, int], rate: float) -> float | None:
         drawn = self._chance.random()
         return drawn / rate if drawn < rate else None
-
-    def demote(self, event: Event) -> None:
-        pass
 
 
 class Priorities(RandomWalk):
@@ -82,8 +81,7 @@ class Priorities(RandomWalk):
         self._priorities[event.actor.key] = self._lowest
 
     def _priority(self, event: Event) -> tuple[float, float]:
-        kind = event.kind
-        if kind is not WORK and kind is not TIMER and kind is not ALARM and kind is not CANCEL:
+        if event.is_step or event.kind is CALLBACK:
             return self._of(event.actor.key), 0.5
         own = self._of(event.key)
         return (self._of(event.actor.key) if self._tasks_own_work else own), own
@@ -100,7 +98,7 @@ def search(seed: int) -> Strategy:
     return RandomWalk(chance) if chance.random() < 0.25 else Priorities(chance)
 
 
-class Replay:
+class FixedDecisions(Strategy):
     """Follows the plain order, except where `decisions` say otherwise."""
 
     def __init__(self, decisions: Iterable[Decision]) -> None:
@@ -123,6 +121,3 @@ class Replay:
 
     def draw(self, key: tuple[str, int], rate: float) -> float | None:
         return self._faults.get(key)
-
-    def demote(self, event: Event) -> None:
-        pass

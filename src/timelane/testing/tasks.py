@@ -1,9 +1,11 @@
 """The tasks of one run: which are alive, where they wait, and which `cancel_rate` cancels."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from itertools import count
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -19,7 +21,7 @@ MAX_DESCRIBED = 20
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
-class Task(Actor):
+class SimTask(Actor):
     """A task of some kind of loop."""
 
     is_test = False
@@ -37,7 +39,7 @@ class Task(Actor):
     def given_name(self) -> str:
         raise NotImplementedError
 
-    def awaited(self) -> "Task | str | None":
+    def awaited(self) -> "SimTask | str | None":
         """What it waits for, if its stack does not show that."""
         return None
 
@@ -54,12 +56,12 @@ class Task(Actor):
         raise NotImplementedError
 
 
-T = TypeVar("T", bound=Task)
+T = TypeVar("T", bound=SimTask)
 
 
-class Tasks:
+class SimTasks:
     def __init__(self, schedule: Schedule, cancel_rate: float) -> None:
-        self.alive: dict[Task, None] = {}
+        self.alive: dict[SimTask, None] = {}
         """The test's own."""
         self.cancel_rate = cancel_rate
         self.has_cancelled = self.does_io = False
@@ -79,17 +81,17 @@ class Tasks:
             self.alive[task] = None
         return task
 
-    def _note_starter(self, task: Task, starter: Actor) -> None:
+    def _note_starter(self, task: SimTask, starter: Actor) -> None:
         """The test's tasks are those that its own functions start. A method or a library that
         starts one does so for itself, and would not expect anyone else to cancel it.
         """
-        frames, through = places.callers(), set()
+        frames, through = (frame for frame, _ in walk_stack(sys._getframe())), set()
         for frame in frames:
             if not places.is_loops(frame) and frame.f_code.co_name not in _COMPREHENSIONS:
                 break
             through.add(frame.f_code.co_name)
         task.is_runtimes = places.module_of(frame).startswith("timelane.")
-        if not (self.cancel_rate and isinstance(starter, Task) and starter.is_test):
+        if not (self.cancel_rate and isinstance(starter, SimTask) and starter.is_test):
             return
         code = frame.f_code
         is_method = code.co_argcount > 0 and code.co_varnames[0] in ("self", "cls")
@@ -97,10 +99,10 @@ class Tasks:
             task.is_test = "wait_for" in through
             task.may_be_cancelled = through.isdisjoint(("wait_for", "shield"))
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: SimTask) -> None:
         self.alive.pop(task, None)
 
-    def name_of(self, task: Task) -> str:
+    def name_of(self, task: SimTask) -> str:
         if not task.name:
             name = task.given_name().rpartition(".")[2]
             name = "task" if name == "functools" else name  # What anyio calls a `partial`.
@@ -108,13 +110,13 @@ class Tasks:
             task.name = name if self._names[name] == 1 else f"{name} #{self._names[name]}"
         return task.name
 
-    def before_step(self, task: Task, event: Event) -> None:
+    def before_step(self, task: SimTask, event: Event) -> None:
         task.last_step = self._schedule.steps
         self.name_of(task)
         if task.cancellation is not None:
             self._cancel(task, event)
 
-    def after_unlock(self, task: Task, event: Event) -> None:
+    def after_step(self, task: SimTask, event: Event) -> None:
         """Unless it has ended."""
         stack = await_stack(task.coroutine())
         event.site = places.site_of(stack)
@@ -122,7 +124,7 @@ class Tasks:
         if task.may_be_cancelled:
             self._plan_cancellation(task, event)
 
-    def _plan_cancellation(self, task: Task, event: Event) -> None:
+    def _plan_cancellation(self, task: SimTask, event: Event) -> None:
         """Half come during the wait. The others come when it is over, just before the task's next
         step, which is the moment that programs most often get wrong.
         """
@@ -133,7 +135,7 @@ class Tasks:
             if drawn < 0.5:
                 self._schedule.post(planned)
 
-    def _cancel(self, task: Task, event: Event) -> None:
+    def _cancel(self, task: SimTask, event: Event) -> None:
         assert task.cancellation is not None
         task.cancellation.turn_off()
         task.cancellation = None
@@ -153,13 +155,13 @@ class Tasks:
             lines.append(f"... and {len(tasks) - MAX_DESCRIBED} more tasks")
         return lines
 
-    def _describe(self, task: Task, state: str) -> list[str]:
+    def _describe(self, task: SimTask, state: str) -> list[str]:
         stack = await_stack(task.coroutine())
         site, awaited = places.site_of(stack), task.awaited()
         if (function := places.awaited_function(stack)) is not None:
             reason = f" in {function}"
         elif awaited is not None:
-            reason = f" for {self.name_of(awaited) if isinstance(awaited, Task) else awaited}"
+            reason = f" for {self.name_of(awaited) if isinstance(awaited, SimTask) else awaited}"
         else:
             reason = ""
         lines = [f"{self.name_of(task)} {state} at {describe_site(site)}{reason}"]

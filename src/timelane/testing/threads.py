@@ -22,19 +22,19 @@ LONGEST_TURN = 1.0
 """Seconds of computing, after which the schedule goes on beside a thread."""
 
 
-class Workers:
+class SharedThreadPool:
     """Threads that the seeds of one test share. A function gets its last thread again if that is
     free, as a generator or a connection may be tied to it.
     """
 
     def __init__(self) -> None:
-        self._idle: dict[str, list[SimpleQueue[Job | None]]] = defaultdict(list)
-        self._inboxes: list[SimpleQueue[Job | None]] = []
+        self._idle: dict[str, list[SimpleQueue[ThreadJob | None]]] = defaultdict(list)
+        self._inboxes: list[SimpleQueue[ThreadJob | None]] = []
         self._watch: Callable[[float], object] | None = None
         self._watcher: threading.Thread | None = None
         self._closed = threading.Event()
 
-    def run(self, job: "Job") -> None:
+    def run(self, job: "ThreadJob") -> None:
         if idle := self._idle[job.label]:
             inbox = idle.pop()
         else:
@@ -59,7 +59,7 @@ class Workers:
             inbox.put(None)
 
 
-def _serve(inbox: "SimpleQueue[Job | None]") -> None:
+def _serve(inbox: "SimpleQueue[ThreadJob | None]") -> None:
     while (job := inbox.get()) is not None:
         job.main()
         del job
@@ -69,10 +69,10 @@ class Abandoned(BaseException):
     """Ends a thread or a task that is still waiting when its seed is over."""
 
 
-class Job:
+class ThreadJob:
     """One call on a thread. It runs only in its turns, unless it blocks on something real."""
 
-    def __init__(self, threads: "Threads", label: str, body: Action = int) -> None:
+    def __init__(self, threads: "SimThreads", label: str, body: Action = int) -> None:
         self.label = label
         self.thread: threading.Thread | None = None
         self.is_running = self.is_over = False
@@ -150,60 +150,58 @@ class Job:
         self._turns.put(None)
 
 
-class _Here(threading.local):
-    job: Job | None = None
+class _CurrentJob(threading.local):
+    job: ThreadJob | None = None
 
 
-class Threads:
+class SimThreads:
     """The jobs of one run."""
 
-    def __init__(self, schedule: Schedule, workers: Workers, started: Action) -> None:
+    def __init__(self, schedule: Schedule, workers: SharedThreadPool, started: Action) -> None:
         """`started` is called for each new job."""
-        self.schedule, self.here = schedule, _Here()
-        self.jobs: dict[Job, None] = {}
-        self.running: dict[Job, bool] = {}
+        self.schedule, self.here = schedule, _CurrentJob()
+        self.jobs: dict[ThreadJob, None] = {}
+        self.running: dict[ThreadJob, bool] = {}
         """Those that are in a turn, and whether each is worth waiting for."""
-        self.waiting: dict[Job, tuple[Callable[[], bool], Event]] = {}
+        self.waiting: dict[ThreadJob, tuple[Callable[[], bool], Event]] = {}
         self._workers, self._started = workers, started
-        self._lines: dict[object, tuple[int, dict[Job, Event | None]]] = {}
+        self._lines: dict[object, tuple[int, dict[ThreadJob, Event | None]]] = {}
 
-    def _add(self, job: Job) -> Job:
+    def _add(self, job: ThreadJob) -> ThreadJob:
         self._started()
         self.jobs[job] = None
         return job
 
-    def _first_turn(self, job: Job) -> Event:
-        event = self.schedule.make(WORK, job.take_turn, job.label)
+    def _first_turn(self, label: str, action: Action) -> Event:
+        event = self.schedule.make(WORK, action, label)
         event.may_be_late = True
         return event
 
     def run(self, label: str, body: Action) -> None:
         """In an event: give `body` a thread and its first turn."""
-        self._workers.run(job := self._add(Job(self, label, body)))
+        self._workers.run(job := self._add(ThreadJob(self, label, body)))
         job.take_turn()
 
     def start(self, label: str, body: Action) -> None:
         """Have `body` run when the schedule gets to it."""
-        event = self.schedule.make(WORK, lambda: self.run(label, body), label)
-        event.may_be_late = True
-        self.schedule.post(event)
+        self.schedule.post(self._first_turn(label, lambda: self.run(label, body)))
 
-    def line_up(self, pool: object, width: int, label: str, body: Action) -> Job:
+    def line_up(self, pool: object, width: int, label: str, body: Action) -> ThreadJob:
         """For a thread of `pool` to call `main` of. The first `width` in line may have turns."""
-        job = self._add(Job(self, label, body))
-        self._lines.setdefault(pool, (width, {}))[1][job] = self._first_turn(job)
+        job = self._add(ThreadJob(self, label, body))
+        self._lines.setdefault(pool, (width, {}))[1][job] = self._first_turn(label, job.take_turn)
         return job
 
-    def adopt(self, job: Job) -> None:
+    def adopt(self, job: ThreadJob) -> None:
         """Give turns to a job that a library's own thread has begun."""
-        self.schedule.post(self._first_turn(self._add(job)))
+        self.schedule.post(self._first_turn(job.label, self._add(job).take_turn))
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: ThreadJob) -> None:
         """Drop `job`, unless it is at the front of its line, and so as good as begun."""
         if any(line.get(job) is not None for _, line in self._lines.values()):
             self.drop(job)
 
-    def drop(self, job: Job) -> None:
+    def drop(self, job: ThreadJob) -> None:
         self.jobs.pop(job, None)
         for _, line in self._lines.values():
             line.pop(job, None)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -18,19 +19,18 @@ from ..queues.loops import blocking
 from ..queues.loops.timers import virtual_clocks
 from ..queues.registry import shut
 from ..queues.timeline.critical_section import after_fork, run_locked
-from ..queues.timeline.explain import explain
 from ..runtime.devices import substitute_default
 from .clocks import Clocks
+from .deadlock import Deadlock, Livelock, describe_waits
 from .device import SimDevice
-from .driver import Driver, Halt, Settings
+from .driver import Driver, ExploreOptions, Halt
 from .events import Event
-from .host import Host, seed_of_context
-from .modules import StandIns
-from .scheduled_device import ScheduledDevice
-from .simulator import Deadlock, Livelock
+from .host import LoopHost, seed_of_context
+from .modules import ModuleSubstitutes
+from .seed_device import SeedDevice
 from .strategies import Decision, Strategy
-from .tasks import Task
-from .threads import Workers
+from .tasks import SimTask
+from .threads import SharedThreadPool
 
 Test = Callable[[SimDevice], Awaitable[object]]
 
@@ -53,16 +53,16 @@ class Unstoppable(ExecutionError):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Exploration:
     """What all the runs of one call of `explore` share."""
 
     test: Test
-    settings: Settings
+    options: ExploreOptions
     device_options: Mapping[str, Any]
-    host: Host
+    host: LoopHost
     clocks: Clocks
-    stand_ins: StandIns
-    workers: Workers
+    substitutes: ModuleSubstitutes
+    workers: SharedThreadPool
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,9 @@ _in_child: list[Callable[[], object]] = []
 after_fork(lambda: [each() for each in _in_child])
 
 
-async def run_trial(stage: Stage, seed: int, strategy: Strategy, is_wary: bool) -> Failure | None:
+async def run_trial(
+    exploration: Exploration, seed: int, strategy: Strategy, is_wary: bool
+) -> Failure | None:
     with ExitStack() as undo:
         undo.callback(_in_child.clear)
         if gc.isenabled():
@@ -98,29 +100,34 @@ async def run_trial(stage: Stage, seed: int, strategy: Strategy, is_wary: bool) 
             gc.disable()
             undo.callback(gc.enable)
             _in_child.append(gc.enable)
-        return await _Trial(undo, stage, seed, strategy, is_wary).run()
+        return await _Trial(undo, exploration, seed, strategy, is_wary).run()
 
 
 class _Trial:
     def __init__(
-        self, undo: ExitStack, stage: Stage, seed: int, strategy: Strategy, is_wary: bool
+        self,
+        undo: ExitStack,
+        exploration: Exploration,
+        seed: int,
+        strategy: Strategy,
+        is_wary: bool,
     ) -> None:
-        self._stage, host = stage, stage.host
+        self._exploration, host = exploration, exploration.host
         self._raised: BaseException | None = None
         self._history: list[Event] = []
         """Up to the step in which the test raised."""
         self._has_returned = self._is_over = False
         self._driver = driver = Driver(
-            host, stage.workers, stage.settings, seed, strategy, is_wary, self._give_up
+            host, exploration.workers, exploration.options, seed, strategy, is_wary, self._give_up
         )
-        self._device = device = ScheduledDevice(driver, seed, **stage.device_options)
-        driver.outside.own_device_state = device.device_state
+        self._device = device = SeedDevice(driver, seed, **exploration.device_options)
+        driver.external_activity.own_device_state = device.device_state
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
-        stage.clocks.begin_seed()
-        host.begin_seed(driver, stage.clocks.start_of)
-        stage.stand_ins.use(device)
+        exploration.clocks.begin_seed()
+        host.begin_seed(driver, exploration.clocks.start_of)
+        exploration.substitutes.use(device)
         virtual_clocks.append(driver.take_timer)
         blocking.helpers[id(driver)] = weakref.ref(driver)
         undo.callback(self._close)
@@ -129,12 +136,13 @@ class _Trial:
     def _detach(self) -> None:
         blocking.helpers.pop(id(self._driver), None)
         virtual_clocks.clear()
-        self._stage.stand_ins.use(None)
-        self._stage.host.end_seed()
+        self._exploration.substitutes.use(None)
+        self._exploration.host.end_seed()
 
     def _close(self) -> None:
         self._detach()
-        self._stage.clocks.end_seed(self._driver.schedule.now)
+        self._exploration.clocks.end_seed(self._driver.schedule.now)
+        self._device.end_seed()
         self._driver.close()
 
     async def run(self) -> Failure | None:
@@ -147,7 +155,7 @@ class _Trial:
         return failure or self._failure(is_final=True)
 
     async def _run_test(self) -> None:
-        host, driver, problems = self._stage.host, self._driver, self._device.problems
+        host, driver, problems = self._exploration.host, self._driver, self._device.problems
         context = contextvars.copy_context()
         context.run(seed_of_context.set, host.mark)
         context.run(substitute_default.set, self._device)
@@ -166,7 +174,7 @@ class _Trial:
     async def _main(self) -> None:
         __tracebackhide__ = True
         try:
-            await self._stage.test(self._device)
+            await self._exploration.test(self._device)
         except BaseException as error:
             # To await a task that `cancel_rate` has cancelled is no fault of the program's.
             is_asked_for = (
@@ -177,14 +185,13 @@ class _Trial:
         self._has_returned = True
 
     async def _run_until(self, is_done: Callable[[], bool]) -> None:
-        steps = self._stage.settings.max_steps
+        steps = self._exploration.options.max_steps
         halt = await self._driver.run_until(lambda: self._is_over or is_done(), steps)
         if halt is not Halt.DONE:
             self._give_up(halt)
 
     def _give_up(self, halt: Halt) -> ExecutionError:
-        driver, device_state = self._driver, self._device.device_state
-        steps = self._stage.settings.max_steps
+        driver, steps = self._driver, self._exploration.options.max_steps
         if halt is Halt.STUCK:
             kind: type[ExecutionError] = Deadlock
             lines = ["every task is waiting, and nothing is left to wake one"]
@@ -198,10 +205,7 @@ class _Trial:
             ]
             lines += driver.tasks.describe(moving_since=driver.schedule.steps - steps // 2)
         lines += [f"{job.label} was blocked" for job in driver.threads.jobs if job.thread]
-        pending = run_locked(
-            lambda: explain((op, 1) for op in device_state.operations if op in device_state.pending)
-        )
-        error = kind("\n".join([*lines, pending]).rstrip())
+        error = kind(describe_waits(lines, self._device.device_state))
         if not self._is_over:
             self._device.problems.append(error)
         self._is_over = True
@@ -212,7 +216,7 @@ class _Trial:
         self._is_over = True
         driver.tasks.cancel_rate = 0
         driver.autojump.begin_ending()
-        driver.schedule.act(lambda: _cancel(list(driver.tasks.alive)))
+        driver.schedule.act(partial(_stop, list(driver.tasks.alive), by_force=False))
         driver.schedule.act(lambda: run_locked(shut, device_state, "the seed is over"))
         await self._end_tasks(lambda task: True, are_cancelled=True)
         await driver.run_while_ready(LAST_STEPS)
@@ -221,7 +225,9 @@ class _Trial:
         await driver.run_while_ready(LAST_STEPS)
         await self._end_tasks(lambda task: True)
 
-    async def _end_tasks(self, which: Callable[[Task], bool], are_cancelled: bool = False) -> None:
+    async def _end_tasks(
+        self, which: Callable[[SimTask], bool], are_cancelled: bool = False
+    ) -> None:
         driver = self._driver
 
         def have_ended() -> bool:
@@ -234,20 +240,23 @@ class _Trial:
                 lines += driver.tasks.describe()
                 self._device.problems.append(Unstoppable("\n".join(lines)))
             if attempt or not are_cancelled:
-                end = _cancel if attempt < CANCELLATIONS else _kill
-                driver.schedule.act(lambda: end(left))  # noqa: B023 (it is called at once)
+                driver.schedule.act(partial(_stop, left, by_force=attempt >= CANCELLATIONS))
             await driver.run_until(have_ended, STEPS_TO_END + 20 * len(left))
             attempt += 1
 
     def _failure(self, is_final: bool = False) -> Failure | None:
         """Until `is_final`, the test may yet retrieve the errors of its tasks."""
-        driver, host, raised = self._driver, self._stage.host, self._raised
+        driver, host, raised = self._driver, self._exploration.host, self._raised
         if raised is not None and not _is_failure(raised):
             raise raised
         if not (is_final or raised is not None or self._device.problems):
             return None
         host.collect_errors()
-        lost = [_unretrieved(*each) for each in driver.errors if _is_error(each[1])]
+        lost = [
+            _unretrieved(source, error)
+            for source, error in driver.errors
+            if not isinstance(error, asyncio.CancelledError)
+        ]
         errors = [*self._device.problems, *([] if raised is None else [raised]), *lost]
         if not errors:
             return None
@@ -270,23 +279,17 @@ class _Trial:
         driver = self._driver
         return (
             bool(driver.autojump.seen or driver.tasks.does_io or driver.schedule.intrusions)
-            or driver.outside.has_bystanders()
-            or self._stage.host.has_real_timer_within(REAL_TIMER_SECONDS)
+            or driver.external_activity.has_bystanders()
+            or self._exploration.host.has_real_timer_within(REAL_TIMER_SECONDS)
         )
 
 
-def _cancel(tasks: list[Task]) -> None:
+def _stop(tasks: list[SimTask], by_force: bool) -> None:
     for task in tasks:
-        task.cancel()
-
-
-def _kill(tasks: list[Task]) -> None:
-    for task in tasks:
-        task.kill()
-
-
-def _is_error(error: BaseException) -> bool:
-    return not isinstance(error, asyncio.CancelledError)
+        if by_force:
+            task.kill()
+        else:
+            task.cancel()
 
 
 def _is_failure(error: BaseException) -> bool:

@@ -12,14 +12,14 @@ from ..queues.loops.timers import Timer
 from ..queues.loops.trio_waker import TrioWaker
 from ..queues.timeline.critical_section import Action, run_locked
 from ..support.internals import trio_run as internals
-from . import tasks
 from .driver import Driver
-from .events import CALLBACK, CHECKPOINT, STEP, TIMER, Event
-from .host import Host, ScheduledWaker
+from .events import CALLBACK, TIMER, Event
+from .host import LoopHost, ScheduledWaker
+from .tasks import SimTask
 from .threads import Abandoned
 
 
-class _Task(tasks.Task):
+class _TrioTask(SimTask):
     real: trio.lowlevel.Task
     scope: trio.CancelScope
     """Trio cancels scopes and not tasks, so each of the test's runs in one of its own."""
@@ -53,21 +53,21 @@ class _Task(tasks.Task):
             internals.interrupt(self.real, Abandoned())
 
 
-class _Waker(ScheduledWaker, TrioWaker):
+class _ScheduledTrioWaker(ScheduledWaker, TrioWaker):
     pass
 
 
-class TrioHost(Host, trio.abc.Instrument):
+class TrioHost(LoopHost, trio.abc.Instrument):
     has_batches = True
 
     def __init__(self, undo: ExitStack) -> None:
-        super().__init__(undo, _Waker(trio, trio.lowlevel.current_trio_token()))
+        super().__init__(undo, _ScheduledTrioWaker(trio, trio.lowlevel.current_trio_token()))
         self._real_clock = trio.lowlevel.current_clock()
         self._own_task = trio.lowlevel.current_task()
         self._runner = internals.Runner(undo, self)
-        self._tasks: dict[trio.lowlevel.Task, _Task] = {}
+        self._tasks: dict[trio.lowlevel.Task, _TrioTask] = {}
         self._deadlines: dict[trio.CancelScope, Event] = {}
-        self._stepping: tuple[_Task, Event] | None = None
+        self._stepping: tuple[_TrioTask, Event] | None = None
         self._bell: trio.Event | None = None
         trio.lowlevel.add_instrument(self)
         undo.callback(trio.lowlevel.remove_instrument, self)
@@ -95,10 +95,10 @@ class TrioHost(Host, trio.abc.Instrument):
         await trio.lowlevel.checkpoint()
         assert self.driver is not None
         for event in events:
-            if event.kind is not STEP and event.kind is not CHECKPOINT:
+            if not event.is_step:
                 self.driver.perform(event)
                 continue
-            assert isinstance(event.actor, _Task)
+            assert isinstance(event.actor, _TrioTask)
             self._stepping = event.actor, event
             self._runner.release(event.actor.real)
             while self._stepping is not None:
@@ -140,8 +140,8 @@ class TrioHost(Host, trio.abc.Instrument):
             adopted.scope = trio.CancelScope()
             internals.wrap(task, adopted.run)
 
-    def _adopt(self, driver: Driver, real: trio.lowlevel.Task, is_own: bool) -> _Task:
-        task = self._tasks[real] = driver.tasks.add(_Task, is_own)
+    def _adopt(self, driver: Driver, real: trio.lowlevel.Task, is_own: bool) -> _TrioTask:
+        task = self._tasks[real] = driver.tasks.add(_TrioTask, is_own)
         task.real = real
         return task
 
@@ -170,7 +170,7 @@ class TrioHost(Host, trio.abc.Instrument):
         if self.driver and self._stepping and self._stepping[0].real is task:
             (known, event), self._stepping = self._stepping, None
             if task in self._tasks:
-                self.driver.tasks.after_unlock(known, event)
+                self.driver.tasks.after_step(known, event)
             self.driver.end_step(event)
 
     # What trio asks first.
