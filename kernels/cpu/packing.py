@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...queues.memory.blocks import Block
+from ...queues.memory.blocks import ALIGNMENT, Block
 from ...scheduler.ir.encodings import fields_of, packed_fields
 from ...scheduler.ir.program import BYTE, Array
 from ..codegen.sizes import ceildiv
@@ -82,9 +82,7 @@ class InBlocks(NamedTuple):
         if self.is_paired:
             quads = np.pad(fields, ((0, -len(fields) % 4), (0, 0))).view(np.int32)
             fields = np.ascontiguousarray(in_pairs(quads.T).T).view(BYTE)
-        by_word = fields.reshape(len(fields), -1, 8 // self.bits, 4)
-        packed = packed_fields(by_word.swapaxes(-1, -2), self.bits)
-        return packed.reshape(len(fields), -1).view(np.int32)
+        return packed_fields(fields.view(np.uint32), self.bits).view(np.int32)
 
 
 class InPlace(NamedTuple):
@@ -110,7 +108,16 @@ def in_panels(matrix: Array, width: int, panels: Array | None = None) -> Array:
     rows, (whole, rest) = len(matrix), divmod(matrix.shape[1], width)
     if panels is None:
         panels = np.empty((whole + (rest > 0), rows, width), matrix.dtype)
-    panels[:whole] = matrix[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
+    source, done = matrix[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1), 0
+    if matrix.strides[0] == matrix.itemsize:
+        # PyTorch's weights lie by columns, which may all fall in one set of the cache. So whole
+        # cache lines of them are gathered first.
+        run = ALIGNMENT // matrix.itemsize
+        done = rows - rows % run
+        lines = source[:, :done].swapaxes(1, 2).view(f"V{ALIGNMENT}").swapaxes(1, 2)
+        near = np.ascontiguousarray(lines)[..., None].view(matrix.dtype)
+        panels[:whole, :done].reshape(whole, done // run, run, width)[:] = near.swapaxes(2, 3)
+    panels[:whole, done:] = source[:, done:]
     panels[whole:] = 0
     panels[whole:, :, :rest] = matrix[:, whole * width :]
     return panels

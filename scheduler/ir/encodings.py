@@ -47,8 +47,13 @@ def stored_half(value: Value) -> Value | None:
 
 def fields_of(packed: Array, bits: int) -> Array:
     """The fields of the bytes along the last axis, as a byte each."""
-    fields: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=BYTE)) & (2**bits - 1)
-    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    count = 8 // bits
+    wide = packed.astype(f"<u{count}", order="C")  # NumPy is slow along short axes.
+    spread = wide & (2**bits - 1)
+    for number in range(1, count):
+        spread |= (wide << number * (8 - bits)) & ((2**bits - 1) << 8 * number)
+    fields: Array = spread.view(BYTE)
+    return fields
 
 
 def packed_fields(fields: Array, bits: int) -> Array:

@@ -106,6 +106,8 @@ def _prepare_weights(table: CommandTable) -> dict[int, PreparedWeight]:
         prepared[key] = PreparedWeight(missing[key])
 
     large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]
+    # The largest first, while there is least else in memory beside its source.
+    large.sort(key=lambda key: -missing[key].arrays[0].nbytes)
     on_every_core("preparing weights", make, large)
     for key in missing.keys() - prepared.keys():
         make(key)
