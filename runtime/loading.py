@@ -147,8 +147,8 @@ def _prepare(
 
 @contextlib.contextmanager
 def _warming_up(backend: Backend) -> Iterator[threading.Event]:
-    """If a model has to be imported in this block, another thread gets the backend ready, and the
-    event is set.
+    """If a model has to be imported or scheduled for the cache in this block, another thread gets
+    the backend ready, and the event is set.
     """
     is_cold, is_over = threading.Event(), threading.Event()
 
@@ -194,6 +194,8 @@ def _compiled(
                 artifacts = Artifacts(partial(with_carry, read, wanted), options, lowering)
             else:
                 artifacts = CachedArtifacts(read, options, lowering, wanted)
+                if not (artifacts.has_schedule or is_cold.is_set()):
+                    on_import.get()()
             if is_cold.is_set():
                 _ = artifacts.scheduled  # That too leaves a core free.
         return Compiled(artifacts, device)

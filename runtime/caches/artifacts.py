@@ -49,8 +49,12 @@ class CachedArtifacts(Artifacts):
         if (schedule := _read("schedules", self._key)) is not None:
             self._entries.append(schedule)
 
+    @property
+    def has_schedule(self) -> bool:
+        return len(self._entries) > 1
+
     def _schedule(self) -> Program:
-        if len(self._entries) == 1:
+        if not self.has_schedule:
             from ...scheduler.compile import lower
 
             report("scheduling")
@@ -80,7 +84,7 @@ class CachedArtifacts(Artifacts):
 
     def _build_key(self, builder: Builder) -> str | None:
         """A build refers to the weights of one very entry."""
-        if builder.key is None or len(self._entries) == 1:
+        if builder.key is None or not self.has_schedule:
             return None
         return digest(self._key, self._entries[-1].checksum, builder.key)
 

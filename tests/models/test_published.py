@@ -41,7 +41,8 @@ def test_embedders(name):
     embedder = Embedder(name, CHECKPOINT)
     vectors = anyio.run(lambda: embedder.embed(TEXTS, truncate=True))
     expected = library.SentenceTransformer(name, device="cpu").encode(TEXTS, batch_size=1)
-    np.testing.assert_allclose(vectors, expected, atol=1e-4)
+    # ModernBERT's are not normalised. PyTorch's own differ by 1.6e-4 from one batch to another.
+    np.testing.assert_allclose(vectors, expected, atol=1e-4 * max(abs(expected).max() / 10, 1))
 
 
 def test_reranker():
@@ -81,4 +82,4 @@ def test_generators(size):
     assert anyio.run(write) == tokenizer.decode(new, skip_special_tokens=True)
     stream = generator.module.instance()
     for ids, logits in zip([prompt, *new.numpy()[:-1, None, None]], expected.logits, strict=True):
-        np.testing.assert_allclose(stream(ids)[0], logits, atol=1e-4 * float(logits.abs().max()))
+        np.testing.assert_allclose(stream(ids)[0], logits, atol=1e-4)
