@@ -9,15 +9,17 @@ import onnx
 import timelane as tl
 from helpers.cpus import near
 from helpers.onnx_models import normal, parse
+from helpers.precision import BOUNDS
 
 
 class Case(NamedTuple):
     source: object
     inputs: tuple
+    precision: str = "highest"
 
     def compile(self, device):
         specs = self.inputs if callable(self.source) else ()
-        return tl.compile(self.source, *specs, device=device)
+        return tl.compile(self.source, *specs, precision=self.precision, device=device)
 
 
 def integers(low, high, *shape):
@@ -81,6 +83,20 @@ def attention():
     return Case(attend, (normal(2, 9, 16) / 4, normal(2, 515, 16) / 4))
 
 
+def quantised(precision):
+    def products(x, row):
+        return x @ normal(600, 77), row @ normal(190, 110)
+
+    return Case(products, (normal(29, 600), normal(1, 190)), precision)
+
+
+def rough_attention():
+    def attend(x):
+        return tl.attention(x, x[:, ::-1], x[..., :59], causal=True)
+
+    return Case(attend, (normal(1, 263, 66),), "high")
+
+
 def orders():
     return Case(lambda x: (np.sort(x), np.cumsum(x, 0), x.T + 1), (normal(35, 70),))
 
@@ -123,6 +139,10 @@ CASES = {
     "8 bits by bytes": blocks(8, accuracy=4),
     "convolutions": convolutions(),
     "attention": attention(),
+    "high precision": quantised("high"),
+    "low precision": quantised("low"),
+    "convolutions at high precision": convolutions()._replace(precision="high"),
+    "attention at high precision": rough_attention(),
     "orders": orders(),
     "functions": functions(),
     "tree": tree(),
@@ -142,5 +162,7 @@ def assert_agrees(name, device):
     if isinstance(expected, np.ndarray):
         results, expected = [results], [expected]
     for result, wanted in zip(results, expected, strict=True):
-        tolerance = 1e-5 * abs(wanted).max() if wanted.dtype.kind == "f" else 0
+        tolerance = (
+            BOUNDS[CASES[name].precision] * abs(wanted).max() if wanted.dtype.kind == "f" else 0
+        )
         np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance)

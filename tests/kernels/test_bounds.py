@@ -1,6 +1,7 @@
 """Kernels on operands that have a forbidden page on either side, so that a stray access crashes."""
 
 import ctypes
+import itertools
 import mmap
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import timelane as tl
 from helpers.onnx_models import single
 from helpers.oracle import assert_close, floats
+from helpers.precision import BOUNDS, error_of
 from helpers.systems import WINDOWS
 
 PAGE = mmap.PAGESIZE
@@ -74,3 +76,16 @@ def test_convolutions_that_read_their_input_in_place(cpu, make_device, weight):
     module = tl.compile(lambda x: convolve(x.transpose(0, 3, 1, 2)), x, device=cpu)
     for at_end in (False, True):
         assert_close(module(fenced(x, at_end)), convolve(x.transpose(0, 3, 1, 2)))
+
+
+@pytest.mark.parametrize("level", ["high", "low"])
+def test_rows_that_are_quantised(cpu, level):
+    weight = floats(251, 99)
+
+    def products(x):
+        return x @ weight, tl.attention(x, x, x)
+
+    module = tl.compile(products, tl.Spec(("m", 251)), precision=level, device=cpu)
+    for x, at_end in itertools.product((floats(1, 251), floats(35, 251)), (False, True)):
+        for result, expected in zip(module(fenced(x, at_end)), products(x), strict=True):
+            assert error_of(result, expected) < BOUNDS[level]

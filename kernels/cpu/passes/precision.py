@@ -29,7 +29,7 @@ LEAST_QUERIES = 32
 def allow_int8(program: Program) -> None:
     """Before some convolutions become matmuls. int8 can cost their networks a fifth of a result."""
     for op in _ops(program) if program.precision == "low" else ():
-        if op.name == "matmul":
+        if op.name == "matmul" and op.result.dtype == np.float32:
             op.attrs["narrowest"] = 8
 
 
