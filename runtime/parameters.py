@@ -122,7 +122,9 @@ def _tensors(name: str, fetch: Callable[[str], Path]) -> dict[str, Array]:
     with open_regular(path := fetch(name)) as file:
         listed = Header(file, str(path), "a safetensors file").arrays(_DTYPES)
         mapping = ParameterFile.of(file, str(path))
-    return {
+    tensors = {
         tensor: np.ndarray(shape, dtype, mapping, start)
         for tensor, ((start, _), dtype, shape) in listed.items()
     }
+    mapping.names = {array.ctypes.data: tensor for tensor, array in tensors.items() if array.size}
+    return tensors

@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...errors import CompileError
+from ...support.parameter_files import name_of
 from .builder import listener, no_contents, package_of, refuse
+from .trees import leaves
 
 HANDLERS: dict[object, Callable[..., Any]] = {}
 """What each NumPy function, and each hook of an array, does with traced values."""
@@ -55,6 +58,10 @@ def dispatch(key: object, *args: Any) -> Any:
     sys.setprofile(None)
     try:
         return HANDLERS[key](*args)
+    except CompileError as error:
+        for name in filter(None, map(name_of, leaves(args))):
+            error.add_note(f"One operand is the parameter {name}.")
+        raise
     finally:
         sys.setprofile(hook)
 

@@ -60,10 +60,13 @@ class Header:
 
     def arrays(self, dtypes: Mapping[str, DType] = STORED_DTYPES) -> dict[str, Listed]:
         """They are checked to fill the rest of the file."""
-        try:
-            listed = {name: self._listed(name, dtypes) for name in self._entries}
-        except (KeyError, TypeError, ValueError):
-            raise damaged(self._name, "its header makes no sense") from None
+        listed = {}
+        for name in self._entries:
+            try:
+                listed[name] = self._listed(name, dtypes)
+            except (KeyError, TypeError, ValueError):
+                problem = f"its header makes no sense of the shape and place of {name:.200}"
+                raise damaged(self._name, problem) from None
         end = self._start
         for first, count in sorted(each.span for each in listed.values()):
             if first != end:

@@ -169,6 +169,13 @@ def test_a_function_cannot_write_a_parameter(tmp_path):
         tl.compile(run, tl.Spec(()))
 
 
+def test_a_tensor_of_the_wrong_shape_is_named(tmp_path):
+    checkpoint(tmp_path)
+    weights = tl.parameters(tmp_path)
+    with pytest.raises(tl.CompileError, match=r"(?s)cannot multiply.*the parameter big\."):
+        tl.compile(lambda x: x @ weights["big"].T, tl.Spec(5))
+
+
 def _index(**shards):
     named = {name: f"model-{number}-of-2.safetensors" for name, number in shards.items()}
     return lambda path: path.write_text(json.dumps({"weight_map": named}))
@@ -189,6 +196,7 @@ SECOND = "model-2-of-2.safetensors"
             lambda p: p.write_bytes(p.read_bytes().replace(b"BF16", b"F8_X")),
             "b has .* F8_X",
         ),
+        (SECOND, lambda p: p.write_bytes(p.read_bytes().replace(b"[2,3]", b"[2,4]")), "place of b"),
         (INDEX, os.remove, f"lacks {INDEX}"),
         (INDEX, lambda path: path.write_text("[]"), "index.json is damaged"),
         (INDEX, lambda path: path.write_text('{"weight_map": {"a": "../x"}}'), "not the name"),

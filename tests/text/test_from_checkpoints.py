@@ -127,8 +127,10 @@ def test_the_number_of_labels_tells_a_classifier_from_a_reranker(tmp_path):
         Classifier(tiny_bert(tmp_path / "none"))
 
 
-async def test_generation_is_greedy_on_the_decoder(tmp_path):
-    decoder, ids = Decoder(Checkpoint(tiny_llama(tmp_path))), list(b"abc")
+async def test_generation_is_greedy_on_the_decoder_past_a_switch_of_angles(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1] * 5, "long_factor": [9] * 5}
+    config = {"rope_scaling": rope | {"original_max_position_embeddings": 4}}
+    decoder, ids = Decoder(Checkpoint(tiny_llama(tmp_path, config))), list(b"abc")
     for _ in range(5):
         ids.append(int(decoder.generate(np.array([ids]))["logits"].argmax()))
     await text_of(stream := Generator(tmp_path).stream("abc", 5))

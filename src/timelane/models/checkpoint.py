@@ -37,7 +37,8 @@ _IDLE_SETTINGS = re.compile(
             r"(is_)?matryoshka(_dimensions)?",
             # Older releases of transformers wrote their defaults for generation here.
             r"(max|min)_length|num_(beams|beam_groups|return_sequences)|temperature|top_[kp]",
-            r"typical_p|(diversity|length|repetition)_penalty|(encoder_)?no_repeat_ngram_size",
+            r"do_sample|early_stopping|typical_p",
+            r"(diversity|length|repetition)_penalty|(encoder_)?no_repeat_ngram_size",
         )
     )
 )
@@ -72,6 +73,11 @@ class Checkpoint:
             raise tl.CompileError(f"{files.name} has no {files.file or USUAL_NAMES[0]}")
         if not files.find("config.json"):
             raise tl.CompileError(f"{files.name} has no config.json")
+        if files.find("adapter_config.json"):
+            raise tl.CompileError(
+                f"{files.name} has adapter_config.json, and adapters are not applied. Merge it into "
+                "the weights, as PEFT's merge_and_unload does"
+            )
         self.name, self._width = files.name, weights
         self._config: dict[str, Any] = files.json("config.json")
         self.model_type = files.settings("config.json").get("model_type", str, "")

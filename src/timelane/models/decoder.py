@@ -45,6 +45,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 """By `model_type`: what transformers takes for the settings that a config.json leaves out."""
+_IDLE_SETTINGS = {"gemma3": "hidden_act", "phi3": "auto_map|full_attn_mod|interpolate_factor"}
+"""transformers does not read these, and its own Phi-3 is the code that `auto_map` names."""
 _IMAGES = r"(vision_tower|multi_modal_projector)\..*"
 
 
@@ -86,8 +88,7 @@ class Decoder:
         if config.get("tie_word_embeddings", bool, False):
             self.table = self.table if f"{self.table}.weight" in checkpoint else self.head
             self.head = self.head if f"{self.head}.weight" in checkpoint else self.table
-        # The code that Phi-3's files name is the same as that of transformers.
-        refuse_unread(config, "auto_map" if self.family == "phi3" else "")
+        refuse_unread(config, _IDLE_SETTINGS.get(self.family, ""))
 
     def _layers(self, config: Settings) -> tuple[list[str], int | None]:
         """The type of each layer, and the window of those that slide."""

@@ -38,7 +38,7 @@ class Rotary:
         }
         rope.require("rope_type", *scalings)
         scalings[rope.get("rope_type", str, "default")]()
-        rope.refuse_unread(("type", _ORIGINAL))
+        rope.refuse_unread(("finetuned", "type", _ORIGINAL))
 
     def at(self, start: Any, count: Any) -> Callable[[Any], Any]:
         """What turns the queries or keys of `count` tokens, from the position `start` on."""

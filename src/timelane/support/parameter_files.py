@@ -29,6 +29,8 @@ MAPPED_FROM = 4 << 20
 class ParameterFile(mmap.mmap):
     """An array that is made directly on it is a *tensor*. Tensors do not overlap."""
 
+    names: dict[int, str]
+    """Of its tensors, by their addresses."""
     _name: str | None
     _descriptor: int
     _stamp: tuple[int, int]
@@ -40,6 +42,7 @@ class ParameterFile(mmap.mmap):
         mapping._name, mapping._descriptor = name, os.dup(file.fileno())
         weakref.finalize(mapping, os.close, mapping._descriptor)
         mapping._stamp = _stamp(mapping._descriptor)
+        mapping.names = {}
         return mapping
 
     def check_unchanged(self) -> None:
@@ -73,6 +76,11 @@ def is_parameter(item: object) -> bool:
 
 def _file_of(item: object) -> Any:
     return None if (tensor := tensor_of(item)) is None else tensor.base
+
+
+def name_of(item: object) -> str | None:
+    tensor: Any = tensor_of(item)
+    return None if tensor is None else tensor.base.names.get(tensor.ctypes.data)
 
 
 def check_unchanged(items: Iterable[object]) -> None:
