@@ -18,7 +18,7 @@ _V2 = "sse2 sse3 ssse3 sse4.1 sse4.2 popcnt cx16"
 _V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 X86_LEVELS = {
-    "x86-64-v4-amx": ("x86-64-v4", f"{_V4} avx512vnni amx-tile amx-int8"),
+    "x86-64-v4-amx": ("x86-64-v4", f"{_V4} avx512vnni amx-tile amx-int8 amx-bf16"),
     "x86-64-v4-vnni": ("x86-64-v4", f"{_V4} avx512vnni"),
     "x86-64-v4": ("x86-64-v4", _V4),
     "x86-64-v3": ("x86-64-v3", _V3),
@@ -26,6 +26,7 @@ X86_LEVELS = {
 }
 """From the best down, each with LLVM's name for it and its features."""
 ARM_LEVELS = {
+    "armv8-bf16": ("generic", "neon lse dotprod i8mm bf16"),
     "armv8-i8mm": ("generic", "neon lse dotprod i8mm"),
     "armv8-dotprod": ("generic", "neon lse dotprod"),
     "armv8": ("generic", "neon"),

@@ -1,4 +1,4 @@
-"""How products of float32 are quantised to int16 or int8 below the highest precision.
+"""How products of float32 are quantised to int16, bfloat16 or int8 below the highest precision.
 
 A row of activations and a column of weights are cut into the same blocks along k, and each block
 has a scale of its own. The scales are chosen so that no sum of integers can overflow, whatever the
@@ -20,11 +20,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...queues.memory.blocks import Block
-from ...scheduler.ir.encodings import widened
-from ...scheduler.ir.program import Array
+from ...scheduler.ir.encodings import BFLOAT16, widened
+from ...scheduler.ir.program import Array, DType
 from ..codegen.sizes import Count, ceildiv, even_block, round_up
 from .packing import in_pairs, in_panels, winograd_block, winograd_matrices
 
+INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
+NARROW_TYPES = {"i8": INT8, "bf16": BFLOAT16, "i16": INT16}
 MAX_DEPTH = 512
 """The most elements of a block. The error of int16 grows with the root of this."""
 MAX_RUNS = 16
@@ -55,19 +57,20 @@ class DepthBlocks(NamedTuple):
     length: int
     depth: int
     """Its elements, with the zeros that follow them."""
+    dtype: DType
 
     @classmethod
-    def of(cls, taps: int, channels: int, bits: int, most_runs: int = MAX_RUNS) -> "DepthBlocks":
-        multiple = ROTATION if bits == 8 else 2
+    def of(cls, taps: int, channels: int, dtype: DType, most_runs: int = MAX_RUNS) -> "DepthBlocks":
+        multiple = 2 if dtype == INT16 else ROTATION // dtype.itemsize  # A row of an AMX tile.
         length = min(even_block(channels, MAX_DEPTH, max(multiple, 16)), channels)
         runs = even_block(taps, min(MAX_DEPTH // channels, most_runs))
-        return cls(taps, channels, runs, length, round_up(runs * length, multiple))
+        return cls(taps, channels, runs, length, round_up(runs * length, multiple), dtype)
 
     @classmethod
     def for_winograd(cls, channels: int) -> "DepthBlocks":
         """Each of the 16 matrices of a block of channels is a tap."""
         block = winograd_block(channels)
-        return cls.of(16 * channels // block, block, bits=16, most_runs=1)
+        return cls.of(16 * channels // block, block, INT16, most_runs=1)
 
     @property
     def in_tap(self) -> int:
@@ -77,13 +80,19 @@ class DepthBlocks(NamedTuple):
     def total(self) -> int:
         return ceildiv(self.taps, self.runs) * self.in_tap
 
-    def record_bytes(self, bits: int) -> int:
-        """The room for a block of a quantised row, in whole cache lines."""
-        return round_up(self.depth * bits // 8 + 4, 64)
+    @property
+    def steps(self) -> int:
+        return self.depth * self.dtype.itemsize // 4
 
-    def row_bytes(self, bits: int) -> int:
+    @property
+    def record_bytes(self) -> int:
+        """The room for a block of a quantised row, in whole cache lines."""
+        return round_up(4 * (self.steps + 1), 64)
+
+    @property
+    def row_bytes(self) -> int:
         """An odd number of lines keeps the rows of a tile out of each other's cache sets."""
-        return self.total * self.record_bytes(bits) | 64
+        return self.total * self.record_bytes | 64
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
         starts = product(range(0, self.taps, self.runs), range(0, self.channels, self.length))
@@ -98,7 +107,6 @@ class InQuantizedPanels(NamedTuple):
     """
 
     blocks: DepthBlocks
-    bits: int
     width: int
     in_groups: bool
     """Whether sums pass through int16."""
@@ -110,8 +118,7 @@ class InQuantizedPanels(NamedTuple):
         (weight,), blocks = arrays, self.blocks
         weight = winograd_matrices(weight) if self.is_winograd else weight
         weight = weight.reshape(blocks.taps, blocks.channels, -1)
-        steps = blocks.depth * self.bits // 32
-        rows = piece_rows(steps, self.bits, self.in_groups)
+        rows = piece_rows(steps := blocks.steps, blocks.dtype, self.in_groups)
         columns, head = weight.shape[-1], blocks.total * FACTORS_PITCH
         packed = Block(4 * (head + blocks.total * rows * round_up(columns, self.width)))
         words = packed.bytes.view(np.int32)
@@ -123,7 +130,7 @@ class InQuantizedPanels(NamedTuple):
             if self.is_winograd:  # The matrices of a channel are quantised together.
                 shared = row_sizes.reshape(-1, 16, blocks.channels)
                 shared[:] = shared.mean(1, keepdims=True)
-            if self.bits == 8:
+            if blocks.dtype == INT8:
                 row_sizes *= np.random.RandomState(0).choice([-1, 1], row_sizes.shape)
             largest = column_sizes.max() or np.float32(1)
             for number, own in enumerate(blocks.slices()):
@@ -144,25 +151,29 @@ class InQuantizedPanels(NamedTuple):
         """The rows of words for some columns of a block, which have been divided by `sizes`."""
         if missing := self.blocks.depth - len(block):
             block = np.pad(block, ((0, missing), (0, 0)))
-        block = _rotated(block) if self.bits == 8 else block
+        dtype = self.blocks.dtype
+        block = _rotated(block) if dtype == INT8 else block
         units = self._units(block)
         block /= _or_infinite(units)
-        values = np.rint(block, out=block).astype(f"i{self.bits // 8}")
-        count, columns = 32 // self.bits, block.shape[1]
+        if dtype == BFLOAT16:
+            values = ((block.view(np.int32) + 0x8000) >> 16).astype(INT16)
+        else:
+            values = np.rint(block, out=block).astype(dtype)
+        count, columns = 4 // dtype.itemsize, block.shape[1]
         rows = [np.stack([values[n::count] for n in range(count)], -1).view(np.int32)[..., 0]]
         if self.in_groups:
             sums = values.reshape(-1, GROUP_STEPS, 2, 2, columns).sum((1, 3), np.int16) * -BIAS
             rows.append(np.ascontiguousarray(sums.swapaxes(1, 2)).view(np.int32)[..., 0])
-        elif self.bits == 8:
+        elif dtype == INT8:
             rows.append(values.sum(0, np.int32, keepdims=True) * (0 if self.is_biased else -BIAS))
-        scales = units * sizes / (ROTATION if self.bits == 8 else 1)
+        scales = units * sizes / (ROTATION if dtype == INT8 else 1)
         return np.concatenate([*rows, scales.view(np.int32)[None]])
 
     def _units(self, block: Array) -> Array:
         """For each column, the least value of 1 that keeps it within its limits."""
         peaks = np.maximum(block.max(0), -block.min(0))
-        limits = [peaks / (2 ** (self.bits - 1) - 1)]
-        if self.bits == 16:
+        limits = [peaks / (2 ** (8 * self.blocks.dtype.itemsize - 1) - 1)]
+        if self.blocks.dtype == INT16:
             limits.append(np.sqrt(np.einsum("kn,kn->n", block, block)) / COLUMN_NORM)
         elif self.in_groups:
             groups = block.reshape(-1, GROUP_STEPS, 2, 2, block.shape[1])
@@ -174,8 +185,8 @@ class InQuantizedPanels(NamedTuple):
         return units
 
 
-def piece_rows(steps: Count, bits: int, in_groups: bool) -> Count:
-    rows: Count = steps + (steps // GROUP_STEPS if in_groups else int(bits == 8)) + 1
+def piece_rows(steps: Count, dtype: DType, in_groups: bool) -> Count:
+    rows: Count = steps + (steps // GROUP_STEPS if in_groups else int(dtype == INT8)) + 1
     return rows
 
 

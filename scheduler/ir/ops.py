@@ -571,7 +571,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
     ),
     "quantize_rows": TensorOp(_quantize_rows, run_quantize_rows, ("block",), Trait.ALONG_AXIS),
     "matmul": TensorOp(
-        _matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed", "narrowest")
+        _matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed", "quantized")
     ),
     "block_matmul": TensorOp(
         _block_matmul, run_block_matmul, ("bits",), Trait.CONTRACTION, ("packed",)
@@ -581,7 +581,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         _with_wide_weight(run_conv),
         (*_SLIDING, "groups"),
         Trait.CONTRACTION,
-        ("packed", "merged", "planar", "narrowest"),
+        ("packed", "merged", "planar", "quantized"),
     ),
     "pool": TensorOp(
         _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)
@@ -595,7 +595,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         run_attention,
         ("terms", "causal", "window", "softcap", "zeros_for"),
         Trait.CONTRACTION,
-        ("key_segments", "narrowest"),
+        ("key_segments", "quantized"),
     ),
 }
 

@@ -140,6 +140,7 @@ CASES = {
     "convolutions": convolutions(),
     "attention": attention(),
     "high precision": quantised("high"),
+    "medium precision": quantised("medium"),
     "low precision": quantised("low"),
     "convolutions at high precision": convolutions()._replace(precision="high"),
     "attention at high precision": rough_attention(),

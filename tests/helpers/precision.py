@@ -15,5 +15,5 @@ def error_of(result, exact, axis=None):
         return np.linalg.norm(result - exact, axis=axis) / np.linalg.norm(exact, axis=axis)
 
 
-def is_quantized(bits):
-    return faster_than_fma(bits, levels.host()) is not None
+def is_quantized(name):
+    return faster_than_fma(name, levels.host()) is not None

@@ -9,7 +9,7 @@ from helpers.precision import BOUNDS, error_of, is_quantized
 from helpers.waiting import closed_fence
 from timelane.kernels.cpu.quantization import ROTATION
 
-each_level = pytest.mark.parametrize("level", ["high", "low"])
+each_level = pytest.mark.parametrize("level", ["high", "medium", "low"])
 
 
 def by_weight(weight, level, device):
@@ -32,7 +32,7 @@ def test_random_matmuls(cpu, level, seed):
     depth, columns = (2 ** random.uniform((6, 6), (12.5, 9))).astype(int).tolist()
     weight = normal(depth, columns, seed=seed)
     module = by_weight(weight, level, cpu)
-    assert "narrowest" in module.ir()
+    assert "quantized" in module.ir()
     for rows in (0, 1, 2, 3, 7, *random.integers(8, 400, 2)):
         x = normal(rows, depth, seed=rows)
         result = module(x)
@@ -40,14 +40,17 @@ def test_random_matmuls(cpu, level, seed):
         assert (error_of(result, x.astype("f8") @ weight, axis=1) < BOUNDS[level]).all()
 
 
-@pytest.mark.parametrize(("level", "bits", "least"), [("high", 16, 2e-5), ("low", 8, 2e-3)])
-def test_a_level_is_used_where_the_cpu_gains_by_it(cpu, level, bits, least):
+@pytest.mark.parametrize(
+    ("level", "name", "least"),
+    [("high", "i16", 2e-5), ("medium", "bf16", 1e-3), ("low", "i8", 5e-3)],
+)
+def test_a_level_is_used_where_the_cpu_gains_by_it(cpu, level, name, least):
     x, weight = normal(9, 256), normal(256, 96)
     error = error_of(by_weight(weight, level, cpu)(x), x.astype("f8") @ weight)
-    assert (error > least) == is_quantized(bits)
+    assert (error > least) == is_quantized(name)
 
 
-@pytest.mark.parametrize("level", ["high", "medium", "low"])
+@each_level
 def test_what_would_gain_nothing_keeps_its_bits(cpu, level):
     wide, small = normal(256, 96), normal(256, 8)
 
@@ -136,20 +139,22 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions(cpu, reference, name):
+@pytest.mark.parametrize("level", ["high", "low"])
+def test_convolutions(cpu, reference, name, level):
     """They have 16 bits even at the lowest level."""
     shape, weight, attributes = CONVOLUTIONS[name]
     x = normal(2, *shape)
     model, feeds = single("Conv", x, normal(*weight, seed=1), **attributes)
     convolve, x = tl.compile(model, device=reference), np.moveaxis(x, 1, -1).copy()
     lower, exact = (
-        tl.compile(lambda x: convolve(np.moveaxis(x, -1, 1)), x, precision=level, device=cpu)
-        for level in ("low", "highest")
+        tl.compile(lambda x: convolve(np.moveaxis(x, -1, 1)), x, precision=each, device=cpu)
+        for each in (level, "highest")
     )
-    assert "narrowest = 16" in lower.ir()
-    assert error_of(lower(x), peer(model).run(None, feeds)[0]) < BOUNDS["high"] / 4
+    assert '"i16"]' in lower.ir() and '"i8"' not in lower.ir()
+    level = "high" if level == "high" else "medium"
+    assert error_of(lower(x), peer(model).run(None, feeds)[0]) < BOUNDS[level] / 4
     x.flat[[5, x.size // 2 + 100]] = np.inf, np.nan
-    assert_special_alike(lower(x), exact(x), "high")
+    assert_special_alike(lower(x), exact(x), level)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +172,7 @@ def test_attention(cpu, heads, depth, width, options):
     shapes = (4, "n", depth), (heads, "n", depth), (heads, "n", width)
     specs = *map(tl.Spec, shapes), tl.Spec("n", "bool")
     module = tl.compile(attend, *specs, precision="high", device=cpu)
-    assert "narrowest" in module.ir()
+    assert "quantized" in module.ir()
     for count in (0, 1, 3, 50, 241, 530):
         q, k, v = (normal(h, count, d, seed=d + h) for h, _, d in shapes)
         mask = np.arange(count) % 7 != 5

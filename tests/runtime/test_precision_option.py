@@ -24,7 +24,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("level", ["float16", "HIGH", "", 16, ["high"]])
 @pytest.mark.anyio
 async def test_an_unknown_level_is_refused(path, level):
-    with pytest.raises(tl.InputError, match="precision= is one of .*'highest', 'high'"):
+    with pytest.raises(tl.InputError, match=r"precision= is one of .*'highest', 'high'"):
         await tl.load(path, precision=level)
 
 
@@ -36,7 +36,7 @@ def test_each_level_has_entries_of_its_own_in_the_cache(path, cache):
         np.testing.assert_array_equal(module(X), result)
     assert tl.compile(path).precision == "highest"
     assert len(list((cache / "schedules").glob("[0-9a-f]*"))) == len(BOUNDS)
-    assert np.array_equal(first["low"], first["highest"]) != is_quantized(8)
+    assert np.array_equal(first["low"], first["highest"]) != is_quantized("i8")
 
 
 @pytest.mark.parametrize("level", BOUNDS)

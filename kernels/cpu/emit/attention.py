@@ -31,7 +31,6 @@ from ..gemm.driver import Gemm, Segment, prefetch_first_lines
 from ..gemm.quantized import quantized_gemm
 from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, AttentionSizes
 from ..passes.plan import KernelPlan
-from ..passes.precision import gaining_bits
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, segment_of
 from .kernel import Kernel, Range
@@ -61,8 +60,10 @@ class Attention(Kernel):
     @classmethod
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         query, keys, values, _ = attention_operands(op.operands, op.attrs)
-        quantized = (quantized_gemm(16, multiple, target) for multiple in (_KEY_PANEL, plan.panel))
-        if gaining_bits(op) and (gemms := [each for each in quantized if each is not None]):
+        quantized = (
+            quantized_gemm("i16", multiple, target) for multiple in (_KEY_PANEL, plan.panel)
+        )
+        if "quantized" in op.attrs and (gemms := [each for each in quantized if each is not None]):
             return gemms
         return [
             Gemm.in_place(query.dtype, keys[0].dtype, False, _KEY_PANEL, target),

@@ -157,25 +157,19 @@ class Packed(Kernel):
     ) -> None:
         code, scratch, blocks = self.code, self.scratch, product.blocks
         call = self.gemm_call(count, accumulate=0)._replace(rows=scratch + ADDRESSES)
-        record_bytes, (left, right) = blocks.record_bytes(product.bits), columns
         with code.when(~self._is_repeat):
             scratch[Held.SPECIAL] = 0
             with code.loop(0, count) as row:
-                call.rows[row] = scratch + QUANTIZED + row * blocks.row_bytes(product.bits)
+                call.rows[row] = scratch + QUANTIZED + row * blocks.row_bytes
             with code.loop(0, blocks.total) as number:
                 tap = number // blocks.in_tap * blocks.runs
                 taken = (-tap + blocks.taps).min(blocks.runs)
                 with code.when((number % blocks.in_tap).equals(0)):
                     self.list_rows(each_launch, tap, taken)
                 rows = QuantizeCall(scratch + ROWS, count, call.panel, call.rows, scratch + PANEL)
-                rows = rows._replace(runs=taken, results_skip=number * record_bytes)
+                rows = rows._replace(runs=taken, results_skip=number * blocks.record_bytes)
                 scratch[Held.SPECIAL] |= product.quantize(rows, number)
-        with (
-            code.loop(left, right, product.gemm.panel.width) as column,
-            code.loop(0, blocks.total) as number,
-        ):
-            own = call._replace(sums=call.sums + (column - left) * 4, accumulate=number)
-            product.multiply(own._replace(skip=number * record_bytes), number, column, right)
+        product.multiply(call, columns)
         with code.when(scratch[Held.SPECIAL].differs(0)), self.each_row(each_launch) as each:
             self.mend(*each[:2], self.sums_of(each[2]), columns, _is_nan)
 

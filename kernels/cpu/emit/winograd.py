@@ -57,7 +57,7 @@ class Winograd(Packed):
     ) -> None:
         code, scratch, channels = self.code, self.scratch, self.weight_shape[-2]
         block, pitch = winograd_block(channels), 4 * self.plan.block[1]
-        row_bytes = 4 * block if self.quantized is None else self.quantized.blocks.record_bytes(16)
+        row_bytes = 4 * block if self.quantized is None else self.quantized.blocks.record_bytes
         # The spare line keeps the 16 planes out of each other's cache sets.
         inputs, sums = (count * size + CACHE_LINE for size in (row_bytes, pitch))
         with code.loop(0, count) as slot:
@@ -77,7 +77,7 @@ class Winograd(Packed):
         self, call: GemmCall, number: Register, column: Register, right: Register
     ) -> None:
         if self.quantized is not None:
-            self.quantized.multiply(call, number, column, right)
+            self.quantized.multiply_block(call, number, column, right)
             return
         (gemm,), channels = self.own_gemms, self.weight_shape[-2]
         block, width = winograd_block(channels), gemm.panel.width

@@ -81,15 +81,14 @@ class GemmLibrary:
         with code.function(self.symbol, len(GemmCall._fields)) as parameters:
             call = GemmCall(*parameters)
             if self.microkernel.is_amx:
-                amx.write_tiles(self.microkernel.name, call)
+                amx.write_tiles(self.microkernel.name, call, self.panel)
             elif isinstance(self.panel, Decoded):
                 self._write_decoding(call, self.panel)
             else:
                 self._write_packed(call)
         if isinstance(panel := self.panel, Scaled):
             with code.function(self.exports[1], len(QuantizeCall._fields)) as parameters:
-                bits = 8 * panel.dtype.itemsize
-                RowQuantizer(QuantizeCall(*parameters), bits, panel.in_groups, target).write()
+                RowQuantizer(QuantizeCall(*parameters), panel, target).write()
         return code.text()
 
     def _run_tile(self, shape: TileShape, call: GemmCall, first: Register | int = 0) -> None:

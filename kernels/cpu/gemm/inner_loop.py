@@ -74,37 +74,28 @@ class InnerLoop:
         rows = self._rows(call.rows)
         for k, steps, right in self._k_steps(call.panel, depth):
             if steps[0] == 0:
-                halves = {cell: self._after(depth + k // GROUP_STEPS, cell) for cell in self._cells}
+                first = call.panel + (depth + k // GROUP_STEPS) * self._panel.step_bytes
+                halves = {c: (first + c[1] * 4 * width).load("i32", width) for c in self._cells}
             self._layout.add(halves, self._left(rows, k, "i32", is_biased=False), right, steps)
             for cell, place in places.items() if steps.stop == GROUP_STEPS else ():
                 place.store(place.load("i32", width) + pair_sums(self._target, halves[cell]))
         return {cell: place.load("i32", width) for cell, place in places.items()}
 
-    def _after(self, steps: Register, cell: tuple[int, int], kind: str = "i32") -> Register:
-        """A cell's vector in the row of the panel that follows so many k steps."""
-        width = self._panel.vector_width
-        return (self._call.panel + steps * self._panel.step_bytes + cell[1] * 4 * width).load(
-            kind, width
-        )
-
     def _write_results(self, totals: Totals) -> None:
         code, call = self._code, self._call
-        finish = self._dequantized if isinstance(self._panel, Scaled) else lambda _, total: total
-        results = {cell: code.variable(finish(cell, total)) for cell, total in totals.items()}
+        if isinstance(panel := self._panel, Scaled):
+            rows = self._rows(call.rows)
+            totals = {
+                (row, column): panel.dequantized(total, rows[row], call, column)
+                for (row, column), total in totals.items()
+            }
+        results = {cell: code.variable(total) for cell, total in totals.items()}
         with code.when(code.match(call.accumulate)[0].differs(0)):
             for cell, result in results.items():
                 new = result.get()
                 result.set(new + self._place(call.sums, cell).load(new.kind, new.vector_width))
         for cell, result in results.items():
             self._place(call.sums, cell).store(result.get())
-
-    def _dequantized(self, cell: tuple[int, int], total: Register) -> Register:
-        call, panel, depth = self._call, self._panel, self._code.match(self._call.depth)[0]
-        if panel.dtype.itemsize == 1 and not self._kernel.in_groups:
-            total += self._after(depth, cell)
-        by_column = self._after(panel.nbytes(depth) // panel.step_bytes - 1, cell, "float")
-        by_row = (call.rows[cell[0]] + call.skip + depth * 4).load("float")
-        return total.convert("sitofp", "float") * by_column * by_row
 
     def _write_scaled(self, panel: Int8Blocks) -> None:
         """The registers hold the integers. The floats change once a block, and stay in memory."""

@@ -107,3 +107,11 @@ def neon_int8(
     operands = (reinterpret(each, "i8") for each in (left, right))
     callee = f"llvm.aarch64.neon.{name}.v4i32.v16i8"
     return in_order(target, total.code.call(callee, "i32", total, *operands, vector_width=4))
+
+
+def bfmmla(target: Target, left: Register, right: Register, total: Register) -> Register:
+    """Four products of bfloat16 for each word of `total`, which has the bits of a float32."""
+    code, sums = total.code, total.convert("bitcast", "float")
+    operands = (code.emit("bfloat", 8, f"bitcast {each} to <8 x bfloat>") for each in (left, right))
+    sums = code.call("llvm.aarch64.neon.bfmmla", "float", sums, *operands, vector_width=4)
+    return in_order(target, sums).convert("bitcast", "i32")

@@ -6,6 +6,7 @@ from functools import partial
 from ...codegen.target import Target
 from .accumulators import Broadcast, ByElement, InPairs, MultiplyAdd, TwoSteps
 from .instructions import (
+    bfmmla,
     fma,
     multiply_add,
     neon_int8,
@@ -49,6 +50,8 @@ def _swapped(instruction: MultiplyAdd) -> MultiplyAdd:
 _FLOATS = ("f32*f32", "f64*f64")
 _INTEGERS = ("i32*i32", "u32*u32", "i64*i64", "u64*u64")
 _INT16 = ("i16*i16",)
+_BFLOAT16 = ("bf16*bf16",)
+"""Summed as float32. x86's vector instruction is no faster than that for int16."""
 _INT8 = ("u8*i8",)
 _SMALL_INT8 = ("u6*i8",)
 """Any four neighbours on the left add up to at most 256."""
@@ -65,7 +68,9 @@ MICROKERNELS = (
     Microkernel("smull", _INT16, "neon", smull),
     Microkernel("vpdpwssd", _INT16, "vnni", vpdpwssd),
     Microkernel("pmaddwd", _INT16, "", pmaddwd, temporaries=2),
-    Microkernel("tdpbusd", _INT8, "amx-int8 avx512vnni", None),
+    Microkernel("tdpbf16ps", _BFLOAT16, "amx-int8 amx-bf16", None),
+    Microkernel("bfmmla", _BFLOAT16, "bf16", bfmmla, InPairs),
+    Microkernel("tdpbusd", _INT8 + _BOUNDED_INT8, "amx-int8 avx512vnni", None),
     Microkernel("vpdpbusd", _INT8 + _BOUNDED_INT8, "vnni", vpdpbusd),
     Microkernel("vpdpbusd", _BLOCKS, "vnni", _swapped(vpdpbusd)),
     Microkernel("usmmla", _INT8 + _BOUNDED_INT8, "i8mm", _usmmla, InPairs),
@@ -99,10 +104,11 @@ def microkernels_for(operands: str, target: Target, k_steps: int = 0) -> list[Mi
     ]
 
 
-def faster_than_fma(bits: int, target: Target) -> Microkernel | None:
-    """The best for quantised floats of so many bits, unless float32 would be as fast."""
-    if bits == 8:
-        return next(iter(microkernels_for(_BOUNDED_INT8[0], target)), None)
+def faster_than_fma(name: str, target: Target) -> Microkernel | None:
+    """The best for floats quantised to one of `NARROW_TYPES`, unless float32 would be as fast."""
+    if name != "i16":
+        operands = _BFLOAT16 if name == "bf16" else _BOUNDED_INT8
+        return next(iter(microkernels_for(operands[0], target)), None)
     # Without VNNI, a step is two instructions. That gains only with more ports than FMA has, and
     # AVX-512 has no more.
     has_ports = target.has("pmadd") and target.vector_bytes < 64

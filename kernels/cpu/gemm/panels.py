@@ -19,7 +19,7 @@ from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import Count, ceildiv
 from ...codegen.target import Target
 from ...codegen.vectors import load_strided, transpose_within
-from ..quantization import BIAS, piece_rows
+from ..quantization import BIAS, INT8, piece_rows
 from .accumulators import Right
 from .arguments import GemmCall
 from .instructions import less_bias, pair_sums
@@ -109,8 +109,17 @@ class Scaled(Panel):
     in_groups: bool
 
     def nbytes(self, steps: Count) -> Count:
-        size: Count = piece_rows(steps, 8 * self.dtype.itemsize, self.in_groups) * self.step_bytes
+        size: Count = piece_rows(steps, self.dtype, self.in_groups) * self.step_bytes
         return size
+
+    def dequantized(self, total: Register, row: Register, call: GemmCall, column: int) -> Register:
+        """One vector of the sums of a quantised `row` and the piece of a call."""
+        depth, width = row.code.match(call.depth)[0], self.vector_width
+        last = call.panel + self.nbytes(depth) + (column * 4 * width - self.step_bytes)
+        if self.dtype == INT8 and not self.in_groups:
+            total += (last - self.step_bytes).load("i32", width)
+        real = total.convert("bitcast" if self.dtype == BFLOAT16 else "sitofp", "float")
+        return real * last.load("float", width) * (row + depth * 4).load("float")
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,29 @@
-"""Products of float32 by a weight that go through int16 or int8, and the choice of which do."""
+"""Products of float32 by a weight that go through a narrow type, and the choice of which do."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ....scheduler.ir.program import Op
 from ...codegen.assembly import Register
 from ...codegen.target import Target
-from ..passes.precision import gaining_bits
 from ..passes.products import weight_shape
 from ..passes.winograd import suits_winograd
-from ..quantization import FACTORS_PITCH, DepthBlocks, InQuantizedPanels
+from ..quantization import FACTORS_PITCH, NARROW_TYPES, DepthBlocks, InQuantizedPanels
+from . import amx
 from .accumulators import InPairs
 from .arguments import GemmCall
-from .driver import Gemm, panel_shape
+from .driver import Gemm, Range, panel_shape
 from .microkernels import faster_than_fma
 from .panels import Scaled
 from .quantizer import QuantizeCall
 
 
-def quantized_gemm(bits: int, multiple: int, target: Target) -> Gemm | None:
+def quantized_gemm(name: str, multiple: int, target: Target) -> Gemm | None:
     """None if that would be no faster than float32."""
-    if (microkernel := faster_than_fma(bits, target)) is None:
+    if (microkernel := faster_than_fma(name, target)) is None:
         return None
-    shape = panel_shape(multiple, np.dtype(f"i{bits // 8}"), target)
+    dtype = NARROW_TYPES[name]
+    shape = (dtype, 1, amx.SIDE) if microkernel.is_amx else panel_shape(multiple, dtype, target)
     return Gemm(microkernel, Scaled(*shape, microkernel.in_groups), target)
 
 
@@ -35,23 +34,21 @@ class QuantizedProduct(NamedTuple):
 
     @classmethod
     def of(cls, op: Op, multiple: int, target: Target) -> "QuantizedProduct | None":
-        for bits in gaining_bits(op):
-            if (gemm := quantized_gemm(bits, multiple, target)) is not None:
+        for name in op.attrs.get("quantized", ()):
+            if (gemm := quantized_gemm(name, multiple, target)) is not None:
                 *lengths, channels, _ = weight_shape(op)
                 if op.name == "conv" and suits_winograd(op):
                     return cls(gemm, DepthBlocks.for_winograd(channels), True)
-                return cls(gemm, DepthBlocks.of(math.prod(lengths), channels, bits), False)
+                return cls(
+                    gemm, DepthBlocks.of(math.prod(lengths), channels, gemm.panel.dtype), False
+                )
         return None
-
-    @property
-    def bits(self) -> int:
-        return 8 * self.gemm.panel.dtype.itemsize
 
     @property
     def packing(self) -> InQuantizedPanels:
         kernel = self.gemm.microkernel
         traits = kernel.in_groups, kernel.is_biased, kernel.layout is InPairs, self.is_winograd
-        return InQuantizedPanels(self.blocks, self.bits, self.gemm.panel.width, *traits)
+        return InQuantizedPanels(self.blocks, self.gemm.panel.width, *traits)
 
     def quantize(self, call: QuantizeCall, number: Register) -> Register:
         """One block of some rows, given the packed weight as `factors`."""
@@ -65,10 +62,33 @@ class QuantizedProduct(NamedTuple):
             )
         )
 
-    def multiply(self, call: GemmCall, number: Register, column: Register, right: Register) -> None:
-        """That block of some quantised rows, by the panel that begins at a `column`."""
-        panel, steps = self.gemm.panel, self.gemm.k_steps(self.blocks.depth)
-        pieces = call.panel + self.blocks.total * 4 * FACTORS_PITCH
-        piece = pieces + (column // panel.width * self.blocks.total + number) * panel.nbytes(steps)
-        columns = (right - column).min(panel.width)
-        self.gemm.multiply_piece(call._replace(panel=piece, depth=steps, columns=columns))
+    def multiply(self, call: GemmCall, columns: Range) -> None:
+        """All blocks of some quantised rows, by some `columns`."""
+        code, (left, right), blocks = call.rows.code, columns, self.blocks
+        if self.gemm.microkernel.is_amx:
+            call = self._piece(call, left.like(0), left)
+            self.gemm.call(
+                call._replace(runs=blocks.total, apart=blocks.record_bytes, columns=right - left)
+            )
+            return
+        with (
+            code.loop(left, right, self.gemm.panel.width) as column,
+            code.loop(0, blocks.total) as number,
+        ):
+            own = call._replace(sums=call.sums + (column - left) * 4, accumulate=number)
+            self.multiply_block(
+                own._replace(skip=number * blocks.record_bytes), number, column, right
+            )
+
+    def multiply_block(
+        self, call: GemmCall, number: Register, column: Register, right: Register
+    ) -> None:
+        """One block of them, by the panel that begins at a `column`."""
+        columns = (right - column).min(self.gemm.panel.width)
+        self.gemm.multiply_piece(self._piece(call, number, column)._replace(columns=columns))
+
+    def _piece(self, call: GemmCall, number: Register, column: Register) -> GemmCall:
+        panel, blocks = self.gemm.panel, self.blocks
+        before = (column // panel.width * blocks.total + number) * panel.nbytes(blocks.steps)
+        piece = call.panel + blocks.total * 4 * FACTORS_PITCH + before
+        return call._replace(panel=piece, depth=blocks.steps)

@@ -7,13 +7,15 @@ import math
 from functools import reduce
 from typing import NamedTuple
 
+from ....scheduler.ir.encodings import BFLOAT16
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Operand, Register
 from ...codegen.reductions import across
 from ...codegen.target import Target
 from ...codegen.vectors import load_strided, transpose_within
-from ..quantization import BIAS, GROUP_ROW_NORM, GROUP_STEPS, MAX_DEPTH, ROTATION, ROW_NORM
+from ..quantization import BIAS, GROUP_ROW_NORM, GROUP_STEPS, INT8, MAX_DEPTH, ROTATION, ROW_NORM
 from .arguments import RUN_WORDS
+from .panels import Scaled
 
 _TOGETHER = 4
 """So many rows share their loops and their square root."""
@@ -48,8 +50,8 @@ class QuantizeCall(NamedTuple):
 class RowQuantizer:
     """Its function gives 0 if all the rows are finite."""
 
-    def __init__(self, call: QuantizeCall, bits: int, in_groups: bool, target: Target) -> None:
-        self._call, self._bits, self._in_groups = call, bits, in_groups
+    def __init__(self, call: QuantizeCall, panel: Scaled, target: Target) -> None:
+        self._call, self._dtype, self._in_groups = call, panel.dtype, panel.in_groups
         self._code, self._width = call.rows.code, target.vector_width
         self._depth = self._code.match(call.depth)[0]
 
@@ -123,7 +125,7 @@ class RowQuantizer:
 
     def _units(self, squares: Register) -> Register:
         """For each row, the least value of 1 that keeps it within its limits."""
-        if self._bits == 16:
+        if self._dtype != INT8:
             norm = self._code.match(self._call.norm)[0].convert("sitofp", "float")
             return squares.intrinsic("sqrt") * (norm.like(1) / norm)
         units = self._code.variable(squares)
@@ -152,14 +154,17 @@ class RowQuantizer:
 
     def _round(self, rows: list[Register], inverses: Register, scales: Register) -> None:
         results = [self._call.results[row] + self._call.results_skip for row in rows]
-        size, count = self._bits // 8, 256 // self._bits
+        size, count = self._dtype.itemsize, 32 // self._dtype.itemsize
         spread = [inverses.shuffle(inverses, [number] * count) for number in range(_TOGETHER)]
         with self._code.loop(0, self._depth, count) as k:
             for floats, inverse, result in zip(self._floats, spread, results, strict=True):
                 values = (floats + k * 4).load("float", count)
-                rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
-                narrow = rounded.convert("bitcast", "i32").convert("trunc", f"i{self._bits}")
-                (result + k * size).store(narrow)
+                if self._dtype == BFLOAT16:
+                    bits = ((values * inverse).convert("bitcast", "i32") + 0x8000) >> 16
+                else:
+                    rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
+                    bits = rounded.convert("bitcast", "i32")
+                (result + k * size).store(bits.convert("trunc", f"i{8 * size}"))
         for number, result in enumerate(results):
             (result + self._depth * size).store(scales.element(number))
 

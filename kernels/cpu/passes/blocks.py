@@ -91,7 +91,7 @@ def _is_light_product(executable: Function, most: int = RESIDENT_BYTES) -> bool:
     if KernelPlan.of(executable).kind is not KernelKind.PACKED or not _makes_an_image(executable):
         return False
     op, height = _main(executable), KernelPlan.of(executable).height
-    if "narrowest" in op.attrs and height * quantized_row_bytes(op) > QUANTIZED_BYTES:
+    if "quantized" in op.attrs and height * quantized_row_bytes(op) > QUANTIZED_BYTES:
         return False
     weight = op.operands[1]
     return weight.dtype.kind == "f" and dims.nonnegative(most - weight.tensor.nbytes)

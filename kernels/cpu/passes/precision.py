@@ -1,6 +1,6 @@
-"""Marks the products that a lower precision makes faster, with the fewest bits that they may have.
+"""Marks the products that a lower precision makes faster, with the types that they may take.
 
-What a kernel then takes depends on its CPU. An operation that would gain nothing stays exact.
+A kernel takes the first that its CPU is fast at. An operation that would gain nothing stays exact.
 """
 
 import math
@@ -11,11 +11,12 @@ import numpy as np
 from ....scheduler.ir import dims
 from ....scheduler.ir.attention import attention_operands
 from ....scheduler.ir.program import Op, Program, walk
-from ..quantization import DepthBlocks
+from ..quantization import NARROW_TYPES, DepthBlocks
 from .products import weight_shape
 from .winograd import suits_winograd
 
-COSTS = {16: (20, 10, 1000), 8: (48, 48, 0)}
+TYPES = {"high": ("i16",), "medium": ("bf16", "i16"), "low": ("bf16", "i16")}
+COSTS = {"i16": (20, 10, 1000), "bf16": (20, 20, 1000), "i8": (48, 48, 0)}
 """What quantising adds for each element of a row, for each result and for each row, in units of
 what one multiplication saves over the next wider type."""
 MOST_PADDING = 1.25
@@ -30,7 +31,7 @@ def allow_int8(program: Program) -> None:
     """Before some convolutions become matmuls. int8 can cost their networks a fifth of a result."""
     for op in _ops(program) if program.precision == "low" else ():
         if op.name == "matmul" and op.result.dtype == np.float32:
-            op.attrs["narrowest"] = 8
+            op.attrs["quantized"] = ("i8",)
 
 
 def mark_precision(program: Program) -> None:
@@ -39,34 +40,29 @@ def mark_precision(program: Program) -> None:
     # A stream's bits must not depend on how it is cut, and its steps would gain nothing.
     has_state = program.globals or any("variables" in each.attrs for each in program.routines())
     for op in _ops(program):
-        bits = op.attrs.pop("narrowest", 16)
+        allowed = (*op.attrs.pop("quantized", ()), *TYPES[program.precision])
         if op.name in ("matmul", "conv") and op.attrs.get("packed"):
-            if gaining := [each for each in COSTS if each >= bits and _gains(op, each)]:
-                op.attrs["narrowest"] = min(gaining)
+            if gaining := tuple(name for name in allowed if _gains(op, name)):
+                op.attrs["quantized"] = gaining
         elif op.name == "attention" and not has_state and _attention_gains(op):
-            op.attrs["narrowest"] = 16
-
-
-def gaining_bits(op: Op) -> list[int]:
-    """The sizes of integer that `op` may be quantised to, the best first."""
-    return [bits for bits in sorted(COSTS) if bits >= op.attrs.get("narrowest", 32)]
+            op.attrs["quantized"] = ("i16",)
 
 
 def _ops(program: Program) -> Iterator[Op]:
     return (op for function in program.routines() for op in walk(function.body))
 
 
-def _gains(op: Op, bits: int) -> bool:
+def _gains(op: Op, name: str) -> bool:
     if op.result.dtype != np.float32 or op.attrs.get("groups", 1) > 1:
         return False
     if op.name == "conv" and suits_winograd(op):
-        return True
+        return name == "i16"  # Its transforms would magnify the error of the others.
     *lengths, channels, columns = weight_shape(op)
-    taps, (per_element, per_result, per_row) = math.prod(lengths), COSTS[bits]
+    taps, (per_element, per_result, per_row) = math.prod(lengths), COSTS[name]
     depth = taps * channels
     if depth * columns <= depth * per_element + columns * per_result + per_row or depth > MAX_DEPTH:
         return False
-    blocks = DepthBlocks.of(taps, channels, bits)
+    blocks = DepthBlocks.of(taps, channels, NARROW_TYPES[name])
     return blocks.total * blocks.depth <= MOST_PADDING * depth
 
 

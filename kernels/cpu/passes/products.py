@@ -9,7 +9,7 @@ from ....scheduler.ir.program import Block, Op, Value
 from ....scheduler.ir.windows import windows_of
 from ...codegen.launch_args import PASSING_BYTES
 from ...codegen.sizes import even_block, round_up
-from ..quantization import DepthBlocks
+from ..quantization import NARROW_TYPES, DepthBlocks
 from .loops import cost_of
 from .plan import WORK_PER_BYTE, WORKGROUP_WORK, KernelKind, KernelPlan
 from .winograd import suits_winograd, tiles_of
@@ -104,12 +104,13 @@ def plan_packed(body: Block, op: Op) -> KernelPlan:
         height = _whole_tiles(fitting, 1, MAX_WEIGHT_ROWS)
         row_work = width * (2 * depth + cost_of(body))
         grain = height * max(2 * WORKGROUP_WORK // (height * row_work), 1)
-    elif "narrowest" in op.attrs:
+    elif "quantized" in op.attrs:
         # A lane quantises its rows once for all the blocks of columns that it takes in turn.
         width = _even_width(columns, panel, min(MAX_COLUMNS // 2, columns // 8) // panel)
         held = quantized_row_bytes(op)
         height = _whole_tiles(LEFT_BYTES // held, 2, MAX_WEIGHT_ROWS)
-        grain = height = min(height, (QUANTIZED_BYTES + 2 * PASSING_BYTES) // held)
+        # AMX reads a few rows more.
+        grain = height = min(height, (QUANTIZED_BYTES + 2 * PASSING_BYTES) // held - 4)
     else:
         panels = min(MAX_COLUMNS // panel, 2**17 // (row_bytes * panel))
         few_rows = not isinstance(in_one_call := _rows_of_an_item(op), int) or in_one_call < 512
@@ -126,10 +127,10 @@ def plan_packed(body: Block, op: Op) -> KernelPlan:
 
 
 def quantized_row_bytes(op: Op) -> int:
-    """The most that a row takes, whichever integers a kernel chooses."""
+    """The most that a row takes, whichever type a kernel chooses."""
     *taps, channels, _ = weight_shape(op)
-    sizes = range(op.attrs["narrowest"], 17, 8)
-    return max(DepthBlocks.of(math.prod(taps), channels, bits).row_bytes(bits) for bits in sizes)
+    dtypes = (NARROW_TYPES[name] for name in op.attrs["quantized"])
+    return max(DepthBlocks.of(math.prod(taps), channels, dtype).row_bytes for dtype in dtypes)
 
 
 def _rows_of_an_item(op: Op) -> Dim:

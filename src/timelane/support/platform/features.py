@@ -4,7 +4,12 @@ import ctypes
 import sys
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_LINUX_BITS = {"lse": (_AT_HWCAP, 8), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
+_LINUX_BITS = {
+    "lse": (_AT_HWCAP, 8),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 _APPLE_NAMES = {"lse": b"FEAT_LSE", "dotprod": b"FEAT_DotProd", "i8mm": b"FEAT_I8MM"}
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
@@ -28,7 +33,8 @@ def arm_features() -> dict[str, bool]:
     if sys.platform == "linux":
         return {name: bool(_auxiliary(key) >> bit & 1) for name, (key, bit) in _LINUX_BITS.items()}
     if sys.platform == "darwin":
-        return {name: _is_set(b"hw.optional.arm." + key) for name, key in _APPLE_NAMES.items()}
+        found = {name: _is_set(b"hw.optional.arm." + key) for name, key in _APPLE_NAMES.items()}
+        return found | {"bf16": False}  # Apple's is slower than its float32.
     return {}
 
 
