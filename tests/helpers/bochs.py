@@ -25,7 +25,12 @@ start:  cli
         mov %eax, %cr0
         ljmpl $8, $(0xf0000 + wide)
 .code64
-wide:   mov ${DATA}, %rsp
+wide:   mov ${PAGE_TABLES}, %esi
+touch:  lodsb                   # Bochs loads an image into blocks in the order of their first use.
+        add $0xfff, %esi
+        cmp $0x1000000, %esi
+        jb touch
+        mov ${DATA}, %rsp
         mov $13, %eax           # Allow all the registers that it has.
         xor %ecx, %ecx
         cpuid
@@ -56,7 +61,7 @@ descriptor: .word 15
         .long 0xf0000 + table
 .org 0xfff0
 .code16
-        jmp start
+        ljmp $0xf000, $start
 .org 0x10000
 """
 
@@ -85,10 +90,11 @@ def run_in_bochs(cpu, objects, data, count, folder):
     tables[:2, 0], tables[2] = PAGE_TABLES + np.array([0x1003, 0x2003]), np.arange(512) << 21 | 0x83
     memory = tables.tobytes().ljust(CODE - PAGE_TABLES, b"\0") + (folder / "code").read_bytes()
     (folder / "ram").write_bytes(memory.ljust(DATA - PAGE_TABLES, b"\0") + data)
+    (folder / "video").write_bytes(bytes(512))  # Bochs insists on one.
     (folder / "settings").write_text(
         f"cpu: model={cpu}, reset_on_triple_fault=0\nmegs: 32\nromimage: file=rom\n"
         f"optramimage1: file=ram, address={PAGE_TABLES:#x}\nport_e9_hack: enabled=1\n"
-        "display_library: nogui\nlog: log\n"
+        "display_library: nogui\nvgaromimage: file=video\nlog: log\n"
     )
     printed = re.search(f"[a-p]{{{2 * count}}}", said := run(bochs, "-qf", "settings", check=False))
     assert printed, said + (folder / "log").read_text()[-3000:]
