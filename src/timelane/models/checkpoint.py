@@ -75,8 +75,8 @@ class Checkpoint:
             raise tl.CompileError(f"{files.name} has no config.json")
         if files.find("adapter_config.json"):
             raise tl.CompileError(
-                f"{files.name} has adapter_config.json, and adapters are not applied. Merge it into "
-                "the weights, as PEFT's merge_and_unload does"
+                f"{files.name} has adapter_config.json, and adapters are not applied. Merge it "
+                "into the weights, as PEFT's merge_and_unload does"
             )
         self.name, self._width = files.name, weights
         self._config: dict[str, Any] = files.json("config.json")
