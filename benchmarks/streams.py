@@ -23,7 +23,7 @@ import timelane as tl
 
 from .speed.contest import OURS, Result, close_to, closed_loop, hold, timed
 from .speed.machine import CORES
-from .speed.peers import WORK, Batching, onnxruntime_peers, session
+from .speed.peers import WORK, Batching, direct_peers, onnxruntime_peers
 
 SILERO = WORK.parent / "wheels" / "silero_vad" / "data" / "silero_vad.onnx"
 TURN_SECONDS = 0.1
@@ -108,18 +108,10 @@ def recurrent_model(kind, units):
     return model
 
 
-def blocking_peers(path):
-    sessions = {count: session(path, count) for count in {1, CORES}}
-    return {
-        f"onnxruntime on the loop, {count} threads": on_the_loop(partial(each.run, None))
-        for count, each in sessions.items()
-    }
-
-
 async def recurrent(kind, units, options):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(recurrent_model(kind, units), path := Path(folder) / "layer.onnx")
-        module, awaited, blocking = tl.compile(path), onnxruntime_peers(path), blocking_peers(path)
+        module, awaited, blocking = tl.compile(path), onnxruntime_peers(path), direct_peers(path)
     x = np.random.default_rng(1).standard_normal((RECURRENT_STEPS, 1, units), "float32")
     for words, callers, peers in (
         ("1 caller", 1, awaited),
@@ -173,7 +165,7 @@ async def silero(options):
     module = tl.compile(options.silero, carry={"state": "stateN"})
     by_hand = Batching(len, stacked, unstacked, sizes=[STREAMS // CORES, STREAMS])
     alone = onnxruntime_peers(options.silero)
-    blocking = blocking_peers(options.silero)
+    blocking = direct_peers(options.silero)
     batched = onnxruntime_peers(options.silero, by_hand)
     for title, streams, target, peers in (
         ("1 stream", 1, 1.0, alone),

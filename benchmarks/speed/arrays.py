@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 import timelane as tl
 
 from .contest import OURS, Result, close_to, closed_loop, hold
-from .peers import WORK, Batching, iree_peer, onnxruntime_peers
+from .peers import WORK, Batching, direct_peers, iree_peer, onnxruntime_peers
 
 ROWS = Batching(
     length=lambda feed: 1,
@@ -48,12 +48,16 @@ async def tiny(rounds):
     serves = (
         {OURS: tl.compile(path).invoke} | onnxruntime_peers(path, ROWS) | iree_peer(path, "mlp")
     )
-    for callers, target, count in ((64, 4, 12_800), (1, 3, 3_000)):
+    direct = {OURS: serves[OURS]} | direct_peers(path)
+    for who, callers, count, chosen in (
+        ("64 callers", 64, 12_800, serves),
+        ("one caller", 1, 3_000, serves),
+        ("one caller, the peer called directly", 1, 12_800, direct),
+    ):
         rows = np.random.default_rng(1).standard_normal((count, 1, 64), "float32")
         requests = [{"x": row} for row in rows]
-        who = "64 callers" if callers > 1 else "one caller"
-        result = Result(f"64-128-10 MLP, one row, {who}", target, "calls", count, {})
-        contenders = {name: closed_loop(s, requests, callers) for name, s in serves.items()}
+        result = Result(f"64-128-10 MLP, one row, {who}", 1.0, "calls", count, {})
+        contenders = {name: closed_loop(s, requests, callers) for name, s in chosen.items()}
         yield await hold(result, contenders, lambda a, b: close_to(1e-5)(a, b[0]), 2 * rounds)
 
 

@@ -47,6 +47,11 @@ class Result:
     callers: int = 0
     """Set for the rows of the table of models."""
     heats: dict[str, float] = field(default_factory=dict)
+    narrow: dict[str, str] = field(default_factory=dict)
+    """For each kind of contender that may use less than float32, the name of its best set-up."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """Those of the same kinds, against Timelane in float32."""
+    in_mean: bool = False
 
     def median(self, name: str, figure: str = "seconds") -> float:
         return statistics.median(getattr(turn, figure) for turn in self.turns[name])
@@ -58,7 +63,7 @@ class Result:
 
     @property
     def best_peer(self) -> str:
-        return min(self.turns.keys() - {OURS}, key=self.median)
+        return min(self.turns.keys() - {OURS, *self.narrow.values()}, key=self.median)
 
     @property
     def ratio(self) -> float:
@@ -118,6 +123,8 @@ def close_to(tolerance: float) -> Callable[[Any, Any], None]:
 class Race(NamedTuple):
     result: Result
     contenders: Mapping[str, Contender]
+    narrow: Mapping[str, Sequence[str]] = {}
+    """The names of the set-ups of each narrow kind. They do not count as peers."""
 
     async def run(self, name: str) -> Turn:
         gc.collect()
@@ -129,7 +136,8 @@ class Race(NamedTuple):
         result, heats = self.result, self.result.heats
         print(result.work, file=sys.stderr)
         expected = (await self.run(OURS)).answers
-        for name in [name for name in self.contenders if name != OURS]:
+        others = {OURS, *(name for names in self.narrow.values() for name in names)}
+        for name in [name for name in self.contenders if name not in others]:
             first = await self.run(name)
             for ours, theirs in zip(expected, first.answers, strict=True):
                 agree(ours, theirs)
@@ -138,7 +146,10 @@ class Race(NamedTuple):
             if not warm and first.seconds < 2.5 * min(heats.values()):
                 heats[name] = min(first.seconds, (await self.run(name)).seconds)
             print(f"  {result.items / heats[name]:10.1f} {result.unit}/s  {name}", file=sys.stderr)
-        return sorted(heats, key=heats.get)[:FINALISTS]
+        for kind, names in self.narrow.items():
+            seconds = {name: len(names) > 1 and (await self.run(name)).seconds for name in names}
+            result.narrow[kind] = min(seconds, key=seconds.get)
+        return [*sorted(heats, key=heats.get)[:FINALISTS], *result.narrow.values()]
 
 
 async def hold_together(
@@ -152,16 +163,21 @@ async def hold_together(
     entries = [
         (race, name)
         for race in races
-        for name in (OURS, *{*await race.finalists(agree, warm), *always})
+        for name in dict.fromkeys((OURS, *await race.finalists(agree, warm), *always))
     ]
     for number in range(rounds):
         for race, name in entries[number % len(entries) :] + entries[: number % len(entries)]:
             turn = await race.run(name)
             turn.answers = []
             race.result.turns.setdefault(name, []).append(turn)
-    for result, _ in races:
+    for result, *_ in races:
         rate = result.items / result.median(OURS)
         print(f"  {rate:10.1f} {result.unit}/s  {OURS}: {result.ratio:.2f}x", file=sys.stderr)
+        for kind, name in result.narrow.items():
+            print(
+                f"  {result.items / result.median(name):10.1f} {result.unit}/s  {kind}",
+                file=sys.stderr,
+            )
         if result.ratio < result.target:
             print(f"  That is below {result.target:g}x.", file=sys.stderr)
 

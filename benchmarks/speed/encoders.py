@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ from huggingface_hub import hf_hub_download
 import timelane as tl
 from timelane.text.tokenizer import from_json
 
-from .contest import OURS, Result, close_to, closed_loop, hold, timed
+from .contest import OURS, Race, Result, close_to, closed_loop, hold, hold_together, timed
 from .machine import CORES
 from .peers import PLAIN, Batching, fused_for_transformers, iree_peer, onnxruntime_peers, session
+from .precisions import error_of
 
 LAYERS, WIDTH, HEADS = 6, 384, 12
 NAMES = ("input_ids", "attention_mask", "token_type_ids")
@@ -131,9 +133,7 @@ async def corpus(rounds):
     def pool(hidden):
         return hidden[0].mean(axis=0)
 
-    module = tl.compile(path)
-
-    async def ours():
+    async def ours(module):
         async with tl.pipeline(texts, tokenize, module, pool) as results:
             return [vector async for vector in results]
 
@@ -154,10 +154,18 @@ async def corpus(rounds):
 
         return timed(lambda: asyncio.to_thread(script))
 
-    contenders = {OURS: timed(ours)}
+    high = f"{OURS}, high"
+    contenders = {
+        name: timed(partial(ours, tl.compile(path, precision=level)))
+        for name, level in ((OURS, "highest"), (high, "high"))
+    }
     for label, model in (("onnxruntime", path), ("onnxruntime (fused offline)", fused(path))):
         contenders[f"{label}, sorted batches of 16"] = theirs(model, 1, 16)
         contenders[f"{label}, sorted batches of 8 a core"] = theirs(model, CORES, 8)
     result = Result("MiniLM, 2,000 texts through a pipeline", 1.25, "texts", len(texts), {})
     result.operations = sum(operations(length_of(tokenize(text))) for text in texts)
-    yield await hold(result, contenders, close_to(1e-4), max(rounds // 2, 3))
+    vectors = [np.array((await contenders[name]()).answers) for name in (high, OURS)]
+    result.errors["high"] = error_of(*vectors)
+    race = Race(result, contenders, {"high": [high]})
+    await hold_together([race], close_to(1e-4), max(rounds // 2, 3))
+    yield result

@@ -64,17 +64,34 @@ def onnxruntime_peers(
     return {label + name: serve for name, serve in peers.items()}
 
 
-def openvino_peers(path: str | Path, example: dict[str, Any] | None = None) -> dict[str, Serve]:
-    """OpenVINO in float32 with each of its hints, or nothing if it cannot compile the model.
+def direct_peers(path: str | Path) -> dict[str, Serve]:
+    """onnxruntime called on the event loop's own thread, which it blocks."""
+
+    def on_the_loop(chosen: onnxruntime.InferenceSession) -> Serve:
+        async def serve(feed: Any) -> Any:
+            return chosen.run(None, feed)
+
+        return serve
+
+    sessions = {count: session(path, count) for count in {1, CORES}}
+    return {f"onnxruntime on the loop, {n} threads": on_the_loop(s) for n, s in sessions.items()}
+
+
+def openvino_peers(
+    path: str | Path, example: dict[str, Any] | None = None, is_float32: bool = True
+) -> dict[str, Serve]:
+    """OpenVINO with each of its hints, or nothing if it cannot compile the model.
 
     Given an `example`, it compiles for those shapes alone if it can, which is its fastest way.
+    Unless `is_float32`, it has its default precision: bfloat16 on a CPU that has that.
     """
     sys.modules.setdefault("openvino_telemetry", None)  # Without this package it reports nothing.
     import openvino
 
     core, peers = openvino.Core(), {}
     for hint in ("latency", "throughput"):
-        settings = {"PERFORMANCE_HINT": hint.upper(), "INFERENCE_PRECISION_HINT": "f32"}
+        settings = {"PERFORMANCE_HINT": hint.upper()}
+        settings |= {"INFERENCE_PRECISION_HINT": "f32"} if is_float32 else {}
         for shapes in (example, None) if example else (None,):
             try:
                 model = core.read_model(str(path))
@@ -83,7 +100,9 @@ def openvino_peers(path: str | Path, example: dict[str, Any] | None = None) -> d
                 compiled = core.compile_model(model, "CPU", settings)
             except RuntimeError:
                 continue
-            peers[f"OpenVINO, {hint} hint"] = _Requests(compiled)
+            peers[f"OpenVINO{'' if is_float32 else ' by default'}, {hint} hint"] = _Requests(
+                compiled
+            )
             break
     if not peers:
         print(f"  OpenVINO cannot compile {path}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import statistics
 from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from .contest import OURS, Result
 from .machine import Machine
 from .peers import PLAIN
+from .precisions import DYNAMIC, LEVELS, OPENVINO, cell, mean, ratio
 
 DOCS = Path(__file__).parents[2] / "docs"
 PACKAGES = ("numpy", "llvmlite", "onnxruntime", "openvino", "iree-base-runtime")
@@ -45,25 +45,43 @@ def _who(callers: int) -> str:
 
 
 def _summary(results: Sequence[Result]) -> str:
-    lines = []
-    for callers in dict.fromkeys(each.callers for each in results):
-        rows = [each for each in results if each.callers == callers]
-        mean = statistics.geometric_mean(each.ratio for each in rows)
-        worst, losses = min(rows, key=lambda each: each.ratio), sum(r.ratio < 1 for r in rows)
-        lines.append(
-            f"- With {_who(callers)}, the geometric mean is **{mean:.2f}x** the best peer's speed."
-            f" Timelane is slower on {losses} of {len(rows)} models.\n"
-            f"  The worst is **{worst.ratio:.2f}x**: {worst.work}."
-        )
-    return "\n".join(lines)
+    """Geometric means, over the float32 models that are not tiny."""
+    figures = {
+        "float32 against the best float32 peer": (None, lambda each: each.ratio),
+        "The default against OpenVINO's default": (
+            OPENVINO,
+            lambda r: r.ratio / ratio(r, OPENVINO),
+        ),
+        '`"high"` against the best float32 peer': (None, lambda each: ratio(each, "high")),
+        '`"medium"` against the same': (None, lambda each: ratio(each, "medium")),
+        '`"low"` against the same, on transformers': (DYNAMIC, lambda each: ratio(each, "low")),
+        '`"high"` against OpenVINO\'s default': (
+            OPENVINO,
+            lambda r: ratio(r, "high") / ratio(r, OPENVINO),
+        ),
+        '`"low"` against onnxruntime\'s int8': (
+            DYNAMIC,
+            lambda r: ratio(r, "low") / ratio(r, DYNAMIC),
+        ),
+    }
+    callers, rows = dict.fromkeys(each.callers for each in results), []
+    for title, (needed, figure) in figures.items():
+        counted = [each for each in results if each.in_mean and needed in (None, *each.narrow)]
+        if counted:
+            means = (mean([each for each in counted if each.callers == n], figure) for n in callers)
+            worst = min(counted, key=figure)
+            rows.append((title, *means, f"{figure(worst):.2f}x: {worst.work}"))
+    return _table(("Geometric mean", *(_who(n).capitalize() for n in callers), "Worst row"), rows)
 
 
 def _models(results: Sequence[Result]) -> str:
-    heads = ("Model", "Callers", "Timelane, calls a second", "Best peer", "Ratio")
+    kinds = (*LEVELS, OPENVINO, DYNAMIC)
+    heads = ("Model", "Callers", "Timelane, calls a second", "Best float32 peer", "highest", *kinds)
     rows = [
         (
             *(each.work, str(each.callers), _rate(each, OURS)),
             *(f"{_rate(each, each.best_peer)}: {each.best_peer}", f"**{each.ratio:.2f}x**"),
+            *(cell(each, kind) for kind in kinds),
         )
         for each in results
     ]
@@ -71,12 +89,13 @@ def _models(results: Sequence[Result]) -> str:
 
 
 def tables(results: Sequence[Result], machine: Machine) -> str:
-    heads = ("Work", "Per second", "Timelane", "Best peer", "Ratio", "Share of limit")
+    heads = ("Work", "Per second", "Timelane", "Best peer", "Ratio", "high", "Share of limit")
     speed = [
         (
             *(each.work, each.unit, _rate(each, OURS)),
             f"{_rate(each, each.best_peer)}: {each.best_peer}",
             f"**{each.ratio:.2f}x**",
+            cell(each, "high"),
             _share(each, machine),
         )
         for each in results
@@ -123,10 +142,13 @@ def _draw(results: Sequence[Result], path: Path) -> None:
     axes = figure.subplots()
     works = [f"{r.work}, {_who(r.callers)}" if r.callers else r.work for r in results]
     ratios = [each.ratio for each in results]
-    colours = ["#2a7ab0" if ratio >= 1 else "#c2452d" for ratio in ratios]
-    axes.barh(works, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    for work, ratio in zip(works, ratios, strict=True):
-        axes.text(1.01, work, f"{ratio:.2f}x", va="center", transform=axes.get_yaxis_transform())
+    colours = ["#2a7ab0" if gain >= 1 else "#c2452d" for gain in ratios]
+    high = [ratio(each, "high") - 1 if "high" in each.narrow else 0 for each in results]
+    axes.barh(works, high, left=1, color="#a9cfe8", label='precision="high"')
+    axes.legend(loc="upper right")
+    axes.barh(works, [gain - 1 for gain in ratios], left=1, color=colours)
+    for work, gain in zip(works, ratios, strict=True):
+        axes.text(1.01, work, f"{gain:.2f}x", va="center", transform=axes.get_yaxis_transform())
     ticks = (0.5, 1, 2, 4, 8, 16)
     axes.set(xscale="log", xlabel="Timelane's speed as a multiple of the best peer's")
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
