@@ -32,7 +32,7 @@ import asyncio
 import timelane as tl
 
 async def main():
-    loading, stall = asyncio.ensure_future(tl.load(path)), 0
+    loading, stall = asyncio.ensure_future(tl.load(path, **options)), 0
     while not loading.done():
         before = time.perf_counter()
         await asyncio.wait([loading], timeout=0.01)
@@ -46,6 +46,7 @@ PROCESS = """
 import json, resource, sys, time
 import numpy as np
 path, feed = sys.argv[1], dict(np.load(sys.argv[2]))
+options = dict(precision=sys.argv[3]) if sys.argv[3:] else dict()
 {}
 processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
 peaks = (resource.getrusage(each).ru_maxrss for each in processes)
@@ -53,8 +54,8 @@ print(json.dumps(dict(answered=time.time(), stall=stall, peak=max(peaks) * 1024)
 """
 
 
-def first_answer(work, path, feed, **environment):
-    command = [sys.executable, "-P", "-c", PROCESS.format(work), path, feed]
+def first_answer(work, path, feed, *level, **environment):
+    command = [sys.executable, "-P", "-c", PROCESS.format(work), path, feed, *level]
     settings = os.environ | {name: str(value) for name, value in environment.items()}
     settings.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     started = time.time()
@@ -62,7 +63,7 @@ def first_answer(work, path, feed, **environment):
     return report | {"seconds": report["answered"] - started}
 
 
-def measure(model, folder, other):
+def measure(model, folder, other, levels):
     path, feed, cache = Path(model.path()), folder / "feed.npz", folder / "cache"
     np.savez(feed, **model.feed(np.random.default_rng(0)))
     cold = first_answer(OURS, path, feed, TIMELANE_CACHE=cache)
@@ -75,6 +76,10 @@ def measure(model, folder, other):
     row = {"cold s": cold["seconds"], "warm s": warm, "warm / onnxruntime": warm / peer}
     row["stall ms"] = 1e3 * max(cold["stall"], *(ours["stall"] for _, ours in turns))
     row["peak / (2 x file + 300 MB)"] = cold["peak"] / (2 * path.stat().st_size + 300e6)
+    for level in levels:
+        for start, seconds in (("cold", cold["seconds"]), ("warm", warm)):
+            lower = first_answer(OURS, path, feed, level, TIMELANE_CACHE=folder / level)
+            row[f"{start}, {level} / highest"] = lower["seconds"] / seconds
     if other is not None:
         before = first_answer(OURS, path, feed, TIMELANE_CACHE=folder / "other", PYTHONPATH=other)
         row["cold / other commit"] = cold["seconds"] / before["seconds"]
@@ -95,10 +100,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[2])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
     parser.add_argument("--against", metavar="COMMIT", type=checkout)
+    parser.add_argument("--precision", action="append", default=[], help="also time this level")
     options, rows = parser.parse_args(), []
     for name in options.models or MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(MODELS[name], Path(folder), options.against))
+            rows.append(measure(MODELS[name], Path(folder), options.against, options.precision))
         print(f"{name}:", ", ".join(f"{key} {n:.2f}" for key, n in rows[-1].items()), flush=True)
     for key in rows[0]:
         figures = [row[key] for row in rows]

@@ -132,7 +132,7 @@ def image_peers(paths, model, size=8):
 
 
 async def images(options):
-    classifier = load_classifier(options.model)
+    classifier = load_classifier(options.model, options.precision)
 
     def ours():
         stages = tl.stage(decode, CORES, processes=True), classifier
@@ -182,6 +182,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}")
     parser.add_argument("--model", type=Path, default=EXPORTS / "resnet18.onnx")
+    parser.add_argument("--precision", default="highest", help="of Timelane's image model")
     parser.add_argument("--images", type=int, default=500)
     parser.add_argument("--peers", default="", help="only the image peers with this in their name")
     parser.add_argument("--steps", type=int, default=25_000_000, help="of Python, for each core")

@@ -29,7 +29,7 @@ TABLE = """
 """
 
 
-def load_classifier(source: str | Path) -> tl.Module:
+def load_classifier(source: str | Path, precision="highest") -> tl.Module:
     """Scaling and softmax become part of the model, so only bytes go in and two numbers out."""
     model = tl.compile(source)
 
@@ -38,7 +38,7 @@ def load_classifier(source: str | Path) -> tl.Module:
         logits = model(scaled.transpose(2, 0, 1)[None])[0]
         return np.argmax(logits), 1 / np.sum(np.exp(logits - np.max(logits)))
 
-    return tl.compile(classify, tl.Spec((SIDE, SIDE, 3), "uint8"))
+    return tl.compile(classify, tl.Spec((SIDE, SIDE, 3), "uint8"), precision=precision)
 
 
 def classify_images(
@@ -76,13 +76,14 @@ def main() -> None:
     parser.add_argument("model", help="an ONNX file, or hf:owner/name/file")
     parser.add_argument("folder", type=Path)
     parser.add_argument("database", type=Path)
+    parser.add_argument("--precision", default="highest", help="high is faster, and nearly as exact")
     parser.add_argument("--workers", type=int, default=2, help="processes that decode")
     options = parser.parse_args()
     if next(files_in(options.folder, SUFFIXES), None) is None:
         parser.error(f"{options.folder} is not a folder with JPEG files in it")
 
     try:
-        classifier = load_classifier(options.model)
+        classifier = load_classifier(options.model, options.precision)
         count, broken = classify_images(
             options.folder, classifier, options.database, options.workers, progress="Classifying"
         )
