@@ -76,7 +76,9 @@ def main() -> None:
     parser.add_argument("model", help="an ONNX file, or hf:owner/name/file")
     parser.add_argument("folder", type=Path)
     parser.add_argument("database", type=Path)
-    parser.add_argument("--precision", default="highest", help="high is faster, and nearly as exact")
+    parser.add_argument(
+        "--precision", default="highest", help="high is faster, and nearly as exact"
+    )
     parser.add_argument("--workers", type=int, default=2, help="processes that decode")
     options = parser.parse_args()
     if next(files_in(options.folder, SUFFIXES), None) is None:

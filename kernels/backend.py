@@ -7,7 +7,7 @@ from ..queues.loops.lanes import Threads
 from ..queues.memory.allocator import Allocator, Memory
 from ..queues.memory.storage import Storage
 from ..queues.ops.execution import Executor
-from ..scheduler.ir.program import DType, Program
+from ..scheduler.ir.program import DType, Precision, Program
 from ..scheduler.options import Lowering
 
 SMALL_BYTES = 256 << 10
@@ -79,7 +79,7 @@ class Backend:
     def __init__(self, lanes: int) -> None:
         """Start no thread yet: the device may be used only for its queues."""
 
-    def warm_up(self, is_wanted: Callable[[], bool]) -> None:
+    def warm_up(self, precision: Precision, is_wanted: Callable[[], bool]) -> None:
         """Do what most programs need, on a spare thread, for as long as that `is_wanted`."""
 
     def builder(self) -> Builder:

@@ -146,7 +146,7 @@ def _prepare(
 
 
 @contextlib.contextmanager
-def _warming_up(backend: Backend) -> Iterator[threading.Event]:
+def _warming_up(backend: Backend, precision: Precision) -> Iterator[threading.Event]:
     """If a model has to be imported or scheduled for the cache in this block, another thread gets
     the backend ready, and the event is set.
     """
@@ -155,7 +155,7 @@ def _warming_up(backend: Backend) -> Iterator[threading.Event]:
     def start() -> None:
         is_cold.set()
         with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
-            helper.submit(backend.warm_up, lambda: not is_over.is_set())
+            helper.submit(backend.warm_up, precision, lambda: not is_over.is_set())
 
     with ThreadPoolExecutor(1, "timelane-warm-up") as helper:
         token = on_import.set(start)
@@ -179,7 +179,7 @@ def _compiled(
     kind: Kind = "reference" if device.backend.name == "reference" else "cpu"
     read, settings = None, TorchSettings(trusted, kind, device.device_state.lanes.width)
     try:
-        with _warming_up(device.backend) as is_cold:
+        with _warming_up(device.backend, options.precision or "highest") as is_cold:
             if wanted and outputs is not None:
                 read, wanted = read_carrying(source, specs, outputs, wanted, settings)
             else:

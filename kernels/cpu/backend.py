@@ -7,7 +7,7 @@ the cache never loads the code generator.
 from collections.abc import Callable
 from typing import Any
 
-from ...scheduler.ir.program import Program
+from ...scheduler.ir.program import Precision, Program
 from ...support.disk_cache import digest
 from ..backend import SMALL_BYTES, Builder, Recording
 from ..codegen.target import Target
@@ -36,10 +36,10 @@ class CpuBackend(HostBackend):
         self.submitter = self._lanes = NativeLanes(lanes)
         self.small_slab = self.allocator.allocate_block(SMALL_BYTES)
 
-    def warm_up(self, is_wanted: Callable[[], bool]) -> None:
+    def warm_up(self, precision: Precision, is_wanted: Callable[[], bool]) -> None:
         from .executor.building import warm_up
 
-        warm_up(is_wanted)
+        warm_up(precision, is_wanted)
 
     def builder(self) -> Builder:
         from ..codegen.levels import host

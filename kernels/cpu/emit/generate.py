@@ -4,13 +4,15 @@ import functools
 from collections.abc import Iterable, Mapping
 
 from ....scheduler.ir.printer import Printer
-from ....scheduler.ir.program import DTYPES, Function
+from ....scheduler.ir.program import DTYPES, Function, Precision
 from ...codegen.assembly import Code
 from ...codegen.libraries import LibrarySource
 from ...codegen.target import Target
 from ..gemm.dispatch import GemmLibrary
 from ..gemm.driver import Gemm
+from ..gemm.quantized import quantized_gemm
 from ..passes.plan import KernelKind, KernelPlan, main_op
+from ..passes.precision import TYPES
 from .attention import Attention
 from .batched import Batched
 from .chains import BandedBlock, Chain, stages_of
@@ -68,9 +70,14 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Lib
     return LibrarySource(key, write, ("units", "run"), _sources(gemms))
 
 
-def usual_gemms(target: Target) -> list[LibrarySource]:
-    """Those of float32, which are the largest code that most models have."""
-    return _sources(Gemm.of(DTYPES["f32"], multiple, target) for multiple in (48, 64, 32, 16))
+def usual_gemms(precision: Precision, target: Target) -> list[LibrarySource]:
+    """They are the largest code that most models have."""
+    names = ("i8",) * (precision == "low") + TYPES.get(precision, ())
+    gemms: list[Gemm | None] = []
+    for multiple in (48, 64, 32, 16):
+        gemms += [quantized_gemm(name, multiple, target) for name in names]
+        gemms.append(Gemm.of(DTYPES["f32"], multiple, target))
+    return _sources(filter(None, gemms))
 
 
 def _sources(gemms: Iterable[GemmLibrary]) -> list[LibrarySource]:

@@ -15,7 +15,6 @@ from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import Op
 from ....scheduler.ir.windows import windows_of
 from ....support.internals import cached_property
-from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import Argument, Held
@@ -24,12 +23,12 @@ from ...codegen.sizes import even_block
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS, GemmCall
 from ..gemm.driver import Gemm, Runs
-from ..gemm.panels import widened_weight
 from ..gemm.quantized import QuantizedProduct
 from ..gemm.quantizer import QuantizeCall
 from ..passes.plan import KernelPlan
 from ..passes.products import MAX_WEIGHT_ROWS, RESIDENT_BYTES, weight_shape
 from ..quantization import MAX_RUNS
+from .direct_sums import direct_sum, is_nan
 from .kernel import Kernel, Range, UnitRange
 from .scratch import ADDRESSES, PANEL, QUANTIZED, ROWS, SUMS
 
@@ -43,11 +42,8 @@ class LaunchRows(NamedTuple):
     origin: Register
 
 
+Test = Callable[[Register], Register]
 EachLaunch = Callable[[], AbstractContextManager[LaunchRows]]
-
-
-def _is_nan(value: Register) -> Register:
-    return value.differs(value)
 
 
 class Packed(Kernel):
@@ -170,45 +166,38 @@ class Packed(Kernel):
                 rows = rows._replace(runs=taken, results_skip=number * blocks.record_bytes)
                 scratch[Held.SPECIAL] |= product.quantize(rows, number)
         product.multiply(call, columns)
-        with code.when(scratch[Held.SPECIAL].differs(0)), self.each_row(each_launch) as each:
-            self.mend(*each[:2], self.sums_of(each[2]), columns, _is_nan)
+        with code.when(scratch[Held.SPECIAL].differs(0)):
+            if self.op.name == "conv":
+                with self.each_row(each_launch) as (elements, row, place):
+                    self.mend_pixel(elements, row, self.sums_of(place), columns, is_nan)
+            else:  # Its rows are still listed.
+                with code.loop(0, count) as place:
+                    listed = scratch + ROWS
+                    self._mend(lambda tap: listed[place], self.sums_of(place), columns, is_nan)
 
-    def mend(
+    def mend_pixel(
+        self, elements: Elements, pixel: Index, sums: Register, columns: Range, is_suspect: Test
+    ) -> None:
+        def inputs_of(tap: Register) -> Register:
+            lengths = self.weight_shape[:-2]
+            with elements.nested():
+                index = delinearize(elements.bind(tap, math.prod(lengths)), lengths)
+                return self.pixel(elements, pixel, index, self.arguments[Argument.ZEROS])
+
+        self._mend(inputs_of, sums, columns, is_suspect)
+
+    def _mend(
         self,
-        elements: Elements,
-        row: Index,
+        inputs_of: Callable[[Register], Register],
         sums: Register,
         columns: Range,
-        is_suspect: Callable[[Register], Register],
+        is_suspect: Test,
     ) -> None:
-        """Work out some results of a row again as plain sums, by the weight as it was given."""
-        code, record, stored = (
-            self.code,
-            self.arguments[Argument.UNPACKED],
-            self.op.operands[1].dtype,
-        )
-        *lengths, channels, _ = self.weight_shape
-        taps, rank = math.prod(lengths), len(lengths)
-        with code.loop(*columns) as column:
+        weight = self.op.operands[1].dtype, self.weight_shape, self.arguments[Argument.UNPACKED]
+        with self.code.loop(*columns) as column:
             place = sums + (column - columns[0]) * 4
-            with code.when(is_suspect(place.load("float"))), elements.nested():
-                total = code.variable(code.constant(0, "double"))
-                with elements.loop(0, taps, taps) as tap:
-                    index = delinearize(tap, lengths)
-                    inputs = self.pixel(elements, row, index, self.arguments[Argument.ZEROS])
-                    weights = record[0] + column * record[2 + rank]
-                    for axis, position in enumerate(index):
-                        weights += elements.number(position) * record[1 + axis]
-                    channel = code.variable(0)
-                    with code.repeat() as leave_if:
-                        k = channel.get()
-                        leave_if(k.equals(channels) | _is_nan(total.get()))  # That is final.
-                        loaded = (weights + k * record[1 + rank]).load(kind_of(stored))
-                        weight = widened_weight(loaded, stored, self.op.result.dtype)
-                        x = (inputs + k * 4).load("float").convert("fpext", "double")
-                        total.set(total.get() + x * weight.convert("fpext", "double"))
-                        channel.set(k + 1)
-                place.store(total.get().convert("fptrunc", "float"))
+            with self.code.when(is_suspect(place.load("float"))):
+                place.store(direct_sum(inputs_of, *weight, column))
 
     def sums_of(self, place: Register | int) -> Register:
         """Where the sums of a row of the block are."""

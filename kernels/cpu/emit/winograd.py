@@ -146,5 +146,5 @@ class Winograd(Packed):
             corner = (elements.number(y) - top) * 2 + elements.number(x) - start
             pixel, own = (tile[0], y, x), results + corner * pitch
             with code.when(is_suspect), elements.nested():
-                self.mend(elements, pixel, own, (left, right), _is_special)
+                self.mend_pixel(elements, pixel, own, (left, right), _is_special)
             self.write_epilogue(elements, pixel, left, right, own)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ....scheduler.ir.program import Program, walk
+from ....scheduler.ir.program import Precision, Program, walk
 from ...codegen.levels import host
 from ...codegen.libraries import LibrarySource, images
 from ...codegen.linking import link
@@ -15,8 +15,8 @@ from .recording import NativeCode
 DISPATCHER = LibrarySource("dispatcher", write_dispatcher, EXPORTS)
 
 
-def warm_up(is_wanted: Callable[[], bool]) -> None:
-    for source in (DISPATCHER, *usual_gemms(host())):
+def warm_up(precision: Precision, is_wanted: Callable[[], bool]) -> None:
+    for source in (DISPATCHER, *usual_gemms(precision, host())):
         if is_wanted():
             link(*images([source], host()))  # One at a time, as the import needs a core too.
 

@@ -139,7 +139,9 @@ class GemmLibrary:
                 with code.loop(0, count, rows) as first:
                     self._run_tile(TileShape(rows, full, 0), call, first)
                 code.give(0)
-        shapes = [TileShape(*each) for each in product(range(1, height + 1), range(1, full + 1))]
+        least = full if self.microkernel.in_groups else 1  # Each such shape is slow to compile.
+        sizes, needed = product(range(1, height + 1), range(least, full + 1)), needed.max(least)
+        shapes = [TileShape(*each) for each in sizes]
         shapes += [TileShape(rows, full, SPARSE) for rows in (height - 1, height)]
         tiles = ceildiv(count, height).max(1)
         is_sparse = (tiles >= SPARSE) & needed.equals(full) & (count // tiles >= height - 1)
