@@ -1,6 +1,7 @@
 """Pretrained models for tests."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,12 @@ def download(repository, filename):
         if os.environ.get("CI"):
             raise
         pytest.skip(f"cannot download {repository}: {type(error).__name__}")
+
+
+def exported(name):
+    path = Path(os.environ.get("TIMELANE_TEST_EXPORTS", ".models"), f"{name}.onnx")
+    assert path.exists(), f"{path} is missing: `make test-models` exports it"
+    return path
 
 
 def tokens(batch, length, seed=0, padded=False):

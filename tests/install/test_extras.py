@@ -65,5 +65,9 @@ def test_ray_takes_our_options_without_a_cluster(double):
 
     application = timelane.ray.deployment(double, num_replicas=2)
     assert isinstance(application, serve.Application)
+    assert isinstance(timelane.ray.deployment("model.onnx", precision="low"), serve.Application)
+    for source, level in ((double, "high"), ("model.onnx", "half")):
+        with pytest.raises(tl.InputError, match="precision="):
+            timelane.ray.deployment(source, precision=level)
     with pytest.raises(tl.InputError, match="inside a Ray actor"):
         timelane.ray.replica_device()

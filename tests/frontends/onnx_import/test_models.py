@@ -1,6 +1,5 @@
 """Whole models, against onnxruntime."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import timelane as tl
-from helpers.models import download, tokens
+from helpers.models import download, exported, tokens
 from helpers.onnx_models import assert_matches, normal, peer
 from helpers.random_nodes import assert_alike
 from timelane.text.tokenizer import from_json
@@ -59,12 +58,6 @@ def test_quantised_minilm(cpu):
         ours, theirs = (each.mean(1) for each in (module(feeds), session.run(None, feeds)[0]))
         lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
         assert ((ours * theirs).sum(1) / lengths).min() > 0.99
-
-
-def exported(name):
-    path = Path(os.environ.get("TIMELANE_TEST_EXPORTS", ".models"), f"{name}.onnx")
-    assert path.exists(), f"{path} is missing: `make test-models` exports it"
-    return path
 
 
 @pytest.mark.models
