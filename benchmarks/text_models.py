@@ -64,7 +64,7 @@ def loading(exports):
                 print(
                     f"{name}, {state}: {ended - started:.2f} s after {started - launched:.2f} s of "
                     f"imports, {(ended - started) / reading:.2f}x reading the file; holds "
-                    f"{held / file.stat().st_size:.2f}x its size, and {more / 1e6:.0f} MB more at most"
+                    f"{held / file.stat().st_size:.2f}x its size, peak {more / 1e6:.0f} MB more"
                 )
 
 
