@@ -266,11 +266,13 @@ async def expiry_races_renewal(mended):
 
     async def expire():
         version = lease["version"]
+        await io()
         await anyio.sleep(0.002)
         if not mended or lease["version"] == version:
             lease["holder"] = None
 
     async def renew():
+        await io()
         await anyio.sleep(0.002)
         if lease["holder"] == "a":
             lease["version"] += 1

@@ -30,8 +30,8 @@ async def order_after(wait):
 
 @pytest.mark.parametrize(
     "wait",
-    [lambda: anyio.sleep(0), lambda: anyio.sleep(5), lambda: anyio.to_thread.run_sync(int)],
-    ids=["checkpoints", "timers", "threads"],
+    [lambda: anyio.sleep(0), lambda: anyio.to_thread.run_sync(int)],
+    ids=["checkpoints", "threads"],
 )
 async def test_the_seed_decides_the_order(wait):
     orders = await outcomes(lambda: order_after(wait), [*range(30), *range(30)])
@@ -85,6 +85,33 @@ async def test_timers_that_are_apart_keep_their_order():
         return order
 
     assert await outcomes(test, 10) == [[1e-4, 2e-4, 3e-4]] * 10
+
+
+@ON_ASYNCIO
+@pytest.mark.parametrize("naps", [[0.3], [0.1, 0.2], [0.1] * 3], ids=str)
+async def test_of_timers_that_are_due_together_the_one_set_first_fires_first(anyio_backend, naps):
+    async def test():
+        loop, order = asyncio.get_running_loop(), []
+        for name in "abc":
+            loop.call_later(0.3, order.append, name)
+            await asyncio.sleep(0)
+        for seconds in naps:
+            await asyncio.sleep(seconds)
+        return "".join(order)
+
+    assert set(await outcomes(test)) == {"abc"}
+
+
+@ON_TRIO
+async def test_on_trio_a_scope_expires_before_a_later_sleep_of_its_length_ends(anyio_backend):
+    async def test():
+        with anyio.move_on_after(5) as scope:
+            await anyio.sleep(0)
+            await anyio.sleep(5)
+        return scope.cancelled_caught, await order_after(lambda: anyio.sleep(5))
+
+    expiries, orders = zip(*await outcomes(test), strict=True)
+    assert all(expiries) and len(set(orders)) > 1, "trio itself shuffles the tasks that timers wake"
 
 
 async def test_one_task_may_run_far_ahead_of_another():

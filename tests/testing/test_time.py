@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import multiprocessing
 import queue
+import re
 import socket
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from time import time as imported_wall_clock
 
 import anyio
 import numpy as np
@@ -29,6 +32,7 @@ real_sleep, real_clock = time.sleep, time.monotonic
 async def test_all_clocks_share_the_virtual_time():
     async def test(device):
         clocks = anyio.current_time, time.monotonic, time.time, time.perf_counter
+        clocks += imported_wall_clock, lambda: datetime.now(UTC).timestamp()
         starts = [clock() for clock in clocks]
         await anyio.sleep(3600)
         with anyio.move_on_after(60):
@@ -44,12 +48,42 @@ async def test_all_clocks_share_the_virtual_time():
         await device.queue().call(int)
         assert device.now == 3600 + 6 * 60 + 40
         passed = [clock() - start for clock, start in zip(clocks, starts, strict=True)]
-        assert passed == pytest.approx([4000] * 4, abs=1e-3)
+        assert passed == pytest.approx([4000] * 6, abs=1e-3)
 
     start, sleep = anyio.current_time(), time.sleep
     with anyio.fail_after(100):
         await explore(test, seeds=3, cost={"call": 40})
     assert anyio.current_time() - start < 100 and time.sleep is sleep
+
+
+async def test_a_report_names_a_real_clock_that_the_test_read():
+    async def test(clock):
+        start = clock()
+        await anyio.sleep(60)
+        assert clock() - start > 100
+
+    report = await report_of(lambda: test(real_clock))
+    assert re.search(r"read a real clock.*: time.monotonic at .*test_time.py:\d+", report)
+    assert "real clock" not in await report_of(lambda: test(time.monotonic))
+
+
+async def test_the_date_is_real_for_other_tasks_and_afterwards():
+    async def test():
+        await anyio.sleep(86_400)
+        return datetime.now(UTC)
+
+    async def bystander():
+        while True:
+            dates.append(datetime.now(UTC))
+            await anyio.sleep(0)
+
+    start, dates = datetime.now(UTC), []
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(bystander)
+        (inside,) = await outcomes(test, 1)
+        tasks.cancel_scope.cancel()
+    assert (inside - start).days == 1
+    assert {(each - start).days for each in (*dates, datetime.now(UTC))} == {0}
 
 
 async def test_a_sleep_never_falls_short():

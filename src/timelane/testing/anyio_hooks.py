@@ -20,7 +20,7 @@ from ..support.internals.patching import replace
 from .host import thread_label
 from .threads import SimThreads, ThreadJob
 
-ARRIVAL_SECONDS = 10.0
+ARRIVAL_SECONDS = 1.0
 """How long a worker thread may take to pick up a call."""
 
 

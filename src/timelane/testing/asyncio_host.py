@@ -126,11 +126,13 @@ class AsyncioHost(LoopHost):
         self._failed: dict[int, tuple[str, weakref.ref[asyncio.Task[Any]]]] = {}
         """By `id`, which is all that is left to tell one by when it is collected."""
         self._is_starting_own = False
+        self._driving_task: object = None
         self._interruptions: list[BaseException] = []
         self._real = {name: replace(undo, loop, name, getattr(self, name)) for name in _REPLACED}
         for name in _IO_METHODS:
             replace(undo, loop, name, partial(self._do_io, getattr(loop, name)))
         replace(undo, asyncio, "as_completed", partial(self._as_completed, asyncio.as_completed))
+        replace(undo, asyncio, "all_tasks", partial(self._all_tasks, asyncio.all_tasks))
         anyio_hooks.install(undo, self._running_task)
 
     def begin_seed(self, driver: Driver, start_of: Callable[[float], float]) -> None:
@@ -158,6 +160,7 @@ class AsyncioHost(LoopHost):
             self._perform(events)
             _resolve(over)
 
+        self._driving_task = current_task(self._loop)
         over, handle = self._real["create_future"](), self._real["call_soon"](perform)
         try:
             await over
@@ -206,11 +209,10 @@ class AsyncioHost(LoopHost):
         now = self.real_time()
         return any(not each.cancelled() and abs(each.when() - now) < seconds for each in timers)
 
-    def collect_errors(self) -> None:
-        assert self.driver is not None
+    def collect_errors(self, driver: Driver) -> None:
         for name, ref in self._failed.values():
             if (task := ref()) is not None and internals.has_unretrieved_error(task):
-                self.driver.errors.append((f"the task {name}", task.exception() or Exception()))
+                driver.errors.append((f"the task {name}", task.exception() or Exception()))
 
     # In place of the loop's methods.
 
@@ -341,7 +343,8 @@ class AsyncioHost(LoopHost):
     def call_exception_handler(self, details: dict[str, Any]) -> None:
         driver, error = self.inside(), details.get("exception")
         # A handler that the test has set shows that it expects errors there.
-        if not driver or error is None or self._loop.get_exception_handler() is not self._handler:
+        is_expected = self._loop.get_exception_handler() is not self._handler
+        if not driver or error is None or is_expected or not driver.options.catches_unretrieved:
             self._real["call_exception_handler"](details)
         elif isinstance(future := details.get("future"), asyncio.Task):
             if id(future) in self._failed:
@@ -391,6 +394,10 @@ class AsyncioHost(LoopHost):
         if (driver := self.inside()) is not None:
             driver.tasks.does_io = True
         return method(*args, **options)
+
+    def _all_tasks(self, real: Callable[..., set[Any]], loop: object = None) -> set[Any]:
+        """A test that counts its tasks, or cancels them all, must not meet the one that runs it."""
+        return real(loop) - {self._driving_task} if self.inside() else real(loop)
 
     def _as_completed(self, real: Callable[..., Any], fs: Iterable[Any], **options: Any) -> Any:
         """asyncio starts coroutines in the order of their addresses here."""

@@ -36,6 +36,8 @@ class ExploreOptions:
     cancel_rate: float
     max_steps: int
     patience: float
+    catches_unretrieved: bool = True
+    """Otherwise the loop deals with an error that nobody retrieves, as it usually does."""
 
 
 class Halt(enum.Enum):
@@ -80,7 +82,7 @@ class Driver:
         give_up: Callable[[Halt], BaseException],
     ) -> None:
         """`give_up` gives the error for a blocking wait that will not end."""
-        self.seed = seed
+        self.seed, self.options = seed, options
         self.schedule = schedule = Schedule(strategy, options.delay_rate, loop.has_batches)
         self.tasks = tasks = SimTasks(schedule, options.cancel_rate)
         self.threads = SimThreads(schedule, workers, self.start_deputy)
@@ -93,7 +95,9 @@ class Driver:
         self.errors: list[tuple[str, BaseException]] = []
         """Those that nobody retrieved, each with what raised it."""
         self.is_idle = False
-        self._loop, self._max_steps, self._give_up = loop, options.max_steps, give_up
+        self.is_paused = False
+        """Set between the phases of a test, when plain fixtures run on the loop's thread."""
+        self._loop, self._give_up = loop, give_up
         self._loop_thread = threading.current_thread()
         self._in_loop_event: Event | None = None
         self._suspect: Event | None = None
@@ -238,7 +242,11 @@ class Driver:
 
     def help(self, sleeper: ThreadSleeper | None) -> None:
         """Go on with the schedule while this thread waits for a fence."""
-        if sleeper is None or not self.is_inside():
+        if sleeper is None:
+            return
+        if not self.is_inside():
+            if self.is_paused and threading.current_thread() is self._loop_thread:
+                self.schedule.act(lambda: self.help(sleeper))
             return
         for ref in blocking.helpers.copy().values():
             if (other := ref()) is not None and other is not self:
@@ -262,7 +270,7 @@ class Driver:
             alarm.turn_off()
 
     def _run_beside_loop(self, is_over: Callable[[], bool]) -> None:
-        last = self.schedule.steps + self._max_steps
+        last = self.schedule.steps + self.options.max_steps
         while not is_over():
             if self.schedule.steps >= last:
                 raise self._give_up(Halt.OUT_OF_STEPS)

@@ -41,7 +41,7 @@ class Event:
     __slots__ = (
         *("kind", "key", "actor", "action", "label", "causers", "is_off", "hand_back", "rank"),
         *("when", "turn", "is_delayable", "may_be_late", "is_late", "times_passed", "_children"),
-        *("needs_loop", "is_deadline", "site", "passed", "fault"),
+        *("needs_loop", "site", "passed", "fault"),
     )
 
     def __init__(
@@ -62,9 +62,7 @@ class Event:
         """When it is due, and afterwards when it happened."""
         self.turn = self.times_passed = self._children = 0
         self.needs_loop = kind is not WORK and kind is not ALARM
-        self.is_delayable = kind is CHECKPOINT or kind is TIMER or kind is CANCEL
-        self.is_deadline = False
-        """Whether it is a timer that was set for a moment, and not for a length of time."""
+        self.is_delayable = kind is CHECKPOINT or kind is CANCEL
         self.may_be_late = self.is_late = False
 
         # For the story.

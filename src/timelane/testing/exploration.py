@@ -5,11 +5,12 @@ import operator
 import os
 import random
 import threading
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import anyio
 import numpy as np
@@ -22,21 +23,21 @@ from ..support.platform import default_memory_limit
 from .asyncio_host import AsyncioHost
 from .clocks import Clocks
 from .compatibility import check_compatibility
-from .deadlock import Livelock
-from .device import check_rate
+from .device import SimDevice, check_rate
 from .driver import ExploreOptions
 from .host import LoopHost
-from .modules import ModuleSubstitutes
+from .modules import ModuleSubstitutes, Twins
 from .report import report
+from .search import Search
 from .seed_device import SeedDevice
-from .shrinking import shrink
-from .strategies import Decision, FixedDecisions, search
 from .threads import SharedThreadPool
-from .trial import Exploration, Failure, Test, run_trial
+from .trial import Failure, Takeover, TrialPlan, begin_trial
+
+Test = Callable[[SimDevice], Awaitable[object]]
 
 TURN_POLL = 0.005
 """Seconds between looks at whether another call of `explore` has ended."""
-LIVELOCK_STEPS = 1000
+SEEDS, MAX_STEPS = 100, 100_000
 
 _exploring = threading.Lock()
 """One call at a time, as the `time` module and the collector belong to the whole process."""
@@ -44,11 +45,11 @@ _exploring = threading.Lock()
 
 async def explore(
     test: Test,
-    seeds: int | Iterable[int] = 100,
+    seeds: int | Iterable[int] = SEEDS,
     *,
     delay_rate: float = 0.0,
     cancel_rate: float = 0.0,
-    max_steps: int = 100_000,
+    max_steps: int = MAX_STEPS,
     trace: str | os.PathLike[str] | None = None,
     **sim_options: Any,
 ) -> None:
@@ -61,37 +62,79 @@ async def explore(
     Raises `AssertionError` at the first exception, race or deadlock, or if a run takes `max_steps`
     steps. The test is then run again, to shrink the schedule. `trace` is a path for a page of that.
     """
-    chosen = _seeds(seeds)
-    check_rate("delay_rate", delay_rate)
-    check_rate("cancel_rate", cancel_rate)
-    patience = sim_options.get("patience", 1.0)
-    if not isinstance(patience, int | float) or not patience >= 0:
-        raise InputError(f"patience is a number of seconds from 0 up, not {patience!r}")
-    options = ExploreOptions(
-        delay_rate, cancel_rate, whole_number("max_steps", max_steps, 1), patience
-    )
-    page = _page(trace)
+    exploration = Exploration(seeds, delay_rate, cancel_rate, max_steps, trace, **sim_options)
     if not callable(test):
         raise InputError(f"explore takes an async function, but got {type(test).__name__}")
-    if isinstance(outer := substitute_default.get(), SeedDevice) and not outer.is_over:
-        raise InputError("explore cannot be called by a test that is being explored")
-    if sim_options.get("memory_limit") is None:
-        sim_options["memory_limit"] = default_memory_limit()  # Slow to find out for each seed.
-
-    loop = (running_waker() or no_loop()).key
+    search = Search(exploration.seeds, exploration.options)
     with ExitStack() as undo:
+        takeover = await exploration.take_over(undo)
+        keep_random_state(undo)
+        for plan in search:
+            search.failure = await _run_trial(test, takeover, plan)
+    if search.finding is not None:
+        raise report(search.finding, exploration.page)
+
+
+async def _run_trial(test: Test, takeover: Takeover, plan: TrialPlan) -> Failure | None:
+    seed_random(plan.seed)
+    with ExitStack() as undo:
+        trial = begin_trial(undo, takeover, plan)
+        try:
+            await trial.run(partial(test, trial.device), is_last=True)
+        finally:
+            await trial.finish()
+    return trial.failure
+
+
+class Exploration:
+    """The checked options for one test, and what its runs share."""
+
+    def __init__(
+        self,
+        seeds: int | Iterable[int] = SEEDS,
+        delay_rate: float = 0.0,
+        cancel_rate: float = 0.0,
+        max_steps: int = MAX_STEPS,
+        trace: str | os.PathLike[str] | None = None,
+        **sim_options: Any,
+    ) -> None:
+        self.seeds, self.page = _seeds(seeds), _page(trace)
+        check_rate("delay_rate", delay_rate)
+        check_rate("cancel_rate", cancel_rate)
+        patience = sim_options.get("patience", 1.0)
+        if not isinstance(patience, int | float) or not patience >= 0:
+            raise InputError(f"patience is a number of seconds from 0 up, not {patience!r}")
+        max_steps = whole_number("max_steps", max_steps, 1)
+        self.options = ExploreOptions(delay_rate, cancel_rate, max_steps, patience)
+        if sim_options.get("memory_limit") is None:
+            sim_options["memory_limit"] = default_memory_limit()  # Slow to find out for each seed.
+        self._device_options = sim_options
+        self._twins: Twins = WeakKeyDictionary()
+
+    async def take_over(self, undo: ExitStack) -> Takeover:
+        """Take the running loop, the clocks and the modules, until `undo` closes."""
+        if isinstance(outer := substitute_default.get(), SeedDevice) and not outer.is_over:
+            raise InputError("explore cannot be called by a test that is being explored")
+        loop = (running_waker() or no_loop()).key
         while not _exploring.acquire(blocking=False):
             await anyio.sleep(TURN_POLL)
         undo.callback(_exploring.release)
         check_compatibility("asyncio" if isinstance(loop, asyncio.AbstractEventLoop) else "trio")
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
         undo.callback((workers := SharedThreadPool()).close)
-        host = _take_over(undo, loop)
+        host = _host_of(undo, loop)
         await host.wait(0)  # Tasks that the caller has just made get to their first wait.
-        clocks, substitutes = Clocks(undo, host), ModuleSubstitutes(undo, host)
-        exploration = Exploration(test, options, sim_options, host, clocks, substitutes, workers)
-        await _search(exploration, chosen, page)
+        clocks, substitutes = Clocks(undo, host), ModuleSubstitutes(undo, host, self._twins)
+        return Takeover(self._device_options, host, clocks, substitutes, workers)
+
+
+def keep_random_state(undo: ExitStack) -> None:
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+
+
+def seed_random(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -112,53 +155,9 @@ def _page(trace: str | os.PathLike[str] | None) -> Path | None:
     return Path(trace).absolute()
 
 
-def _take_over(undo: ExitStack, loop: object) -> LoopHost:
+def _host_of(undo: ExitStack, loop: object) -> LoopHost:
     if isinstance(loop, asyncio.AbstractEventLoop):
         return AsyncioHost(undo, loop)
     from .trio_host import TrioHost  # Only its users have trio.
 
     return TrioHost(undo)
-
-
-async def _search(exploration: Exploration, seeds: list[int], page: Path | None) -> None:
-    is_wary = False
-    for seed in seeds:
-        failure = await run_trial(exploration, seed, search(seed), is_wary)
-        if failure is not None and failure.may_be_hasty and not is_wary:
-            # Time may have jumped past an answer that was on its way from something real.
-            second = await run_trial(exploration, seed, search(seed), is_wary=True)
-            is_wary = second is None
-            failure = second if second is None or second.influences is not None else failure
-        if failure is not None:
-            shrunk = await _shrink(exploration, seed, failure)
-            # What fails with no decision left may have been broken by the seeds before it.
-            is_spoilt = (
-                seed != seeds[0]
-                and shrunk is not None
-                and not shrunk.decisions
-                and await run_trial(exploration, seeds[0], search(seeds[0]), is_wary) is not None
-            )
-            raise report(seed, failure, shrunk, is_spoilt, page) from failure.raised
-
-
-async def _shrink(exploration: Exploration, seed: int, failure: Failure) -> Failure | None:
-    """None if the failure cannot be repeated."""
-
-    def replay(decisions: list[Decision]) -> Awaitable[Failure | None]:
-        return run_trial(exploration, seed, FixedDecisions(decisions), is_wary=False)
-
-    if failure.influences is not None:
-        return None
-    if isinstance(failure.error, Livelock):  # It shows long before `max_steps`, which is slow.
-        steps = min(exploration.options.max_steps, LIVELOCK_STEPS + 4 * failure.last_progress)
-        exploration = replace(exploration, options=replace(exploration.options, max_steps=steps))
-    again = await replay(failure.decisions)
-    if (
-        again is not None
-        and isinstance(again.error, Livelock)
-        and isinstance(failure.error, Livelock)
-    ):
-        return await shrink(again, replay)
-    if again is None or again.fingerprint != failure.fingerprint:
-        return None
-    return await shrink(failure, replay)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from types import FrameType
 from typing import Any
 
 from ..queues.registry import all_device_states
@@ -27,7 +28,7 @@ class ExternalActivity:
         busy = (each for each in self._busy_threads() if each not in self._bystanders)
         found = [f"the real thread {each.name!r}" for each in busy]
         if blocked := [job for job in list(self._threads.running) if job.is_running]:
-            frames = thread_frames()
+            frames = _frames_of_others()
             for job in blocked:
                 frame = frames.get(job.thread.ident or 0) if job.thread else None
                 if frame is None or not waits_for_work(frame):
@@ -54,7 +55,7 @@ class ExternalActivity:
     def _busy_threads(self) -> Iterator[threading.Thread]:
         skipped = {threading.current_thread(), *(job.thread for job in list(self._threads.jobs))}
         others = [each for each in threading.enumerate() if each not in skipped]
-        frames = thread_frames() if others else {}
+        frames = _frames_of_others() if others else {}
         for thread in others:
             frame = frames.get(thread.ident or 0)
             if thread.name.startswith("timelane-"):
@@ -63,6 +64,13 @@ class ExternalActivity:
                     yield thread
             elif frame is None or not waits_for_work(frame):
                 yield thread
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    """With this thread's own frame they would form a cycle, and keep the test's objects alive."""
+    frames = thread_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def _sockets() -> list[bool]:

@@ -64,7 +64,7 @@ class LoopHost(Loop):
 
     def post_deadline(self, driver: Driver, when: float, event: Event) -> None:
         """`when` is on the loop's clock."""
-        seconds, event.is_deadline = when - self.time_of(driver), True
+        seconds = when - self.time_of(driver)
         if 0 < seconds < NEVER:
             # Whole nanoseconds leave out the rounding, which depends on where the clock began.
             seconds = max(math.ceil(seconds * 1e9 - 0.1) / 1e9, RESOLUTION, math.ulp(when))
@@ -83,7 +83,7 @@ class LoopHost(Loop):
     def has_real_timer_within(self, seconds: float) -> bool:
         raise NotImplementedError
 
-    def collect_errors(self) -> None:
+    def collect_errors(self, driver: Driver) -> None:
         """Add to the driver's `errors` those of tasks that nobody has retrieved."""
 
 

@@ -31,6 +31,9 @@ from .device import SimDevice
 from .host import LoopHost
 from .seed_device import SeedDevice
 
+Twins = WeakKeyDictionary[Compiled, Compiled]
+"""For code that is on a device that lasts: the same code for the devices of seeds."""
+
 _originals: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
 """For code that is on the device of a seed: the same code on a device that lasts."""
 _successors: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
@@ -64,13 +67,10 @@ def _compile_for(device: Device, compiled: Compiled) -> Compiled:
 
 
 class ModuleSubstitutes:
-    """Those of one call of `explore`."""
-
-    def __init__(self, undo: ExitStack, host: LoopHost) -> None:
-        self._host = host
+    def __init__(self, undo: ExitStack, host: LoopHost, twins: Twins) -> None:
+        self._host, self._twins = host, twins
         self._device: SeedDevice | None = None
         self._states: WeakKeyDictionary[Instance, Mapping[str, Array]] = WeakKeyDictionary()
-        self._twins: WeakKeyDictionary[Compiled, Compiled] = WeakKeyDictionary()
         self._of_this_seed: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
         redirects.append(self._redirect)
         undo.callback(redirects.clear)

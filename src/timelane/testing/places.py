@@ -40,6 +40,10 @@ def is_loops(frame: FrameType) -> bool:
     return module.partition(".")[0] in _LOOPS or module.startswith(__package__)
 
 
+def is_standard(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in sys.stdlib_module_names
+
+
 def is_anyios(frame: FrameType) -> bool:
     return module_of(frame).startswith("anyio.")
 

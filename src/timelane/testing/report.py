@@ -3,6 +3,7 @@
 import linecache
 from pathlib import Path
 
+from .search import Finding
 from .shrinking import first_leaf, raised_at, root_of
 from .story import draw, tell
 from .strategies import Fault
@@ -15,12 +16,8 @@ class SeedFailed(AssertionError):
     seed: int
 
 
-def report(
-    seed: int, found: Failure, shrunk: Failure | None, is_spoilt: bool, page: Path | None
-) -> SeedFailed:
-    """`shrunk` is None if the run could not be repeated. `is_spoilt` says that a seed which had
-    passed no longer does.
-    """
+def report(finding: Finding, page: Path | None) -> SeedFailed:
+    seed, found, shrunk = finding.seed, finding.found, finding.shrunk
     shown = shrunk or found
     lines = [f"failed with seed {seed} (replay it with seeds=[{seed}]): {_words(found.error)}"]
     lines += [f"Also, {each}." for each in found.others[:3]]
@@ -35,18 +32,25 @@ def report(
             "This run is unrepeatable: the same schedule went another way the second time. The "
             "test keeps state from run to run, or depends on something that no seed decides.",
         ]
-    elif is_spoilt:
+    elif finding.is_spoilt:
         lines += [
             "",
-            "A seed that had passed now fails too, so the test keeps state from seed to seed. All "
-            "seeds share its fixtures, and the tasks that one starts are cancelled at its end. "
-            "Make such objects inside the test.",
+            "A seed that had passed now fails too, so the test keeps state from seed to seed, and "
+            "the tasks that one starts are cancelled at its end. Make such objects inside the "
+            "test, or in a function-scoped fixture.",
+        ]
+    if finding.real_clocks:
+        lines += [
+            "",
+            f"The test read a real clock, which virtual time does not reach: {finding.real_clocks}."
+            " That may be why it fails. `time.monotonic` and `time.perf_counter` follow virtual "
+            "time only where they are looked up in `time` at each call.",
         ]
     if page is not None:
         draw(shown.history, ending, page)
         lines += ["", f"The trace page is {page}"]
     error = SeedFailed("\n".join(lines))
-    error.seed = seed
+    error.seed, error.__cause__ = seed, found.raised
     return error
 
 

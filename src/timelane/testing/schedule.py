@@ -1,8 +1,7 @@
 """The events of one run, the virtual clock, and the rules for which event may come next.
 
-The loop's events keep the order of a real loop, except that some may be passed: a checkpoint, which
-stands for any short wait, and a timer that is due together with others. Work and alarms need no
-loop, and may come at any point.
+The loop's events keep the order of a real loop, except that a checkpoint may be passed, as it
+stands for any short wait. Work and alarms need no loop, and may come at any point.
 """
 
 import heapq
@@ -11,7 +10,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from ..queues.timeline.critical_section import Action
 from .events import ALARM, CALLBACK, CHECKPOINT, STEP, TIMER, WORK, Actor, Event, EventKind
@@ -158,7 +157,7 @@ class Schedule:
         if not event.needs_loop:
             self._off_loop.append(event)
             return
-        shares_turn = self._has_batches and event.kind is not CALLBACK
+        shares_turn = self._has_batches and event.kind not in (CALLBACK, TIMER)
         if not (shares_turn and self._is_turn_open):
             self._turn += 1
         event.turn, self._is_turn_open = self._turn, shares_turn
@@ -178,8 +177,6 @@ class Schedule:
             else:
                 self._on_loop.remove(event)
                 self._is_turn_open &= event.turn != self._turn
-                if event.is_deadline:
-                    self._fire_with(event)
             if not (event.may_be_late and self._delay(event)):
                 break
         self.steps += 1
@@ -187,12 +184,6 @@ class Schedule:
         event.when = self.now
         (self._last if self.steps > MAX_HISTORY else self._first).append(event)
         return event
-
-    def _fire_with(self, deadline: Event) -> None:
-        """Nested timeouts with one deadline all expire before their task goes on."""
-        for other in self._on_loop:
-            if other.is_deadline and other.actor is deadline.actor:
-                other.is_delayable = False
 
     def _loop_options(self) -> list[Event]:
         """A task and what it has set off keep their order across its checkpoints. That is what
@@ -271,15 +262,14 @@ class Schedule:
         if seconds < self.until_next():
             self.now += seconds // RESOLUTION * RESOLUTION
             return
-        for overdue in self._on_loop:
-            overdue.is_delayable &= overdue.kind is not TIMER
         later = self._later
         last = later[0][0] + TOGETHER
         due = []
         while later and later[0][0] <= last:
             due.append(heapq.heappop(later))
         self.now = max(self.now, due[-1][0])
-        for _, _, event in due:
+        # In the order of setting: a real clock moves on between the two, so the first is due first.
+        for _, _, event in sorted(due, key=itemgetter(1)):
             self._admit(event)
 
     def close(self) -> None:

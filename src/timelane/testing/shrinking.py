@@ -1,12 +1,12 @@
 """Cuts a failing schedule down to the decisions that it cannot fail without."""
 
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Generator
 from time import monotonic
 
 from .places import is_users
 from .strategies import Decision
-from .trial import Failure, Unretrieved
+from .trial import Failure, TrialPlan, Unretrieved
 
 MAX_RUNS = 300
 MAX_STEPS = 200_000
@@ -14,9 +14,9 @@ MAX_SECONDS = 10.0
 """Of all the runs together. Only a slow test meets this limit, which alone is not repeatable."""
 
 
-async def shrink(
-    failure: Failure, replay: Callable[[list[Decision]], Awaitable[Failure | None]]
-) -> Failure:
+def shrink(
+    failure: Failure, replay: Callable[[list[Decision]], TrialPlan]
+) -> Generator[TrialPlan, Failure | None, Failure]:
     """Delta debugging: leave out ever smaller parts, and keep what still fails in the same way."""
     best, wanted = failure, kind_of(failure.error)
     runs, steps, deadline = 0, 0, monotonic() + MAX_SECONDS
@@ -27,7 +27,7 @@ async def shrink(
             runs, steps = runs + 1, steps + best.steps
             if runs > MAX_RUNS or (runs > 1 and (steps > MAX_STEPS or monotonic() > deadline)):
                 return best
-            tried = await replay(best.decisions[:start] + best.decisions[start + size :])
+            tried = yield replay(best.decisions[:start] + best.decisions[start + size :])
             is_simpler = tried is not None and len(tried.decisions) < len(best.decisions)
             if tried is not None and is_simpler and kind_of(tried.error) == wanted:
                 best = tried

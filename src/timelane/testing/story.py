@@ -39,7 +39,7 @@ def _lines(history: Sequence[Event]) -> Iterator[StoryLine]:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             parts.append(f"goes ahead of {', '.join(names[:3])}{more}")
         if event.is_step:
-            parts.append("ends" if event.site is None else f"runs to {_place(event)}")
+            parts.append(event.label or (f"runs to {_place(event)}" if event.site else "ends"))
         what = ", and ".join(parts)
         if event.kind is CANCEL:
             what += f" at {_place(event)}"

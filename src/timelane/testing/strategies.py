@@ -64,7 +64,7 @@ class Priorities(RandomWalk):
         super().__init__(chance)
         self._drop_rate = 2 ** -chance.uniform(1, 7)
         self._tasks_own_work = chance.random() < 0.5
-        """Whether a task's timers and device work have its priority, or each their own."""
+        """Whether a task's device work and threads have its priority, or each their own."""
         self._priorities: dict[int, float] = {}
         self._lowest = 0.0
 
@@ -92,7 +92,7 @@ class Priorities(RandomWalk):
         return priority
 
 
-def search(seed: int) -> Strategy:
+def random_strategy(seed: int) -> Strategy:
     """A random walk finds shallow races soonest, so one seed in four takes that."""
     chance = random.Random(seed)
     return RandomWalk(chance) if chance.random() < 0.25 else Priorities(chance)

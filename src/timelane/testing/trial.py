@@ -1,18 +1,22 @@
-"""One run of a test, under one schedule, from its start until nothing of it is left."""
+"""One run of a test, under one schedule, from its start until nothing of it is left.
+
+A run has phases, such as a fixture's set-up and the test itself. One task performs them all, and
+the schedule stands still between them.
+"""
 
 import asyncio
 import contextvars
 import gc
-import random
+import unittest
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import anyio
-import numpy as np
 
 from ..errors import ExecutionError
 from ..queues.loops import blocking
@@ -22,17 +26,16 @@ from ..queues.timeline.critical_section import after_fork, run_locked
 from ..runtime.devices import substitute_default
 from .clocks import Clocks
 from .deadlock import Deadlock, Livelock, describe_waits
-from .device import SimDevice
 from .driver import Driver, ExploreOptions, Halt
 from .events import Event
 from .host import LoopHost, seed_of_context
 from .modules import ModuleSubstitutes
 from .seed_device import SeedDevice
-from .strategies import Decision, Strategy
+from .strategies import Decision, FixedDecisions, random_strategy
 from .tasks import SimTask
 from .threads import SharedThreadPool
 
-Test = Callable[[SimDevice], Awaitable[object]]
+Phase = Callable[[], Awaitable[object]]
 
 LAST_STEPS = 100
 """What is ready when the test returns may take so many steps, before it is cancelled."""
@@ -53,16 +56,26 @@ class Unstoppable(ExecutionError):
 
 
 @dataclass(frozen=True)
-class Exploration:
-    """What all the runs of one call of `explore` share."""
+class Takeover:
+    """What is in place while a loop is taken over, for one run or for many."""
 
-    test: Test
-    options: ExploreOptions
     device_options: Mapping[str, Any]
     host: LoopHost
     clocks: Clocks
     substitutes: ModuleSubstitutes
     workers: SharedThreadPool
+
+
+@dataclass(frozen=True)
+class TrialPlan:
+    seed: int
+    options: ExploreOptions
+    decisions: Sequence[Decision] | None = None
+    """Those to repeat. Without them, the seed decides."""
+    is_wary: bool = False
+    """Whether to wait for something real even where none is seen at work."""
+    real_clock_log: dict[str, str] | None = None
+    """If given, it gets the clocks that the test read beyond the reach of virtual time."""
 
 
 @dataclass(frozen=True)
@@ -90,108 +103,143 @@ _in_child: list[Callable[[], object]] = []
 after_fork(lambda: [each() for each in _in_child])
 
 
-async def run_trial(
-    exploration: Exploration, seed: int, strategy: Strategy, is_wary: bool
-) -> Failure | None:
-    with ExitStack() as undo:
-        undo.callback(_in_child.clear)
-        if gc.isenabled():
-            gc.collect(1)  # Or an earlier seed's garbage would be blamed on this one.
-            gc.disable()
-            undo.callback(gc.enable)
-            _in_child.append(gc.enable)
-        return await _Trial(undo, exploration, seed, strategy, is_wary).run()
+def begin_trial(undo: ExitStack, takeover: Takeover, plan: TrialPlan) -> "Trial":
+    """Call `run` for each phase and then `finish`, before `undo` closes."""
+    undo.callback(_in_child.clear)
+    if gc.isenabled():
+        gc.collect(1)  # Or an earlier seed's garbage would be blamed on this one.
+        gc.disable()
+        undo.callback(gc.enable)
+        _in_child.append(gc.enable)
+    return Trial(undo, takeover, plan)
 
 
-class _Trial:
-    def __init__(
-        self,
-        undo: ExitStack,
-        exploration: Exploration,
-        seed: int,
-        strategy: Strategy,
-        is_wary: bool,
-    ) -> None:
-        self._exploration, host = exploration, exploration.host
+class Trial:
+    def __init__(self, undo: ExitStack, takeover: Takeover, plan: TrialPlan) -> None:
+        self.failure: Failure | None = None
+        self._takeover, self._options, host = takeover, plan.options, takeover.host
+        self._phases: deque[tuple[Phase, str]] = deque()
+        self._has_phase: anyio.Event | None = None
+        """What the test's task waits for between phases."""
         self._raised: BaseException | None = None
         self._history: list[Event] = []
         """Up to the step in which the test raised."""
-        self._has_returned = self._is_over = False
-        self._driver = driver = Driver(
-            host, exploration.workers, exploration.options, seed, strategy, is_wary, self._give_up
-        )
-        self._device = device = SeedDevice(driver, seed, **exploration.device_options)
-        driver.external_activity.own_device_state = device.device_state
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        self._has_begun = self._has_returned = self._is_last = self._is_over = False
 
-        exploration.clocks.begin_seed()
-        host.begin_seed(driver, exploration.clocks.start_of)
-        exploration.substitutes.use(device)
+        seed, decisions = plan.seed, plan.decisions
+        strategy = random_strategy(seed) if decisions is None else FixedDecisions(decisions)
+        self._driver = driver = Driver(
+            host, takeover.workers, plan.options, seed, strategy, plan.is_wary, self._give_up
+        )
+        self.device = device = SeedDevice(driver, seed, **takeover.device_options)
+        self._failure_rate = device.simulator.failure_rate
+        driver.external_activity.own_device_state = device.device_state
+
+        takeover.clocks.begin_seed()
+        host.begin_seed(driver, takeover.clocks.start_of)
+        takeover.substitutes.use(device)
         virtual_clocks.append(driver.take_timer)
         blocking.helpers[id(driver)] = weakref.ref(driver)
         undo.callback(self._close)
         _in_child.append(self._detach)
+        if plan.real_clock_log is not None:
+            takeover.clocks.log_real_reads(undo, plan.real_clock_log)
 
     def _detach(self) -> None:
         blocking.helpers.pop(id(self._driver), None)
         virtual_clocks.clear()
-        self._exploration.substitutes.use(None)
-        self._exploration.host.end_seed()
+        self._takeover.substitutes.use(None)
+        self._takeover.host.end_seed()
 
     def _close(self) -> None:
         self._detach()
-        self._exploration.clocks.end_seed(self._driver.schedule.now)
-        self._device.end_seed()
+        self._takeover.clocks.end_seed(self._driver.schedule.now)
+        self.device.end_seed()
         self._driver.close()
 
-    async def run(self) -> Failure | None:
+    async def run(self, phase: Phase, fixture_step: str = "", is_last: bool = False) -> None:
+        """Raises only what is no failure, such as a skip. `fixture_step` names a phase that is not
+        the test itself, and so gets no faults.
+
+        After a deadlock this returns at once, and the phase runs while the test is being ended.
+        """
+        driver = self._driver
+        self._phases.append((phase, fixture_step))
+        if self._is_over:
+            return
+        driver.tasks.cancel_rate = 0 if fixture_step else self._options.cancel_rate
+        self.device.simulator.failure_rate = 0 if fixture_step else self._failure_rate
+        self._is_last, self._has_returned = is_last, False
+        self._resume()
+        await self._run_until(lambda: self._has_returned)
+        driver.is_paused = True
+        if (raised := self._raised) is not None and not is_failure(raised):
+            self._raised = None
+            raise raised
+        self.failure = self.failure or self.find_failure()
+
+    def _resume(self) -> None:
+        host, schedule = self._takeover.host, self._driver.schedule
+        self._driver.is_paused = False
+        if not self._has_begun:
+            self._has_begun, context = True, contextvars.copy_context()
+            context.run(seed_of_context.set, host.mark)
+            context.run(substitute_default.set, self.device)
+            schedule.act(lambda: host.spawn(self._main, context))
+        elif self._has_phase is not None:
+            self._takeover.clocks.catch_up(schedule.now)
+            schedule.act(self._has_phase.set)
+
+    async def finish(self) -> None:
+        driver, operations = self._driver, self.device.device_state.operations
+        self._is_last = True
+        self._resume()
         try:
-            await self._run_test()
-            failure = self._failure()
+            if self._has_returned and self.failure is None:
+                await driver.run_while_ready(LAST_STEPS)
+                # Tasks go before the device does, or they would fail for no fault of their own.
+                await self._end_tasks(lambda task: not task.is_runtimes)
+                await self._run_until(
+                    lambda: not run_locked(lambda: any(op.is_active() for op in operations))
+                )
+                self.failure = self.find_failure()
         finally:
             with anyio.CancelScope(shield=True):
                 await self._end_all()
-        return failure or self._failure(is_final=True)
-
-    async def _run_test(self) -> None:
-        host, driver, problems = self._exploration.host, self._driver, self._device.problems
-        context = contextvars.copy_context()
-        context.run(seed_of_context.set, host.mark)
-        context.run(substitute_default.set, self._device)
-        driver.schedule.act(lambda: host.spawn(self._main, context))
-        await self._run_until(lambda: self._has_returned)
-        if problems or self._raised is not None:
-            return
-        await driver.run_while_ready(LAST_STEPS)
-        # Tasks go before the device does, or they would fail for no fault of their own.
-        await self._end_tasks(lambda task: not task.is_runtimes)
-        operations = self._device.device_state.operations
-        await self._run_until(
-            lambda: not run_locked(lambda: any(op.is_active() for op in operations))
-        )
+        self.failure = self.failure or self.find_failure(is_final=True)
 
     async def _main(self) -> None:
+        while self._phases or not self._is_last:
+            if self._phases:
+                await self._perform(*self._phases.popleft())
+                continue
+            self._has_phase = anyio.Event()
+            with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+                await self._has_phase.wait()
+
+    async def _perform(self, phase: Phase, fixture_step: str) -> None:
         __tracebackhide__ = True
+        schedule = self._driver.schedule
         try:
-            await self._exploration.test(self._device)
+            await phase()
         except BaseException as error:
             # To await a task that `cancel_rate` has cancelled is no fault of the program's.
             is_asked_for = (
                 self._driver.tasks.has_cancelled and type(error) is asyncio.CancelledError
             )
             if not self._is_over and not is_asked_for:
-                self._raised, self._history = error, self._driver.schedule.history()
+                self._raised, self._history = error, schedule.history()
+        schedule.cause().label = f"ends {fixture_step}".rstrip()
         self._has_returned = True
 
     async def _run_until(self, is_done: Callable[[], bool]) -> None:
-        steps = self._exploration.options.max_steps
+        steps = self._options.max_steps
         halt = await self._driver.run_until(lambda: self._is_over or is_done(), steps)
         if halt is not Halt.DONE:
             self._give_up(halt)
 
     def _give_up(self, halt: Halt) -> ExecutionError:
-        driver, steps = self._driver, self._exploration.options.max_steps
+        driver, steps = self._driver, self._options.max_steps
         if halt is Halt.STUCK:
             kind: type[ExecutionError] = Deadlock
             lines = ["every task is waiting, and nothing is left to wake one"]
@@ -205,14 +253,14 @@ class _Trial:
             ]
             lines += driver.tasks.describe(moving_since=driver.schedule.steps - steps // 2)
         lines += [f"{job.label} was blocked" for job in driver.threads.jobs if job.thread]
-        error = kind(describe_waits(lines, self._device.device_state))
+        error = kind(describe_waits(lines, self.device.device_state))
         if not self._is_over:
-            self._device.problems.append(error)
+            self.device.problems.append(error)
         self._is_over = True
         return error
 
     async def _end_all(self) -> None:
-        driver, device_state = self._driver, self._device.device_state
+        driver, device_state = self._driver, self.device.device_state
         self._is_over = True
         driver.tasks.cancel_rate = 0
         driver.autojump.begin_ending()
@@ -235,29 +283,33 @@ class _Trial:
 
         attempt = 0
         while (left := list(filter(which, driver.tasks.alive))) and attempt < 4 * CANCELLATIONS:
-            if attempt == CANCELLATIONS and not self._device.problems:
+            if attempt == CANCELLATIONS and not self.device.problems:
                 lines = ["the test is over, but these tasks go on though they were cancelled"]
                 lines += driver.tasks.describe()
-                self._device.problems.append(Unstoppable("\n".join(lines)))
+                self.device.problems.append(Unstoppable("\n".join(lines)))
             if attempt or not are_cancelled:
                 driver.schedule.act(partial(_stop, left, by_force=attempt >= CANCELLATIONS))
             await driver.run_until(have_ended, STEPS_TO_END + 20 * len(left))
             attempt += 1
 
-    def _failure(self, is_final: bool = False) -> Failure | None:
-        """Until `is_final`, the test may yet retrieve the errors of its tasks."""
-        driver, host, raised = self._driver, self._exploration.host, self._raised
-        if raised is not None and not _is_failure(raised):
-            raise raised
-        if not (is_final or raised is not None or self._device.problems):
+    def find_failure(
+        self, raised: BaseException | None = None, is_final: bool = False
+    ) -> Failure | None:
+        """`raised` is an error that the test's runner met outside the phases.
+
+        Until `is_final`, the test may yet retrieve the errors of its tasks.
+        """
+        driver, host, raised = self._driver, self._takeover.host, raised or self._raised
+        if not (is_final or raised is not None or self.device.problems):
             return None
-        host.collect_errors()
+        if self._options.catches_unretrieved:
+            host.collect_errors(driver)
         lost = [
             _unretrieved(source, error)
             for source, error in driver.errors
             if not isinstance(error, asyncio.CancelledError)
         ]
-        errors = [*self._device.problems, *([] if raised is None else [raised]), *lost]
+        errors = [*self.device.problems, *([] if raised is None else [raised]), *lost]
         if not errors:
             return None
         first, schedule, autojump = errors[0], driver.schedule, driver.autojump
@@ -280,7 +332,7 @@ class _Trial:
         return (
             bool(driver.autojump.seen or driver.tasks.does_io or driver.schedule.intrusions)
             or driver.external_activity.has_bystanders()
-            or self._exploration.host.has_real_timer_within(REAL_TIMER_SECONDS)
+            or self._takeover.host.has_real_timer_within(REAL_TIMER_SECONDS)
         )
 
 
@@ -292,10 +344,12 @@ def _stop(tasks: list[SimTask], by_force: bool) -> None:
             task.cancel()
 
 
-def _is_failure(error: BaseException) -> bool:
+def is_failure(error: BaseException) -> bool:
     """Ctrl-C and `pytest.skip` are not. `pytest.fail` is, though it raises no `Exception`."""
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_failure, error.exceptions))
+        return all(map(is_failure, error.exceptions))
+    if isinstance(error, unittest.SkipTest):
+        return False
     return isinstance(error, Exception | asyncio.CancelledError) or type(error).__name__ == "Failed"
 
 
