@@ -153,6 +153,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
             return (yield)
     if any(mark.name == "explore" for mark in item.own_markers) and not _is_async(item):
         pytest.fail("`@pytest.mark.explore` is for `async def` tests", pytrace=False)
+    hypothesis = getattr(getattr(item, "obj", None), "hypothesis", None)
+    if inspect.iscoroutinefunction(getattr(hypothesis, "inner_test", None)):
+        if _closest_marker(item) == "explore":
+            pytest.fail("this test cannot be explored, as Hypothesis runs it", pytrace=False)
+        item.stash[_outcome] = "Hypothesis runs it"
     with pytest.MonkeyPatch.context() as patch:
         if item.config.getoption("explore_all") and _outcome not in item.stash:
             _notice_loops(item, patch)
@@ -167,11 +172,7 @@ def _notice_loops(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
         item.stash[_outcome] = "it runs its own loop"
         set_hooks(*args, **kwargs)
 
-    if hasattr(getattr(item, "obj", None), "hypothesis"):
-        if inspect.iscoroutinefunction(item.obj.hypothesis.inner_test):  # type: ignore[attr-defined]
-            item.stash[_outcome] = "Hypothesis runs it"
-    else:
-        patch.setattr(sys, "set_asyncgen_hooks", notice)
+    patch.setattr(sys, "set_asyncgen_hooks", notice)
 
 
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:

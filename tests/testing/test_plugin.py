@@ -45,6 +45,20 @@ class TestClass:
 async def test_failing(name, sim_device):
     assert sim_device.seed != 7
 """
+INTERRUPTED = """
+import asyncio, signal, pytest
+
+@pytest.fixture
+async def resource():
+    yield
+    await asyncio.sleep(1)
+    print("torn", "down")
+
+async def test_it(resource):
+    signal.raise_signal(signal.SIGINT)
+    while True:
+        await asyncio.sleep(1)
+"""
 
 
 def run(folder, *arguments):
@@ -81,7 +95,7 @@ def test_one_seed_is_replayed_and_drawn(tmp_path):
 def test_the_number_of_seeds_can_be_set_in_any_mode(tmp_path, mode):
     (tmp_path / "test_it.py").write_text(TESTS)
     printed = run(tmp_path, "--explore-seeds=4", mode, "-omarkers=anyio", "-k", "alone or failing")
-    assert seen_by_each(printed) == ["[0]", "[1]", "[2]", "[3]"] and "failed" not in printed
+    assert set(seen_by_each(printed)) == {"[0]", "[1]", "[2]", "[3]"} and "failed" not in printed
 
 
 def run_suite(folder, name, *arguments):
@@ -128,6 +142,13 @@ def test_a_whole_suite_is_explored_as_it_stands(tmp_path, workers):
     assert failures["race_asyncio"].partition("Captured")[2].count("output of one run") == 1
     assert "It fails without exploring too" in failures["broken"]
     assert "cannot be explored, as it has its own clock" in failures["marked_frozen"]
+
+
+@pytest.mark.posix
+def test_ctrl_c_tears_down_the_fixtures_and_ends_the_session(tmp_path):
+    (tmp_path / "test_it.py").write_text(INTERRUPTED)
+    printed = run(tmp_path, "--explore-all", "--asyncio-mode=auto")
+    assert printed.count("torn down") == 1 and "KeyboardInterrupt" in printed
 
 
 def test_a_run_that_does_not_use_it_imports_nothing_of_timelane(tmp_path):

@@ -21,7 +21,7 @@ from .host import thread_label
 from .threads import SimThreads, ThreadJob
 
 ARRIVAL_SECONDS = 1.0
-"""How long a worker thread may take to pick up a call."""
+"""How long a worker thread may take to pick up a call. A later one runs outside the schedule."""
 
 
 class HookedTask(Protocol):
@@ -77,6 +77,8 @@ class _ThreadCall:
         self._threads, self._task, self._function = threads, task, function
         self._job = ThreadJob(threads, thread_label(function))
         self._has_arrived = threading.Event()
+        self._decided = threading.Lock()
+        """Taken by the worker as it arrives, or by the task as it stops waiting for that."""
 
     def line_up(self) -> None:
         """The task waits for the capacity limiter, or else for its thread."""
@@ -85,9 +87,12 @@ class _ThreadCall:
             self._task.on_future = None
             # Until then, a cancellation would drop the call or not, as the real clock has it.
             self._has_arrived.wait(ARRIVAL_SECONDS)
-            self._threads.adopt(self._job)
+            if not self._decided.acquire(blocking=False):
+                self._threads.adopt(self._job)
 
     def run(self) -> Any:
+        if not self._decided.acquire(blocking=False):
+            return self._function()
         self._has_arrived.set()
         try:
             self._job.begin()

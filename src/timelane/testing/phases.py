@@ -28,7 +28,7 @@ class PhasedRun:
 
     def __init__(self, exploration: Exploration, plan: TrialPlan) -> None:
         self.trial: Trial | None = None
-        self.has_run_test = self.has_two_loops = False
+        self.has_run_test = self.has_two_loops = self._is_finished = False
         self.obstacle = ""
         """Why the test cannot be explored, if that has come to light."""
         self._exploration, self._plan = exploration, plan
@@ -45,7 +45,7 @@ class PhasedRun:
         return self.trial.failure or self.trial.find_failure(outside_error)
 
     def close(self) -> None:
-        """Once the runner is done, even if it has dropped a lease."""
+        """Once the runner has torn everything down."""
         self._undo.close()
         if self._clocks is not None:
             self._clocks.remove_leftovers()
@@ -110,7 +110,7 @@ class PhasedRun:
         loop = (running_waker() or no_loop()).key
         if self.trial is None:
             await self._begin(loop)
-        elif loop is not self._loop or not self._leases:
+        elif loop is not self._loop or self._is_finished:
             self.has_two_loops = True
             self._stop("its fixtures run on another loop")
         self._leases += 1
@@ -118,9 +118,14 @@ class PhasedRun:
             yield
         finally:
             self._leases -= 1
-            if not self._leases and self.trial is not None:
-                with self._undo:
-                    await self.trial.finish()
+            if not self._leases:
+                await self._finish()
+
+    async def _finish(self) -> None:
+        if self.trial is not None and not self._is_finished:
+            self._is_finished = True
+            with self._undo:
+                await self.trial.finish()
 
     async def _begin(self, loop: object) -> None:
         if is_clock_faked():
@@ -135,6 +140,8 @@ class PhasedRun:
 
     async def _call(self, step: str, function: AsyncFunction, /, *args: Any, **kwargs: Any) -> Any:
         assert self.trial is not None and self._clocks is not None
+        if self._is_finished:
+            return await function(*args, **kwargs)
         before, self._context = self._context, contextvars.copy_context()
         changes = {
             variable: value
@@ -149,7 +156,11 @@ class PhasedRun:
                 variable.set(value)
             results.append(await function(*args, **self._with_device(kwargs)))
 
-        await self.trial.run(phase, step)
+        try:
+            await self.trial.run(phase, step)
+        except (KeyboardInterrupt, SystemExit):  # These may end the runner, with its leases.
+            await self._finish()
+            raise
         if self._clocks.are_replaced:
             self.obstacle = OWN_CLOCK
         return results.pop() if results else None

@@ -161,7 +161,7 @@ class Trial:
         """Raises only what is no failure, such as a skip. `fixture_step` names a phase that is not
         the test itself, and so gets no faults.
 
-        After a deadlock this returns at once, and the phase runs while the test is being ended.
+        After a deadlock or an interruption this returns at once, and the phase runs in `finish`.
         """
         driver = self._driver
         self._phases.append((phase, fixture_step))
@@ -171,7 +171,11 @@ class Trial:
         self.device.simulator.failure_rate = 0 if fixture_step else self._failure_rate
         self._is_last, self._has_returned = is_last, False
         self._resume()
-        await self._run_until(lambda: self._has_returned)
+        try:
+            await self._run_until(lambda: self._has_returned)
+        except BaseException:  # Such as Ctrl-C.
+            self._is_over = True
+            raise
         driver.is_paused = True
         if (raised := self._raised) is not None and not is_failure(raised):
             self._raised = None
@@ -345,12 +349,13 @@ def _stop(tasks: list[SimTask], by_force: bool) -> None:
 
 
 def is_failure(error: BaseException) -> bool:
-    """Ctrl-C and `pytest.skip` are not. `pytest.fail` is, though it raises no `Exception`."""
+    """Ctrl-C, a skip and `pytest.exit` are not. `pytest.fail` is, though it is no `Exception`."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_failure, error.exceptions))
-    if isinstance(error, unittest.SkipTest):
+    kind = type(error).__name__
+    if isinstance(error, unittest.SkipTest) or kind == "Exit":
         return False
-    return isinstance(error, Exception | asyncio.CancelledError) or type(error).__name__ == "Failed"
+    return isinstance(error, Exception | asyncio.CancelledError) or kind == "Failed"
 
 
 def _unretrieved(source: str, error: BaseException) -> Unretrieved:

@@ -53,6 +53,10 @@ class _TrioTask(SimTask):
             internals.interrupt(self.real, Abandoned())
 
 
+def _seconds_to_next_deadline() -> float:
+    return trio.lowlevel.current_statistics().seconds_to_next_deadline
+
+
 class _ScheduledTrioWaker(ScheduledWaker, TrioWaker):
     pass
 
@@ -71,6 +75,10 @@ class TrioHost(LoopHost, trio.abc.Instrument):
         self._bell: trio.Event | None = None
         trio.lowlevel.add_instrument(self)
         undo.callback(trio.lowlevel.remove_instrument, self)
+
+    def begin_seed(self, driver: Driver, start_of: Callable[[float], float]) -> None:
+        super().begin_seed(driver, start_of)
+        self._first_deadline = _seconds_to_next_deadline()
 
     def end_seed(self) -> None:
         super().end_seed()
@@ -127,7 +135,8 @@ class TrioHost(LoopHost, trio.abc.Instrument):
         return partial(self._runner.wake_idle_waiters, due) if due else None
 
     def has_real_timer_within(self, seconds: float) -> bool:
-        return trio.lowlevel.current_statistics().seconds_to_next_deadline < seconds
+        # A task that polls has no deadline at the moment that it wakes, so one look is too few.
+        return min(self._first_deadline, _seconds_to_next_deadline()) < seconds
 
     # What trio tells its instruments.
 

@@ -15,7 +15,11 @@ def run_again(item: pytest.Function) -> list[pytest.TestReport]:
     method = vars(item).get("_obj")
     if inspect.ismethod(method) and method.__func__ is getattr(item.cls, item.originalname, None):
         del item._obj, item._instance  # So the method gets a new `self`.
-    return runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
+    parent: Any = item.parent
+    try:
+        return runtestprotocol(item, log=False, nextitem=parent)
+    finally:  # After Ctrl-C, pytest would leave this to the end of the session.
+        item.session._setupstate.teardown_exact(parent)
 
 
 def captured_output(item: pytest.Item) -> list[tuple[str, str, str]]:
