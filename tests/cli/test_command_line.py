@@ -120,14 +120,15 @@ def test_a_hub_model_is_fetched_with_its_external_weights(timelane, folder, tmp_
 
 def test_inspect_shows_signature_memory_and_fallbacks(timelane):
     lines = timelane("inspect layers.tlm --size batch=8").out.splitlines()
-    assert [" ".join(line.split()) for line in lines[:9]] == [
-        *("weights 16.0 KiB", "state none", "fallback ops none", "", "function main"),
+    assert [" ".join(line.split()) for line in lines[:10]] == [
+        *("weights 16.0 KiB", "state none", "precision highest", "fallback ops none"),
+        *("", "function main"),
         *("input x float32[batch, 64]", "input ids int64[picks]"),
         *("output hidden float32[batch, 64]", "output file float32[picks, 64]"),
     ]
     assert lines[-1] == "  largest slab: 2.0 KiB with batch=8, picks=16"
     many = timelane("inspect many.tlm").out
-    assert re.search("state +96 B\nfallback ops +Det\n", many)
+    assert re.search("state +96 B\nprecision +highest\nfallback ops +Det\n", many)
     assert re.findall("function (.*)", many) == list(saved.functions(None))
 
 

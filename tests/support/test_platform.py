@@ -145,7 +145,7 @@ def test_the_features_of_an_apple_cpu(monkeypatch):
 
     pretend(monkeypatch, "darwin")
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
-    assert features.arm_features() == {"lse": True, "dotprod": True, "i8mm": False}
+    assert features.arm_features() == {"lse": True, "dotprod": True, "i8mm": False, "bf16": False}
 
 
 @pytest.mark.skipif(not levels.native().has("amx-int8"), reason="this CPU has no AMX")
