@@ -7,8 +7,7 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim, Shape, maximum, minimum
-from ...scheduler.ir.encodings import BFLOAT16
-from ...scheduler.ir.program import Array, DType, Value
+from ...scheduler.ir.program import BFLOAT16, Array, DType, Value
 from ...support.parameter_files import is_parameter
 from .builder import current, emit, name_size, refuse, require, show
 

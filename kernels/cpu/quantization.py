@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...queues.memory.blocks import Block
-from ...scheduler.ir.encodings import BFLOAT16, widened
-from ...scheduler.ir.program import Array, DType
+from ...scheduler.ir.encodings import widened
+from ...scheduler.ir.program import BFLOAT16, Array, DType
 from ..codegen.sizes import Count, ceildiv, even_block, round_up
 from .packing import in_pairs, in_panels, winograd_block, winograd_matrices
 

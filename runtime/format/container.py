@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from ...errors import CompileError
-from ...scheduler.ir.program import BYTE, Array
+from ...scheduler.ir.program import BFLOAT16, BYTE, Array
 from ...support.platform.files import flush_to_disk, replace, set_mode
 from ...support.progress import report
 from .backing import CHUNK, copy_spans
@@ -33,7 +33,8 @@ class Contents(NamedTuple):
 
 
 def dense(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    plain = {name: x.view(np.uint16) if x.dtype == BFLOAT16 else x for name, x in arrays.items()}
+    return {name: np.asarray(array, order="C") for name, array in plain.items()}
 
 
 def checksum(arrays: Mapping[str, Array], notes: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .program import BYTE, DTYPES, Array, DType, TensorType, Value
+from .program import BFLOAT16, BYTE, DTYPES, Array, DType, TensorType, Value
 
 BITS = (2, 4, 8)
 BLOCKS = (256, 128, 64, 32, 16)
@@ -24,8 +24,6 @@ RECORD_TAIL = 8
 SMALLEST_PEAK = 1e-30
 """A block with no larger element is rounded to zeros, as the inverse of its scale may overflow."""
 
-BFLOAT16 = DTYPES["u16"]
-"""NumPy has no such dtype, so a weight holds the bits."""
 HALVES = (BFLOAT16, DTYPES["f16"])
 
 

@@ -13,7 +13,6 @@ from .attention import TERM_DEFAULTS, attention_operands, heads_per_key, run_att
 from .dims import Expr, Shape, Symbol
 from .elementwise import ELEMENTWISE, REDUCERS, Elementwise, identity
 from .encodings import (
-    BFLOAT16,
     BITS,
     BLOCKS,
     HALVES,
@@ -24,7 +23,7 @@ from .encodings import (
     widened,
 )
 from .places import positions, scatter_into, window
-from .program import BOOL, BYTE, INDEX, Array, DType, Op, TensorType, map_attrs
+from .program import BFLOAT16, BOOL, BYTE, INDEX, Array, DType, Op, TensorType, map_attrs
 from .trees import run_descend
 from .windows import run_conv, run_pool
 
@@ -130,7 +129,7 @@ def _cast(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
 
 def _from_bfloat16(types: Types, attrs: Attrs, declared: TensorType) -> TensorType:
     (source,) = types
-    check(source.dtype == BFLOAT16, "takes the bits as u16")
+    check(source.dtype == BFLOAT16, "takes bf16")
     return TensorType(source.shape, np.dtype(np.float32))
 
 

@@ -13,7 +13,8 @@ from . import dims
 from .dims import Dim
 from .op_rules import first_level
 from .program import (
-    DTYPES,
+    BFLOAT16,
+    ELEMENT_TYPES,
     LEVEL_ORDER,
     MAX_RANK,
     Array,
@@ -204,6 +205,8 @@ class Parser:
                 raise self.error("this weight is too large", start) from None
         if (array := self._given.get(name)) is None:
             raise self.error(f"the data of @{name} is missing", start)
+        if dtype == BFLOAT16 and array.dtype == np.uint16:  # A file has the bits.
+            array = array.view(dtype)
         if (array.dtype, array.shape) != (dtype, shape):
             raise self.error(f"the data of @{name} has another type", start)
         return array
@@ -270,7 +273,7 @@ class Parser:
 
     def _type(self) -> Type:
         start = self._next
-        if start.text not in DTYPES and start.text not in _HANDLES:
+        if start.text not in ELEMENT_TYPES and start.text not in _HANDLES:
             raise self._unexpected("a type such as f32[2, n]")
         if start.text in _HANDLES:
             self._advance()
@@ -288,7 +291,7 @@ class Parser:
         shape = tuple(self._list("[]", self._dim))
         if len(shape) > MAX_RANK or any(isinstance(d, int) and not 0 <= d < 2**62 for d in shape):
             raise self.error(f"a tensor has up to {MAX_RANK} sizes, from 0 to 2**62", start)
-        return TensorType(shape, DTYPES[start.text])
+        return TensorType(shape, ELEMENT_TYPES[start.text])
 
     def _attrs(self) -> dict[str, Any]:
         def pair() -> tuple[str, Any]:

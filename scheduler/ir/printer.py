@@ -83,7 +83,7 @@ class Printer:
             return json.dumps(getattr(attr, "__qualname__", type(attr).__qualname__))
         if not isinstance(attr, np.ndarray):
             return str(attr)
-        if attr.size > INLINE_ELEMENTS:
+        if attr.size > INLINE_ELEMENTS or attr.dtype not in DTYPE_NAMES:
             return "@" + self.weights.setdefault(id(attr), (f"w{len(self.weights)}", attr))[0]
         shape = ", ".join(map(str, attr.shape))
         items = ", ".join(str(item).lower() for item in attr.flat)

@@ -23,6 +23,10 @@ DTYPES: dict[str, DType] = {
     **{f"f{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+BFLOAT16 = np.dtype("V2")
+"""Only weights have it. NumPy has no such number, so to NumPy it is two opaque bytes."""
+ELEMENT_TYPES = DTYPES | {"bf16": BFLOAT16}
+_ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 BOOL, INDEX, BYTE = DTYPES["bool"], DTYPES["i64"], DTYPES["u8"]
 MAX_RANK = 32
 Precision = Literal["highest", "high", "medium", "low"]
@@ -45,7 +49,7 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{DTYPE_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
+        return f"{_ELEMENT_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
 
 
 class Handle(enum.Enum):

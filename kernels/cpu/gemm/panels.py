@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ....scheduler.ir.encodings import BFLOAT16, RECORD_TAIL, row_block
-from ....scheduler.ir.program import DType
+from ....scheduler.ir.encodings import RECORD_TAIL, row_block
+from ....scheduler.ir.program import BFLOAT16, DType
 from ...codegen.arithmetic import cast, kind_of
 from ...codegen.assembly import Register
 from ...codegen.scopes import CACHE_LINE

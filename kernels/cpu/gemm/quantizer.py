@@ -7,7 +7,7 @@ import math
 from functools import reduce
 from typing import NamedTuple
 
-from ....scheduler.ir.encodings import BFLOAT16
+from ....scheduler.ir.program import BFLOAT16
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Operand, Register
 from ...codegen.reductions import across

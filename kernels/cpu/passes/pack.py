@@ -11,10 +11,9 @@ import numpy as np
 from ....errors import CompileError
 from ....scheduler.ir import dims
 from ....scheduler.ir.attention import attention_operands
-from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import stride_of, under_views
 from ....scheduler.ir.ops import SOURCES
-from ....scheduler.ir.program import Array, Op, Program, Value
+from ....scheduler.ir.program import BFLOAT16, Array, Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
 from ....scheduler.passes.flow.prune import remove_dead
 from ....support.parameter_files import is_parameter

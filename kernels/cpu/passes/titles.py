@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
-from ....scheduler.ir.encodings import BFLOAT16
 from ....scheduler.ir.indexing import find
 from ....scheduler.ir.ops import SOURCES, VIEWS
-from ....scheduler.ir.program import Block, Op, Program, copy_block
+from ....scheduler.ir.program import BFLOAT16, Block, Op, Program, copy_block
 from ....scheduler.ir.windows import windows_of
 from .attention import AttentionSizes
 from .convolutions import is_depthwise

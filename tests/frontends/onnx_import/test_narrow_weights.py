@@ -116,7 +116,7 @@ def test_a_dequantised_weight(dtype, low, high, scales, zeros, attributes, bits,
     assert f"bits = {bits}" in module.ir("flow")
 
 
-@pytest.mark.parametrize(("dtype", "stored"), [(np.float16, "f16"), (ml_dtypes.bfloat16, "u16")])
+@pytest.mark.parametrize(("dtype", "stored"), [(np.float16, "f16"), (ml_dtypes.bfloat16, "bf16")])
 def test_a_weight_that_is_exact_in_16_bits_is_stored_so(dtype, stored, device):
     weight = (normal(301, 100) / 16).astype(dtype).astype(np.float32)
     calls = [(normal(count, 301),) for count in ROWS]
