@@ -15,6 +15,8 @@ TORCH_TESTS := $(addprefix tests/, \
 	text/test_like_sentence_transformers.py text/test_like_transformers.py)
 TORCH_MODEL_TESTS := $(TORCH_TESTS) tests/frontends/test_torch_models.py \
 	tests/models/test_published.py
+# These run other projects' libraries under `timelane.onnxruntime.install`.
+LIBRARY_TESTS := tests/onnxruntime_api/test_libraries.py
 # Queues, calls, kernels at every level, saving, caches, the command line and MiniLM.
 EMULATED_TESTS := $(addprefix tests/, \
 	platforms/test_smoke.py platforms/test_levels.py support/test_platform.py \
@@ -31,7 +33,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-text-models
+.PHONY: bench-text-models bench-libraries
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls
 
 demo: $(UV)
@@ -70,9 +72,10 @@ bench: $(UV) exports
 	$(UV) pip install --no-deps --target build/wheels rapidocr-onnxruntime==1.4.4 silero-vad==6.3
 	$(RUN) --group bench python -m benchmarks.speed $(ARGS)
 
-test-models: $(UV) exports
+test-models: $(UV) exports build/libraries/ready
 	TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m models \
-		$(addprefix --ignore ,$(TORCH_MODEL_TESTS))
+		$(addprefix --ignore ,$(TORCH_MODEL_TESTS) $(LIBRARY_TESTS))
+	build/libraries/bin/pytest -m models $(LIBRARY_TESTS)
 	build/exporter/bin/pytest -m "models or not models" $(TORCH_MODEL_TESTS)
 
 bench-published: $(UV) exports
@@ -87,6 +90,9 @@ bench-decoding: $(UV) exports
 
 bench-text-models: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.text_models $(ARGS)
+
+bench-libraries: exports build/libraries/ready
+	build/libraries/bin/python benchmarks/libraries.py $(ARGS)
 
 bench-server: $(UV) build/servers/ready
 	$(RUN) --group bench python -m benchmarks.servers.throughput --peers build/servers $(ARGS)
@@ -148,6 +154,15 @@ build/optimum/ready:
 	$(PYTHON) -m venv build/optimum
 	build/optimum/bin/pip install --quiet $(TORCH)
 	build/optimum/bin/pip install --quiet "optimum-onnx[onnxruntime]" onnxscript
+	touch $@
+
+# Libraries that are built on onnxruntime. silero-vad needs torchaudio only to read files.
+build/libraries/ready:
+	$(PYTHON) -m venv build/libraries
+	build/libraries/bin/pip install --quiet $(TORCH)
+	build/libraries/bin/pip install --quiet rapidocr fastembed magika piper-tts \
+		"optimum-onnx[onnxruntime]" pytest pytest-asyncio pytest-timeout -e .
+	build/libraries/bin/pip install --quiet --no-deps silero-vad
 	touch $@
 
 # What the server is timed against. Infinity needs older releases of NumPy and uvicorn.

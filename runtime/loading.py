@@ -17,7 +17,7 @@ from ..queues.loops.semaphore import Semaphore
 from ..scheduler.ir.program import PRECISIONS, Precision, Program
 from ..scheduler.options import FAVOURS, Options
 from ..support.checks import check_choice
-from ..support.progress import watcher
+from ..support.progress import PYTHON_FALLBACKS, report, watcher
 from ..support.terminal import showing
 from .caches.artifacts import CachedArtifacts, Stored
 from .caches.onnx_imports import on_import
@@ -113,9 +113,10 @@ async def load(
 
 def _warn_of_fallbacks(compiled: Compiled) -> None:
     if compiled.fallbacks:
+        report(problem := f"{PYTHON_FALLBACKS} {', '.join(compiled.fallbacks)}")
         warnings.warn(
-            f"no native kernels for {', '.join(compiled.fallbacks)}: the onnx package's reference "
-            "evaluator runs these nodes in Python, which is slow",
+            f"{problem}: the onnx package's reference evaluator runs these nodes in Python, which "
+            "is slow",
             RuntimeWarning,
             stacklevel=3,
         )

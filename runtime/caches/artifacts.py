@@ -14,7 +14,7 @@ from ...kernels.backend import Builder
 from ...scheduler.ir.program import Precision, Program, walk
 from ...scheduler.options import Lowering, Options
 from ...support.disk_cache import DiskCache, digest, is_source_unchanged, source_digest
-from ...support.progress import report
+from ...support.progress import SCHEDULING, report
 from ..calls.artifacts import Artifacts, Build, Interface
 from ..format.container import Container, Contents, write_container
 from . import pickling
@@ -57,7 +57,7 @@ class CachedArtifacts(Artifacts):
         if not self.has_schedule:
             from ...scheduler.compile import lower
 
-            report("scheduling")
+            report(SCHEDULING)
             program = self.read()  # One of its own, as few programs ever need the source again.
             self._interface = Interface.of(program)
             lower(program, self.options, self.lowering)

@@ -8,7 +8,7 @@ from ...scheduler.ir.program import Array, Block, Function, Op, Precision, Progr
 from ...scheduler.options import Lowering, Options
 from ...support.internals import cached_property
 from ...support.parameter_files import check_unchanged
-from ...support.progress import report
+from ...support.progress import SCHEDULING, report
 from ..vm.machine import Translation
 
 
@@ -71,7 +71,7 @@ class Artifacts:
         return self._schedule()
 
     def _schedule(self) -> Program:
-        report("scheduling")
+        report(SCHEDULING)
         return self.scheduled_to("hal")
 
     def scheduled_to(self, level: str) -> Program:

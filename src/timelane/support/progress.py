@@ -10,6 +10,11 @@ from typing import Any, Protocol
 watcher: ContextVar[Callable[[str], None] | None] = ContextVar("timelane_watcher", default=None)
 """Is told of each step of compiling. It may raise, which abandons the work."""
 
+SCHEDULING = "scheduling"
+"""The first step after a model has been read and checked."""
+PYTHON_FALLBACKS = "no native kernels for"
+"""How the last step begins, if some of a model's nodes will run in Python."""
+
 
 def report(step: str) -> None:
     if (watch := watcher.get()) is not None:

@@ -20,9 +20,28 @@ def at_fork(**actions: Callable[[], object]) -> None:
         os.register_at_fork(**actions)
 
 
+joined_at_fork: set[threading.Thread] = set()
+"""Threads whose work the child of a fork would wait for. See `join_threads`."""
+
+
+def join_threads() -> None:
+    """To run before a fork, and before any action that takes a lock which they may need."""
+    for thread in joined_at_fork.copy() - {threading.current_thread()}:
+        thread.join()
+
+
 def hold_at_fork(lock: "threading.Lock | threading.RLock") -> None:
     """Make a fork wait for `lock`, so that the child finds nothing half done."""
-    at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+    def acquire() -> None:
+        join_threads()
+        lock.acquire()
+
+    def release() -> None:
+        with contextlib.suppress(RuntimeError):  # It was made while the fork was waiting.
+            lock.release()
+
+    at_fork(before=acquire, after_in_parent=release, after_in_child=release)
 
 
 def lock_held_at_fork() -> "threading.RLock":
