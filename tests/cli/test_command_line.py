@@ -92,6 +92,18 @@ def test_run_makes_random_inputs_by_shape(timelane):
     assert timelane("run layers.tlm x.npy --random").err == "random input ids: int64[16]\n"
 
 
+def test_a_size_that_was_guessed_is_blamed_and_long_formulas_are_hidden(timelane, tmp_path):
+    def strided(x):
+        return x[::32][::2], x[20]
+
+    tl.compile(strided, tl.Spec("n")).save(tmp_path / "strided.tlm")
+    for command in ("run", "bench"):
+        printed = timelane(f"{command} {tmp_path / 'strided.tlm'}", status=1)
+        assert "n=16 were only a guess" in printed.err
+    assert "guess" not in timelane(f"run {tmp_path / 'strided.tlm'} --size n=16", status=1).err
+    assert "float32[?]" in timelane(f"inspect {tmp_path / 'strided.tlm'} --size n=64").out
+
+
 def test_run_picks_a_function_and_warns_in_one_line(timelane):
     printed = timelane("run many.tlm -f models x=[[1,2,3,5]] --device reference")
     assert printed.out.startswith("output0: float32[1]\n[-1.]\n")

@@ -1,10 +1,11 @@
 """The arrays of a call: from files, from the command line or at random, and back to files."""
 
+import contextlib
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..errors import InputError
 from ..frontends.capture.spec import Spec
 from ..runtime.calls.signature import Signature
 from ..scheduler.ir.program import Array
-from .display import note, show_type
+from .display import note, show_sizes, show_type
 
 DEFAULT_BATCH, DEFAULT_SIZE = 1, 16
 Specs = Mapping[str, Spec]
@@ -22,15 +23,19 @@ Specs = Mapping[str, Spec]
 
 def gather_inputs(
     signature: Signature, arguments: Sequence[str], sizes: Mapping[str, int], fill: bool, seed: int
-) -> list[Array]:
-    """The inputs in order. With no `arguments`, or with `fill`, those not given are random."""
+) -> tuple[list[Array], dict[str, int]]:
+    """The inputs in order, and the sizes that were guessed for them.
+
+    With no `arguments`, or with `fill`, those not given are random.
+    """
     specs, given = signature.inputs, _read_arguments(signature.input_names, arguments)
     missing = [name for name in specs if name not in given]
     if missing and arguments and not fill:
         raise InputError(f"no value for {', '.join(missing)}: give one, or add --random")
     arrays = {n: signature.convert(at, given[n]) for at, n in enumerate(specs) if n in given}
     signature.measure([arrays[name].shape if name in arrays else None for name in specs])
-    sizes = complete_sizes(specs, _bind(specs, {n: a.shape for n, a in arrays.items()}, sizes))
+    known = _bind(specs, {name: array.shape for name, array in arrays.items()}, sizes)
+    sizes = complete_sizes(specs, known)
     generator = np.random.default_rng(seed)
     for name in missing:
         shape, dtype = [sizes.get(size, size) for size in specs[name].shape], specs[name].dtype
@@ -42,7 +47,22 @@ def gather_inputs(
         except ValueError as error:
             raise InputError(f"cannot make input {name!r}: {error}") from None
         arrays[name] = values.astype(str if dtype.kind == "O" else dtype)
-    return [arrays[name] for name in specs]
+    guessed = {name: size for name, size in sizes.items() if name not in known}
+    return [arrays[name] for name in specs], guessed
+
+
+@contextlib.contextmanager
+def blaming(guessed: dict[str, int]) -> Iterator[None]:
+    """Says so, if a call refuses inputs whose sizes the command chose itself."""
+    try:
+        yield
+    except InputError as error:
+        if guessed:
+            error.add_note(
+                f"The sizes {show_sizes(guessed)} were only a guess. Give ones that the model "
+                "takes, with --size NAME=NUMBER or --shape INPUT=1x3x224x224."
+            )
+        raise
 
 
 def _read_arguments(names: Sequence[str], arguments: Sequence[str]) -> dict[str, Any]:

@@ -136,8 +136,9 @@ def run(
         if output is not None:
             arrays.check_output_path(output, names)
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
-        given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
-        with showing("running"), trace(trace_path) if trace_path else contextlib.nullcontext():
+        given, guessed = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        tracing = trace(trace_path) if trace_path else contextlib.nullcontext()
+        with showing("running"), tracing, arrays.blaming(guessed):
             returned = module(*given, function=name, timeout=timeout)
     results = dict(zip(names, [returned] if len(names) == 1 else returned or (), strict=True))
     results = {label: arrays.plain(result) for label, result in results.items()}
@@ -298,7 +299,10 @@ def bench(
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())
-        given = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        given, guessed = arrays.gather_inputs(signature, inputs or (), sizes, fill, seed)
+        if guessed:
+            with arrays.blaming(guessed):
+                module.instance()(*given, function=name)
         if precision == "all":
             modules = [module]
             for level in PRECISIONS[1:]:

@@ -1,5 +1,6 @@
 """What `timelane inspect` says about a module."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def print_summary(module: dict[str, Any]) -> None:
     for name, function in module["functions"].items():
         print(f"\nfunction {printable(name)}")
         tensors = [
-            (side, each["name"], show_type(np.dtype(each["dtype"]), each["shape"]))
+            (side, each["name"], show_type(np.dtype(each["dtype"]), map(_readable, each["shape"])))
             for side in ("input", "output")
             for each in function[f"{side}s"]
         ]
@@ -64,6 +65,11 @@ def print_summary(module: dict[str, Any]) -> None:
         slab = show_bytes(function["largest_slab_bytes"])
         given = conditions(function["sizes"], function["assumes_sizes"])
         print(printable(f"  largest slab: {slab} {given}".rstrip()))
+
+
+def _readable(size: int | str) -> int | str:
+    """A formula with calls within calls tells a person nothing. --json has it."""
+    return "?" if re.search(r"\([^)]*\(", str(size)) else size
 
 
 def conditions(sizes: dict[str, int], assumed: bool) -> str:
