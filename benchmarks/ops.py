@@ -1,10 +1,11 @@
 """Times single operations on awkward sizes, layouts and dtypes, to find the next cliff.
 
-python benchmarks/ops.py [WORD ...] [--fixed]
+python benchmarks/ops.py [WORD ...] [--fixed] [--growth]
 
 Each row is Timelane's time over that of the faster of onnxruntime and NumPy, from turns in the same
 run. Words select the rows whose names hold them. It exits with 1 if a row whose peer takes more
-than 50 µs is more than twice as slow.
+than 50 µs is more than twice as slow. --growth also times each row with its longest axis cut to a
+tenth, and shows how many times as much Timelane's time grows from there as the peer's does.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+import scipy.special
 from onnx import helper, numpy_helper
 
 import timelane as tl
@@ -265,7 +267,62 @@ def sorts():
         yield Case(f"sort, top {count}, {show(x)}", [x], None, node)
 
 
-FAMILIES = convolutions, pools, matmuls, reductions, movements, elementwise, sorts
+def ufuncs():
+    names = "exp2 expm1 log2 log10 log1p cbrt hypot power sin cos tan sinh cosh arcsin arccos"
+    names += " arctan arctan2 arcsinh arccosh arctanh logaddexp fmod remainder floor_divide"
+    for ufunc in (getattr(np, name) for name in names.split()):
+        for dtype in ("float32", "float64"):
+            inputs = [random.uniform(0.1, 0.9, 300_001).astype(dtype) for _ in range(ufunc.nin)]
+            inputs[0] += ufunc is np.arccosh
+            yield Case(f"ufunc, {ufunc.__name__}, {show(*inputs)}", inputs, ufunc, None)
+
+
+def everyday():
+    line, table = array(500_001) / 40, array(20_001, 16) / 40
+    ids, far = random.integers(0, 100_000, 200_000), random.integers(0, 2**50, 200_000)
+    square, stack = array(64, 64, dtype="float64"), array(5001, 4, 4, dtype="float64")
+    for name, function, inputs in [
+        ("isin, near", np.isin, [ids, ids[:5000] + 1]),
+        ("isin, far", np.isin, [far, far[:5000]]),
+        ("unique", np.unique, [ids]),
+        ("bincount", np.bincount, [ids]),
+        ("searchsorted", np.searchsorted, [np.sort(line[:5000]), line]),
+        ("interp", np.interp, [line, np.sort(line[:500]), line[:500]]),
+        ("histogram", lambda x: np.histogram(x, 50)[0], [line]),
+        ("nonzero", lambda x: np.flatnonzero(x > 0), [line]),
+        ("convolve", lambda x: np.convolve(x, np.ones(5, "float32"), "same"), [line]),
+        ("convolve", np.convolve, [line[:100_000], line[:257]]),
+        ("gradient", np.gradient, [line]),
+        ("percentile", lambda x: np.percentile(x, [25, 75], 0), [table]),
+        ("cov", lambda x: np.cov(x, rowvar=False), [table]),
+        ("nanstd", lambda x: np.nanstd(x, 0), [table]),
+        ("delete", lambda x: np.delete(x, 3, 0), [table]),
+        ("roll", lambda x: np.roll(x, 3, 0), [table]),
+        ("softmax", lambda x: scipy.special.softmax(x, 1), [table]),
+        ("logsumexp", lambda x: scipy.special.logsumexp(x, 1), [table]),
+        (
+            "einsum",
+            lambda u, x: np.einsum("ir,jr,j", u, u, x, optimize=True),
+            [table, line[:20_001]],
+        ),
+        *(("inv", np.linalg.inv, [x]) for x in (square, stack)),
+        *(("det", np.linalg.det, [x / 100]) for x in (square, stack)),
+        *(("cholesky", np.linalg.cholesky, [x @ x.mT]) for x in (square, stack)),
+    ]:
+        yield Case(f"everyday, {name}, {show(*inputs)}", inputs, function, None)
+
+
+FAMILIES = (
+    convolutions,
+    pools,
+    matmuls,
+    reductions,
+    movements,
+    elementwise,
+    sorts,
+    ufuncs,
+    everyday,
+)
 
 
 def shapes_of(case):
@@ -297,7 +354,8 @@ def contenders(case):
         module = tl.compile(model_of(case))
     else:
         specs = map(tl.Spec, map(tuple, shapes_of(case)), (each.dtype for each in inputs))
-        module = tl.compile(lambda *arrays: case.function(*arrays), *specs)
+        function = case.function
+        module = tl.compile(lambda *arrays: function(*arrays), *specs)
         found["NumPy"] = lambda: case.function(*inputs)
     if case.node is not None:
         options = onnxruntime.SessionOptions()
@@ -307,6 +365,21 @@ def contenders(case):
         feed = {f"x{n}": each for n, each in enumerate(inputs)}
         found["onnxruntime"] = lambda: session.run(None, feed)[0]
     return {"timelane": lambda: module(*inputs)} | found
+
+
+def tenth(case):
+    longest = max(size for each in case.inputs for size in each.shape)
+
+    def cut(x):
+        key = (
+            np.s_[: n // 10] if n == longest and at not in case.fixed else np.s_[:]
+            for at, n in enumerate(x.shape)
+        )
+        x = x[tuple(key)].copy()
+        is_index = "gather" in case.name and x.dtype.kind == "i" and longest in case.inputs[0].shape
+        return x // 11 if is_index else x
+
+    return case._replace(inputs=list(map(cut, case.inputs)))
 
 
 def check(case, runs):
@@ -341,6 +414,7 @@ def main():
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--check", action="store_true", help="only compile, and compare answers")
     parser.add_argument("--fixed", action="store_true", help="compile for the inputs' own sizes")
+    parser.add_argument("--growth", action="store_true", help="compare with a tenth of the size")
     options, ratios, cliffs = parser.parse_args(), [], 0
     for family in FAMILIES:
         for case in family():
@@ -350,12 +424,15 @@ def main():
             check(case, runs)
             if options.check:
                 continue
-            times = seconds(runs, BLAS_REST if family is matmuls else 0)
+            times = seconds(runs, BLAS_REST if family in (matmuls, everyday) else 0)
             ours, peer = times.pop("timelane"), min(times, key=times.get)
             ratios.append(ours / times[peer])
             cliff = ratios[-1] > CLIFF and times[peer] > LEAST_SECONDS
             cliffs += cliff
             mark = "!" if cliff else " "
+            if options.growth:
+                small = seconds(contenders(tenth(case)), 0)
+                mark += f" grows {ratios[-1] * small[peer] / small['timelane']:5.2f}x"
             print(
                 f"{ratios[-1]:5.2f}x{mark} {ours * 1e6:7.0f} µs  {peer:11}  {case.name}", flush=True
             )

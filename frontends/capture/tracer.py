@@ -304,17 +304,31 @@ class Tracer(Traced):
     def mT(self) -> Any:
         return np.swapaxes(self, -1, -2)
 
+    device = "cpu"
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Any:
+        return dispatch("function", np.astype, (self, self.dtype), {"device": device})
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        np.zeros(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return dispatch("namespace")
+
     def __len__(self) -> int:
         if not self.ndim:
             raise Unsized(f"{location()}: `len` and `for` need an axis, and this value has none")
         if isinstance(self.shape[0], Size):
             raise refuse(
-                "`len` and `for` need a first axis of fixed size; use `x.shape[0]` or `tl.scan`"
+                "this needs a first axis of fixed size; for `len(x)` use `x.shape[0]`, and for "
+                "`for` use `tl.scan`"
             )
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        def rows() -> Iterator[Any]:
+            """Lazy, as `np.iterable` and its like only ask whether there is an iterator."""
+            yield from map(self.__getitem__, range(len(self)))
+
+        return rows() if self.ndim else iter(range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
         return dispatch(operator.getitem, self, key)

@@ -1,5 +1,5 @@
-"""Stand-ins for `type`, `isinstance`, `hasattr` and `getattr`, which answer for a traced value as
-for what it stands for. For anything else they are the builtins.
+"""Stand-ins for `type`, `isinstance`, `hasattr`, `getattr` and `len`, which answer for a traced
+value as for what it stands for. For anything else they are the builtins.
 """
 
 import types
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .traced import Traced
+from .tracer import Tracer
 
 
 def _asking(builtin: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
@@ -26,6 +27,11 @@ def _getattr(item: Any, name: str, /, *default: Any) -> Any:
     if default and issubclass(type(item), Traced) and not _hasattr(item, name):
         return default[0]
     return getattr(item, name, *default)
+
+
+def _len(item: Any, /) -> Any:
+    """Python's own can give nothing but an int, and so no size that varies."""
+    return item.shape[0] if type(item) is Tracer and item.ndim else len(item)
 
 
 class _Type:
@@ -69,4 +75,5 @@ STAND_INS: dict[str, object] = {
     "isinstance": _asking(isinstance),
     "hasattr": _hasattr,
     "getattr": _getattr,
+    "len": _len,
 }

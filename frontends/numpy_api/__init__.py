@@ -2,12 +2,16 @@
 
 from . import (
     arranging,
+    editing,
     fourier,
+    linalg,
     operators,
     products,
     reductions,
     searching,
     selecting,
+    sets,
+    signals,
     statistics,
     subscripts,
     ufuncs,
@@ -15,12 +19,16 @@ from . import (
 
 __all__ = [
     "arranging",
+    "editing",
     "fourier",
+    "linalg",
     "operators",
     "products",
     "reductions",
     "searching",
     "selecting",
+    "sets",
+    "signals",
     "statistics",
     "subscripts",
     "ufuncs",

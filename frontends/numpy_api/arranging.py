@@ -111,6 +111,12 @@ implements(np.atleast_1d)(_at_least(1))
 implements(np.atleast_2d)(_at_least(2))
 
 
+@implements(np.atleast_3d)
+def atleast_3d(a: Any) -> Any:
+    x = _at_least(2)(a)
+    return x if x.ndim > 2 else x[..., None]
+
+
 def checked_shape(shape: Any) -> dims.Shape:
     sizes = as_shape(shape)
     for size in sizes:
@@ -193,6 +199,27 @@ def vstack(tup: Sequence[Any]) -> Any:
     return concatenate([_at_least(2)(item) for item in tup])
 
 
+@implements(np.dstack)
+def dstack(tup: Sequence[Any]) -> Any:
+    return concatenate([atleast_3d(item) for item in tup], 2)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth_of(item: Any) -> int:
+        return 1 + depth_of(item[0]) if isinstance(item, list) else 0
+
+    def join(item: Any, depth: int) -> Any:
+        if depth_of(item) != depth:
+            raise refuse("the lists of np.block must all be nested to one depth")
+        if depth == 0:
+            return np.copy(lift(item))
+        parts = [join(part, depth - 1) for part in item]
+        return concatenate([*map(_at_least(max(depth, *(x.ndim for x in parts))), parts)], -depth)
+
+    return join(arrays, depth_of(arrays))
+
+
 def _between(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
     return x[(*[slice(None)] * axis, slice(start, stop, step))]
 
@@ -242,8 +269,14 @@ def flip(m: Any, axis: Any = None) -> Any:
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     require(n, ">=", "the order of np.diff cannot be negative")
+    a = lift(a)
+    if n and (prepend is not None or append is not None):
+        edge = list(a.shape)
+        edge[axis_of(axis, a.ndim)] = 1
+        parts = [lift(each) for each in (prepend, a, append) if each is not None]
+        a = concatenate([x if x.ndim else full(edge, x) for x in parts], axis)
     for _ in range(n):
         at = axis_of(axis, a.ndim)
         later, earlier = _between(a, at, 1, None), _between(a, at, None, -1)
@@ -327,5 +360,6 @@ implements(np.hsplit)(
     lambda ary, indices_or_sections: split(ary, indices_or_sections, int(ary.ndim > 1))
 )
 implements(np.vsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections))
+implements(np.dsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
 implements(np.fliplr)(lambda m: flip(m, 1))
 implements(np.flipud)(lambda m: flip(m, 0))

@@ -1,7 +1,10 @@
 """Matrix products, all of which become the one matmul operation."""
 
+import math
 import string
 from collections import Counter
+from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,9 @@ from ..capture.tracer import Tracer, as_size, lift
 from .arranging import moveaxis
 from .quantized import QuantizedMatrix, can_multiply
 from .registry import axes_of, implements
+
+ASSUMED_SIZE = 1024
+"""What a size that varies counts as, in choosing the order of an einsum's contractions."""
 
 
 @implements(np.matmul, np.linalg.matmul)
@@ -123,17 +129,28 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     dtype = np.result_type(*(x.dtype for x in arrays))
     terms, output = _parse(subscripts, arrays)
     pairs = [_diagonals(x.astype(dtype), term) for x, term in zip(arrays, terms, strict=True)]
-    result, labels = pairs[0]
-    for number, (other, other_labels) in enumerate(pairs[1:], 2):
-        needed = output + "".join(terms[number:])
-        left = _sum_unless(result, labels, needed + other_labels)
-        result, labels = _contract(
-            *left, *_sum_unless(other, other_labels, needed + labels), needed
-        )
-    result, labels = _sum_unless(result, labels, output)
+    while len(pairs) > 1:
+        first, second = min(combinations(range(len(pairs)), 2), key=partial(_cost, pairs, output))
+        (other, other_labels), (x, labels) = pairs.pop(second), pairs.pop(first)
+        needed = output + "".join(term for _, term in pairs)
+        left = _sum_unless(x, labels, needed + other_labels)
+        right = _sum_unless(other, other_labels, needed + labels)
+        pairs.insert(first, _contract(*left, *right, needed))
+    result, labels = _sum_unless(*pairs[0], output)
     # With one operand NumPy may give a view.
     arranged = _arrange(result, labels, output)
     return arrays[0].view_or_copy(arranged.value) if len(arrays) == 1 else arranged
+
+
+def _cost(pairs: list[tuple[Any, str]], output: str, chosen: tuple[int, int]) -> tuple[int, int]:
+    """The elements that contracting two operands leaves, and then the products that it takes."""
+    sizes: dict[str, int] = {}
+    for x, labels in (pairs[at] for at in chosen):
+        for label, size in zip(labels, x.shape, strict=True):
+            guess = size if isinstance(size, int) else ASSUMED_SIZE
+            sizes[label] = max(guess, sizes.get(label, 0))
+    needed = output + "".join(labels for at, (_, labels) in enumerate(pairs) if at not in chosen)
+    return math.prod(sizes[label] for label in sizes if label in needed), math.prod(sizes.values())
 
 
 def _diagonals(x: Any, labels: str) -> tuple[Any, str]:
@@ -207,3 +224,12 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     require(sizes[0] - sizes[1], "==", "vecdot got lengths ", sizes[0], " and ", sizes[1])
     products = left * right
     return np.sum(products, -1, products.dtype)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    """Only the two ends may be vectors."""
+    labels, arrays = string.ascii_lowercase, list(map(lift, arrays))
+    terms = [labels[at : at + 2] for at in range(len(arrays))]
+    terms[0], terms[-1] = terms[0][-arrays[0].ndim :], terms[-1][: arrays[-1].ndim]
+    return einsum(",".join(terms), *arrays)

@@ -1,6 +1,6 @@
 """Reductions, running totals and sorting."""
 
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,9 @@ def _total_dtype(x: Tracer, dtype: Any) -> DType:
     return supported(np.zeros(0, x.dtype).sum().dtype if dtype is None else dtype)
 
 
-def _count(x: Tracer, axis: Any) -> Any:
+def _count(x: Tracer, axis: Any, keepdims: bool, where: Any) -> Any:
+    if where is not True:
+        return np.count_nonzero(np.broadcast_to(lift(where), x.shape), axis, keepdims=keepdims)
     return as_size(dims.product(x.value.shape[at] for at in axes_of(axis, x.ndim)))
 
 
@@ -113,6 +115,21 @@ def _running_extreme(combine: str) -> Any:
     return running
 
 
+def _cumulative(running: Any, neutral: int) -> Any:
+    def cumulative(
+        x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+    ) -> Any:
+        if axis is None and x.ndim > 1:
+            raise refuse("with more than one axis, this needs an `axis`")
+        totals = running(np.atleast_1d(x), axis or 0, dtype)
+        widths = [(int(at == axis_of(axis or 0, totals.ndim)), 0) for at in range(totals.ndim)]
+        return np.pad(totals, widths, constant_values=neutral) if include_initial else totals
+
+    return cumulative
+
+
+implements(np.cumulative_sum)(_cumulative(np.cumsum, 0))
+implements(np.cumulative_prod)(_cumulative(np.cumprod, 1))
 implements(np.maximum.accumulate)(_running_extreme("maximum"))
 implements(np.minimum.accumulate)(_running_extreme("minimum"))
 implements(np.sum)(_total("add"))
@@ -139,29 +156,35 @@ def mean(
 ) -> Any:
     x = lift(a)
     inner, result = _mean_dtypes(x, dtype)
-    count = _count(x, axis)
-    if where is not True:
-        count = np.count_nonzero(np.broadcast_to(lift(where), x.shape), axis, keepdims=keepdims)
+    count = _count(x, axis, keepdims, where)
     total = _reduce(x, "add", axis, keepdims, inner if dtype is None else result, where)
     return (total.astype(inner) / count).astype(result)
 
 
 @implements(np.var)
 def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: Any = None,
 ) -> Any:
     x = lift(a)
     inner, result = _mean_dtypes(x, dtype)
-    centred = x.astype(inner) - mean(x, axis, inner, keepdims=True)
-    freedom = np.maximum(_count(x, axis) - ddof, 0).astype(inner)
-    return (np.sum(centred * centred, axis, keepdims=keepdims) / freedom).astype(result)
+    centred = x.astype(inner) - mean(x, axis, inner, keepdims=True, where=where)
+    count = _count(x, axis, keepdims, where)
+    freedom = np.maximum(count - (ddof if correction is None else correction), 0).astype(inner)
+    squares = np.sum(centred * centred, axis, keepdims=keepdims, where=where)
+    return (squares / freedom).astype(result)
 
 
 @implements(np.std)
-def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Any:
-    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+@wraps(var, assigned=())
+def std(*args: Any, **options: Any) -> Any:
+    return np.sqrt(var(*args, **options))
 
 
 @implements(np.count_nonzero)

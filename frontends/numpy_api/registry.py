@@ -45,6 +45,7 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
             f"{title(function)} is not supported on traced values. Write it with functions that "
             f"are, or use {HOST_CALL}"
         )
+    kwargs = without_device(kwargs)
     try:
         _signature(handler).bind(*args, **kwargs)
     except TypeError as error:
@@ -59,6 +60,13 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
     if is_new and function not in _KEEP_THEIR_KIND:
         result.is_scalar = function not in _GIVE_ARRAYS
     return result
+
+
+def without_device(kwargs: Any) -> dict[str, Any]:
+    """The array API passes a device along. To NumPy there is one."""
+    if kwargs.get("device") not in (None, "cpu"):
+        raise refuse(f'the device of a traced array is "cpu", but got {kwargs["device"]!r}')
+    return {name: given for name, given in kwargs.items() if name != "device"}
 
 
 def _without_defaults(function: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

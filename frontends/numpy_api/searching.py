@@ -149,7 +149,7 @@ def unique(
     x: Any = lift(ar) if axis is not None else ravel(ar)
     at = axis_of(axis or 0, x.ndim)
     first, inverse, counts = distinct(np.moveaxis(x, at, 0), equal_nan and x.ndim == 1)
-    inverse = inverse.reshape(ar.shape) if axis is None else inverse
+    inverse = inverse.reshape(np.shape(ar)) if axis is None else inverse
     wanted = zip(
         (first, inverse, counts), (return_index, return_inverse, return_counts), strict=True
     )

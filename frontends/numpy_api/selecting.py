@@ -186,9 +186,3 @@ def diag(v: Any, k: int = 0) -> Any:
 @implements(np.argwhere)
 def argwhere(a: Any) -> Any:
     return np.stack(nonzero(a), 1)[:, : a.ndim]
-
-
-@implements(np.isin)
-def isin(element: Any, test_elements: Any) -> Any:
-    """Compares every pair, so it suits a short list of test elements."""
-    return np.any(lift(element)[..., None] == ravel(test_elements), -1)

@@ -10,7 +10,7 @@ from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.elementwise import BOOL_REDUCERS, REDUCERS
 from ...scheduler.ir.program import BOOL, INDEX, Value
-from ..capture.builder import emit, refuse, require
+from ..capture.builder import emit, no_contents, refuse, require
 from ..capture.shaping import broadcast, cast, conform, retype, span, splat, stretch
 from ..capture.traced import HANDLERS
 from ..capture.tracer import Size, Tracer, as_dim, is_traced, lift
@@ -181,8 +181,12 @@ def setitem(x: Tracer, key: Any, item: Any, combine: str | None = None) -> None:
 
 @implements("at")
 def ufunc_at(ufunc: np.ufunc, x: Any, key: Any, item: Any = None) -> None:
-    if ufunc.__name__ not in REDUCERS or not isinstance(x, Tracer):
-        raise refuse("`at` works with add, multiply, maximum and minimum, on a traced array")
+    if ufunc is np.subtract:
+        return ufunc_at(np.add, x, key, -lift(item).astype(promoted([x, item])))
+    if ufunc.__name__ not in REDUCERS:
+        raise refuse("`at` works with add, subtract, multiply, maximum and minimum")
+    if not isinstance(x, Tracer):
+        raise no_contents("`at` works on a traced array, not a plain one; make it with `tl.full`")
     combine, wide = ufunc.__name__, promoted([x, item])
     # NumPy works in the wider dtype, and casts back after each element.
     if wide.kind != x.dtype.kind and (wide.kind == "f" or x.dtype == BOOL):

@@ -69,6 +69,10 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "radians": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "degrees": lambda x: x * (180 / math.pi),
+    "logaddexp2": lambda x, y: _log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2),
+    "logit": lambda x: np.where(abs(x - 0.5) < 0.2, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x))),
+    "log_expit": lambda x: np.minimum(x, 0) - np.log1p(np.exp(-abs(x))),
+    "xlogy": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log(y)),
     "expit": lambda x: 1 / (1 + np.exp(-x)),
 }
 """Ufuncs written with others. Their operands arrive promoted."""
@@ -140,6 +144,8 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
             "a plain array cannot take traced values in place. Write `a = a + x` for `a += x`, or "
             "make it with `tl.full`; keep one that outlives the call in a `tl.State`"
         )
+    # Without `out=`, NumPy leaves the other elements undefined, so they may be the result's too.
+    mask = options.pop("where", True) if method == "__call__" else True
     if (ufunc.__name__, method) in _METHODS:
         if method == "accumulate" and options.get("axis", 0) is None:
             require(lift(inputs[0]).ndim - 1, "==", "accumulate needs one axis to go along")
@@ -161,7 +167,9 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise refuse(f"cannot write the {result.dtype} result of {title(ufunc)} into {out.dtype}")
-    out.assign(stretch(cast(result.value, out.dtype), out.value.shape))
+    result = result.astype(out.dtype)
+    result = result if mask is True else where(mask, result, out)
+    out.assign(stretch(result.value, out.value.shape))
     return out
 
 
@@ -299,3 +307,6 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 @implements(np.result_type)
 def result_type(*items: Any) -> DType:
     return promoted([np.zeros((), i) if isinstance(i, np.dtype | type | str) else i for i in items])
+
+
+implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...scheduler.ir.program import DType
-from . import doubles, functions
+from . import doubles, functions, identities
 from .assembly import Register, bits_of
 
 Lowering = Callable[..., Register]
@@ -64,13 +64,21 @@ def _log_to(base: int, x: Register) -> Register:
     return functions.log_or_limit(x, usual.convert("fptrunc", "float"))
 
 
-def _circular(name: str, x: Register) -> Register:
-    far = x.intrinsic("fabs") > functions.MAX_ANGLE
-    return _except_where(far, functions.sine(x, quarters=int(name == "cos")), name, x)
+def _identity(name: str, limits: dict[str, float] | None = None) -> Lowering:
+    """Vector code for both types. Beyond `limits`, the C library takes over."""
+
+    def lower(signed: bool, x: Register) -> Register:
+        usual: Register = getattr(identities, name)(x)
+        if limits is None:
+            return usual
+        far = x.intrinsic("fabs") > limits[x.kind]
+        return _except_where(far, usual, name.replace("arc", "a"), x)
+
+    return lower
 
 
-def _angle(y: Register, x: Register) -> Register:
-    usual = functions.angle(y, x)
+def _angle(angle: Function, y: Register, x: Register) -> Register:
+    usual = angle(y, x)
     return _except_where(usual.differs(usual), usual, "atan2", y, x)
 
 
@@ -184,22 +192,26 @@ def _shift(opcode: str, signed: bool, x: Register, y: Register) -> Register:
     return y.equals(amount).select(x.binary(opcode, amount), 0)
 
 
-_LIBM = {
-    **{name: name for name in ("cbrt", "hypot", "tan", "sinh", "cosh", "nextafter")},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh")},
-}
+_MAX_ANGLES = dict.fromkeys(("float", "double"), functions.MAX_ANGLE)
 
 LOWERINGS: dict[str, Lowering] = {
-    **{name: partial(_libm, function) for name, function in _LIBM.items()},
+    **{name: partial(_libm, name) for name in ("hypot", "nextafter")},
+    **{name: _identity(name) for name in ("log1p", "arcsin", "arccos", "arctanh", "cbrt")},
+    **{name: _identity(name, _MAX_ANGLES) for name in ("sin", "cos", "tan")},
+    **{name: _identity(name, identities.MAX_EXPONENT) for name in ("sinh", "cosh")},
+    **{name: _identity(name, identities.MAX_SQUARED) for name in ("arcsinh", "arccosh")},
     "exp": _vectorised("exp", functions.exp, doubles.exp),
     "log": _vectorised("log", functions.log, doubles.log),
     "tanh": _vectorised("tanh", functions.tanh, doubles.tanh),
-    **{name: _vectorised(name, getattr(functions, name)) for name in ("expm1", "log1p", "erf")},
-    **{name: _vectorised(name, partial(_circular, name)) for name in ("sin", "cos")},
-    "exp2": _vectorised("exp2", _exp2),
-    **{f"log{base}": _vectorised(f"log{base}", partial(_log_to, base)) for base in (2, 10)},
-    "arctan": _vectorised("atan", lambda x: functions.angle(x, x.like(1))),
-    "arctan2": _vectorised("atan2", _angle),
+    "erf": _vectorised("erf", functions.erf),
+    "expm1": _vectorised("expm1", functions.expm1, doubles.expm1),
+    "exp2": _vectorised("exp2", _exp2, doubles.exp2),
+    "log2": _vectorised("log2", partial(_log_to, 2), doubles.log2),
+    "log10": _vectorised("log10", partial(_log_to, 10), doubles.log10),
+    "arctan": _vectorised("atan", lambda x: functions.angle(x, x.like(1)), doubles.arctan),
+    "arctan2": _vectorised(
+        "atan2", partial(_angle, functions.angle), partial(_angle, doubles.angle)
+    ),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "rint", "trunc", "copysign")},
     "clone": lambda signed, x: x,
     "add": lambda signed, x, y: x + y,

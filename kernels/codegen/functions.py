@@ -141,12 +141,6 @@ def log(x: Register) -> Register:
     return log_or_limit(x, whole.intrinsic("fmuladd", _LN2_HIGH, small))
 
 
-def log1p(x: Register) -> Register:
-    rounded = x + 1.0
-    lost = (x - (rounded - 1.0)) / rounded
-    return (log(rounded) + lost.equals(lost).select(lost, 0.0)).intrinsic("copysign", x)
-
-
 # GELU adds 1 to these two, so near -1 their last bit matters. Each takes a small tail from 1.
 
 
@@ -181,10 +175,16 @@ def sine(x: Register, quarters: int) -> Register:
     wide = whole.intrinsic(
         "fmuladd", -_QUARTER_LOW, whole.intrinsic("fmuladd", -_QUARTER_HIGH, wide)
     )
-    rest = wide.convert("fptrunc", "float")
+    return sine_in_quadrant(wide.convert("fptrunc", "float"), quadrant, _SIN, _COS)
+
+
+def sine_in_quadrant(
+    rest: Register, quadrant: Register, sines: Sequence[float], cosines: Sequence[float]
+) -> Register:
+    """sin(rest + quadrant * pi / 2), for |rest| up to pi / 4."""
     square = rest * rest
-    odd = (square * rest).intrinsic("fmuladd", polynomial(square, _SIN), rest)
-    even = square.intrinsic("fmuladd", polynomial(square, _COS), 1.0)
+    odd = (square * rest).intrinsic("fmuladd", polynomial(square, sines), rest)
+    even = square.intrinsic("fmuladd", polynomial(square, cosines), 1.0)
     result = (quadrant & 1).equals(0).select(odd.intrinsic("copysign", rest), even)
     return (quadrant & 2).equals(0).select(result, -result)
 

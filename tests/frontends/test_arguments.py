@@ -58,6 +58,24 @@ FORMS = {
     "(np.arange(3) + np.ravel(A)[0] * 0, 0)[0]": "argpartition",
     "(A)[-1]": "shape",
     "(A, B).itemsize": "result_type",
+    "(np.copy(A))": """atleast_3d rot90 lexsort unique_all unique_counts unique_inverse cov corrcoef
+        gradient sinc trapezoid nanprod nanstd nanvar cumulative_sum cumulative_prod linalg.trace
+        linalg.diagonal linalg.matrix_transpose linalg.matrix_norm""",
+    "(A).size": "unique_values",
+    "(A + np.eye(3) * 999)": "linalg.inv linalg.det linalg.slogdet linalg.cholesky",
+    "(A + np.eye(3) * 999, B)": "linalg.solve",
+    "(B, A)": """convolve correlate cross intersect1d kron polyval setdiff1d union1d compress
+        linalg.cross linalg.outer linalg.tensordot""",
+    "([B, A])": "block dstack linalg.multi_dot",
+    "(np.atleast_3d(A), 1)": "dsplit",
+    "(A, 2)": "linalg.matrix_power",
+    "(A, I, axis=0)": "delete",
+    "(A, 1, B, 0)": "insert",
+    "(I, (2, 2))": "unravel_index",
+    "((I, I), (3, 3))": "ravel_multi_index",
+    "(A, 'f4') + A": "can_cast",
+    "(c := np.copy(A), B) or c": "fill_diagonal",
+    "(c := np.copy(A), I, B, 0) or c": "put_along_axis",
 }
 CALLS = [f"np.{name}{form}" for form, names in FORMS.items() for name in names.split()]
 UFUNCS = [getattr(np, name) for name in sorted({*ELEMENTWISE, *COMPOSITES}) if hasattr(np, name)]

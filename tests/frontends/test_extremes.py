@@ -88,6 +88,23 @@ EXACT = {
     "(np.arange(3) + np.size(A), K)[K]": "argpartition",
     "(A, B).itemsize": "result_type",
     "(A, P).itemsize": "result_type",
+    "(np.copy(A))": "atleast_3d rot90 unique_counts linalg.diagonal linalg.matrix_transpose",
+    "(np.nan_to_num(A))": "unique_all unique_inverse",  # NumPy numbers NaNs in any order.
+    "((V, V[::-1] != 0))": "lexsort",
+    "(A).size": "unique_values",
+    "(A, D) + np.size(A)": "can_cast",
+    "(A, np.copy(B))": "union1d kron",
+    "(np.ravel(A), V)": "setdiff1d linalg.outer",
+    "(I % 5, V)": "intersect1d",
+    "([A, np.copy(B)])": "dstack block",
+    "(np.atleast_3d(A), N)": "dsplit",
+    "(np.copy(A), K, X)": "delete",
+    "(np.ravel(A), I)": "delete",
+    "(np.copy(A), K, V[0], X)": "insert",
+    "(V != 0, A, X)": "compress",
+    "(A, N, -1, V[0])": "diff",
+    "(I, (N, 3))": "unravel_index",
+    "((I, I), (N, 3))": "ravel_multi_index",
 }
 # The order of a float sum is free, so these get floats that neither overflow nor cancel badly.
 SUMMED = {
@@ -117,6 +134,20 @@ SUMMED = {
     "(A, np.arange(V.shape[0]), V)": "interp",
     "(np.append(A, 1) != 0, np.append(A, 1))": "bincount",
     "(A, [-1, 2, 300], weights=A)": "histogram",
+    "(np.copy(A))": """cov corrcoef gradient sinc trapezoid nanprod nanstd nanvar linalg.trace
+        linalg.matrix_norm""",
+    "(A, axis=X, include_initial=True)": "cumulative_sum cumulative_prod",
+    "(A, [0.25, N / 4], X)": "quantile",
+    "(np.ravel(A), V)": "convolve correlate",
+    "([1, 2, 3], A)": "polyval",
+    "(np.ravel(A), V, 'same')": "convolve correlate",
+    "(np.stack([A] * 3, -1), [1, 2, 3])": "cross linalg.cross",
+    "(A, B, axes=N % 3)": "linalg.tensordot",
+    "([V, np.outer(V, V), V])": "linalg.multi_dot",
+    "(np.eye(3) * 9 + np.tanh(np.sum(A == 0)))": """linalg.inv linalg.det linalg.slogdet
+        linalg.cholesky""",
+    "(np.eye(2) + np.size(A), np.stack([V, V]) == 1)": "linalg.solve",
+    "(np.outer(V != 0, V != 1).astype(int), N)": "linalg.matrix_power",
     "(A).real": " ".join(
         f"fft.{i}{r}fft{n}" for i in ("", "i") for r in ("", "r") for n in ("", "2", "n")
     ),
@@ -130,7 +161,8 @@ SUBSCRIPTS = """K; K, ...; ..., K; K:; :K; K:N; K::-1; :K:-2; ::K; I; ..., I; I,
 None, K; V != 0; K:, I; np.size(A) - N; [K, 0]"""
 STORES = """A[K] = P; A[...] = P; A[I] = P; A[K:] = B; A[...] = B; A[I] += 1; A += B; A *= P
 A[B != 0] = P; A[B != 0] = V; A[:2] = [P, 1]; A[...] = np.size(A) * K; A.fill(P); A //= B
-np.add.at(A, I, P); np.add.at(A, I, V[0]); np.maximum.at(A, I, V[0]); np.add(A, B, out=A)"""
+np.add.at(A, I, P); np.add.at(A, I, V[0]); np.maximum.at(A, I, V[0]); np.add(A, B, out=A)
+np.add(A, 1, out=A, where=B != 0); np.fill_diagonal(A, V[0]); np.put_along_axis(A, I, V[0], -1)"""
 
 
 def listed(text):

@@ -181,7 +181,7 @@ def branches_in_python(x):
 
 
 def calls_an_unsupported_function(x):
-    return np.linalg.inv(x)
+    return np.linalg.pinv(x)
 
 
 def indexes_a_plain_array(x):

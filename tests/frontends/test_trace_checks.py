@@ -98,7 +98,7 @@ def follows_scan(x):
 
 
 def common(x):
-    return np.intersect1d(np.rint(x), [0, 1])
+    return np.setxor1d(np.rint(x), [0, 1])
 
 
 ADVICE = [
@@ -112,9 +112,9 @@ ADVICE = [
     (counts, r"tl.scan` over `tl.arange", follows_scan),
     (common, "None for a size", lambda x: tl.host_call(common, x, result=tl.Spec([None], "f8"))),
     (
-        lambda x: np.linalg.inv(x[:2, :2]),
+        lambda x: np.linalg.pinv(x[:2, :2]),
         "tl.host_call",
-        lambda x: tl.host_call(np.linalg.inv, x[:2, :2], result=tl.Spec((2, 2))),
+        lambda x: tl.host_call(np.linalg.pinv, x[:2, :2], result=tl.Spec((2, 2))),
     ),
     (
         lambda x: x if x[0, 0] > 0 else x[1:],
@@ -123,7 +123,7 @@ ADVICE = [
     ),
     (lambda x: TABLE[x.argmax(1)], "tl.asarray", lambda x: tl.asarray(TABLE)[x.argmax(1)]),
     (lambda x: x * math.exp(x[0, 0]), "and NumPy", lambda x: x * np.exp(x[0, 0])),
-    (lambda x: x / len(x), r"x.shape\[0\]", lambda x: x / x.shape[0]),
+    (lambda x: x / x.__len__(), r"x.shape\[0\]", lambda x: x / x.shape[0]),
     (lambda x: abs(np.fft.fft(x.T))[:, :1], "`n=`", lambda x: abs(np.fft.fft(x.T, n=8))[:, :1]),
 ]
 

@@ -65,14 +65,14 @@ x * float("%.1f" % x.max())
 CAUGHT = """
 def f(x):
     try:
-        rows = len(x)  # here
+        rows = len(list(x))  # here
     except Exception:
         rows = 1
     return x / rows
 ---
 def f(x):
     with contextlib.suppress(Exception):
-        x = x @ np.linalg.inv(x.T @ x)  # here
+        x = x @ np.linalg.pinv(x.T @ x)  # here
     return x
 ---
 def f(x):

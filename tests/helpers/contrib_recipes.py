@@ -91,6 +91,17 @@ def fused_matmul(d, schema):
     return [d.reals(3, 3, 3, 3), d.reals(3, 3, 3, 3)], flags | {"alpha": d.of(None, 0.5)}
 
 
+@recipe("CausalConvWithState")
+def causal_convolution(d, schema):
+    length, dilation, is_last = d.of(1, 2, 4), d.of(1, 2), d.of(0, 1)
+    x, past = (
+        d.reals(2, steps, 6) if is_last else d.reals(2, 6, steps)
+        for steps in (d.of(1, 5), (length - 1) * dilation)
+    )
+    attributes = {"dilation": dilation, "channels_last": is_last, "activation": d.of(None, "silu")}
+    return [x, d.reals(6, 1, length), d.of(None, d.reals(6)), d.of(None, past)], attributes
+
+
 @recipe("CDist")
 def distances(d, schema):
     return [d.reals(4, 3), d.reals(5, 3)], {"metric": d.of("euclidean", "sqeuclidean")}

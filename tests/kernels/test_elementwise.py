@@ -116,12 +116,41 @@ def test_float64_functions_are_within_a_few_units_in_the_last_place(ufunc, low, 
     assert np.max(np.abs(result - expected) / np.spacing(np.abs(expected))) <= 4
 
 
-def test_whole_powers_and_their_logarithms_are_exact(cpu):
-    def powers(n):
-        return 10**n, np.log10(10**n), np.exp2(n), np.log2(np.exp2(n)), (n * n) ** 0.5
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_other_functions_are_within_a_few_units_over_their_whole_range(dtype, cpu):
+    names = "exp2 expm1 log2 log10 log1p cbrt sin cos tan sinh cosh"
+    names += " arcsin arccos arctan arcsinh arccosh arctanh"
 
-    n = np.arange(11, dtype=np.float32)
-    expected = [10.0 ** np.arange(11), n, 2.0 ** np.arange(11), n, n]
+    def everything(x):
+        return [*(getattr(np, name)(x) for name in names.split()), np.arctan2(x, x[::-1] - 1)]
+
+    random, limits = np.random.default_rng(0), np.finfo(dtype)
+    sizes = [
+        np.exp(random.uniform(np.log(limits.smallest_subnormal), np.log(limits.max), 5000)),
+        *(random.uniform(0, high, 10_000) for high in (1, 4, 1100, 2e6)),
+        *(1 + sign * np.geomspace(1e-16, 0.1, 500) for sign in (1, -1)),
+        np.arange(2000) * (np.pi / 2),
+    ]
+    x = np.concatenate([*sizes, *map(np.negative, sizes)]).astype(dtype)
+    results = tl.compile(everything, x, device=cpu)(x)
+    with np.errstate(all="ignore"):
+        exact = [each.astype(dtype) for each in everything(x.astype(np.float64))]
+        exact[-1] = np.arctan2(x, x[::-1] - 1, dtype=np.float64).astype(dtype)
+        for name, result, expected in zip([*names.split(), "arctan2"], results, exact, strict=True):
+            usual = np.isfinite(expected)
+            np.testing.assert_array_equal(result[~usual], expected[~usual], name)
+            units = np.abs(result - expected) / np.spacing(np.abs(expected))
+            assert np.max(units[usual]) <= 4, name
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 11), ("float64", 23)])
+def test_whole_powers_and_their_logarithms_are_exact(dtype, count, cpu):
+    def powers(n):
+        roots = (n * n) ** 0.5, np.cbrt(n * n * n)
+        return 10**n, np.log10(10**n), np.exp2(n), np.log2(np.exp2(n)), *roots
+
+    n = np.arange(count, dtype=dtype)
+    expected = [[float(10**k) for k in range(count)], n, 2.0 ** np.arange(count), n, n, n]
     np.testing.assert_array_equal(tl.compile(powers, n, device=cpu)(n), expected)
 
 

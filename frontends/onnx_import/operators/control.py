@@ -12,13 +12,18 @@ from ....scheduler.ir.indexing import under_views
 from ....scheduler.ir.program import BOOL, INDEX, Handle, Op, TensorType, Value, walk
 from ...capture.builder import add_op, current, emit, require
 from ...capture.const_eval import contents
-from ...capture.shaping import retype
+from ...capture.shaping import piece, retype
 from ...capture.tracer import Tracer, as_dim, lift
-from ...numpy_api.control import close_loop, reopened, scan, stack_row
+from ...numpy_api.arranging import full
+from ...numpy_api.control import close_loop, reopened, scan, stack_row, while_loop
 from ..branching import Draft, join
 from ..node import Node, NoLowering, Subgraph, known, operator
 from ..sequence import Stack
+from ..sizes import named
 from ..values import Text
+
+FIRST_ROWS = 4
+"""The room that a loop starts with for what it stacks, if it does not know its length."""
 
 
 @operator("If")
@@ -128,6 +133,8 @@ def _loop(body: Callable[..., list[Any]], limit: Any, condition: Any, carried: l
     # Without rows to stack, a limit that is data is not worth the host's wait for it.
     if is_counted and step.has_even_rows() and (step.rows or contents(limit.value) is not None):
         return _counted(step, dims.maximum(as_dim(limit), 0))
+    if step.rows and step.has_even_rows() and not step.varying:
+        return _in_rounds(body, step, limit)
     return _tested(step, limit)
 
 
@@ -197,13 +204,48 @@ def _counted(step: _Step, count: Dim) -> list[Any]:
     return list(map(Tracer, op.results[1 : len(first)]))
 
 
+def _goes_on(number: Any, flag: Any, limit: Any) -> Any:
+    return flag if limit is None else flag & (number < limit.reshape(()))
+
+
+def _in_rounds(body: Callable[..., list[Any]], step: _Step, limit: Any) -> list[Any]:
+    """A loop that data ends, and that stacks rows of one shape.
+
+    Each round doubles the room for those, and takes steps that write in place until it is full.
+    """
+    carried = len(step.first) - 2
+
+    def advance(state: Any) -> Any:
+        (number, flag, *values), stacks = state
+        again, *results = _tensors(body(number, flag, *values))
+        for stack, row in zip(stacks, results[carried:], strict=True):
+            stack[number] = row
+        return [number + 1, again.reshape(()), *results[:carried]], stacks
+
+    def has_room(state: Any) -> Any:
+        (number, flag, *_), stacks = state
+        return _goes_on(number, flag, limit) & (number < stacks[0].shape[0])
+
+    def one_round(state: Any) -> Any:
+        values, stacks = state
+        more = stacks[0].shape[0] + FIRST_ROWS
+        grown = [np.concatenate([x, full((more, *x.shape[1:]), 0, x.dtype)]) for x in stacks]
+        return while_loop(has_room, advance, (values, grown))
+
+    empties = [Tracer(emit("empty", (), (0, *row.shape), row.dtype)) for row in step.rows]
+    first = list(map(Tracer, step.first)), empties
+    (steps, _, *last), stacks = while_loop(
+        lambda state: _goes_on(state[0][0], state[0][1], limit), one_round, first
+    )
+    count = named(as_dim(steps), "a loop cannot take fewer than no steps")
+    return [*last, *(Tracer(piece(x.value, 0, 0, count)) for x in stacks)]
+
+
 def _tested(step: _Step, limit: Any) -> list[Any]:
     """A loop whose number of steps comes from data. Each step copies the rows so far."""
 
     def goes_on(number: Value, flag: Value) -> Value:
-        both: Any = Tracer(flag)
-        if limit is not None:
-            both = both & (Tracer(number) < limit.reshape(()))
+        both = _goes_on(Tracer(number), Tracer(flag), limit)
         return add_op("item", [both.value], [Handle.SCALAR]).result
 
     varying = step.varying

@@ -62,14 +62,19 @@ def non_max_suppression(
     return np.stack([image, kind, order[image, kind, rank]], 1)
 
 
+def _bins(node: Node, ends: Any, bins: int) -> tuple[Any, Any]:
+    """Along one axis: where each region starts, and the length of one of its bins."""
+    centred = node.get("coordinate_transformation_mode") == "half_pixel"
+    start, end = (ends * node["spatial_scale"] - (0.5 if centred else 0)).T
+    return start, (end - start if centred else np.maximum(end - start, 1)) / bins
+
+
 def _samples(node: Node, ends: Any, bins: int, size: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """Along one axis: the two positions that each sample reads, with their weights.
 
     Each is (regions, bins, samples). Also gives which samples count, as a region may take fewer.
     """
-    centred = node.get("coordinate_transformation_mode") == "half_pixel"
-    start, end = (ends * node["spatial_scale"] - (0.5 if centred else 0)).T[:, :, None, None]
-    step = (end - start if centred else np.maximum(end - start, 1)) / bins
+    start, step = (each[:, None, None] for each in _bins(node, ends, bins))
     if node["sampling_ratio"] > 0:
         most = node["sampling_ratio"]
         each: Any = full(step.shape, most, ends.dtype)
@@ -90,22 +95,49 @@ def _samples(node: Node, ends: Any, bins: int, size: Any) -> tuple[list[tuple[An
 @operator("RoiAlign")
 def roi_align(node: Node, x: Any, regions: Any, images: Any) -> Any:
     regions = Tracer(conform(regions.value, (images.value.shape[0], 4), "the regions"))
-    rows, in_rows = _samples(node, regions[:, 1::2], node["output_height"], x.shape[2])
-    columns, in_columns = _samples(node, regions[:, 0::2], node["output_width"], x.shape[3])
+    pixels, height, width = channels_last(x), node["output_height"], node["output_width"]
+    if node["sampling_ratio"] > 0:
+        return channels_first(_aligned(node, pixels, regions, images))
+
+    def size_class(ends: Any, bins: int) -> Any:
+        """In half octaves of the samples that a bin takes. It is below 32."""
+        samples = np.ceil(_bins(node, ends, bins)[1])
+        return np.ceil(2 * np.log2(np.fmin(np.fmax(samples, 1), MAX_SAMPLES))).astype(np.int64)
+
+    # Each region costs as much as the largest beside it, so those of like size go together.
+    classes = size_class(regions[:, 1::2], height) * 32 + size_class(regions[:, 0::2], width)
+
+    def next_class(below: Any) -> Any:
+        return np.max(classes, initial=-1, where=classes < below)
+
+    def align_class(state: Any) -> Any:
+        result, current = state
+        chosen = np.flatnonzero(classes == current)
+        result[chosen] = _aligned(node, pixels, regions[chosen], images[chosen])
+        return result, next_class(current)
+
+    first = full((regions.shape[0], height, width, x.shape[1]), 0, x.dtype), next_class(32 * 32)
+    return channels_first(while_loop(lambda state: state[1] >= 0, align_class, first)[0])
+
+
+def _aligned(node: Node, pixels: Any, regions: Any, images: Any) -> Any:
+    """RoiAlign, with channels last."""
+    rows, in_rows = _samples(node, regions[:, 1::2], node["output_height"], pixels.shape[1])
+    columns, in_columns = _samples(node, regions[:, 0::2], node["output_width"], pixels.shape[2])
     # To (regions, height, width, samples down, samples across).
     down, across = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
-    pixels, image = channels_last(x), images[:, None, None, None, None]
+    image = images[:, None, None, None, None]
     terms = [
         pixels[image, row[down], column[across]] * (above[down] * beside[across])[..., None]
         for row, above in rows
         for column, beside in columns
     ]
     counted = (in_rows[down] & in_columns[across])[..., None]
-    count = np.sum(counted, (3, 4), x.dtype)
+    count = np.sum(counted, (3, 4), pixels.dtype)
     if node["mode"] == "avg":
-        return channels_first(np.sum(sum(terms[1:], terms[0]), (3, 4)) / np.maximum(count, 1))
+        return np.sum(sum(terms[1:], terms[0]), (3, 4)) / np.maximum(count, 1)
     best = highest(np.where(counted, functools.reduce(np.maximum, terms), -np.inf), (3, 4))
-    return channels_first(np.where(count > 0, best, 0))
+    return np.where(count > 0, best, 0)
 
 
 @operator("MaxRoiPool")

@@ -238,3 +238,32 @@ def test_a_negative_token_is_an_error_and_not_the_last(device):
     model, feeds = with_changes("EmbedLayerNormalization")
     with pytest.raises(tl.InputError, match="an index is negative"):
         tl.compile(model, device=device)(feeds | {"x0": feeds["x0"] * 0 - 1})
+
+
+def test_roi_align_takes_regions_of_very_different_sizes(device):
+    model = parse("""g (float[2, 3, 40, 40] x, float[n, 4] boxes, int64[n] images)
+        => (float[n, 3, 2, 3] y) {
+        y = RoiAlign<output_height = 2, output_width = 3>(x, boxes, images)
+    }""")
+    random = np.random.default_rng(0)
+    corners = random.uniform(0, 10, (30, 2))
+    boxes = np.float32(np.c_[corners, corners + 30 ** random.random((30, 2))])
+    feed = {"x": normal(2, 3, 40, 40), "boxes": boxes, "images": random.integers(2, size=30)}
+    empty = feed | {"boxes": boxes[:0], "images": feed["images"][:0]}
+    assert_matches(model, feed, empty, device=device)
+
+
+def test_a_loop_that_ends_early_stacks_its_rows_in_few_submissions(cpu):
+    model = parse("""g (float[n] x, float most) => (float[n] last, float[steps, n] rows)
+        <bool yes = {1}, float one = {1}, int64 limit = {3000}> {
+        last, rows = Loop(limit, yes, x) <body = b (int64 i, bool go, float[n] a)
+            => (bool on, float[n] next, float[n] row) {
+            next = Add(a, one)
+            row = Neg(next)
+            top = ReduceMax<keepdims = 0>(next)
+            on = Less(top, most)
+        }>
+    }""")
+    feeds = [{"x": normal(3), "most": np.array(most, "f4")} for most in (-9, 5, 13, 1000, 1e9)]
+    assert_matches(model, *feeds, device=cpu)
+    assert cpu.stats().submissions < 500

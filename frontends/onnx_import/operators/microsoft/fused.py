@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ....capture.shaping import conform, piece, splat
+from ....capture.tracer import Tracer, lift
 from ...contrib import WINDOW, contrib
+from ...convolution import convolve
 from ...node import Node, NoLowering
+from ...windows import Sliding
 from ..elementwise import gelu, sigmoid, softplus
 from ..linear import conv, gemm, product
 from ..recurrent import ACTIVATIONS
@@ -75,6 +79,30 @@ def fused_conv(node: Node, x: Any, weight: Any, bias: Any = None, addend: Any = 
     result = conv(node, x, weight, bias)
     result = result if addend is None else result + addend
     return _activated(node, result, node.get("activation_params", ()))
+
+
+@contrib("CausalConvWithState", "TT", ndim=1, dilation=1, channels_last=0, activation="none")
+def causal_conv(node: Node, x: Any, weight: Any, bias: Any = None, past: Any = None) -> Any:
+    """A depthwise convolution over the positions before each one, and those for the next call."""
+    if node["ndim"] != 1 or x.ndim != 3 or node["activation"] not in ("none", "silu", "swish"):
+        raise NoLowering("it has more than three axes, or an activation other than SiLU")
+    if node["dilation"] < 1:
+        raise ValueError("its `dilation` must be positive")
+
+    def arranged(tensor: Any) -> Any:
+        return tensor.mT if node["channels_last"] else tensor
+
+    x, (channels, _, length) = arranged(x), weight.shape
+    held = (length - 1) * node["dilation"]
+    shape = *x.value.shape[:2], held
+    past = splat(shape, 0, x.dtype) if past is None else arranged(lift(past)).value
+    whole: Any = np.concatenate([Tracer(conform(past, shape, "its past state")), x], 2)
+    axis = Sliding(whole.value.shape[2], length, dilation=node["dilation"])
+    result = convolve(whole, weight, [axis], channels)
+    result = result if bias is None else result + bias[:, None]
+    result = result if node["activation"] == "none" else result * sigmoid(result)
+    present = Tracer(piece(whole.value, 2, x.value.shape[2], held))
+    return [arranged(result.astype(x.dtype)), arranged(present)]
 
 
 @contrib("TransposeMatMul", alpha=1.0, transA=0, transB=0)

@@ -103,6 +103,11 @@ def _refuse_unsupported(node: Node, **inputs: Any) -> None:
     given = [name for name in ("k_quant_type", "v_quant_type") if node[name] != "NONE"]
     given += [name for name in ("kv_cache_bit_width", "sliding_window_cache") if node[name]]
     given += [name for name, tensor in inputs.items() if tensor is not None]
+    if given == ["sliding_window_cache"]:
+        raise NoLowering(
+            "its `sliding_window_cache` makes the cache a ring: give onnxruntime-genai's builder "
+            "`--extra_options windowed_kv_cache=false`"
+        )
     if given:
         raise NoLowering(f"its `{given[0]}` is not supported")
     if node["local_window_size"] == 0:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from .....scheduler.ir.program import Array, DType
-from .....support.internals import cached_property
 from ....capture.builder import emit, require
 from ....capture.shaping import conform, constant
 from ....capture.tracer import Tracer, as_dim
@@ -40,7 +39,7 @@ class Forest:
         if not np.isin(self.modes, range(6)).all():
             raise ValueError("a node of a tree has an unknown mode")
 
-    @cached_property
+    @property
     def levels(self) -> list[Array]:
         return _levels(np.stack([self.if_true, self.if_false], 1))
 
