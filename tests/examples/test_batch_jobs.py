@@ -68,14 +68,18 @@ def test_documents_are_indexed_across_a_kill(tmp_path, monkeypatch, cpu):
 
     def index(database):
         documents = read_documents(folder, "utf-8")
-        return index_documents(documents, embedder, tmp_path / database, folder=folder)
+        return index_documents(
+            documents, embedder, tmp_path / database, folder=folder, truncate=True
+        )
 
     assert index("unbroken.db") == sum(range(40)) + 3
     expected = rows_of(tmp_path / "unbroken.db", "chunks")
     assert expected[3][:3] == ("old/01.md", 0, "note 1, part 0")
     assert expected[3][3] == anyio.run(embedder.embed, ["note 1, part 0"]).tobytes()
 
-    run_and_kill(600, "index_documents.py", folder, tmp_path / "killed.db", "--model", model)
+    run_and_kill(
+        600, "index_documents.py", folder, tmp_path / "killed.db", "--model", model, "--truncate"
+    )
     assert len(rows_of(tmp_path / "killed.db", "chunks")) == 500
     embed = embedder.embed
     monkeypatch.setattr(
