@@ -28,11 +28,11 @@ WINE_TESTS := $(addprefix tests/, \
 	pipelines/test_processes.py pipelines/test_checkpoints.py \
 	pipelines/test_commits.py serving/test_kserve.py)
 
-.PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
+.PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh check-protocol
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
 .PHONY: bench-text-models
-.PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls
+.PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls bench-scaling
 
 demo: $(UV)
 	$(RUN) --no-default-groups --group examples python examples/semantic_search.py
@@ -65,6 +65,9 @@ check-wheel: $(UV)
 check-fresh: $(UV)
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) TORCH=$(TORCH) TORCH_TESTS="$(TORCH_TESTS)" bash .ci/check-fresh
 
+check-protocol:
+	.ci/check-protocol
+
 bench: $(UV) exports
 	build/exporter/bin/python benchmarks/speed/exports.py build/models
 	$(UV) pip install --no-deps --target build/wheels rapidocr-onnxruntime==1.4.4 silero-vad==6.3
@@ -96,6 +99,11 @@ bench-stalls: $(UV)
 
 soak-server: $(UV)
 	$(RUN) --group bench python -m benchmarks.servers.overload $(ARGS)
+
+bench-scaling: $(UV) exports
+	build/exporter/bin/python benchmarks/speed/exports.py build/models
+	$(RUN) --group bench python -m benchmarks.scaling $(ARGS)
+	$(RUN) --group bench python -m benchmarks.replay
 
 bench-state: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.state $(ARGS)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 import timelane as tl
-from timelane.support.platform import default_lanes
+from timelane.support.platform import usable_cpus
 
 CALLERS, TURN_SECONDS = 16, 0.25
 
@@ -86,6 +86,6 @@ def main(loops, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loops", type=int, default=max(default_lanes(), 2))
+    parser.add_argument("--loops", type=int, default=max(usable_cpus(), 2))
     parser.add_argument("--rounds", type=int, default=7)
     main(**vars(parser.parse_args()))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import Cancelled, ExecutionError, OutOfMemory
-from ...support.platform import default_lanes
+from ...support.platform import usable_cpus
 from ...support.platform.processes import start_child, was_killed
 
 PATIENCE_SECONDS = 1.0
@@ -81,7 +81,7 @@ class Workers:
 
     def __init__(self) -> None:
         self._idle: list[Worker] = []
-        self._busy, self._cpus = 0, default_lanes()
+        self._busy, self._cpus = 0, usable_cpus()
         self._last_change = time.monotonic()
         self._changed = threading.Condition()
         weakref.finalize(self, _close_all, self._idle, os.getpid())

@@ -92,7 +92,9 @@ class SpanRecord(IntEnum):
     """When the group was formed."""
     START = 3
     END = 4
-    WORDS = 5
+    WAVE = 5
+    """The same for the workgroups of a wave that lanes share, and else 0."""
+    WORDS = 6
 
 
 LOG_HEADER = 2

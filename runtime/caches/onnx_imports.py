@@ -23,7 +23,7 @@ import xxhash
 from ...errors import CompileError, OutOfMemory
 from ...frontends.onnx_import.locations import locate
 from ...support.disk_cache import DiskCache, changed_since, digest, source_digest
-from ...support.platform import default_lanes
+from ...support.platform import usable_cpus
 from ...support.platform.files import is_same_for_other_processes, open_regular
 from ...support.platform.processes import at_fork, start_child, was_killed
 from ...support.progress import report
@@ -53,7 +53,7 @@ main()
 
 @functools.cache
 def _turns() -> threading.Semaphore:
-    return threading.Semaphore(default_lanes())
+    return threading.Semaphore(usable_cpus())
 
 
 # The threads that held turns do not exist in the child of a fork.

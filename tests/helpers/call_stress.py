@@ -174,11 +174,11 @@ class Round:
         assert stats.peak_bytes <= MEMORY_LIMIT, f"over the limit: {stats}"
 
 
-async def stress_calls(operations, seed=0, kind="cpu", patience=120.0):
+async def stress_calls(operations, seed=0, kind="cpu", patience=120.0, lanes=3):
     """Gives a count of the outcomes, and how much resident memory grew after the first round."""
     tally, peaks = Counter(), []
     for number in itertools.count(seed):
-        async with tl.Device(kind, lanes=3, memory_limit=MEMORY_LIMIT) as device:
+        async with tl.Device(kind, lanes=lanes, memory_limit=MEMORY_LIMIT) as device:
             current = Round(number, device, tally)
             try:
                 await current.run(min(operations, ROUND), patience)

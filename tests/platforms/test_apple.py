@@ -19,7 +19,7 @@ from timelane.kernels.codegen.system import system_of
 from timelane.kernels.codegen.target import Target
 from timelane.kernels.cpu.executor import building
 from timelane.kernels.cpu.executor.dispatcher import write_dispatcher
-from timelane.kernels.cpu.executor.tables import Pool
+from timelane.kernels.cpu.executor.tables import Lane, Pool
 from timelane.scheduler.ir.elementwise import ELEMENTWISE
 
 M1 = Target("arm64-apple-darwin23.0.0", "apple-m1", "+neon,+lse,+dotprod,-i8mm")
@@ -101,10 +101,9 @@ def test_the_dispatcher_passes_what_apples_functions_take():
 
 
 def test_there_is_room_for_apples_locks():
-    places = [
-        8 * slot for slot in (Pool.MUTEX, Pool.WORK_ARRIVED, Pool.LAUNCHES_DONE, Pool.RUN_QUEUES)
-    ]
-    for number, size in enumerate((PTHREAD_MUTEX_T, PTHREAD_COND_T, PTHREAD_COND_T)):
+    places = [8 * slot for slot in (Pool.MUTEX, Pool.LAUNCHES_DONE, Pool.RUN_QUEUES)]
+    assert 8 * (Lane.WORDS - Lane.CONDITION) >= PTHREAD_COND_T
+    for number, size in enumerate((PTHREAD_MUTEX_T, PTHREAD_COND_T)):
         assert places[number] + size <= places[number + 1]
 
 

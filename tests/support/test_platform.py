@@ -25,7 +25,15 @@ from helpers.systems import FREE_THREADED, WINDOWS
 from helpers.waiting import closed_fence, run_script, script
 from timelane.kernels.codegen import levels
 from timelane.runtime.format import backing
-from timelane.support.platform import features, files, limits, memory, processes, threads
+from timelane.support.platform import (
+    default_lanes,
+    features,
+    files,
+    limits,
+    memory,
+    processes,
+    threads,
+)
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,7 +70,7 @@ def test_a_large_module_is_saved_and_mapped(system, tmp_path):
 
 
 def test_the_defaults_fit_the_machine(system):
-    assert 1 <= limits.default_lanes() <= psutil.cpu_count()
+    assert 1 <= default_lanes() <= limits.usable_cpus() <= psutil.cpu_count()
     assert 0 < limits.default_memory_limit() <= psutil.virtual_memory().total // 2
 
 

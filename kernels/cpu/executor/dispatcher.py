@@ -1,8 +1,8 @@
 """Native code that decides what each lane does next, so that no lane ever needs the GIL.
 
-Ready launches wait in *run queues*: one for each recording, priority and size class. A lane serves
-the queue of highest priority that was served longest ago. It resumes a group of that queue, or
-forms a new one, or helps with one that another lane runs, and it looks up again between workgroups.
+A lane serves the run queue of highest priority that was served longest ago. It resumes a group of
+that queue, or forms a new one, or helps with one that another lane runs. Between workgroups it
+leaves at once for more urgent work, and after a slice of time for any other.
 
 Every group fetches all the weights, so launches with too little work to pay for that get no group
 of their own while another runs. If that one has only just begun, they catch up with it and join it.
@@ -16,31 +16,27 @@ short call then wakes no thread, and waits for none to wake.
 
 Arm may reorder plain loads and stores, so each word is shared in one of three ways. Most are under
 the lock. Those of a group's wave belong to its leader, who hands them to the other lanes by writing
-`TICKET` and gets them back through `FINISHED`. The rest are atomic. Where two threads each write
-one word and then read the other's (`SLEEPERS` and `TICKET`, `STATUS` and `READING`), all four
+their `RANGES`, and gets them back through `UNFINISHED`. The rest are atomic. Where two threads each
+write one word and then read the other's (`BUSY` and `GENERATION`, `STATUS` and `READING`), all four
 accesses are sequentially consistent, so at least one of the two sees the other.
+
+`dispatcher.pml` models the sleeping, waking and sharing, and `make check-protocol` verifies that.
 """
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from ...codegen.assembly import Code, Operand, Register, Variable
 from ...codegen.launch_args import LaunchArgs, Queueing, Status
 from ...codegen.system import spin, system_of
 from ...codegen.target import Target
-from . import groups
-from .groups import MAX_LAUNCHES, Group, add_member, is_healthy, reset, rewind, work_of
-from .tables import LINE_WORDS, Command, Pool
+from . import groups, staffing, stealing
+from .groups import MAX_LAUNCHES, SHARED_WORK, Group, add_member, is_healthy, reset, rewind, work_of
+from .run_queues import RunQueue, is_ripe, most_work, own_group_work, pop, push
+from .staffing import has_idle_lane, lane_at
+from .tables import MAX_SHARES, Command, Lane, LaneState, Pool
 
-GROUP_WORK = 2 * 10**9, 12 * 10**9
-GROUP_FETCHES = 12
-"""A group of several launches has at most this many times the work of fetching its weights, within
-those bounds: some tens of milliseconds. A larger one would gain little, and wake its loop to more
-results at once."""
-OWN_GROUP_FETCHES = 2
-"""Waiting launches with this many times that work are worth a group beside those that run."""
-SHARED_WORK = 1 << 20
-"""A wave with less work than this, some ten microseconds, is run by the lane that comes to it."""
+FAR_WORK = 4 * SHARED_WORK
+"""The least that is worth a guest's joining a wave."""
 WAKING_WORK = 1 << 24
 """A group with less work than this would be over by the time that a second lane had woken."""
 SPLIT_SWEEPS = 16
@@ -65,46 +61,17 @@ EXPORTS = (
 )
 
 
-class RunQueue(IntEnum):
-    NEXT = 0
-    RECORDING = 1
-    PRIORITY = 2
-    LONG = 3
-    HEAD = 4
-    TAIL = 5
-    GROUPS = 6
-    SERVED = 7
-    WAITING = 8
-    """The work of the launches from `HEAD` on. Leaders peek at both without the lock."""
-    WORDS = 9
-
-
 class _TimeSlice(NamedTuple):
     """What a lane knows while it works on one group."""
 
     scratch: Register
-    epoch: Register
-    end: Register
-    rivals: Register
-    """Whether there are other run queues."""
+    preemptions: Register
+    began: Register
+    is_caller: Register
     protected: Register
     """Whether it keeps its slice even if more urgent work arrives."""
     yield_due: Variable
     is_over: Variable
-
-
-def _most_work(recording: Register) -> Register:
-    return (recording[Command.FETCHING] * GROUP_FETCHES).max(GROUP_WORK[0]).min(GROUP_WORK[1])
-
-
-def _own_group_work(queue: Register) -> Register:
-    return (queue[RunQueue.RECORDING][Command.FETCHING] * OWN_GROUP_FETCHES).min(GROUP_WORK[1])
-
-
-def _is_ripe(queue: Register) -> Register:
-    """Whether the launches that wait in `queue` should get a new group."""
-    is_enough = queue[RunQueue.WAITING] >= _own_group_work(queue)
-    return queue[RunQueue.HEAD].differs(0) & (queue[RunQueue.GROUPS].equals(0) | is_enough)
 
 
 def _is_light(group: Register) -> Register:
@@ -117,20 +84,15 @@ def _is_light(group: Register) -> Register:
     return (group[Group.WORKGROUPS] <= 1) | (group[Group.WAVE_WORK] < SHARED_WORK) | is_alone
 
 
-def _push(queue: Register, launch: Register) -> None:
-    launch[LaunchArgs.NEXT] = 0
-    empty = queue[RunQueue.HEAD].equals(0)
-    link = empty.select(queue.word(RunQueue.HEAD), queue[RunQueue.TAIL].word(LaunchArgs.NEXT))
-    link.store_shared(launch)
-    queue[RunQueue.TAIL] = launch
-    queue.word(RunQueue.WAITING).store_shared(queue[RunQueue.WAITING] + work_of(launch))
+def _put_first(group: Register, queue: Register) -> None:
+    group.word(Group.NEXT).store_shared(queue[RunQueue.GROUPS])
+    queue.word(RunQueue.GROUPS).store_shared(group)
 
 
-def _pop(queue: Register) -> Register:
-    launch = queue[RunQueue.HEAD]
-    queue.word(RunQueue.HEAD).store_shared(launch[LaunchArgs.NEXT])
-    queue.word(RunQueue.WAITING).store_shared(queue[RunQueue.WAITING] - work_of(launch))
-    return launch
+def _has_siblings(group: Register) -> Register:
+    """Whether its run queue has other groups."""
+    first = group[Group.RUN_QUEUE].word(RunQueue.GROUPS).load_shared()
+    return first.differs(group) | group.word(Group.NEXT).load_shared().differs(0)
 
 
 def write_dispatcher(target: Target) -> str:
@@ -138,6 +100,7 @@ def write_dispatcher(target: Target) -> str:
     groups.write_groups(code, target)
     for name, count, write in (
         ("open", 1, _Writer.open),
+        ("unlock_and_wake", 2, _Writer.unlock_and_wake),
         ("enqueue", 2, _Writer.enqueue),
         ("release", 2, _Writer.release),
         ("submit", 2, _Writer.submit),
@@ -169,16 +132,14 @@ class _Writer:
     def _unlock(self) -> None:
         self._system.unlock(self.pool.word(Pool.MUTEX))
 
-    def _wait(self, condition: Register | Pool) -> None:
-        self._system.wait(self.pool.word(condition), self.pool.word(Pool.MUTEX))
+    def _wait(self, condition: Register) -> None:
+        self._system.wait(condition, self.pool.word(Pool.MUTEX))
 
-    def _wake_lanes(self) -> None:
-        pool = self.pool
-        pool.word(Pool.WAKINGS).update_shared("add", 1)
-        self._system.wake_all(pool.word(Pool.WORK_ARRIVED))
-        # A caller that runs kernels and leaves any work behind comes here itself.
-        with self.code.when(pool.word(Pool.CALLER_RUNS).load_shared().equals(0)):
-            self._system.wake_one(pool.word(Pool.FIRST_LANE_WANTED))
+    def _unlock_and_wake(self, group: Register | int = 0) -> None:
+        self._call("unlock_and_wake", group)
+
+    def unlock_and_wake(self, group: Register) -> None:
+        staffing.unlock_and_wake(self._system, self.pool, group)
 
     def _allocate(self, words: int) -> Register:
         return self.code.call("malloc", "ptr", 8 * words).convert("ptrtoint", "i64")
@@ -206,7 +167,7 @@ class _Writer:
         with code.repeat() as leave_if:
             leave_if(place.get()[0].equals(node))
             place.set(place.get()[0].word(link))
-        place.get()[0] = node[link]
+        place.get().store_shared(node[link])
 
     def _remove(self, head: Register, node: Register, link: int) -> None:
         self._unlink(head, node, link)
@@ -216,13 +177,20 @@ class _Writer:
         return self.pool[Pool.CLOSED].differs(0) & self.pool[Pool.RUN_QUEUES].equals(0)
 
     def _wake_all(self) -> None:
-        self._wake_lanes()
-        self._system.wake_all(self.pool.word(Pool.LAUNCHES_DONE))
+        """Once the device is closed and has no more work. Hold the lock."""
+        with self.code.when(self._is_over()):
+            with self.code.loop(0, self.pool[Pool.LANES]) as number:
+                lane = lane_at(self.pool, number)
+                with self.code.when(lane[Lane.STATE] >= LaneState.SPINNING):
+                    staffing.rouse(self.pool, lane)
+                    self._system.wake_one(lane.word(Lane.CONDITION))
+            self._system.wake_all(self.pool.word(Pool.LAUNCHES_DONE))
 
     def open(self) -> None:
         self._system.make_lock(self.pool.word(Pool.MUTEX))
-        for condition in (Pool.WORK_ARRIVED, Pool.FIRST_LANE_WANTED, Pool.LAUNCHES_DONE):
-            self._system.make_condition(self.pool.word(condition))
+        self._system.make_condition(self.pool.word(Pool.LAUNCHES_DONE))
+        with self.code.loop(0, self.pool[Pool.LANES]) as number:
+            self._system.make_condition(lane_at(self.pool, number).word(Lane.CONDITION))
 
     def stop(self) -> None:
         self._lock()
@@ -236,7 +204,7 @@ class _Writer:
         self._lock()
         with code.repeat() as leave_if:
             leave_if(pool[Pool.DONE].differs(0) | self._is_over())
-            self._wait(Pool.LAUNCHES_DONE)
+            self._wait(pool.word(Pool.LAUNCHES_DONE))
         done, pool[Pool.DONE] = pool[Pool.DONE], 0
         self._unlock()
         code.give(done)
@@ -246,8 +214,7 @@ class _Writer:
         self._lock()
         with self.code.follow(first, LaunchArgs.NEXT) as launch:
             self._call("enqueue", launch)
-        self._unlock()
-        self._wake_lanes()
+        self._unlock_and_wake()
 
     def enqueue(self, launch: Register) -> None:
         """Hold the lock."""
@@ -256,8 +223,7 @@ class _Writer:
         with self.code.when(queue.equals(0)):
             self._refuse(launch)
         with self.code.when(queue.differs(0)):
-            _push(queue, launch)
-        self.pool.word(Pool.EPOCH).update_shared("add", 1)
+            push(queue, launch)
 
     def caller_runs(self, scratch: Register, launch: Register) -> None:
         """Take a promised launch, and run it here if the device is idle. `scratch` is lane 0's."""
@@ -266,17 +232,14 @@ class _Writer:
         with code.when(launch[LaunchArgs.QUEUED].equals(Queueing.PROMISED)):
             is_idle = pool[Pool.RUN_QUEUES].equals(0) & pool[Pool.CALLER_RUNS].equals(0)
             self._call("enqueue", launch)
-            epoch, has_ended = pool[Pool.EPOCH], code.variable(0)
             with code.when(is_idle & pool[Pool.RUN_QUEUES].differs(0)):
-                pool.word(Pool.CALLER_RUNS).update_shared("xchg", launch)
-                has_ended.set(
-                    self._call("serve", pool[Pool.RUN_QUEUES], self._system.now(), 0, scratch, 0)
-                )
-                pool.word(Pool.CALLER_RUNS).update_shared("xchg", 0)
-            has_news = pool[Pool.EPOCH].differs(epoch) | pool[Pool.CLOSED].differs(0)
-            with code.when(has_ended.get().equals(0) | has_news):
-                self._wake_lanes()
-        self._unlock()
+                pool[Pool.CALLER_RUNS] = launch
+                pool.word(Pool.BUSY).update_shared("add", 1)
+                self._call("serve", pool[Pool.RUN_QUEUES], self._system.now(), 0, scratch, 0)
+                pool.word(Pool.BUSY).update_shared("add", -1)
+                pool[Pool.CALLER_RUNS] = 0
+                self._wake_all()
+        self._unlock_and_wake()
 
     def release(self, launch: Register) -> None:
         """Have `launch` go on as any other, in case its caller never comes for it."""
@@ -284,11 +247,10 @@ class _Writer:
         state = launch[LaunchArgs.QUEUED]
         with self.code.when(state.equals(Queueing.PROMISED)):
             self._call("enqueue", launch)
-            self._wake_lanes()
         with self.code.when(state.equals(Queueing.KEPT)):
             launch[LaunchArgs.QUEUED] = Queueing.QUEUED
             self._list_as_done(launch)
-        self._unlock()
+        self._unlock_and_wake()
 
     def cancel(self, launch: Register) -> None:
         """Start no more workgroups of `launch`. Gives 1 if a lane is still in one, or else 0."""
@@ -297,7 +259,7 @@ class _Writer:
         found = code.variable(0)
         self._lock()  # No group is freed meanwhile.
         with code.loop(0, pool[Pool.LANES]) as lane:
-            reading = pool.word(lane * LINE_WORDS + Pool.READING).load_shared()
+            reading = lane_at(pool, lane).word(Lane.READING).load_shared()
             with code.loop(0, reading & 0xFF) as slot:
                 found.set((reading >> 8)[slot].equals(launch).select(1, found.get()))
         self._unlock()
@@ -305,7 +267,7 @@ class _Writer:
 
     def _queue_of(self, launch: Register) -> Register:
         code, pool = self.code, self.pool
-        long = launch[LaunchArgs.WORK] > _most_work(launch[LaunchArgs.RECORDING]) // 2
+        long = launch[LaunchArgs.WORK] > most_work(launch[LaunchArgs.RECORDING]) // 2
         key = {
             RunQueue.RECORDING: launch[LaunchArgs.RECORDING],
             RunQueue.PRIORITY: launch[LaunchArgs.PRIORITY],
@@ -313,6 +275,8 @@ class _Writer:
         }
         found = code.variable(0)
         with code.follow(pool[Pool.RUN_QUEUES], RunQueue.NEXT) as queue:
+            with code.when(queue[RunQueue.PRIORITY] < launch[LaunchArgs.PRIORITY]):
+                pool.word(Pool.PREEMPTIONS).update_shared("add", 1)
             a, b, c = (queue[slot].equals(value) for slot, value in key.items())
             found.set((a & b & c).select(queue, found.get()))
         with code.when(found.get().equals(0)):
@@ -323,67 +287,75 @@ class _Writer:
                 queue[RunQueue.HEAD] = queue[RunQueue.GROUPS] = queue[RunQueue.WAITING] = 0
                 queue[RunQueue.SERVED] = self._system.now() - 2 * SLICE_NS
                 queue[RunQueue.NEXT], pool[Pool.RUN_QUEUES] = pool[Pool.RUN_QUEUES], queue
+                pool.word(Pool.QUEUES).update_shared("add", 1)
         return found.get()
 
     def lane(self, scratch: Register, number: Register) -> None:
-        code, pool = self.code, self.pool
-        is_first = number.equals(0)
-        protected = code.variable(code.constant(0, "i1"))
+        code, pool, self._lane = self.code, self.pool, lane_at(self.pool, number)
+        protected, has_ended = code.variable(code.constant(0, "i1")), code.variable(0)
         self._lock()
+        for slot in (Pool.ALLOWED, Pool.STARTED):
+            pool.word(slot).store_shared((pool.word(slot).load_shared() + 1).min(pool[Pool.WIDTH]))
+        pool.word(Pool.BUSY).update_shared("add", 1)
         with code.repeat() as leave_if:
             leave_if(self._is_over())
-            # Counted before looking, so that a lane which opens a wave meanwhile sees this one.
-            pool.word(Pool.SLEEPERS).update_shared("add", 1)
-            now = self._system.now()
-            picked = code.variable(0)
-            with code.when(~is_first | pool[Pool.CALLER_RUNS].equals(0)):
+            # Counted as idle before looking, so that a lane which opens a wave meanwhile sees that.
+            pool.word(Pool.BUSY).update_shared("add", -1)
+            now, picked = self._system.now(), code.variable(0)
+            with code.when(has_idle_lane(pool) & ((number > 0) | pool[Pool.CALLER_RUNS].equals(0))):
                 picked.set(self._pick_queue(now, protected))
-            queue = picked.get()
+            with code.when((queue := picked.get()).differs(0)):
+                pool.word(Pool.BUSY).update_shared("add", 1)
+                queue[RunQueue.SERVED], keeps_slice = now, protected.get().convert("zext", "i64")
+                has_ended.set(self._call("serve", queue, now, keeps_slice, scratch, number))
             with code.when(queue.equals(0)):
-                self._wait(is_first.select(Pool.FIRST_LANE_WANTED, Pool.WORK_ARRIVED))
-            pool.word(Pool.SLEEPERS).update_shared("add", -1)
-            with code.when(queue.differs(0)):
-                queue[RunQueue.SERVED], epoch = now, pool[Pool.EPOCH]
-                helps_caller = pool[Pool.CALLER_RUNS].differs(0)
-                keeps_slice = protected.get().convert("zext", "i64")
-                has_ended = self._call("serve", queue, now, keeps_slice, scratch, number).differs(0)
-                is_undisturbed = pool[Pool.EPOCH].equals(epoch)
-                with code.when(
-                    pool[Pool.RUN_QUEUES].equals(0) | (helps_caller & has_ended & is_undisturbed)
-                ):
-                    self._idle_spin()
+                self._rest(has_ended.get().differs(0))
+                has_ended.set(0)
         self._wake_all()
         self._unlock()
 
-    def _idle_spin(self) -> None:
-        """Stay awake for a moment after the last work, as its caller may have more. Hold the lock.
+    def _rest(self, spins: Register) -> None:
+        """Until this lane is woken. The lock is held before and after.
 
-        If the lane slept, the threads that pass its result on would take its core, and the next
-        call would find it on another, with cold caches.
+        After a group's end it stays awake for a moment, as the caller may have more. If it slept,
+        the threads that pass the result on would take its core, and the next call would find it on
+        another, with cold caches.
         """
-        wakings, sleepers = self.pool.word(Pool.WAKINGS), self.pool.word(Pool.SLEEPERS)
-        seen, since = wakings.load_shared(), self._system.now()
-        sleepers.update_shared("add", 1)
-        self._unlock()
-        with self.code.repeat() as leave_if:
+        code, state, since = self.code, self._lane.word(Lane.STATE), self._system.now()
+        state.store_shared(LaneState.SPINNING)
+        self._unlock_and_wake()  # It may have been woken for work that it has not taken.
+        with code.when(spins), code.repeat() as leave_if:
             waited = self._system.now() - since
-            leave_if(wakings.load_shared().differs(seen) | (waited > IDLE_SPIN_NS))
+            leave_if(state.load_shared().equals(LaneState.WAKING) | (waited > IDLE_SPIN_NS))
             self._pause(waited)
-        sleepers.update_shared("add", -1)
         self._lock()
-
-    def _has_tickets(self, group: Register) -> Register:
-        ticket = group.word(Group.TICKET).load_shared()
-        return (ticket & 0xFFFFFFFF) < (ticket >> 32)
+        with code.repeat() as leave_if:
+            leave_if(state.load_shared().equals(LaneState.WAKING))
+            state.store_shared(LaneState.ASLEEP)
+            self._wait(self._lane.word(Lane.CONDITION))
+        state.store_shared(LaneState.AWAKE)
+        self.pool.word(Pool.WAKING).store_shared(self.pool[Pool.WAKING] - 1)
 
     def _open_group(self, queue: Register) -> Register:
-        """Of the groups that have work to claim, the oldest of those with fewest lanes, or 0."""
+        """Of the groups that have work for this lane, the oldest with the fewest lanes, or 0.
+
+        One of the lane's own team comes before any other that has a lane.
+        """
         code = self.code
-        best, fewest = code.variable(0), code.variable(2**62)
+        best, least = code.variable(0), code.variable(2**62)
         with code.follow(queue[RunQueue.GROUPS], Group.NEXT) as group:
-            better = self._has_tickets(group) & (group[Group.LANES] <= fewest.get())
-            best.set(better.select(group, best.get()))
-            fewest.set(better.select(group[Group.LANES], fewest.get()))
+            lanes = group[Group.LANES]
+            is_guest = (lanes > 0) & self._lane[Lane.TEAM].differs(group[Group.HOME][Lane.TEAM])
+            rank, is_wanted = (
+                lanes + is_guest.select(MAX_SHARES, 0),
+                staffing.may_help(self._lane, group),
+            )
+            with (
+                code.when((rank <= least.get()) & (lanes.equals(0) | is_wanted)),
+                code.when(stealing.has_workgroups(group)),
+            ):
+                best.set(group)
+                least.set(rank)
         return best.get()
 
     def _pick_queue(self, now: Register, protected: Variable) -> Register:
@@ -391,7 +363,7 @@ class _Writer:
         best, oldest = code.variable(0), code.variable(0)
         with (
             code.follow(pool[Pool.RUN_QUEUES], RunQueue.NEXT) as queue,
-            code.when(_is_ripe(queue) | self._open_group(queue).differs(0)),
+            code.when(is_ripe(queue) | self._open_group(queue).differs(0)),
         ):
             rival, eldest = (v.get().equals(0).select(queue, v.get()) for v in (best, oldest))
             ahead = queue[RunQueue.PRIORITY] > rival[RunQueue.PRIORITY]
@@ -416,10 +388,10 @@ class _Writer:
         code = self.code
         group = self._allocate(Group.WORDS)
         with code.when(group.equals(0)):
-            self._refuse(_pop(queue))
+            self._refuse(pop(queue))
         with code.when(group.differs(0)):
             reset(group, queue[RunQueue.RECORDING])
-            group[Group.NEXT], queue[RunQueue.GROUPS] = queue[RunQueue.GROUPS], group
+            _put_first(group, queue)
             group[Group.RUN_QUEUE] = queue
             self._fill(group, queue)
         return group
@@ -431,9 +403,9 @@ class _Writer:
             launch, size = queue[RunQueue.HEAD], group[Group.SIZE]
             leave_if(launch.equals(0) | size.equals(MAX_LAUNCHES))
             work = group[Group.WORK] + is_healthy(launch).select(work_of(launch), 0)
-            leave_if((size > 0) & (work > _most_work(queue[RunQueue.RECORDING])))
+            leave_if((size > 0) & (work > most_work(queue[RunQueue.RECORDING])))
             group[Group.WORK] = work
-            add_member(group, _pop(queue))
+            add_member(group, pop(queue))
         group[Group.FILLED] = self._system.now()
         with code.loop(0, group[Group.SIZE]) as slot:
             member = group[slot + Group.MEMBERS]
@@ -449,7 +421,7 @@ class _Writer:
 
         def fit() -> Register:
             work = group[Group.WORK] + queue.word(RunQueue.WAITING).load_shared()
-            return (work <= _most_work(recording)) & (group[Group.SIZE] < MAX_LAUNCHES)
+            return (work <= most_work(recording)) & (group[Group.SIZE] < MAX_LAUNCHES)
 
         def take_in() -> None:
             group[Group.LAST_INTAKE] = sweep
@@ -460,7 +432,7 @@ class _Writer:
             early = wave[Command.WORDS + Command.FETCHING] * 2 > recording[Command.FETCHING]
             with code.when(sweep.equals(0) & early & fit()):
                 self._lock()
-                with code.when(fit() & queue[RunQueue.HEAD].differs(0) & ~_is_ripe(queue)):
+                with code.when(fit() & queue[RunQueue.HEAD].differs(0) & ~is_ripe(queue)):
                     take_in()
                 self._unlock()
             with (
@@ -468,35 +440,32 @@ class _Writer:
                 code.when(fit() | (self._system.now() > group[Group.FILLED] + SLICE_NS)),
             ):
                 self._lock()
-                go_elsewhere = _is_ripe(queue) & (self.pool[Pool.SLEEPERS] > 0)
-                with code.when(go_elsewhere):
-                    self._wake_lanes()
+                go_elsewhere = is_ripe(queue) & has_idle_lane(self.pool)
                 with code.when(queue[RunQueue.HEAD].differs(0) & ~go_elsewhere):
                     with code.when(~fit()):
                         self._requeue_members(group, 0)
                     take_in()
-                self._unlock()
+                self._unlock_and_wake()
 
     def _share_with_idle_lane(self, group: Register) -> None:
         """Between waves. If a lane sleeps through a loop, its waves are too light to share."""
         code, queue, sweep = self.code, group[Group.RUN_QUEUE], group[Group.SWEEP]
         with code.when((group[Group.SIZE] > 1) & (sweep > 0) & (sweep % SPLIT_SWEEPS).equals(0)):
-            has_idler = self.pool.word(Pool.SLEEPERS).load_shared() > 0
-            is_enough = group[Group.WORK] // 2 >= _own_group_work(queue)
+            has_idler = has_idle_lane(self.pool)
+            is_enough = group[Group.WORK] // 2 >= own_group_work(queue)
             with code.when(
                 has_idler & is_enough & queue.word(RunQueue.HEAD).load_shared().equals(0)
             ):
                 self._lock()
                 self._requeue_members(group, group[Group.SIZE] // 2)
-                self._unlock()
-                self._wake_lanes()
+                self._unlock_and_wake()
 
     def _requeue_members(self, group: Register, kept: Register | int) -> None:
         """Move all but the first `kept` to the back of their run queue. Hold the lock."""
         with self.code.loop(kept, group[Group.SIZE]) as slot:
             member = group[slot + Group.MEMBERS]
             group[Group.WORK] = (group[Group.WORK] - work_of(member)).max(0)
-            _push(group[Group.RUN_QUEUE], member)
+            push(group[Group.RUN_QUEUE], member)
         group[Group.SIZE] = kept
 
     def serve(
@@ -506,36 +475,38 @@ class _Writer:
         after, but not during.
         """
         code, pool, self._number = self.code, self.pool, lane
+        self._lane = lane_at(pool, lane)
         has_ended = code.variable(0)
         chosen = code.variable(self._open_group(queue))
         taken = code.variable(code.constant(1, "i1"))
         with code.when(chosen.get().differs(0)):
             taken.set(chosen.get()[Group.LANES] > 0)
         # A group of its own spares a lane the wait for others at the end of every wave.
-        fresh = taken.get() & _is_ripe(queue)
+        fresh = taken.get() & is_ripe(queue)
         with code.when(fresh):
             chosen.set(self._form_group(queue))
         group = chosen.get()
         with code.when(group.differs(0)):
+            with code.when(group[Group.LANES].equals(0)):
+                group[Group.HOME] = self._lane
             group.word(Group.LANES).store_shared(group[Group.LANES] + 1)
-            rivals = pool[Pool.RUN_QUEUES].differs(queue) | queue[RunQueue.NEXT].differs(0)
             is_caller = lane.equals(0) & pool[Pool.CALLER_RUNS].differs(0)
-            end = rivals.select(now + SLICE_NS, is_caller.select(now + CALLER_RUNS_NS, 2**63 - 1))
             time_slice = _TimeSlice(
-                *(scratch, pool[Pool.EPOCH], end, rivals, protected.differs(0)),
+                *(scratch, pool[Pool.PREEMPTIONS], now, is_caller, protected.differs(0)),
                 yield_due=code.variable(now + YIELD_INTERVAL_NS),
                 is_over=code.variable(code.constant(0, "i1")),
             )
-            self._unlock()
+            self._unlock_and_wake(group)
             self._work(group, time_slice, fresh)
             self._lock()
             queue[RunQueue.SERVED] = self._system.now()
             group.word(Group.LANES).store_shared(group[Group.LANES] - 1)
-            has_ended.set((group.word(Group.TICKET).load_shared() < 0).select(1, 0))
+            has_ended.set((group.word(Group.GENERATION).load_shared() < 0).select(1, 0))
             with code.when(group[Group.LANES].equals(0)):
                 self._put_down(group, queue)
         with code.when(queue[RunQueue.HEAD].equals(0) & queue[RunQueue.GROUPS].equals(0)):
             self._remove(pool.word(Pool.RUN_QUEUES), queue, RunQueue.NEXT)
+            pool.word(Pool.QUEUES).update_shared("add", -1)
         code.give(has_ended.get())
 
     def _put_down(self, group: Register, queue: Register) -> None:
@@ -543,61 +514,90 @@ class _Writer:
         code, has_ended = self.code, group[Group.SIZE].equals(0)
         with code.when(~has_ended & (group[Group.SWEEP] > 0)):
             self._unlink(queue.word(RunQueue.GROUPS), group, Group.NEXT)
-            group[Group.NEXT], queue[RunQueue.GROUPS] = queue[RunQueue.GROUPS], group
+            _put_first(group, queue)
         with code.when(has_ended):
             self._remove(queue.word(RunQueue.GROUPS), group, Group.NEXT)
 
     def _work(self, group: Register, time_slice: _TimeSlice, is_fresh: Register) -> None:
-        code, tickets = self.code, group.word(Group.TICKET)
-        idle_since, leads = code.variable(0), code.variable(is_fresh)
+        """A lane reports its workgroups only when it finds no more. The last to report leads."""
+        code, is_over = self.code, time_slice.is_over
+        idle_since, leads, done = code.variable(0), code.variable(is_fresh), code.variable(0)
+        cursor, searched = code.variable(self._number), code.variable(-1)
         with code.repeat() as leave_if:
-            ticket = tickets.load_shared()
-            leave_if(ticket < 0)
-            number, total = ticket & 0xFFFFFFFF, ticket >> 32
-            # A ticket that an earlier wave also had is still a fair claim on this one.
-            with code.when(number < total), code.when(tickets.swap_if(ticket, ticket + 1)):
-                self._run_ticket(group, total, time_slice)
-                leads.set((group.word(Group.FINISHED).update_shared("add", 1) + 1).equals(total))
-                idle_since.set(0)
-            with code.when((number >= total) & ~leads.get()):
-                now = self._system.now()
-                idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))
-                leave_if(now - idle_since.get() > time_slice.rivals.select(SPIN_NS // 10, SPIN_NS))
-                self._pause(now - idle_since.get())
             with code.when(leads.get()):
-                self._lead(group, time_slice)
+                done.set(self._lead(group, time_slice))
                 leads.set(0)
-            self._look_up(time_slice)
-            leave_if(time_slice.is_over.get())
+            generation = group.word(Group.GENERATION).load_shared()
+            leave_if(generation.equals(stealing.ENDED))
+            chosen = code.variable(-1)
+            with code.when(
+                ~is_over.get() & ((done.get() > 0) | generation.differs(searched.get()))
+            ):
+                chosen.set(stealing.claim(group, cursor))
+            with code.when(chosen.get() >= 0):
+                self._run(group, chosen.get(), time_slice)
+                done.set(done.get() + 1)
+                idle_since.set(0)
+            now = self._look_up(group, time_slice)
+            with code.when((chosen.get() < 0) | is_over.get()):
+                cursor.set(self._number)
+                searched.set(generation)
+                with code.when(done.get() > 0):
+                    before = group.word(Group.UNFINISHED).update_shared("add", -done.get())
+                    leads.set(before.equals(done.get()))
+                    done.set(0)
+                with code.when(~leads.get()):
+                    idle_since.set(idle_since.get().equals(0).select(now, idle_since.get()))
+                    patience = self._has_rivals().select(SPIN_NS // 10, SPIN_NS)
+                    leave_if(is_over.get() | (now - idle_since.get() > patience))
+                    self._pause(now - idle_since.get())
+
+    def _has_rivals(self) -> Register:
+        return self.pool.word(Pool.QUEUES).load_shared() > 1
 
     def _workplace(self, time_slice: _TimeSlice) -> tuple[Register, Register, Register]:
         """What a workgroup needs of its lane: scratch memory, the log, and its `READING`."""
-        reading = self.pool.word(self._number * LINE_WORDS + Pool.READING)
-        return time_slice.scratch, self.pool[Pool.LOG].load_shared(), reading
+        log = self.pool[Pool.LOG].load_shared()
+        return time_slice.scratch, log, self._lane.word(Lane.READING)
 
-    def _run_ticket(self, group: Register, total: Register, time_slice: _TimeSlice) -> None:
-        code, is_whole_wave = self.code, total.equals(1)
+    def _run(self, group: Register, chosen: Register, time_slice: _TimeSlice) -> None:
+        code, is_whole_wave = self.code, group[Group.IS_WHOLE].differs(0)
         with code.when(is_whole_wave):
             groups.run_wave(group, *self._workplace(time_slice))
         with code.when(~is_whole_wave):
-            chosen = groups.claim(code, group, total, self.pool[Pool.SHARES], self._number)
             code.call("run_workgroup", "i64", group, chosen, *self._workplace(time_slice))
 
-    def _look_up(self, time_slice: _TimeSlice) -> None:
-        """Offer the core if that is due, and see whether the time slice is over."""
-        code, now = self.code, self._system.now()
+    def _look_up(self, group: Register, time_slice: _TimeSlice) -> Register:
+        """Offer the core if that is due, and see whether the time slice is over. Gives the time."""
+        code, pool, now, is_over = self.code, self.pool, self._system.now(), time_slice.is_over
         with code.when(now > time_slice.yield_due.get()):
-            self._system.offer_core()
+            is_surplus = staffing.offer_core(self._system, pool)
+            is_over.set(is_over.get() | (is_surplus & ~time_slice.is_caller))
             time_slice.yield_due.set(self._system.now() + YIELD_INTERVAL_NS)
-        has_news = self.pool.word(Pool.EPOCH).load_shared().differs(time_slice.epoch)
-        time_slice.is_over.set((has_news & ~time_slice.protected) | (now > time_slice.end))
+        is_preempted = pool.word(Pool.PREEMPTIONS).load_shared().differs(time_slice.preemptions)
+        # A helper is of more use with a group of its own.
+        is_helper = group.word(Group.LANES).load_shared() > 1
+        leaves = (
+            is_preempted | (is_helper & is_ripe(group[Group.RUN_QUEUE]))
+        ) & ~time_slice.protected
+        takes_turns, spent = self._has_rivals() | _has_siblings(group), now - time_slice.began
+        is_late = (takes_turns & (spent > SLICE_NS)) | (
+            time_slice.is_caller & (spent > CALLER_RUNS_NS)
+        )
+        is_over.set(is_over.get() | leaves | is_late)
+        return now
 
-    def _lead(self, group: Register, time_slice: _TimeSlice) -> None:
-        """For the lane that ended a wave: run the light ones that follow, and open the next."""
+    def _lead(self, group: Register, time_slice: _TimeSlice) -> Register:
+        """For the lane that ended a wave: run the light ones that follow, and open the next.
+
+        Gives the count of `UNFINISHED` that it then holds.
+        """
         code, unwatched = self.code, self.code.variable(0)
         with code.repeat() as leave_if:
             self._take_in_newcomers(group)
             self._share_with_idle_lane(group)
+            is_shared, lanes = self._has_rivals() | _has_siblings(group), group.word(Group.LANES)
+            group[Group.WIDTH] = is_shared.select(lanes.load_shared(), self.pool[Pool.WIDTH])
             code.call("advance", "i64", group)
             with code.when(group[Group.LEFT].differs(0)):
                 self._lock()
@@ -609,27 +609,28 @@ class _Writer:
             groups.run_wave(group, *self._workplace(time_slice))
             unwatched.set(unwatched.get() + group[Group.WAVE_WORK])
             with code.when(unwatched.get() >= SHARED_WORK):
-                self._look_up(time_slice)
+                self._look_up(group, time_slice)
                 unwatched.set(0)
-        self._open_wave(group)
+        with code.when(has_ended := group[Group.SIZE].equals(0)):
+            group.word(Group.GENERATION).store_shared(stealing.ENDED)
+        with code.when(~has_ended):
+            self._open_wave(group)
+        return has_ended.select(0, 1)
 
     def _open_wave(self, group: Register) -> None:
-        code, pool = self.code, self.pool
-        total, has_ended = (
-            _is_light(group).select(1, group[Group.WORKGROUPS]),
-            group[Group.SIZE] < 1,
-        )
-        group[Group.FINISHED] = 0
+        pool, work = self.pool, group[Group.WAVE_WORK]
+        total = _is_light(group).select(1, group[Group.WORKGROUPS])
+        most = total.min(pool[Pool.WIDTH]).min(MAX_SHARES)
+        wanted = most.min(work // SHARED_WORK + 1)
+        group.word(Group.WANTED).store_shared(wanted)
+        group.word(Group.WANTED_FROM_AFAR).store_shared(most.min(work // FAR_WORK))
+        group[Group.IS_WHOLE] = total.equals(1).select(1, 0)
         group[Group.SERIAL] = pool.word(Pool.WAVES).update_shared("add", 1) + 1
-        with code.loop(0, pool[Pool.SHARES]) as share:
-            group[share * LINE_WORDS + Group.CLAIMED] = 0
-        group.word(Group.TICKET).update_shared("xchg", has_ended.select(-1, total << 32))
-        sleepers = pool.word(Pool.SLEEPERS).load_shared() > 0
-        with code.when(~has_ended & (total > 1) & sleepers):
-            # A lane that has counted itself is asleep by the time that the lock is free.
+        stealing.publish(group, total, wanted.min(group[Group.WIDTH]))
+        present = group.word(Group.LANES).load_shared() + pool.word(Pool.WAKING).load_shared()
+        with self.code.when((present < wanted) & has_idle_lane(pool)):
             self._lock()
-            self._unlock()
-            self._wake_lanes()
+            self._unlock_and_wake(group)
 
     def _pause(self, waited: Register) -> None:
         spin(self.code, self._target)

@@ -22,47 +22,61 @@ from .tables import LINE_WORDS, MAX_SHARES, BindContext, Command, Dispatch, Opco
 MAX_LAUNCHES = 128
 MAX_WORK = 1 << 40
 """Work is counted up to this, so that no sum of it overflows."""
+SHARED_WORK = 1 << 20
+"""Some ten microseconds: the least that is worth a lane's joining a wave."""
 BUNDLE_WORK = 1 << 19
 """The units of a kernel are handed to lanes in bundles of about this much work, or one by one."""
 
 
 class Group(IntEnum):
-    TICKET = 0
-    """The number of tickets for this wave, shifted up by 32 bits, plus the next to be claimed."""
-    FINISHED = 1
-    # What follows changes once a wave at most, so it is kept off the contended cache line.
-    NEXT = 16
-    RUN_QUEUE = 17
-    LANES = 18
-    WAVE = 19
+    UNFINISHED = 0
+    """The workgroups of this wave that no lane has reported as done."""
+    GENERATION = 16
+    """Rises with each wave that is opened. Idle lanes spin on its cache line."""
+    SHARES = 17
+    """The number of `RANGES`."""
+    # What follows changes once a wave at most.
+    NEXT = 32
+    RUN_QUEUE = 33
+    LANES = 34
+    HOME = 35
+    """The lane that began it, or took it up when it had none."""
+    WANTED = 36
+    WANTED_FROM_AFAR = 37
+    """How many lanes this wave can keep busy, and how many if they have to be of other teams."""
+    WIDTH = 38
+    """How many lanes its work is cut for."""
+    IS_WHOLE = 39
+    """Whether this wave is claimed as one piece."""
+    WAVE = 40
     """The address of the wave that is running."""
-    WORK = 20
-    SIZE = 21
+    WORK = 41
+    SIZE = 42
     """The number of `MEMBERS`."""
-    COUNT = 22
+    COUNT = 43
     """The number of `LAUNCHES`, which are the members that take part in this wave."""
-    LEFT = 23
+    LEFT = 44
     """A list of the launches that have left the group, for whoever advanced it to pass on."""
-    WORKGROUPS = 24
-    WAVE_WORK = 25
-    SWEEP = 26
+    WORKGROUPS = 45
+    WAVE_WORK = 46
+    SWEEP = 47
     """How often it has gone back for members that are in a loop."""
-    LAST_INTAKE = 27
+    LAST_INTAKE = 48
     """The sweep in which it last took in newcomers, or -1."""
-    FILLED = 28
+    FILLED = 49
     """When it last got members."""
-    SERIAL = 29
+    SERIAL = 50
     """Tells a wave that lanes share from every other one of their device."""
-    ENDS = 32
+    ENDS = 56
     """For each dispatch, the number of workgroups up to and including its own."""
     HEIGHTS = ENDS + MAX_WAVE
     """For each dispatch, the units in one workgroup."""
     MEMBERS = HEIGHTS + MAX_WAVE
     LAUNCHES = MEMBERS + MAX_LAUNCHES
     STARTS = LAUNCHES + MAX_LAUNCHES
-    CLAIMED = STARTS + MAX_WAVE * (MAX_LAUNCHES + 1)
-    """For each lane's share of the wave, a cache line that counts the workgroups taken from it."""
-    WORDS = CLAIMED + LINE_WORDS * MAX_SHARES
+    RANGES = STARTS + MAX_WAVE * (MAX_LAUNCHES + 1) + LINE_WORDS
+    """For each lane's share of the wave, a cache line."""
+    WORDS = RANGES + LINE_WORDS * MAX_SHARES
 
 
 def is_healthy(launch: Register) -> Register:
@@ -75,10 +89,10 @@ def work_of(launch: Register) -> Register:
 
 def reset(group: Register, recording: Register) -> None:
     """Make `group` an empty one that stands before the first wave."""
-    for slot in (Group.TICKET, Group.FINISHED, Group.LANES, Group.SIZE, Group.LEFT):
+    for slot in (Group.GENERATION, Group.SHARES, Group.LANES, Group.SIZE, Group.LEFT):
         group[slot] = 0
     group[Group.WORK] = group[Group.SWEEP] = group[Group.WORKGROUPS] = group[Group.WAVE_WORK] = 0
-    group[Group.LAST_INTAKE] = -1
+    group[Group.LAST_INTAKE], group[Group.WIDTH] = -1, 1
     rewind(group, recording)
 
 
@@ -112,7 +126,7 @@ def write_groups(code: Code, target: Target) -> None:
         launch = _bind(code, caller, arguments, count)
         launch[LaunchArgs.STATUS] = Status.HEALTHY
         launch[LaunchArgs.COMMAND] = launch[LaunchArgs.RECORDING]
-        group, reading = code.words(Group.WORDS), code.words(1)
+        group, reading = code.words(Group.RANGES), code.words(1)
         reset(group, launch[LaunchArgs.RECORDING])
         add_member(group, launch)
         with code.repeat() as leave_if:
@@ -212,7 +226,7 @@ def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
             starts[slot + 1] = starts[slot] + own
             work.set(work.get() + launch[dispatch[Dispatch.WORK]].min(MAX_WORK) + DISPATCH_WORK)
         units = starts[count.get()]
-        height, blocks = _blocks(units, dispatch[Dispatch.GRAIN], work.get(), tile_rows)
+        height, blocks = _blocks(units, dispatch, work.get(), group[Group.WIDTH], tile_rows)
         total.set(total.get() + blocks * dispatch[Dispatch.COLUMNS])
         wave_work.set(wave_work.get() + work.get())
         group[number + Group.HEIGHTS], group[number + Group.ENDS] = height, total.get()
@@ -221,14 +235,19 @@ def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
 
 
 def _blocks(
-    units: Register, grain: Register, work: Register, tile_rows: int
+    units: Register, dispatch: Register, work: Register, width: Register, tile_rows: int
 ) -> tuple[Register, Register]:
     """The height and the number of the equal blocks that `units` are cut into."""
-    code = units.code
-    height, blocks = code.variable(units), code.variable(units.min(1))
-    with code.when(units > grain):
+    code, grain = units.code, dispatch[Dispatch.GRAIN]
+    height, blocks, least = code.variable(units), code.variable(units.min(1)), code.variable(1)
+    with code.when((width > 2) & (grain > 1)):  # Plans give two lanes enough to share.
+        lanes, columns = width.min(work // SHARED_WORK).max(1), dispatch[Dispatch.COLUMNS].max(1)
+        rounds = ceildiv(ceildiv(units, grain) * columns, lanes)
+        least.set(ceildiv(rounds * lanes, columns).min(units // (2 * tile_rows)))
+    with code.when((units > grain) | (least.get() > 1)):
         with code.when(grain > 1):
-            even, multiple = ceildiv(units, ceildiv(units, grain)), grain.min(tile_rows)
+            even = ceildiv(units, ceildiv(units, grain).max(least.get()))
+            multiple = grain.min(tile_rows)
             height.set(ceildiv(even, multiple) * multiple)
         with code.when(grain.equals(1)):
             height.set((units // (work // BUNDLE_WORK + 1)).max(1))
@@ -279,7 +298,7 @@ def _run_workgroup(
             position.set(starts[high.max(low + 1)])
             with code.when(high > low):
                 end = stop.min(starts[high])
-                with _logged(system, log, dispatch, scratch, launches[low]):
+                with _logged(system, log, dispatch, scratch, launches[low], group):
                     arguments = column, dispatch[Dispatch.ARGUMENTS], scratch
                     # A kernel with a grain of 1 takes a bundle's units one by one.
                     taken = dispatch[Dispatch.GRAIN].equals(1).select(1, end - begin)
@@ -307,7 +326,12 @@ def _end_of_healthy(
 
 @contextmanager
 def _logged(
-    system: System, log: Register, dispatch: Register, scratch: Register, launch: Register
+    system: System,
+    log: Register,
+    dispatch: Register,
+    scratch: Register,
+    launch: Register,
+    group: Register,
 ) -> Iterator[None]:
     """Note in the log of spans, if one is kept, when the code in the block ran."""
     code = log.code
@@ -321,23 +345,5 @@ def _logged(
             span = log.word(place * SpanRecord.WORDS + LOG_HEADER)
             span[SpanRecord.DISPATCH], span[SpanRecord.LANE] = dispatch, scratch
             span[SpanRecord.GROUP], span[SpanRecord.START] = launch[LaunchArgs.STARTED], start.get()
+            span[SpanRecord.WAVE] = group[Group.SERIAL]
             span[SpanRecord.END] = system.now()
-
-
-def claim(
-    code: Code, group: Register, total: Register, shares: Register, own: Register
-) -> Register:
-    """The workgroup for a lane that holds a ticket: the next of its own share, or else of another.
-
-    Neighbouring workgroups read neighbouring memory, which one lane has then fetched ahead. Every
-    other sweep takes a share from its end, and so begins with the weights that are still in cache.
-    """
-    share, chosen = code.variable(own), code.variable(0)
-    with code.repeat() as leave_if:
-        number = share.get() % shares
-        taken = group.word(number * LINE_WORDS + Group.CLAIMED).update_shared("add", 1)
-        low, high = total * number // shares, total * (number + 1) // shares
-        chosen.set((group[Group.SWEEP] & 1).equals(0).select(low + taken, high - 1 - taken))
-        leave_if(low + taken < high)
-        share.set(number + 1)
-    return chosen.get()

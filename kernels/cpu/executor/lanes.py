@@ -19,11 +19,13 @@ from ....queues.timeline.critical_section import (
     requires_lock,
     run_locked,
 )
+from ....support.platform import usable_cpus
 from ....support.platform.threads import start_thread
+from ....support.platform.topology import place_lanes
 from ...codegen.launch_args import SCRATCH_BYTES, LaunchArgs, Queueing
 from .bridge import Bridge
 from .spans import LOG_ADDRESS
-from .tables import LINE_WORDS, MAX_SHARES, Pool
+from .tables import Lane, Pool
 
 MAX_GATHERED = 32
 """This many launches make a good group, which the lanes can run while others are submitted."""
@@ -141,11 +143,18 @@ class NativeLanes:
     def _start(self) -> None:
         """Start the threads that are missing. One lane is enough to make progress."""
         if (pool := self._pool) is None:
-            pool = Block(8 * (Pool.READING + LINE_WORDS * self._count))
+            pool = Block(8 * (Pool.WORDS + Lane.WORDS * self._count))
             pool.bytes.fill(0)
             words = pool.bytes.view("i8")
             words[Pool.LOG], words[Pool.LANES] = LOG_ADDRESS.buffer_info()[0], self._count
-            words[Pool.SHARES] = min(self._count, MAX_SHARES)
+            words[Pool.WIDTH], self._places = (
+                min(self._count, usable_cpus()),
+                place_lanes(self._count),
+            )
+            for lane, (team, seat, domain) in zip(
+                words[Pool.WORDS :].reshape(self._count, -1), self._places, strict=True
+            ):
+                lane[Lane.TEAM : Lane.IS_SLOW + 1] = team, seat, domain.node, domain.is_slow
             self.bridge.open(pool.address)
             self._pool = pool
         for number in (-1, 0):
@@ -169,6 +178,7 @@ class NativeLanes:
         if run_locked(self._threads.get, number) is not threading.current_thread():
             return
         if scratch is not None:
+            self._places[number].pin_this_thread()
             self.bridge.lane(pool.address, scratch.address, number)
             return
         while latest := self.bridge.collect(pool.address):

@@ -26,6 +26,7 @@ class Workgroup(NamedTuple):
     group: int
     start: int
     end: int
+    wave: int
 
 
 def _open() -> np.ndarray[tuple[int], np.dtype[np.int64]]:

@@ -4,7 +4,8 @@ from enum import IntEnum
 
 OBJECT_WORDS = 16
 """Room for a lock or a condition on any system."""
-MAX_SHARES = 16
+MAX_SHARES = 64
+"""The most lanes that share one wave."""
 LINE_WORDS = 16
 """Words this far apart are never in one cache line, which has 128 bytes on Apple's CPUs."""
 
@@ -59,32 +60,56 @@ class Pool(IntEnum):
     """What the lanes of one device share."""
 
     MUTEX = 0
-    WORK_ARRIVED = OBJECT_WORDS
-    LAUNCHES_DONE = 2 * OBJECT_WORDS
-    FIRST_LANE_WANTED = 3 * OBJECT_WORDS
-    """Lane 0 sleeps on this in place of `WORK_ARRIVED`, so that it can be left asleep."""
-    RUN_QUEUES = 64
-    DONE = 65
-    CLOSED = 66
-    AGING_DUE = 67
-    LOG = 68
-    """The address of a word that holds the address of the log of spans, or 0 if none is kept."""
-    SHARES = 69
-    """How many parts each wave is cut into: the number of lanes, up to a limit."""
-    LANES = 70
-    CALLER_RUNS = 71
+    LAUNCHES_DONE = OBJECT_WORDS
+    RUN_QUEUES = 32
+    DONE = 33
+    CLOSED = 34
+    AGING_DUE = 35
+    CALLER_RUNS = 36
     """The launch whose caller is working in the place of lane 0, or 0."""
-    SLEEPERS = 72
-    """The lanes that sleep, or are in their idle spin."""
-    WAKINGS = 73
-    """Changes whenever those are wanted."""
-    EPOCH = 74
-    """Changes when work arrives, to make lanes look up."""
+    # Lanes read these between workgroups, and they seldom change.
+    LOG = 48
+    """The address of a word that holds the address of the log of spans, or 0 if none is kept."""
+    LANES = 49
+    WIDTH = 50
+    """How many lanes can run at once."""
+    QUEUES = 51
+    """The length of the list `RUN_QUEUES`."""
+    PREEMPTIONS = 52
+    """Rises when work arrives that is more urgent than some other."""
+    BUSY = 64
+    """The lanes that are not idle, and a caller that runs kernels."""
+    WAKING = 65
+    """Those of them that have been woken, and have not yet looked for work."""
+    STARTED = 66
+    """The lanes whose threads have begun, counted up to `WIDTH`."""
+    ALLOWED = 67
+    PROBE_DUE = 68
     WAVES = 80
     """How many waves have been opened."""
-    READING = 96
-    """A cache line for each lane, which says whose memory its workgroup may touch: the address of
-    some launches in a group's list, shifted up by 8 bits, plus their number."""
+    WORDS = 96
+    """A `Lane` follows for each."""
+
+
+class Lane(IntEnum):
+    READING = 0
+    """Says whose memory its workgroup may touch: the address of some launches in a group's list,
+    shifted up by 8 bits, plus their number."""
+    STATE = LINE_WORDS
+    TEAM = LINE_WORDS + 1
+    SEAT = LINE_WORDS + 2
+    NODE = LINE_WORDS + 3
+    IS_SLOW = LINE_WORDS + 4
+    CONDITION = 2 * LINE_WORDS
+    WORDS = 2 * LINE_WORDS + OBJECT_WORDS
+
+
+class LaneState(IntEnum):
+    AWAKE = 0
+    WAKING = 1
+    SPINNING = 2
+    """From here on it is idle, and waits to be made `WAKING`."""
+    ASLEEP = 3
 
 
 class BindContext(IntEnum):

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from .platform import default_lanes
+from .platform import usable_cpus
 from .progress import report
 
 T = TypeVar("T")
 
-MAX_THREADS = default_lanes()
+MAX_THREADS = usable_cpus()
 
 
 def on_every_core(step: str, action: Callable[[T, int], None], items: Iterable[T]) -> None:

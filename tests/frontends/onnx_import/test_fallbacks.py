@@ -129,7 +129,7 @@ def test_closing_the_device_stops_one(monkeypatch):
 
 
 def test_those_that_never_end_hold_up_no_other(make_device, monkeypatch):
-    monkeypatch.setattr(workers, "default_lanes", lambda: 1)
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 1)
     monkeypatch.setattr(workers, "_shared", {})
     device, (model, feeds), asked = make_device("reference"), endless(), Asked(monkeypatch)
     pending = tl.compile(model, device=device).submit(feeds)

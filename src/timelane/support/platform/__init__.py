@@ -3,6 +3,7 @@
 Generated code makes its own, which `kernels/codegen/system.py` writes.
 """
 
-from .limits import default_lanes, default_memory_limit
+from .limits import default_memory_limit, usable_cpus
+from .topology import default_lanes
 
-__all__ = ["default_lanes", "default_memory_limit"]
+__all__ = ["default_lanes", "default_memory_limit", "usable_cpus"]

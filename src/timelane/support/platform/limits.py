@@ -10,9 +10,9 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def default_lanes() -> int:
-    """The CPUs that this process may run on, capped by its container's quota."""
-    cpus = _usable_cpus()
+def usable_cpus() -> int:
+    """The logical CPUs that this process may run on, capped by its container's quota."""
+    cpus = len(allowed_cpus())
     for folder in _groups("cpu"):
         quota = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),
@@ -32,14 +32,14 @@ def default_memory_limit() -> int:
     return total // 2
 
 
-def _usable_cpus() -> int:
+def allowed_cpus() -> set[int]:
     if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
+        return os.sched_getaffinity(0)
     if sys.platform == "win32":
         import psutil
 
-        return len(psutil.Process().cpu_affinity())
-    return os.cpu_count() or 1
+        return set(psutil.Process().cpu_affinity())
+    return set(range(os.cpu_count() or 1))
 
 
 def _installed_memory() -> int:
