@@ -132,10 +132,7 @@ def predict(model, worst):
     gains = " | ".join(f"{seconds[1] / seconds[lanes]:.1f}x" for lanes in COUNTS[1:])
     print(f"| {model.title} | {gains} | {', '.join(checks)} |")
     if worst:
-        print(
-            f"  A barrier {costs.barrier * 1e6:.1f} µs, a waking {costs.waking * 1e6:.0f} µs, workgroups "
-            f"{costs.slowing:.2f}x as long. What 16 lanes lose most to:"
-        )
+        print(f"  {costs}. What 16 lanes lose most to:")
         losses = Counter()
         for wave, took in zip(recorded[16][0], spent[16], strict=True):
             losses[wave.kernel, len(wave.seconds)] += took - sum(wave.seconds) / 16

@@ -93,9 +93,7 @@ async def oversubscribed(rounds):
     native_lanes.usable_cpus, usual = lambda: 32, native_lanes.usable_cpus
     await tl.compile(np.tanh, tl.Spec("n"), device=misled).invoke(np.zeros(1 << 22, "f4"))
     native_lanes.usable_cpus = usual
-    print(
-        "| Model | Callers | 32 lanes against 2 | If they seem to have 32 cores |\n|---|--:|--:|--:|"
-    )
+    print("| Model | Callers | 32 lanes against 2 | If 32 cores are reported |\n|---|--:|--:|--:|")
     for model in MODELS.values():
         feed, devices = (
             model.feed(np.random.default_rng(0)),
@@ -118,9 +116,7 @@ def one_cpu_of_each_core():
 def sweep(options):
     cpus, alone = one_cpu_of_each_core(), {}
     usual = sorted({*(2**n for n in range(len(cpus).bit_length())), len(cpus)})
-    print(
-        "| Model | Load | Lanes | A second | Of linear | Against the best peer |\n|---|---|--:|--:|--:|---|"
-    )
+    print("| Model | Load | Lanes | A second | Of linear | To the best peer |\n|-|-|-:|-:|-:|-|")
     for count in map(int, options.lanes.split(",")) if options.lanes else usual:
         command = (
             "taskset",

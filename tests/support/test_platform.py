@@ -33,6 +33,7 @@ from timelane.support.platform import (
     memory,
     processes,
     threads,
+    topology,
 )
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +41,7 @@ ROOT = Path(__file__).parents[2]
 
 def pretend(monkeypatch, system):
     """Only the platform layer is told."""
-    for module in (features, files, limits, memory, processes, threads):
+    for module in (features, files, limits, memory, processes, threads, topology):
         monkeypatch.setattr(module, "sys", SimpleNamespace(**vars(sys) | {"platform": system}))
 
 
