@@ -23,8 +23,9 @@ class Device(DeviceCore):
     """Lanes and a memory budget, shared by the modules and queues that use it.
 
     `kind` is "cpu", "sync" (each submission blocks until it is done) or "reference" (kernels are
-    NumPy). `lanes` defaults to the CPUs that the process may use, and `memory_limit`, in bytes, to
-    half of its memory. Past `max_pending` unfinished submissions, a new one raises `Overloaded`.
+    NumPy). `lanes` defaults to the physical cores that the process may use, and `memory_limit`, in
+    bytes, to half of its memory. Past `max_pending` unfinished submissions, a new one raises
+    `Overloaded`.
 
     Leaving its `with` block finishes the work that can run and cancels the rest; leaving by an
     exception cancels at once.

@@ -243,7 +243,7 @@ def _blocks(
     with code.when((width > 2) & (grain > 1)):  # Plans give two lanes enough to share.
         lanes, columns = width.min(work // SHARED_WORK).max(1), dispatch[Dispatch.COLUMNS].max(1)
         rounds = ceildiv(ceildiv(units, grain) * columns, lanes)
-        least.set(ceildiv(rounds * lanes, columns).min(units // (2 * tile_rows)))
+        least.set(ceildiv(rounds * lanes, columns).min(units // tile_rows))
     with code.when((units > grain) | (least.get() > 1)):
         with code.when(grain > 1):
             even = ceildiv(units, ceildiv(units, grain).max(least.get()))

@@ -40,7 +40,7 @@ FunctionName = Annotated[
 ]
 Kind = Annotated[Literal["cpu", "sync", "reference"], Option(help="The kind of device.")]
 Lanes = Annotated[
-    int | None, Option(min=1, help="How many lanes.", show_default="one for each CPU")
+    int | None, Option(min=1, help="How many lanes.", show_default="one for each core")
 ]
 TracePath = Annotated[
     Path | None,
