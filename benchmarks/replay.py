@@ -67,23 +67,28 @@ def waves_for(module, feed, lanes):
     return made, statistics.median(outside)
 
 
-def measure_costs(model, feed, alone):
-    """On two lanes. `alone` is the time of all the workgroups on one."""
-    module = tl.compile(model.path(), device=tl.Device(lanes=2))
-    gaps, wakings, totals = [], [], []
-    for _ in range(RUNS):
-        time.sleep(0.01)
+def busy_time(waves):
+    return sum(span.end - span.start for wave in waves for span in wave)
+
+
+def measure_costs(model, feed):
+    """On two lanes, which take turns with one."""
+    alone, module = (tl.compile(model.path(), device=tl.Device(lanes=n)) for n in (1, 2))
+    gaps, wakings, slowings = [], [], []
+    for _ in range(2 * RUNS):
+        alone(feed)
+        unshared = busy_time(record(alone, feed)[0])
+        shared = [span for wave in record(module, feed)[0] for span in wave if span.wave]
+        helped = (span.start for span in shared if span.lane != shared[0].lane)
+        wakings.append(next(helped, shared[-1].end) - shared[0].start)
         waves = record(module, feed)[0]
         for before, after in itertools.pairwise(waves):
             starts = {span.lane: span.start for span in reversed(after)}
             if len(starts) == 2:
                 gaps.append(max(starts.values()) - max(span.end for span in before))
-        shared = [span for wave in waves for span in wave if span.wave]
-        helped = (span.start for span in shared if span.lane != shared[0].lane)
-        wakings.append(next(helped, shared[-1].end) - shared[0].start)
-        totals.append(sum(span.end - span.start for wave in waves for span in wave))
-    barrier, waking, total = (statistics.median(each) / 1e9 for each in (gaps, wakings, totals))
-    return Costs(barrier, waking, total / alone)
+        slowings.append(busy_time(waves) / unshared)
+    barrier, waking = (statistics.median(each) / 1e9 for each in (gaps, wakings))
+    return Costs(barrier, waking, statistics.median(slowings))
 
 
 def replay(waves, lanes, costs):
@@ -122,7 +127,7 @@ def predict(model, worst):
     feed = model.feed(np.random.default_rng(0))
     (module := tl.compile(model.path(), device=tl.Device(lanes=1)))(feed)
     recorded = {lanes: waves_for(module, feed, lanes) for lanes in COUNTS}
-    costs = measure_costs(model, feed, sum(sum(wave.seconds) for wave in recorded[1][0]))
+    costs = measure_costs(model, feed)
     spent = {lanes: replay(waves, lanes, costs) for lanes, (waves, _) in recorded.items()}
     seconds = {lanes: sum(spent[lanes]) + recorded[1][1] for lanes in COUNTS}
     checks = []
