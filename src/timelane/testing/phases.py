@@ -33,6 +33,7 @@ class PhasedRun:
         """Why the test cannot be explored, if that has come to light."""
         self._exploration, self._plan = exploration, plan
         self._undo, self._leases = ExitStack(), 0
+        self._teardowns: list[AsyncFunction] = []
         self._loop: object = None
         self._clocks: Clocks | None = None
         self._context = contextvars.Context()
@@ -79,8 +80,10 @@ class PhasedRun:
                 generator = start(*args, **self._with_device(kwargs))
                 value = await self._call(f"the set-up of {name}", generator.__anext__)
                 self._stop_if_failed()
+                self._teardowns.append(teardown := functools.partial(tear_down, generator))
                 yield value
-                await self._call(f"the teardown of {name}", tear_down, generator)
+                self._teardowns.remove(teardown)
+                await self._call(f"the teardown of {name}", teardown)
 
         return run
 
@@ -159,6 +162,8 @@ class PhasedRun:
         try:
             await self.trial.run(phase, step)
         except (KeyboardInterrupt, SystemExit):  # These may end the runner, with its leases.
+            for teardown in reversed(self._teardowns):
+                await self.trial.run(teardown, "a teardown")
             await self._finish()
             raise
         if self._clocks.are_replaced:

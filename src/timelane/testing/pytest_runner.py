@@ -18,6 +18,7 @@ import anyio
 import pytest
 
 from ..errors import Error
+from ..queues.timeline.critical_section import Action
 from ..support.internals import pytest_items
 from ..support.internals.patching import replace
 from .compatibility import check_compatibility
@@ -48,7 +49,7 @@ class _OrdinaryOutcome(Exception):
 
 
 class ItemExplorer:
-    def __init__(self, item: pytest.Function, is_marked: bool, before_run: Callable[[], object]):
+    def __init__(self, item: pytest.Function, is_marked: bool, before_run: Action) -> None:
         """A test that `is_marked` fails if it cannot be explored. Any other runs plainly."""
         self.is_explored = False
         self.plain_reason = ""
@@ -64,7 +65,8 @@ class ItemExplorer:
         # pytest-trio runs each fixture in a task of its own, and some side by side.
         self._explores_fixtures = item.get_closest_marker("trio") is None
         is_claimed = item.get_closest_marker("asyncio") or "anyio_backend" in item.fixturenames
-        self._needs_loop = is_marked and not is_claimed and self._explores_fixtures
+        is_case = issubclass(item.cls or object, IsolatedAsyncioTestCase)
+        self._needs_loop = is_marked and self._explores_fixtures and not (is_claimed or is_case)
         self._runner = asyncio.Runner()
 
     def run(self, options: Callable[[], dict[str, Any]], next_item: pytest.Item | None) -> Reports:
@@ -112,6 +114,8 @@ class ItemExplorer:
             search.failure = self._run_trial(plan)
         if (finding := search.finding) is None or not self._fails_in_every_order(finding):
             return finding, ""
+        if self._passes:
+            raise _NotExplorable("it keeps state, and passes only once", self._passes[0])
         if isinstance(finding.found.error, Unretrieved) or finding.found.others:
             # The test always leaves an error to the loop, and so means to.
             exploration.options = dataclasses.replace(
@@ -162,14 +166,12 @@ class ItemExplorer:
     # Telling a bug from a test that was not made for this.
 
     def _fails_in_every_order(self, finding: Finding) -> bool:
-        if self._is_marked:
+        if self._is_marked or len(self._passes) > 1:
             return False
-        seeds, options = self._exploration.seeds, self._exploration.options
-        if len(self._passes) == 1 and self._run_trial(TrialPlan(seeds[0], options)) is not None:
-            raise _NotExplorable("it keeps state, and passes only once", self._passes[0])
+        options = self._exploration.options
         others = [TrialPlan(finding.seed + 1 + n, options) for n in range(OTHER_SEEDS)]
         plans = TrialPlan(finding.seed, options, decisions=[]), *others
-        return not self._passes and all(self._run_trial(plan) is not None for plan in plans)
+        return all(self._run_trial(plan) is not None for plan in plans)
 
     def _try_plainly(self, finding: Finding) -> str:
         """Raise if the test passes without exploring. Otherwise give a note for its report."""
@@ -212,9 +214,7 @@ class ItemExplorer:
                 # pytest binds a method again, to each test's own instance.
                 function = getattr(original, "__func__", original)
                 wrapped = self._run.wrap_fixture(fixture.argname, function)
-                if self._needs_loop and not isinstance(
-                    self._item.instance, IsolatedAsyncioTestCase
-                ):
+                if self._needs_loop:
                     wrapped = self._on_own_loop(wrapped)
                 if inspect.ismethod(original):
                     wrapped = MethodType(wrapped, original.__self__)
