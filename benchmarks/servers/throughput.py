@@ -25,12 +25,14 @@ from .client import TIMELANE, Server, embedding_request, queries
 from .fastapi_batcher import SETTINGS
 
 CLIENTS, REQUESTS = 64, 768
+TOLERANCES = {"highest": 1e-4, "high": 5e-4}
+"""For each element of a vector of length 1."""
 
 
-def start_servers(peers):
+def start_servers(peers, precision):
     """Each server, and the route of each of its set-ups. All peers get the optimised model."""
     model = fused(download("onnx/model.onnx"))
-    yield Server(TIMELANE), {OURS: "/v1/embeddings"}
+    yield Server([*TIMELANE, "--precision", precision]), {OURS: "/v1/embeddings"}
     batchers = {f"FastAPI, {n} x batches of {size}": f"/{n}/{size}" for n, size in SETTINGS}
     yield Server([sys.executable, "-m", "benchmarks.servers.fastapi_batcher"]), batchers
     if peers is None:
@@ -79,17 +81,19 @@ def vector_of(status, body):
     return np.frombuffer(base64.b64decode(json.loads(body)["data"][0]["embedding"]), "float32")
 
 
-async def race(peers, rounds):
+async def race(peers, precision, rounds):
     texts, contenders = queries(REQUESTS), {}
     with contextlib.ExitStack() as servers:
-        started = [(servers.enter_context(s), routes) for s, routes in start_servers(peers)]
+        started = [
+            (servers.enter_context(s), routes) for s, routes in start_servers(peers, precision)
+        ]
         for server, routes in started:
             await server.ready()
             server.close()
             server.send_signal(signal.SIGSTOP)
             contenders |= {name: contender(server, path, texts) for name, path in routes.items()}
         result = Result(f"MiniLM over HTTP, {CLIENTS} clients", 1.5, "requests", REQUESTS, {})
-        await hold(result, contenders, close_to(1e-4), rounds, warm=True)
+        await hold(result, contenders, close_to(TOLERANCES[precision]), rounds, warm=True)
     for name in result.turns:
         rate, p99 = REQUESTS / result.median(name), 1000 * result.median(name, "latency")
         print(f"{name}: {rate:.0f} requests a second ±{result.spread(name):.0%}, p99 {p99:.0f} ms")
@@ -99,9 +103,10 @@ async def race(peers, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[2])
     parser.add_argument("--peers", type=Path, help="a virtual environment with those two")
+    parser.add_argument("--precision", choices=TOLERANCES, default="highest", help="Timelane's")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each finalist")
     options = parser.parse_args()
-    uvloop.run(race(options.peers, max(options.rounds, 2)))
+    uvloop.run(race(options.peers, options.precision, max(options.rounds, 2)))
 
 
 if __name__ == "__main__":

@@ -316,7 +316,7 @@ class Case:
                 ]
             self.check(module.instance(), device)
             injected = []
-            simulator, roll = device.simulator, device.simulator.roll
+            simulator, roll = device.failure_injector, device.failure_injector.roll
             simulator.roll = lambda name: injected.append(roll(name)) or injected[-1]
             for call, expected in zip(self.calls, self.expected, strict=True):
                 injected.clear()

@@ -44,7 +44,7 @@ class SimDevice(Device):
         """The races and deadlocks that were found. Each also fails the work that it involves."""
         self._cost = _cost_function(cost)
         super().__init__("reference", lanes, memory_limit, max_pending)
-        self.simulator = FailureInjector(seed, failure_rate, self._lanes)
+        self.failure_injector = FailureInjector(seed, failure_rate, self._lanes)
         run_locked(self._observe, patience)
 
     @property
@@ -64,7 +64,7 @@ class SimDevice(Device):
 
     def _observe(self, patience: float) -> None:
         observers, races = self.device_state.observers, RaceDetector(self.problems)
-        observers += [races, self.simulator]
+        observers += [races, self.failure_injector]
         if isinstance(self._lanes, StandaloneLanes):
             observers.append(DeadlockTimer(self._lanes, self.problems, patience))
         signal_observers[races.signalled] = None

@@ -132,7 +132,7 @@ class Trial:
             host, takeover.workers, plan.options, seed, strategy, plan.is_wary, self._give_up
         )
         self.device = device = SeedDevice(driver, seed, **takeover.device_options)
-        self._failure_rate = device.simulator.failure_rate
+        self._failure_rate = device.failure_injector.failure_rate
         driver.external_activity.own_device_state = device.device_state
 
         takeover.clocks.begin_seed()
@@ -168,7 +168,7 @@ class Trial:
         if self._is_over:
             return
         driver.tasks.cancel_rate = 0 if fixture_step else self._options.cancel_rate
-        self.device.simulator.failure_rate = 0 if fixture_step else self._failure_rate
+        self.device.failure_injector.failure_rate = 0 if fixture_step else self._failure_rate
         self._is_last, self._has_returned = is_last, False
         self._resume()
         try:
