@@ -3,7 +3,7 @@
 import pytest
 
 import timelane as tl
-from timelane.support.platform import limits
+from timelane.support.platform import limits, topology
 
 LAYOUTS = {
     "v2": ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000",
@@ -24,7 +24,8 @@ def test_defaults_follow_the_container(version, cpus, lanes, tmp_path, monkeypat
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(limits, "_usable_cpus", lambda: cpus)
+    monkeypatch.setattr(limits, "allowed_cpus", lambda: set(range(cpus)))
+    monkeypatch.setattr(topology, "domains", lambda: [topology.Domain(cpus)])
     stats = tl.Device().stats()
     assert (stats.lanes, stats.memory_limit) == (lanes, 1_000_000)
 
