@@ -74,6 +74,11 @@ def _folded(vector: Register, vector_width: int, combine: Combine) -> Register:
     return vector
 
 
+def larger(first: Register, second: Register) -> Register:
+    """One compare and select, which gives `second` if either is NaN."""
+    return (first > second).select(first, second)
+
+
 def across(vector: Register, combine: Combine) -> Register:
     """All elements of `vector` combined, in pairs."""
     return _folded(vector, 1, combine).element(0)

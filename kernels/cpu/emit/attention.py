@@ -22,7 +22,7 @@ from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.functions import exp_of_negative, rough_exp_of_negative
 from ...codegen.launch_args import SCRATCH_BYTES
-from ...codegen.reductions import across
+from ...codegen.reductions import across, larger
 from ...codegen.sizes import round_up
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
@@ -47,11 +47,6 @@ assert _SCORES + 4 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= RECORDS
 
 _HIGHEST, _TOTAL = -1, -2
 """The words of a partial result in front of its sums."""
-
-
-def _higher(best: Register, other: Register) -> Register:
-    """A NaN is passed over here. It reaches the result through its own exponential."""
-    return (other > best).select(other, best)
 
 
 class Attention(Kernel):
@@ -215,10 +210,11 @@ class Attention(Kernel):
             if (vector := elements.vector_of(dims.symbols(key))) and vector.mask is not None:
                 score = vector.mask.select(score, hidden)
             address.store(score)
-            best.set(_higher(best.get(), score))
+            # A NaN is passed over here. It reaches the result through its own exponential.
+            best.set(larger(score, best.get()))
         with code.loop(stop, round_up(block[1], _EXP_WIDTH), _EXP_WIDTH) as position:
             (origin + position * self._size).store(hidden.widen(_EXP_WIDTH))
-        return across(best.get(), _higher)
+        return across(best.get(), larger)
 
     def _exponentiate(self, origin: Register, block: Range, highest: Register) -> Register:
         """Replace one query's scores by their exponentials. Gives the total of those."""
@@ -243,7 +239,7 @@ class Attention(Kernel):
             own, added = ((each + offset).load(self._kind, width) for each in (result, other))
             (result + offset).store(own.intrinsic("fmuladd", own_factor, added * other_factor))
 
-        result.word(_HIGHEST).store(_higher(old, new))
+        result.word(_HIGHEST).store(larger(new, old))
         merge(8 * _TOTAL, 0)
         with self.code.loop(0, columns[1] - columns[0], self._width) as column:
             merge(column * self._size, self._width)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....scheduler.ir.program import BFLOAT16
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Operand, Register
-from ...codegen.reductions import across
+from ...codegen.reductions import across, larger
 from ...codegen.target import Target
 from ...codegen.vectors import load_strided, transpose_within
 from ..quantization import BIAS, GROUP_ROW_NORM, GROUP_STEPS, INT8, MAX_DEPTH, ROTATION, ROW_NORM
@@ -143,14 +143,14 @@ class RowQuantizer:
             vectors = _hadamard([place.load("float", width) for place in places])
             for place, vector in zip(places, vectors, strict=True):
                 place.store(vector)
-            peaks.set(_larger(reduce(_larger, (v.intrinsic("fabs") for v in vectors)), peaks.get()))
+            peaks.set(larger(reduce(larger, (v.intrinsic("fabs") for v in vectors)), peaks.get()))
             count = 4 * GROUP_STEPS // width
             for start in range(0, len(vectors), count) if self._in_groups else ():
-                groups.set(_larger(_group_squares(vectors[start : start + count]), groups.get()))
-        unit = across(peaks.get(), _larger) * (1 / 127)
+                groups.set(larger(_group_squares(vectors[start : start + count]), groups.get()))
+        unit = across(peaks.get(), larger) * (1 / 127)
         if not self._in_groups:
             return unit
-        return _larger(unit, across(groups.get(), _larger).intrinsic("sqrt") * (1 / GROUP_ROW_NORM))
+        return larger(unit, across(groups.get(), larger).intrinsic("sqrt") * (1 / GROUP_ROW_NORM))
 
     def _round(self, rows: list[Register], inverses: Register, scales: Register) -> None:
         results = [self._call.results[row] + self._call.results_skip for row in rows]
@@ -175,10 +175,6 @@ def _sums(vectors: list[Register]) -> Register:
         vectors = [v.shuffle(v, range(half)) + v.shuffle(v, range(half, 2 * half)) for v in vectors]
     a, b, c, d = transpose_within(vectors)
     return (a + b) + (c + d)
-
-
-def _larger(first: Register, second: Register) -> Register:
-    return (first > second).select(first, second)
 
 
 def _partners(vector: Register, apart: int) -> Register:
