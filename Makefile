@@ -31,7 +31,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-text-models
+.PHONY: bench-text-models bench-chat
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls
 
 demo: $(UV)
@@ -84,6 +84,9 @@ bench-streams: $(UV)
 
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
+
+bench-chat: $(UV)
+	$(RUN) python -m benchmarks.chat $(ARGS)
 
 bench-text-models: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.text_models $(ARGS)

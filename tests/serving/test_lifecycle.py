@@ -64,12 +64,14 @@ async def test_a_client_that_leaves_cancels_its_call(held, cpu):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_leaves_frees_its_stream(text_models, shared_device, stream):
+    text_models["write"].clear_cache()
     async with serving(text_models, max_tokens=10**7, max_streams=2) as served:
         leaving = ask(served, "/v1/completions", ENDLESS | {"stream": stream, "n": 2})
         await until(lambda: shared_device.stats().live_bytes)
         assert (await ask(served, "/v1/completions", {"prompt": "?"})).status_code == 503
         leaving.cancel()
         await until(lambda: not served.service.models["write"].streams.used)
+        text_models["write"].clear_cache()
         await at_rest(shared_device)
         assert shared_device.stats().live_bytes == 0
         assert (await ask(served, "/v1/completions", {"prompt": "?"})).status_code == 200

@@ -103,6 +103,13 @@ async def test_a_chat_goes_on_from_the_clients_own_messages(client):
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("ab", "length")
 
 
+async def test_the_logprobs_of_a_completion(client):
+    options = {"model": "write", "prompt": "0", "max_tokens": 2, "temperature": 0}
+    logprobs = (await client.completions.create(**options, logprobs=0)).choices[0].logprobs
+    assert (logprobs.tokens, logprobs.text_offset) == (["1", "2"], [0, 1])
+    assert logprobs.token_logprobs == pytest.approx([-np.log1p(257 * np.exp(-8))] * 2, abs=1e-5)
+
+
 async def test_a_seed_repeats_a_text_and_its_choices_differ(client):
     options = {"model": "write", "prompt": "0", "seed": -5, "temperature": 2, "n": 2}
     first, second = [(await client.completions.create(**options)).choices for _ in range(2)]
@@ -113,13 +120,15 @@ async def test_a_seed_repeats_a_text_and_its_choices_differ(client):
     ("route", "changes", "named"),
     [
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("chat/completions", {"presence_penalty": 0.5, "stream": True}, "presence_penalty"),
-        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
+        ("chat/completions", {"presence_penalty": 2.5, "stream": True}, "presence_penalty"),
+        ("chat/completions", {"messages": [{"role": "cat", "content": "a"}]}, "messages.0.role"),
         ("chat/completions", {"messages": [{"content": [{"type": "image_url"}]}]}, "image_url"),
         ("chat/completions", {"max_tokens": 100}, "limit is 99"),
-        ("completions", {"logprobs": 0}, "logprobs"),
-        ("completions", {"top_k": 5}, "top_k"),
+        ("completions", {"logprobs": 21}, "logprobs"),
+        ("completions", {"logit_bias": {"a": 1}}, "logit_bias"),
+        ("completions", {"typical_p": 0.5}, "typical_p"),
+        ("completions", {"top_k": -2}, "top_k"),
         ("completions", {"prompt": ["?", [999]], "stream": True}, "999"),
         ("completions", {"prompt": [HELLO]}, "takes a chat"),
         ("completions", {"n": 5}, "limit is 4"),
@@ -130,7 +139,7 @@ async def test_a_seed_repeats_a_text_and_its_choices_differ(client):
         ("embeddings", {"input": "a", "temperature": 0}, "temperature"),
         ("rerank", {"documents": ["a" * 31]}, "limit of 32 tokens"),
         ("rerank", {"max_chunks_per_doc": 2}, "max_chunks_per_doc"),
-        ("completions", {"repetition_penalty": 1.1}, "repetition_penalty"),
+        ("completions", {"repetition_penalty": 0}, "repetition_penalty"),
         ("chat/completions", {"tools": [{}], "tool_choice": "auto"}, "tools"),
         ("chat/completions", {"messages": [{"content": [TEXT_PART | {"bold": 1}]}]}, "bold"),
         ("rerank", {"documents": ["a"] * 9}, "limit is 8"),
@@ -234,8 +243,26 @@ ODD += [{}, [{}], [{"role": "user", "content": [5]}], [[[1]]], [True], [{"text":
 FIELDS = {
     "embeddings": ["model", "input", "encoding_format", "dimensions"],
     "rerank": ["query", "documents", "top_n"],
-    "completions": ["prompt", "max_tokens", "temperature", "top_p", "seed", "stop", "n"],
-    "chat/completions": ["messages", "stream_options", "\ud800"],
+    "completions": [
+        "prompt",
+        "max_tokens",
+        "temperature",
+        "top_p",
+        "seed",
+        "stop",
+        "n",
+        "logprobs",
+    ],
+    "chat/completions": [
+        "messages",
+        "stream_options",
+        "\ud800",
+        "tools",
+        "tool_choice",
+        "logit_bias",
+        "response_format",
+        "chat_template_kwargs",
+    ],
 }
 
 

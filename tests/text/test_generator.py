@@ -207,7 +207,8 @@ async def test_prompts_take_turns_to_hold_their_logits(generator, monkeypatch):
 
     monkeypatch.setattr(tl.Module, "invoke", counted)
     monkeypatch.setattr(decoder, "LOGITS_BYTES", 2 * decoder.PROMPT_CHUNK * WORDS * 4)
-    streams = [generator.stream("0" * 2 * decoder.PROMPT_CHUNK, 1) for _ in range(5)]
+    generator.clear_cache()
+    streams = [generator.stream(str(n) * 2 * decoder.PROMPT_CHUNK, 1) for n in range(5)]
     async with anyio.create_task_group() as tasks:
         for stream in streams:
             tasks.start_soon(text_of, stream)
@@ -285,6 +286,7 @@ def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, expecte
 
 
 async def test_every_way_of_leaving_frees_the_cache(generator, device):
+    generator.clear_cache()
     async for _ in generator.stream("0", 10**7):
         assert device.stats().live_bytes
         break
@@ -298,6 +300,7 @@ async def test_every_way_of_leaving_frees_the_cache(generator, device):
         tasks.start_soon(text_of, cancelled)
         await until(lambda: cancelled.completion_tokens)
         tasks.cancel_scope.cancel()
+    generator.clear_cache()
     await at_rest(device)
     assert device.stats().live_bytes == 0
     assert await text_of(closed) == await text_of(cancelled) == ""

@@ -126,7 +126,15 @@ class Decoder:
     def generate(self, input_ids: Any, *past: Any) -> dict[str, Any]:
         """The logits of the next token. `past` has the keys and the values for each layer."""
         x, present = self._body(input_ids, past)
-        outputs = {"logits": self.logits(x[:, -1:])}
+        return self._generated(x[:, -1:], present)
+
+    def generate_at(self, input_ids: Any, logit_positions: Any, *past: Any) -> dict[str, Any]:
+        """As `generate`, with the logits after each of these positions in `input_ids`."""
+        x, present = self._body(input_ids, past)
+        return self._generated(np.take(x, logit_positions, 1), present)
+
+    def _generated(self, x: Any, present: Sequence[Any]) -> dict[str, Any]:
+        outputs = {"logits": self.logits(x)}
         self.checkpoint.refuse_unused(_IMAGES)
         return outputs | {f"present{number}": each for number, each in enumerate(present)}
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..text.generator import Generator, Prompt, Stream
 from ..text.tasks import concurrently
 from ..text.tokens import TooLong
+from .answers import Completion
 from .exchange import Exchange
 from .pacing import pace
 from .refusals import Refusal
@@ -16,49 +17,8 @@ from .replies import Reply, to_json
 from .schemas import GenerationRequest
 from .service import Served
 
-
-class Completion:
-    """The shapes of /v1/completions."""
-
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    @staticmethod
-    def whole(text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    @staticmethod
-    def chunk(text: str, is_first: bool) -> dict[str, Any]:
-        return {"text": text}
-
-    @staticmethod
-    def message(content: dict[str, Any]) -> Any:
-        """What is sent for a response or an event."""
-        return content
-
-
-class Generation(Completion):
-    """The shapes of Text Generation Inference, with only the text of each token."""
-
-    @staticmethod
-    def message(content: dict[str, Any]) -> Any:
-        text = content["choices"][0]["text"]
-        if "usage" in content:
-            return [{"generated_text": text}]
-        return {"index": 0, "token": {"id": None, "logprob": None, "special": False, "text": text}}
-
-
-class Chat(Completion):
-    """The shapes of /v1/chat/completions."""
-
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    @staticmethod
-    def whole(text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    @staticmethod
-    def chunk(text: str, is_first: bool) -> dict[str, Any]:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+MAX_LOGPROBS = 100_000
+"""In a response that is not streamed, which is written in one call."""
 
 
 async def generate(
@@ -77,6 +37,11 @@ async def generate(
         raise Refusal(400, message, "max_tokens")
     if count > limits.max_streams:
         raise Refusal(400, f"that is {count} choices, but the limit is {limits.max_streams}", "n")
+    options = request.options()
+    tops = options["logprobs"]
+    if not (tops is None or request.stream) and count * max_tokens * (tops + 1) > MAX_LOGPROBS:
+        message = f"that may be over {MAX_LOGPROBS} logprobs: lower max_tokens, or stream them"
+        raise Refusal(400, message, "logprobs")
     served.streams.take(count, exchange.held)
     seeds = [None if request.seed is None else request.seed + n for n in range(request.n)]
     streams: list[Stream] = []
@@ -89,15 +54,25 @@ async def generate(
     choices: dict[int, Any] = {}
 
     async def collect(index: int) -> None:
-        text = "".join([piece async for piece in streams[index]])
-        choices[index] = _choice(index, form.whole(text), streams[index].finish_reason)
+        stream, shapes = streams[index], form()
+        text = "".join([piece async for piece in stream])
+        logprobs = None if tops is None else shapes.logprobs(stream.logprobs)
+        content = shapes.whole(text, stream.tool_calls)
+        choices[index] = _choice(index, content, logprobs, stream.finish_reason)
 
     async def send(index: int) -> None:
-        stream, is_first = streams[index], True
+        stream, shapes, is_first = streams[index], form(), True
+
+        def new_logprobs() -> dict[str, Any] | None:
+            entries, stream.logprobs = stream.logprobs, []
+            return shapes.logprobs(entries) if entries else None
+
         async for piece in stream:
-            await send_choice(_choice(index, form.chunk(piece, is_first), None))
+            content = shapes.chunk(piece, (), is_first)
+            await send_choice(_choice(index, content, new_logprobs(), None))
             is_first = False
-        await send_choice(_choice(index, form.chunk("", is_first), stream.finish_reason))
+        content = shapes.chunk("", stream.tool_calls, is_first)
+        await send_choice(_choice(index, content, new_logprobs(), stream.finish_reason))
 
     async def send_choice(choice: dict[str, Any]) -> None:
         await exchange.send_event(to_json(form.message({**head, "choices": [choice]})))
@@ -107,7 +82,7 @@ async def generate(
         for prompt, seed in itertools.product(prompts, seeds):
             if streams:
                 await pace()
-            streams.append(await _started(generator, request, prompt, max_tokens, seed))
+            streams.append(await _started(generator, request, options, prompt, max_tokens, seed))
         await concurrently(send if request.stream else collect, range(count), count)
     finally:
         for stream in streams:
@@ -119,7 +94,13 @@ async def generate(
         written = sum(stream.completion_tokens for stream in streams)
         exchange.count_tokens("prompt", read)
         exchange.count_tokens("completion", written)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    cached = sum(stream.cached_tokens for stream in streams[:: request.n])
+    usage = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
     ending = {**head, "choices": [choices[index] for index in sorted(choices)], "usage": usage}
     if not request.stream:
         reply = exchange.new_reply()
@@ -133,23 +114,13 @@ async def generate(
 async def _started(
     generator: Generator,
     request: GenerationRequest,
+    options: dict[str, Any],
     prompt: Prompt,
     max_tokens: int,
     seed: int | None,
     truncate: bool = False,
 ) -> Stream:
-    stream = generator.stream(
-        prompt,
-        max_tokens,
-        request.temperature,
-        request.top_p,
-        seed,
-        request.stop,
-        top_k=request.top_k,
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty or request.repeat_penalty,
-        truncate=truncate,
-    )
+    stream = generator.stream(prompt, max_tokens, seed=seed, truncate=truncate, **options)
     try:
         await stream.start()
     except BaseException as error:
@@ -157,9 +128,11 @@ async def _started(
         # A generator that is told to truncate also cuts a prompt that fits, to leave more room.
         if not (isinstance(error, TooLong) and request.truncate and not truncate):
             raise
-        return await _started(generator, request, prompt, max_tokens, seed, truncate=True)
+        return await _started(generator, request, options, prompt, max_tokens, seed, truncate=True)
     return stream
 
 
-def _choice(index: int, content: dict[str, Any], reason: str | None) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+def _choice(
+    index: int, content: dict[str, Any], logprobs: Any, reason: str | None
+) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}

@@ -9,6 +9,7 @@ import anyio.to_thread
 from pydantic import Field, PlainValidator
 
 from .. import Error, InputError, Module
+from ..text.scheduler import evicting
 from . import tensors
 from .exchange import Exchange
 from .json_reader import Place, UnreadArray
@@ -193,7 +194,9 @@ async def _call(
     instance = module.instance()
     exchange.held.callback(instance.close)
     if given + made <= FEW_OBJECTS:
-        results = await instance.invoke(inputs, named=True, timeout=timeout)
+        results = await evicting(
+            module.device, lambda: instance.invoke(inputs, named=True, timeout=timeout)
+        )
         return {name: tensors.as_tensor(result) for name, result in results.items()}
 
     # A module converts strings and maps one at a time, on its caller's thread.

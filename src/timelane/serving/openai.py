@@ -11,7 +11,8 @@ from starlette.routing import Route
 from ..text.embedder import Embedder
 from ..text.generator import Generator
 from ..text.model import TextModel
-from .completions import Chat, Completion, generate
+from .answers import Chat, Completion
+from .completions import generate
 from .exchange import Endpoint, Exchange, Handler
 from .refusals import Refusal
 from .replies import NUMBERS_IN_A_PIECE, Reply, json_reply

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic import BeforeValidator, Field
 
 from .. import InputError
 from .refusals import Refusal, unsupported
@@ -25,6 +25,7 @@ def _batched(value: Any) -> Any:
 
 Texts = Annotated[list[Any], Field(min_length=1), BeforeValidator(_batched)]
 Positive = Annotated[int, Field(ge=1)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -76,13 +77,28 @@ def _stop_strings(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-def _only(neutral: int, *synonyms: int) -> BeforeValidator:
-    def check(value: Any, info: ValidationInfo) -> int:
-        if value not in (neutral, *synonyms):
-            raise unsupported(str(info.field_name))
-        return neutral
+def _top_count(value: Any) -> Any:
+    """Some clients send a chat's `"logprobs": false` with a plain prompt too."""
+    return None if value is False else value
 
-    return BeforeValidator(check)
+
+class JsonSchema(Schema):
+    ignored = ("name", "description", "strict")  # A schema is always enforced.
+
+    definition: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def definition(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = 'response_format has a json_schema if, and only if, its type is "json_schema"'
+            raise Refusal(400, message, "response_format")
+        if self.json_schema is not None:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class GenerationRequest(ModelRequest):
@@ -90,14 +106,10 @@ class GenerationRequest(ModelRequest):
         # OpenAI's.
         "best_of": (1,),
         "echo": (False,),
-        "frequency_penalty": (0,),
         "function_call": ("none", "auto"),
         "functions": ([],),
-        "logit_bias": ({},),
         "modalities": (["text"],),
         "parallel_tool_calls": (False, True),
-        "presence_penalty": (0,),
-        "response_format": ({"type": "text"},),
         "store": (False,),
         "suffix": ("",),
         "tool_choice": ("none", "auto"),
@@ -127,17 +139,36 @@ class GenerationRequest(ModelRequest):
     n: Positive = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Only their neutral values are taken. Those do turn off what the model's own files set.
-    top_k: Annotated[int | None, _only(0, -1)] = None
-    min_p: Annotated[float | None, _only(0)] = None
-    repetition_penalty: Annotated[float | None, _only(1)] = None
-    repeat_penalty: Annotated[float | None, _only(1)] = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[TokenId, float] = Field(default_factory=dict)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: Name | None = None
+
+    def options(self) -> dict[str, Any]:
+        """For `Generator.stream`."""
+        penalty = self.repetition_penalty
+        return {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "stop": self.stop,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repeat_penalty if penalty is None else penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "json_schema": self.response_format.definition(),
+            "cache_salt": self.cache_salt,
+        }
 
     @classmethod
     def asks_for_nothing(cls, name: str, given: Mapping[str, Any]) -> bool:
         match name:
-            case "logprobs":  # 0, which equals False, asks for those of the chosen tokens.
-                return given[name] is False
             case "tools" if given.get("tool_choice") == "none":
                 return True
             case "functions" if given.get("function_call") == "none":
@@ -147,6 +178,10 @@ class GenerationRequest(ModelRequest):
 
 class CompletionRequest(GenerationRequest):
     prompt: Texts
+    logprobs: Annotated[int | None, BeforeValidator(_top_count)] = None
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"logprobs": self.logprobs}
 
 
 _HINTS_OF_A_PART = {"annotations", "cache_control", "id", "index"}
@@ -173,18 +208,35 @@ def _joined(content: Any) -> Any:
     return "\n".join(texts)
 
 
+class CalledFunction(Schema):
+    ignored = ("parsed_arguments",)  # openai's client adds it.
+
+    name: Name
+    arguments: str
+
+
+class ToolCall(Schema):
+    ignored = ("index",)
+
+    id: Name | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Schema):
-    no_effect: ClassVar[NoEffect] = {"tool_calls": ([],)}
-    ignored = ("annotations", "cache_control")
+    ignored = ("annotations", "cache_control", "parsed")
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_joined)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | None, BeforeValidator(_joined)] = None
     name: Name | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = None
+    tool_call_id: Name | None = None
 
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        named = {} if self.name is None else {"name": self.name}
-        return {"role": role, "content": self.content, **named}
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True)
+        if not self.tool_calls:  # A template may ask only whether the key is there.
+            message.pop("tool_calls", None)
+        return message | {"role": "system" if self.role == "developer" else self.role}
 
 
 class ChatRequest(GenerationRequest):
@@ -192,3 +244,20 @@ class ChatRequest(GenerationRequest):
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
     max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return super().options() | {
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }

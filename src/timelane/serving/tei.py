@@ -15,7 +15,8 @@ from ..text.model import TextModel
 from ..text.reranker import Reranker
 from ..text.tokens import Truncate
 from . import reranking
-from .completions import Generation, generate
+from .answers import Generation
+from .completions import generate
 from .exchange import Endpoint, Exchange
 from .openai import checked_texts
 from .refusals import Refusal

@@ -71,7 +71,7 @@ class Unchecked(Schema):
 
 @functools.cache
 def _fields_of(schema: type[Schema]) -> frozenset[str]:
-    return frozenset(schema.model_fields)
+    return frozenset(field.alias or name for name, field in schema.model_fields.items())
 
 
 S = TypeVar("S", bound=Schema)

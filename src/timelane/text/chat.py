@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -56,9 +57,13 @@ class ChatTemplate:
             **tokens,
         }
         try:
+            variables = jinja2.meta.find_undeclared_variables(sandbox.parse(source))
             self._template = sandbox.from_string(source, names)
         except jinja2.TemplateError as error:
             raise CompileError(f"cannot read the chat template of {files.name}: {error}") from error
+        self.takes_tools = "tools" in variables
+        self.own_names = frozenset({"messages", *names}) - {"documents"}
+        """The variables that are not a caller's to set."""
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         try:
@@ -69,15 +74,19 @@ class ChatTemplate:
             ) from error
 
 
-def read_template(files: ModelFiles, config: TokenizerConfig) -> ChatTemplate | None:
-    source = (
-        files.text("chat_template.jinja")
-        or config.chat_template
-        or files.json("chat_template.json").get("chat_template")
-    )
-    if isinstance(source, list):
-        named = (each for each in source if isinstance(each, dict))
-        source = {each.get("name"): each.get("template") for each in named}.get("default")
+def read_template(
+    files: ModelFiles, config: TokenizerConfig, name: str = "default"
+) -> ChatTemplate | None:
+    """A model may have other templates by `name`, such as "tool_use"."""
+    is_default = name == "default"
+    own_file = "chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja"
+    source = files.text(own_file)
+    listed = source or config.chat_template or files.json("chat_template.json").get("chat_template")
+    if isinstance(listed, list):
+        named = (each for each in listed if isinstance(each, dict))
+        source = {each.get("name"): each.get("template") for each in named}.get(name)
+    elif is_default:
+        source = listed
     if source and not isinstance(source, str):
         raise CompileError(f"cannot read the chat template of {files.name}: it is not text")
     return ChatTemplate(files, source, config.named_tokens) if source else None

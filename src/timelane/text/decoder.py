@@ -1,14 +1,15 @@
 """Runs a decoder that has a key-value cache: from the tokens so far to the logits of the next."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator
 
 import anyio
 import anyio.lowlevel
 import numpy as np
 
-from .. import CompileError, Module
-from .inputs import TokenInputs
+from .. import CompileError, InputError, Module
+from .inputs import TokenInputs, is_cache_input
 from .tokens import Array, Tokens, TooLong
 
 PROMPT_CHUNK = 128
@@ -48,6 +49,16 @@ def _loop_budget() -> _Budget:
     return budget
 
 
+def _token_bytes(module: Module) -> int:
+    """An open size counts as 1."""
+    return sum(
+        math.prod(size for size in spec.shape if isinstance(size, int))
+        * np.dtype(spec.dtype).itemsize
+        for name, spec in module.inputs.items()
+        if is_cache_input(name)
+    )
+
+
 class Decoder:
     """`long_rope_switch` is as `ModelConfig` has it."""
 
@@ -58,15 +69,41 @@ class Decoder:
             raise CompileError(f"{name} gives {list(module.outputs)}, and no logits")
         self.module, self.switch = module, long_rope_switch
         self._inputs, self._vocabulary_size = TokenInputs(module, name), vocabulary_size
-        # A model that gives only the last token's logits cannot be judged, and needs no budget.
-        self._gives_one_row = module.outputs["logits"].shape[1:-1] == (1,)
-        self._has_long_angles: bool | None = self._gives_one_row or None
+        # A model that gives only some tokens' logits cannot be judged, and needs no budget.
+        gives_one_row = module.outputs["logits"].shape[1:-1] == (1,)
+        self._takes_positions = "logit_positions" in module.inputs
+        self._gives_few_rows = gives_one_row or self._takes_positions
+        self._has_long_angles: bool | None = self._gives_few_rows or None
+        self.gives_many_rows = not gives_one_row and "num_logits_to_keep" not in module.inputs
+        self.is_reusable = self._is_reusable()
+        """Whether its cache can be cut back, and gives the same logits however it was filled."""
+        self.token_bytes = _token_bytes(module) if self.is_reusable else 0
+        """The least that each token adds to a cache."""
+
+    def _is_reusable(self) -> bool:
+        """A file that quantises all the tokens of a call together, say, is not."""
+        ids = np.arange(1, 5) * (self._vocabulary_size // 5)
+
+        def last_row(instance: Module, start: int, end: int) -> Array:
+            inputs = self._inputs.feed(Tokens(ids[start:end], np.zeros_like(ids[start:end])), start)
+            logits: Array = instance(inputs, named=True)["logits"]
+            return np.asarray(logits.reshape(-1, logits.shape[-1])[-1])
+
+        with contextlib.closing(self.module.instance()) as whole:
+            try:
+                expected = last_row(whole, 0, len(ids))
+                with contextlib.closing(whole.fork(length=len(ids) - 1)) as cut:
+                    return np.array_equal(last_row(cut, len(ids) - 1, len(ids)), expected)
+            except InputError:
+                return False
 
     async def extend(self, instance: Module, start: int, ids: Array, rows: slice) -> Array:
         """Add `ids` to an instance that has `start` tokens, and keep only these rows of logits."""
         inputs = self._inputs.feed(Tokens(ids, np.zeros_like(ids)), start)
+        if self._takes_positions:
+            inputs["logit_positions"], rows = np.arange(len(ids))[rows], slice(None)
         size = 4 * len(ids) * self._vocabulary_size
-        is_small = self._gives_one_row or len(ids) == 1
+        is_small = self._gives_few_rows or len(ids) == 1
         async with contextlib.nullcontext() if is_small else _loop_budget().holding(size):
             logits: Array = (await instance.invoke(inputs, named=True))["logits"]
             logits = logits.reshape(-1, logits.shape[-1])
@@ -91,28 +128,3 @@ class Decoder:
                 f"this ONNX file is right for only {switch} tokens, because it lacks the model's "
                 "LongRoPE angles for longer texts. onnxruntime-genai's builder exports those"
             )
-
-
-class Cache:
-    """The keys and values of one text."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._instance, self._length = decoder, decoder.module.instance(), 0
-
-    async def logits_after(self, ids: Array) -> Array:
-        """`ids` are all of the text's tokens: those of the last call, and more."""
-        decoder, end = self._decoder, self._length + PROMPT_CHUNK
-        if decoder.switch is not None and self._length <= decoder.switch < len(ids):
-            # Every key must be made again, by calls that are all past the switch.
-            await decoder.check_long_angles(decoder.switch)
-            self.close()
-            self._instance, self._length, end = decoder.module.instance(), 0, decoder.switch + 1
-        while self._length < len(ids):
-            chunk = ids[self._length : end]
-            logits = await decoder.extend(self._instance, self._length, chunk, slice(-1, None))
-            self._length += len(chunk)
-            end = self._length + PROMPT_CHUNK
-        return np.asarray(logits[0])
-
-    def close(self) -> None:
-        self._instance.close()

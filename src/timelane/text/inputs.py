@@ -15,6 +15,7 @@ _INPUTS: dict[str, Callable[[Tokens, int], Any]] = {
     "position_ids": lambda tokens, start: np.arange(start, start + len(tokens.ids))[None],
     "cache_position": lambda tokens, start: np.arange(start, start + len(tokens.ids)),
     "num_logits_to_keep": lambda tokens, start: 1,
+    "logit_positions": lambda tokens, start: [len(tokens.ids) - 1],
 }
 
 

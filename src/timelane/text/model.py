@@ -14,6 +14,7 @@ from .config import ModelConfig
 from .exports import choose_file
 from .inputs import TokenInputs, is_cache_input
 from .pooling import Steps
+from .scheduler import evicting
 from .tasks import ARITHMETIC, concurrently, load_on_thread
 from .tokens import Array, Tokens
 
@@ -47,7 +48,8 @@ class TextModel:
             carries = self._task == "text-generation"
             self.module = compile(self._model_file, carry="auto" if carries else None, **options)
         else:
-            self.module = models.compile(files, self._task, weights=self._weights, **options)
+            options |= {"weights": self._weights, "logit_positions": True}
+            self.module = models.compile(files, self._task, **options)
 
     @classmethod
     async def load(
@@ -113,7 +115,8 @@ class Encoder(TextModel):
 
         async def call(tokens: Tokens) -> Array:
             inputs = self._inputs.feed(tokens) | self._empty_cache
-            output = (await self.module.invoke(inputs, named=True))[self._output][0]
+            invoke = partial(self.module.invoke, inputs, named=True)
+            output = (await evicting(self.module.device, invoke))[self._output][0]
             return await ARITHMETIC.run(
                 partial(steps, output, tokens.prompt_length),
                 is_slow=steps.operations(output) > OPERATIONS_ON_LOOP,

@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import InputError
 from ..models.files import ModelFiles
-from .chat import Message, read_template
+from .chat import ChatTemplate, Message, read_template
 from .escaping import Escaper, looks_like_markup
 from .tasks import CHARACTERS_ON_LOOP, TEMPLATING, TOKENIZING
 from .tokenizer import Tokenizer, most_characters
 from .tokens import Array, TooLong, cut
+from .tools import Format, Tool, format_of, instructions, with_calls_as_text, with_parsed_calls
 
 Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class ChatOptions(NamedTuple):
+    """What a template is given beside the messages."""
+
+    tools: Sequence[Tool]
+    variables: Mapping[str, Any]
 
 
 def is_chat(prompt: Prompt) -> bool:
@@ -30,7 +38,8 @@ class PromptReader:
         self._tokenizer, self._max_length, self._start_id = tokenizer, max_length, start_id
         self._layout = tokenizer.layout(1)
         self._template = read_template(files, tokenizer.config)
-        source = self._template.source if self._template else ""
+        self._tool_template = read_template(files, tokenizer.config, "tool_use") or self._template
+        source = "".join(each.source for each in {self._template, self._tool_template} if each)
 
         def is_control(token: str) -> bool:
             if tokenizer.config.control_tokens is not None:
@@ -46,12 +55,16 @@ class PromptReader:
         ends_turns = end is not None and (end in source or "eos_token" in source)
         self.end_of_turn = tokenizer.id_of(end) if ends_turns else None
 
-    async def read(self, prompt: Prompt, room: int | None) -> Array:
+    def tool_format(self) -> Format:
+        template = _required(self._tool_template)
+        return format_of(template.source) if template.takes_tools else "listed"
+
+    async def read(self, prompt: Prompt, room: int | None, options: ChatOptions) -> Array:
         """A prompt loses its start to fit `room`. With no `room`, a long one is refused."""
         limit, truncate = room or self._max_length - 1, room is not None
         if is_chat(prompt):
-            render = partial(self._render, prompt, truncate)
-            text = await TEMPLATING.run(render, is_slow=not _is_short(prompt))
+            render = partial(self._render, prompt, truncate, options)
+            text = await TEMPLATING.run(render, is_slow=any(options) or not _is_short(prompt))
             size, work = len(text), partial(self._of_chat, text)
         else:
             reader = self._of_text if isinstance(prompt, str) else self._of_ids
@@ -89,15 +102,16 @@ class PromptReader:
             f"the prompt leaves no room in this model's context of {self._max_length} tokens"
         )
 
-    def _render(self, messages: Any, truncate: bool) -> str:
+    def _render(self, given: Any, truncate: bool, options: ChatOptions) -> str:
         """The prompt after which the assistant's next message follows."""
-        if self._template is None:
-            raise InputError("this model has no chat template, so it takes only a plain prompt")
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError(f"message {index} must have a role and a content, each a str")
+        template = _required(self._tool_template if options.tools else self._template)
+        if taken := template.own_names.intersection(options.variables):
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)}")
+        messages: Sequence[Message] = [_checked(each, index) for index, each in enumerate(given)]
+        if "tool_calls" not in template.source:
+            messages = [with_calls_as_text(each) for each in messages]
+        if options.tools and not template.takes_tools:
+            messages = _with_system_text(messages, instructions(options.tools))
         # Joining and copying megabytes of text would hold the GIL, and no more than this is read.
         if _characters(messages) > (most := most_characters(self._max_length)):
             if not truncate:
@@ -107,7 +121,37 @@ class PromptReader:
             _escaped(each, self._escape_answer if each["role"] == "assistant" else self._escape)
             for each in messages
         ]
-        return self._template.render(escaped, {"add_generation_prompt": True})
+        variables = {"add_generation_prompt": True, **_escaped(options.variables, self._escape)}
+        if options.tools:
+            variables["tools"] = _escaped(options.tools, self._escape)
+        text = template.render(escaped, variables)
+        if options.tools:
+            # As it would be without them.
+            bare = escaped if template.takes_tools else escaped[1:]
+            if text == template.render(bare, variables | {"tools": None}):
+                raise InputError("this model's chat template has no place for tools")
+        return text
+
+
+def _required(template: ChatTemplate | None) -> ChatTemplate:
+    if template is None:
+        raise InputError("this model has no chat template, so it takes only a plain prompt")
+    return template
+
+
+def _checked(message: Any, index: int) -> Message:
+    if isinstance(message, Mapping):
+        checked = with_parsed_calls(message) if message.get("tool_calls") else message
+        if all(isinstance(checked.get(key), str) for key in ("role", "content")):
+            return checked
+    raise InputError(f"message {index} must have a role and a content, each a str")
+
+
+def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
 
 
 def _escaped(value: Any, escape: Escaper) -> Any:

@@ -65,7 +65,8 @@ class Tokenizer:
                 normalize_first(spec, {"type": "Lowercase"})
             if escapes or config.splits_special_tokens:
                 delete_marks(spec)
-            self._library = from_json(json.dumps(spec))
+            self.json = json.dumps(spec)
+            self._library = from_json(self.json)
         except CompileError:
             raise
         except Exception as error:  # Before 1.0, the library raises nothing more particular.
