@@ -25,14 +25,23 @@ from helpers.systems import FREE_THREADED, WINDOWS
 from helpers.waiting import closed_fence, run_script, script
 from timelane.kernels.codegen import levels
 from timelane.runtime.format import backing
-from timelane.support.platform import features, files, limits, memory, processes, threads
+from timelane.support.platform import (
+    default_lanes,
+    features,
+    files,
+    limits,
+    memory,
+    processes,
+    threads,
+    topology,
+)
 
 ROOT = Path(__file__).parents[2]
 
 
 def pretend(monkeypatch, system):
     """Only the platform layer is told."""
-    for module in (features, files, limits, memory, processes, threads):
+    for module in (features, files, limits, memory, processes, threads, topology):
         monkeypatch.setattr(module, "sys", SimpleNamespace(**vars(sys) | {"platform": system}))
 
 
@@ -62,7 +71,7 @@ def test_a_large_module_is_saved_and_mapped(system, tmp_path):
 
 
 def test_the_defaults_fit_the_machine(system):
-    assert 1 <= limits.default_lanes() <= psutil.cpu_count()
+    assert 1 <= default_lanes() <= limits.usable_cpus() <= psutil.cpu_count()
     assert 0 < limits.default_memory_limit() <= psutil.virtual_memory().total // 2
 
 
@@ -145,7 +154,7 @@ def test_the_features_of_an_apple_cpu(monkeypatch):
 
     pretend(monkeypatch, "darwin")
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
-    assert features.arm_features() == {"lse": True, "dotprod": True, "i8mm": False}
+    assert features.arm_features() == {"lse": True, "dotprod": True, "i8mm": False, "bf16": False}
 
 
 @pytest.mark.skipif(not levels.native().has("amx-int8"), reason="this CPU has no AMX")
