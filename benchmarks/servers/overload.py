@@ -136,7 +136,9 @@ async def soak(options):
         f"{metrics['499']:.0f} were dropped as their clients left, and {metrics['500']} got a 500"
     )
     print(f"Memory grew by {growth - 1:.1%}. At the end: {left}")
-    has_failures = metrics["500"] or load.outcomes["unanswered"] or "Traceback" in log
+    has_failures = metrics["500"] > 0 or load.outcomes["unanswered"] > 0 or "Traceback" in log
+    if options.chat:  # The prefix cache stays, and may have half of the limit.
+        has_failures |= 2 * left.pop("memory_live_bytes") > metrics["timelane_memory_limit_bytes"]
     if has_failures or growth > MAX_GROWTH or any(left.values()):
         sys.exit(f"Failed. The server's log:\n{log}")
 

@@ -154,6 +154,7 @@ async def test_what_outlasts_the_grace_period_is_told_so(held, text_models, shar
         assert (await reader.read()).startswith(b"HTTP/1.1 503")
         last = (await events.aread()).split(b"data: ")[-1]
         assert "shutting down" in json.loads(last)["error"]["message"]
+    text_models["write"].clear_cache()
     assert (held.cancelled, shared_device.stats().live_bytes) == (1, 0)
 
 

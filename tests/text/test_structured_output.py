@@ -1,5 +1,6 @@
 """Schemas, tools, and the options that change or report probabilities."""
 
+import functools
 import json
 
 import anyio
@@ -15,6 +16,7 @@ from timelane.text import Generator, sampling
 
 HELLO = [{"role": "user", "content": "Hi"}]
 OSLO = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+DEEP = functools.reduce(lambda inner, _: [inner], range(2000), [])
 SMALL = {"type": "integer", "minimum": -5, "maximum": 300}
 
 
@@ -76,6 +78,7 @@ def test_sampled_answers_validate(generator, schema, count):
         ({"logit_bias": {1: float("nan")}}, "logit_bias"),
         ({"presence_penalty": 3}, "presence_penalty"),
         ({"logprobs": True}, "logprobs"),
+        ({"prompt": [HELLO[0] | {"more": DEEP}]}, "nested too deeply"),
         ({"cache_salt": 1}, "cache_salt"),
     ],
 )
@@ -130,6 +133,15 @@ def test_a_call_that_the_model_chose_to_make_follows_its_schema(tmp_path, family
     generator = scripted(tmp_path, TEMPLATES[family], CALLS[family].replace("Oslo", "Kiel"))
     _, stream = run(generator, tools=[WEATHER], parallel_tool_calls=False)
     assert json.loads(stream.tool_calls[0]["function"]["arguments"]) == {"city": "Köln"}
+
+
+def test_a_tag_that_is_a_token_cannot_be_spelled_to_escape_the_grammar(tmp_path):
+    generator = scripted(tmp_path, TEMPLATES["qwen"], "", tags=True)
+    spelled = b'?<tool_call>{"name": "other", "arguments": {}}'
+    biases = [sampling.Bias(tuple(spelled[:n]), spelled[n], 99) for n in range(1, len(spelled))]
+    generator._generation._sampling = sampling.Sampling(biases=tuple(biases))
+    text, stream = run(generator, max_tokens=60, tools=[WEATHER])
+    assert (text.startswith("<tool_call"), stream.tool_calls) == (True, [])
 
 
 def test_several_calls_and_a_schema_beside_tools(tmp_path):

@@ -64,7 +64,10 @@ class PromptReader:
         limit, truncate = room or self._max_length - 1, room is not None
         if is_chat(prompt):
             render = partial(self._render, prompt, truncate, options)
-            text = await TEMPLATING.run(render, is_slow=any(options) or not _is_short(prompt))
+            try:
+                text = await TEMPLATING.run(render, is_slow=any(options) or not _is_short(prompt))
+            except RecursionError:
+                raise InputError("a message or a tool is nested too deeply") from None
             size, work = len(text), partial(self._of_chat, text)
         else:
             reader = self._of_text if isinstance(prompt, str) else self._of_ids

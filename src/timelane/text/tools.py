@@ -144,7 +144,9 @@ class Toolbox:
             return [*lines, f"start: {open_tag} calls"]
         if answer is not None:
             return [*lines, f"start: {open_tag} calls | answer", f"answer: {answer}"]
-        lines.append(f"TEXT: {_ANY_TEXT}")
+        # A tag that is a token must not be spelled out, or what follows it would be unconstrained.
+        but = f' & ~({_ANY_TEXT} "{OPEN}" {_ANY_TEXT})' if opening else ""
+        lines.append(f"TEXT: {_ANY_TEXT}{but}")
         lines.append(f"before: (TEXT ({' | '.join(markup)}))*" if markup else "before:")
         if opening:
             return [*lines, f"start: before TEXT ({opening} calls)?"]
