@@ -85,7 +85,7 @@ def race(title, models, work):
 
 async def write(generator, length, count, streams=1):
     async def one():
-        stream = generator.stream(ids, count)
+        stream = generator.stream(ids, count, cache_salt=os.urandom(8).hex())  # Share nothing.
         assert [piece async for piece in stream] and stream.completion_tokens == count
 
     ids = generator._tokenizer.encode(PROSE[:4000], length, "right").ids[:length]
@@ -128,7 +128,9 @@ def perplexity(exports):
     async def ours(module):
         async def piece(ids):
             stream = module.instance()
-            return [loss((await stream.invoke([[a]]))[0, 0], b) for a, b in itertools.pairwise(ids)]
+            return [
+                loss((await stream.invoke([[a]], [0]))[0, 0], b) for a, b in itertools.pairwise(ids)
+            ]
 
         return np.exp(np.mean(await asyncio.gather(*map(piece, tokens))))
 

@@ -38,6 +38,13 @@ def test_a_stream_does_what_the_decoder_does_on_a_whole_text(tmp_path, weights, 
         assert np.linalg.norm(got - expected) < error * np.linalg.norm(expected)
 
 
+def test_logits_at_chosen_positions(tmp_path):
+    decoder = models.Decoder(models.Checkpoint(tiny_llama(tmp_path)))
+    stream = models.compile(tmp_path, "text-generation", logit_positions=True)
+    expected = [decoder.generate(IDS[:, :stop])["logits"] for stop in (3, 9)]
+    np.testing.assert_allclose(stream(IDS[:, :9], [2, 8]), np.concatenate(expected, 1), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -46,7 +46,9 @@ def test_perplexity():
         pieces = ids.reshape(16, -1)
         streams = [generator.module.instance() for _ in pieces]
         for given, following in zip(pieces.T, pieces.T[1:], strict=False):
-            calls = [stream.submit([[token]]) for stream, token in zip(streams, given, strict=True)]
+            calls = [
+                stream.submit([[token]], [0]) for stream, token in zip(streams, given, strict=True)
+            ]
             logits = np.array([call.result()[0, 0] for call in calls], "f8")
             losses.append(np.logaddexp.reduce(logits, 1) - logits[range(len(logits)), following])
         return np.exp(np.mean(losses))

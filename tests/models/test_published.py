@@ -82,4 +82,4 @@ def test_generators(size):
     assert anyio.run(write) == tokenizer.decode(new, skip_special_tokens=True)
     stream = generator.module.instance()
     for ids, logits in zip([prompt, *new.numpy()[:-1, None, None]], expected.logits, strict=True):
-        np.testing.assert_allclose(stream(ids)[0], logits, atol=1e-4)
+        np.testing.assert_allclose(stream(ids, [ids.size - 1])[0], logits, atol=1e-4)
