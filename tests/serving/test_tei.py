@@ -157,7 +157,9 @@ async def test_refusals(served, path, body, message):
     assert message in response.json()["error"]
 
 
-async def test_the_time_to_the_first_token_and_in_the_queue(served):
+async def test_the_time_to_the_first_token_and_in_the_queue(served, monkeypatch):
+    monkeypatch.setattr("timelane.text.cache.MAX_STREAMS_TO_GUESS", 0)  # A call for each token.
+
     async def read():
         names = r"timelane_(time_to_first_token|queue|request)_seconds_(count|sum)"
         lines = re.findall(
