@@ -33,7 +33,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh check-protocol
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-text-models bench-libraries
+.PHONY: bench-text-models bench-libraries bench-chat
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls bench-scaling
 
 demo: $(UV)
@@ -90,6 +90,9 @@ bench-streams: $(UV)
 
 bench-decoding: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.decoding $(ARGS)
+
+bench-chat: $(UV)
+	$(RUN) python -m benchmarks.chat $(ARGS)
 
 bench-text-models: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.text_models $(ARGS)
