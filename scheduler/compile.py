@@ -37,6 +37,7 @@ from .passes.stream.waves import form_waves
 
 def passes(options: Options, lowering: Lowering) -> list[Pass]:
     own = lowering.passes()
+    fusion = partial(fuse, stored_axis=own.stored_axis)
     listed = [
         # Make the program small and plain, so that fusion sees as much as it can.
         Pass("inline", "flow", inline_calls, optimises=True),
@@ -57,7 +58,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
         Pass("legalize", "flow", legalize),
         *own.prepare,
         # Fusion moves reads, so only after it is it known which writes can be in place.
-        Pass("fuse", "flow", fuse, optimises=True, plain=partial(fuse, enabled=False)),
+        Pass("fuse", "flow", fusion, optimises=True, plain=partial(fusion, enabled=False)),
         Pass("fold-slices", "flow", fold_slices, optimises=True),
         Pass("closures", "flow", simplify_closures, optimises=True),
         Pass("tie", "flow", insert_copies),
@@ -78,7 +79,7 @@ def passes(options: Options, lowering: Lowering) -> list[Pass]:
     ]
     if options.blocking:
         listed.append(Pass("legacy-sync", "hal", make_synchronous))
-    return listed
+    return [each for each in listed if each.name not in own.skipped]
 
 
 def schedule(source: Program, options: Options, lowering: Lowering, until: str = "hal") -> Program:

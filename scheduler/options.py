@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .ir.program import LEVEL_ORDER, Precision, Program
+from .ir.program import LEVEL_ORDER, Op, Precision, Program
 
 LEVELS = LEVEL_ORDER[1:]
 """The levels that passes lead to."""
@@ -41,6 +41,10 @@ class OwnPasses(NamedTuple):
     """Put operations into the forms that the backend's kernels take, just before fusion."""
     tile: tuple[Pass, ...]
     """Cut executables into workgroups. The first gives each its `workgroups` and its `work`."""
+    stored_axis: Callable[[Op], int | None]
+    """For fusion: the axis of a contraction's result along which its kernel stores."""
+    skipped: tuple[str, ...] = ()
+    """The scheduler's optional passes that would gain it nothing."""
 
 
 class Lowering(NamedTuple):

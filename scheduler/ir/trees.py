@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .program import Array, TensorType
+from ...errors import CompileError
+from . import dims
+from .program import Array, Op, TensorType
 
 
 def _columns(table: Array, bits: int) -> tuple[Array, Array, Array]:
@@ -27,6 +29,14 @@ def is_sound(table: Array, bits: int, features: int) -> bool:
     is_leaf = np.isnan(thresholds) & (firsts == slots - 1)
     descends = (firsts > slots) & (firsts < len(table) - 1)
     return bool((is_leaf | descends).all() and chosen.max() < features)
+
+
+def check_trees(op: Op) -> None:
+    """A kernel follows the table without looking at any bound."""
+    (rows, table), bits = op.operands, op.attrs["bits"]
+    features, constant = dims.evaluate(rows.shape[1], {}), table.made_by("constant")
+    if constant is None or not is_sound(constant.attrs["value"], bits, features):
+        raise CompileError(f"{op.location}: its trees are cyclic, out of range, or not constant")
 
 
 def run_descend(arrays: Sequence[Array], attrs: Mapping[str, Any], result: TensorType) -> Array:

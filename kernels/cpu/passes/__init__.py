@@ -5,17 +5,18 @@ from ....scheduler.options import Lowering, OwnPasses, Pass
 
 def _passes() -> OwnPasses:
     """A process that finds its schedule in the cache imports none of these."""
+    from ...passes.halves import read_halves_in_place
+    from ...passes.reductions import split_reductions
+    from ...passes.vectors import sum_vector_products
     from .blocks import form_blocks
     from .chain import chain_rows
     from .convolutions import lower_convolutions
     from .distribute import distribute
-    from .halves import read_halves_in_place
     from .narrow import narrow_matmuls
     from .ordering import limit_argsorts, select_extremes
     from .pack import pack_weights
+    from .planes import stored_axis
     from .precision import allow_int8, mark_precision
-    from .reductions import split_reductions
-    from .vectors import sum_vector_products
 
     return OwnPasses(
         rewrite=(
@@ -39,6 +40,7 @@ def _passes() -> OwnPasses:
             Pass("chain", "flow", chain_rows, optimises=True),
             Pass("blocks", "flow", form_blocks, optimises=True),
         ),
+        stored_axis=stored_axis,
     )
 
 

@@ -1,7 +1,7 @@
 """Decides what kind of kernel each executable becomes, and cuts it into workgroups."""
 
-from ....scheduler.ir import dims
-from ....scheduler.ir.program import BYTE, Block, Program, TensorType, Value, walk
+from ....scheduler.ir.program import Block, Program
+from ...passes.workspaces import add_workspaces
 from .attention import plan_attention
 from .loops import plan_loops
 from .ordering import plan_scan, plan_sort
@@ -26,19 +26,8 @@ _PLANNERS = {
 
 def distribute(program: Program) -> None:
     for executable in program.of_kind("executable"):
-        plan = _plan(executable.body)
-        executable.attrs.update(plan.attrs())
-        if plan.workspace != 0:
-            executable.body.arguments.append(Value(TensorType((plan.workspace,), BYTE)))
-            executable.attrs["access"] += ("write",)
-    for function in program.routines():
-        for op in walk(function.body):
-            attrs = program.functions[op.attrs["entry"]].attrs if "entry" in op.attrs else {}
-            if "workspace" in attrs:
-                pairs = zip(attrs["sizes"], op.attrs["sizes"], strict=True)
-                sizes = {name: size for formal, size in pairs for name in formal.symbols}
-                op.add_result(TensorType((dims.substitute(attrs["workspace"], sizes),), BYTE))
-                op.attrs["tied"] += (-1,)
+        executable.attrs.update(_plan(executable.body).attrs())
+    add_workspaces(program)
 
 
 def _plan(body: Block) -> KernelPlan:

@@ -15,11 +15,11 @@ from ....scheduler.ir.indexing import stride_of, under_views
 from ....scheduler.ir.ops import SOURCES
 from ....scheduler.ir.program import BFLOAT16, Array, Op, Program, Value
 from ....scheduler.ir.rewriting import Rewriter, rewrite
+from ....scheduler.ir.trees import check_trees
 from ....scheduler.passes.flow.prune import remove_dead
 from ....support.parameter_files import is_parameter
 from .convolutions import is_depthwise
 from .products import RESIDENT_BYTES
-from .tree_ensemble import check_trees
 from .winograd import suits_winograd
 
 MAX_PACKED_DEPTH = 1 << 15

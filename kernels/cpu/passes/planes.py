@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import stride_of
+from ....scheduler.ir.indexing import last_long_axis, stride_of
 from ....scheduler.ir.ops import POINTWISE
 from ....scheduler.ir.program import Block, Op, Program, Value, walk
 from ....scheduler.ir.windows import Window, windows_of
@@ -135,3 +135,9 @@ def plan_planar(body: Block, op: Op) -> KernelPlan:
     work = dims.product(extents[:3]) * each * dims.ceildiv(features, taken)
     work += WORK_PER_BYTE * (op.operands[0].tensor.nbytes + op.result.tensor.nbytes)
     return KernelPlan.over(KernelKind.PLANAR, extents, (together, fitting, widest, taken), work)
+
+
+def stored_axis(contraction: Op) -> int | None:
+    """The axis of its result along which its kernel stores."""
+    shape = contraction.result.shape
+    return len(shape) - 2 if contraction.attrs.get("planar") else last_long_axis(shape)

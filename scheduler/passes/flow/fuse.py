@@ -6,6 +6,7 @@ each value. An operation joins the region of its users if that computes each ele
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,10 +31,12 @@ MAX_REPEATS = 4
 """How many different elements of one value a kernel may compute for one element of its result."""
 _SCATTERS = ("scatter", "state.scatter")
 
+StoredAxis = Callable[[Op], int | None]
 
-def fuse(program: Program, enabled: bool = True) -> None:
+
+def fuse(program: Program, stored_axis: StoredAxis, enabled: bool = True) -> None:
     for block in all_host_blocks(program):
-        _Fusion(block, enabled).run()
+        _Fusion(block, stored_axis, enabled).run()
 
 
 @dataclass(eq=False)
@@ -78,12 +81,10 @@ def _read_from_memory(op: Op) -> list[Value]:
     return op.operands if op.name in ALONG_AXIS else []
 
 
-def _keeps_rows(transpose: Op, contraction: Op) -> bool:
+def _keeps_rows(transpose: Op, stored_axis: int | None) -> bool:
     """Whether the rows that a contraction makes end up as rows, and not element by element."""
-    source, result = (last_long_axis(v.shape) for v in (transpose.operands[0], transpose.result))
-    if contraction.attrs.get("planar"):
-        source = len(transpose.result.shape) - 2
-    return result is None or transpose.attrs["axes"][result] == source
+    result = last_long_axis(transpose.result.shape)
+    return result is None or transpose.attrs["axes"][result] == stored_axis
 
 
 def _is_source(op: Op) -> bool:
@@ -91,8 +92,9 @@ def _is_source(op: Op) -> bool:
 
 
 class _Fusion:
-    def __init__(self, block: Block, enabled: bool) -> None:
+    def __init__(self, block: Block, stored_axis: StoredAxis, enabled: bool) -> None:
         self._block = block
+        self._stored_axis = stored_axis
         self._enabled = enabled
         self._needs: dict[Value, dict[_Region, dict[Index, None]]] = {}
         self._stored: set[Value] = set()
@@ -143,7 +145,7 @@ class _Fusion:
         elif (
             op.name == "transpose"
             and op.operands[0] in self._epilogue
-            and _keeps_rows(op, self._epilogue[op.operands[0]])
+            and _keeps_rows(op, self._stored_axis(self._epilogue[op.operands[0]]))
         ):
             region = _Region(op, position, op.operands[0], [op])
             self._need(op.operands[0], region, region.index)
@@ -189,6 +191,8 @@ class _Fusion:
         if op.name == "reduce" or op.name in CONTRACTIONS:
             if len(indices) > 1 or op.result in self._guarded or region.contraction is not None:
                 return False
+            if region.root.name in _SCATTERS:  # Its order is not that of rows.
+                return False
             (index,) = indices
             if op.name == "reduce":
                 loops = {name for name in symbols_in(index) if name.limit is not None}
@@ -198,7 +202,7 @@ class _Fusion:
             aligned = long_axes(index, op.result.shape) == long_axes(
                 region.index, region.space.shape
             )
-            return aligned and not region.reduces and region.root.name not in _SCATTERS
+            return aligned and not region.reduces
         if op.name not in POINTWISE and op.name not in ("gather", "concat"):
             return False
         if op.name == "gather" and op.result in self._narrowed:

@@ -5,9 +5,9 @@ A GEMM would transpose the matrix first, or leave most of each register empty.
 
 from functools import reduce
 
-from ....scheduler.ir import dims
-from ....scheduler.ir.program import Op, Program, Value
-from ....scheduler.ir.rewriting import Rewriter, rewrite
+from ...scheduler.ir import dims
+from ...scheduler.ir.program import Op, Program, Value
+from ...scheduler.ir.rewriting import Rewriter, rewrite
 
 FEW_TERMS = 4
 

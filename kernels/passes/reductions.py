@@ -3,12 +3,12 @@
 The chunks depend only on the sizes of the call, so the rounding does too.
 """
 
-from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Dim, floordiv, maximum, minimum
-from ....scheduler.ir.indexing import is_horizontal
-from ....scheduler.ir.ops import POINTWISE
-from ....scheduler.ir.program import Op, Program, Value, walk
-from ....scheduler.ir.rewriting import Rewriter, rewrite
+from ...scheduler.ir import dims
+from ...scheduler.ir.dims import Dim, floordiv, maximum, minimum
+from ...scheduler.ir.indexing import is_horizontal
+from ...scheduler.ir.ops import POINTWISE
+from ...scheduler.ir.program import Op, Program, Value, walk
+from ...scheduler.ir.rewriting import Rewriter, rewrite
 
 CHUNK = 16384
 """About how many elements one chunk reads."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ....scheduler.ir.encodings import stored_half
-from ....scheduler.ir.program import Program, walk
+from ...scheduler.ir.encodings import stored_half
+from ...scheduler.ir.program import Program, walk
 from .vectors import FEW_TERMS
 
 

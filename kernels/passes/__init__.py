@@ -1,0 +1,1 @@
+"""Passes that the CPU and the GPU both list among their own."""
