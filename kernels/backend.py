@@ -1,5 +1,6 @@
 """What a device needs of the hardware that runs its kernels."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -53,6 +54,38 @@ class Overwrite(NamedTuple):
     """The attributes of the write: its window, or the axes of its indices."""
 
 
+class Undo(NamedTuple):
+    """An `Overwrite`, with the memories of its bindings."""
+
+    write: Overwrite
+    target: Memory
+    saved: Memory
+    indices: Sequence[Memory]
+
+
+class Workgroup(NamedTuple):
+    """When a piece of a dispatch ran, in `time.perf_counter_ns`."""
+
+    kernel: str
+    location: str
+    dispatch: int
+    lane: int
+    group: int
+    start: int
+    end: int
+    wave: int
+
+
+class WorkgroupLog(Protocol):
+    """Notes the workgroups of all of a backend's devices, from its making until it is closed."""
+
+    dropped: int
+    names: dict[int, tuple[str, str]]
+    """Whoever keeps the log fills this in, from `Backend.dispatch_names`."""
+
+    def close(self) -> list[Workgroup]: ...
+
+
 class Builder(NamedTuple):
     """Compiles the command buffers of a scheduled program, to something that can be pickled."""
 
@@ -69,7 +102,12 @@ class Backend:
     """Its own passes."""
     is_blocking: ClassVar[bool] = False
     """Whether its queue can only block."""
+    workgroup_log: ClassVar[Callable[[], WorkgroupLog] | None] = None
+    """For traces, if its kernels run where observers cannot see them."""
+    max_default_memory: ClassVar[int] = sys.maxsize
 
+    adapter: str | None = None
+    """The name of its hardware, if there is a choice."""
     allocator: Allocator
     submitter: Threads | None = None
     """Its own lanes, unless its executors use the device's."""
@@ -90,9 +128,9 @@ class Backend:
         """Make what its builder gave ready to run. Getting the scheduled `program` may be slow."""
         raise NotImplementedError
 
-    def undo(self, write: Overwrite, target: Memory, saved: Memory, *indices: Memory) -> None:
-        """Put back what `write` replaced, ahead of all later work. It may be called again after an
-        interruption.
+    def undo(self, undos: Sequence[Undo]) -> None:
+        """Put back what these writes replaced, in order and ahead of all later work. It may be
+        called again after an interruption.
         """
         raise NotImplementedError
 

@@ -1,12 +1,10 @@
 """Runs the command buffers of a scheduled program with NumPy, in the very same memory."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from ..queues.memory.storage import Storage
 from ..queues.operation import Access
 from ..queues.ops.python_executor import Dispatch, InnerWave, PythonExecutor, Waves
 from ..scheduler.ir import dims
-from ..scheduler.ir.commands import bind_sizes, miss_of, place_of, steps_of, violation
+from ..scheduler.ir.commands import bind_sizes, place_of
 from ..scheduler.ir.dims import Symbol
 from ..scheduler.ir.op_rules import checked_indices
 from ..scheduler.ir.ops import (
@@ -25,7 +23,8 @@ from ..scheduler.ir.ops import (
     run_reference,
 )
 from ..scheduler.ir.places import OutOfRange, scatter_into, window
-from ..scheduler.ir.program import Array, Block, Function, Op, Program, Value, carried
+from ..scheduler.ir.program import Array, Function, Op, Program, Value
+from .command_walk import Condition, Script, Walk
 from .host import out_of_range
 
 Sizes = Mapping[Symbol, int]
@@ -33,107 +32,67 @@ Sizes = Mapping[Symbol, int]
 
 class NumPyRecording:
     def __init__(self, commands: Function, program: Program) -> None:
-        self._commands, self._program = commands, program
+        self._script, self._program = Script[list[Op]](commands, iter), program
 
     def prepare(self, sizes: Sequence[int]) -> "_Submission":
-        known = bind_sizes(self._commands.attrs["sizes"], sizes)
-        return _Submission(self._program, self._commands.body, known)
+        return _Submission(self._program, self._script, sizes)
 
 
 @dataclass
 class _Submission:
     program: Program
-    commands: Block
-    sizes: Sizes
+    script: Script[list[Op]]
+    sizes: Sequence[int]
     is_small: bool = False
 
     def executor(
         self, memories: Sequence[Memory], storages: Sequence[Storage] = ()
     ) -> PythonExecutor:
         named = storages or [Storage(memory.nbytes) for memory in memories]
-        places = (_Place(*each, 0) for each in zip(memories, named, strict=True))
-        bound = dict(zip(self.commands.arguments, places, strict=True))
-        return PythonExecutor(_Walk(self.program, bound, dict(self.sizes)).waves(self.commands))
-
-
-class _Place(NamedTuple):
-    memory: Memory
-    storage: Storage
-    start: int
+        run = _Run(self.program, Walk(self.script, self.sizes), memories, named)
+        return PythonExecutor(run.waves())
 
 
 _NO_WORK = Dispatch("", 1, lambda workgroup: None)
 
 
 @dataclass
-class _Walk:
-    """One run of a command buffer."""
-
+class _Run:
     program: Program
-    places: dict[Value, _Place]
-    """Those of the bindings, and of what loops carry."""
-    sizes: dict[Symbol, int]
+    walk: Walk[list[Op]]
+    memories: Sequence[Memory]
+    storages: Sequence[Storage]
 
-    def waves(self, block: Block) -> Waves:
-        for op in block.ops:
-            if op.name == "require" and dims.evaluate(miss_of(op), self.sizes):
-                raise violation(op, self.sizes)
-        for step in steps_of(block):
-            if isinstance(step, list):
-                yield [self._dispatch(op) for op in step]
-            elif step.name == "if":
-                arm = step.regions[0 if self._array(step.operands[0]) else 1]
-                yield from map(InnerWave, self.waves(arm))
+    def waves(self) -> Waves:
+        for step in self.walk:
+            if isinstance(step, Condition):
+                step.holds = bool(bytes_of(self.memories[step.place.binding])[step.place.offset])
             else:
-                yield from map(InnerWave, self._loop(step))
-
-    def _loop(self, loop: Op) -> Waves:
-        (body,), operands = loop.regions, loop.operands
-        for counter in itertools.count():
-            if loop.name == "for":
-                goes_on = counter < dims.evaluate(loop.attrs["count"], self.sizes)
-                self.sizes[loop.binds[0]] = counter
-            else:
-                goes_on = bool(self._array(operands[0]))
-            buffers = [self._place(value) for value in carried(loop, operands)]
-            self.places.update(
-                zip(body.arguments if goes_on else loop.results, buffers, strict=True)
-            )
-            if not goes_on:
-                return
-            waves = self.waves(body)
-            # Even a step with nothing to do takes a turn on a lane, so that it can be stopped.
-            yield next(waves, [_NO_WORK])
-            yield from waves
-            operands = body.ops[-1].operands
-
-    def _place(self, operand: Value) -> _Place:
-        base, offset = place_of(operand)
-        memory, storage, start = self.places[base]
-        return _Place(memory, storage, start + dims.evaluate(offset, self.sizes))
+                wave = [self._dispatch(op) for op in step.commands] or [_NO_WORK]
+                yield InnerWave(wave) if step.is_inner else wave
 
     def _array(self, operand: Value) -> Array:
-        shape = [dims.evaluate(size, self.sizes) for size in operand.shape]
+        shape = [dims.evaluate(size, self.walk.sizes) for size in operand.shape]
         if (constant := place_of(operand)[0].made_by("constant")) is not None:
             value: Array = constant.attrs["value"]
             return value.reshape(shape)
-        memory, _, start = self._place(operand)
+        binding, start = self.walk.place(operand)
         stop = start + math.prod(shape) * operand.dtype.itemsize
-        return bytes_of(memory)[start:stop].view(operand.dtype).reshape(shape)
+        return bytes_of(self.memories[binding])[start:stop].view(operand.dtype).reshape(shape)
 
     def _dispatch(self, dispatch: Op) -> Dispatch:
         executable = self.program.functions[dispatch.attrs["entry"]]
         accesses = []
         for operand, access in zip(dispatch.operands, executable.attrs["access"], strict=True):
-            if place_of(operand)[0] in self.places:
-                _, storage, start = self._place(operand)
-                stop = start + dims.evaluate(operand.tensor.nbytes, self.sizes)
-                accesses.append(Access(storage, start, stop, access != "read"))
+            if not place_of(operand)[0].made_by("constant"):
+                binding, start = self.walk.place(operand)
+                stop = start + dims.evaluate(operand.tensor.nbytes, self.walk.sizes)
+                accesses.append(Access(self.storages[binding], start, stop, access != "read"))
         name = "transfer" if dispatch.attrs.get("transfer") else f"dispatch {executable.name}"
         return Dispatch(name, 1, partial(self._run, dispatch, executable), accesses)
 
     def _run(self, dispatch: Op, executable: Function, workgroup: int) -> None:
-        actual = [dims.evaluate(size, self.sizes) for size in dispatch.attrs["sizes"]]
+        actual = [dims.evaluate(size, self.walk.sizes) for size in dispatch.attrs["sizes"]]
         sizes = bind_sizes(executable.attrs["sizes"], actual)
         arrays = [self._array(operand) for operand in dispatch.operands]
         if (fault := _evaluate(self.program, executable, arrays, sizes)) is not None:

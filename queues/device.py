@@ -7,7 +7,7 @@ from typing import Self
 
 from ..errors import LoopError
 from ..support.checks import whole_number
-from ..support.platform import default_lanes, default_memory_limit
+from ..support.platform import default_lanes
 from .device_state import CLOSED, DRAINING, DeviceLanes, GenericDeviceState
 from .loops.blocking import ThreadSleeper, call_helpers
 from .loops.current import no_loop, running_waker
@@ -67,15 +67,14 @@ class DeviceCore:
         self,
         lanes: DeviceLanes,
         allocator: Allocator,
-        memory_limit: int | None,
+        memory_limit: int,
         max_pending: int,
         is_blocking: bool,
     ) -> None:
-        limit = default_memory_limit() if memory_limit is None else memory_limit
         self.device_state: DeviceState = GenericDeviceState(
             lanes,
             allocator,
-            whole_number("memory_limit", limit),
+            whole_number("memory_limit", memory_limit),
             whole_number("max_pending", max_pending, 1),
         )
         self._is_blocking = is_blocking
@@ -103,7 +102,7 @@ class DeviceCore:
 
     def trim(self) -> None:
         """Give idle memory back to the system."""
-        run_locked(self.device_state.budget.pool.shrink, 0)
+        run_locked(self.device_state.budget.release_idle)
 
     def explain(self) -> str:
         """Say what each unfinished submission waits for, and who is due to signal that."""

@@ -14,6 +14,7 @@ from .device_state import CLOSED, GenericDeviceState
 from .lifecycle import NEW, READY, RETIRED, RUNNING, STOPPING, WAITING
 from .loops.fence import Fence, failed_through, fence_of, instead_got
 from .loops.wakers import Waker
+from .memory.allocator import Allocator, DType
 from .memory.budget import Budget
 from .memory.storage import Storage
 from .timeline.base import Point, Points, Timeline, first_failure
@@ -22,6 +23,8 @@ from .timeline.critical_section import Action, any_thread, schedule
 from .timeline.sites import Site, describe_site
 
 Keys = tuple[int | str, ...]
+Wanted = tuple[Allocator, DType]
+"""Where a call takes a tensor as it is, and of which dtype."""
 Signals = Sequence[tuple[Counter, int]]
 DeviceState: TypeAlias = "GenericDeviceState[Operation, Observer]"
 
@@ -167,6 +170,8 @@ class Operation(Timeline):
         for position in range(self._met, len(wait)):
             timeline, value = wait[position]
             if timeline.value < value and timeline.error is None:
+                if self.runs_ahead_of(timeline, value):
+                    continue
                 self._met = position
                 timeline.watch(value, self.wake)
                 return False
@@ -225,6 +230,13 @@ class Operation(Timeline):
         elif self.device_state.phase is CLOSED:
             raise DeviceClosed("the device is closed")
 
+    def runs_ahead_of(self, timeline: Timeline, value: int) -> bool:
+        """Whether it may start before this point of its waits, as its device keeps the order."""
+        return False
+
+    def note_queued(self) -> None:
+        """Its executor has put all of its body on the queue of a device that keeps the order."""
+
     def proceed(self) -> bool:
         """Take the body as far as it can go without waiting, and say whether it has succeeded."""
         return True
@@ -262,6 +274,11 @@ class Operation(Timeline):
 
     def needs(self, value: int) -> Sequence[Point] | None:
         return self.wait
+
+    @any_thread
+    def readable(self, keys: Keys, wanted: Wanted | None = None) -> Points:
+        """What to wait for, before the host takes that part of the result, or a device does."""
+        return ((self, 1),)
 
     # These are for a settled operation.
 

@@ -11,6 +11,7 @@ from .loops.current import no_loop, running_waker
 from .loops.fence import Fence, HasFence
 from .loops.waiting import block_until_settled, until_ended
 from .operation import Keys, Operation
+from .timeline.base import are_reached, first_failure
 from .timeline.critical_section import run_locked
 from .timeline.explain import timed_out
 
@@ -38,15 +39,16 @@ class Pending(HasFence):
 
     def __await__(self) -> Generator[Any, None, Any]:
         operation = self.operation
-        if not operation.value and operation.error is None:
-            yield from until_ended(operation, running_waker() or no_loop())
+        for timeline, _ in operation.readable(self.path):
+            if not timeline.value and timeline.error is None:
+                yield from until_ended(timeline, running_waker() or no_loop())
         return operation.outcome(self.path)
 
     def result(self, timeout: float | None = None) -> Any:
         """Block until there is a result. A timeout ends the wait but not the work."""
-        points = self.fence.points
+        points = self.operation.readable(self.path)
         block_until_settled(points, check_timeout(timeout), "await pending")
-        if not self.operation.is_settled:
+        if not are_reached(points) and first_failure(points) is None:
             raise run_locked(timed_out, timeout, points)
         return self.operation.outcome(self.path)
 

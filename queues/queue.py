@@ -120,7 +120,7 @@ class Queue:
         points = () if wait is None else points_of(wait)
         for argument in args:
             if type(argument) is Pending:
-                points += argument.fence.points
+                points += argument.operation.readable(argument.path)
         operation = HostCall(
             self._device_state,
             caller_site(),

@@ -19,10 +19,10 @@ from ..scheduler.ir.program import Array, Precision, Program
 from ..scheduler.options import Options
 from ..support.checks import whole_number
 from .calls.awaiting import abandon, block_to_end, must_return, until_unread
-from .calls.call import Call
 from .calls.compiled import Compiled
 from .calls.entry import Entry
 from .calls.instance import Instance, redirects
+from .calls.remote import CALL_TYPES
 from .devices import Device, default_device
 
 if TYPE_CHECKING:
@@ -95,7 +95,9 @@ class Module:
         entry = instance.entry(function)
         if entry.groups and waker.is_cancellation_due():
             await waker.checkpoint()
-        call = Call(instance, entry, inputs, waker, waker, wait, priority, timeout)
+        call = CALL_TYPES[entry.is_remote](
+            instance, entry, inputs, waker, waker, wait, priority, timeout
+        )
         # Finding the caller's line is slow, and only observers and waits ever show it.
         if instance.device_state.observers or timeout == 0:
             call.site = awaiting_site(waker)
@@ -131,7 +133,9 @@ class Module:
         """Like `invoke`, but copies the inputs and returns at once. It needs no event loop."""
         instance = self.loaded
         entry = instance.entry(function)
-        call = Call(instance, entry, inputs, running_waker(), None, wait, priority, timeout)
+        call = CALL_TYPES[entry.is_remote](
+            instance, entry, inputs, running_waker(), None, wait, priority, timeout
+        )
         call.site = caller_site()
         call.take_snapshot()
         try:
@@ -158,7 +162,9 @@ class Module:
         entry = instance.entry(function)
         if is_capturing():
             return entry.signature.pack(self._inline(entry, inputs), named)
-        call = Call(instance, entry, inputs, None, None, wait, priority, timeout)
+        call = CALL_TYPES[entry.is_remote](
+            instance, entry, inputs, None, None, wait, priority, timeout
+        )
         call.site = caller_site()
         return entry.signature.pack(block_to_end(call, signal), named)
 

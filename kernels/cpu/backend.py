@@ -13,6 +13,7 @@ from ..backend import SMALL_BYTES, Builder, Recording
 from ..codegen.target import Target
 from ..host import HostBackend
 from .executor.lanes import NativeLanes
+from .executor.spans import SpanLog
 from .passes import CPU_LOWERING
 
 
@@ -31,6 +32,7 @@ def builder_for(target: Target) -> Builder:
 class CpuBackend(HostBackend):
     name = "cpu"
     lowering = CPU_LOWERING
+    workgroup_log = SpanLog
 
     def __init__(self, lanes: int) -> None:
         self.submitter = self._lanes = NativeLanes(lanes)

@@ -52,6 +52,11 @@ class Lanes(Threads, Protocol):
         """"""
 
 
+def rank_of(order: int, priority: int) -> int:
+    """The place in line of the task that came at `order`."""
+    return order - HEAD_START * max(min(priority, 64), -64)
+
+
 def join_all(threads: Iterable[threading.Thread], patience: float) -> None:
     deadline = time.monotonic() + patience
     for thread in threads:
@@ -92,9 +97,8 @@ class ThreadLanes:
         self._retry: Timer | None = None
 
     def put(self, task: Task, priority: int = 0, mask: int = ANY_LANE, name: str = "") -> None:
-        rank = order = next(self._order)
-        if priority:
-            rank -= HEAD_START * max(min(priority, 64), -64)
+        order = next(self._order)
+        rank = rank_of(order, priority) if priority else order
         if (heap := self._ready.get(mask)) is None:
             self._ready[mask] = [(rank, order, task)]
         else:

@@ -98,7 +98,7 @@ class Budget:
         self.carried = 0
         """The part of `live` that streams hold. Nothing waits for it: they may all be waiting."""
         self.allocator = allocator
-        self.pool = BlockPool(allocator)
+        self.pool = BlockPool()
         self.accounts: dict[Account, None] = {}
         """All that hold memory or have a claim, oldest first."""
         self.under_way: dict[Account, None] = {}
@@ -234,7 +234,7 @@ class Budget:
         if self.waiting:
             self.withdraw(account)
         while account.blocks:
-            self.pool.give(0, *account.blocks.pop())
+            self.pool.give(self.allocator, 0, *account.blocks.pop())
         if account.used:
             self.set_used(account, 0)
         elif self.waiting:
@@ -247,7 +247,7 @@ class Budget:
         """Pooled memory for bytes that `account` has taken, until it is closed."""
         blocks = []
         for nbytes in sizes:
-            blocks.append(block := self.pool.take(0, nbytes))
+            blocks.append(block := self.pool.take(self.allocator, 0, nbytes))
             account.blocks.append((nbytes, block))
         self.trim_idle()
         return blocks
@@ -256,6 +256,11 @@ class Budget:
         """Idle blocks count against the limit too."""
         if self.live + self.pool.at_most > self.limit:
             self.pool.shrink(self.limit - self.live)
+
+    def release_idle(self) -> None:
+        """Give all idle memory back to the system."""
+        self.pool.shrink(0)
+        self.allocator.trim()
 
     def check_room(self, nbytes: int) -> None:
         """Raise unless a snapshot of `nbytes` fits now."""

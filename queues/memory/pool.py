@@ -18,29 +18,28 @@ def size_class(nbytes: int) -> int:
 
 @requires_lock
 class BlockPool:
-    """Blocks by pool number and size."""
+    """Blocks by pool number, size and allocator."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
-        self._idle: dict[tuple[int, int], list[Memory]] = {}
+    def __init__(self) -> None:
+        self._idle: dict[tuple[int, int, Allocator], list[Memory]] = {}
         self.at_most = 0
         """The idle bytes, or more than that after an interruption."""
 
     def idle_bytes(self) -> int:
-        self.at_most = sum(size * len(blocks) for (_, size), blocks in self._idle.items())
+        self.at_most = sum(size * len(blocks) for (_, size, _), blocks in self._idle.items())
         return self.at_most
 
-    def take(self, pool: int, nbytes: int) -> Memory:
-        key = (pool, size_class(nbytes))
+    def take(self, allocator: Allocator, pool: int, nbytes: int) -> Memory:
+        key = (pool, size_class(nbytes), allocator)
         if blocks := self._idle.get(key):
             block = blocks.pop()
             self.at_most -= key[1]
             return block
-        return self._allocator.allocate_block(key[1])
+        return allocator.allocate_block(key[1])
 
-    def give(self, pool: int, nbytes: int, block: Memory) -> None:
+    def give(self, allocator: Allocator, pool: int, nbytes: int, block: Memory) -> None:
         """Let go of `block` first, so that an interruption can lose it but not give it twice."""
-        key = (pool, size_class(nbytes))
+        key = (pool, size_class(nbytes), allocator)
         self.at_most += key[1]
         blocks = self._idle.pop(key, [])
         blocks.append(block)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..timeline.critical_section import from_finalizer, requires_lock
-from .allocator import Memory
+from .allocator import HOST, Allocator, Memory
 from .blocks import Bytes
 from .budget import Account, Budget, Holding, Owner
 
@@ -31,23 +31,29 @@ class Storage:
         self.pool = pool
         self.memory = memory
 
+    def _allocator(self, budget: Budget) -> Allocator:
+        return budget.allocator
+
     def allocate(self, budget: Budget) -> None:
         """Get memory for bytes that have been taken from `budget`."""
         if self.pool is None:
             self.memory = budget.allocator.allocate((self.nbytes,), _BYTE)
         else:
-            self.memory = budget.pool.take(self.pool, self.nbytes)
+            self.memory = budget.pool.take(self._allocator(budget), self.pool, self.nbytes)
         budget.trim_idle()
 
     def recycle(self, budget: Budget) -> None:
         """Let go of the memory. Safe to repeat."""
         memory, self.memory = self.memory, None
         if memory is not None and self.pool is not None:
-            budget.pool.give(self.pool, self.nbytes, memory)
+            budget.pool.give(self._allocator(budget), self.pool, self.nbytes, memory)
 
 
 class BufferStorage(Storage):
-    """That of a user's buffer. It is freed by a dealloca, or with its last reference."""
+    """That of a user's buffer. It is freed by a dealloca, or with its last reference.
+
+    It is the host's memory on every device, since Python works on it through views.
+    """
 
     __slots__ = ("budget", "account", "is_freed", "dealloca", "_users", "_view")
 
@@ -60,6 +66,9 @@ class BufferStorage(Storage):
         self.dealloca: Owner | None = None
         self._users: set[object] = set()
         self._view: weakref.ref[Bytes] | None = None
+
+    def _allocator(self, budget: Budget) -> Allocator:
+        return HOST
 
     @property
     def state(self) -> str:
@@ -76,7 +85,7 @@ class BufferStorage(Storage):
         view = None if self._view is None else self._view()
         if view is None:
             # Going through a memoryview makes this array the base of all that are made from it.
-            view = np.frombuffer(self.budget.allocator.map(self.memory).data, np.uint8)
+            view = np.frombuffer(self.memory.data, np.uint8)
             self._view = weakref.ref(view)
         return view
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...errors import InputError
+from ..memory.blocks import Bytes
 from .buffer import Buffer, access_of, overlap, pinned
 from .python_executor import Dispatch
 
@@ -66,10 +67,8 @@ class CommandBuffer:
                 )
 
         def plan(target: Buffer) -> tuple[int, Callable[[int], object]]:
-            allocator, memory = target.storage.budget.allocator, target.storage.memory
-            return _in_chunks(
-                len(target), lambda at, n: allocator.fill(memory, target.offset + at, n, unit)
-            )
+            memory, word = _bytes_of(target), unit.view(f"u{unit.size}")
+            return _in_chunks(len(target), lambda span: memory[span].view(word.dtype).fill(word[0]))
 
         self._record(Command("fill", (target,), check, plan))
 
@@ -90,11 +89,7 @@ class CommandBuffer:
             _check_room("update", source.size, target)
 
         def plan(target: Buffer) -> tuple[int, Callable[[int], object]]:
-            allocator, memory = target.storage.budget.allocator, target.storage.memory
-            return _in_chunks(
-                source.size,
-                lambda at, n: allocator.write(memory, target.offset + at, source[at : at + n]),
-            )
+            return _copying(source, _bytes_of(target))
 
         self._record(Command("update", (target,), check, plan))
 
@@ -108,9 +103,12 @@ class CommandBuffer:
                 if overlap(source, target[: len(source)]):
                     raise InputError("the source and the target of a copy overlap")
 
+        def plan(source: Buffer, target: Buffer) -> tuple[int, Callable[[int], object]]:
+            return _copying(_bytes_of(source), _bytes_of(target))
+
         if isinstance(source, int) and source == target:
             raise InputError("the source and the target of a copy overlap: they are one slot")
-        self._record(Command("copy", (source, target), check, _plan_copy))
+        self._record(Command("copy", (source, target), check, plan))
 
     def dispatch(
         self, fn: Callable[..., object], *buffers: Target, workgroups: Sequence[int] = (1,)
@@ -239,26 +237,21 @@ def _check_room(name: str, nbytes: int, target: Buffer | None) -> None:
         )
 
 
+def _bytes_of(buffer: Buffer) -> Bytes:
+    memory: Bytes = buffer.storage.memory
+    return memory[buffer.offset : buffer.offset + len(buffer)]
+
+
 def _in_chunks(
-    nbytes: int, transfer: Callable[[int, int], object]
+    nbytes: int, transfer: Callable[[slice], object]
 ) -> tuple[int, Callable[[int], object]]:
-    """Workgroups that each call `transfer` with where their chunk starts, and its size."""
+    """Workgroups that each call `transfer` with their chunk."""
 
     def run(index: int) -> None:
-        transfer(index * CHUNK, min(CHUNK, nbytes - index * CHUNK))
+        transfer(slice(index * CHUNK, min(index * CHUNK + CHUNK, nbytes)))
 
     return -(-nbytes // CHUNK), run
 
 
-def _plan_copy(source: Buffer, target: Buffer) -> tuple[int, Callable[[int], object]]:
-    reader, writer = source.storage.budget.allocator, target.storage.budget.allocator
-    old, new = source.storage.memory, target.storage.memory
-
-    def copy(at: int, nbytes: int) -> None:
-        if reader is writer:
-            writer.copy(old, source.offset + at, new, target.offset + at, nbytes)
-        else:
-            reader.read(old, source.offset + at, staged := np.empty(nbytes, np.uint8))
-            writer.write(new, target.offset + at, staged)
-
-    return _in_chunks(len(source), copy)
+def _copying(source: Bytes, target: Bytes) -> tuple[int, Callable[[int], object]]:
+    return _in_chunks(source.size, lambda span: np.copyto(target[span], source[span]))

@@ -63,7 +63,7 @@ class InlineExecutor:
 class Execute(Operation):
     """A submission of commands, which keeps their storages from reuse while they run."""
 
-    __slots__ = ("executor", "storages", "_prepare")
+    __slots__ = ("executor", "storages", "is_queued", "_prepare")
 
     kind = "execute"
 
@@ -79,7 +79,7 @@ class Execute(Operation):
         """`prepare` is called once the waits are met, and so the memory is there."""
         super().__init__(device_state, site, wait, owner)
         self.executor: Executor | None = None
-        self.storages = storages
+        self.storages, self.is_queued = storages, False
         self._prepare: Callable[[], Executor] | None = prepare
 
     def proceed(self) -> bool:
@@ -91,6 +91,9 @@ class Execute(Operation):
             self.executor = self._prepare()
         assert self.executor is not None
         return self.executor.proceed(self)
+
+    def note_queued(self) -> None:
+        self.is_queued = True
 
     def clean_up(self) -> bool:
         if self.executor is not None and not self.executor.stop():

@@ -64,6 +64,10 @@ class Timeline:
         """The points that must settle before `value` can, or None if nobody is due to signal it."""
         raise NotImplementedError
 
+    def signallers(self, value: int) -> Sequence["Timeline"]:
+        """Those whose success is sure to bring it to `value`, or none if they are not known."""
+        return (self,)
+
     def is_active(self) -> bool:
         """Whether something is being done for it that will end by itself."""
         return False

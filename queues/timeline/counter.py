@@ -99,6 +99,11 @@ class Counter(Timeline):
     def describe(self, value: int) -> str:
         return f"{self.label()} >= {value} (now {self.value})"
 
+    def signallers(self, value: int) -> Sequence[Timeline]:
+        if value not in self._due or len(self._due) > MAX_POINTS:
+            return ()
+        return [operation for key, operation in self._due.items() if key <= value]
+
     def needs(self, value: int) -> Sequence[Point] | None:
         due = self._due
         if value not in due:

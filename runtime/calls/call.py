@@ -100,7 +100,7 @@ class Call(Starting):
                 self.wait += ((Counter(0, "time to start"), 1),)
         if type(self._inputs) is Unstaged:
             self._staging, self._inputs = Staging(entry, self._inputs), ()
-            self.wait += self._staging.expect(self.device_state.budget.limit)
+            self.wait += self._staging.expect(self.device_state.budget)
 
     @any_thread
     def _staged(self) -> Staging:
@@ -113,6 +113,11 @@ class Call(Starting):
         """Copy the inputs now, so that the caller may change them."""
         self._staged().take_snapshot(self.device_state)
         self._copies, self._is_known = {}, True
+        self.keep_on_device()
+
+    @any_thread
+    def keep_on_device(self) -> None:
+        """Before it is submitted: its outputs will be taken through a `Pending`, if at all."""
 
     # Its way through the states.
 
@@ -362,8 +367,17 @@ class Call(Starting):
         return self._select(keys, self._copy)
 
     def operand(self, keys: Keys) -> Any:
-        is_whole = len(keys) <= 1 and not self.signature.has_labels
-        return self._select(keys, self._tensor if is_whole else self._view)
+        return self._select(keys, self._tensor if self._is_whole(keys) else self._view)
+
+    @any_thread
+    def _is_whole(self, keys: Keys) -> bool:
+        return len(keys) <= 1 and not self.signature.has_labels
+
+    @any_thread
+    def _index_of(self, key: int | str) -> int:
+        names = self.signature.output_names
+        index: int = Outputs(range(len(names)), names)[key]
+        return index
 
     @any_thread
     def _tensor(self, index: int) -> DeviceTensor:
@@ -375,13 +389,11 @@ class Call(Starting):
 
     @any_thread
     def _view(self, index: int) -> Array:
-        allocator, memory, shape, dtype = self._tensor(index)
-        return allocator.download(memory, shape, dtype)
+        return self._tensor(index).on_host()
 
     @any_thread
     def _copy(self, index: int) -> Array:
-        view = self._view(index)
-        return view.copy() if self.device_state.budget.allocator.shares_host_memory else view
+        return self._view(index).copy()
 
     @any_thread
     def _select(self, keys: Keys, output: Callable[[int], Any]) -> Any:
@@ -389,5 +401,5 @@ class Call(Starting):
         names = self.signature.output_names
         if not keys:
             return self.signature.pack([output(index) for index in range(len(names))])
-        index = Outputs(range(len(names)), names)[keys[0]]
+        index = self._index_of(keys[0])
         return select(self.signature.decode(index, output(index)), keys[1:])

@@ -131,6 +131,8 @@ class Carrier:
         self._names = {
             position: saved_name(number) for number, position in enumerate(signature.carried)
         }
+        self.read_by_host = {signature.past_flag, *(p for c in self._caches for p in c.positions)}
+        """The inputs that it looks at or rearranges, if a call gives them."""
         self._empty = allocator.allocate((0,), BYTE)
 
     def prepare(

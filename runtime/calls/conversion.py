@@ -51,7 +51,7 @@ class HostInput:
 def on_host(item: Array | HostInput | DeviceTensor) -> Array:
     """The contents of an input that has been accepted."""
     if isinstance(item, DeviceTensor):
-        return item.allocator.download(item.memory, item.shape, item.dtype)
+        return item.on_host()
     return item.array() if isinstance(item, HostInput) else item
 
 

@@ -68,6 +68,7 @@ class Entry:
         self.name = source.name
         self.signature = signature = Signature(source)
         self.groups = groups
+        self.is_remote = not backend.allocator.shares_host_memory
         function = program.functions[source.name]
         variants = {True: function}
         if "without_past" in function.attrs:

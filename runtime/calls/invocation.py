@@ -73,6 +73,7 @@ class Invocation:
         self._awaiting: Points = ()
         self._ending: Any = None
         self._laps = 0
+        self._fetched: list[Array] = []
         self._loaded: set[Storage] = set()
         self._undo_room = MIN_BYTES
         self._stores: dict[str, Storage] = {}
@@ -125,7 +126,8 @@ class Invocation:
 
     def alloca(self, nbytes: Sequence[int], pooled: Sequence[bool], wait: Points) -> Sequence[Any]:
         tensors = [Storage(size, 0 if reused else None) for size, reused in zip(nbytes, pooled)]  # noqa: B905
-        return (*tensors, self.parts.allocate(tensors, wait, only_charge=False))
+        queued, wait = _split_queued(wait)
+        return (*tensors, queued + self.parts.allocate(tensors, wait, only_charge=False))
 
     def execute(
         self,
@@ -136,7 +138,8 @@ class Invocation:
         overwrites: Sequence[Overwrite],
     ) -> Points:
         prepare = partial(self._executor, recording.prepare(sizes), tensors, overwrites)
-        return self._issue_execute(prepare, tensors, wait)
+        queued, wait = _split_queued(wait)
+        return queued + self._issue_execute(prepare, tensors, wait)
 
     def _issue_execute(
         self, prepare: Callable[[], Executor], tensors: Sequence[Storage], wait: Points
@@ -178,7 +181,16 @@ class Invocation:
         self.release(copies)
         return (*results, done)
 
+    def fetch(self, tensor: Storage, dtype: str) -> Points:
+        device_state = self._call.device_state
+        if device_state.budget.allocator.shares_host_memory:
+            return ()
+        read = partial(copy_arguments, device_state, [tensor.memory], [((), dtype)], self._fetched)
+        return self._issue_execute(read, [tensor], ())
+
     def item(self, tensor: Storage, dtype: str) -> int:
+        if self._fetched:
+            return int(self._fetched.pop())
         allocator = self._call.device_state.budget.allocator
         return int(allocator.download(tensor.memory, (), np.dtype(dtype)))
 
@@ -207,6 +219,21 @@ class Invocation:
         if self._laps % TURN_EVERY:
             return ()
         return self.parts.issue(YieldPoint(self._call), ())
+
+
+def _split_queued(wait: Points) -> tuple[Points, Points]:
+    """The unmet points of submissions that are on the device's queue, and all others.
+
+    The device keeps later work behind the first, so only the host has to wait for them.
+    """
+    queued: Points = ()
+    others: Points = ()
+    for point in wait:
+        if isinstance(part := point[0], Execute) and part.is_queued:
+            queued += () if part.value else (point,)
+        else:
+            others += (point,)
+    return queued, others
 
 
 def _nbytes(type: tuple[tuple[int, ...], str]) -> int:

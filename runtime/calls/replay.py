@@ -185,6 +185,8 @@ class DryRun:
     def item(self, tensor: Storage, dtype: str) -> NoReturn:
         raise _NeedsTheVm
 
+    fetch = item
+
     def pace(self) -> NoReturn:
         raise _NeedsTheVm
 

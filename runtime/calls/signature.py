@@ -128,7 +128,7 @@ class Signature:
         elif type(item) is DeviceTensor:
             if item.allocator is allocator and item.dtype == dtype:
                 return item
-            item = item.allocator.download(item.memory, item.shape, item.dtype)
+            item = item.on_host()
         array = read(name, item, dtype)
         if allocator.shares_host_memory:
             is_tiny = array.size * dtype.itemsize <= TINY_BYTES

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...errors import OutOfMemory
 from ...queues.memory.allocator import DeviceTensor, Memory
+from ...queues.memory.budget import Budget
 from ...queues.operation import DeviceState
 from ...queues.ops.execution import Executor
 from ...queues.pending import Pending
@@ -41,13 +42,16 @@ class Staging:
         self._change: LayoutChange | None = None
         self._feed: Feed | None = None
 
-    def expect(self, limit: int) -> Points:
+    def expect(self, budget: Budget) -> Points:
         """What the call must wait for. It raises if an input can never fit."""
         points: Points = ()
-        for item in self.inputs:
+        entry, limit = self._entry, budget.limit
+        for position, item in enumerate(self.inputs):
             if type(item) is Pending:
                 item.operation.expect_reader()
-                points += item.fence.points
+                wanted = budget.allocator, entry.signature.argument_dtypes[position]
+                is_for_host = entry.carrier is not None and position in entry.carrier.read_by_host
+                points += item.operation.readable(item.path, None if is_for_host else wanted)
             elif type(item) is HostInput and item.nbytes > limit:
                 raise OutOfMemory(
                     f"a copy of input {item.name!r} needs {item.nbytes} bytes, "

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...queues.memory.allocator import Allocator, Memory, bytes_of
-from ...queues.operation import DeviceState
+from ...queues.memory.allocator import Allocator, DeviceTensor, Memory, ReadBack
+from ...queues.operation import DeviceState, Operation
 from ...queues.ops.execution import Executor, InlineExecutor
 from ...queues.ops.python_executor import Dispatch, PythonExecutor, Waves
 from ...scheduler.ir.program import Array
@@ -89,14 +89,35 @@ def copy_arguments(
     device_state: DeviceState, memories: Sequence[Memory], types: Sequence[Any], into: list[Array]
 ) -> Executor:
     """Adds to `into` a host array for each memory, of the shape and dtype given for it."""
+    allocator = device_state.budget.allocator
+    if not allocator.shares_host_memory:
+        pairs = zip(memories, types, strict=True)
+        return _Reading([DeviceTensor(allocator, m, s, np.dtype(t)) for m, (s, t) in pairs], into)
     into += [np.empty(shape, dtype) for shape, dtype in types]
 
-    def read(memory: Memory, flat: Array, index: int) -> None:
+    def read(memory: Memory, array: Array, index: int) -> None:
         start = index * CHUNK_BYTES
-        device_state.budget.allocator.read(memory, start, flat[start : start + CHUNK_BYTES])
+        allocator.copy(memory, start, array, start, min(array.nbytes - start, CHUNK_BYTES))
 
     wave = [
-        Dispatch("", -(-array.nbytes // CHUNK_BYTES), partial(read, memory, bytes_of(array)))
+        Dispatch("", -(-array.nbytes // CHUNK_BYTES), partial(read, memory, array))
         for memory, array in zip(memories, into, strict=True)
     ]
     return _executor(device_state, iter([wave]), sum(array.nbytes for array in into))
+
+
+class _Reading(InlineExecutor):
+    """Waits for read-backs. There is nothing to stop: its device keeps later writes behind them."""
+
+    def __init__(self, tensors: Sequence[DeviceTensor], into: list[Array]) -> None:
+        self._reads, self._into = [ReadBack() for _ in tensors], into
+        for tensor, read in zip(tensors, self._reads, strict=True):
+            tensor.allocator.read_back(tensor, read)
+
+    def proceed(self, operation: Operation) -> bool:
+        for read in self._reads:
+            if not read.is_settled:
+                read.watch(1, operation.wake)
+                return False
+        self._into += [read.result() for read in self._reads]
+        return True

@@ -12,16 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...queues.memory.allocator import Allocator, Memory, bytes_of
+from ...queues.memory.allocator import Allocator, Memory
 from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir.carry import MAX_SEGMENTS
 from ...scheduler.ir.program import Array, DType
 from .copies import Copy, Source
 from .shares import Holdings, Shape, Share
 
-MIN_CAPACITY = 1024
-GROWTH = 4
-"""A full segment moves to room for this many times its rows, which costs only addresses."""
 MIN_SHARED_ROWS = 8
 """Fewer rows than this are copied, which saves a segment for a longer common part."""
 
@@ -42,8 +39,7 @@ class Segment(Share):
         """The rows that may be resident."""
 
     def bytes_for(self, rows: int) -> int:
-        page = self._allocator.page_bytes
-        return sum([-(-rows * size // page) for size in self.row_bytes]) * page
+        return self._allocator.resident_bytes(self.row_bytes, rows, self.capacity)
 
     def resident_bytes(self) -> int:
         """It first gives back the pages that no holder sees, where the system allows that."""
@@ -90,7 +86,8 @@ class Cache(NamedTuple):
         array = np.empty((self.length, *self.shapes[variable]), dtype)
         start = 0
         for segment, rows in self.pieces:
-            allocator.read(segment.memories[variable], 0, bytes_of(array[start : start + rows]))
+            piece = array[start : start + rows]
+            piece[...] = allocator.download(segment.memories[variable], piece.shape, dtype)
             start += rows
         return array
 
@@ -126,7 +123,7 @@ def plan_append(
     old_rows = lengths[0] - sum(piece.rows for piece in kept)
     rows, budget = old_rows + added, holder.budget
     most = budget.limit // max(sum(row_bytes), 1)
-    capacity = max(rows, min(max(GROWTH * rows, MIN_CAPACITY), most))
+    capacity = max(rows, min(budget.allocator.capacity_for(rows), most))
     tail, copies = Segment(budget.allocator, row_bytes, capacity), []
     for variable, size in enumerate(row_bytes):
         held = [Source(each.segment.memories, variable, each.rows * size) for each in copied]

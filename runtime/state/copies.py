@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ...queues.memory.allocator import Allocator, Memory
 from ...queues.ops.python_executor import Dispatch
 from ...scheduler.ir.program import BYTE
@@ -14,8 +12,6 @@ CHUNK_BYTES = 2 << 20
 """Large copies run as workgroups of this size, so that they can be shared and cancelled."""
 AT_ONCE_BYTES = 256 << 10
 """Copying this much takes no longer than handing it to a lane."""
-
-_ZERO = np.zeros(1, np.uint8)
 
 
 class Source(NamedTuple):
@@ -56,6 +52,6 @@ def _copy_chunk(
     start = index * CHUNK_BYTES
     size = min(nbytes - start, CHUNK_BYTES)
     if source is None:
-        allocator.fill(target, offset + start, size, _ZERO)
+        allocator.zero(target, offset + start, size)
     else:
         allocator.copy(source, start, target, offset + start, size)

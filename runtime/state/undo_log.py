@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...kernels.backend import Backend, Overwrite
+from ...kernels.backend import Backend, Overwrite, Undo
 from ...queues.memory.allocator import Memory
 from ...queues.operation import Operation
 from ...queues.ops.execution import Executor
@@ -121,9 +121,12 @@ class UndoLog:
             self._backend.allocator.copy(copy, 0, target, 0, nbytes)
 
     def _undo(self, stand_ins: Mapping[int, Memory]) -> None:
+        undos = []
         for executor, writes, bindings in reversed(self._entries):
             for write in reversed(writes):
                 if executor.progress >= write.wave:
-                    target = bindings[write.target]
-                    kept = (bindings[slot] for slot in (write.saved, *write.indices))
-                    self._backend.undo(write, stand_ins.get(id(target), target), *kept)
+                    target = stand_ins.get(id(bindings[write.target]), bindings[write.target])
+                    indices = [bindings[slot] for slot in write.indices]
+                    undos.append(Undo(write, target, bindings[write.saved], indices))
+        if undos:
+            self._backend.undo(undos)

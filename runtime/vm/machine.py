@@ -49,6 +49,9 @@ class Machine(Protocol):
     ) -> Sequence[Any]:
         """Gives the results, each held once, and their fence."""
 
+    def fetch(self, tensor: Storage, dtype: str) -> Points:
+        """What to wait for before `item`."""
+
     def item(self, tensor: Storage, dtype: str) -> int: ...
 
     def load(self, name: str) -> Storage: ...

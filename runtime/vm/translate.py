@@ -105,7 +105,9 @@ class _Translator:
             case "constant":
                 return give(self._name(Constant(attrs["value"])))
             case "item":
-                return give(f"machine.item({operands[0]}, {attr('dtype')})")
+                tensor = f"{operands[0]}, {attr('dtype')}"
+                fetch = f"if fence := machine.fetch({tensor}): yield fence"
+                return [fetch, *give(f"machine.item({tensor})")]
             case "select":
                 chosen = give(f"{operands[1]} if {operands[0]} else {operands[2]}")
                 return [*chosen, *self._on_tensors("hold", instruction.results)]

@@ -270,7 +270,7 @@ def covers(high: Dim, low: Dim) -> bool:
     return all(n == 0 or (n > 0 and all(map(_signless, atoms))) for atoms, n in factors.items())
 
 
-def _highest(dim: Dim) -> Dim:
+def highest(dim: Dim) -> Dim:
     """An upper bound of `dim`, with each limited symbol at the top of its range."""
     return total(
         product((factor, *(_top(atom) for atom in atoms)))
@@ -314,7 +314,7 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
     if divisor == 1:
         return dim
     quotient, rest = _split(dim, divisor)
-    if rest == 0 or (nonnegative(rest) and nonnegative(divisor - 1 - _highest(rest))):
+    if rest == 0 or (nonnegative(rest) and nonnegative(divisor - 1 - highest(rest))):
         return quotient
     if isinstance(divisor, int) and divisor > 0:
         if isinstance(rest, int):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from timelane.kernels.backend import Backend
+from timelane.kernels.backend import Backend, Undo
 from timelane.kernels.reference import ReferenceBackend
 from timelane.queues.memory.allocator import HOST
 
@@ -26,7 +26,7 @@ class OpaqueAllocator:
 
     def __init__(self):
         self.moved = Counter()
-        """The bytes that have crossed, each way, and the number of mappings."""
+        """The bytes that have crossed, each way."""
 
     def allocate(self, shape, dtype):
         return DeviceMemory(int(np.prod(shape)) * np.dtype(dtype).itemsize)
@@ -34,40 +34,34 @@ class OpaqueAllocator:
     def allocate_block(self, nbytes):
         return DeviceMemory(nbytes)
 
-    reserve, page_bytes = allocate_block, 1
+    reserve, capacity_for, resident_bytes = allocate_block, HOST.capacity_for, HOST.resident_bytes
 
     def discard(self, memory, offset):
         memory.cells[offset:] = 0xA5
         return True
 
+    def trim(self):
+        pass
+
     def upload(self, array):
         assert array.flags.c_contiguous
-        self.write(memory := DeviceMemory(array.nbytes), 0, array.reshape(-1).view(np.uint8))
+        self.moved["to device"] += array.nbytes
+        HOST.copy(array, 0, (memory := DeviceMemory(array.nbytes)).cells, 0, array.nbytes)
         return memory
 
+    def read_back(self, tensor, read):
+        read.deliver(self.download(tensor.memory, tensor.shape, tensor.dtype))
+
     def download(self, memory, shape, dtype):
-        array = np.empty(shape, dtype)
-        self.read(memory, 0, array.reshape(-1).view(np.uint8))
+        array = np.ndarray(shape, dtype, memory.cells).copy()
+        self.moved["to host"] += array.nbytes
         return array
 
-    def write(self, memory, offset, data):
-        self.moved["to device"] += data.size
-        HOST.write(memory.cells, offset, data)
-
-    def read(self, memory, offset, into):
-        self.moved["to host"] += into.size
-        HOST.read(memory.cells, offset, into)
-
-    def fill(self, memory, offset, nbytes, pattern):
-        HOST.fill(memory.cells, offset, nbytes, pattern)
+    def zero(self, memory, offset, nbytes):
+        HOST.zero(memory.cells, offset, nbytes)
 
     def copy(self, source, start, target, offset, nbytes):
         HOST.copy(source.cells, start, target.cells, offset, nbytes)
-
-    def map(self, memory):
-        """As managed memory does. The queues' own buffers promise views; a call never asks."""
-        self.moved["mappings"] += 1
-        return memory.cells
 
 
 class _OnDevice:
@@ -97,5 +91,7 @@ class OpaqueBackend(Backend):
         recordings = self._kernels.record(built, program)
         return {name: _OnDevice(each) for name, each in recordings.items()}
 
-    def undo(self, write, *memories):
-        self._kernels.undo(write, *(memory.cells for memory in memories))
+    def undo(self, undos):
+        self._kernels.undo(
+            [Undo(write, a.cells, b.cells, [c.cells for c in cs]) for write, a, b, cs in undos]
+        )

@@ -1,12 +1,12 @@
 """The log in which native lanes note when each workgroup ran."""
 
 from array import array
-from typing import NamedTuple
 
 import numpy as np
 
 from ....errors import InputError
 from ....queues.timeline.critical_section import run_locked
+from ...backend import Workgroup
 from ...codegen.launch_args import LOG_HEADER, SpanRecord
 
 MAX_SPANS = 1_000_000
@@ -16,17 +16,6 @@ LOG_ADDRESS = array("q", [0])
 
 # Never freed: a workgroup that began before a log was closed still writes to it afterwards.
 _memory: list[np.ndarray[tuple[int], np.dtype[np.int64]]] = []
-
-
-class Workgroup(NamedTuple):
-    kernel: str
-    location: str
-    dispatch: int
-    lane: int
-    group: int
-    start: int
-    end: int
-    wave: int
 
 
 def _open() -> np.ndarray[tuple[int], np.dtype[np.int64]]:

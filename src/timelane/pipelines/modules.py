@@ -13,6 +13,7 @@ from ..queues.timeline.critical_section import after_unlock, run_locked, schedul
 from ..queues.timeline.sites import Site
 from ..runtime.calls.call import Call
 from ..runtime.calls.entry import Entry
+from ..runtime.calls.remote import CALL_TYPES
 from ..runtime.calls.signature import Outputs
 from ..runtime.module import Module
 from .fields import Fields, check_positions, names_of
@@ -107,13 +108,17 @@ class ModuleRunner(MapRunner):
         # The fields that it takes may not be those that the last call is to give.
         wait = Pending(item.promises[-1].call) if item.promises and self.fields.take else None
         options = None, wait, stage.priority, stage.timeout
-        call = run.context.copy().run(Call, loaded, entry, inputs, waker, *options)
+        call = run.context.copy().run(
+            CALL_TYPES[entry.is_remote], loaded, entry, inputs, waker, *options
+        )
         call.site = self._site
         promised = (
             self.fields.merged(item.value, _promised(call, entry))
             if self._chains(item, entry)
             else None
         )
+        if promised is not None and self.fields.into is None and self.following.fields.into is None:
+            call.keep_on_device()  # Only the next module will see it.
         return run_locked(self._launch, item, call, promised)
 
     def _chains(self, item: Item, entry: Entry) -> bool:
@@ -150,7 +155,7 @@ class ModuleRunner(MapRunner):
         return self._next_to_submit()
 
     def _hand_over(self, item: Item, call: Call) -> None:
-        """Without the lock, as the outputs may have to come from the device."""
+        """Without the lock, as outputs may have labels to look up."""
         for earlier, stage in item.promises:
             if earlier.error is not None:
                 run_locked(self._pass_failure, item, earlier.error, stage)

@@ -9,12 +9,13 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..kernels.cpu.executor.spans import SpanLog
+from ..kernels.backend import Workgroup
 from ..queues.memory.budget import Budget
 from ..queues.operation import Observer, Operation
 from ..queues.timeline.base import Point, Timeline
 from ..queues.timeline.sites import Site
 from ..runtime.calls.call import Call
+from ..runtime.devices import open_workgroup_logs
 from ..support.progress import PipelineMeters
 
 MAX_EVENTS = 200_000
@@ -58,7 +59,7 @@ class StageWork(NamedTuple):
 
 class Recorder(Observer):
     def __init__(self) -> None:
-        self.log = SpanLog()
+        self.logs = open_workgroup_logs()
         self.start = perf_counter_ns()
         self.records: list[Record] = []
         self.work: list[PythonWork] = []
@@ -79,7 +80,11 @@ class Recorder(Observer):
         return True
 
     def compiled(self, names: Mapping[int, tuple[str, str]]) -> None:
-        self.log.names.update(names)
+        for log in self.logs:
+            log.names.update(names)
+
+    def close_logs(self) -> list[Workgroup]:
+        return [workgroup for log in self.logs for workgroup in log.close()]
 
     def submitted(self, operation: Operation) -> None:
         record = Record(operation.kind, operation.label(), perf_counter_ns())

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..kernels.cpu.executor.spans import Workgroup
+from ..kernels.backend import Workgroup
 from ..queues.timeline.critical_section import run_locked
 from ..queues.timeline.sites import describe_site
 from .recorder import Record, Recorder, StageWork
@@ -75,7 +75,7 @@ class Report:
 
     def __init__(self, recorder: Recorder, workgroups: Sequence[Workgroup], end: int) -> None:
         self.start, self.end = recorder.start, end
-        self.dropped = recorder.dropped + recorder.log.dropped
+        self.dropped = recorder.dropped + sum(log.dropped for log in recorder.logs)
         self._describe_site = functools.cache(describe_site)
         self.tracks: list[Track] = []
         self._totals: dict[tuple[str, str, int], _Total] = defaultdict(_Total)

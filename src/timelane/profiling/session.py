@@ -35,7 +35,7 @@ class Trace:
             if self._path is not None:
                 self._path.open("a").close()  # A bad path should not cost a whole run.
         except BaseException:
-            self._recorder.log.close()
+            self._recorder.close_logs()
             raise
         run_locked(_attach, self._recorder)
         return self
@@ -45,7 +45,7 @@ class Trace:
         del self._recorder
         run_locked(_detach, recorder)
         end = time.perf_counter_ns()
-        report = Report(recorder, recorder.log.close(), end)
+        report = Report(recorder, recorder.close_logs(), end)
         self.dispatches, self.pipelines = report.dispatches, report.pipelines
         if self._path is not None and self._process == os.getpid():
             write = write_page if self._path.suffix.lower() == ".html" else write_perfetto

@@ -1,0 +1,1 @@
+"""The backend of the "gpu" device, on WebGPU."""

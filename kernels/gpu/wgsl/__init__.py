@@ -1,0 +1,1 @@
+"""Writes WGSL: scopes, numbers, memory, and the elements of fused values."""
