@@ -30,10 +30,10 @@ WINE_TESTS := $(addprefix tests/, \
 	pipelines/test_processes.py pipelines/test_checkpoints.py \
 	pipelines/test_commits.py serving/test_kserve.py)
 
-.PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh check-protocol
+.PHONY: demo test test-gpu test-arm test-windows smoke lint check-wheel check-fresh check-protocol
 .PHONY: test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-text-models bench-libraries bench-chat
+.PHONY: bench-text-models bench-libraries bench-chat bench-gpu
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls bench-scaling
 
 demo: $(UV)
@@ -43,6 +43,11 @@ demo: $(UV)
 test: export PYTHON_GIL = $(shell $(PYTHON) -VV | grep -q free-threading && echo 0)
 test: $(UV)
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
+
+# On the software driver, unless TIMELANE_TEST_ADAPTER names a card. ARGS goes to pytest.
+test-gpu: $(UV) build/exporter/ready
+	build/exporter/bin/python tests/helpers/exports.py build/models
+	CI=true TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m "not models and not ray" -k gpu $(ARGS)
 
 # Each of these sets up its own emulator. ARGS goes to pytest.
 test-arm: $(UV)
@@ -123,6 +128,9 @@ bench-calls: $(UV)
 bench-checkpoints: $(UV)
 	$(RUN) python benchmarks/checkpoints.py $(ARGS)
 
+bench-gpu: build/gpu/ready
+	build/gpu/bin/python -m benchmarks.gpu $(ARGS)
+
 bench-threads: $(UV)
 	$(RUN) python benchmarks/threads.py $(ARGS)
 
@@ -153,6 +161,12 @@ build/exporter/tools: build/exporter/ready
 	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
 		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout uvloop trio \
 		sentence-transformers -e .
+	touch $@
+
+# PyPI's own build of PyTorch has CUDA on Linux, and Metal on macOS.
+build/gpu/ready: $(UV)
+	$(UV) venv --python $(PYTHON) build/gpu
+	$(UV) pip install --python build/gpu onnxruntime psutil transformers -e ".[gpu,text,torch]"
 	touch $@
 
 # What a pipeline is timed against, beside PyTorch's DataLoader.

@@ -277,7 +277,9 @@ class Operation(Timeline):
 
     @any_thread
     def readable(self, keys: Keys, wanted: Wanted | None = None) -> Points:
-        """What to wait for, before the host takes that part of the result, or a device does."""
+        """Its own point, and any that come later, before the host or a device can take that part of
+        the result.
+        """
         return ((self, 1),)
 
     # These are for a settled operation.

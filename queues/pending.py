@@ -11,7 +11,6 @@ from .loops.current import no_loop, running_waker
 from .loops.fence import Fence, HasFence
 from .loops.waiting import block_until_settled, until_ended
 from .operation import Keys, Operation
-from .timeline.base import are_reached, first_failure
 from .timeline.critical_section import run_locked
 from .timeline.explain import timed_out
 
@@ -45,11 +44,16 @@ class Pending(HasFence):
         return operation.outcome(self.path)
 
     def result(self, timeout: float | None = None) -> Any:
-        """Block until there is a result. A timeout ends the wait but not the work."""
-        points = self.operation.readable(self.path)
-        block_until_settled(points, check_timeout(timeout), "await pending")
-        if not are_reached(points) and first_failure(points) is None:
+        """Block until there is a result. A timeout ends the wait but not the work. It does not
+        cover copying a finished result from a GPU.
+        """
+        timeout, points = check_timeout(timeout), self.fence.points
+        readable = self.operation.readable(self.path)
+        block_until_settled(points, timeout, "await pending")
+        if not self.operation.is_settled:
             raise run_locked(timed_out, timeout, points)
+        for point in readable[1:]:
+            block_until_settled((point,), None, "await pending")
         return self.operation.outcome(self.path)
 
     def cancel(self) -> bool:

@@ -78,9 +78,9 @@ def cpu(make_device):
     return make_device("cpu", lanes=2)
 
 
-@pytest.fixture(params=["cpu", "reference"])
+@pytest.fixture(params=["cpu", "reference", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request, make_device):
-    """Each of the two ways to run kernels."""
+    """Each of the ways to run kernels."""
     return make_device(request.param, lanes=2)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ...errors import DeviceClosed, InputError, OutOfMemory
 from ...support.internals.wgpu_native import stop_releasing
@@ -32,19 +33,17 @@ _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 class Gpu:
     """An open adapter, with its memory and its compiled kernels. Any thread may use it."""
 
-    def __init__(self, adapter: Any, limits: dict[str, int] | None = None) -> None:
-        """`limits` take the place of the adapter's own."""
+    def __init__(self, adapter: Any) -> None:
         self.name: str = adapter.summary
         features = [name for name in _FEATURES if name in adapter.features]
-        self.device = adapter.request_device_sync(
-            required_features=features, required_limits=limits
-        )
+        self.device = adapter.request_device_sync(required_features=features)
         limits = self.device.limits
         self.target = Target(
-            min(
-                limits["max-storage-buffers-per-shader-stage"] - 1, MAX_SLOTS
-            ),  # One is for faults.
-            *(name in features for name in _FEATURES),
+            # One binding is for faults.
+            max_slots=min(limits["max-storage-buffers-per-shader-stage"] - 1, MAX_SLOTS),
+            has_float16="shader-f16" in features,
+            has_float64="shader-f64" in features,
+            has_int64="shader-int64" in features,
             limits_loops="llvmpipe" in self.name,
         )
         self.max_binding_bytes = min(limits["max-storage-buffer-binding-size"], MAX_BINDING_BYTES)
@@ -114,6 +113,9 @@ def open_gpu(name: str | None) -> Gpu:
 
 def choose_adapter(name: str | None) -> Any:
     """The best whose description has `name` in it. Without a name, none that is software."""
+    # OpenGL is of no use here, and its drivers can crash a forked child as that exits.
+    with contextlib.suppress(RuntimeError):  # wgpu has been started already.
+        set_instance_extras(backends=["Primary"])
     found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] != "OpenGL"]
     if name is None:
         fitting = [each for each in found if each.info["adapter_type"] != "CPU"]
@@ -124,11 +126,13 @@ def choose_adapter(name: str | None) -> Any:
     listed = "; ".join(each.summary for each in found)
     if name is not None and found:
         raise InputError(f"no adapter has {name!r} in its name. These were found: {listed}")
-    software = f". Software adapters are slow, and are used only if adapter= or --adapter names one: {listed}"
-    raise InputError(
+    problem = (
         "no GPU was found. Install its maker's driver; on Linux, that is a Vulkan driver and its "
-        "loader, such as Debian's mesa-vulkan-drivers and libvulkan1" + software * bool(found)
+        "loader, such as Debian's mesa-vulkan-drivers and libvulkan1"
     )
+    if found:
+        problem += f". Software is used only if adapter= or --adapter names one: {listed}"
+    raise InputError(problem)
 
 
 def _rank(adapter: Any) -> tuple[int, bool]:

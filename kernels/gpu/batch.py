@@ -1,4 +1,4 @@
-"""One submission to the GPU: the dispatches of many launches, and what the host reads after them."""
+"""One submission to the GPU: the dispatches of many launches, and what the host then reads."""
 
 from __future__ import annotations
 

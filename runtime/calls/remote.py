@@ -139,5 +139,5 @@ class RemoteCall(Call):
         return self._reads[index].result()
 
 
-CALL_TYPES = (Call, RemoteCall)
+CALL_TYPES: tuple[type[Call], ...] = (Call, RemoteCall)
 """By `Entry.is_remote`."""

@@ -111,7 +111,7 @@ def test_a_function_is_like_numpys(function, reference):
 
 def test_linear_algebra_is_like_numpys(device):
     def solved(a, b):
-        positive = a @ a.mT + np.eye(a.shape[-1])
+        positive = a.astype("float64") @ a.mT + np.eye(a.shape[-1])
         return (
             *(np.linalg.solve(a, b), np.linalg.solve(a, b[:, 0]), np.linalg.det(a)),
             *(np.linalg.cholesky(positive), np.linalg.cholesky(positive, upper=True)),

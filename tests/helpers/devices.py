@@ -6,12 +6,12 @@ from helpers.waiting import Gate
 from timelane.testing import SimDevice
 
 
-@pytest.fixture(params=["cpu", "reference", "sim", "sync", "opaque"])
+@pytest.fixture(params=["cpu", "reference", "sim", "sync", "opaque", "gpu"])
 def any_kind(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "reference", "sim", "opaque"])
+@pytest.fixture(params=["cpu", "reference", "sim", "opaque", "gpu"])
 def async_kind(request):
     """The devices whose submissions return before their work is done."""
     return request.param

@@ -11,6 +11,11 @@ from timelane.testing import SimDevice
 ADAPTER = os.environ.get("TIMELANE_TEST_ADAPTER", "llvmpipe")
 REMOTE = ("opaque", "gpu")
 """The kinds whose memory is not the host's."""
+PAGED = ("cpu", "reference", "sim", "sync", "opaque")
+"""Those on which a cache takes only the pages that it has written."""
+
+with_cpu_passes = pytest.mark.parametrize("device", ["cpu", "reference"], indirect=True)
+"""For a test of what only those make."""
 
 
 def open_gpu(**options):

@@ -27,6 +27,11 @@ async def test_text(minilm_path):
     assert bread @ loaf > bread @ rates + 0.2
 
 
+def test_gpu(make_device):
+    module = tl.compile(lambda x: x * 2, tl.Spec("n"), device=make_device("gpu"))
+    assert module([1.0, 2.0]).tolist() == [2, 4]
+
+
 def test_metrics(double):
     from prometheus_client import CollectorRegistry
 

@@ -6,6 +6,7 @@ import pytest
 
 import timelane as tl
 from helpers.cpus import near
+from helpers.kinds import with_cpu_passes
 from helpers.oracle import agree, floats
 from timelane.kernels.cpu.executor.spans import SpanLog
 
@@ -129,6 +130,7 @@ def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu):
         (36, -255, 256, "i16"),
     ],
 )
+@with_cpu_passes
 def test_quantised_products_are_exact(device, depth, low, high, narrowed):
     weight = integers(low, high, (depth, 70), "int32")
     weight[:, 0], weight[:, 1], weight[0, 2:4], weight[1, 2:4] = low, high - 1, low, high - 1

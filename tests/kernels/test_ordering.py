@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from helpers.kinds import with_cpu_passes
 from helpers.onnx_models import assert_matches, single
 from helpers.oracle import agree
 from helpers.workloads import workgroups
@@ -38,6 +39,7 @@ def test_a_short_axis_that_is_not_the_last(cpu):
 
 
 @pytest.mark.parametrize("count", [3, 20_000])
+@with_cpu_passes
 def test_only_the_ends_that_are_used_are_sorted(device, count):
     def ends(x):
         return np.argsort(x, kind="stable")[-count:], np.sort(x)[:count]

@@ -47,8 +47,7 @@ class Attention(Kernel):
 
     def write(self, elements: Elements, workgroup: Dim) -> None:
         shader, kind, dtype = elements.shader, self._kind, self._op.result.dtype
-        places = zip(delinearize(workgroup, self._grid), self._grid, strict=True)
-        *matrix, tile, strip = (shader.bind(shader.number(at), size) for at, size in places)
+        *matrix, tile, strip = shader.split(workgroup, self._grid)
         self._matrix, self._first_row = tuple(matrix), tile * QUERIES
         column = shader.bind(shader.number(strip * KEYS + elements.thread), self._columns)
         has_column = shader.let(f"{shader.number(column)} < {shader.number(self._columns)}")

@@ -11,19 +11,26 @@ import numpy as np
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim, ceildiv, minimum
 from ....scheduler.ir.encodings import widened
-from ....scheduler.ir.indexing import delinearize
 from ....scheduler.ir.program import Array, Block, Op
 from ..launch_table import Header, Row
 from ..wgsl.elements import Elements
 from ..wgsl.numbers import type_of
-from ..wgsl.shader import Nesting
+from ..wgsl.shader import Nesting, Shader
 from .kernel import Kernel
 from .products import PRODUCTS, Place
 
 TILE, STEP, SIDE = 64, 16, 16
 """The rows and columns of a tile, its step along k, and the threads along each of its sides."""
-HALF_EXPONENT = 9
-"""A row's piece is scaled to below twice this power of 2, so 16 products cannot overflow float16."""
+
+# Scales a row's piece, which four threads hold, to below 2^10. So 16 products fit in float16.
+_SCALE_ROWS = """\
+let sizes = bitcast<vec4<u32>>(abs(left));
+peaks[lane] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+workgroupBarrier();
+let peak = max(max(peaks[lane], peaks[lane ^ 1]), max(peaks[lane ^ 2], peaks[lane ^ 3]));
+let power = max(exponent_f32(bitcast<f32>(peak)) - 9, -126);
+if lane % 4 == 0 { scales[lane / 4] = with_exponent_f32(1.0, power); }
+left *= with_exponent_f32(1.0, -power);"""
 
 
 def halved(weight: Array) -> Array:
@@ -58,23 +65,18 @@ class Gemm(Kernel):
 
     def write(self, elements: Elements, workgroup: Dim) -> None:
         shader, product, kind = elements.shader, self._product, type_of(self._op.result.dtype)
-        grid = (ceildiv(self._rows, TILE), self._matrices, self._across)
-        if self.shared_rows:
-            grid = (2**31, *grid[1:])
-        down, matrix, across = (
-            shader.bind(shader.number(each)) if each != 0 else 0
-            for each in delinearize(workgroup, grid)
-        )
+        tiles = 2**31 // TILE if self.shared_rows else ceildiv(self._rows, TILE)
+        down, matrix, across = shader.split(workgroup, (tiles, self._matrices, self._across))
         rows = (
             shader.let(f"word({Header.ITEMS})") if self.shared_rows else shader.number(self._rows)
         )
-        y, x = delinearize(elements.thread, (SIDE, SIDE))
+        y, x = shader.split(elements.thread, (SIDE, SIDE))
         first_row, first_column = down * TILE + y * 4, across * TILE + x * 4
         sums = shader.var(f"array<vec4<{kind}>, 4>()")
         has_rows = shader.let(f"{shader.number(first_row)} < {rows}")
 
         # Past an edge, a thread loads the last row or column again.
-        loaded, quad = delinearize(elements.thread, (TILE, STEP // 4))
+        loaded, quad = shader.split(elements.thread, (TILE, STEP // 4))
         own_row = shader.let(f"min({shader.number(down * TILE + loaded)}, {rows} - 1)")
         with shader.block("", Nesting.LAUNCH):
             row = Place(matrix, self._enter_row(elements, own_row))
@@ -86,7 +88,8 @@ class Gemm(Kernel):
                 k = step * STEP + y
                 lefts = [self._left(elements, row, step * STEP + quad * 4 + n) for n in range(4)]
                 rights = [self._right(elements, k, column) for column in columns]
-                self._multiply(elements, f"vec4({', '.join(lefts)})", rights, sums, has_rows)
+                left, right = (f"vec4({', '.join(each)})" for each in (lefts, rights))
+                self._multiply(shader, left, right, sums, has_rows)
 
         with shader.loop(4) as down_one:
             number = shader.number(first_row + down_one)
@@ -134,58 +137,29 @@ class Gemm(Kernel):
 
         return elements.guarded(self._before_end(elements, k), self._op.result.dtype, value)
 
-    def _multiply(
-        self, elements: Elements, left: str, rights: list[str], sums: str, has_rows: str
-    ) -> None:
-        """One step along k."""
-        shader, is_half = elements.shader, self.half_weight is not None
+    def _multiply(self, shader: Shader, left: str, right: str, sums: str, has_rows: str) -> None:
+        """One step along k. Each thread brings four elements of a row, and of a k."""
+        is_half = self.half_weight is not None
         kind = "f16" if is_half else type_of(self._op.result.dtype)
-        vector, left = f"vec4<{kind}>", shader.let(left)
         for name in ("lefts", "rights"):
-            shader.shared(name, vector, self.threads)
+            shader.shared(name, f"vec4<{kind}>", self.threads)
+        shader.add(f"var left = {left};")
         if is_half:
-            sizes = shader.let(f"bitcast<vec4<u32>>(abs({left}))")
-            peaks = shader.shared("peaks", "u32", self.threads)
-            shader.add(
-                f"{peaks}[lane] = max(max({sizes}.x, {sizes}.y), max({sizes}.z, {sizes}.w));"
-            )
-        shader.add("workgroupBarrier();")  # The last step has read the pieces.
-        if is_half:
-            a, b, c, d = (f"peaks[lane ^ {n}u]" for n in range(4))
-            exponent = f"i32(max(max({a}, {b}), max({c}, {d})) >> 23u) - {127 + HALF_EXPONENT}"
-            power, scales = (
-                shader.let(f"max({exponent}, -126)"),
-                shader.shared("scales", "f32", TILE),
-            )
-            shader.add(
-                f"if lane % 4 == 0 {{ {scales}[lane / 4] = with_exponent_f32(1.0, {power}); }}"
-            )
-            left = f"{left} * with_exponent_f32(1.0, -{power})"
+            shader.shared("peaks", "u32", self.threads)
+            shader.shared("scales", "f32", TILE)
+        # Either waits until the last step has read its pieces.
+        shader.add(*_SCALE_ROWS.splitlines() if is_half else ["workgroupBarrier();"])
         shader.add(
-            f"lefts[lane] = {vector}({left});",
-            f"rights[lane] = {vector}(vec4({', '.join(rights)}));",
+            f"lefts[lane] = vec4<{kind}>(left);",
+            f"rights[lane] = vec4<{kind}>({right});",
             "workgroupBarrier();",
         )
         with shader.when(has_rows):
-            totals = shader.var(f"array<{vector}, 4>()") if is_half else sums
-            with shader.loop(STEP // 4) as quad:
-                at = f"u32({shader.number(quad)})"
-                columns = [
-                    shader.let(f"rights[({at} * 4 + {n}) * 16 + lane % 16]") for n in range(4)
-                ]
-                for row in range(4):
-                    factors = shader.let(f"lefts[(lane / 16 * 4 + {row}) * 4 + {at}]")
-                    for n, column in enumerate(columns):
-                        total, factor = f"{totals}[{row}]", f"{vector}({factors}[{n}])"
-                        is_float = kind.startswith("f")
-                        added = f"{total} + {factor} * {column}"
-                        shader.add(
-                            f"{total} = {f'fma({factor}, {column}, {total})' if is_float else added};"
-                        )
+            totals = shader.var("array<vec4<f16>, 4>()") if is_half else sums
+            _add_products(shader, kind, totals)
             for row in range(4 if is_half else 0):
-                shader.add(
-                    f"{sums}[{row}] += vec4<f32>({totals}[{row}]) * scales[lane / 16 * 4 + {row}];"
-                )
+                scale = f"scales[lane / {SIDE} * 4 + {row}]"
+                shader.add(f"{sums}[{row}] += vec4<f32>({totals}[{row}]) * {scale};")
 
     def _finish(self, elements: Elements, row: Place, column: Dim, value: str) -> None:
         if self.half_weight is not None:
@@ -193,6 +167,22 @@ class Gemm(Kernel):
             scale = elements.memory.load(self.half_weight, first + column, self._op.result.dtype)
             value = f"{value} * {scale}"
         self.write_epilogue(elements, self._op, self._product.result_index(row, column), value)
+
+
+def _add_products(shader: Shader, kind: str, totals: str) -> None:
+    """Those of a thread's four rows and four columns, from the pieces in shared memory."""
+    with shader.block(f"for (var quad = 0u; quad < {STEP // 4}; quad++)", Nesting.LOOP):
+        rights = [
+            shader.let(f"rights[(quad * 4 + {k}) * {SIDE} + lane % {SIDE}]") for k in range(4)
+        ]
+        for row in range(4):
+            lefts = shader.let(f"lefts[(lane / {SIDE} * 4 + {row}) * {STEP // 4} + quad]")
+            for k, right in enumerate(rights):
+                total, left = f"{totals}[{row}]", f"vec4({lefts}[{k}])"
+                if kind.startswith("f"):
+                    shader.add(f"{total} = fma({left}, {right}, {total});")
+                else:
+                    shader.add(f"{total} += {left} * {right};")
 
 
 def _is_alone(body: Block, load: Op) -> bool:

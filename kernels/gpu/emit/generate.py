@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import find
@@ -64,7 +62,7 @@ def plan_kernel(body: Block, may_halve: bool = False) -> Kernel:
 
 
 def _has_narrow_groups(op: Op) -> bool:
-    groups = op.attrs.get("groups", 1)
+    groups: int = op.attrs.get("groups", 1)
     return groups > 1 and dims.evaluate(op.result.shape[-1], {}) < MIN_GROUP_FEATURES * groups
 
 
@@ -73,7 +71,7 @@ def lacking(body: Block, target: Target) -> Iterator[tuple[Op, str]]:
     for op in body.ops:
         dtypes = {value.dtype for value in (*op.operands, *op.results)}
         wide = sorted(dtype.name for dtype in dtypes if dtype.itemsize == 8)
-        if op.name not in _KNOWN or (op.name == "nextafter" and np.float16 in dtypes):
+        if op.name not in _KNOWN:
             yield op, f"{op.name} of {op.operands[0].dtype}"
         elif op.name in (*VIEWS, "load") and op is not body.ops[-2]:
             continue

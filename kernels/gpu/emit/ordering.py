@@ -123,7 +123,7 @@ class Sort(_Lines):
             return elements.element(self.source, self.index(line, position))
 
         def slot(half: str, at: Dim) -> Dim:
-            return shader.bind(f"({half}) & 1") * count + line * self.length + at
+            return dims.total([shader.bind(f"({half}) & 1") * count, line * self.length, at])
 
         def earlier(at: Dim) -> Dim:
             return shader.bind(elements.memory.load(spare, slot(f"{phase} + 1", at), _POSITION))
@@ -132,8 +132,8 @@ class Sort(_Lines):
             here, length = shader.number(place), shader.number(self.length)
             position, rank = shader.var(here), shader.var(f"{here} & {-RUN}")
             with shader.when(f"{phase} == 0"):
-                own, start = key(place), shader.bind(rank)
-                with shader.loop(minimum(start + RUN, self.length), start) as other:
+                own, first = key(place), shader.bind(rank)
+                with shader.loop(minimum(first + RUN, self.length), first) as other:
                     is_earlier = f"{shader.number(other)} < {here}"
                     orders = f"{before}({key(other)}, {own}), !{before}({own}, {key(other)})"
                     shader.add(f"{rank} += i32(select({orders}, {is_earlier}));")
@@ -154,7 +154,11 @@ class Sort(_Lines):
             is_last = shader.let(f"(({length} - 1) >> u32({phase})) < {RUN}")
             with shader.when(is_last):
                 is_sort = self.op.name == "sort"
-                result = key(shader.bind(position)) if is_sort else shader.let(f"i64({position})")
+                result = (
+                    key(shader.bind(position))
+                    if is_sort
+                    else shader.let(f"widened_i32({position})")
+                )
                 elements.write(self.store, self.index(line, shader.bind(rank)), result)
             if self.workspace != 0:
                 with shader.when(f"!{is_last}"):

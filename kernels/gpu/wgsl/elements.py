@@ -22,7 +22,7 @@ from ....scheduler.ir.op_rules import checked_indices
 from ....scheduler.ir.program import INDEX, Block, DType, Op, Value
 from ....scheduler.ir.windows import windows_of
 from .memory import Memory
-from .numbers import apply, cast, literal, narrowed, to_words, type_of, wide
+from .numbers import apply, cast, from_words, literal, narrowed, to_words, type_of, wide
 from .shader import Nesting, Shader
 
 _GATHERERS = 8
@@ -87,7 +87,8 @@ class Elements:
 
         def write() -> tuple[Dim, str]:
             given, bound = self.element(lookup, index), shader.number(size)
-            is_inside = shader.let(f"{given} >= -i64({bound}) && {given} < i64({bound})")
+            wide_bound = f"widened_i32({bound})"
+            is_inside = shader.let(f"{given} >= -{wide_bound} && {given} < {wide_bound}")
             with shader.when(f"!{is_inside}"):
                 self.memory.report(check, bound, to_words(given, INDEX))
             position = f"i32({given}) + select(0, {bound}, i32({given}) < 0)"
@@ -157,7 +158,8 @@ def _where(elements: Elements, op: Op, index: Index) -> str:
 
 def _size(elements: Elements, op: Op, index: Index) -> str:
     value, number = op.attrs["value"], elements.shader.number
-    return f"(i64({number(dims.floordiv(value, 2**32))}) << 32u) | i64(u64(u32({number(value)})))"
+    words = [f"u32({number(each)})" for each in (value, dims.floordiv(value, 2**32))]
+    return from_words(words, "0u", INDEX)
 
 
 def _concat(elements: Elements, op: Op, index: Index) -> str:
@@ -250,7 +252,7 @@ LOWERINGS: dict[str, Callable[[Elements, Op, Index], str]] = {
     "splat": lambda elements, op, index: literal(op.attrs["value"], op.result.dtype),
     "empty": lambda elements, op, index: literal(0, op.result.dtype),
     "size": _size,
-    "iota": lambda elements, op, index: f"i64({elements.shader.number(index[0])})",
+    "iota": lambda elements, op, index: f"widened_i32({elements.shader.number(index[0])})",
     "concat": _concat,
     "gather": _gather,
     "reduce": _reduce,

@@ -37,10 +37,6 @@ fn sign_T(x: T) -> T { return select(select(copysign_T(T(1), x), T(0), is_zero_T
 
 fn divide_T(a: T, b: T) -> T { return a / b; }
 fn sqrt_T(x: T) -> T { return select(sqrt(x), nan_T(), x < 0.0); }
-fn floor_T(x: T) -> T { return floor(x); }
-fn ceil_T(x: T) -> T { return ceil(x); }
-fn rint_T(x: T) -> T { return round(x); }
-fn trunc_T(x: T) -> T { return trunc(x); }
 fn nextafter_T(x: T, y: T) -> T {
     if !are_ordered_T(x, y) { return nan_T(); }
     if bitcast<U>(x) == bitcast<U>(y) || (is_zero_T(x) && is_zero_T(y)) { return y; }
@@ -76,7 +72,7 @@ fn remainder_T(a: T, b: T) -> T {
 fn floor_divide_T(a: T, b: T) -> T {
     if is_zero_T(b) { return a / b; }
     let rest = fmod_T(a, b);
-    let whole = round((a - rest) / b) - select(T(0), T(1), overshoots_T(rest, b));
+    let whole = rint_T((a - rest) / b) - select(T(0), T(1), overshoots_T(rest, b));
     return select(whole, copysign_T(T(0), a / b), is_zero_T(whole));
 }
 
@@ -86,7 +82,7 @@ fn expm1_T(x: T) -> T {
 }
 fn exp2_T(x: T) -> T {
     let limited = clamp(x, T(4 - 2 * BIAS), T(2 * BIAS));
-    let n = round(limited);
+    let n = rint_T(limited);
     let fraction = small_expm1_T((limited - n) * 0.6931471805599453) + 1.0;
     return select(ldexp_T(fraction, i32(n)), x, is_nan_T(x));
 }
@@ -132,7 +128,7 @@ fn log2_T(x: T) -> T {
 }
 fn log10_T(x: T) -> T {
     let usual = log_T(x) * 0.4342944819032518;
-    let whole = round(usual);
+    let whole = rint_T(usual);
     return select(usual, whole, abs(whole) < 24.0 && whole_power_T(T(10), i32(whole)) == x);
 }
 fn log1p_T(x: T) -> T {
@@ -162,12 +158,12 @@ fn whole_power_T(x: T, n: i32) -> T {
     return select(result, 1.0 / result, n < 0);
 }
 fn power_T(x: T, y: T) -> T {
-    let is_whole = equal_T(trunc(y), y);
+    let is_whole = equal_T(trunc_T(y), y);
     if is_whole && abs(y) < 32.0 { return whole_power_T(x, i32(y)); }
     if equal_T(x, T(1)) || (equal_T(x, T(-1)) && is_infinite_T(y)) { return T(1); }
     if !are_ordered_T(x, y) || (x < 0.0 && is_finite_T(x) && !is_whole) { return nan_T(); }
     let size = select(exp2_T(y * log2_T(abs(x))), sqrt(abs(x)), y == 0.5);
-    return select(size, copysign_T(size, x), is_whole && trunc(y * 0.5) != y * 0.5);
+    return select(size, copysign_T(size, x), is_whole && trunc_T(y * 0.5) != y * 0.5);
 }
 // One step of Newton's method doubles the digits of the guess.
 fn cbrt_T(x: T) -> T {
@@ -192,6 +188,20 @@ fn arctan_T(x: T) -> T { return arctan2_T(x, T(1)); }
 fn arcsin_T(x: T) -> T { return arctan2_T(x, sqrt_T((1.0 - x) * (1.0 + x))); }
 fn arccos_T(x: T) -> T { return arctan2_T(sqrt_T((1.0 - x) * (1.0 + x)), x); }
 
+// What is left of x after its nearest quarter turn, and the number of that modulo 4. This is Payne
+// and Hanek's reduction: only two words of 2 / pi matter, and the exponent says which.
+fn quarter_turns_T(x: T) -> vec2<T> {
+    let first = u32(exponent_T(x) + WIDTH - 2) - FRACTION;
+    let words = two_over_pi_T(first / WIDTH);
+    let shift = vec2(first % WIDTH);
+    let window = (words.xy << shift) | ((words.yz >> vec2(1u)) >> (WIDTH - 1 - shift));
+    let digits = (magnitude_T(x) & ~EXPONENT) | (U(1) << FRACTION);
+    let high = digits * window.x + multiply_high_U(digits, window.y);
+    let low = digits * window.y;
+    let unit = with_exponent_T(T(1), -WIDTH);
+    let fraction = T(bitcast<I>((high << 2u) | (low >> (WIDTH - 2)))) + T(low << 2u) * unit;
+    return vec2(fraction * unit * 1.5707963267948966, T((high + (SIGN >> 2u)) >> (WIDTH - 2)));
+}
 // The sine of `x` plus so many quarter turns.
 fn turned_sine_T(x: T, turns: i32) -> T {
     if !is_finite_T(x) { return nan_T(); }
@@ -235,18 +245,14 @@ fn erf_T(x: T) -> T {
     let tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
     return select(copysign_T(1.0 - tail * exp_T(-z), x), 1.1283791670955126 * x * near, z < 0.25);
 }
-// What is left of x after its nearest quarter turn, and the number of that modulo 4. This is Payne
-// and Hanek's reduction: only 64 bits of 2 / pi matter, and the exponent says which.
-fn quarter_turns_T(x: T) -> vec2<T> {
-    var bits = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u);
-    let first = u32(exponent_T(x) + 7);
-    let words = vec3(bits[first >> 5u], bits[(first >> 5u) + 1u], bits[(first >> 5u) + 2u]);
-    let window = (words.xy << vec2(first & 31u)) | ((words.yz >> vec2(1u)) >> vec2(31u - (first & 31u)));
-    let digits = (bitcast<u32>(x) & 0x7fffffu) | 0x800000u;
-    let high = digits * window.x + multiply_high_u32(digits, window.y);
-    let low = digits * window.y;
-    let fraction = T(i32((high << 2u) | (low >> 30u))) + T(low << 2u) * 0x1p-32;
-    return vec2(fraction * (0x1p-32 * 1.5707963267948966), T((high + 0x20000000u) >> 30u));
+fn floor_T(x: T) -> T { return floor(x); }
+fn ceil_T(x: T) -> T { return ceil(x); }
+fn rint_T(x: T) -> T { return round(x); }
+fn trunc_T(x: T) -> T { return trunc(x); }
+// Three words of 2 / pi, of which word 0 is its whole part.
+fn two_over_pi_T(at: u32) -> vec3<U> {
+    var words = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u);
+    return vec3(words[at], words[at + 1u], words[at + 2u]);
 }
 // The nearest float16. WGSL's own conversions may round either way, and are undefined on overflow.
 fn to_half_T(x: T) -> u32 {
@@ -257,11 +263,17 @@ fn to_half_T(x: T) -> u32 {
     return half | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 fn from_half_T(half: u32) -> T { return unpack2x16float(half).x; }
+fn next_half_T(x: T, y: T) -> T {
+    if !are_ordered_T(x, y) { return nan_T(); }
+    if x == y { return x; }
+    if is_zero_T(x) { return copysign_T(0x1p-24, y); }
+    return from_half_T(select(to_half_T(x) - 1u, to_half_T(x) + 1u, (x < y) != signbit_T(x)));
+}
 
 // for f64
 fn exp_T(x: T) -> T {
     let limited = clamp(x, -800.0, 800.0);
-    let n = round(limited * 1.4426950408889634);
+    let n = rint_T(limited * 1.4426950408889634);
     let rest = fma(n, -1.9082149292705877e-10, fma(n, -0.6931471803691238, limited));
     return select(ldexp_T(small_expm1_T(rest) + 1.0, i32(n)), x, is_nan_T(x));
 }
@@ -276,9 +288,26 @@ fn erf_T(x: T) -> T {
     }
     return 1.1283791670955126 * exp_T(-x * x) * sum;
 }
-// Cody and Waite's reduction. Past 1e6 its error is that of the last place of x.
-fn quarter_turns_T(x: T) -> vec2<T> {
-    let n = round(x * 0.6366197723675814);
-    let rest = fma(n, -6.077100506506192e-11, fma(n, -1.5707963267341256, x));
-    return vec2(clamp(rest, -1.0, 1.0), n - 4.0 * floor(n * 0.25));
+// llvmpipe's own rounding of float64 does nothing above 2^24.
+fn trunc_T(x: T) -> T {
+    let fraction = (~SIGN & ~EXPONENT) >> u32(clamp(exponent_T(x), 0, 63));
+    return from_bits_T(bitcast<U>(x) & select(~fraction, SIGN, exponent_T(x) < 0));
+}
+fn floor_T(x: T) -> T { return select(trunc_T(x), trunc_T(x) - 1.0, trunc_T(x) > x); }
+fn ceil_T(x: T) -> T { return select(trunc_T(x), trunc_T(x) + 1.0, trunc_T(x) < x); }
+fn rint_T(x: T) -> T {
+    let whole = trunc_T(x);
+    let rest = abs(x - whole);
+    let goes_out = rest > 0.5 || (rest == 0.5 && trunc_T(whole * 0.5) != whole * 0.5);
+    return select(whole, whole + copysign_T(T(1), x), goes_out);
+}
+fn two_over_pi_T(at: u32) -> vec3<U> {
+    var words = array(
+        0lu, 0xa2f9836e4e441529lu, 0xfc2757d1f534ddc0lu, 0xdb6295993c439041lu,
+        0xfe5163abdebbc561lu, 0xb7246e3a424dd2e0lu, 0x06492eea09d1921clu, 0xfe1deb1cb129a73elu,
+        0xe88235f52ebb4484lu, 0xe99c7026b45f7e41lu, 0x3991d639835339f4lu, 0x9c845f8bbdf9283blu,
+        0x1ff897ffde05980flu, 0xef2f118b5a0a6d1flu, 0x6d367ecf27cb09b7lu, 0x4f463f669e5fea2dlu,
+        0x7527bac7ebe5f17blu, 0x3d0739f78a5292ealu, 0x6bfb5fb11f8d5d08lu
+    );
+    return vec3(words[at], words[at + 1u], words[at + 2u]);
 }

@@ -61,10 +61,16 @@ fn power_T(a: T, b: T) -> T {
     return result;
 }
 
-// for u32
+// for u32 u64
 // The upper word of a product.
 fn multiply_high_T(a: T, b: T) -> T {
-    let cross = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
-    let other = (a & 0xffffu) * (b >> 16u) + (cross & 0xffffu);
-    return (a >> 16u) * (b >> 16u) + (cross >> 16u) + (other >> 16u);
+    let half = u32(WIDTH / 2);
+    let low = ~T(0) >> half;
+    let cross = (a >> half) * (b & low) + (((a & low) * (b & low)) >> half);
+    let other = (a & low) * (b >> half) + (cross & low);
+    return (a >> half) * (b >> half) + (cross >> half) + (other >> half);
 }
+
+// for i32
+// As an i64. Mesa 22.3 miscompiles a comparison of a plain conversion with a constant.
+fn widened_T(a: T) -> i64 { return bitcast<i64>(u64(u32(a)) | (u64(u32(a >> 31u)) << 32u)); }

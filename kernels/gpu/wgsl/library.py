@@ -12,6 +12,8 @@ _PLACEHOLDERS = {
     "bool": {},
     **{kind: {"WIDTH": kind[1:]} for kind in ("i32", "u32", "i64", "u64")},
     "f32": {
+        "WIDTH": "32",
+        "I": "i32",
         "U": "u32",
         "SIGN": "0x80000000u",
         "EXPONENT": "0x7f800000u",
@@ -21,6 +23,8 @@ _PLACEHOLDERS = {
         "SINE_TERMS": "5",
     },
     "f64": {
+        "WIDTH": "64",
+        "I": "i64",
         "U": "u64",
         "SIGN": "0x8000000000000000lu",
         "EXPONENT": "0x7ff0000000000000lu",
@@ -30,7 +34,7 @@ _PLACEHOLDERS = {
         "SINE_TERMS": "8",
     },
 }
-_PLACEHOLDER = re.compile(r"(?<=_)T\b|\b[A-Z][A-Z_]*\b")
+_PLACEHOLDER = re.compile(r"(?<=_)[TU]\b|\b[A-Z][A-Z_]*\b")
 _CALL = re.compile(rf"\b(\w+_(?:{'|'.join(_PLACEHOLDERS)}))\(")
 
 

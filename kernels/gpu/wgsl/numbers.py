@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ....scheduler.ir.elementwise import ELEMENTWISE
+from ....scheduler.ir.encodings import widened
 from ....scheduler.ir.program import BFLOAT16, BOOL, DType
 
 FLOAT16 = np.dtype(np.float16)
+_PREDICATES = {name for name, entry in ELEMENTWISE.items() if entry.predicate}
 
 
 def wide(dtype: DType) -> DType:
@@ -28,7 +30,8 @@ def type_of(dtype: DType) -> str:
 
 
 def literal(value: Any, dtype: DType) -> str:
-    kind, number = type_of(dtype), np.asarray(value).astype(wide(dtype))
+    kind, given = type_of(dtype), np.asarray(value)
+    number = widened(given) if given.dtype == BFLOAT16 else given.astype(wide(dtype))
     if kind == "bool":
         return "true" if number else "false"
     if kind in ("i32", "u32") or (kind[0] == "f" and np.isfinite(number) and number != 0):
@@ -49,8 +52,10 @@ def narrowed(value: str, dtype: DType) -> str:
 def apply(name: str, dtype: DType, operands: Sequence[str]) -> str:
     if name == "clone":
         return operands[0]
+    if name == "nextafter" and dtype == FLOAT16:
+        name = "next_half"
     call = f"{name}_{type_of(dtype)}({', '.join(operands)})"
-    return call if ELEMENTWISE[name].predicate else narrowed(call, dtype)
+    return call if name in _PREDICATES else narrowed(call, dtype)
 
 
 def cast(value: str, source: DType, target: DType) -> str:
@@ -63,7 +68,8 @@ def cast(value: str, source: DType, target: DType) -> str:
         return narrowed(f"{new}({value})", target)
     width = new[1:]
     if old[0] != "f":  # The source's sign decides how it is extended.
-        return narrowed(f"bitcast<{new}>({old[0]}{width}({value}))", target)
+        resize = "widened_i32" if (old, width) == ("i32", "64") else f"{old[0]}{width}"
+        return narrowed(f"bitcast<{new}>({resize}({value}))", target)
     signed = f"bitcast<{new}>(i{width}({value}))"
     return narrowed(f"select({new}({value}), {signed}, {value} < 0.0)", target)
 

@@ -8,12 +8,13 @@ import contextlib
 import enum
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ....scheduler.ir import dims
-from ....scheduler.ir.dims import Apply, Atom, Dim, Symbol
+from ....scheduler.ir.dims import Apply, Atom, Dim, Shape, Symbol
+from ....scheduler.ir.indexing import Index, delinearize
 from ..launch_table import Row
 
 T = TypeVar("T")
@@ -78,6 +79,11 @@ class Shader:
     def bind(self, value: str, limit: Dim | None = None) -> Dim:
         """An index for an i32 that is never negative, and is below `limit`."""
         return self._index(self.let(value), limit)
+
+    def split(self, number: Dim, shape: Shape) -> Index:
+        """`delinearize`, with a variable for each axis."""
+        parts = zip(delinearize(number, shape), shape, strict=True)
+        return tuple(0 if size == 1 else self.bind(self.number(at), size) for at, size in parts)
 
     def _index(self, variable: str, limit: Dim | None) -> Dim:
         symbol = Symbol(f"#{variable}", limit)
@@ -155,11 +161,18 @@ class Shader:
             varying = tuple(atom for atom in atoms if not self._is_size(atom.dim))
             fixed = (atom.dim for atom in atoms if atom not in varying)
             coefficients[varying] += dims.product((factor, *fixed))
-        products = (
-            [*map(self._atom, atoms), *([] if factor == 1 and atoms else [self.number(factor)])]
-            for atoms, factor in coefficients.items()
-        )
-        return " + ".join(map(" * ".join, products))
+        products = []
+        # What changes last comes last, so that a driver can take the rest out of the loop.
+        for atoms in sorted(coefficients, key=self._depth):
+            factors = [self._atom(atom) for atom in atoms]
+            if coefficients[atoms] != 1 or not atoms:
+                factors.append(self.number(coefficients[atoms]))
+            products.append(" * ".join(factors))
+        return " + ".join(products)
+
+    def _depth(self, atoms: Sequence[Atom]) -> int:
+        used = {name for atom in atoms for name in atom.symbols}
+        return max((n for n, scope in enumerate(self._scopes) if scope.symbols & used), default=-1)
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):

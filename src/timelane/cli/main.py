@@ -33,6 +33,7 @@ from . import arrays, shipping, summary
 from .bench import MAX_CALLERS, print_dispatches, print_latencies, write_trace
 from .display import note, printable, show_bytes, show_type
 from .options import (
+    Adapter,
     Favour,
     Fill,
     FunctionName,
@@ -77,8 +78,10 @@ def _top(
 
 
 @contextlib.contextmanager
-def _loaded(model: str, kind: Kind, lanes: int | None, **options: Any) -> Iterator[Module]:
-    with Device(kind, lanes) as device:
+def _loaded(
+    model: str, kind: Kind, adapter: str | None, lanes: int | None, **options: Any
+) -> Iterator[Module]:
+    with Device(kind, lanes, adapter=adapter) as device:
         with showing("loading the model"):
             module = compile(model, device=device, **options)
         yield module
@@ -120,6 +123,7 @@ def run(
     ] = None,
     trace_path: TracePath = None,
     device: Kind = "cpu",
+    adapter: Adapter = None,
     lanes: Lanes = None,
     precision: Precision = None,
     favour: Favour = "concurrency",
@@ -128,7 +132,7 @@ def run(
     """Call a model once, and show or save its results."""
     _check_folders(output, trace_path)
     with _loaded(
-        model, device, lanes, precision=precision, favour=favour, trusted=trusted
+        model, device, adapter, lanes, precision=precision, favour=favour, trusted=trusted
     ) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
@@ -232,7 +236,7 @@ def inspect(
         raise InputError(f"--schedule writes SVG, so its file must end in .svg, but got {picture}")
     # The reference device has the same schedule, and needs no kernels compiled.
     options = {"precision": precision, "favour": favour, "trusted": trusted}
-    with _loaded(model, "reference", 1, **options) as module, showing("scheduling"):
+    with _loaded(model, "reference", None, 1, **options) as module, showing("scheduling"):
         compiled = module.loaded.compiled
         names = [_function_of(module, function)] if function or picture else list(compiled.entries)
         signatures = {name: compiled.entries[name].signature for name in names}
@@ -272,6 +276,7 @@ def bench(
     seed: Seed = 0,
     function: FunctionName = None,
     device: Kind = "cpu",
+    adapter: Adapter = None,
     lanes: Lanes = None,
     precision: Annotated[
         Literal["highest", "high", "medium", "low", "all"] | None,
@@ -295,7 +300,7 @@ def bench(
     options |= (
         {"precision": "highest", "seed": 0} if precision == "all" else {"precision": precision}
     )
-    with _loaded(model, device, lanes, **options) as module:
+    with _loaded(model, device, adapter, lanes, **options) as module:
         name = _function_of(module, function)
         signature = module.loaded.entry(name).signature
         sizes = arrays.parse_sizes(signature.inputs, size or (), shape or ())

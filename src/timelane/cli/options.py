@@ -38,7 +38,11 @@ Seed = Annotated[int, Option(min=0, help="The seed of random inputs.")]
 FunctionName = Annotated[
     str | None, Option("--function", "-f", metavar="NAME", help="Which function of the module.")
 ]
-Kind = Annotated[Literal["cpu", "sync", "reference"], Option(help="The kind of device.")]
+Kind = Annotated[Literal["cpu", "gpu", "sync", "reference"], Option(help="The kind of device.")]
+Adapter = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A part of the GPU's name.", show_default="the best hardware"),
+]
 Lanes = Annotated[
     int | None, Option(min=1, help="How many lanes.", show_default="one for each core")
 ]

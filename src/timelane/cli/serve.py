@@ -14,7 +14,7 @@ from ..serving.limits import MIB, Limits
 from ..support import hub
 from ..support.terminal import showing
 from .display import note
-from .options import Lanes, Trusted
+from .options import Adapter, Lanes, Trusted
 
 DEFAULT = Limits()
 
@@ -55,10 +55,16 @@ def serve(
         bool, Option("--token-ids", help="Accept texts as token ids, taken as the model's own.")
     ] = False,
     trusted: Trusted = False,
+    kind: Annotated[Literal["cpu", "gpu"], Option("--device", help="Where models run.")] = "cpu",
+    adapter: Adapter = None,
     lanes: Lanes = None,
     memory_mib: Annotated[
         int | None,
-        Option(min=1, help="Memory for calls and caches.", show_default="half of the memory"),
+        Option(
+            min=1,
+            help="Memory for calls and caches.",
+            show_default="half of the memory, or 4096 on a GPU",
+        ),
     ] = None,
     max_requests: Annotated[
         int, Option(min=1, help="Requests under way for one model. More get a 503.")
@@ -113,7 +119,10 @@ def serve(
         raise BadParameter("it is for text models, and there is none", param_hint="'--weights'")
     check_settings(sources, api_key)
     memory_limit = memory_mib and memory_mib * MIB
-    with listen(host, port) as listener, Device(lanes=lanes, memory_limit=memory_limit) as device:
+    with (
+        listen(host, port) as listener,
+        Device(kind, lanes, memory_limit, adapter=adapter) as device,
+    ):
         service = Service(device, api_key, limits, truncate=truncate, token_ids=token_ids)
         server = Server(app_for(service), listener, grace, max_connections, access_log)
         url = url_of(listener)

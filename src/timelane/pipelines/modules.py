@@ -107,18 +107,17 @@ class ModuleRunner(MapRunner):
         inputs = _arguments(item.value, self.fields, entry)
         # The fields that it takes may not be those that the last call is to give.
         wait = Pending(item.promises[-1].call) if item.promises and self.fields.take else None
-        options = None, wait, stage.priority, stage.timeout
-        call = run.context.copy().run(
-            CALL_TYPES[entry.is_remote], loaded, entry, inputs, waker, *options
-        )
+        options = waker, None, wait, stage.priority, stage.timeout
+        make = partial(CALL_TYPES[entry.is_remote], loaded, entry, inputs, *options)
+        call = run.context.copy().run(make)
         call.site = self._site
         promised = (
             self.fields.merged(item.value, _promised(call, entry))
             if self._chains(item, entry)
             else None
         )
-        if promised is not None and self.fields.into is None and self.following.fields.into is None:
-            call.keep_on_device()  # Only the next module will see it.
+        if promised is not None and self._is_consumed():
+            call.keep_on_device()
         return run_locked(self._launch, item, call, promised)
 
     def _chains(self, item: Item, entry: Entry) -> bool:
@@ -131,6 +130,14 @@ class ModuleRunner(MapRunner):
         if into is None:
             return has_several or following.fields == Fields()
         return not isinstance(item.value, list) and (has_several or isinstance(into, str))
+
+    def _is_consumed(self) -> bool:
+        """Whether only the next module sees the result, which so need never leave its device."""
+        following = self.following
+        return (
+            isinstance(following, ModuleRunner)
+            and self.fields.into is following.fields.into is None
+        )
 
     def _merged(self, item: Item, result: Any) -> Any:
         """The item with its result, and with the fields that earlier calls have given by now."""

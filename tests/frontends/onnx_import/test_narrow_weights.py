@@ -10,6 +10,7 @@ import pytest
 
 import timelane as tl
 from helpers.cpus import near
+from helpers.kinds import with_cpu_passes
 from helpers.onnx_models import assert_matches, normal, parse
 from helpers.oracle import agree
 
@@ -76,6 +77,7 @@ def test_reordered_groups_take_their_own_zero_points(cpu):
     np.testing.assert_allclose(tl.compile(model, device=cpu)(x), x @ weight.T, atol=1e-4)
 
 
+@with_cpu_passes
 def test_rounding_to_bytes_keeps_zeros_and_what_is_not_finite(device):
     x = np.zeros((2, 2, 608), np.float32)
     x[0, 1, 5], x[1, 0, 40], x[1, 1, 0] = np.nan, np.inf, 1e-42
@@ -117,6 +119,7 @@ def test_a_dequantised_weight(dtype, low, high, scales, zeros, attributes, bits,
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [(np.float16, "f16"), (ml_dtypes.bfloat16, "bf16")])
+@with_cpu_passes
 def test_a_weight_that_is_exact_in_16_bits_is_stored_so(dtype, stored, device):
     weight = (normal(301, 100) / 16).astype(dtype).astype(np.float32)
     calls = [(normal(count, 301),) for count in ROWS]
@@ -168,6 +171,7 @@ def assert_convolution_is_exact(channels, attributes, weight_dtype, cpu, referen
     ("channels", "attributes", "dtype"),
     [(92, "pads=[1, 2, 0, 1]", np.uint8), (4, "strides=[2, 3], dilations=[2, 1]", np.int8)],
 )
+@with_cpu_passes
 def test_a_convolution_of_bytes_is_exact(channels, attributes, dtype, device, make_device):
     assert_convolution_is_exact(channels, attributes, dtype, device, make_device("reference"))
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from helpers.kinds import REMOTE
 from helpers.waiting import at_rest, closed_fence, outcome, turns, until, watchers
 from timelane.queues.timeline.critical_section import run_locked
 
@@ -29,7 +30,7 @@ def double(x):
 
 def room_for_one(kind):
     """For one call that doubles `LARGE`. A device with memory of its own holds the input too."""
-    return LARGE.nbytes * (2 if kind == "opaque" else 1)
+    return LARGE.nbytes * (2 if kind in REMOTE else 1)
 
 
 def hosted(fn):

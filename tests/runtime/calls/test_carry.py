@@ -13,6 +13,7 @@ import pytest
 
 import timelane as tl
 from helpers import decoders
+from helpers.kinds import PAGED
 from helpers.streams import ROW, counter, decoder, history, rows
 from helpers.waiting import at_rest, closed_fence, outcome
 from helpers.workloads import together
@@ -214,9 +215,9 @@ def test_a_forked_child_appends_to_its_own_copy(cpu):
     assert module(rows(1)).item() == 3
 
 
+@pytest.mark.parametrize("any_kind", PAGED)
 async def test_a_cache_counts_by_its_length_until_its_stream_is_gone(any_device):
-    module = history(any_device)
-    page = any_device.backend.allocator.page_bytes
+    module, page = history(any_device), mmap.PAGESIZE
 
     def pages(count):
         return math.ceil(count * ROW / page) * page
@@ -233,6 +234,7 @@ async def test_a_cache_counts_by_its_length_until_its_stream_is_gone(any_device)
     assert any_device.stats().live_bytes == 0
 
 
+@pytest.mark.parametrize("any_kind", PAGED)
 async def test_a_stream_that_runs_out_of_room_fails_alone(any_kind, make_device):
     device = make_device(any_kind, memory_limit=100 * ROW)
     module = history(device)

@@ -8,6 +8,7 @@ import pytest
 import timelane as tl
 from helpers import decoders
 from helpers.accounts import bookkeeping_module, total_of
+from helpers.kinds import PAGED
 from helpers.streams import ROW, counter, decoder, history, rows
 from helpers.waiting import at_rest, closed_fence, outcome
 
@@ -73,6 +74,7 @@ async def test_either_may_be_closed_first_even_before_the_fork_is_made(first, an
     assert any_device.stats().live_bytes == 0
 
 
+@pytest.mark.parametrize("any_kind", PAGED)
 async def test_the_common_part_is_charged_once(any_device):
     module = history(any_device)
     await module.invoke(rows(200))

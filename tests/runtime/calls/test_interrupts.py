@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import mmap
 
 import anyio
 import numpy as np
@@ -157,7 +158,7 @@ def test_an_interrupted_step_of_a_stream_counts_wholly_or_not_at_all(kind, make_
             length = stream([], timeout=PATIENCE)
             assert length in (held + 1, held + (interrupter.place is None)), interrupter.place
             anyio.run(at_rest, device)
-            page = device.backend.allocator.page_bytes
+            page = mmap.PAGESIZE
             assert device.stats().live_bytes == math.ceil(4 * length / page) * page, (
                 interrupter.place
             )

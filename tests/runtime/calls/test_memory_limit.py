@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from helpers.kinds import REMOTE
 from helpers.waiting import at_rest, closed_fence, outcome, until
 from helpers.workloads import together
 
@@ -40,11 +41,12 @@ def hosted(x):
 
 @pytest.mark.parametrize("function", [loop, branches, scanned, hosted])
 async def test_calls_that_each_fit_alone_all_succeed(any_kind, make_device, function):
-    module = tl.compile(function, VECTOR, device=make_device("reference"))
+    scheduled_alike = make_device("gpu" if any_kind == "gpu" else "reference")
+    module = tl.compile(function, VECTOR, device=scheduled_alike)
     claim = module.loaded.entry(None).bind([X])[1].plan.claim
     assert claim <= 8 * X.nbytes
     for limit in (claim, claim * 5 // 2):
-        device = make_device(any_kind, memory_limit=limit + X.nbytes * (any_kind == "opaque"))
+        device = make_device(any_kind, memory_limit=limit + X.nbytes * (any_kind in REMOTE))
         module = tl.compile(function, VECTOR, device=device)
         assert await together(*[partial(module.invoke, X)] * 8) == [len(X)] * 8
         await at_rest(device)

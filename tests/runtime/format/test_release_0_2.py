@@ -11,6 +11,7 @@ import pytest
 
 import timelane as tl
 from helpers import decoders
+from helpers.kinds import with_cpu_passes
 
 FOLDER = Path(__file__).with_name("release_0_2")
 STEPS = decoders.tokens([3, 1, 2])
@@ -35,6 +36,7 @@ def test_a_saved_stream_goes_on_from_its_cache(kind, device):
     assert_goes_on(module, getattr(decoders, kind)())
 
 
+@with_cpu_passes
 def test_narrow_weights_give_the_same_answers(device):
     assert_has_narrow_weights(tl.compile(FOLDER / "narrow.tlm", device=device))
 
