@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -176,7 +177,7 @@ class Batch:
             ends = counts.cumsum()
             if total := int(ends[-1]):
                 rows[:, Row.FIRST_ITEM] = ends - counts
-                workgroups = -(-total // (plan.shared_rows or 1)) * plan.column_tiles
+                workgroups = math.ceil(total / (plan.shared_rows or 1)) * plan.column_tiles
                 header = [len(some), workgroups, total, phase, dispatch.first_check, *slots]
                 self._dispatches.append((kernel.pipeline, bound, len(self._tables), workgroups))
                 self._tables += np.array(header, np.uint32).tobytes() + rows.tobytes()
@@ -213,7 +214,9 @@ class Batch:
             if keys != last_keys:
                 encoder.set_bind_group(0, buffers.slot_group(last_keys := keys))
             encoder.set_bind_group(1, buffers.table_group, [table])
-            encoder.dispatch_workgroups(min(workgroups, GRID_WIDTH), -(-workgroups // GRID_WIDTH))
+            encoder.dispatch_workgroups(
+                min(workgroups, GRID_WIDTH), math.ceil(workgroups / GRID_WIDTH)
+            )
         encoder.end()
 
     def collect(self) -> None:

@@ -110,9 +110,9 @@ class Segment:
                     operands.append((word, bases.setdefault(base, len(bases)), 0))
                 else:
                     is_halved = kernel.bindings[number] is kernel.code.plan.half_weight
-                    array = constant.attrs["value"]
-                    array = array.reshape(operand.shape) if is_halved else array
-                    self._weights.append(memory := weights.memory_of(array, is_halved))
+                    columns = dims.evaluate(operand.shape[-1], {}) if is_halved else 0
+                    memory = weights.memory_of(constant.attrs["value"], columns)
+                    self._weights.append(memory)
                     assert memory.chunk is not None
                     operands.append((word, -1, memory.chunk.number))
                     offset += memory.offset

@@ -43,11 +43,14 @@ class Weights:
         self._gpu, self._staged = gpu, 0
         self._uploaded: dict[Hashable, GpuMemory] = {}
 
-    def memory_of(self, array: Array, is_halved: bool) -> GpuMemory:
-        key = array.ctypes.data, array.shape, array.strides, array.dtype, is_halved
+    def memory_of(self, array: Array, halved_columns: int) -> GpuMemory:
+        """Unless `halved_columns` is 0, it is a matrix of so many columns, to keep in float16."""
+        key = array.ctypes.data, array.shape, array.strides, array.dtype, halved_columns
         if key not in self._uploaded:
             report("uploading weights")
-            contents = halved(array) if is_halved else np.ascontiguousarray(array)
+            contents = np.ascontiguousarray(array)
+            if halved_columns:
+                contents = halved(contents.reshape(-1, halved_columns))
             self._uploaded[key] = memory = GpuMemory(contents.nbytes, contents)
             resident(self._gpu, memory, is_weight=True)
             self._staged += memory.nbytes

@@ -9,7 +9,6 @@ import pytest
 
 import timelane as tl
 from helpers.kinds import ADAPTER
-from helpers.models import tokens
 from helpers.oracle import agree, floats
 from helpers.waiting import at_rest, closed_fence, outcome, script
 from helpers.workloads import together
@@ -70,12 +69,10 @@ def test_an_error_lists_every_operation_that_has_no_kernel(own_gpu):
     assert __file__ in str(raised.value)
 
 
-@pytest.mark.gpu
-def test_minilm_needs_no_more_than_webgpu_promises_but_int64(own_gpu, minilm, minilm_path):
-    limits = LEAST | {"max-storage-buffer-binding-size": 128 << 20}
-    device, feed = own_gpu(["shader-f16", "shader-f64"], limits), tokens(2, 7, padded=True)
-    module = tl.compile(minilm_path, device=device, precision="medium")
-    np.testing.assert_allclose(module(feed), minilm(feed), atol=1e-4)
+def test_without_float16_medium_precision_is_float32(own_gpu):
+    weight, device = floats(40, 50), own_gpu(without=["shader-f16"])
+    module = tl.compile(lambda x: x @ weight, weight.T, device=device, precision="medium")
+    np.testing.assert_allclose(module(weight.T), weight.T @ weight, atol=1e-4)
 
 
 def test_a_kernel_may_have_more_operands_than_the_adapter_has_bindings(own_gpu):

@@ -10,6 +10,13 @@ from timelane.text import Embedder, Generator
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
+
+@pytest.fixture
+def gpu(own_gpu):
+    """With as few bindings as WebGPU allows, and like Metal with no float64."""
+    return own_gpu(["shader-f64"], {"max-storage-buffers-per-shader-stage": 8})
+
+
 TEXTS = ["Stale bread", "An old, dry loaf lay on the table", "Rates rose"]
 
 

@@ -34,8 +34,8 @@ left *= with_exponent_f32(1.0, -power);"""
 
 
 def halved(weight: Array) -> Array:
-    """The bytes of a weight in float16, with each column scaled to below 1, and then the scales."""
-    matrix = widened(weight).reshape(-1, weight.shape[-1])
+    """The bytes of a matrix in float16, with each column scaled to below 1, and then the scales."""
+    matrix = widened(weight)
     peaks = np.abs(matrix).max(0, initial=0, where=np.isfinite(matrix))
     scales = np.ldexp(np.float32(1), np.frexp(peaks)[1].clip(-126, 127))
     halves = np.pad((matrix / scales).astype(np.float16).reshape(-1), (0, matrix.size % 2))
