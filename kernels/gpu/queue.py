@@ -240,11 +240,11 @@ class Flight:
     def run(self) -> None:
         queue, error = self._queue, None
         try:
-            if not self._is_submitted:
-                self._submit()
+            if self._is_submitted:
+                with queue.gpu.working():
+                    self.batch.collect()
+            elif self._submit():
                 return
-            with queue.gpu.working():
-                self.batch.collect()
         except BaseException as raised:
             error = raised
         self.ended = perf_counter_ns()
@@ -263,7 +263,8 @@ class Flight:
         else:
             self._queue.fail_waiting(error)
 
-    def _submit(self) -> None:
+    def _submit(self) -> bool:
+        """Says whether there was anything to submit."""
         queue = self._queue
         self.batch = batch = Batch(queue.buffers)
         following: list[Command] = []
@@ -275,6 +276,8 @@ class Flight:
             for command in current:
                 if run_locked(self._goes_on, command):
                     following += self._encode(command)
+        if not self.commands:
+            return False
         batch.end_round()
         self.started = perf_counter_ns()
         with queue.gpu.working():
@@ -283,6 +286,7 @@ class Flight:
             command.submitted()
         self._is_submitted = True
         run_locked(self._hand_on)
+        return True
 
     def _hand_on(self) -> None:
         self._queue.retiring.put(self)

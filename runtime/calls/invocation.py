@@ -105,7 +105,7 @@ class Invocation:
                 written[wiring.globals[name][0]] = tensor.memory
             for number, result in wiring.replaced.items():
                 written[number] = tensors[result].memory
-        self.parts.free()
+        self.parts.recycle()  # The call's account is closed as it commits.
         return True
 
     def stop(self) -> bool:

@@ -127,13 +127,17 @@ class Parts:
                 del self.running[part]
         return all(isinstance(part, HostCall) for part in self.running)
 
-    def free(self) -> None:
-        """Give back all but what host calls that are still running hold. Safe to repeat."""
+    def recycle(self) -> int:
+        """Let go of all but what running host calls hold, and give its size. Safe to repeat."""
         kept = {tensor for tensors in self.running.values() for tensor in tensors}
         for tensor in self._holders.keys() - kept:
             tensor.recycle(self._budget)
-        nbytes = sum(tensor.nbytes for tensor in kept)
         self._account.claim = 0
+        return sum(tensor.nbytes for tensor in kept)
+
+    def free(self) -> None:
+        """`recycle`, and give that back to the budget."""
+        nbytes = self.recycle()
         self._budget.set_used(self._account, min(nbytes, self._account.used))
 
     def is_reading(self) -> bool:

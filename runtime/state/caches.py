@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ...queues.memory.allocator import Allocator, Memory
+from ...queues.memory.budget import Budget
 from ...queues.timeline.critical_section import requires_lock
 from ...scheduler.ir.carry import MAX_SEGMENTS
 from ...scheduler.ir.program import Array, DType
 from .copies import Copy, Source
 from .shares import Holdings, Shape, Share
 
+SPARE_SHARES = 8
 MIN_SHARED_ROWS = 8
 """Fewer rows than this are copied, which saves a segment for a longer common part."""
 
@@ -122,11 +124,19 @@ def plan_append(
             copied = [kept.pop()]
     old_rows = lengths[0] - sum(piece.rows for piece in kept)
     rows, budget = old_rows + added, holder.budget
-    most = budget.limit // max(sum(row_bytes), 1)
-    capacity = max(rows, min(budget.allocator.capacity_for(rows), most))
+    capacity = _capacity(budget, row_bytes, rows)
     tail, copies = Segment(budget.allocator, row_bytes, capacity), []
     for variable, size in enumerate(row_bytes):
         held = [Source(each.segment.memories, variable, each.rows * size) for each in copied]
         sources = [given[variable]] if variable in given else held
         copies.append(Copy(tail.memories, variable, sources, old_rows * size, capacity * size))
     return Append(Cache(before.shapes, (*kept, Piece(tail, rows))), copies, tail.bytes_for(rows))
+
+
+def _capacity(budget: Budget, row_bytes: Sequence[int], rows: int) -> int:
+    """Where room to grow takes real memory, a segment gets only a share of what is free."""
+    allocator, size = budget.allocator, max(sum(row_bytes), 1)
+    capacity = max(rows, min(allocator.capacity_for(rows), budget.limit // size))
+    roomy, tight = (allocator.resident_bytes(row_bytes, rows, each) for each in (capacity, rows))
+    spare = max(budget.limit - budget.live - tight, 0) // SPARE_SHARES
+    return capacity if roomy - tight <= spare else rows + spare // size

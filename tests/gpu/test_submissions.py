@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import timelane as tl
+from helpers.call_stress import stress_calls
 from helpers.models import tokens
 from helpers.oracle import floats
 from helpers.streams import ROW, history, rows
@@ -203,3 +204,8 @@ def test_a_trace_shows_the_submissions(double):
     with tl.trace(None) as traced:
         double([1.0])
     assert [(each.name, each.runs) for each in traced.dispatches] == [("GPU submission", 1)]
+
+
+async def test_random_calls_leave_exact_state_and_no_leak():
+    tally, _ = await stress_calls(300, kind="gpu")
+    assert all(tally[outcome] for outcome in ("returned", "chained", "cancelled task"))

@@ -19,6 +19,7 @@ import psutil
 
 import timelane as tl
 from helpers.accounts import ROWS, bookkeeping_module, total_of
+from helpers.kinds import open_device
 from helpers.shortages import no_threads
 from helpers.systems import WINDOWS
 
@@ -124,7 +125,7 @@ class Round:
                 tally["returned"] += 1
             except (tl.Error, TimeoutError, Refused) as error:
                 tally[type(error).__name__] += 1
-            if number % FORK_EVERY == 20 and not WINDOWS:
+            if number % FORK_EVERY == 20 and not WINDOWS and self.device.backend.name != "gpu":
                 self._fork(which)
                 tally["forks"] += 1
 
@@ -178,7 +179,7 @@ async def stress_calls(operations, seed=0, kind="cpu", patience=120.0, lanes=3):
     """Gives a count of the outcomes, and how much resident memory grew after the first round."""
     tally, peaks = Counter(), []
     for number in itertools.count(seed):
-        async with tl.Device(kind, lanes=lanes, memory_limit=MEMORY_LIMIT) as device:
+        async with open_device(kind, lanes=lanes, memory_limit=MEMORY_LIMIT) as device:
             current = Round(number, device, tally)
             try:
                 await current.run(min(operations, ROUND), patience)

@@ -126,10 +126,10 @@ class Session:
         return succeeded
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(6), pytest.param("gpu", marks=pytest.mark.gpu)])
 async def test_every_stream_agrees_with_its_twin(seed, anyio_backend, make_device, small_caches):
-    seed = f"{seed} {anyio_backend}"
-    kind = random.Random(seed).choice(["cpu", "cpu", "reference", "opaque"])
+    kinds = ["gpu"] if seed == "gpu" else ["cpu", "cpu", "reference", "opaque"]
+    kind = random.Random(seed := f"{seed} {anyio_backend}").choice(kinds)
     device = make_device(kind, lanes=2, memory_limit=LIMIT)
     session = Session(seed, device)
     await session.run(300)
