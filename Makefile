@@ -30,8 +30,8 @@ WINE_TESTS := $(addprefix tests/, \
 	pipelines/test_processes.py pipelines/test_checkpoints.py \
 	pipelines/test_commits.py serving/test_kserve.py)
 
-.PHONY: demo test test-gpu test-arm test-windows smoke lint check-wheel check-fresh check-protocol
-.PHONY: test-models test-ray exports clean
+.PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh check-protocol
+.PHONY: test-gpu test-gpu-short test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
 .PHONY: bench-text-models bench-libraries bench-chat bench-gpu
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls bench-scaling
@@ -42,9 +42,12 @@ demo: $(UV)
 # On free-threaded Python, libraries that only the tests import would turn the GIL back on.
 test: export PYTHON_GIL = $(shell $(PYTHON) -VV | grep -q free-threading && echo 0)
 test: $(UV)
-	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
+	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal -k "not gpu"
 
-# On the software driver, unless TIMELANE_TEST_ADAPTER names a card. ARGS goes to pytest.
+# These run on the software driver, unless TIMELANE_TEST_ADAPTER names a card. ARGS goes to pytest.
+test-gpu-short: $(UV)
+	CI=true $(RUN) pytest -n auto --maxprocesses 4 -k gpu $(ARGS)
+
 test-gpu: $(UV) build/exporter/ready
 	build/exporter/bin/python tests/helpers/exports.py build/models
 	CI=true TIMELANE_TEST_EXPORTS=build/models $(RUN) pytest -m "not models and not ray" -k gpu $(ARGS)

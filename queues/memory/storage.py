@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -47,6 +47,11 @@ class Storage:
         memory, self.memory = self.memory, None
         if memory is not None and self.pool is not None:
             budget.pool.give(self._allocator(budget), self.pool, self.nbytes, memory)
+
+
+def storages_for(nbytes: Sequence[int], pooled: Sequence[bool]) -> list[Storage]:
+    """Those of one alloca of the VM."""
+    return [Storage(size, 0 if reused else None) for size, reused in zip(nbytes, pooled)]  # noqa: B905
 
 
 class BufferStorage(Storage):

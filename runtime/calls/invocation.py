@@ -14,7 +14,7 @@ from ...kernels.backend import Overwrite, Recording, Submission
 from ...queues.loops.wakers import Waker
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Account
-from ...queues.memory.storage import Storage
+from ...queues.memory.storage import Storage, storages_for
 from ...queues.operation import Operation
 from ...queues.ops.execution import Execute, Executor
 from ...queues.ops.host_call import HostCall
@@ -125,7 +125,7 @@ class Invocation:
     # As the machine of its routine.
 
     def alloca(self, nbytes: Sequence[int], pooled: Sequence[bool], wait: Points) -> Sequence[Any]:
-        tensors = [Storage(size, 0 if reused else None) for size, reused in zip(nbytes, pooled)]  # noqa: B905
+        tensors = storages_for(nbytes, pooled)
         queued, wait = _split_queued(wait)
         return (*tensors, queued + self.parts.allocate(tensors, wait, only_charge=False))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from ...queues.memory.allocator import Memory
 from ...queues.memory.budget import Account, Holding
@@ -14,9 +13,6 @@ from ..state.transaction import Transaction
 from ..vm.machine import Frames, Shapes
 from .invocation import Caller, Invocation
 from .wiring import Wiring
-
-if TYPE_CHECKING:
-    pass
 
 Routine = Callable[..., Frames]
 

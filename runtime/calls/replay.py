@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from ...errors import Error
 from ...kernels.backend import SMALL_BYTES, Backend, Overwrite, Recording
 from ...queues.memory.budget import Holding
-from ...queues.memory.storage import Storage
+from ...queues.memory.storage import Storage, storages_for
 from ...queues.operation import ALONE
 from ...queues.timeline.base import Points
 from ...scheduler.ir.program import BYTE, DType
@@ -154,7 +154,7 @@ class DryRun:
     release = hold
 
     def alloca(self, nbytes: Sequence[int], pooled: Sequence[bool], wait: Points) -> Sequence[Any]:
-        tensors = [Storage(size, 0 if reused else None) for size, reused in zip(nbytes, pooled)]  # noqa: B905
+        tensors = storages_for(nbytes, pooled)
         self.allocated += tensors
         return (*tensors, ())
 

@@ -277,9 +277,14 @@ fn exp_T(x: T) -> T {
     let rest = fma(n, -1.9082149292705877e-10, fma(n, -0.6931471803691238, limited));
     return select(ldexp_T(small_expm1_T(rest) + 1.0, i32(n)), x, is_nan_T(x));
 }
-// A series whose terms are all positive.
+// Near 0 a series whose terms are all positive, and further out a continued fraction.
 fn erf_T(x: T) -> T {
     if !less_T(abs(x), T(6)) { return sign_T(x); }
+    if abs(x) > 2.0 {
+        var fraction = abs(x);
+        for (var n = 60; n > 0; n--) { fraction = abs(x) + 0.5 * T(n) / fraction; }
+        return copysign_T(1.0 - 0.5641895835477563 * exp_T(-x * x) / fraction, x);
+    }
     var term = x;
     var sum = x;
     for (var n = 3; abs(term) > abs(sum) * 1e-17; n += 2) {

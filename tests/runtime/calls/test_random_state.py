@@ -9,7 +9,7 @@ import pytest
 
 import timelane as tl
 from helpers.stateful_programs import ROWS, WIDTH, StatefulProgram
-from helpers.waiting import at_rest, closed_fence, run_script, turns
+from helpers.waiting import at_rest, closed_fence, run_script, turns, until
 
 pytestmark = pytest.mark.anyio
 
@@ -136,8 +136,9 @@ async def test_every_stream_agrees_with_its_twin(seed, anyio_backend, make_devic
     assert session.check() > 10
     del session
     await at_rest(device)
-    gc.collect()
-    assert device.stats().live_bytes == 0 and device.stats().peak_bytes <= LIMIT
+    # A lane may not yet have let go of a failed workgroup, whose traceback leads to the session.
+    await until(lambda: (gc.collect(), device.stats().live_bytes)[1] == 0)
+    assert device.stats().peak_bytes <= LIMIT
 
 
 @pytest.mark.linux
