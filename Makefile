@@ -132,7 +132,7 @@ bench-checkpoints: $(UV)
 	$(RUN) python benchmarks/checkpoints.py $(ARGS)
 
 bench-gpu: build/gpu/ready
-	build/gpu/bin/python -m benchmarks.gpu $(ARGS)
+	build/gpu/bin/python benchmarks/gpu.py $(ARGS)
 
 bench-threads: $(UV)
 	$(RUN) python benchmarks/threads.py $(ARGS)

@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu [ROW ...] [--adapter NAME] [--torch-device cuda] [--scale SHARE]
+"""python benchmarks/gpu.py [ROW ...] [--adapter NAME] [--torch-device cuda] [--scale SHARE]
 
 The GPU device beside eager PyTorch in float32 on the same card, behind a batcher that is tried at
 several sizes. MiniLM has 64 callers with short queries, and ResNet-50 takes batches of 32.
@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 import transformers
+from speed.contest import OURS, Result, close_to, closed_loop, hold
+from speed.encoders import download, length_of, pad, queries
 
 import timelane as tl
-
-from .speed.contest import OURS, Result, close_to, closed_loop, hold
-from .speed.encoders import download, length_of, pad, queries
 
 CALLERS, BATCH = 64, 32
 
