@@ -87,6 +87,16 @@ def test_reductions_of_every_shape(gpu):
     agree(fn, [MATRIX], inputs, gpu)
 
 
+def test_the_error_of_a_long_sum_stays_small(gpu):
+    def fn(x):
+        return x.T @ x, x.sum(0), x.sum()
+
+    x = np.full((30_000, 1), 0.1, np.float32)
+    results = tl.compile(fn, MATRIX, device=gpu)(x)
+    for result, expected in zip(results, fn(x.astype(np.float64)), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int64", "float32"])
 def test_long_scans_and_sorts_with_many_equal_keys(dtype, gpu):
     def fn(x):

@@ -6,6 +6,9 @@ a tile takes its rows from any launches. An element's products are added in the 
 has the same bits in any tile.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from ....scheduler.ir import dims
@@ -16,11 +19,12 @@ from ..launch_table import Header, Row
 from ..wgsl.elements import Elements
 from ..wgsl.numbers import type_of
 from ..wgsl.shader import Nesting, Shader
-from .kernel import Kernel
+from .kernel import Kernel, is_at_most
 from .products import PRODUCTS, Place
 
 TILE, STEP, SIDE = 64, 16, 16
 """The rows and columns of a tile, its step along k, and the threads along each of its sides."""
+MAX_PLAIN_DEPTH, MIN_RUN_STEPS, MAX_RUNS = 4096, 16, 1024
 
 # Scales a row's piece, which four threads hold, to below 2^10. So 16 products fit in float16.
 _SCALE_ROWS = """\
@@ -84,12 +88,12 @@ class Gemm(Kernel):
                 Place(matrix, self._clamped(elements, first_column + n, product.columns))
                 for n in range(4)
             ]
-            with shader.loop(ceildiv(product.depth, STEP)) as step:
+            with self._steps(shader, sums) as (step, totals):
                 k = step * STEP + y
                 lefts = [self._left(elements, row, step * STEP + quad * 4 + n) for n in range(4)]
                 rights = [self._right(elements, k, column) for column in columns]
                 left, right = (f"vec4({', '.join(each)})" for each in (lefts, rights))
-                self._multiply(shader, left, right, sums, has_rows)
+                self._multiply(shader, left, right, totals, has_rows)
 
         with shader.loop(4) as down_one:
             number = shader.number(first_row + down_one)
@@ -99,6 +103,21 @@ class Gemm(Kernel):
                 with shader.loop(stop, first_column, limit=product.columns) as column:
                     value = f"{sums}[{shader.number(down_one)}][{shader.number(column)} & 3]"
                     self._finish(elements, row, column, value)
+
+    @contextlib.contextmanager
+    def _steps(self, shader: Shader, sums: str) -> Iterator[tuple[Dim, str]]:
+        """The loop along k, and what it is to add to. A long sum is added up in runs."""
+        count = ceildiv(self._product.depth, STEP)
+        if is_at_most(self._product.depth, MAX_PLAIN_DEPTH):
+            with shader.loop(count) as step:
+                yield step, sums
+            return
+        run = dims.maximum(ceildiv(count, MAX_RUNS), MIN_RUN_STEPS)
+        with shader.loop(ceildiv(count, run)) as number:
+            partial = shader.var(f"array<vec4<{type_of(self._op.result.dtype)}>, 4>()")
+            with shader.loop(minimum(number * run + run, count), number * run, limit=count) as step:
+                yield step, partial
+            shader.add(*(f"{sums}[{row}] += {partial}[{row}];" for row in range(4)))
 
     def _enter_row(self, elements: Elements, number: str) -> Dim:
         """Work for the launch that has this row, and give the row's number within that."""

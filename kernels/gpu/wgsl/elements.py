@@ -25,6 +25,8 @@ from .memory import Memory
 from .numbers import apply, cast, from_words, literal, narrowed, to_words, type_of, wide
 from .shader import Nesting, Shader
 
+_RUN_TERMS = 128
+"""A thread adds floats in runs of so many, so that the error grows slowly with their number."""
 _GATHERERS = 8
 """This many threads of a team each combine a share of its partial results."""
 
@@ -102,11 +104,23 @@ class Elements:
         is_shared = self.is_team and shader.is_uniform
         total = shader.var(literal(identity(combine, dtype), dtype))
 
-        def take(value: str) -> None:
-            shader.add(f"{total} = {apply(combine, dtype, [total, value])};")
+        def take(value: str, into: str = total) -> None:
+            shader.add(f"{into} = {apply(combine, dtype, [into, value])};")
 
-        with shader.loop(count, *((self.thread, self.threads) if is_shared else ())) as number:
-            take(term(number))
+        start, step = (self.thread, self.threads) if is_shared else (0, 1)
+        run = _RUN_TERMS * step
+        if (combine, dtype.kind) == ("add", "f") and not dims.nonnegative(
+            run - dims.highest(count)
+        ):
+            with shader.loop(count, step=run) as first:
+                partial = shader.var(literal(0, dtype))
+                stop, limit = dims.minimum(first + run, count), shader.limit_of(count)
+                with shader.loop(stop, first + start, step, limit) as number:
+                    take(term(number), partial)
+                take(partial)
+        else:
+            with shader.loop(count, start, step) as number:
+                take(term(number))
         if is_shared:
             partials, thread = self.publish(total, dtype), shader.number(self.thread)
             with shader.when(f"{thread} < {_GATHERERS}"):

@@ -107,11 +107,14 @@ class Shader:
     ) -> Iterator[Dim]:
         """`limit` is a bound on `stop` that depends on no index."""
         name, first, last = f"v{next(self._names)}", self.number(start), self.number(stop)
-        limit = stop if limit is None and self._is_size(stop) else limit
+        limit = self.limit_of(stop) if limit is None else limit
         self.extents.update([] if limit is None else [limit + step])
         header = f"for (var {name} = {first}; {name} < {last}; {name} += {step})"
         with self.block(header, Nesting.LOOP):
             yield self._index(name, limit)
+
+    def limit_of(self, stop: Dim) -> Dim | None:
+        return stop if self._is_size(stop) else None
 
     def once(
         self,
