@@ -14,7 +14,7 @@ from ...errors import DeviceClosed, InputError, OutOfMemory
 from ...support.internals.wgpu_native import stop_releasing
 from ...support.platform.processes import at_fork
 from .emit.generate import Target
-from .heap import Heap
+from .heap import ALIGNMENT, Heap
 from .launch_table import TABLE_BYTES
 
 MAX_SLOTS = 15
@@ -38,15 +38,16 @@ class Gpu:
         features = [name for name in _FEATURES if name in adapter.features]
         self.device = adapter.request_device_sync(required_features=features)
         limits = self.device.limits
+        self.max_binding_bytes = min(limits["max-storage-buffer-binding-size"], MAX_BINDING_BYTES)
         self.target = Target(
             # One binding is for faults.
             max_slots=min(limits["max-storage-buffers-per-shader-stage"] - 1, MAX_SLOTS),
+            max_piece_bytes=(self.max_binding_bytes & -ALIGNMENT) - ALIGNMENT,
             has_float16="shader-f16" in features,
             has_float64="shader-f64" in features,
             has_int64="shader-int64" in features,
             limits_loops="llvmpipe" in self.name,
         )
-        self.max_binding_bytes = min(limits["max-storage-buffer-binding-size"], MAX_BINDING_BYTES)
         self.heap = Heap(self._create, self.max_binding_bytes, limits["max-buffer-size"])
         self.lost: str | None = None
         """Why it can do no more, if that is so."""

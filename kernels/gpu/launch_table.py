@@ -1,8 +1,8 @@
 """What the host tells a kernel, in a uniform buffer of 32-bit words.
 
-One dispatch serves many launches. Its table has a header, then the slot of each binding, and then
-a row for each launch: the fields of `Row`, the word at which each binding begins in its slot, and
-the kernel's parameters.
+One dispatch serves many launches. Its table has a header, then the slot of each piece of a binding,
+and then a row for each launch: the fields of `Row`, the word at which each piece begins in its
+slot, and the kernel's parameters.
 """
 
 import enum

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError, OutOfMemory
+from ...errors import CompileError, InputError, OutOfMemory
 from ...scheduler.ir import dims
 from ...scheduler.ir.commands import place_of
 from ...scheduler.ir.dims import Dim, Symbol
 from ...scheduler.ir.program import Array, Function, Op, Value, symbols_of
 from .adapters import Gpu
 from .emit.generate import generate
-from .heap import ALIGNMENT, GpuMemory
+from .heap import GpuMemory
 from .launch_table import Row
 from .uploads import Weights
 
@@ -31,18 +31,23 @@ def _evaluator(sizes: Sequence[Dim], symbols: Sequence[Symbol]) -> Callable[...,
 class CompiledKernel:
     def __init__(self, gpu: Gpu, executable: Function, may_halve: bool) -> None:
         self.code = code = generate(executable, gpu.target, may_halve)
+        if code.slot_count > gpu.target.max_slots:
+            raise CompileError(
+                f"the kernel {executable.name} needs {code.slot_count} bindings for its large "
+                f"tensors, but this adapter has {gpu.target.max_slots}"
+            )
         self.pipeline = gpu.pipeline(code.source, code.slot_count)
-        self.bindings = bindings = executable.body.arguments
-        self.row_words = Row.WORDS + len(bindings) + len(code.parameters)
+        self.bindings = executable.body.arguments
+        self.row_words = Row.WORDS + len(code.pieces) + len(code.parameters)
         symbols = [name for size in executable.attrs["sizes"] for name in size.symbols]
-        self._name, self._max_bytes = executable.name, gpu.max_binding_bytes - ALIGNMENT
+        self._name, self._max_bytes = executable.name, gpu.target.max_piece_bytes
         self._parts = [
             _evaluator(part, symbols)
             for part in (
                 code.plan.phases,
                 code.parameters,
                 code.extents,
-                [each.tensor.nbytes for each in bindings],
+                [piece.nbytes for piece in code.pieces],
                 [code.plan.work],
             )
         ]
@@ -104,19 +109,20 @@ class Segment:
         for op in ops:
             kernel, first = kernel_of(op), len(operands)
             sizes += op.attrs["sizes"]
-            for number, operand in enumerate(op.operands):
+            for number, (binding, start, _) in enumerate(kernel.code.pieces):
+                operand = op.operands[kernel.bindings.index(binding)]
                 (base, offset), word = place_of(operand), words + Row.WORDS + number
                 if (constant := base.made_by("constant")) is None:
                     operands.append((word, bases.setdefault(base, len(bases)), 0))
                 else:
-                    is_halved = kernel.bindings[number] is kernel.code.plan.half_weight
+                    is_halved = binding is kernel.code.plan.half_weight
                     columns = dims.evaluate(operand.shape[-1], {}) if is_halved else 0
                     memory = weights.memory_of(constant.attrs["value"], columns)
                     self._weights.append(memory)
                     assert memory.chunk is not None
                     operands.append((word, -1, memory.chunk.number))
                     offset += memory.offset
-                sizes.append(offset)
+                sizes.append(offset + start)
             row, count = slice(words, words + kernel.row_words), len(kernel.code.plan.phases)
             own = slice(first, len(operands)), range(phases, phases + count)
             self.dispatches.append(Dispatch(kernel, row, *own, len(checks)))
@@ -140,7 +146,7 @@ class Segment:
         words, items, work = list[int](), list[int](), 0
         for dispatch, count in zip(self.dispatches, self._size_counts, strict=True):
             counts, parameters, more = dispatch.kernel.sized(*values[at : at + count])
-            stop = at + count + len(dispatch.kernel.bindings)
+            stop = at + count + len(dispatch.kernel.code.pieces)
             words += (*[0] * Row.WORDS, *values[at + count : stop], *parameters)
             items += counts
             work, at = work + more, stop

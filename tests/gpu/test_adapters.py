@@ -94,6 +94,20 @@ async def test_calls_whose_tensors_lie_in_different_buffers_still_run_together(o
         np.testing.assert_allclose(result, fn(x), atol=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+def test_a_tensor_of_a_fixed_size_may_be_larger_than_a_binding(own_gpu, precision):
+    table = floats(20_011, 41)
+
+    def fn(ids):
+        logits = tl.asarray(table)[ids] @ table.T
+        return logits, logits > 0
+
+    ids, device = np.arange(0, 20_011, 1000), own_gpu(limits=LEAST)
+    logits, signs = tl.compile(fn, ids, device=device, precision=precision)(ids)
+    np.testing.assert_allclose(logits, table[ids] @ table.T, atol=1e-4)
+    np.testing.assert_array_equal(signs, logits > 0)
+
+
 def test_what_is_too_large_for_the_adapter_is_refused_by_its_limit(own_gpu):
     device = own_gpu(limits=LEAST | {"max-buffer-size": 4 << 20})
     module = tl.compile(lambda x: x + 1, VECTOR, device=device)

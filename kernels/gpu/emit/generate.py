@@ -12,7 +12,7 @@ from ....scheduler.ir.program import Block, Function, Op
 from ..launch_table import GRID_WIDTH, TABLE_BYTES, Header, Row
 from ..wgsl.elements import LOWERINGS, Elements
 from ..wgsl.library import with_functions
-from ..wgsl.memory import Memory
+from ..wgsl.memory import Memory, Piece, pieces_of
 from ..wgsl.shader import Shader
 from .attention import Attention
 from .gemm import Gemm
@@ -33,6 +33,7 @@ class Target(NamedTuple):
     """What of an adapter decides the code."""
 
     max_slots: int
+    max_piece_bytes: int
     has_float16: bool
     has_float64: bool
     has_int64: bool
@@ -44,8 +45,9 @@ class KernelCode(NamedTuple):
     source: str
     plan: Kernel
     slot_count: int
+    pieces: Sequence[Piece]
     fixed: Sequence[int]
-    """The bindings that have a slot of their own, in the order of the slots."""
+    """The pieces that have a slot of their own, in the order of the slots."""
     parameters: Sequence[Dim]
     extents: Sequence[Dim]
 
@@ -83,14 +85,15 @@ def lacking(body: Block, target: Target) -> Iterator[tuple[Op, str]]:
 
 def generate(executable: Function, target: Target, may_halve: bool) -> KernelCode:
     body, bindings = executable.body, executable.body.arguments
-    plan = plan_kernel(body, may_halve and target.has_float16)
+    pieces = [piece for each in bindings for piece in pieces_of(each, target.max_piece_bytes)]
+    plan = plan_kernel(body, may_halve and target.has_float16 and len(pieces) == len(bindings))
     access = zip(bindings, executable.attrs["access"], strict=True)
     written = [binding for binding, how in access if how != "read"]
-    shader = Shader(len(bindings))
-    memory = Memory(shader, bindings, written, plan.atomic, target.max_slots)
+    shader = Shader(len(pieces))
+    memory = Memory(shader, pieces, written, plan.atomic, target.max_slots)
     elements = Elements(body, shader, memory, plan.threads)
     if plan.shared_rows:
-        shader.add(f"let launch = i32({Header.WORDS + len(bindings)});")
+        shader.add(f"let launch = i32({Header.WORDS + len(pieces)});")
         plan.write(elements, shader.bind("workgroup"))
     else:
         shader.add("let launch = launch_of(workgroup);")
@@ -100,9 +103,10 @@ def generate(executable: Function, target: Target, may_halve: bool) -> KernelCod
         _detect_cut_loops(elements)
     axes = (size for op in body.ops for result in op.results for size in result.shape)
     extents = {*shader.extents, *plan.phases, *axes}
-    source = _module(shader, plan.threads, len(bindings))
-    fixed = [bindings.index(each) for each in memory.fixed]
-    return KernelCode(source, plan, memory.slot_count, fixed, [*shader.parameters], [*extents])
+    source = _module(shader, plan.threads, len(pieces))
+    return KernelCode(
+        source, plan, memory.slot_count, pieces, memory.fixed, [*shader.parameters], [*extents]
+    )
 
 
 def _detect_cut_loops(elements: Elements) -> None:
@@ -117,8 +121,8 @@ def _detect_cut_loops(elements: Elements) -> None:
         elements.memory.report(len(elements.checks), "0", ["0u", "0u"])
 
 
-def _module(shader: Shader, threads: int, bindings: int) -> str:
-    first_row, row = Header.WORDS + bindings, Row.WORDS + bindings + len(shader.parameters)
+def _module(shader: Shader, threads: int, pieces: int) -> str:
+    first_row, row = Header.WORDS + pieces, Row.WORDS + pieces + len(shader.parameters)
     body = "\n    ".join(shader.lines)
     declarations = "\n".join(shader.declarations)
     text = with_functions(f"""

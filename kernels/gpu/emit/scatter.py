@@ -96,11 +96,11 @@ class AtomicSum(_ParallelScatter):
         self.atomic = [self.target]
 
     def put(self, elements: Elements, index: Index, at: Index, value: str) -> None:
-        shader, memory, dtype = elements.shader, elements.memory, self.target.dtype
+        memory, dtype = elements.memory, self.target.dtype
         words, _ = memory.words_of(linearize(at, self.target.shape), dtype)
         carry = "0u"
         for word, bits in zip(words, to_words(value, dtype), strict=True):
-            old = shader.let(f"atomicAdd(&{memory.cell(self.target, word)}, {bits} + {carry})")
+            old = memory.atomically("Add", self.target, word, f"{bits} + {carry}")
             carry = f"u32({old} + {bits} < {old})"
 
 
@@ -125,11 +125,12 @@ class LastWins(_ParallelScatter):
     def put(self, elements: Elements, index: Index, at: Index, value: str) -> None:
         shader, memory, target = elements.shader, elements.memory, self.target
         place = linearize([at[a] for a in self._marked], [target.shape[a] for a in self._marked])
-        mark = memory.cell(self.body.arguments[-1], shader.number(place))
         order = [0 if axis in self.store.attrs["axes"] else each for axis, each in enumerate(index)]
         number = f"u32({shader.number(linearize(order, self.patch.shape))})"
-        phase = f"word({Header.PHASE})"
-        shader.add(f"if {phase} == 0 {{ atomicStore(&{mark}, 0u); }}")
-        shader.add(f"if {phase} == 1 {{ atomicMax(&{mark}, {number}); }}")
-        with shader.when(f"{phase} == 2", f"atomicLoad(&{mark}) == {number}"):
-            memory.store(target, linearize(at, target.shape), target.dtype, value)
+        marks, phase = self.body.arguments[-1], f"word({Header.PHASE})"
+        with shader.when(f"{phase} == 0"):
+            memory.store(marks, place, _WORD, "0u")
+        with shader.when(f"{phase} > 0"):
+            last = memory.atomically("Max", marks, shader.number(place), number)
+            with shader.when(f"{phase} == 2", f"{last} == {number}"):
+                memory.store(target, linearize(at, target.shape), target.dtype, value)

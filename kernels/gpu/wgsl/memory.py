@@ -1,13 +1,14 @@
 """How a kernel reads and writes its bindings.
 
-Each lies somewhere in a large buffer of words, which is bound to a *slot*. If a kernel has more
-bindings than the adapter has slots, those that it only reads share the rest, and each read
-chooses among them.
+Each lies somewhere in a large buffer of words, which is bound to a *slot*. One of a fixed size that
+is more than a slot can show has several *pieces*. If a kernel has more pieces than the adapter has
+slots, those that it only reads share the rest, and each read chooses among them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from ....scheduler.ir.dims import Dim
+from ....scheduler.ir.dims import Dim, ceildiv
 from ....scheduler.ir.program import DType, Value
 from ..launch_table import Fault, Header, Row
 from .numbers import from_words, to_words
@@ -26,23 +27,36 @@ fn report(launch: i32, check: i32, size: i32, index: vec2<u32>) {{
 }}"""
 
 
+class Piece(NamedTuple):
+    binding: Value
+    start: int
+    nbytes: Dim
+
+
+def pieces_of(binding: Value, max_bytes: int) -> list[Piece]:
+    if not isinstance(nbytes := binding.tensor.nbytes, int) or not max_bytes < nbytes < 2**31:
+        return [Piece(binding, 0, nbytes)]
+    return [Piece(binding, at, min(nbytes - at, max_bytes)) for at in range(0, nbytes, max_bytes)]
+
+
 class Memory:
     def __init__(
         self,
         shader: Shader,
-        bindings: Sequence[Value],
+        pieces: Sequence[Piece],
         written: Collection[Value],
         atomic: Collection[Value],
         max_slots: int,
     ) -> None:
         """Threads may share the words of an `atomic` binding, as they do those of a narrow one."""
-        self._shader, self._bindings = shader, list(bindings)
+        self._shader, self._pieces = shader, pieces
         self._atomic = {*atomic, *(each for each in written if each.dtype.itemsize < 4)}
-        self.slot_count = min(len(bindings), max_slots)
-        self.fixed = [b for b in bindings if b in written or len(bindings) <= max_slots]
-        """Those with a slot of their own, in the order of the slots."""
+        fits = len(pieces) <= max_slots
+        self.fixed = [n for n, piece in enumerate(pieces) if fits or piece.binding in written]
+        """The pieces with a slot of their own, in the order of the slots."""
+        self.slot_count = len(pieces) if fits else max(max_slots, len(self.fixed) + 1)
         for slot in range(self.slot_count):
-            is_atomic = slot < len(self.fixed) and self.fixed[slot] in self._atomic
+            is_atomic = slot < len(self.fixed) and pieces[self.fixed[slot]].binding in self._atomic
             type = f"array<{'atomic<u32>' if is_atomic else 'u32'}>"
             line = f"@group(0) @binding({slot}) var<storage, read_write> slot{slot}: {type};"
             shader.declarations[line] = None
@@ -51,19 +65,37 @@ class Memory:
             last = f"return slot{shared[0]}[at];"
             shader.declarations[f"fn read(slot: i32, at: i32) -> u32 {{ {cases}{last} }}"] = None
 
-    def _address(self, binding: Value, word: str) -> str:
-        return f"{self._shader.row_word(Row.WORDS + self._bindings.index(binding))} + {word}"
-
-    def cell(self, binding: Value, word: str) -> str:
-        """A word of a binding that the kernel writes."""
-        return f"slot{self.fixed.index(binding)}[{self._address(binding, word)}]"
+    def _cells(self, binding: Value, word: str) -> Iterator[str]:
+        """A word of a binding, inside a branch for each piece that it may be in."""
+        shader = self._shader
+        for number, (owner, start, nbytes) in enumerate(self._pieces):
+            if owner is not binding:
+                continue
+            first = shader.row_word(Row.WORDS + number)
+            own = f"{word} - {start // 4}" if start else word
+            if number in self.fixed:
+                cell = f"slot{self.fixed.index(number)}[{first} + {own}]"
+            else:
+                cell = f"read(word({Header.WORDS + number}), {first} + {own})"
+            if nbytes == binding.tensor.nbytes:
+                yield cell
+            else:
+                with shader.when(f"u32({own}) < u32({shader.number(ceildiv(nbytes, 4))})"):
+                    yield cell
 
     def _read(self, binding: Value, word: str) -> str:
-        if binding not in self.fixed:
-            slot = f"word({Header.WORDS + self._bindings.index(binding)})"
-            return f"read({slot}, {self._address(binding, word)})"
-        cell = self.cell(binding, word)
-        return f"atomicLoad(&{cell})" if binding in self._atomic else cell
+        result = self._shader.var("0u")
+        for cell in self._cells(binding, word):
+            bits = f"atomicLoad(&{cell})" if binding in self._atomic else cell
+            self._shader.add(f"{result} = {bits};")
+        return result
+
+    def atomically(self, operation: str, binding: Value, word: str, bits: str) -> str:
+        """Do one of WGSL's atomic operations, and give the word as it was."""
+        old = self._shader.var("0u")
+        for cell in self._cells(binding, word):
+            self._shader.add(f"{old} = atomic{operation}(&{cell}, {bits});")
+        return old
 
     def words_of(self, offset: Dim, dtype: DType) -> tuple[list[str], str]:
         """The words that hold an element, and its first bit."""
@@ -79,18 +111,18 @@ class Memory:
         return self._shader.let(from_words([self._read(binding, w) for w in words], shift, dtype))
 
     def store(self, binding: Value, offset: Dim, dtype: DType, value: str) -> None:
-        shader, (words, shift) = self._shader, self.words_of(offset, dtype)
+        words, shift = self.words_of(offset, dtype)
         for word, bits in zip(words, to_words(value, dtype), strict=True):
-            cell = self.cell(binding, word)
             if dtype.itemsize < 4:
                 # Other threads change only the other bits of the word.
-                old = shader.let(f"atomicLoad(&{cell})")
+                old = self._read(binding, word)
                 new = f"insertBits({old}, {bits}, {shift}, {8 * dtype.itemsize}u)"
-                shader.add(f"atomicXor(&{cell}, {old} ^ {new});")
+                self.atomically("Xor", binding, word, f"{old} ^ {new}")
             elif binding in self._atomic:
-                shader.add(f"atomicStore(&{cell}, {bits});")
+                self.atomically("Exchange", binding, word, bits)
             else:
-                shader.add(f"{cell} = {bits};")
+                for cell in self._cells(binding, word):
+                    self._shader.add(f"{cell} = {bits};")
 
     def report(self, check: int, size: str, index: Sequence[str]) -> None:
         """Fail the launch. `index` is the two words of an int64."""

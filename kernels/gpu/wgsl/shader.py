@@ -42,13 +42,13 @@ class _Scope:
 
 
 class Shader:
-    def __init__(self, bindings: int) -> None:
+    def __init__(self, pieces: int) -> None:
         self.declarations: dict[str, None] = {}
         self.parameters: dict[Dim, int] = {}
         """The sizes that the host works out for each launch, with their places in its row."""
         self.extents: set[Dim] = set()
         """Sizes that must fit in 31 bits."""
-        self._first_parameter = Row.WORDS + bindings
+        self._first_parameter = Row.WORDS + pieces
         self._scopes = [_Scope(Nesting.LAUNCH, is_uniform=True)]
         self._variables: dict[Symbol, str] = {}
         self._names = itertools.count()
