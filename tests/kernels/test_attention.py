@@ -1,5 +1,6 @@
 import itertools
 
+import anyio
 import numpy as np
 import pytest
 
@@ -249,3 +250,47 @@ def test_keys_that_lie_by_columns_or_backwards(cpu):
 
     arrays = floats(2, 3, 16), floats(2, 16, 51), floats(2, 51, 16, seed=1)
     agree(attend, arrays, [arrays], cpu)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("window", "width", "dtype", "lanes"),
+    [(None, 64, "f4", 2), (300, 22, "f4", 5), (None, 560, "f8", 2)],
+)
+async def test_calls_with_keys_in_common_have_the_bits_that_they_have_alone(
+    make_device, window, width, dtype, lanes
+):
+    """As forks do, they have a part of one of two prefixes, and then keys of their own."""
+    random = np.random.default_rng(width)
+
+    def step(q, bias, *segments):
+        keys, values = (
+            np.concatenate([each.transpose(1, 2, 0, 3) for each in pair], 2)
+            for pair in (segments[::2], segments[1::2])
+        )
+        return tl.attention(q, keys, values, bias[: keys.shape[2]], True, window)
+
+    specs = [tl.Spec((1, 8, "queries", width), dtype), tl.Spec(900, dtype)]
+    specs += [tl.Spec((size, 1, 2, width), dtype) for size in ("old", "old", "new", "new")]
+    module = tl.compile(step, *specs, device=make_device("cpu", lanes=lanes))
+    keys, values = random.standard_normal((2, 2, 750, 1, 2, width), dtype)
+    calls = []
+    for _ in range(40):
+        q = random.standard_normal((1, 8, random.choice([1, 4, 4, 4, 5]), width), dtype)
+        length = random.choice([100, 240, 479, 480, 750, 750])
+        old = (each[int(random.random() < 0.1), :length] for each in (keys, values))
+        new = random.standard_normal((2, random.integers(5, 150), 1, 2, width), dtype)
+        calls.append((q, random.standard_normal(900, dtype), *old, *new))
+    gate, together = tl.Semaphore(), {}
+
+    async def call(number):  # Unlike `submit`, this copies no input.
+        together[number] = await module.invoke(*calls[number], wait=gate.at(1))
+
+    async with anyio.create_task_group() as tasks:
+        for number in range(len(calls)):
+            tasks.start_soon(call, number)
+        await anyio.wait_all_tasks_blocked()
+        gate.signal(1)
+    assert_close(together[0], step(*calls[0]))
+    for number, arguments in enumerate(calls):
+        assert together[number].tobytes() == (await module.invoke(*arguments)).tobytes(), number

@@ -2,13 +2,16 @@
 
 A block leaves each query a *partial result*: its sums, its highest score, and its total of
 exponentials relative to that. An online softmax merges those in order. When a decoder has few
-queries and many keys, a first phase makes them on all lanes, as in flash decoding.
+queries and many keys, a first phase makes them on all lanes, as in flash decoding. Launches that
+have a block in common take it together there.
 
 Blocks begin at fixed positions, and a hidden key adds an exact zero. So a query has the same bits
 in a prompt as in a decoding step, whichever segment each key is in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +20,14 @@ from ....scheduler.ir.attention import TERM_DEFAULTS, attention_operands
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize
 from ....scheduler.ir.program import Op, Value
+from ....support.internals import cached_property
 from ...codegen.arithmetic import apply, kind_of
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.functions import exp_of_negative, rough_exp_of_negative
 from ...codegen.launch_args import SCRATCH_BYTES
 from ...codegen.reductions import across, larger
+from ...codegen.scopes import CACHE_LINE
 from ...codegen.sizes import round_up
 from ...codegen.target import Target
 from ..gemm.arguments import RUN_WORDS
@@ -33,9 +38,10 @@ from ..passes.attention import KEY_BLOCK, MAX_VALUE_COLUMNS, RESULT_BYTES, Atten
 from ..passes.plan import KernelPlan
 from ..passes.products import MAX_ROWS
 from .batched import in_place_call, segment_of
-from .kernel import Kernel, Range
+from .kernel import Kernel, Range, UnitRange
 from .quantized_attention import RECORDS, QuantizedProducts
 from .scratch import PANEL, ROWS, SUMS
+from .shared_keys import BlockReaders
 
 _KEY_PANEL = 48
 _EXP_WIDTH = 16
@@ -47,6 +53,19 @@ assert _SCORES + 4 * MAX_ROWS * (KEY_BLOCK + _EXP_WIDTH) <= RECORDS
 
 _HIGHEST, _TOTAL = -1, -2
 """The words of a partial result in front of its sums."""
+
+
+class _Query(NamedTuple):
+    """A `row` of a `matrix` of one launch, and its place among the rows of a block's GEMMs."""
+
+    elements: Elements
+    matrix: Dim
+    row: Dim
+    slot: Register
+
+
+EachLaunch = Callable[[], AbstractContextManager[Elements]]
+EachQuery = Callable[[], AbstractContextManager[_Query]]
 
 
 class Attention(Kernel):
@@ -65,91 +84,185 @@ class Attention(Kernel):
             Gemm.in_place(query.dtype, values[0].dtype, True, plan.panel, target),
         ]
 
-    def units(self, elements: Elements) -> Register:
-        sizes = AttentionSizes.of(self.op)
-        split = elements.number(sizes.split_blocks * dims.product(sizes.matrices))
-        return self.is_last_phase().select(super().units(elements), split)
+    @cached_property
+    def _sizes(self) -> AttentionSizes:
+        return AttentionSizes.of(self.op)
 
-    def write_unit(self, elements: Elements, unit: Register) -> None:
-        self._sizes = sizes = AttentionSizes.of(self.op)
+    def units(self, elements: Elements) -> Register:
+        """In the first phase, launches share workgroups. A column is a block of one matrix."""
+        columns = elements.number(self._sizes.split_blocks * dims.product(self._sizes.matrices))
+        return self.is_last_phase().select(super().units(elements), -columns)
+
+    def write(self, workgroup: UnitRange) -> None:
         self._operands = attention_operands(self.op.operands, self.op.attrs)
         self._dtype = self.op.result.dtype
         self._size, self._kind = self._dtype.itemsize, kind_of(self._dtype)
         self._width = self.target.vector_bytes // self._size
-        count, is_last = dims.product(sizes.matrices), self.is_last_phase()
+        if self.plan.phases == 1:
+            elements = self.elements(workgroup.launches[0])
+            self._write_matrices(elements, workgroup, lambda: nullcontext(elements))
+            return
+        readers = self._list_readers(workgroup)
+        with readers.each_set() as (leader, members):
+
+            @contextmanager
+            def each_launch() -> Iterator[Elements]:
+                with readers.each_launch(members) as launch:
+                    yield self.elements(launch)
+
+            self._write_matrices(self.elements(leader), workgroup, each_launch)
+
+    def _list_readers(self, workgroup: UnitRange) -> BlockReaders:
+        """In the first phase, the launches that see the workgroup's block of keys."""
+        code, sizes, readers = self.code, self._sizes, BlockReaders(self.scratch)
+        (launches, starts, _, stop, column), slot = workgroup, code.variable(0)
+        with code.when(self.is_last_phase()):
+            readers.add(launches[0])
+        with code.when(~self.is_last_phase()), code.repeat() as leave_if:
+            number = slot.get()
+            leave_if(starts[number] >= stop)
+            slot.set(number + 1)
+            with code.when(starts[number + 1] > starts[number]):
+                elements = self.elements(launches[number])
+                queries, (first, matrix) = (
+                    elements.number(sizes.queries),
+                    self._own(elements, column),
+                )
+                start, end = self._keys_of(elements, (queries.like(0), queries))
+                most = (queries.like(RESULT_BYTES) // elements.number(sizes.pitch)).min(MAX_ROWS)
+                segments = self._segments(elements, self._bound(elements, matrix))
+                with code.when((start <= first) & (first < end)):
+                    block = first, (first + KEY_BLOCK).min(end)
+                    readers.add_reader(launches[number], queries, most, matrix, block, segments)
+        return readers
+
+    def _own(self, elements: Elements, column: Register) -> tuple[Register, Register]:
+        """The first key and the matrix of a column of the first phase."""
+        count = elements.number(dims.product(self._sizes.matrices))
+        return column // count * KEY_BLOCK, column % count
+
+    def _bound(self, elements: Elements, matrix: Register) -> Dim:
+        return elements.bind(matrix, dims.product(self._sizes.matrices))
+
+    def _index(self, matrix: Dim, row: Dim) -> Index:
+        *outer, key_head = delinearize(matrix, self._sizes.matrices)
+        token, member = delinearize(row, (self.op.result.shape[-2], self._sizes.group))
+        return (*outer, key_head * self._sizes.group + member, token)
+
+    def _segments(self, elements: Elements, matrix: Dim) -> tuple[list[Segment], list[Segment]]:
+        """Those of its keys, and those of its values."""
+        (query, keys, values, _), (*outer, head, _) = self._operands, self._index(matrix, 0)
+
+        def segment(operand: Value) -> Segment:
+            own = dims.floordiv(head, dims.floordiv(query.shape[-3], operand.shape[-3]))
+            return segment_of(elements, operand, (*outer, own), -2)
+
+        return list(map(segment, keys)), list(map(segment, values))
+
+    def _keys_of(self, elements: Elements, rows: Range) -> Range:
+        """From the first block that any of some queries sees, to the end of what they see."""
+        group = elements.number(self._sizes.group)
+        start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
+        return start, self._visible(elements, (rows[1] - 1) // group)[1]
+
+    def _write_matrices(
+        self, elements: Elements, workgroup: UnitRange, each_launch: EachLaunch
+    ) -> None:
+        sizes, is_last = self._sizes, self.is_last_phase()
+        count, unit = dims.product(sizes.matrices), workgroup.first - workgroup.starts[0]
         extents = count, sizes.queries, self.op.result.shape[-1]
         matrices, rows, columns = self.blocks(elements, is_last.select(unit, 0), *extents)
-        # In the first phase a unit is a block of keys of one matrix.
-        block, own = unit // elements.number(count), unit % elements.number(count)
+        own_block, own = self._own(elements, workgroup.column)
         matrices = is_last.select(matrices[0], own), is_last.select(matrices[1], own + 1)
         with elements.loop(*matrices, count) as matrix:
-            self._attend(elements, matrix, rows, columns, block * KEY_BLOCK)
+            number = elements.number(matrix)
+
+            @contextmanager
+            def each_query() -> Iterator[_Query]:
+                slot = self.code.variable(0)
+                with each_launch() as its, its.nested():
+                    stop = is_last.select(rows[1], its.number(sizes.queries))
+                    its_matrix = matrix if its is elements else self._bound(its, number)
+                    with its.loop(rows[0], stop, sizes.queries) as row:
+                        yield _Query(its, its_matrix, row, slot.get())
+                        slot.set(slot.get() + 1)
+
+            self._attend(elements, matrix, rows, columns, own_block, each_query)
 
     def _attend(
-        self, elements: Elements, matrix: Dim, rows: Range, columns: Range, own_block: Register
+        self,
+        elements: Elements,
+        matrix: Dim,
+        rows: Range,
+        columns: Range,
+        own_block: Register,
+        each_query: EachQuery,
     ) -> None:
         code, sizes, is_last = self.code, self._sizes, self.is_last_phase()
-        *outer, key_head = delinearize(matrix, sizes.matrices)
-        group, pitch = elements.number(sizes.group), elements.number(sizes.pitch)
-        is_split = elements.number(sizes.split_blocks) > 0
-
-        def index_of(row: Dim) -> Index:
-            token, member = delinearize(row, (self.op.result.shape[-2], sizes.group))
-            return (*outer, key_head * sizes.group + member, token)
+        pitch, (start, stop) = elements.number(sizes.pitch), self._keys_of(elements, rows)
+        is_saved = is_last & (elements.number(sizes.split_blocks) > 0)
 
         def partial_results(first: Register) -> Register:
             place = self.scratch + SUMS + first.equals(start).select(0, RESULT_BYTES)
             if self.plan.phases > 1:
-                number = elements.number(matrix * sizes.split_blocks) + first // KEY_BLOCK
-                saved = self.workspace(elements) + number * elements.number(sizes.queries) * pitch
-                place = is_split.select(saved, place)
+                place = is_saved.select(self._saved(elements, matrix, first), place)
             return place + 16 * self._size
 
-        start = self._visible(elements, rows[0] // group)[0] // KEY_BLOCK * KEY_BLOCK
-        stop = self._visible(elements, (rows[1] - 1) // group)[1]
-        results, begin = partial_results(start), is_last.select(start, own_block.max(start))
-        end = is_last.select(stop.max(start + 1), stop.max(start + 1).min(own_block + 1))
+        results, begin = partial_results(start), is_last.select(start, own_block)
+        end = is_last.select(stop.max(start + 1), own_block + 1)
         with code.loop(begin, end, KEY_BLOCK) as first, elements.nested():
             block, partial = (first, (first + KEY_BLOCK).min(stop)), partial_results(first)
-            with code.when(~(is_split & is_last)), elements.nested():
-                self._write_block(elements, index_of, rows, columns, block, partial, start)
+            with code.when(~is_saved), elements.nested():
+                self._write_block(elements, matrix, each_query, columns, block, partial, start)
+            if self.plan.phases > 1:
+                with code.when(~is_last):
+                    self._save(each_query, first, partial - 16 * self._size, pitch)
             with code.when(is_last & (first > start)), code.loop(0, rows[1] - rows[0]) as slot:
                 self._merge(results + slot * pitch, partial + slot * pitch, columns)
         with code.when(is_last), elements.nested(), elements.loop(*rows, sizes.queries) as row:
             sums = results + (elements.number(row) - rows[0]) * pitch
-            self._normalize(elements, index_of(row), sums, columns)
-            self.write_epilogue(elements, index_of(row), *columns, sums)
+            self._normalize(elements, self._index(matrix, row), sums, columns)
+            self.write_epilogue(elements, self._index(matrix, row), *columns, sums)
+
+    def _saved(self, elements: Elements, matrix: Dim, first: Register) -> Register:
+        """Where the first phase leaves the partial results of the block that begins at a key."""
+        sizes = self._sizes
+        number = elements.number(matrix * sizes.split_blocks) + first // KEY_BLOCK
+        return self.workspace(elements) + number * elements.number(sizes.queries * sizes.pitch)
+
+    def _save(
+        self, each_query: EachQuery, first: Register, partial: Register, pitch: Register
+    ) -> None:
+        with each_query() as (elements, matrix, row, slot):
+            saved = self._saved(elements, matrix, first) + elements.number(row) * pitch
+            with self.code.loop(0, pitch, CACHE_LINE) as offset:
+                (saved + offset).store((partial + slot * pitch + offset).load("i8", CACHE_LINE))
 
     def _write_block(
         self,
         elements: Elements,
-        index_of: Callable[[Dim], Index],
-        rows: Range,
+        matrix: Dim,
+        each_query: EachQuery,
         columns: Range,
         block: Range,
         partial: Register,
         start: Register,
     ) -> None:
-        code, scratch, (query, keys, values, _) = self.code, self.scratch, self._operands
-        (by_keys, by_values), height = self.own_gemms, rows[1] - rows[0]
+        code, scratch, query = self.code, self.scratch, self._operands.query
+        (by_keys, by_values), count = self.own_gemms, code.variable(0)
         score_rows, pitch = (scratch + ROWS).word(RUN_WORDS), elements.number(self._sizes.pitch)
         score_pitch = self._size * (KEY_BLOCK + _EXP_WIDTH)
+        with each_query() as (its, its_matrix, row, slot):
+            (scratch + ROWS)[slot] = its.address(query, (*self._index(its_matrix, row), 0))
+            score_rows[slot] = scratch + _SCORES + slot * score_pitch
+            count.set(slot + 1)
+        height = count.get()
         scoring = in_place_call(scratch, height, scratch + _SCORES, score_pitch)
         mixing = in_place_call(scratch, height, partial, pitch)._replace(rows=score_rows)
-
-        def segment(matrix: Value) -> Segment:
-            *outer, head, _ = index_of(0)
-            own = dims.floordiv(head, dims.floordiv(query.shape[-3], matrix.shape[-3]))
-            return segment_of(elements, matrix, (*outer, own), -2)
-
-        key_segments, value_segments = list(map(segment, keys)), list(map(segment, values))
+        key_segments, value_segments = self._segments(elements, matrix)
         with code.when(height <= by_values.height):
             for segments in (key_segments, value_segments):
                 prefetch_first_lines(segments, block[0])
-        with elements.loop(*rows, self._sizes.queries) as row:
-            slot = elements.number(row) - rows[0]
-            scoring.rows[slot] = elements.address(query, (*index_of(row), 0))
-            score_rows[slot] = scoring.sums + slot * score_pitch
         quantized = None
         if self.is_quantized:
             widths = (dims.evaluate(each.shape[-1], {}) for each in (query, self.op.result))
@@ -159,10 +272,9 @@ class Attention(Kernel):
         else:
             depth = code.constant(0), elements.number(query.shape[-1])
             by_keys.multiply_in_place(scoring, key_segments, depth, block)
-        with elements.loop(*rows, self._sizes.queries) as row:
-            slot = elements.number(row) - rows[0]
+        with each_query() as (its, its_matrix, row, slot):
             origin, result = score_rows[slot] - block[0] * self._size, partial + slot * pitch
-            highest = self._finish_scores(elements, index_of(row), origin, block)
+            highest = self._finish_scores(its, self._index(its_matrix, row), origin, block)
             result.word(_HIGHEST).store(highest)
             result.word(_TOTAL).store(self._exponentiate(origin, block, highest))
         if quantized is not None:

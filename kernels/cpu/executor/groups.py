@@ -16,6 +16,7 @@ from ...codegen.launch_args import LOG_HEADER, MAX_WAVE, Held, LaunchArgs, SpanR
 from ...codegen.sizes import ceildiv
 from ...codegen.system import System, system_of
 from ...codegen.target import Target
+from ..passes.attention import SHARING_LAUNCHES
 from .commands import DISPATCH_WORK
 from .tables import LINE_WORDS, MAX_SHARES, BindContext, Command, Dispatch, Opcode
 
@@ -71,7 +72,9 @@ class Group(IntEnum):
     """For each dispatch, the number of workgroups up to and including its own."""
     HEIGHTS = ENDS + MAX_WAVE
     """For each dispatch, the units in one workgroup."""
-    MEMBERS = HEIGHTS + MAX_WAVE
+    COLUMNS = HEIGHTS + MAX_WAVE
+    """For each dispatch, the workgroups that have the same units."""
+    MEMBERS = COLUMNS + MAX_WAVE
     LAUNCHES = MEMBERS + MAX_LAUNCHES
     STARTS = LAUNCHES + MAX_LAUNCHES
     RANGES = STARTS + MAX_WAVE * (MAX_LAUNCHES + 1) + LINE_WORDS
@@ -205,7 +208,11 @@ def _choose_wave(code: Code, group: Register) -> None:
 
 
 def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
-    """List the members that stand at the group's wave, and cut their work into workgroups."""
+    """List the members that stand at the group's wave, and cut their work into workgroups.
+
+    A kernel may say that a launch has -n units. The launch is then one unit with n columns, and a
+    workgroup takes the same column of several launches, some of which may have fewer.
+    """
     wave, launches, count = group[Group.WAVE], group.word(Group.LAUNCHES), code.variable(0)
     with code.loop(0, group[Group.SIZE]) as slot:
         launch = group[slot + Group.MEMBERS]
@@ -218,16 +225,20 @@ def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
     total, wave_work = code.variable(0), code.variable(wave[Command.OWN_FETCHING] + DISPATCH_WORK)
     with code.loop(0, wave[Command.COUNT]) as number:
         dispatch = wave[Command.DISPATCHES].word(number * Dispatch.WORDS)
-        starts, work = _starts(group, number), code.variable(0)
+        starts, work, widest = _starts(group, number), code.variable(0), code.variable(0)
         starts[0] = 0
         with code.loop(0, count.get()) as slot:
             launch = launches[slot]
             own = code.call(dispatch[Dispatch.UNITS], "i64", launch, dispatch[Dispatch.ARGUMENTS])
-            starts[slot + 1] = starts[slot] + own
+            starts[slot + 1] = starts[slot] + (own < 0).select(1, own)
+            widest.set(widest.get().max(-own))
             work.set(work.get() + launch[dispatch[Dispatch.WORK]].min(MAX_WORK) + DISPATCH_WORK)
-        units = starts[count.get()]
-        height, blocks = _blocks(units, dispatch, work.get(), group[Group.WIDTH], tile_rows)
-        total.set(total.get() + blocks * dispatch[Dispatch.COLUMNS])
+        units, shares, width = starts[count.get()], widest.get() > 0, group[Group.WIDTH]
+        grain = shares.select(SHARING_LAUNCHES, dispatch[Dispatch.GRAIN])
+        columns = shares.select(widest.get(), dispatch[Dispatch.COLUMNS])
+        height, blocks = _blocks(units, grain, columns, work.get(), width, tile_rows)
+        total.set(total.get() + blocks * columns)
+        group[number + Group.COLUMNS] = columns
         wave_work.set(wave_work.get() + work.get())
         group[number + Group.HEIGHTS], group[number + Group.ENDS] = height, total.get()
     group[Group.COUNT], group[Group.WORKGROUPS] = count.get(), total.get()
@@ -235,13 +246,18 @@ def _cut_wave(code: Code, group: Register, tile_rows: int) -> None:
 
 
 def _blocks(
-    units: Register, dispatch: Register, work: Register, width: Register, tile_rows: int
+    units: Register,
+    grain: Register,
+    columns: Register,
+    work: Register,
+    width: Register,
+    tile_rows: int,
 ) -> tuple[Register, Register]:
     """The height and the number of the equal blocks that `units` are cut into."""
-    code, grain = units.code, dispatch[Dispatch.GRAIN]
+    code = units.code
     height, blocks, least = code.variable(units), code.variable(units.min(1)), code.variable(1)
     with code.when((width > 2) & (grain > 1)):  # Plans give two lanes enough to share.
-        lanes, columns = width.min(work // SHARED_WORK).max(1), dispatch[Dispatch.COLUMNS].max(1)
+        lanes, columns = width.min(work // SHARED_WORK).max(1), columns.max(1)
         rounds = ceildiv(ceildiv(units, grain) * columns, lanes)
         least.set(ceildiv(rounds * lanes, columns).min(units // tile_rows))
     with code.when((units > grain) | (least.get() > 1)):
@@ -276,7 +292,7 @@ def _run_workgroup(
     number = _first(code, group.word(Group.ENDS), ticket)
     own = ticket - number.equals(0).select(0, group[number + (Group.ENDS - 1)])
     dispatch = group[Group.WAVE][Command.DISPATCHES].word(number * Dispatch.WORDS)
-    starts, columns = _starts(group, number), dispatch[Dispatch.COLUMNS]
+    starts, columns = _starts(group, number), group[number + Group.COLUMNS]
     height, serial = group[number + Group.HEIGHTS], group[Group.SERIAL] * MAX_WAVE + number
     with code.when(scratch[Held.DISPATCH].differs(serial)):
         scratch[Held.DISPATCH], scratch[Held.ROWS] = serial, -1
@@ -301,7 +317,8 @@ def _run_workgroup(
                 with _logged(system, log, dispatch, scratch, launches[low], group):
                     arguments = column, dispatch[Dispatch.ARGUMENTS], scratch
                     # A kernel with a grain of 1 takes a bundle's units one by one.
-                    taken = dispatch[Dispatch.GRAIN].equals(1).select(1, end - begin)
+                    is_bundle = dispatch[Dispatch.GRAIN].equals(1) & columns.equals(1)
+                    taken = is_bundle.select(1, end - begin)
                     owner = code.variable(low)
                     with code.loop(begin, end, taken) as unit:
                         owner.set(_first(code, starts.word(1), unit, owner.get()))

@@ -20,6 +20,8 @@ MAX_WORK = 1 << 27
 """A workgroup takes fewer queries if it would have more work than this."""
 FEW_QUERIES = 16
 """With up to so many for each head of keys, lanes share out the blocks of keys."""
+SHARING_LAUNCHES = ROW_TILE
+"""A workgroup then takes one block of up to so many launches."""
 
 
 class AttentionSizes(NamedTuple):
@@ -47,6 +49,8 @@ class AttentionSizes(NamedTuple):
         )
         margins = FEW_QUERIES - queries, count - KEY_BLOCK - 1, MAX_VALUE_COLUMNS - columns
         is_split = minimum(maximum(reduce(minimum, margins) + 1, 0), 1)
+        if dims.nonnegative(queries - count):
+            is_split = 0
         matrices = (*batch, floordiv(heads, group))
         return cls(matrices, group, queries, count, pitch, is_split * ceildiv(count, KEY_BLOCK))
 
