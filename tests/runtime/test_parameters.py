@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import tracemalloc
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -148,6 +149,24 @@ def test_a_module_outlives_its_file(tmp_path):
         module.save(tmp_path / "saved.tlm")
     with pytest.raises(tl.CompileError, match="overwritten"):
         tl.compile(lambda x: x + weights["b"], tl.Spec(50))
+
+
+@pytest.mark.parametrize("precision", ["high", "low"])
+@pytest.mark.parametrize("rows", [300, 5000], ids=["small", "large"])
+def test_rows_that_are_not_finite_do_not_need_the_file(tmp_path, precision, rows):
+    whole = np.random.default_rng(0).standard_normal((rows, 256), "float32")
+    save_file({"w": whole}, tmp_path / "model.safetensors")
+    x = np.ones((3, 256), "float32")
+    x[1, 7], x[2, 200] = np.inf, np.nan
+
+    def run(w, x):
+        return x @ w[:100].T, x @ w[:99:-1].T
+
+    module = tl.compile(partial(run, tl.parameters(tmp_path)["w"]), x, precision=precision)
+    os.truncate(tmp_path / "model.safetensors", 0)
+    with np.errstate(invalid="ignore"):
+        for result, expected in zip(module(x), run(whole, x), strict=True):
+            np.testing.assert_array_equal(result[1:], expected[1:])
 
 
 def test_a_header_need_not_align_its_tensors(tmp_path):

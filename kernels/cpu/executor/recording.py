@@ -15,10 +15,10 @@ from ....scheduler.ir.dims import MAX_WORD, Dim
 from ....scheduler.ir.program import Array, Op, Program, walk
 from ....support.internals import cached_property
 from ....support.parallel import on_every_core
-from ....support.parameter_files import is_parameter, private_copy, release
+from ....support.parameter_files import is_parameter, private_copy, private_views, release
 from ...codegen.launch_args import LaunchArgs
 from ...codegen.linking import Image, Library, link
-from ..packing import Packing
+from ..packing import InPlace, Packing
 
 LARGE_BYTES = 256 << 10
 """Threads that pack smaller weights would only take turns with the GIL."""
@@ -75,20 +75,22 @@ class NativeCode(NamedTuple):
 class PreparedWeight:
     """A constant as kernels read it. It keeps its sources, whose addresses identify it."""
 
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: Weight, private_view: Array | None) -> None:
+        """Calls never read a parameter's own file, which someone may overwrite. So one that they
+        read in place needs a `private_view`.
+        """
         if weight.packing is None:
-            # Calls never read a parameter's own file, which someone may overwrite.
             contiguous = private_copy if is_parameter(weight.arrays[0]) else np.ascontiguousarray
             held: Array | Block = contiguous(weight.arrays[0])
             memory = np.asarray(held)
         else:
-            held = weight.packing.pack(*weight.arrays)
+            held = weight.packing.pack(*(weight.arrays if private_view is None else [private_view]))
             memory = held.bytes
         for source in weight.arrays:
             release(source)
         self.address: int = memory.ctypes.data
         self.end = self.address + memory.nbytes
-        self._held = weight, held
+        self._held = weight, held, private_view
 
 
 # Constants are never written, so a module shares these with one that it was inlined into.
@@ -101,9 +103,15 @@ def _prepare_weights(table: CommandTable) -> dict[int, PreparedWeight]:
     keys = {number: weight.key for number, weight in weights.items()}
     prepared = {key: held for key in keys.values() if (held := _prepared.get(key)) is not None}
     missing = {key: weights[number] for number, key in keys.items() if key not in prepared}
+    in_place = {
+        key: weight.arrays[0]
+        for key, weight in missing.items()
+        if isinstance(weight.packing, InPlace) and is_parameter(weight.arrays[0])
+    }
+    views = dict(zip(in_place, private_views([*in_place.values()]), strict=True))
 
     def make(key: tuple[object, ...], thread: int = 0) -> None:
-        prepared[key] = PreparedWeight(missing[key])
+        prepared[key] = PreparedWeight(missing[key], views.get(key))
 
     large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]
     # The largest first, while there is least else in memory beside its source.

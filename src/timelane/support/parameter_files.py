@@ -9,8 +9,8 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Sequence
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -96,16 +96,45 @@ def release(array: Array) -> None:
 
 
 def private_copy(array: Array) -> Array:
-    """A contiguous copy. A large one is in a file with no name, so it is resident only as read."""
-    if array.nbytes >= MAPPED_FROM and array.flags.c_contiguous:
-        data = array.reshape(-1).view(np.uint8)
-        # The cache comes first because the system's temporary folder is often in memory.
-        for folder in (make_root, tempfile.gettempdir):
-            with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder()) as copy:
-                for start in range(0, len(data), MAPPED_FROM):
-                    copy.write((part := data[start : start + MAPPED_FROM]).data)
-                    release(part)
-                copy.flush()
-                mapping = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-                return np.ndarray(array.shape, array.dtype, mapping)
-    return np.array(array, order="C")
+    """A contiguous copy. A large one is resident only as it is read."""
+    return _copies([array])[0] if array.flags.c_contiguous else np.array(array, order="C")
+
+
+def private_views(arrays: Sequence[Array]) -> list[Array]:
+    """The same views of parameters, but of copies of their tensors."""
+    tensors: list[Any] = list(map(tensor_of, arrays))
+    distinct = {id(tensor): tensor for tensor in tensors}
+    copies = dict(zip(distinct, _copies([*distinct.values()]), strict=True))
+    views = []
+    for array, tensor in zip(arrays, tensors, strict=True):
+        memory, offset = _bytes_of(copies[id(tensor)]), array.ctypes.data - tensor.ctypes.data
+        views.append(np.ndarray(array.shape, array.dtype, memory, offset, array.strides))
+    return views
+
+
+def _bytes_of(contiguous: Array) -> Array:
+    return contiguous.reshape(-1).view(np.uint8)
+
+
+def _copies(arrays: Sequence[Array]) -> list[Array]:
+    """Of contiguous arrays. Unless they are small, they go in one file with no name."""
+    is_large = sum(array.nbytes for array in arrays) >= MAPPED_FROM
+    # The cache comes first because the system's temporary folder is often in memory.
+    for folder in (make_root, tempfile.gettempdir) if is_large else ():
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder()) as copy:
+            offsets = [_append(copy, _bytes_of(array)) for array in arrays]
+            copy.flush()
+            mapping = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+            placed = zip(arrays, offsets, strict=True)
+            return [np.ndarray(each.shape, each.dtype, mapping, at) for each, at in placed]
+    return [np.array(array) for array in arrays]
+
+
+def _append(file: IO[bytes], data: Array) -> int:
+    """Gives the offset of `data`."""
+    file.write(bytes(-file.tell() % mmap.PAGESIZE))
+    offset = file.tell()
+    for start in range(0, len(data), MAPPED_FROM):
+        file.write((part := data[start : start + MAPPED_FROM]).data)
+        release(part)
+    return offset
