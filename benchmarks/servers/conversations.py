@@ -7,6 +7,7 @@ its convert_hf_to_gguf.py and llama-quantize make it. Each server is new, and th
 
 import argparse
 import asyncio
+import contextlib
 import json
 import shlex
 import shutil
@@ -33,22 +34,27 @@ class Answer(NamedTuple):
     usage: dict
 
 
+def our_server(model, *options):
+    timelane = Path(sys.executable).with_name("timelane")
+    return Server([timelane, "serve", f"chat=hf:{model}", "--weights", "int4", *options])
+
+
 async def ask(server, messages, settings):
     request = {"model": "chat", "messages": messages, "stream": True, "temperature": 0}
     request |= {"stream_options": {"include_usage": True}} | settings
     started, first, pieces = time.perf_counter(), None, []
     reader, writer = await server.connect()
-    writer.write(post("/v1/chat/completions", request))
-    if b" 200 " not in (status := await reader.readline()):
-        raise RuntimeError(f"{status}\n{server.log()}")
-    while (line := await reader.readuntil()).strip() != b"data: [DONE]":
-        if line.startswith(b"data: "):  # Both servers send each event as one chunk.
-            event = json.loads(line[6:])
-            if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
-                first = first or time.perf_counter()
-                pieces.append(piece)
-    writer.close()
-    return Answer("".join(pieces), first - started, event["usage"])
+    with contextlib.closing(writer):
+        writer.write(post("/v1/chat/completions", request))
+        if b" 200 " not in (status := await reader.readline()):
+            raise RuntimeError(f"{status}\n{server.log()}")
+        while (line := await reader.readuntil()).strip() != b"data: [DONE]":
+            if line.startswith(b"data: "):  # Both servers send each event as one chunk.
+                event = json.loads(line[6:])
+                if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
+                    first = first or time.perf_counter()
+                    pieces.append(piece)
+    return Answer("".join(pieces), (first or time.perf_counter()) - started, event["usage"])
 
 
 async def converse(server, questions, settings):
@@ -60,14 +66,14 @@ async def converse(server, questions, settings):
     return answers
 
 
-async def measure(name, command, options):
+async def measure(name, server, options):
     """Gives the tokens a second."""
     config = json.loads(Path(hf_hub_download(options.model, "config.json")).read_text())
     # With its stop token banned, each server writes the same number of tokens.
     settings = {"max_tokens": options.tokens, "logit_bias": {config["eos_token_id"]: -100}}
     chosen = np.random.default_rng(0).choice(SENTENCES, (options.clients, options.turns), False)
     scripts = [[f"What does this mean? {sentence}." for sentence in row] for row in chosen]
-    with Server(command) as server:
+    with server:
         await server.ready()
         await ask(server, [{"role": "user", "content": "Hello"}], settings | {"max_tokens": 4})
         if options.primed:
@@ -92,14 +98,13 @@ async def measure(name, command, options):
 
 
 async def race(options):
-    timelane = [Path(sys.executable).with_name("timelane"), "serve", f"chat=hf:{options.model}"]
-    ours = await measure("Timelane", [*timelane, "--weights", "int4"], options)
+    ours = await measure("Timelane", our_server(options.model), options)
     if not (options.gguf and shutil.which("llama-server")):
         return
     peer = ["llama-server", "--model", options.gguf, "--offline", "--threads", CORES]
     peer += ["--parallel", options.clients, "--ctx-size", options.clients * SLOT_TOKENS]
     rates = [
-        await measure(f"llama-server {more}".strip(), [*peer, *shlex.split(more)], options)
+        await measure(f"llama-server {more}".strip(), Server([*peer, *shlex.split(more)]), options)
         for more in options.peer_options
     ]
     print(f"{ours / max(rates):.2f}x the best of those")
