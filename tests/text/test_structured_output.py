@@ -157,12 +157,28 @@ def test_several_calls_and_a_schema_beside_tools(tmp_path):
     ("template", "message"),
     [
         ("{{ messages[-1].content }}", "no place for tools"),
+        ("{{ raise_exception('no') if messages[0].role == 'system' }}", "no place for tools"),
         ("[AVAILABLE_TOOLS]{{ tools }}", "format for tools that is not supported"),
     ],
 )
 def test_tools_are_never_ignored(tmp_path, template, message):
     with pytest.raises(tl.InputError, match=message):
         run(scripted(tmp_path, template, ""), tools=[WEATHER])
+
+
+def test_a_template_may_need_tools(tmp_path):
+    template = "{% for tool in tools %}{{ tool }}{% endfor %}" + TEMPLATES["qwen"]
+    _, stream = run(scripted(tmp_path, template, CALLS["qwen"]), tools=[WEATHER])
+    assert [call["function"] for call in stream.tool_calls] == [OSLO]
+
+
+def test_an_answer_may_be_indented_but_not_padded(tmp_path):
+    schema, indented = record(a=SMALL), '{\n  "a": 1\n}'
+    generator = scripted(tmp_path, TEMPLATES["qwen"], indented)
+    assert run(generator, json_schema=schema)[0] == indented
+    for blank in " \n\t":
+        text, stream = run(generator, json_schema=schema, logit_bias={ord(blank): 100})
+        assert (list(json.loads(text)), stream.finish_reason) == (["a"], "stop")
 
 
 def test_a_template_takes_variables_and_may_have_a_twin_for_tools(tmp_path):

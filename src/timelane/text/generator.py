@@ -17,7 +17,7 @@ from .decoder import Decoder
 from .detokenizer import MAX_CONTEXT, Detokenizer
 from .escaping import any_of
 from .generation_config import GenerationConfig
-from .grammar import Constraint, Vocabulary, json_rule
+from .grammar import INDENTED, Constraint, Vocabulary, json_rule
 from .model import EXPORTED_AS, Precision, TextModel
 from .prompts import ChatOptions, Prompt, PromptReader, is_chat
 from .sampling import Sampler
@@ -192,7 +192,7 @@ class Generator(TextModel):
         self, tools: Sequence[Tool], output: _Output, stop_ids: frozenset[int]
     ) -> tuple[Constraint, CallReader | None]:
         schema, index = output.json_schema, self._vocabulary.index(stop_ids)
-        answer = None if schema is None else json_rule(schema, "json_schema")
+        answer = None if schema is None else json_rule(schema, "json_schema", INDENTED)
         if not tools:
             return Constraint(index, f"start: {answer}", stop_ids), None
 

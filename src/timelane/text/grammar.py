@@ -11,18 +11,21 @@ import numpy as np
 from .. import ExecutionError, InputError
 from .tokens import Array
 
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""With free whitespace, a model that would rather write something else can pad for ever."""
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""As chat templates write the arguments of a call."""
+INDENTED = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
+"""Between two tokens of JSON, at most a space or a new line. Denied that, a model writes its line
+breaks inside a string. Given more, one that would rather write something else can pad for ever."""
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
-def json_rule(schema: Any, name: str) -> str:
+def json_rule(schema: Any, name: str, layout: Mapping[str, Any]) -> str:
     """A schema as an expression of a Lark grammar. `name` is what an error calls it."""
     if not isinstance(schema, Mapping):
         raise InputError(f"{name} is a JSON schema, as a dict, but got {type(schema).__name__}")
     try:
         # That replaces any options of the schema's own, which could turn its enforcement off.
-        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+        return "%json " + json.dumps({**schema, "x-guidance": layout}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}") from None
 

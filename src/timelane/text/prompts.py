@@ -127,13 +127,29 @@ class PromptReader:
         variables = {"add_generation_prompt": True, **_escaped(options.variables, self._escape)}
         if options.tools:
             variables["tools"] = _escaped(options.tools, self._escape)
-        text = template.render(escaped, variables)
-        if options.tools:
-            # As it would be without them.
-            bare = escaped if template.takes_tools else escaped[1:]
-            if text == template.render(bare, variables | {"tools": None}):
-                raise InputError("this model's chat template has no place for tools")
-        return text
+            return _with_tools(template, escaped, variables)
+        return template.render(escaped, variables)
+
+
+def _with_tools(
+    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> str:
+    """Unless the template takes them, the tools are in the first message."""
+    try:
+        plain = template.render(
+            messages if template.takes_tools else messages[1:], {**variables, "tools": None}
+        )
+    except InputError:  # It may need tools, as Hermes's does.
+        plain = None
+    try:
+        text = template.render(messages, variables)
+    except InputError as error:
+        if template.takes_tools or plain is None:
+            raise
+        raise InputError(f"this model's chat template has no place for tools: {error}") from error
+    if text == plain:
+        raise InputError("this model's chat template has no place for tools")
+    return text
 
 
 def _required(template: ChatTemplate | None) -> ChatTemplate:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from .. import InputError
 from .chat import Message
-from .grammar import json_rule
+from .grammar import ONE_LINE, json_rule
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]
@@ -163,7 +163,7 @@ def _name_and_rule(tool: Any) -> tuple[str, str]:
             schema = rest.get("parameters") or _NO_PARAMETERS
             if isinstance(schema, Mapping):
                 schema = {"type": "object", **schema}
-            return name, json_rule(schema, f"parameters of the tool {name}")
+            return name, json_rule(schema, f"parameters of the tool {name}", ONE_LINE)
     raise InputError(
         'each of tools must be {"type": "function", "function": {"name": ...}}, '
         "with a name of up to 128 letters, digits and _-.:/"
