@@ -15,7 +15,7 @@ import time
 from .conversations import SENTENCES, ask, our_server
 from .overload import IDLE, read_metrics
 
-MODEL, TOKEN_BYTES = "HuggingFaceTB/SmolLM2-135M-Instruct", 46_080
+MODEL, TOKEN_BYTES = "HuggingFaceTB/SmolLM2-135M-Instruct", 23_040
 USUAL_TOKENS = 450
 """In a chat, on average over its turns."""
 TURNS, ASKED_AGAIN = 4, 12
@@ -67,7 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--factor", type=float, default=3, help="what chats want, over the limit")
-    parser.add_argument("--memory-mib", type=int, default=100)
+    parser.add_argument("--memory-mib", type=int, default=50)
     asyncio.run(soak(parser.parse_args()))
 
 

@@ -78,7 +78,7 @@ class Checkpoint:
                 f"{files.name} has adapter_config.json, and adapters are not applied. Merge it "
                 "into the weights, as PEFT's merge_and_unload does"
             )
-        self.name, self._width = files.name, weights
+        self.name, self.weights = files.name, weights
         self._config: dict[str, Any] = files.json("config.json")
         self.model_type = files.settings("config.json").get("model_type", str, "")
         self._tensors = tl.parameters(files.source(found))
@@ -132,7 +132,7 @@ class Checkpoint:
 
     def quantize(self, head: str | None = None) -> None:
         """Round the layers' matrices as `weights` asks, and the vocabulary's `head` to int8."""
-        if self._width is None:
+        if self.weights is None:
             return
         arrays = {name: self._tensors[stored] for name, stored in self._stored_names.items()}
         in_layers = {
@@ -140,7 +140,7 @@ class Checkpoint:
             for name, array in arrays.items()
             if array.ndim == 2 and _IN_A_LAYER.search(name) and not name.startswith("vision")
         }
-        self._quantized = tl.quantize(in_layers, self._width)
+        self._quantized = tl.quantize(in_layers, self.weights)
         if head in arrays:
             self._quantized |= tl.quantize({head: arrays[head]}, "int8")
 

@@ -139,7 +139,9 @@ class Decoder:
         return outputs | {f"present{number}": each for number, each in enumerate(present)}
 
     def cache_specs(self) -> list[tl.Spec]:
-        return [tl.Spec((1, self.key_heads, "past", self.head_width))] * (2 * len(self.layers))
+        """Quantised products lose more digits than a cache of float16 does."""
+        dtype = "float32" if self.checkpoint.weights is None else "float16"
+        return [tl.Spec((1, self.key_heads, "past", self.head_width), dtype)] * 2 * len(self.layers)
 
     def logits(self, x: Any) -> Any:
         logits = self.checkpoint.linear(self.head, self._norm("norm", x), self.vocabulary, False)
@@ -183,8 +185,10 @@ class Decoder:
             query, key = self._norm(f"{name}.q_norm", query), self._norm(f"{name}.k_norm", key)
         query, key = turn(query), turn(key)
         if cache:
-            key, value = np.concatenate([cache[0], key], 2), np.concatenate([cache[1], value], 2)
-        mixed = tl.attention(query, key, value, None, self.is_causal, window, self.scale)
+            pairs = zip(cache, (key, value), strict=True)
+            key, value = (np.concatenate([old, new.astype(old.dtype)], 2) for old, new in pairs)
+        keys, values = key.astype(np.float32), value.astype(np.float32)
+        mixed = tl.attention(query, keys, values, None, self.is_causal, window, self.scale)
         result = linear(f"{name}.o_proj", join_heads(mixed), self.width, self.attention_bias)
         return result, key, value
 
