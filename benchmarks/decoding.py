@@ -1,7 +1,8 @@
 """python -m benchmarks.decoding [MODEL ...] [--rows ROW ...] [--rounds N]
 
 SmolLM2-135M-Instruct with `carry="auto"`, beside onnxruntime, onnxruntime-genai and llama.cpp.
-`make exports` makes the models. llama.cpp joins in if its `llama-batched-bench` is on the path.
+`make exports` makes the models. llama.cpp joins in if its `llama-batched-bench` is on the path,
+and then also races SmolLM2-360M-Instruct from its checkpoint.
 """
 
 import argparse
@@ -13,12 +14,14 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 import timelane as tl
+from timelane import models
 
 from .speed.contest import OURS, Result, Turn, hold
 from .speed.machine import CORES
@@ -27,10 +30,17 @@ from .speed.peers import EXPORTS, WORK, session
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {"smollm2_optimum": "F32", "smollm2": "F32", "smollm2_nbits": "Q4_0"}
 """Each export, with llama.cpp's name for its precision."""
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHECKPOINTS = {
+    "360m_int4": (LARGER, {"weights": "int4"}, "Q4_0"),
+    "360m_high": (LARGER, {"precision": "high"}, "BF16"),
+}
+"""These race only llama.cpp."""
 ROWS = {
     "short": ("32 tokens of context", [32], 16),
     "long": ("1,000 tokens of context", [1000], 16),
     "prompt": ("a prompt of 256 tokens", [256], 0),
+    "long-prompt": ("a prompt of 512 tokens", [512], 0),
     "streams": ("16 streams at 8 to 128 tokens", np.linspace(8, 128, 16, dtype=int).tolist(), 12),
 }
 """The title, the length of each stream's prompt, and how many steps follow it."""
@@ -161,29 +171,29 @@ def padded_batch(chosen, texts, steps):
     return turn
 
 
-def gguf_file(precision):
+def gguf_file(repository, precision):
     """The model's weights with no tokenizer, which is all that llama.cpp's benchmark needs."""
     import gguf
     from huggingface_hub import hf_hub_download
     from safetensors import deserialize
 
-    whole, path = WORK / "smollm2-F32.gguf", WORK / f"smollm2-{precision}.gguf"
+    whole, path = (WORK / f"{Path(repository).name}-{each}.gguf" for each in ("F32", precision))
     if not whole.exists():
         WORK.mkdir(parents=True, exist_ok=True)
-        with open(hf_hub_download(REPOSITORY, "config.json")) as file:
+        with open(hf_hub_download(repository, "config.json")) as file:
             config = json.load(file)
         writer = gguf.GGUFWriter(whole, "llama")
         writer.add_tokenizer_model("none")
-        writer.add_vocab_size(WORDS)
+        writer.add_vocab_size(config["vocab_size"])
         writer.add_block_count(config["num_hidden_layers"])
         writer.add_context_length(config["max_position_embeddings"])
         writer.add_embedding_length(config["hidden_size"])
         writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_head_count(config["num_attention_heads"])
-        writer.add_head_count_kv(GROUPS)
+        writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-        with open(hf_hub_download(REPOSITORY, "model.safetensors"), "rb") as file:
+        with open(hf_hub_download(repository, "model.safetensors"), "rb") as file:
             for name, tensor in deserialize(file.read()):
                 bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
                 weight = bits.view(np.float32).reshape(tensor["shape"])
@@ -198,22 +208,22 @@ def gguf_file(precision):
     return path
 
 
-def llama_cpp(precision, lengths, steps):
-    """Its own benchmark, in which every stream has the mean length. It gives no logits to check."""
-    counts = {"-npp": sum(lengths) // len(lengths), "-ntg": max(steps, 1), "-npl": len(lengths)}
-    options = {"-m": gguf_file(precision), "-t": CORES, "-c": 4096, "--output-format": "jsonl"}
-    command = [
-        "llama-batched-bench",
-        *(str(x) for pair in (options | counts).items() for x in pair),
-    ]
+def llama_cpp(file, lengths, steps):
+    """Its own benchmark, in which every stream has the mean length. It gives no logits to check.
 
-    async def turn():
-        done = subprocess.run(command, check=True, capture_output=True, text=True)
+    On a CPU, flash attention is faster for some rows and slower for others, so both compete.
+    """
+    counts = {"-npp": sum(lengths) // len(lengths), "-ntg": max(steps, 1), "-npl": len(lengths)}
+    options = {"-m": file, "-t": CORES, "-c": 4096, "--output-format": "jsonl"} | counts
+    command = ["llama-batched-bench", *(str(x) for pair in options.items() for x in pair)]
+
+    async def turn(flash):
+        done = subprocess.run([*command, "-fa", flash], check=True, capture_output=True, text=True)
         line = next(line for line in (done.stdout + done.stderr).splitlines() if '"t_tg"' in line)
         figures = json.loads(line[line.index("{") :])
         return Turn(figures["t_tg" if steps else "t_pp"], [None] * len(lengths))
 
-    return turn
+    return {f"llama.cpp, flash attention {each}": partial(turn, each) for each in ("on", "off")}
 
 
 def correlated(ours, theirs):
@@ -296,26 +306,42 @@ async def race(name, rows, rounds):
             contenders["onnxruntime, a worker a core"] = each_core
             contenders["onnxruntime, one padded batch"] = padded_batch(wide, texts, steps)
         if shutil.which("llama-batched-bench"):
-            contenders["llama.cpp"] = llama_cpp(MODELS[name], lengths, steps)
-        result = Result(f"{name}, {title}", 1.0, "tokens", len(texts) * steps or lengths[0], {})
-        await hold(result, contenders, correlated, rounds, warm=True)
-        rates = (
-            f"{peer} {result.items / result.median(peer):.0f} ±{result.spread(peer):.0%}"
-            for peer in result.turns
-        )
-        print(
-            f"{result.work}: {result.ratio:.2f}x. Tokens a second: {', '.join(rates)}", flush=True
-        )
+            contenders |= llama_cpp(gguf_file(REPOSITORY, MODELS[name]), lengths, steps)
+        await report(f"{name}, {title}", contenders, len(texts) * steps or lengths[0], rounds)
+
+
+async def race_checkpoint(name, rows, rounds):
+    repository, options, precision = CHECKPOINTS[name]
+    module = models.compile(repository, "text-generation", **options)
+    for title, lengths, steps in (ROWS[row] for row in rows if row in ROWS):
+        texts = [np.random.default_rng(n).integers(3, WORDS, n + steps) for n in lengths]
+        contenders = {OURS: streaming(lambda: timelane_stream(module), texts, steps)}
+        contenders |= llama_cpp(gguf_file(repository, precision), lengths, steps)
+        await report(f"{name}, {title}", contenders, len(texts) * steps or lengths[0], rounds)
+
+
+async def report(title, contenders, tokens, rounds):
+    result = Result(title, 1.0, "tokens", tokens, {})
+    await hold(result, contenders, correlated, rounds, warm=True)
+    rates = (
+        f"{peer} {tokens / result.median(peer):.0f} ±{result.spread(peer):.0%}"
+        for peer in result.turns
+    )
+    print(f"{title}: {result.ratio:.2f}x. Tokens a second: {', '.join(rates)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[2])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
+    parser.add_argument(
+        "models", nargs="*", metavar="MODEL", help=f"of {', '.join([*MODELS, *CHECKPOINTS])}"
+    )
     parser.add_argument("--rows", nargs="+", choices=[*CHECKS, *ROWS], default=[*CHECKS, *ROWS])
     parser.add_argument("--rounds", type=int, default=5, help="turns for each finalist")
     options = parser.parse_args()
-    for name in options.models or MODELS:
-        asyncio.run(race(name, options.rows, max(options.rounds, 2)))
+    has_llama_cpp = shutil.which("llama-batched-bench")
+    for name in options.models or [*MODELS, *(CHECKPOINTS if has_llama_cpp else ())]:
+        run = race if name in MODELS else race_checkpoint
+        asyncio.run(run(name, options.rows, max(options.rounds, 2)))
 
 
 if __name__ == "__main__":
