@@ -30,17 +30,18 @@ PROSE = " ".join(" ".join(topics[name] for name in ("execmodel", "import", "type
 PROCESS = """
 import asyncio, json, re, sys, time
 import psutil
-from timelane.text import Embedder, Generator
-before, started = psutil.Process().memory_info().rss, time.time()
+from timelane import text
+kind = text.Generator if "Instruct" in sys.argv[1] else text.Embedder
+before, started = psutil.Process().memory_info(), time.time()
+model = kind(sys.argv[1])
 if "Instruct" in sys.argv[1]:
-    model = Generator(sys.argv[1])
     asyncio.run(anext(model.stream("Hello", 1)))
 else:
-    model = Embedder(sys.argv[1])
     asyncio.run(model.embed(["Hello"]))
-ended, after = time.time(), psutil.Process().memory_info().rss
+ended, after = time.time(), psutil.Process().memory_info()
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-print(json.dumps([started, ended, after - before, peak - after]))
+held, mapped = after.rss - before.rss, after.shared - before.shared
+print(json.dumps([started, ended, held, mapped, peak - after.rss]))
 """
 
 
@@ -58,13 +59,15 @@ def loading(exports):
             settings.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
             for state in ("cold", "warm", "warm"):
                 command, launched = [sys.executable, "-P", "-c", PROCESS, file.parent], time.time()
-                started, ended, held, more = json.loads(
+                started, ended, held, mapped, more = json.loads(
                     subprocess.check_output(command, env=settings)
                 )
                 print(
                     f"{name}, {state}: {ended - started:.2f} s after {started - launched:.2f} s of "
                     f"imports, {(ended - started) / reading:.2f}x reading the file; holds "
-                    f"{held / file.stat().st_size:.2f}x its size, peak {more / 1e6:.0f} MB more"
+                    f"{held / file.stat().st_size:.2f}x its size, or "
+                    f"{(held - mapped) / file.stat().st_size:.2f}x without mapped files; "
+                    f"peak {more / 1e6:.0f} MB more"
                 )
 
 

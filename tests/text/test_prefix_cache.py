@@ -110,11 +110,30 @@ async def test_a_stream_that_nobody_reads_gives_way_and_goes_on(generator, monke
     assert unread._ids.tolist() == await alone(generator, ids(0, 200), 30)
 
 
-@pytest.mark.parametrize("length", [3200, 4000])
+@pytest.mark.parametrize("length", [3275, 4000])
 def test_a_text_that_cannot_fit_alone_fails_and_spoils_nothing(generator, length):
     with pytest.raises(tl.OutOfMemory):
         anyio.run(finished, generator, ids(0, length))
     assert anyio.run(finished, generator, ids(1, 900)).completion_tokens == 6
+
+
+async def test_a_text_that_fits_alone_fits_whatever_it_forks(generator):
+    """A branch has little room to grow in, and moving it takes its memory twice."""
+    text = ids(0, 2900)
+    expected = await alone(generator, text)
+    generator.clear_cache()
+    await finished(generator, text[:1400] + ids(1, 9), 1)
+    assert (await finished(generator, text))._ids.tolist() == expected
+
+
+async def test_the_cache_leaves_room_for_other_modules_while_streams_run(generator):
+    device, running = generator.module.device, generator.stream(ids(0, 9), 99)
+    await anext(running)
+    for seed in range(1, 12):
+        await finished(generator, ids(seed, 300))
+        assert device.stats().live_bytes <= scheduler.ADMITTED_SHARE * LIMIT
+    assert device.stats().live_bytes > scheduler.CACHED_SHARE * LIMIT
+    await running.aclose()
 
 
 async def test_the_least_recently_used_text_goes_first(generator, monkeypatch):

@@ -91,21 +91,29 @@ class Cache:
         # Past LongRoPE's switch, every key must come from a call that ends past it.
         switch = decoder.switch
         first_end = switch + 1 if switch is not None and len(ids) > switch else 0
+        chunk, reuses = PROMPT_CHUNK, decoder.is_reusable
         with scheduler.step(entry, ids, (self._prefixes.identity, self._salt, first_end)):
             while True:
-                instance = await scheduler.instance_for(
-                    entry, decoder.module, rows, decoder.is_reusable
-                )
+                instance = await scheduler.instance_for(entry, decoder.module, rows, reuses)
                 start, releases, self.reused = len(entry.ids), scheduler.releases, entry.forked
-                end = max(start + PROMPT_CHUNK, first_end)
+                end = max(start + chunk, first_end)
                 is_last = end > len(ids) - rows
                 end = len(ids) if is_last else end
                 try:
                     kept = slice(-rows if is_last else -1, None)
                     logits = await decoder.extend(instance, start, ids[start:end], kept)
                 except OutOfMemory:
-                    if rows > 1 or not await scheduler.make_room(entry, releases):
+                    if rows > 1:
                         raise
+                    if await scheduler.make_room(entry, releases):
+                        continue
+                    # It is alone, and may still fit if it is read in another way.
+                    if (chunk := min(chunk, end - start) // 2) > 0:
+                        continue
+                    if not entry.has_branched:
+                        raise
+                    chunk, reuses = PROMPT_CHUNK, False
+                    scheduler.start_afresh(entry)
                     continue
                 scheduler.extended(entry, end)
                 if is_last:

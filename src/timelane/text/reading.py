@@ -9,7 +9,6 @@ import numpy as np
 
 from .. import CompileError, InputError
 from ..models.files import ModelFiles
-from .chat import read_template
 from .config import ModelConfig
 from .recipe import Recipe
 from .tasks import CHARACTERS_ON_LOOP, TOKENIZING
@@ -52,7 +51,11 @@ class TextReader:
         self._layouts: dict[int, Layout] = {}
         self._layout, self._variables = self._layout_for(len(roles)), recipe.template_variables
         formats = recipe.message_formats
-        self._template = read_template(files, tokenizer.config) if any(formats) else None
+        self._template = None
+        if any(formats):
+            from .chat import read_template  # Few encoders need Jinja, which is slow to import.
+
+            self._template = read_template(files, tokenizer.config)
         usable = [each for each in formats if each is None or self._template_shows_texts(each)]
         if not usable:
             raise CompileError(

@@ -26,7 +26,8 @@ MAX_CACHED = 128
 CACHED_SHARE = 0.5
 """Of the memory limit, what finished texts leave free at rest for modules that cannot evict."""
 ADMITTED_SHARE = 0.85
-"""Of the memory limit, what admitted texts may need. The rest is for calls, and for growth."""
+"""Of the memory limit, what admitted texts may need, and the most to which finished ones add. The
+rest is for calls, and for growth."""
 PATIENCE_SECONDS = 1.0
 """How long a stream that nobody reads may keep memory that another waits for."""
 
@@ -52,6 +53,8 @@ class Entry:
         """The tokens that it is to have by the end of the step."""
         self.forked = 0
         """How many of `ids` another entry computed."""
+        self.has_branched = False
+        """Whether `instance` is a fork or has had one. That may cost it copies as it grows."""
         self.shared = 0
         """How many of `wanted` another admitted entry was to hold, when this one was admitted."""
         self.in_step = self.must_pause = False
@@ -132,6 +135,7 @@ class Scheduler:
             if entry.must_pause:
                 self._pause(entry)
             elif is_prompt:
+                self._trim()
                 self._notify()
 
     def admitted_count(self) -> int:
@@ -152,6 +156,11 @@ class Scheduler:
         with self._lock:
             self._forget_closed()
         return True
+
+    def start_afresh(self, entry: Entry) -> None:
+        """Have `entry` read its text again."""
+        with self._lock:
+            self._release(entry)
 
     def finish(self, entry: Entry, keeps: bool) -> None:
         """The stream is over. If it `keeps` its text, that joins the prefix cache."""
@@ -247,6 +256,7 @@ class Scheduler:
         instance, ids, forked = source.instance.fork(length), source.ids[:length], entry.forked
         self._release(entry)
         entry.instance, entry.ids, entry.forked = instance, ids, forked
+        entry.has_branched = source.has_branched = True
 
     def _free_some(self, entry: Entry | None) -> bool:
         if cached := self._in_state("cached"):
@@ -266,9 +276,12 @@ class Scheduler:
 
     def _trim(self) -> None:
         cached = sorted(self._in_state("cached"), key=lambda each: each.last_used)
-        device = None if self._in_state("admitted") else self._device()
+        device, share = (
+            self._device(),
+            ADMITTED_SHARE if self._in_state("admitted") else CACHED_SHARE,
+        )
         for count, entry in zip(range(len(cached), 0, -1), cached, strict=True):
-            is_large = device is not None and device.stats().live_bytes > CACHED_SHARE * self._limit
+            is_large = device is not None and device.stats().live_bytes > share * self._limit
             if count <= MAX_CACHED and not is_large:
                 break
             self._evict(entry)
@@ -288,7 +301,7 @@ class Scheduler:
             self._closing.append(entry.instance.close())
             self.releases += 1
             self._forget_closed()
-        entry.instance, entry.ids, entry.forked = None, _NO_TOKENS, 0
+        entry.instance, entry.ids, entry.forked, entry.has_branched = None, _NO_TOKENS, 0, False
 
     def _forget_closed(self) -> None:
         self._closing = [fence for fence in self._closing if not fence.reached]
