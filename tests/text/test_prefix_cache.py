@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import anyio
 import numpy as np
@@ -78,6 +79,18 @@ async def test_a_turn_reads_only_what_is_new_and_gives_the_same_bits(generator):
         assert (cached.cached_tokens, fresh.cached_tokens) == (known, 0)
         assert cached.logprobs == fresh.logprobs
     assert (await finished(generator, history[:150], cache_salt="149")).cached_tokens == 149
+
+
+def test_quantised_weights_halve_the_cache_and_keep_its_bits(tmp_path):
+    folder, held = tiny_llama(tmp_path, {"max_position_embeddings": 8192}), {}
+    for weights in (None, "int8"):
+        with tl.Device(lanes=2) as device:
+            generator = Generator(folder, device=device, weights=weights)
+            run = partial(anyio.run, partial(finished, logprobs=3), generator, ids(0, 2000))
+            fresh, cached = run(), run()
+            assert (cached.cached_tokens, cached.logprobs) == (1999, fresh.logprobs)
+            held[weights] = device.stats().live_bytes
+    assert held["int8"] < 0.6 * held[None]
 
 
 async def test_a_prefix_that_is_being_read_is_read_once(generator, calls):

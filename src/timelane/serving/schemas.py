@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from .. import InputError
 from .refusals import Refusal, unsupported
@@ -227,10 +227,17 @@ class Message(Schema):
     ignored = ("annotations", "cache_control", "parsed")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
+    content: Annotated[str | None, BeforeValidator(_joined)] = Field(None, validate_default=True)
     name: Name | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = None
     tool_call_id: Name | None = None
+
+    @field_validator("content")
+    @classmethod
+    def _given(cls, content: str | None, info: ValidationInfo) -> str:
+        if content is None and info.data.get("role") != "assistant":
+            raise ValueError("only an assistant's message may have no content")
+        return content or ""
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
