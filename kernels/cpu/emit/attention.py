@@ -124,10 +124,8 @@ class Attention(Kernel):
             slot.set(number + 1)
             with code.when(starts[number + 1] > starts[number]):
                 elements = self.elements(launches[number])
-                queries, (first, matrix) = (
-                    elements.number(sizes.queries),
-                    self._own(elements, column),
-                )
+                queries = elements.number(sizes.queries)
+                first, matrix = self._own(elements, column)
                 start, end = self._keys_of(elements, (queries.like(0), queries))
                 most = (queries.like(RESULT_BYTES) // elements.number(sizes.pitch)).min(MAX_ROWS)
                 segments = self._segments(elements, self._bound(elements, matrix))

@@ -23,13 +23,14 @@ class _Reader(IntEnum):
     MOST_QUERIES = 2
     """How many a workgroup has room for."""
     IDENTITY = 3
-    """Eight words, which are equal only for the same block."""
-    WORDS = 11
+    """`_IDENTITY_WORDS` words, which are equal only for the same block."""
 
 
+_IDENTITY_WORDS = 9
+_RECORD_WORDS = _Reader.IDENTITY + _IDENTITY_WORDS
 _TABLE = ROWS + 8 * 5 * RUN_WORDS
 """After the tables of rows that attention has."""
-assert SHARING_LAUNCHES * _Reader.WORDS <= RUN_WORDS and SHARING_LAUNCHES < 64
+assert SHARING_LAUNCHES * _RECORD_WORDS <= RUN_WORDS and SHARING_LAUNCHES < 64
 
 
 class BlockReaders:
@@ -40,7 +41,7 @@ class BlockReaders:
         self._count, self._waiting = self._code.variable(0), self._code.variable(0)
 
     def add(self, launch: Register) -> Register:
-        """Gives its record. Until that is described, it has to be the only one."""
+        """Gives its record. A launch that is added alone needs no more than this."""
         number = self._count.get()
         self._count.set(number + 1)
         self._waiting.set(self._waiting.get() | number.like(1) << number)
@@ -60,7 +61,7 @@ class BlockReaders:
         record = self.add(launch)
         record[_Reader.QUERIES], record[_Reader.MOST_QUERIES] = queries, most_queries
         places = (word for each in operands for word in _place_of(block, each, record))
-        for number, word in enumerate((matrix, block[1] - block[0], *places)):
+        for number, word in enumerate((matrix, *block, *places)):
             record[_Reader.IDENTITY + number] = word
 
     @contextmanager
@@ -70,11 +71,13 @@ class BlockReaders:
         with code.repeat() as leave_if:
             leave_if((waiting := self._waiting.get()).equals(0))
             first = self._record(code.call("llvm.cttz.i64", "i64", waiting, code.constant(1, "i1")))
-            members, queries = code.variable(waiting & -waiting), code.variable(0)
-            queries.set(first[_Reader.QUERIES])
+            members = code.variable(waiting & -waiting)
+            queries = code.variable(first[_Reader.QUERIES])
             with code.each_bit(waiting & (waiting - 1)) as number:
                 other = self._record(number)
-                ours, theirs = (r.word(_Reader.IDENTITY).load("i64", 8) for r in (first, other))
+                ours, theirs = (
+                    r.word(_Reader.IDENTITY).load("i64", _IDENTITY_WORDS) for r in (first, other)
+                )
                 total = queries.get() + other[_Reader.QUERIES]
                 fits = total <= first[_Reader.MOST_QUERIES]
                 with code.when(ours.differs(theirs).bits().equals(0) & fits):
@@ -89,7 +92,7 @@ class BlockReaders:
             yield self._record(number)[_Reader.LAUNCH]
 
     def _record(self, number: Register) -> Register:
-        return self._table.word(number * _Reader.WORDS)
+        return self._table.word(number * _RECORD_WORDS)
 
 
 def _place_of(block: Range, segments: Sequence[Segment], unique: Register) -> list[Register]:
