@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import anyio
 import numpy as np
@@ -80,6 +81,18 @@ async def test_a_turn_reads_only_what_is_new_and_gives_the_same_bits(generator):
     assert (await finished(generator, history[:150], cache_salt="149")).cached_tokens == 149
 
 
+def test_quantised_weights_halve_the_cache_and_keep_its_bits(tmp_path):
+    folder, held = tiny_llama(tmp_path, {"max_position_embeddings": 8192}), {}
+    for weights in (None, "int8"):
+        with tl.Device(lanes=2) as device:
+            generator = Generator(folder, device=device, weights=weights)
+            run = partial(anyio.run, partial(finished, logprobs=3), generator, ids(0, 2000))
+            fresh, cached = run(), run()
+            assert (cached.cached_tokens, cached.logprobs) == (1999, fresh.logprobs)
+            held[weights] = device.stats().live_bytes
+    assert held["int8"] < 0.6 * held[None]
+
+
 async def test_a_prefix_that_is_being_read_is_read_once(generator, calls):
     prompts = [[*ids(0, 300), end] for end in range(4)]
     texts = await together(generator, prompts)
@@ -110,11 +123,30 @@ async def test_a_stream_that_nobody_reads_gives_way_and_goes_on(generator, monke
     assert unread._ids.tolist() == await alone(generator, ids(0, 200), 30)
 
 
-@pytest.mark.parametrize("length", [3200, 4000])
+@pytest.mark.parametrize("length", [3275, 4000])
 def test_a_text_that_cannot_fit_alone_fails_and_spoils_nothing(generator, length):
     with pytest.raises(tl.OutOfMemory):
         anyio.run(finished, generator, ids(0, length))
     assert anyio.run(finished, generator, ids(1, 900)).completion_tokens == 6
+
+
+async def test_a_text_that_fits_alone_fits_whatever_it_forks(generator):
+    """A branch has little room to grow in, and moving it takes its memory twice."""
+    text = ids(0, 2900)
+    expected = await alone(generator, text)
+    generator.clear_cache()
+    await finished(generator, text[:1400] + ids(1, 9), 1)
+    assert (await finished(generator, text))._ids.tolist() == expected
+
+
+async def test_the_cache_leaves_room_for_other_modules_while_streams_run(generator):
+    device, running = generator.module.device, generator.stream(ids(0, 9), 99)
+    await anext(running)
+    for seed in range(1, 12):
+        await finished(generator, ids(seed, 300))
+        assert device.stats().live_bytes <= scheduler.ADMITTED_SHARE * LIMIT
+    assert device.stats().live_bytes > scheduler.CACHED_SHARE * LIMIT
+    await running.aclose()
 
 
 async def test_the_least_recently_used_text_goes_first(generator, monkeypatch):
