@@ -110,18 +110,18 @@ def _ask(value: Value, depth: int = 8) -> Array:
 
 
 def _bind(element: Value) -> Dim:
-    item, namer = add_op("item", [element], [Handle.SCALAR]), current().namer
     if element.dtype.kind != "i":
-        return count_of(item.result)
+        return host_count(element)
+    item, namer = add_op("item", [element], [Handle.SCALAR]), current().namer
     above, below = namer.fresh("value"), namer.fresh("deficit")
     add_op("bind", item.results, binds=(above, below))
     return above - below
 
 
-def count_of(index: Value) -> Dim:
-    """A symbol for an integer on the host that is not negative."""
-    name = current().namer.fresh("count")
-    add_op("bind", [index], binds=(name,))
+def host_count(count: Value) -> Dim:
+    """A symbol for an integer that is not negative, which the host waits for."""
+    item, name = add_op("item", [count], [Handle.SCALAR]), current().namer.fresh("count")
+    add_op("bind", item.results, binds=(name,))
     return name
 
 

@@ -132,6 +132,8 @@ def along(value: Value, axis: int, shape: Shape) -> Value:
 
 def span(size: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim, Dim]:
     """The first position and the length of a Python slice of `size` elements."""
+    if start is None and stop is None and step == 1:
+        return 0, size
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def counted(end: Dim | None, default: Dim) -> Dim:

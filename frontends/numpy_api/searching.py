@@ -82,13 +82,23 @@ def histogram(
         raise refuse(f"np.histogram cannot choose its bins by {bins!r}: give a number of them")
     edges = _rising(lift(bins)) if np.ndim(bins) else _even_edges(x, bins, range)
     count = edges.shape[0] - 1
-    is_last = x.astype(np.result_type(x.dtype, edges.dtype)) == edges[-1]
-    places = np.where(is_last, count, searchsorted(edges, x, "right"))
+    x = x.astype(np.result_type(x.dtype, edges.dtype))
+    places = searchsorted(edges, x, "right") if np.ndim(bins) else _among_even(edges, x)
+    places = np.where(x == edges[-1], count, places)
     terms = lift(np.int64(1)) if weights is None else ravel(weights)
     totals: Any = full(count + 2, 0, terms.dtype)
     np.add.at(totals, places, terms)
     totals = totals[1:-1].copy()
     return (totals / np.diff(edges).astype(np.float64) / totals.sum() if density else totals), edges
+
+
+def _among_even(edges: Any, x: Any) -> Any:
+    """`searchsorted` from the right, by division. Rounding leaves that at most one bin out."""
+    count, wide = edges.shape[0] - 1, x.astype(np.float64)
+    low, high = edges[0].astype(np.float64), edges[-1].astype(np.float64)
+    guess = (wide - low) / (high - low) * count
+    guess = np.minimum(np.where(guess > 0, guess, 0), count - 1).astype(np.int64)
+    return guess + (x >= edges[guess]) + (x >= edges[guess + 1])
 
 
 def _even_edges(x: Any, count: Any, ends: Any) -> Any:

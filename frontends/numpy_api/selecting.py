@@ -7,11 +7,11 @@ import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.program import INDEX, Handle
-from ..capture.builder import add_op, emit, refuse, require
-from ..capture.const_eval import count_of
-from ..capture.shaping import along, broadcast, iota, stretch
-from ..capture.tracer import Tracer, as_size, lift
+from ...scheduler.ir.program import INDEX
+from ..capture.builder import emit, refuse, require
+from ..capture.const_eval import host_count
+from ..capture.shaping import along, broadcast, iota, piece, stretch
+from ..capture.tracer import Size, Tracer, as_dim, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
 from .registry import axis_of, implements
 from .subscripts import as_indices
@@ -56,11 +56,9 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Any:
     """The length of the result depends on the data, so a call waits for it."""
-    mask = ravel(a).astype(bool)
-    count = as_size(count_of(add_op("item", [np.sum(mask).value], [Handle.SCALAR]).result))
-    found = full(count + 1, 0, INDEX)
-    found[np.where(mask, np.cumsum(mask) - 1, count)] = _count_up(mask.value.shape[0])
-    return Tracer(found[:count].value)
+    is_zero = ~ravel(a).astype(bool)
+    count = host_count(np.sum(~is_zero).value)
+    return Tracer(piece(np.argsort(is_zero).value, 0, 0, count))
 
 
 @implements(np.nonzero)
@@ -82,10 +80,19 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
         raise refuse("np.roll needs one shift for each axis")
     for number in range(max(len(shifts), len(axes))):
-        at, steps = axes[number % len(axes)], lift(shifts[number % len(shifts)]).astype(INDEX)
-        steps = np.remainder(steps, a.shape[at])  # So that the difference cannot overflow.
-        a = take(a, _count_up(a.value.shape[at]) - steps, at, mode="wrap")
+        a = _roll_along(a, shifts[number % len(shifts)], axes[number % len(axes)])
     return a
+
+
+def _roll_along(x: Any, shift: Any, axis: int) -> Any:
+    size = x.value.shape[axis]
+    if isinstance(shift, Size) or (isinstance(shift, int | np.integer) and abs(int(shift)) < 2**62):
+        moved = dims.maximum(dims.minimum(dims.mod(as_dim(shift), size), size), 0)
+        pieces = piece(x.value, axis, size - moved, moved), piece(x.value, axis, 0, size - moved)
+        return concatenate(list(map(Tracer, pieces)), axis)
+    # So that the difference cannot overflow.
+    steps = np.remainder(lift(shift).astype(INDEX), x.shape[axis])
+    return take(x, _count_up(size) - steps, axis, mode="wrap")
 
 
 @implements(np.diagonal)

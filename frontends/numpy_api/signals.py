@@ -7,7 +7,7 @@ import numpy as np
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ..capture.builder import emit, refuse, require
-from ..capture.shaping import conform, piece
+from ..capture.shaping import piece
 from ..capture.tracer import Tracer, as_size, lift
 from .arranging import arange, moveaxis
 from .control import cond
@@ -100,11 +100,19 @@ def gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
     slopes = []
     for at, spacing in zip(axes, spacings, strict=True):
         require(y.value.shape[at] - 2, ">=", "a gradient needs two elements along each axis")
-        line = np.moveaxis(y, at, 0)
-        rises = [line[1:2] - line[:1], (line[2:] - line[:-2]) / 2, line[-1:] - line[-2:-1]]
-        slope = np.moveaxis(np.concatenate(rises) / spacing, 0, at).astype(y.dtype)
-        slopes.append(Tracer(conform(slope.value, y.value.shape, "a gradient")))
+        slopes.append((_rises(y, at) / spacing).astype(y.dtype))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _rises(y: Any, axis: int) -> Any:
+    """Central differences, and one-sided ones at the ends."""
+    size = y.value.shape[axis]
+
+    def rise(start: Dim, count: Dim, gap: int) -> Any:
+        low, high = (Tracer(piece(y.value, axis, at, count)) for at in (start, start + gap))
+        return np.subtract(high, low) / gap
+
+    return np.concatenate([rise(0, 1, 1), rise(0, size - 2, 2), rise(size - 2, 1, 1)], axis)
 
 
 @implements(np.polyval)

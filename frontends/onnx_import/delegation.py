@@ -8,9 +8,9 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from ...scheduler.ir.dims import Dim
-from ...scheduler.ir.program import INDEX, DType, Handle, TensorType, Value
+from ...scheduler.ir.program import INDEX, DType, TensorType, Value
 from ..capture.builder import add_op, refuse
-from ..capture.const_eval import count_of
+from ..capture.const_eval import host_count
 from ..capture.shaping import piece
 from ..capture.tracer import Tracer
 from .fallback import Fallback
@@ -107,5 +107,4 @@ def _measure(
     call = add_op("host_call", operands, types, fn=Fallback(operator, probe.SerializeToString()))
     for (shape, _), measured in zip(outlines, call.results, strict=True):
         for axis in (axis for axis, size in enumerate(shape) if size is None):
-            item = add_op("item", [piece(measured, 0, axis, 1)], [Handle.SCALAR])
-            shape[axis] = count_of(item.result)
+            shape[axis] = host_count(piece(measured, 0, axis, 1))

@@ -32,6 +32,27 @@ def test_sorts_are_stable_and_put_nan_last(cpu, dtype):
     )
 
 
+@pytest.mark.parametrize("spread", [3, 2**40, 2**63 - 1])
+def test_an_argsort_of_64_bits_tells_near_keys_apart_among_far_ones(cpu, spread):
+    near = np.random.default_rng(0).integers(-9, 9, 40_000)
+    near[::997], near[1::997] = spread, -spread
+    calls = [(near[:length], near[:length].view("float64")) for length in LENGTHS]
+    specs = [tl.Spec("n", "int64"), tl.Spec("n", "float64")]
+    agree(lambda *both: [np.argsort(x, kind="stable") for x in both], specs, calls, cpu)
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
+def test_booleans_are_partitioned(cpu, share):
+    def orders(x):
+        down, along = (np.argsort(x, axis, kind="stable") for axis in (0, 1))
+        return down, along, np.argsort(~x, kind="stable")[:, :70], np.flatnonzero(x)
+
+    shapes = (0, 3), (1, 1), (3, 63), (65, 129), (2, 32_768), (2, 100_001), (33_000, 2)
+    calls = [(np.random.default_rng(0).random(shape) < share,) for shape in shapes]
+    module = agree(orders, [tl.Spec(("m", "n"), bool)], calls, cpu)
+    assert '"sort"' not in module.ir("flow")
+
+
 def test_a_short_axis_that_is_not_the_last(cpu):
     x = values("int32", 3, 5, 7)
     agree(lambda x: (np.sort(x, 0), np.argsort(x, 1, kind="stable")), [x], [(x,)], cpu)

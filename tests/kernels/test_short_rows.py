@@ -29,6 +29,23 @@ def test_they_match_numpy(cpu, name, columns):
     agree(FUNCTIONS[name], [tl.Spec(("m", columns))], calls, cpu)
 
 
+JOINED = {
+    "pad": lambda x: np.pad(x, [(1, 2), (3, 0), (0, 0)]),
+    "roll": lambda x: (np.roll(x, (-7, 3), (0, 1)), np.roll(np.roll(x, 1, 1), 2, 1)),
+    "cut": lambda x: np.concatenate([x, x * 2], 1)[:, 1:] + 1,
+    "shifted": lambda x: np.diff(np.concatenate([x, -x[:, :1]], 1), axis=1),
+    "take": lambda x: np.concatenate([x[[0, -1, 0]], x[:1, ::-1]]),
+    "gradient": lambda x: np.gradient(x, axis=(0, 1)),
+}
+
+
+@pytest.mark.parametrize("shape", [("m", "n", "k"), ("m", 50, 3)])
+@pytest.mark.parametrize("name", JOINED)
+def test_rows_that_lie_together_share_a_loop(cpu, name, shape):
+    shapes = [(2, 50, 3), (9, 50, 3)] + [(2, 2, 1), (3, 30_001, 5), (2, 3, 0)] * (shape[1] == "n")
+    agree(JOINED[name], [tl.Spec(shape)], [(floats(*each),) for each in shapes], cpu)
+
+
 def test_running_totals_down_many_rows_and_columns(cpu):
     calls = [(floats(*shape).round(),) for shape in [(1, 1), (17, 3), (2100, 300)]]
     agree(lambda x: np.cumsum(x, 0), [tl.Spec(("m", "n"))], calls, cpu)

@@ -20,6 +20,7 @@ from .int8 import Int8Gemm
 from .kernel import Kernel, Site, UnitRange
 from .loops import Loops
 from .packed import Packed
+from .partitions import Partition
 from .planes import Planar
 from .quantize import QuantizeRows
 from .scans import Scan
@@ -45,6 +46,7 @@ KERNELS: dict[KernelKind, type[Kernel]] = {
     KernelKind.TREE_ENSEMBLE: TreeEnsemble,
     KernelKind.SCAN: Scan,
     KernelKind.SORT: Sort,
+    KernelKind.PARTITION: Partition,
     KernelKind.CHAIN: Chain,
     KernelKind.BLOCK: BandedBlock,
 }

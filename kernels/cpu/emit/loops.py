@@ -140,7 +140,8 @@ class Loops(Kernel):
         block: Dim,
     ) -> None:
         split, space, columns = self.plan.split, self.store.operands[1], uses.columns
-        for segment in _segments(uses.concats_along, columns):
+        run = dims.product(space.shape[split + 1 :])
+        for segment in _segments(uses.concats_along, columns, run):
             elements.pieces = segment.pieces
             start, length = elements.number(segment.start), elements.number(segment.length)
             first, stop = (part[0] - start).max(0), (part[1] - start).min(length)
@@ -235,7 +236,7 @@ class _Uses:
 def _concats(
     body: Block, needed: Mapping[Value, list[Index]], position: Dim
 ) -> dict[Op, list[Dim]]:
-    """Those that lie along the axis of `position`, with where each piece ends."""
+    """Those that lie along the axis of `position`, with where each piece ends on that."""
     found = {}
     for op in (op for op in body.ops if op.name == "concat"):
         (at, *others), axis = needed[op.result], op.attrs["axis"]
@@ -245,8 +246,12 @@ def _concats(
     return found
 
 
-def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_ConcatRange]:
-    """Each gets a loop of its own, which needs no masks to keep within the pieces."""
+def _segments(concats: dict[Op, list[Dim]], length: Dim, run: Dim = 1) -> list[_ConcatRange]:
+    """Each gets a loop of its own, which needs no masks to keep within the pieces.
+
+    One position along a concat's axis is a `run` of the `length` positions that the loops take.
+    """
+    concats = {op: [end * run for end in ends] for op, ends in concats.items()}
     fixed = {
         op: [dims.evaluate(end, {}) for end in ends]
         for op, ends in concats.items()
@@ -264,7 +269,7 @@ def _segments(concats: dict[Op, list[Dim]], length: Dim) -> list[_ConcatRange]:
                 for start, stop in pairwise(sorted(cuts))
             ]
     for op, ends in reversed(concats.items()):
-        if ends[-1] == length == op.result.shape[op.attrs["axis"]]:
+        if ends[-1] == length == op.result.shape[op.attrs["axis"]] * run:
             spans = enumerate(pairwise([0, *ends]))
             return [_ConcatRange(start, stop - start, {op: n}) for n, (start, stop) in spans]
     return [_ConcatRange(0, length, {})]

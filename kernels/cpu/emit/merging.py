@@ -35,12 +35,12 @@ class Merger:
         self.highest = code.constant(2 ** (8 * size - 1) - 1, self.kind)
         """What runs are padded with."""
         for name, count, write in (("merge", 6, self._merge), ("sort", 3, self._sort)):
-            with code.function(name, count, inline=False) as parameters:
+            with code.function(f"{name}{size}", count, inline=False) as parameters:
                 write(*parameters)
 
     def sort(self, records: Register, spare: Register, count: Register) -> Register:
         """Sort, with as much room at `spare`, and give the one of the two that holds the result."""
-        return self._code.call("sort", "i64", records, spare, count)
+        return self._code.call(f"sort{self.size}", "i64", records, spare, count)
 
     def merge(
         self, runs: list[tuple[Register, Register]], skip: Register, count: Register, out: Register
@@ -64,7 +64,7 @@ class Merger:
             b + (skip - low.get()) * size,
             b + in_b * size,
         )
-        code.call("merge", "i64", *ranges, out, out + count * size)
+        code.call(f"merge{size}", "i64", *ranges, out, out + count * size)
 
     def _load(self, start: Register, end: Register) -> Records:
         """The vector at `start`, with the highest record in place of those from `end` on."""
@@ -128,7 +128,7 @@ class Merger:
             with code.loop(0, used, length * 2) as start:
                 middle, stop = (start + length).min(used), (start + length * 2).min(used)
                 runs = base + start, base + middle, base + middle, base + stop
-                code.call("merge", "i64", *runs, other + start, other + stop)
+                code.call(f"merge{self.size}", "i64", *runs, other + start, other + stop)
             source.set(other)
             target.set(base)
             run.set(length * 2)

@@ -28,7 +28,10 @@ MIN_CANDIDATES = 32
 
 _RECORDS = SUMS
 _SPARE = _RECORDS + 16 * SORT_BLOCK + SORT_SLACK
-assert _SPARE + 16 * SORT_BLOCK + SORT_SLACK <= SCRATCH_BYTES
+_ABRIDGED = _SPARE + 16 * SORT_BLOCK + SORT_SLACK
+_ABRIDGED_SPARE = _ABRIDGED + 8 * SORT_BLOCK + SORT_SLACK
+assert _ABRIDGED_SPARE + 8 * SORT_BLOCK + SORT_SLACK <= SCRATCH_BYTES
+_SLOT_BITS = (SORT_BLOCK - 1).bit_length()
 
 Line = Callable[[Dim], Index]
 """From a position along the axis to the index of that element."""
@@ -52,8 +55,11 @@ class Sort(Kernel):
 
     @cached_property
     def _merger(self) -> Merger:
+        return self._merger_of(record_bytes(self.op))
+
+    def _merger_of(self, size: int) -> Merger:
         longest = self._length if isinstance(self._length, int) else None
-        return Merger(self.code, record_bytes(self.op), self.target, longest)
+        return Merger(self.code, size, self.target, longest)
 
     def _merges(self, elements: Elements) -> tuple[Register, Register, Register]:
         """The length of a run in this phase, the pairs in a line, and the workgroups for each."""
@@ -132,8 +138,36 @@ class Sort(Kernel):
                     records.set(best)
                     filled.set(keep)
                     bar.set((best + (keep - 1) * size).load(merger.kind))
-        count = filled.get() if "keep" in self.op.attrs else block[1] - block[0]
-        return merger.sort(records.get(), spare.get(), count)
+        if "keep" in self.op.attrs:
+            return merger.sort(records.get(), spare.get(), filled.get())
+        sort = self._sort_abridged if size == 16 else merger.sort
+        return sort(records.get(), spare.get(), block[1] - block[0])
+
+    def _sort_abridged(self, records: Register, spare: Register, count: Register) -> Register:
+        """Records of 128 bits are slow to merge, so sort their leading 50 that differ instead.
+
+        Only if that leaves some out of order are they sorted whole.
+        """
+        code, abridged = self.code, self.scratch + _ABRIDGED
+        low, high = code.variable(records[1]), code.variable(records[1])
+        with code.loop(0, count) as slot:
+            low.set(low.get().min(key := records[slot * 2 + 1]))
+            high.set(high.get().max(key))
+        unused = code.call("llvm.ctlz.i64", "i64", high.get() - low.get(), code.constant(0, "i1"))
+        with code.loop(0, count) as slot:
+            key = (records[slot * 2 + 1] - low.get()) << unused.min(63)
+            abridged[slot] = ((key & -(1 << _SLOT_BITS)) | slot) ^ -(2**63)
+        order = self._merger_of(8).sort(abridged, self.scratch + _ABRIDGED_SPARE, count)
+        last, is_sorted = code.variable(low.get()), code.variable(code.constant(1, "i1"))
+        with code.loop(0, count) as slot:
+            source = records + (order[slot] & ((1 << _SLOT_BITS) - 1)) * 16
+            (spare + slot * 16).store(source.load("i64", 2))
+            is_sorted.set(is_sorted.get() & (last.get() <= source[1]))
+            last.set(source[1])
+        result = code.variable(spare)
+        with code.when(~is_sorted.get()):
+            result.set(self._merger.sort(records, spare, count))
+        return result.get()
 
     def _merge_part(self, elements: Elements, unit: Register) -> None:
         code, merger, phase = self.code, self._merger, self.phase()

@@ -14,6 +14,7 @@ from ....scheduler.ir.indexing import (
     linearize,
     reduced_lengths,
     symbols_in,
+    through_views,
     trace_indices,
     variables,
     window_index,
@@ -49,16 +50,44 @@ def cost_of(body: Block) -> int:
 def plan_loops(body: Block) -> KernelPlan:
     space, _ = iteration_space(body)
     last = last_long_axis(space.shape) or 0
-    if find(body, "reduce", "concat", "gather", "store.scatter") is not None:
+    if find(body, "reduce", "store.scatter") is not None:
         return _plan_rows(body, last)
-    strides = [_strides(body, split) for split in range(last + 1)]
-    for split, found in enumerate(strides):
-        if found <= {0, 1}:
+    regular = []
+    for split in range(min(_first_split(body), last), last + 1):
+        if (found := _strides(body, split)) <= {0, 1}:
             return _plan_rows(body, split)
-    for split, found in enumerate(strides):
-        if None not in found and (turn := transposition_of(body, split)) is not None:
+        if None not in found and find(body, "concat", "gather") is None:
+            regular.append(split)
+    for split in regular:
+        if (turn := transposition_of(body, split)) is not None:
             return _plan_transpose(body, split, turn)
     return _plan_rows(body, last)
+
+
+def _first_split(body: Block) -> int:
+    """Columns may span several axes if no lookup, and at most one whole concat, varies along them.
+
+    That concat must lie along the first of them, so that each of its pieces is one run of columns.
+    """
+    space, _ = iteration_space(body)
+    index = variables("i", space.shape)
+    needed = trace_indices(body, [space], index)
+    axes = {name: axis for axis, position in enumerate(index) for name in dims.symbols(position)}
+    first, cut = 0, set[int]()
+    for op in (op for op in body.ops if op.name in ("concat", "gather")):
+        for at in needed[op.result]:
+            if op.name == "gather":
+                varying = [through_views(lookup, at)[1] for lookup in op.operands[1:]]
+                is_whole = False
+            else:
+                axis = op.attrs["axis"]
+                varying = [(at[axis],)]
+                spans = zip(index, space.shape, strict=True)
+                is_whole = (at[axis], op.result.shape[axis]) in spans and at == needed[op.result][0]
+            for axis in {axes[name] for each in varying for name in symbols_in(each) & axes.keys()}:
+                first = max(first, axis if is_whole and axis not in cut else axis + 1)
+                cut.add(axis)
+    return first
 
 
 def _offsets(body: Block, index: Index) -> dict[Value, list[Dim]]:

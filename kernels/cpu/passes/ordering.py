@@ -20,6 +20,7 @@ SORT_BLOCK = 1 << 14
 """One workgroup sorts this many elements in its cache, or merges as many."""
 SORT_SLACK = 256
 """A merge may read a whole vector where only its first element belongs to a run."""
+PARTITION_BLOCK = 1 << 15
 MAX_SORTED = 2**32
 """Beside a key of 32 bits, an index gets 32 more."""
 
@@ -71,10 +72,29 @@ def record_bytes(op: Op) -> int:
     return 2 * key if op.name == "argsort" else key
 
 
+def _is_partition(op: Op) -> bool:
+    is_boolean = op.name == "argsort" and op.operands[0].dtype.kind == "b"
+    return is_boolean and not op.attrs.get("descending")
+
+
+def _plan_partition(count: Dim, length: Dim) -> KernelPlan:
+    each, is_short = 32, dims.nonnegative(PARTITION_BLOCK - length)
+    return KernelPlan.over(
+        KernelKind.PARTITION,
+        (count, length),
+        (floordiv(WORKGROUP_WORK, (length + 16) * each), PARTITION_BLOCK),
+        count * length * each,
+        phases=1 if is_short else 2,
+        workspace=0 if is_short else 8 * count * ceildiv(length, PARTITION_BLOCK),
+    )
+
+
 def plan_sort(body: Block, op: Op) -> KernelPlan:
     """The first phase sorts blocks, and each later one merges pairs of runs."""
     shape, axis = op.operands[0].shape, op.attrs["axis"]
     count, length = dims.product((*shape[:axis], *shape[axis + 1 :])), shape[axis]
+    if _is_partition(op):
+        return _plan_partition(count, length)
     longest = length if isinstance(length, int) else MAX_SORTED << 8
     merges = (max(math.ceil(longest / SORT_BLOCK), 1) - 1).bit_length()
     blocks, each = ceildiv(length, SORT_BLOCK), 150 * record_bytes(op)
@@ -94,7 +114,7 @@ def limit_argsorts(program: Program) -> None:
     for block in all_host_blocks(program):
         ops = []
         for op in block.ops:
-            if op.name == "argsort" and record_bytes(op) == 8:
+            if op.name == "argsort" and record_bytes(op) == 8 and not _is_partition(op):
                 room = MAX_SORTED - op.operands[0].shape[op.attrs["axis"]]
                 if not dims.nonnegative(room):
                     message = (f"{op.location}: argsort takes at most {MAX_SORTED} elements",)
@@ -131,6 +151,8 @@ def select_extremes(program: Program) -> None:
             return None
         kept = new.make(sort.name, sort.operands, axis=axis, keep=keep, descending=descending)
         starts[axis] = 0 if steps[axis] > 0 else keep - 1
+        if kept.shape == op.result.shape and not any(starts) and set(steps) == {1}:
+            return kept
         box = op.attrs | {"starts": tuple(starts), "steps": tuple(steps)}
         return new.make("slice", [kept], op.result.shape, **box)
 

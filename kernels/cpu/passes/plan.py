@@ -37,6 +37,8 @@ class KernelKind(enum.Enum):
     TREE_ENSEMBLE = "tree_ensemble"
     SCAN = "scan"
     SORT = "sort"
+    PARTITION = "partition"
+    """The argsort of booleans."""
     CHAIN = "chain"
     """Other executables, which each block of rows goes through in turn."""
     BLOCK = "block"

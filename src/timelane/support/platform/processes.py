@@ -81,7 +81,7 @@ def end_with_parent() -> None:
 
 
 def kill_with_descendants(pid: int) -> None:
-    """ExternalActivity Windows, those are the processes of the session that it has begun."""
+    """Outside Windows, those are the processes of the session that it has begun."""
     if sys.platform == "win32":
         import psutil
 
