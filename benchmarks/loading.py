@@ -3,7 +3,8 @@
 How long a new process takes to give its first answer, for the models of the speed table.
 
 A time runs from the start of the process. Warm, it loads a copy of the file from another path, and
-the better of two turns counts. `--against` also times another commit from an empty cache.
+the better of two turns counts. That is timed with `tl.load` on asyncio, and with the peer's own
+program on `timelane.onnxruntime`. `--against` also times another commit from an empty cache.
 """
 
 import argparse
@@ -25,22 +26,25 @@ ROOT = Path(__file__).parents[1]
 PEER = """
 import onnxruntime
 onnxruntime.InferenceSession(path).run(None, feed)
-stall = 0
+stall = load = 0
 """
+DROP_IN = PEER.replace("import onnxruntime", "from timelane import onnxruntime")
 OURS = """
 import asyncio
 import timelane as tl
 
 async def main():
+    started = time.perf_counter()
     loading, stall = asyncio.ensure_future(tl.load(path, **options)), 0
     while not loading.done():
         before = time.perf_counter()
         await asyncio.wait([loading], timeout=0.01)
         stall = max(stall, time.perf_counter() - before - 0.01)
+    load = time.perf_counter() - started
     await loading.result().invoke(feed)
-    return stall
+    return stall, load
 
-stall = asyncio.run(main())
+stall, load = asyncio.run(main())
 """
 PROCESS = """
 import json, resource, sys, time
@@ -50,7 +54,7 @@ options = dict(precision=sys.argv[3]) if sys.argv[3:] else dict()
 {}
 processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
 peaks = (resource.getrusage(each).ru_maxrss for each in processes)
-print(json.dumps(dict(answered=time.time(), stall=stall, peak=max(peaks) * 1024)))
+print(json.dumps(dict(answered=time.time(), stall=stall, load=load, peak=max(peaks) * 1024)))
 """
 
 
@@ -69,12 +73,13 @@ def measure(model, folder, other, levels):
     cold = first_answer(OURS, path, feed, TIMELANE_CACHE=cache)
     copy = shutil.copyfile(path, folder / "copy.onnx")
     turns = [
-        (first_answer(PEER, copy, feed), first_answer(OURS, copy, feed, TIMELANE_CACHE=cache))
+        [first_answer(work, copy, feed, TIMELANE_CACHE=cache) for work in (PEER, DROP_IN, OURS)]
         for _ in range(2)
     ]
-    peer, warm = (min(each["seconds"] for each in side) for side in zip(*turns, strict=True))
-    row = {"cold s": cold["seconds"], "warm s": warm, "warm / onnxruntime": warm / peer}
-    row["stall ms"] = 1e3 * max(cold["stall"], *(ours["stall"] for _, ours in turns))
+    peer, drop_in, warm = (min(x["seconds"] for x in side) for side in zip(*turns, strict=True))
+    row = {"cold s": cold["seconds"], "of which load s": cold["load"], "warm s": warm}
+    row |= {"warm / onnxruntime": warm / peer, "warm drop-in / onnxruntime": drop_in / peer}
+    row["stall ms"] = 1e3 * max(cold["stall"], *(ours["stall"] for *_, ours in turns))
     row["peak / (2 x file + 300 MB)"] = cold["peak"] / (2 * path.stat().st_size + 300e6)
     for level in levels:
         for start, seconds in (("cold", cold["seconds"]), ("warm", warm)):
@@ -108,8 +113,8 @@ def main():
         print(f"{name}:", ", ".join(f"{key} {n:.2f}" for key, n in rows[-1].items()), flush=True)
     for key in rows[0]:
         figures = [row[key] for row in rows]
-        mean = statistics.geometric_mean(figures)
-        print(f"{key}: geometric mean {mean:.2f}, most {max(figures):.2f}")
+        mean, median = statistics.geometric_mean(figures), statistics.median(figures)
+        print(f"{key}: geometric mean {mean:.2f}, median {median:.2f}, most {max(figures):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """`compile` and `load`: from a function, a model or a file to a module."""
 
 import contextlib
+import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Literal
@@ -19,7 +19,7 @@ from ..scheduler.options import FAVOURS, Options
 from ..support.checks import check_choice
 from ..support.progress import PYTHON_FALLBACKS, report, watcher
 from ..support.terminal import showing
-from .caches.artifacts import CachedArtifacts, Stored
+from .caches.artifacts import CachedArtifacts, Stored, scheduler_digest
 from .caches.onnx_imports import on_import
 from .calls.artifacts import Artifacts
 from .calls.compiled import Compiled, options_for
@@ -147,24 +147,41 @@ def _prepare(
 
 
 @contextlib.contextmanager
-def _warming_up(backend: Backend, precision: Precision) -> Iterator[threading.Event]:
-    """If a model has to be imported or scheduled for the cache in this block, another thread gets
-    the backend ready, and the event is set.
+def _warming_up(backend: Backend, precision: Precision, is_file: bool) -> Iterator[threading.Event]:
+    """Other threads get the backend ready during this block.
+
+    One imports its compiler while a file is read, which mostly does without the GIL. If a model has
+    to be imported or scheduled for the cache, one builds the usual kernels, and the event is set.
     """
     is_cold, is_over = threading.Event(), threading.Event()
+    helpers: list[threading.Thread] = []
+
+    def in_background(work: Callable[[], object]) -> None:
+        def attempt() -> None:
+            with contextlib.suppress(Exception):  # The load itself will meet what matters of it.
+                work()
+
+        helper = threading.Thread(target=attempt, name="timelane-warm-up")
+        with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
+            helper.start()
+            helpers.append(helper)
 
     def start() -> None:
-        is_cold.set()
-        with contextlib.suppress(RuntimeError):  # Without a thread, it is only done later.
-            helper.submit(backend.warm_up, precision, lambda: not is_over.is_set())
+        if not is_cold.is_set():
+            is_cold.set()
+            in_background(partial(backend.warm_up, precision, lambda: not is_over.is_set()))
 
-    with ThreadPoolExecutor(1, "timelane-warm-up") as helper:
-        token = on_import.set(start)
-        try:
-            yield is_cold
-        finally:
-            is_over.set()
-            on_import.reset(token)
+    token = on_import.set(start)
+    try:
+        if is_file:
+            scheduler_digest()  # Its many small reads would each wait for the GIL.
+            in_background(backend.builder)
+        yield is_cold
+    finally:
+        is_over.set()
+        on_import.reset(token)
+        for helper in helpers:
+            helper.join()
 
 
 def _compiled(
@@ -179,8 +196,9 @@ def _compiled(
 ) -> Compiled:
     kind: Kind = "reference" if device.backend.name == "reference" else "cpu"
     read, settings = None, TorchSettings(trusted, kind, device.device_state.lanes.width)
+    is_file = isinstance(source, str | os.PathLike)
     try:
-        with _warming_up(device.backend, options.precision or "highest") as is_cold:
+        with _warming_up(device.backend, options.precision or "highest", is_file) as is_cold:
             if wanted and outputs is not None:
                 read, wanted = read_carrying(source, specs, outputs, wanted, settings)
             else:
@@ -195,7 +213,7 @@ def _compiled(
                 artifacts = Artifacts(partial(with_carry, read, wanted), options, lowering)
             else:
                 artifacts = CachedArtifacts(read, options, lowering, wanted)
-                if not (artifacts.has_schedule or is_cold.is_set()):
+                if not artifacts.has_schedule:
                     on_import.get()()
             if is_cold.is_set():
                 _ = artifacts.scheduled  # That too leaves a core free.

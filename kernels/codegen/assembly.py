@@ -10,6 +10,7 @@ costs some 50 microseconds by the time that LLVM has removed it again.
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -44,12 +45,28 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "and": -1, "or": 0}
 _COMMUTATIVE = ("add", "mul", "and", "or")
 
 
+@functools.cache
 def type_text(kind: str, vector_width: int) -> str:
     return f"<{vector_width} x {kind}>" if vector_width else kind
 
 
+@functools.cache
 def bits_of(kind: str) -> int:
     return FLOAT_BITS.get(kind) or int(kind[1:])
+
+
+def _float_text(number: int | float, kind: str) -> str:
+    exact = float(np.dtype(f"f{FLOAT_BITS[kind] // 8}").type(number))
+    return "0x" + struct.pack(">d", exact).hex()
+
+
+@functools.lru_cache(1024)
+def _integer(number: int | float, kind: str) -> tuple[str, int]:
+    """Its text, and its value as a signed integer of that kind."""
+    if kind == "i1":
+        return ("true", -1) if number else ("false", 0)
+    half = 1 << (bits_of(kind) - 1)
+    return str(value := (int(number) + half) % (2 * half) - half), value
 
 
 class Register:
@@ -83,7 +100,9 @@ class Register:
     def binary(self, opcode: str, other: Operand) -> Register:
         if not isinstance(other, Register):
             other = self.like(other)
-        left, right = self.widen(other.vector_width), other.widen(self.vector_width)
+        left, right = self, other
+        if left.vector_width != right.vector_width:
+            left, right = left.widen(right.vector_width), right.widen(left.vector_width)
         kind = "i1" if "cmp" in opcode else left.kind
         if left.known is not None:
             if right.known is not None and opcode in _FOLDED:
@@ -96,7 +115,9 @@ class Register:
                 return left
             if right.known == 0 and opcode in ("mul", "and"):
                 return right
-        return self.code.emit(kind, left.vector_width, f"{opcode} {left}, {right.text}")
+        return self.code.emit(
+            kind, left.vector_width, f"{opcode} {left.type} {left.text}, {right.text}"
+        )
 
     def __add__(self, other: Operand) -> Register:
         return self.binary("fadd" if self.is_float else "add", other)
@@ -137,12 +158,9 @@ class Register:
         return self ^ -1
 
     def __neg__(self) -> Register:
-        return self.code.emit(
-            self.kind,
-            self.vector_width,
-            f"{'fneg' if self.is_float else 'sub'} "
-            + (str(self) if self.is_float else f"{self.like(0)}, {self.text}"),
-        )
+        if self.is_float:
+            return self.code.emit(self.kind, self.vector_width, f"fneg {self}")
+        return self.like(0) - self
 
     def __lt__(self, other: Operand) -> Register:
         return self.binary("fcmp olt" if self.is_float else "icmp slt", other)
@@ -309,20 +327,15 @@ class Code:
         self.lines.append(line)
 
     def emit(self, kind: str, vector_width: int, instruction: str) -> Register:
-        name = self._fresh("%v")
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"{name} = {instruction}")
         return Register(self, name, kind, vector_width)
 
     def constant(self, number: int | float, kind: str = "i64", vector_width: int = 0) -> Register:
-        known = None
-        if kind in FLOAT_BITS:
-            exact = float(np.dtype(f"f{FLOAT_BITS[kind] // 8}").type(number))
-            text = "0x" + struct.pack(">d", exact).hex()
-        elif kind == "i1":
-            text, known = ("true", -1) if number else ("false", 0)
-        else:
-            half = 1 << (bits_of(kind) - 1)
-            text = str(known := (int(number) + half) % (2 * half) - half)
+        text, known = (
+            (_float_text(number, kind), None) if kind in FLOAT_BITS else _integer(number, kind)
+        )
         text = f"splat ({kind} {text})" if vector_width else text
         return Register(self, text, kind, vector_width, known)
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import Cancelled
-from ...support.internals import StandInFuture, current_task, running_loop
+from ...support.internals.asyncio_tasks import StandInFuture, current_task, running_loop
 from ..timeline.critical_section import Action
 from .wakers import Outcome, Sleeper, Waker
 

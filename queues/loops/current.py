@@ -3,13 +3,30 @@
 import sys
 from inspect import CO_COROUTINE
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from ...errors import LoopError
-from ...support.internals import current_task, running_loop
 from ..timeline.sites import Site
-from .asyncio_waker import AsyncioWaker
 from .trio_waker import TrioWaker
 from .wakers import Waker, this_thread
+
+if TYPE_CHECKING or "asyncio" in sys.modules:
+    from ...support.internals.asyncio_tasks import current_task, running_loop
+    from .asyncio_waker import AsyncioWaker
+else:
+
+    def running_loop():
+        """Stands in until the program imports asyncio, which is a third of our own import time."""
+        global AsyncioWaker, current_task, running_loop
+        if not hasattr(sys.modules.get("asyncio"), "current_task"):
+            return None
+        from .asyncio_waker import AsyncioWaker  # Before the last of the names is replaced.
+
+        # isort: split
+        from ...support.internals.asyncio_tasks import current_task, running_loop
+
+        return running_loop()
+
 
 _LOOP_PACKAGES = ("asyncio.", "anyio.", "trio.")
 

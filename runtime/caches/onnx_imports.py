@@ -42,7 +42,8 @@ on_import: ContextVar[Callable[[], object]] = ContextVar("timelane_on_import", d
 
 _POLL_SECONDS = 0.005
 _WORKER = f"""
-import json, sys, types
+import gc, json, sys, types
+gc.set_threshold(100_000)  # Nearly all that an import makes lives to the end.
 package = sys.modules["timelane"] = types.ModuleType("timelane")
 package.__path__, sys.path[:] = json.loads(sys.argv[3])
 from {__package__}.worker import main

@@ -1,7 +1,6 @@
 """The process that imports one ONNX file. Its arguments are that file and a folder to write to."""
 
 import contextlib
-import gc
 import json
 import os
 import sys
@@ -21,7 +20,6 @@ from .onnx_imports import FAILURE, MODULE, REQUEST, file_digest, importer_digest
 def main() -> None:
     path, folder = map(Path, sys.argv[1:3])
     end_with_parent()
-    gc.set_threshold(100_000)  # Nearly all that an import makes lives to the end.
     try:
         _convert(path, folder / MODULE, json.loads((folder / REQUEST).read_text()))
     except Exception as error:

@@ -46,7 +46,7 @@ def copy_spans(file: BinaryIO, spans: Sequence[Span]) -> list[Array]:
 def _map(file: BinaryIO, spans: Sequence[Span], copy: int) -> list[Array]:
     places = [0, *accumulate(size + -size % ALIGNMENT for _, size in spans)]
     os.ftruncate(copy, places[-1])
-    for (start, size), place in zip(spans, places, strict=False):
+    for place, (start, size) in _runs(spans, places).items():
         os.lseek(copy, place, os.SEEK_SET)
         while size:
             report("reading weights")
@@ -56,6 +56,17 @@ def _map(file: BinaryIO, spans: Sequence[Span], copy: int) -> list[Array]:
     mapping = _Mapping(copy, places[-1], access=mmap.ACCESS_READ)
     pairs = zip(spans, places, strict=False)
     return [np.ndarray(size, BYTE, mapping, place) for (_, size), place in pairs]
+
+
+def _runs(spans: Sequence[Span], places: Sequence[int]) -> dict[int, Span]:
+    """By their places in the copy. Spans that lie together there as in the file become one."""
+    runs: dict[int, Span] = {}
+    first = 0
+    for (start, size), place in zip(spans, places, strict=False):
+        if first not in runs or start - runs[first][0] != place - first:
+            first = place
+        runs[first] = start - (place - first), place - first + size
+    return runs
 
 
 def _read(file: BinaryIO, start: int, size: int) -> Array:

@@ -99,6 +99,20 @@ def test_a_warm_load_imports_no_compiler_and_can_still_do_everything(cache, mode
     assert [run_script(source).strip() for _ in ("cold", "warm")] == ["True", "False"]
 
 
+def test_asyncio_is_not_imported_but_may_be_later(cache, model):
+    source = f"""
+        import sys
+        import timelane.onnxruntime as ort
+
+        module = ort.InferenceSession({str(model)!r}).module
+        answer = module(x := [[1.0] * 8])
+        print("asyncio" in sys.modules)
+        import asyncio
+        print((asyncio.run(module.invoke(x)) == answer).all())
+    """
+    assert run_script(source).split() == ["False", "True"]
+
+
 def test_a_damaged_build_or_a_lost_schedule_is_made_again(cache, model, cpu):
     assert steps_of(model, cpu, normal(8, 200)) == COLD
     (build,) = (cache / "builds").iterdir()

@@ -19,7 +19,7 @@ from ..queues.loops.asyncio_waker import AsyncioWaker
 from ..queues.loops.wakers import Sleeper
 from ..queues.timeline.critical_section import Action
 from ..support.internals import asyncio_loop as internals
-from ..support.internals import current_task
+from ..support.internals.asyncio_tasks import current_task
 from ..support.internals.patching import replace
 from . import anyio_hooks
 from .driver import Driver

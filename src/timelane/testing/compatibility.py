@@ -14,7 +14,7 @@ import time_machine
 
 from ..errors import Error
 from ..support import internals
-from ..support.internals import asyncio_loop, frames
+from ..support.internals import asyncio_loop, asyncio_tasks, frames
 from ..support.internals.patching import replace
 from . import anyio_hooks
 from .clocks import is_clock_faked
@@ -22,7 +22,8 @@ from .clocks import is_clock_faked
 
 def _checks(library: str) -> Iterator[tuple[str, str, Callable[[], bool]]]:
     """A package, the part of it that `explore` relies on, and a test of that part."""
-    yield "Python", "threads and futures", internals.holds
+    yield "Python", "threads", internals.holds
+    yield "Python", "futures", lambda: asyncio.run(asyncio_tasks.holds())
     yield "Python", "stacks of tasks and threads", frames.holds
     if not is_clock_faked():
         yield "time-machine", "travellers", _datetime_asks_the_traveller

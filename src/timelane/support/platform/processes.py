@@ -3,13 +3,15 @@
 import contextlib
 import os
 import signal
-import socket
 import stat
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # A warm load needs neither.
+    import socket
+    import subprocess
 
 _SIGKILL = 9
 
@@ -52,6 +54,8 @@ def lock_held_at_fork() -> "threading.RLock":
 
 def start_child(command: Sequence[str], log: IO[Any]) -> "subprocess.Popen[bytes]":
     """Ctrl-C at the terminal does not reach it. It should call `end_with_parent`."""
+    import subprocess
+
     apart: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
         apart = {"creationflags": subprocess.CREATE_NO_WINDOW}
@@ -114,10 +118,12 @@ def has_children() -> bool:
     return True
 
 
-def allow_quick_restart(listener: socket.socket) -> None:
+def allow_quick_restart(listener: "socket.socket") -> None:
     """Let it take a port whose last connections linger. Windows does so unasked, and with this
     option would share a port that is in use.
     """
+    import socket
+
     if sys.platform != "win32":
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
@@ -137,6 +143,8 @@ def socket_ends() -> list[tuple[object, object]]:
 
 
 def _ends_of(number: int) -> tuple[object, object]:
+    import socket
+
     borrowed = socket.socket(fileno=number)
     try:
         own, peer = borrowed.getsockname(), None
