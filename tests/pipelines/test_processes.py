@@ -19,6 +19,7 @@ import timelane as tl
 from helpers.leftovers import children, is_running, nothing_left_behind, shared_memory
 from helpers.pipelines import run_blocking
 from helpers.waiting import script
+from timelane.pipelines import processes
 from timelane.pipelines.worker import BLOCK_BYTES
 
 
@@ -41,6 +42,18 @@ def wait_until_gone(pids):
 
 def bytes_written():
     return int(Path("/proc/self/io").read_text().split()[3])
+
+
+@pytest.mark.parametrize("own", [None, "7"])
+def test_workers_share_the_cpus_among_their_libraries_threads(monkeypatch, own):
+    monkeypatch.setattr(processes, "usable_cpus", lambda: 12)
+    for name in processes.THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    if own:
+        monkeypatch.setenv("OMP_NUM_THREADS", own)
+    reading = tl.stage(lambda name: os.getenv(name), 4, processes=True)
+    with tl.pipeline(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], reading) as results:
+        assert list(results) == ([own, None] if own else ["3", "3"])
 
 
 def test_arrays_of_every_size_and_layout_come_back_as_the_callers_own():

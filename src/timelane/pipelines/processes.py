@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import multiprocessing.connection
+import os
 import signal
 import sys
 import threading
@@ -23,6 +24,7 @@ from loky.backend import get_context
 
 from ..errors import Cancelled, ExecutionError, InputError
 from ..queues.timeline.critical_section import after_unlock, run_locked
+from ..support.platform import usable_cpus
 from ..support.platform.processes import hold_at_fork, kill_with_descendants
 from . import worker
 from .options import Kind, Stage
@@ -34,6 +36,7 @@ T = TypeVar("T")
 
 EXIT_SECONDS = 0.5
 """How long an idle worker gets to end by itself, and so to run its exit handlers."""
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 cloudpickle.register_pickle_by_value(worker)
 _starting = threading.Lock()
@@ -155,6 +158,13 @@ def _open_streams() -> Iterator[None]:
         yield
 
 
+def _thread_limits(workers: int) -> dict[str, str]:
+    """Numerical libraries would each start a thread for every CPU, in every worker."""
+    if workers == 1 or any(name in os.environ for name in THREAD_VARIABLES):
+        return {}
+    return dict.fromkeys(THREAD_VARIABLES, str(max(usable_cpus() // workers, 1)))
+
+
 class _Worker:
     def __init__(self, stage: Stage) -> None:
         self.is_midway = True
@@ -170,6 +180,7 @@ class _Worker:
             args=(theirs, their_lifeline, self._expands),
             name=f"timelane-{stage.name}",
             daemon=True,
+            env=_thread_limits(stage.workers or 1),
         )
         with theirs, their_lifeline, _starting, _open_streams():
             self._process.start()

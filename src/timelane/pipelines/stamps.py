@@ -33,7 +33,7 @@ def files_of(*values: Any) -> list[os.stat_result | None]:
 
 
 def stamps_of(*values: Any) -> tuple[bytes, ...]:
-    return tuple(map(_stamp, files_of(*values)))
+    return tuple(map(_stamp, files)) if (files := files_of(*values)) else ()
 
 
 def _stamp(file: os.stat_result | None) -> bytes:

@@ -22,11 +22,12 @@ import math
 import sqlite3
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..errors import InputError
@@ -39,6 +40,8 @@ PAGE_BYTES = 4096
 MAX_UNINDEXED = 1 << 17
 SEGMENT_ROWS = 1 << 21
 MAX_READ_AHEAD = 1024
+ROWS_AT_ONCE = 64
+"""In one statement, as each costs more than its row and hands the GIL to another thread."""
 FILTER_BYTES = 16 << 20
 """With ten million keys, one new key in thirty gets through it."""
 PIECE_BYTES = 1 << 16
@@ -63,7 +66,6 @@ _TABLES = f"""
     CREATE TABLE items (id INTEGER PRIMARY KEY, key, value, crc);
     CREATE TABLE places (segment, key, id, PRIMARY KEY (segment, key)) WITHOUT ROWID;
 """
-_PUT = "INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)"
 _SYSTEM_FAILURES = (
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
     *(sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY),
@@ -130,17 +132,17 @@ class _BloomFilter:
     def __init__(self, bits: bytearray) -> None:
         self.bits = bits
 
-    def _place(self, key: bytes) -> tuple[int, int]:
-        number = xxh3_64_intdigest(key)
+    def _place(self, number: Any) -> tuple[Any, Any]:
+        """The byte and its bits for a hash, or for an array of them."""
         return number % len(self.bits), 1 << (number >> 61) | 1 << (number >> 58 & 7)
 
-    def add(self, key: bytes) -> None:
-        byte, mask = self._place(key)
-        self.bits[byte] |= mask
+    def add(self, keys: Iterable[bytes]) -> None:
+        places, masks = self._place(np.fromiter(map(xxh3_64_intdigest, keys), np.uint64))
+        np.bitwise_or.at(np.frombuffer(self.bits, np.uint8), places, masks.astype(np.uint8))
 
     def may_have(self, key: bytes) -> bool:
-        byte, mask = self._place(key)
-        return self.bits[byte] & mask == mask
+        byte, mask = self._place(xxh3_64_intdigest(key))
+        return bool(self.bits[byte] & mask == mask)
 
 
 class RepeatedKey(Exception):
@@ -228,16 +230,22 @@ class Store:
         return row
 
     def _look_up(self, key: bytes) -> Row | None:
-        with self._lock, self._explaining:
+        with self._lock:
             number = self._unindexed.get(key)
             if number is None and self._indexed and self._filter.may_have(key):
-                place = self._execute(self._find_place, (key,)).fetchone()
+                with self._explaining:
+                    place = self._execute(self._find_place, (key,)).fetchone()
                 number = place and place[0]
-            if number is None:
-                if key in self._missed:
-                    raise RepeatedKey
-                self._missed.add(key)
-                return None
+            if number is not None:
+                return self._read_from(number, key)
+            if key in self._missed:
+                raise RepeatedKey
+            self._missed.add(key)
+            return None
+
+    def _read_from(self, number: int, key: bytes) -> Row:
+        """The row of `key`, which has this `number`. Some that follow it are read ahead."""
+        with self._explaining:
             # Twice as many as were of use last time, so a shuffled source wastes few.
             count = min(2 * (self._fetched - len(self._ahead)) or 1, MAX_READ_AHEAD)
             rows = self._execute("SELECT * FROM items WHERE id >= ? LIMIT ?", (number, count))
@@ -256,20 +264,28 @@ class Store:
                 if number is None:
                     number = self._unindexed[key] = self._count = self._count + 1
                     self._missed.discard(key)
-                rows.append((number, key, value, crc32(key + value)))
-            self._connection.executemany(_PUT, rows)
+                rows.append((number, key, value))
+            self._put(rows)
             if self._count - self._indexed >= MAX_UNINDEXED:
                 self._index()
+
+    def _put(self, rows: Sequence[tuple[int, bytes, bytes | bytearray]]) -> None:
+        for first in range(0, len(rows), ROWS_AT_ONCE):
+            some, fields = rows[first : first + ROWS_AT_ONCE], list[object]()
+            for number, key, value in some:
+                # sqlite3 would search for an adapter for each `bytes`.
+                fields += number, bytearray(key), bytearray(value), crc32(key + value)
+            places = ", ".join(["(?, ?, ?, ?)"] * len(some))
+            self._execute(f"INSERT OR REPLACE INTO items VALUES {places}", fields)
 
     def _index(self) -> None:
         if not self._filter.bits:
             self._filter = _BloomFilter(bytearray(FILTER_BYTES))
-        for key in self._unindexed:
-            self._filter.add(key)
+        self._filter.add(self._unindexed)
         bits = self._filter.bits
         pieces = (bits[at : at + PIECE_BYTES] for at in range(0, len(bits), PIECE_BYTES))
-        rows = ((-number, b"", piece, crc32(piece)) for number, piece in enumerate(pieces, 1))
-        self._connection.executemany(_PUT, rows)
+        for number, piece in enumerate(pieces, 1):
+            self._put([(-number, b"", piece)])
         new = "SELECT (id - 1) / ?, key, id FROM items WHERE id > ? ORDER BY 1, 2"
         self._execute(f"INSERT INTO places {new}", (SEGMENT_ROWS, self._indexed))
         self._execute("UPDATE job SET indexed = ?", (self._count,))
