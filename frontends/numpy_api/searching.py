@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...scheduler.ir.dims import minimum
 from ..capture.builder import refuse, require
-from ..capture.tracer import as_dim, is_traced, lift
+from ..capture.shaping import piece
+from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from .arranging import arange, full, ravel
 from .checks import checked
 from .control import scan, while_loop
@@ -134,15 +136,26 @@ def distinct(x: Any, equal_nan: bool = True) -> tuple[Any, Any, Any]:
             order, _ = refine(order, column)
     else:
         order, _ = scan(refine, order, rows.T[::-1])
-    places = arange(0, count, 1)
-    here, before = rows[order], rows[order[np.maximum(places - 1, 0)]]
-    differs = (here != before) & ((here == here) | (before == before) | (not equal_nan))
-    new = np.any(differs, 1) | (places == 0)
-    starts = np.flatnonzero(new)
+    is_new, starts, sizes = _runs(rows[order], equal_nan)
     inverse: Any = full(count, 0, np.int64)
-    inverse[order] = np.cumsum(new) - 1
-    ends = np.append(starts, full(1, count, np.int64))[arange(0, starts.shape[0], 1) + 1]
-    return order[starts], inverse, ends - starts
+    inverse[order] = np.cumsum(is_new) - 1
+    return order[starts], inverse, sizes
+
+
+def _runs(rows: Any, equal_nan: bool) -> tuple[Any, Any, Any]:
+    """Of the runs of equal rows: whether each row starts one, their starts, and their sizes."""
+    count = as_dim(rows.shape[0])
+    first = minimum(count, 1)
+    before, here = (Tracer(piece(rows.value, 0, at, count - first)) for at in (0, first))
+    differs = _differ(here, before, equal_nan)
+    is_new = np.concatenate([full(as_size(first), True, bool), np.any(differs, 1)])
+    starts = np.flatnonzero(is_new)
+    bounds = np.append(starts, full(1, as_size(count), np.int64))
+    return is_new, starts, bounds[1:] - starts
+
+
+def _differ(left: Any, right: Any, equal_nan: bool) -> Any:
+    return (left != right) & ((left == left) | (right == right) | (not equal_nan))
 
 
 @implements(np.unique)
@@ -158,6 +171,10 @@ def unique(
 ) -> Any:
     x: Any = lift(ar) if axis is not None else ravel(ar)
     at = axis_of(axis or 0, x.ndim)
+    if x.ndim == 1 and not (return_index or return_inverse):  # A sort is cheaper than an argsort.
+        ordered = np.sort(x)
+        _, starts, counts = _runs(ordered[:, None], equal_nan)
+        return (ordered[starts], counts) if return_counts else ordered[starts]
     first, inverse, counts = distinct(np.moveaxis(x, at, 0), equal_nan and x.ndim == 1)
     inverse = inverse.reshape(np.shape(ar)) if axis is None else inverse
     wanted = zip(

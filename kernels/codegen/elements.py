@@ -24,7 +24,7 @@ from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
 from .functions import one_plus_exp, rough_erf
 from .launch_args import Argument, LaunchArgs, Status
-from .reductions import write_reduction
+from .reductions import skipping_to_first, sought_by, write_reduction
 from .scopes import CACHE_LINE, Guard, Scopes
 
 STREAMED_BYTES = 256 << 10
@@ -248,7 +248,11 @@ class Elements(Scopes):
                 self.on_reduce[op](at, value)
             return value
 
-        return write_reduction(self, op, index, self.vector_of(symbols_in((*index, *guard))), term)
+        outer = self.vector_of(symbols_in((*index, *guard)))
+        if outer is not None or op in self.on_reduce or (sought := sought_by(op)) is None:
+            return write_reduction(self, op, index, outer, term)
+        with skipping_to_first(self, op, index, lambda at: self.element(sought, at, guard)):
+            return write_reduction(self, op, index, outer, term)
 
 
 def _operands(elements: Elements, op: Op, index: Index, guard: Guard) -> list[Register]:

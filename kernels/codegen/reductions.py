@@ -5,17 +5,24 @@ with its length, and its order depends on its own shape alone.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from ...scheduler.ir import dims
 from ...scheduler.ir.dims import Dim
 from ...scheduler.ir.elementwise import identity
-from ...scheduler.ir.indexing import Index, is_horizontal, last_long_axis, reduced_lengths
-from ...scheduler.ir.program import DType, Op
-from .arithmetic import apply, kind_of
+from ...scheduler.ir.indexing import (
+    Index,
+    is_horizontal,
+    last_long_axis,
+    reduced_lengths,
+    through_views,
+    variables,
+)
+from ...scheduler.ir.program import DType, Op, Value
+from .arithmetic import any_true, apply, kind_of
 from .assembly import Code, Register
 from .scopes import Scopes, Vector
 
@@ -25,6 +32,7 @@ BLOCK_STEPS = 128
 """The most additions in a row that one float32 takes."""
 SIDE_BY_SIDE = 4
 """A row of unknown length goes so many registers at a time while it can, to hide their latency."""
+SEARCH_WIDTH = 32
 
 
 class Total:
@@ -95,6 +103,41 @@ def write_reduction(
     width = _width_for(length, scopes.vector_width * 4 // min(op.result.dtype.itemsize, 4))
     few = isinstance(length, int) and length <= FEW_TERMS
     return _write_loops(scopes, op, index, term, *((None, 0) if few else (along, width)))
+
+
+def sought_by(op: Op) -> Value | None:
+    """The condition, if `op` gives the first position along a long row where one holds, as the
+    second half of an argmax does.
+    """
+    where, (axis, *others) = op.operands[0].made_by("where"), op.attrs["axes"] or (0,)
+    if where is None or others or op.attrs["combine"] != "minimum" or not is_horizontal(op):
+        return None
+    index = variables("i", where.result.shape)
+    (positions, at), (otherwise, _) = (through_views(each, index) for each in where.operands[1:])
+    splat = otherwise.made_by("splat")
+    counts_up = positions.made_by("iota") is not None and at == (index[axis],)
+    is_long = not dims.nonnegative(2 * SEARCH_WIDTH - reduced_lengths(op)[axis])
+    is_last_resort = splat is not None and splat.attrs["value"].item() >= 2**62
+    return where.operands[0] if counts_up and is_long and is_last_resort else None
+
+
+@contextmanager
+def skipping_to_first(
+    scopes: Scopes, op: Op, index: Index, holds: Callable[[Index], Register]
+) -> Iterator[None]:
+    """In this block `op` takes in only the first stretch of its row in which something `holds`."""
+    code, (axis,), earlier = scopes.code, op.attrs["axes"], dict(scopes.parts)
+    start, stop = _range(scopes, op, index, axis)
+    cursor = code.variable(start)
+    with code.repeat() as leave_if, scopes.nested():
+        first = cursor.get()
+        leave_if(first + SEARCH_WIDTH > stop)
+        position = scopes.bind(first, op.operands[0].shape[axis], Vector(SEARCH_WIDTH, None))
+        leave_if(any_true(holds((*index[:axis], position, *index[axis + 1 :]))))
+        cursor.set(first + SEARCH_WIDTH)
+    scopes.parts[op] = cursor.get(), (cursor.get() + SEARCH_WIDTH).min(stop)
+    yield
+    scopes.parts = earlier
 
 
 def _write_loops(

@@ -76,6 +76,21 @@ def test_top_k(cpu, largest):
     assert "keep = 50" in tl.compile(model, device=cpu).ir("flow")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
+@pytest.mark.parametrize("length", ["n", 96, 16_400 * 5])
+def test_argmax_finds_the_first_wherever_it_lies(cpu, dtype, length):
+    calls = []
+    for size in (1, 31, 32, 65, 300_001) if length == "n" else [length]:
+        places = np.array([0, 31, 32, 16_383, 16_384, -33, -2, -1]) % size
+        x = (np.arange(size) >= places[:, None]).astype(dtype)
+        calls += [(x,), (np.where(x, values(dtype, *x.shape), x),)]
+
+    def positions(x):
+        return x.argmax(1), x[:, ::-1].argmin(1), x[-2].argmax(), x + x.argmax(1, keepdims=True)
+
+    agree(positions, [tl.Spec(("m", length), dtype)], calls, cpu)
+
+
 def test_running_totals(cpu):
     shapes = (0, 3), (1, 1), (5, 70), (2500, 19), (2, 200_000)
     calls = [(values("int32", *shape),) for shape in shapes]
