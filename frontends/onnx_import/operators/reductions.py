@@ -144,7 +144,8 @@ def softmax(node: Node, x: Any) -> Any:
 
 def softmax_over(x: Any, axes: Any) -> Any:
     powers = np.exp(x - highest(x, axes, keepdims=True))
-    return powers / np.sum(powers, axes, keepdims=True)
+    # As in onnxruntime. Dividing the subnormal powers of a sharp softmax is far slower.
+    return powers * (1 / np.sum(powers, axes, keepdims=True))
 
 
 @operator("LogSoftmax")
