@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from unittest import mock
 
 import aiojobs
 import async_lru
@@ -10,6 +11,7 @@ import httpx
 import pytest
 
 from helpers.exploring import ON_ASYNCIO, outcomes
+from timelane.testing import explore
 
 pytestmark = [pytest.mark.anyio, ON_ASYNCIO]
 SEEDS = pytest.mark.parametrize("seeds", [6, pytest.param(1000, marks=pytest.mark.models)])
@@ -82,3 +84,12 @@ async def test_a_fastapi_service_answers_in_an_order_that_replays(anyio_backend)
 
     orders = await outcomes(test, [*range(5), *range(5)])
     assert orders[:5] == orders[5:] and len(set(orders)) > 1
+
+
+async def test_a_mock_of_one_of_the_loops_async_methods_can_be_awaited(anyio_backend):
+    async def test(device):
+        loop = asyncio.get_running_loop()
+        with mock.patch.object(loop, "sock_recv", return_value=b"reply"):
+            assert await loop.sock_recv(None, 5) == b"reply"
+
+    await explore(test, seeds=2)

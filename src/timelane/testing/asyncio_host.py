@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
+from inspect import iscoroutinefunction
 from typing import Any
 
 import anyio
@@ -130,7 +131,7 @@ class AsyncioHost(LoopHost):
         self._interruptions: list[BaseException] = []
         self._real = {name: replace(undo, loop, name, getattr(self, name)) for name in _REPLACED}
         for name in _IO_METHODS:
-            replace(undo, loop, name, partial(self._do_io, getattr(loop, name)))
+            replace(undo, loop, name, self._noting_io(getattr(loop, name)))
         replace(undo, asyncio, "as_completed", partial(self._as_completed, asyncio.as_completed))
         replace(undo, asyncio, "all_tasks", partial(self._all_tasks, asyncio.all_tasks))
         anyio_hooks.install(undo, self._running_task)
@@ -390,10 +391,18 @@ class AsyncioHost(LoopHost):
         task = self._tasks.get(real)
         return None if task is None else (driver.threads, task)
 
-    def _do_io(self, method: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if (driver := self.inside()) is not None:
-            driver.tasks.does_io = True
-        return method(*args, **options)
+    def _noting_io(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """It is async if `method` is, since `mock.patch` chooses its kind of mock by that."""
+
+        def call(*args: Any, **options: Any) -> Any:
+            if (driver := self.inside()) is not None:
+                driver.tasks.does_io = True
+            return method(*args, **options)
+
+        async def call_async(*args: Any, **options: Any) -> Any:
+            return await call(*args, **options)
+
+        return wraps(method)(call_async if iscoroutinefunction(method) else call)
 
     def _all_tasks(self, real: Callable[..., set[Any]], loop: object = None) -> set[Any]:
         """A test that counts its tasks, or cancels them all, must not meet the one that runs it."""
