@@ -2,11 +2,14 @@
 
 from . import (
     arranging,
+    bits,
     editing,
     fourier,
     linalg,
+    nans,
     operators,
     products,
+    quantiles,
     reductions,
     searching,
     selecting,
@@ -19,11 +22,14 @@ from . import (
 
 __all__ = [
     "arranging",
+    "bits",
     "editing",
     "fourier",
     "linalg",
+    "nans",
     "operators",
     "products",
+    "quantiles",
     "reductions",
     "searching",
     "selecting",

@@ -9,10 +9,12 @@ import numpy as np
 from ...scheduler.ir.dims import maximum, minimum
 from ..capture.builder import no_contents, refuse, require
 from ..capture.shaping import piece
-from ..capture.tracer import Size, Tracer, as_dim, as_shape, as_size, lift
-from .arranging import arange, concatenate, expand_dims, full, ravel
+from ..capture.tracer import Size, Tracer, as_dim, as_size, lift
+from .arranging import arange, checked_shape, concatenate, expand_dims, full, ravel
 from .checks import checked
+from .control import scan
 from .registry import axis_of, implements
+from .ufuncs import as_array
 
 
 @implements(np.delete)
@@ -49,6 +51,19 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Any:
     return np.take(lift(a), np.flatnonzero(condition), axis)
 
 
+@implements(np.extract)
+def extract(condition: Any, arr: Any) -> Any:
+    return compress(condition, arr)
+
+
+@implements(np.resize)
+def resize(a: Any, new_shape: Any) -> Any:
+    flat, shape = ravel(a), _sizes(new_shape)
+    places = arange(0, math.prod(shape), 1) % np.maximum(flat.size, 1)
+    # An empty array gives zeros.
+    return np.append(flat, np.zeros(1, flat.dtype))[places].reshape(shape)
+
+
 @implements(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     target = _writable(arr)
@@ -77,7 +92,7 @@ def _writable(array: Any) -> Tracer:
 
 
 def _sizes(shape: Any) -> list[Any]:
-    return [as_size(size) for size in as_shape(shape)]
+    return [as_size(size) for size in checked_shape(shape)]
 
 
 @implements(np.unravel_index)
@@ -116,6 +131,23 @@ def kron(a: Any, b: Any) -> Any:
     odd, even = range(1, 2 * rank, 2), range(0, 2 * rank, 2)
     product = np.expand_dims(left, odd) * np.expand_dims(right, even)
     return product.reshape([p * q for p, q in zip(left.shape, right.shape, strict=True)])
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """As a loop, so `func1d` is traced once."""
+    at = axis_of(axis, arr.ndim)
+    *batch, length = (lines := np.moveaxis(arr, at, -1)).shape
+    count = math.prod(batch)
+    require(as_dim(count) - 1, ">=", "np.apply_along_axis needs at least one line")
+
+    def step(nothing: Any, line: Any) -> tuple[Any, Any]:
+        return nothing, as_array(func1d(line, *args, **kwargs))
+
+    _, results = scan(step, (), lines.reshape(count, length))
+    own = results.shape[1:]
+    results = results.reshape((*batch, *own))
+    return np.moveaxis(results, range(len(batch), results.ndim), range(at, at + len(own)))
 
 
 @implements(np.lexsort)

@@ -107,10 +107,11 @@ def _running(combine: str) -> Any:
     return running
 
 
-def _running_extreme(combine: str) -> Any:
+def _running_extreme(combine: str, dtype: DType | None = None) -> Any:
     def running(array: Any, axis: Any = 0) -> Tracer:
         x = lift(array)
-        return Tracer(emit("accumulate", [x.value], axis=axis_of(axis, x.ndim), combine=combine))
+        value = cast(x.value, x.dtype if dtype is None else dtype)
+        return Tracer(emit("accumulate", [value], axis=axis_of(axis, x.ndim), combine=combine))
 
     return running
 
@@ -132,6 +133,8 @@ implements(np.cumulative_sum)(_cumulative(np.cumsum, 0))
 implements(np.cumulative_prod)(_cumulative(np.cumprod, 1))
 implements(np.maximum.accumulate)(_running_extreme("maximum"))
 implements(np.minimum.accumulate)(_running_extreme("minimum"))
+implements(np.logical_or.accumulate)(_running_extreme("maximum", BOOL))
+implements(np.logical_and.accumulate)(_running_extreme("minimum", BOOL))
 implements(np.sum)(_total("add"))
 implements(np.prod)(_total("multiply"))
 implements(np.max, np.amax)(_extreme("maximum"))

@@ -13,6 +13,7 @@ from ..capture.const_eval import host_count
 from ..capture.shaping import along, broadcast, iota, piece, stretch
 from ..capture.tracer import Size, Tracer, as_dim, as_size, lift
 from .arranging import checked_shape, concatenate, full, moveaxis, ravel
+from .checks import checked
 from .registry import axis_of, implements
 from .subscripts import as_indices
 from .ufuncs import promoted
@@ -172,10 +173,24 @@ def _beyond(x: Any, axis: int, positions: Any, mode: str) -> Any:
 @implements(np.select)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     require(len(condlist) - len(choicelist), "==", "select needs one choice for each condition")
-    result: Any = full((), default, promoted([*choicelist, default]))
+    result: Any = full(np.shape(default), default, promoted([*choicelist, default]))
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = np.where(condition, choice, result)
     return result
+
+
+@implements(np.choose)
+def choose(a: Any, choices: Any) -> Any:
+    numbers, options = lift(a), list(choices)
+    if numbers.dtype.kind == "f":
+        raise refuse(f"np.choose takes integers or booleans, but got {numbers.dtype}")
+    last = options.pop()
+    result = select([numbers == number for number in range(len(options))], options, last)
+    is_outside = np.less(numbers, 0) | np.greater(numbers, len(options))
+    return checked(result, is_outside, "a choice is out of range")
+
+
+implements(np.diagflat)(lambda v, k=0: diag(ravel(v), k))
 
 
 @implements(np.diag)

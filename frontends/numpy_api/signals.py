@@ -9,9 +9,10 @@ from ...scheduler.ir.dims import Dim
 from ..capture.builder import emit, refuse, require
 from ..capture.shaping import piece
 from ..capture.tracer import Tracer, as_size, lift
-from .arranging import arange, moveaxis
+from .arranging import arange, checked_shape, moveaxis
 from .control import cond
 from .registry import axis_of, implements
+from .ufuncs import promoted
 
 BLOCK = 32
 """The results of a convolution that one row of its matmul gives."""
@@ -113,6 +114,39 @@ def _rises(y: Any, axis: int) -> Any:
         return np.subtract(high, low) / gap
 
     return np.concatenate([rise(0, 1, 1), rise(0, size - 2, 2), rise(size - 2, 1, 1)], axis)
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
+    at, half = axis_of(axis, p.ndim), period / 2
+    dtype = promoted([p, period])
+    if dtype.kind != "f":
+        raise refuse("np.unwrap needs floats here: give the period as one")
+    size = p.value.shape[at]
+    first = dims.minimum(size, 1)
+    earlier, later = (Tracer(piece(p.value, at, start, size - first)) for start in (0, first))
+    steps = np.not_equal(later, earlier) if p.dtype == bool else np.subtract(later, earlier)
+    short = (steps + half) % period - half
+    short = np.where((short == -half) & (steps > 0), half, short)
+    jumps = np.where(abs(steps) < (half if discont is None else discont), 0, short - steps)
+    parts = Tracer(piece(p.value, at, 0, first)), later + np.cumsum(jumps, at)
+    return np.concatenate(parts, at, dtype=dtype)
+
+
+@implements(np.ediff1d)
+def ediff1d(ary: Any) -> Any:
+    flat = np.ravel(ary)
+    return flat[1:] - flat[:-1]
+
+
+@implements(np.vander)
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    if x.ndim != 1:
+        raise refuse(f"np.vander takes a vector, but got {x!r}")
+    (count,) = checked_shape(x.shape[0] if N is None else N)
+    column = x.astype(np.promote_types(x.dtype, np.int64))[:, None]
+    powers = np.cumprod(np.where(arange(0, as_size(count), 1) == 0, 1, column), 1)
+    return powers if increasing else powers[:, ::-1]
 
 
 @implements(np.polyval)

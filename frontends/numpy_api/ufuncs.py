@@ -30,6 +30,8 @@ _METHODS: dict[tuple[str, str], Any] = {
     ("multiply", "accumulate"): np.cumprod,
     ("maximum", "accumulate"): np.maximum.accumulate,
     ("minimum", "accumulate"): np.minimum.accumulate,
+    ("logical_and", "accumulate"): np.logical_and.accumulate,
+    ("logical_or", "accumulate"): np.logical_or.accumulate,
 }
 
 
@@ -73,6 +75,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "logit": lambda x: np.where(abs(x - 0.5) < 0.2, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x))),
     "log_expit": lambda x: np.minimum(x, 0) - np.log1p(np.exp(-abs(x))),
     "xlogy": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log(y)),
+    "entr": lambda x: np.where(x < 0, -np.inf, np.where(x == 0, 0, -x * np.log(x))),
     "expit": lambda x: 1 / (1 + np.exp(-x)),
 }
 """Ufuncs written with others. Their operands arrive promoted."""

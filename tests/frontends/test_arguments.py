@@ -61,6 +61,14 @@ FORMS = {
     "(np.copy(A))": """atleast_3d rot90 lexsort unique_all unique_counts unique_inverse cov corrcoef
         gradient sinc trapezoid nanprod nanstd nanvar cumulative_sum cumulative_prod linalg.trace
         linalg.diagonal linalg.matrix_transpose linalg.matrix_norm""",
+    "(np.ravel(A))": """nanargmax nanargmin nancumsum nancumprod nanmedian ediff1d diagflat unwrap
+        vander packbits""",
+    "(np.ravel(A).astype('u1'))": "unpackbits",
+    "(A, I / 3)": "nanquantile nanpercentile",
+    "(np.copy(A), B)": "array_equal extract",
+    "(np.copy(A), I)": "resize",
+    "(I, [A, B, 7])": "choose",
+    "(np.cumsum, 0, A)": "apply_along_axis",
     "(A).size": "unique_values",
     "(A + np.eye(3) * 999)": "linalg.inv linalg.det linalg.slogdet linalg.cholesky",
     "(A + np.eye(3) * 999, B)": "linalg.solve",
