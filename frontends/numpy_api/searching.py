@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...scheduler.ir.dims import minimum
 from ..capture.builder import refuse, require
-from ..capture.tracer import as_dim, is_traced, lift
+from ..capture.shaping import piece
+from ..capture.tracer import Tracer, as_dim, as_size, is_traced, lift
 from .arranging import arange, full, ravel
 from .checks import checked
 from .control import scan, while_loop
@@ -82,13 +84,23 @@ def histogram(
         raise refuse(f"np.histogram cannot choose its bins by {bins!r}: give a number of them")
     edges = _rising(lift(bins)) if np.ndim(bins) else _even_edges(x, bins, range)
     count = edges.shape[0] - 1
-    is_last = x.astype(np.result_type(x.dtype, edges.dtype)) == edges[-1]
-    places = np.where(is_last, count, searchsorted(edges, x, "right"))
+    x = x.astype(np.result_type(x.dtype, edges.dtype))
+    places = searchsorted(edges, x, "right") if np.ndim(bins) else _among_even(edges, x)
+    places = np.where(x == edges[-1], count, places)
     terms = lift(np.int64(1)) if weights is None else ravel(weights)
     totals: Any = full(count + 2, 0, terms.dtype)
     np.add.at(totals, places, terms)
     totals = totals[1:-1].copy()
     return (totals / np.diff(edges).astype(np.float64) / totals.sum() if density else totals), edges
+
+
+def _among_even(edges: Any, x: Any) -> Any:
+    """`searchsorted` from the right, by division. Rounding leaves that at most one bin out."""
+    count, wide = edges.shape[0] - 1, x.astype(np.float64)
+    low, high = edges[0].astype(np.float64), edges[-1].astype(np.float64)
+    guess = (wide - low) / (high - low) * count
+    guess = np.minimum(np.where(guess > 0, guess, 0), count - 1).astype(np.int64)
+    return guess + (x >= edges[guess]) + (x >= edges[guess + 1])
 
 
 def _even_edges(x: Any, count: Any, ends: Any) -> Any:
@@ -124,15 +136,26 @@ def distinct(x: Any, equal_nan: bool = True) -> tuple[Any, Any, Any]:
             order, _ = refine(order, column)
     else:
         order, _ = scan(refine, order, rows.T[::-1])
-    places = arange(0, count, 1)
-    here, before = rows[order], rows[order[np.maximum(places - 1, 0)]]
-    differs = (here != before) & ((here == here) | (before == before) | (not equal_nan))
-    new = np.any(differs, 1) | (places == 0)
-    starts = np.flatnonzero(new)
+    is_new, starts, sizes = _runs(rows[order], equal_nan)
     inverse: Any = full(count, 0, np.int64)
-    inverse[order] = np.cumsum(new) - 1
-    ends = np.append(starts, full(1, count, np.int64))[arange(0, starts.shape[0], 1) + 1]
-    return order[starts], inverse, ends - starts
+    inverse[order] = np.cumsum(is_new) - 1
+    return order[starts], inverse, sizes
+
+
+def _runs(rows: Any, equal_nan: bool) -> tuple[Any, Any, Any]:
+    """Of the runs of equal rows: whether each row starts one, their starts, and their sizes."""
+    count = as_dim(rows.shape[0])
+    first = minimum(count, 1)
+    before, here = (Tracer(piece(rows.value, 0, at, count - first)) for at in (0, first))
+    differs = _differ(here, before, equal_nan)
+    is_new = np.concatenate([full(as_size(first), True, bool), np.any(differs, 1)])
+    starts = np.flatnonzero(is_new)
+    bounds = np.append(starts, full(1, as_size(count), np.int64))
+    return is_new, starts, bounds[1:] - starts
+
+
+def _differ(left: Any, right: Any, equal_nan: bool) -> Any:
+    return (left != right) & ((left == left) | (right == right) | (not equal_nan))
 
 
 @implements(np.unique)
@@ -148,6 +171,10 @@ def unique(
 ) -> Any:
     x: Any = lift(ar) if axis is not None else ravel(ar)
     at = axis_of(axis or 0, x.ndim)
+    if x.ndim == 1 and not (return_index or return_inverse):  # A sort is cheaper than an argsort.
+        ordered = np.sort(x)
+        _, starts, counts = _runs(ordered[:, None], equal_nan)
+        return (ordered[starts], counts) if return_counts else ordered[starts]
     first, inverse, counts = distinct(np.moveaxis(x, at, 0), equal_nan and x.ndim == 1)
     inverse = inverse.reshape(np.shape(ar)) if axis is None else inverse
     wanted = zip(
