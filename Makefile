@@ -33,7 +33,7 @@ WINE_TESTS := $(addprefix tests/, \
 .PHONY: demo test test-arm test-windows smoke lint check-wheel check-fresh check-protocol
 .PHONY: test-gpu test-gpu-short test-models test-ray exports clean
 .PHONY: bench bench-pipelines bench-published bench-streams bench-decoding bench-threads
-.PHONY: bench-text-models bench-libraries bench-chat bench-gpu
+.PHONY: bench-text-models bench-libraries bench-chat bench-conversations soak-chat bench-gpu
 .PHONY: bench-server bench-stalls soak-server bench-checkpoints bench-state bench-calls bench-scaling
 
 demo: $(UV)
@@ -101,6 +101,12 @@ bench-decoding: $(UV) exports
 
 bench-chat: $(UV)
 	$(RUN) python -m benchmarks.chat $(ARGS)
+
+bench-conversations: $(UV)
+	$(RUN) --group bench python -m benchmarks.servers.conversations $(ARGS)
+
+soak-chat: $(UV)
+	$(RUN) --group bench python -m benchmarks.servers.crowded_chats $(ARGS)
 
 bench-text-models: $(UV) exports
 	$(RUN) --group bench python -m benchmarks.text_models $(ARGS)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..errors import CompileError, InputError
+from ..support.checks import check_choice
 from .compile import passes
 from .ir.op_rules import is_time
 from .ir.ops import TENSOR_OPS
@@ -25,8 +26,7 @@ def run_passes(
     favour: str = "concurrency",
 ) -> str:
     """The program in `text` after the passes `names`. Errors call the text `source`."""
-    if favour not in FAVOURS:
-        raise InputError(f"favour is one of {list(FAVOURS)}, but got {favour!r}")
+    check_choice("favour", favour, FAVOURS)
     table = {each.name: each for each in passes(Options(favour, blocking=True), lowering)}
     order = list(table)
     for name in names:

@@ -28,7 +28,7 @@ def packbits(a: Any, /, axis: Any = None, bitorder: str = "big") -> Any:
     *batch, length = lines.shape
     count = (length + 7) // 8
     bits = np.pad(lines != 0, [*[(0, 0)] * len(batch), (0, 8 * count - length)])
-    packed = np.sum(bits.reshape(*batch, count, 8) << _shifts(bitorder), -1, np.uint8)
+    packed: Any = np.sum(bits.reshape(*batch, count, 8) << _shifts(bitorder), -1, np.uint8)
     return np.moveaxis(packed, -1, axis or 0)
 
 

@@ -59,7 +59,7 @@ def flatnonzero(a: Any) -> Any:
     """The length of the result depends on the data, so a call waits for it."""
     is_zero = ~ravel(a).astype(bool)
     count = host_count(np.sum(~is_zero).value)
-    return Tracer(piece(np.argsort(is_zero).value, 0, 0, count))
+    return Tracer(piece(lift(np.argsort(is_zero)).value, 0, 0, count))
 
 
 @implements(np.nonzero)
@@ -185,12 +185,9 @@ def choose(a: Any, choices: Any) -> Any:
     if numbers.dtype.kind == "f":
         raise refuse(f"np.choose takes integers or booleans, but got {numbers.dtype}")
     last = options.pop()
-    result = select([numbers == number for number in range(len(options))], options, last)
+    result = select([np.equal(numbers, number) for number in range(len(options))], options, last)
     is_outside = np.less(numbers, 0) | np.greater(numbers, len(options))
     return checked(result, is_outside, "a choice is out of range")
-
-
-implements(np.diagflat)(lambda v, k=0: diag(ravel(v), k))
 
 
 @implements(np.diag)
@@ -203,6 +200,11 @@ def diag(v: Any, k: int = 0) -> Any:
     result, steps = full([v.shape[0] + abs(k)] * 2, 0, v.dtype), _count_up(v.value.shape[0])
     result[steps + max(-k, 0), steps + max(k, 0)] = v
     return result
+
+
+@implements(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Any:
+    return diag(ravel(v), k)
 
 
 @implements(np.argwhere)

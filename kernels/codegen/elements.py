@@ -22,7 +22,7 @@ from ...scheduler.ir.op_rules import checked_indices
 from ...scheduler.ir.program import Function, Op, Value
 from .arithmetic import any_true, apply, cast, kind_of
 from .assembly import Code, Register
-from .functions import one_plus_exp, rough_erf
+from .functions import one_plus_exp, rough_erf, rough_one_plus_exp
 from .launch_args import Argument, LaunchArgs, Status
 from .reductions import skipping_to_first, sought_by, write_reduction
 from .scopes import CACHE_LINE, Guard, Scopes
@@ -88,7 +88,7 @@ class Elements(Scopes):
         self.streams = False
         """Whether large operands are gone through in order, and are worth fetching ahead."""
         self.is_rough = False
-        """Whether the values come from a quantised product, and need no more digits than that."""
+        """Whether the values are an activation below the highest precision. 1e-4 is enough."""
         self.pieces: dict[Op, int] = {}
         """For some concats, the piece that the loop which is being written stays within."""
         self.sources: dict[Value, Source] = {}
@@ -270,7 +270,8 @@ def _add(elements: Elements, op: Op, index: Index, guard: Guard) -> Register:
     for one, power in (op.operands, op.operands[::-1]):
         splat, exp = one.made_by("splat"), power.made_by("exp")
         if splat and exp and splat.attrs["value"] == 1 and power.dtype == np.float32:
-            return one_plus_exp(elements.element(exp.operands[0], index, guard))
+            function = rough_one_plus_exp if elements.is_rough else one_plus_exp
+            return function(elements.element(exp.operands[0], index, guard))
     return _elementwise(elements, op, index, guard)
 
 

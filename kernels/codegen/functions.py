@@ -1,7 +1,7 @@
 """Vector code for the float32 functions that models spend time in.
 
 The coefficients are minimax fits of the relative error, which is below 3e-8 before rounding.
-The *rough* functions go with quantised products, whose error is larger than theirs.
+The *rough* functions serve below the highest precision, whose error is larger than theirs.
 """
 
 import math
@@ -95,12 +95,18 @@ def exp_of_negative(x: Register) -> Register:
     return (x < -87.0).select(0.0, scale.intrinsic("fmuladd", small, scale))
 
 
-def rough_exp_of_negative(x: Register) -> Register:
-    rounder = 12582912.0 + 127  # It leaves the exponent's bits.
+def _rough_exp_factors(x: Register, shift: int) -> tuple[Register, Register]:
+    """Two numbers whose product is exp(x). The second is a power of 2, divided by 2**`shift`."""
+    rounder = 12582912.0 + 127 - shift  # It leaves the exponent's bits.
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), rounder)
     rest = x.intrinsic("fmuladd", 1 / math.log(2), -(shifted - rounder))
     scale = (shifted.convert("bitcast", "i32") << 23).convert("bitcast", "float")
-    return (x < -87.0).select(0.0, polynomial(rest, _ROUGH_EXP2) * scale)
+    return polynomial(rest, [each * 2**shift for each in _ROUGH_EXP2]), scale
+
+
+def rough_exp_of_negative(x: Register) -> Register:
+    fraction, scale = _rough_exp_factors(x, 0)
+    return (x < -87.0).select(0.0, fraction * scale)
 
 
 def one_plus_exp(x: Register) -> Register:
@@ -109,6 +115,11 @@ def one_plus_exp(x: Register) -> Register:
     # The largest results need 2**128, which no float32 is.
     twice = polynomial(rest, [2 * each for each in (1, 1, *_EXP)])
     return twice.intrinsic("fmuladd", _power_of_two(exponent - 1), 1.0)
+
+
+def rough_one_plus_exp(x: Register) -> Register:
+    fraction, scale = _rough_exp_factors(at_most((x < -20.0).select(-20.0, x), 89.0), 1)
+    return fraction.intrinsic("fmuladd", scale, 1.0)
 
 
 def expm1(x: Register) -> Register:

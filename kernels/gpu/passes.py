@@ -3,7 +3,7 @@
 from ...scheduler.ir import dims
 from ...scheduler.ir.indexing import last_long_axis
 from ...scheduler.ir.ops import VIEWS
-from ...scheduler.ir.program import Op, Program, Value, symbols_of, walk
+from ...scheduler.ir.program import Program, Value, symbols_of
 from ...scheduler.ir.trees import check_trees
 from ...scheduler.options import OwnPasses, Pass
 from ..passes.halves import read_halves_in_place
@@ -31,20 +31,16 @@ def own_passes() -> OwnPasses:
     )
 
 
-def _ops(program: Program) -> list[Op]:
-    return [op for function in program.routines() for op in walk(function.body)]
-
-
 def keep_rows_in_floats(program: Program) -> None:
     """Rounding the rows of a matmul in blocks to int8 would gain no speed here."""
-    for op in _ops(program):
+    for op in program.routine_ops():
         if op.name == "block_matmul" and (rounding := op.operands[0].made_by("quantize_rows")):
             op.operands[0] = rounding.operands[0]
 
 
 def mark_weights(program: Program) -> None:
     """A product is `packed` if all launches have the same right operand, and so can share tiles."""
-    for op in _ops(program):
+    for op in program.routine_ops():
         if op.name == "descend":
             check_trees(op)
         elif op.name in PRODUCTS:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ...scheduler.ir.encodings import stored_half
-from ...scheduler.ir.program import Program, walk
+from ...scheduler.ir.program import Program
 from .vectors import FEW_TERMS
 
 
 def read_halves_in_place(program: Program) -> None:
-    for op in (op for function in program.routines() for op in walk(function.body)):
+    for op in program.routine_ops():
         if op.name not in ("matmul", "block_matmul") or op.result.dtype != np.float32:
             continue
         position = 1 if op.name == "matmul" else 2

@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from ...scheduler.ir.printer import Printer
-from ...scheduler.ir.program import BYTE, Array, Program, walk
+from ...scheduler.ir.program import BYTE, Array, Program
 from ...support.disk_cache import digest
 from ...support.parameter_files import is_parameter, tensor_of
 from ..format.container import Contents
@@ -34,7 +34,7 @@ class _KeyPrinter(Printer):
 
 def as_stored(program: Program) -> Program | Stored:
     """`program` itself if it has no parameters, or has Python code, which no cache can hold."""
-    ops = (op for function in program.routines() for op in walk(function.body))
+    ops = program.routine_ops()
     if host_calls(program) or not any(is_parameter(op.attrs.get("value")) for op in ops):
         return program
     printer = _KeyPrinter()

@@ -570,7 +570,11 @@ TENSOR_OPS: dict[str, TensorOp] = {
     ),
     "quantize_rows": TensorOp(_quantize_rows, run_quantize_rows, ("block",), Trait.ALONG_AXIS),
     "matmul": TensorOp(
-        _matmul, _with_wide_weight(_run_matmul), (), Trait.CONTRACTION, ("packed", "quantized")
+        _matmul,
+        _with_wide_weight(_run_matmul),
+        (),
+        Trait.CONTRACTION,
+        ("packed", "quantized", "rough"),
     ),
     "block_matmul": TensorOp(
         _block_matmul, run_block_matmul, ("bits",), Trait.CONTRACTION, ("packed",)
@@ -580,7 +584,7 @@ TENSOR_OPS: dict[str, TensorOp] = {
         _with_wide_weight(run_conv),
         (*_SLIDING, "groups"),
         Trait.CONTRACTION,
-        ("packed", "merged", "planar", "quantized"),
+        ("packed", "merged", "planar", "quantized", "rough"),
     ),
     "pool": TensorOp(
         _pool, run_pool, (*_SLIDING, "lengths", "combine"), Trait.CONTRACTION, ("planar",)

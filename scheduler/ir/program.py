@@ -198,6 +198,9 @@ class Program:
         """The functions that the VM runs."""
         return self.of_kind("public", "private")
 
+    def routine_ops(self) -> list[Op]:
+        return [op for function in self.routines() for op in walk(function.body)]
+
     def copy(self) -> Program:
         """A copy that shares only arrays, which nothing ever writes."""
         functions = {

@@ -64,6 +64,21 @@ def test_what_would_gain_nothing_keeps_its_bits(cpu, level):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+def test_a_sigmoid_after_an_exact_product_is_right_to_four_digits(cpu):
+    limits = [0, 88.5, -88.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
+    x = np.repeat(np.append(np.linspace(-87, 87, 9001), limits)[:, None], 8, 1).astype("f4")
+    weight = np.full((8, 16), 1 / 8, "f4")
+
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-(x @ weight)))
+
+    result, exact = (
+        tl.compile(sigmoid, x, precision=p, device=cpu)(x) for p in ("high", "highest")
+    )
+    np.testing.assert_allclose(result, exact, rtol=1e-4, atol=1e-42)
+    assert not np.array_equal(result, exact, equal_nan=True)
+
+
 @each_level
 def test_sums_cannot_overflow(cpu, level):
     """A row that is a column of the weight gives the largest sum that the two norms allow."""

@@ -120,7 +120,7 @@ class Kernel:
         """
         result, (space, order) = self.op.result, iteration_space(self.body)
         columns, before = result.shape[axis], axis % len(result.shape)
-        elements.is_rough = self.is_quantized
+        elements.is_rough = self.op.attrs.get("rough", False)
         origin = sums - left * result.dtype.itemsize
         elements.sources[result] = lambda index: elements.load(origin, index[axis], result.dtype)
         # With one column, no loop variable keeps the epilogue behind the code that made the sums.

@@ -555,6 +555,9 @@ class _Writer:
     def _has_rivals(self) -> Register:
         return self.pool.word(Pool.QUEUES).load_shared() > 1
 
+    def _is_shared(self, group: Register) -> Register:
+        return self._has_rivals() | _has_siblings(group)
+
     def _workplace(self, time_slice: _TimeSlice) -> tuple[Register, Register, Register]:
         """What a workgroup needs of its lane: scratch memory, the log, and its `READING`."""
         log = self.pool[Pool.LOG].load_shared()
@@ -580,7 +583,7 @@ class _Writer:
         leaves = (
             is_preempted | (is_helper & is_ripe(group[Group.RUN_QUEUE]))
         ) & ~time_slice.protected
-        takes_turns, spent = self._has_rivals() | _has_siblings(group), now - time_slice.began
+        takes_turns, spent = self._is_shared(group), now - time_slice.began
         is_late = (takes_turns & (spent > SLICE_NS)) | (
             time_slice.is_caller & (spent > CALLER_RUNS_NS)
         )
@@ -596,7 +599,7 @@ class _Writer:
         with code.repeat() as leave_if:
             self._take_in_newcomers(group)
             self._share_with_idle_lane(group)
-            is_shared, lanes = self._has_rivals() | _has_siblings(group), group.word(Group.LANES)
+            is_shared, lanes = self._is_shared(group), group.word(Group.LANES)
             group[Group.WIDTH] = is_shared.select(lanes.load_shared(), self.pool[Pool.WIDTH])
             code.call("advance", "i64", group)
             with code.when(group[Group.LEFT].differs(0)):

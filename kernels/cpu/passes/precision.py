@@ -4,13 +4,12 @@ A kernel takes the first that its CPU is fast at. An operation that would gain n
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from ....scheduler.ir import dims
 from ....scheduler.ir.attention import attention_operands
-from ....scheduler.ir.program import Op, Program, walk
+from ....scheduler.ir.program import Op, Program
 from ..quantization import NARROW_TYPES, DepthBlocks
 from .products import weight_shape
 from .winograd import suits_winograd
@@ -29,7 +28,7 @@ LEAST_QUERIES = 32
 
 def allow_int8(program: Program) -> None:
     """Before some convolutions become matmuls. int8 can cost their networks a fifth of a result."""
-    for op in _ops(program) if program.precision == "low" else ():
+    for op in program.routine_ops() if program.precision == "low" else ():
         if op.name == "matmul" and op.result.dtype == np.float32:
             op.attrs["quantized"] = ("i8",)
 
@@ -39,17 +38,16 @@ def mark_precision(program: Program) -> None:
         return
     # A stream's bits must not depend on how it is cut, and its steps would gain nothing.
     has_state = program.globals or any("variables" in each.attrs for each in program.routines())
-    for op in _ops(program):
+    for op in program.routine_ops():
         allowed = (*op.attrs.pop("quantized", ()), *TYPES[program.precision])
-        if op.name in ("matmul", "conv") and op.attrs.get("packed"):
+        is_packed = op.name in ("matmul", "conv") and op.attrs.get("packed")
+        if (is_packed or op.name == "conv") and op.result.dtype == np.float32:
+            op.attrs["rough"] = True  # Even where the sums stay exact, their activation gains.
+        if is_packed:
             if gaining := tuple(name for name in allowed if _gains(op, name)):
                 op.attrs["quantized"] = gaining
         elif op.name == "attention" and not has_state and _attention_gains(op):
             op.attrs["quantized"] = ("i16",)
-
-
-def _ops(program: Program) -> Iterator[Op]:
-    return (op for function in program.routines() for op in walk(function.body))
 
 
 def _gains(op: Op, name: str) -> bool:
