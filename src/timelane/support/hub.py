@@ -48,8 +48,8 @@ class Repository:
         self._listing: frozenset[str] | None
         client = _client()
         report("listing the model's files")
+        timeout = client.constants.HF_HUB_ETAG_TIMEOUT
         try:
-            timeout = client.constants.HF_HUB_ETAG_TIMEOUT
             info = client.model_info(self.id, revision=self._revision, timeout=timeout)
         except Exception as error:  # The client lets the errors of its HTTP library through.
             try:
@@ -131,7 +131,7 @@ def _listing_path(snapshot: Path) -> Path:
 
 def _client() -> ModuleType:
     try:
-        import huggingface_hub
+        import huggingface_hub.constants  # The package does not load this part on demand.
     except ImportError:
         raise InputError("hf: models need the hub's client: pip install 'timelane[hub]'") from None
     return huggingface_hub
