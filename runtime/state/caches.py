@@ -43,7 +43,7 @@ class Segment(Share):
     def bytes_for(self, rows: int) -> int:
         return self._allocator.resident_bytes(self.row_bytes, rows, self.capacity)
 
-    def resident_bytes(self) -> int:
+    def counted_bytes(self, budget: Budget) -> int:
         """It first gives back the pages that no holder sees, where the system allows that."""
         rows = max(self.holders.values())
         if self.is_appended:  # The call has been charged for what it adds.

@@ -26,14 +26,14 @@ class Share:
         """Each with how many rows it sees, if this is a segment of a cache."""
         self._account = Account(None, Holding.CARRIED)
 
-    def resident_bytes(self) -> int:
+    def counted_bytes(self, budget: Budget) -> int:
         return self._nbytes
 
     def charge(self, budget: Budget) -> None:
         """Bring its account up to date. Safe to repeat."""
         if not self.holders:
             budget.close(self._account)
-        elif (nbytes := self.resident_bytes()) != self._account.used:
+        elif (nbytes := self.counted_bytes(budget)) != self._account.used:
             budget.set_used(self._account, nbytes)
 
 
@@ -43,8 +43,11 @@ class StateShare(Share):
 
     __slots__ = ()
 
-    def resident_bytes(self) -> int:
-        return self._nbytes if all(holder.is_fork for holder in self.holders) else 0
+    def counted_bytes(self, budget: Budget) -> int:
+        """Forks may inherit it when there is too little room, and it then takes what is left."""
+        if not all(holder.is_fork for holder in self.holders):
+            return 0
+        return min(self._nbytes, self._account.used + max(budget.limit - budget.live, 0))
 
 
 @requires_lock

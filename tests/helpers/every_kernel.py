@@ -98,7 +98,10 @@ def rough_attention():
 
 
 def orders():
-    return Case(lambda x: (np.sort(x), np.cumsum(x, 0), x.T + 1), (normal(35, 70),))
+    def each(x):
+        return np.sort(x), np.argsort(x > 0, kind="stable"), np.cumsum(x, 0), x.T + 1
+
+    return Case(each, (normal(35, 70),))
 
 
 def functions():

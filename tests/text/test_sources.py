@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 import timelane as tl
 from helpers.text_models import START, TABLE, modules, tiny_embedder, tiny_generator, write
+from helpers.waiting import run_script
 from timelane.text import Embedder, Generator
 from timelane.text.kinds import kind_of
 
@@ -117,6 +118,21 @@ def test_a_partial_cache_is_not_taken_for_the_repository(hub):
     with pytest.raises(tl.CompileError, match="nor a record that there is no such file"):
         Embedder("us/model", "model_q4.onnx")
     Embedder(hub.snapshot("us/model"))
+
+
+def test_the_hub_is_asked_in_a_process_that_has_not_used_its_client():
+    assert "asked for us/model" in run_script("""
+        import huggingface_hub, timelane as tl
+
+        def model_info(name, revision, timeout):
+            raise ConnectionError(f"asked for {name}")
+
+        huggingface_hub.model_info = model_info
+        try:
+            tl.parameters("hf:us/model")
+        except tl.Error as error:
+            print(error)
+    """)
 
 
 def advised_commands(load, source):

@@ -39,8 +39,9 @@ async def test_state_that_is_written_in_place_is_copied_first(function, any_devi
     assert [total_of(each) for each in reads] == [5, 3, 1]
 
 
-def test_the_copies_of_a_state_that_only_forks_hold_count_against_the_limit(make_device):
-    table, device = tl.State(np.zeros(1 << 18, "float32")), make_device(memory_limit=7 << 19)
+def counters(device):
+    """A module with 1 MiB of state."""
+    table = tl.State(np.zeros(1 << 18, "float32"))
 
     def add(row):
         rows = table.get()
@@ -48,7 +49,11 @@ def test_the_copies_of_a_state_that_only_forks_hold_count_against_the_limit(make
         table.set(rows)
         return rows[row]
 
-    module = tl.compile(add, tl.Spec((), "int64"), device=device)
+    return tl.compile(add, tl.Spec((), "int64"), device=device)
+
+
+def test_the_copies_of_a_state_that_only_forks_hold_count_against_the_limit(make_device):
+    module = counters(device := make_device(memory_limit=7 << 19))
     module(0)
     branches = [module.fork() for _ in range(3)]
     assert device.stats().live_bytes == 0
@@ -59,6 +64,18 @@ def test_the_copies_of_a_state_that_only_forks_hold_count_against_the_limit(make
     for branch in branches:
         branch.close()
     assert (device.stats().live_bytes, module(0)) == (0, 3)
+
+
+def test_a_state_that_is_left_to_a_fork_does_not_take_the_count_over_the_limit(make_device):
+    module = counters(device := make_device(memory_limit=7 << 19))
+    module(0)
+    heir, *others = [module.fork() for _ in range(4)]
+    assert [each(0) for each in others] == [2, 2, 2]
+    module.close()
+    assert device.stats().peak_bytes == 7 << 19
+    for branch in others:
+        branch.close()
+    assert heir(0) == 2
 
 
 @pytest.mark.parametrize("first", [0, 1])
