@@ -34,6 +34,8 @@ MAX_RUNS = 16
 ROTATION = 64
 ROW_NORM, COLUMN_NORM = 32_700, 65_400
 """For int16. With what rounding adds, a row's elements fit, and the product is under 2**31."""
+CROSSED_PEAK = 16_350
+"""The largest element of either, where a fast inner product adds one to the other."""
 GROUP_STEPS = 8
 """`pmaddubsw` sums so many k steps in int16. Each sum has two of the four bytes of each step."""
 GROUP_ROW_NORM, GROUP_COLUMN_NORM = 188, 170
@@ -61,7 +63,8 @@ class DepthBlocks(NamedTuple):
 
     @classmethod
     def of(cls, taps: int, channels: int, dtype: DType, most_runs: int = MAX_RUNS) -> "DepthBlocks":
-        multiple = 2 if dtype == INT16 else ROTATION // dtype.itemsize  # A row of an AMX tile.
+        # Two k steps, or a row of an AMX tile.
+        multiple = 4 if dtype == INT16 else ROTATION // dtype.itemsize
         length = min(even_block(channels, MAX_DEPTH, max(multiple, 16)), channels)
         runs = even_block(taps, min(MAX_DEPTH // channels, most_runs))
         return cls(taps, channels, runs, length, round_up(runs * length, multiple), dtype)
@@ -87,7 +90,7 @@ class DepthBlocks(NamedTuple):
     @property
     def record_bytes(self) -> int:
         """The room for a block of a quantised row, in whole cache lines."""
-        return round_up(4 * (self.steps + 1), 64)
+        return round_up(4 * (self.steps + 2), 64)
 
     @property
     def row_bytes(self) -> int:
@@ -103,7 +106,8 @@ class InQuantizedPanels(NamedTuple):
     """The factors of each block's activations, and then panels of `width` columns, each with a
     piece for each block.
 
-    A piece has its k steps, for int8 the rows of words that cancel `BIAS`, and a row of scales.
+    A piece has its k steps, then any rows of words that cancel `BIAS` or cross terms, and then a
+    row of scales.
     """
 
     blocks: DepthBlocks
@@ -112,13 +116,15 @@ class InQuantizedPanels(NamedTuple):
     """Whether sums pass through int16."""
     is_biased: bool
     is_paired: bool
+    is_crossed: bool
+    """Whether it is for a fast inner product."""
     is_winograd: bool
 
     def pack(self, *arrays: Array) -> Block:
         (weight,), blocks = arrays, self.blocks
         weight = winograd_matrices(weight) if self.is_winograd else weight
         weight = weight.reshape(blocks.taps, blocks.channels, -1)
-        rows = piece_rows(steps := blocks.steps, blocks.dtype, self.in_groups)
+        rows = piece_rows(steps := blocks.steps, blocks.dtype, self.in_groups, self.is_crossed)
         columns, head = weight.shape[-1], blocks.total * FACTORS_PITCH
         packed = Block(4 * (head + blocks.total * rows * round_up(columns, self.width)))
         words = packed.bytes.view(np.int32)
@@ -166,13 +172,17 @@ class InQuantizedPanels(NamedTuple):
             rows.append(np.ascontiguousarray(sums.swapaxes(1, 2)).view(np.int32)[..., 0])
         elif dtype == INT8:
             rows.append(values.sum(0, np.int32, keepdims=True) * (0 if self.is_biased else -BIAS))
+        elif self.is_crossed:
+            pairs = values.reshape(-1, 2, 2, columns).astype(np.int32)
+            rows.append(np.einsum("khn,khn->n", pairs[:, 0], pairs[:, 1])[None])
         scales = units * sizes / (ROTATION if dtype == INT8 else 1)
         return np.concatenate([*rows, scales.view(np.int32)[None]])
 
     def _units(self, block: Array) -> Array:
         """For each column, the least value of 1 that keeps it within its limits."""
         peaks = np.maximum(block.max(0), -block.min(0))
-        limits = [peaks / (2 ** (8 * self.blocks.dtype.itemsize - 1) - 1)]
+        most = 2 ** (8 * self.blocks.dtype.itemsize - 1) - 1
+        limits = [peaks / (CROSSED_PEAK if self.is_crossed else most)]
         if self.blocks.dtype == INT16:
             limits.append(np.sqrt(np.einsum("kn,kn->n", block, block)) / COLUMN_NORM)
         elif self.in_groups:
@@ -185,8 +195,9 @@ class InQuantizedPanels(NamedTuple):
         return units
 
 
-def piece_rows(steps: Count, dtype: DType, in_groups: bool) -> Count:
-    rows: Count = steps + (steps // GROUP_STEPS if in_groups else int(dtype == INT8)) + 1
+def piece_rows(steps: Count, dtype: DType, in_groups: bool, is_crossed: bool) -> Count:
+    corrections = steps // GROUP_STEPS if in_groups else int(dtype == INT8 or is_crossed)
+    rows: Count = steps + corrections + 1
     return rows
 
 

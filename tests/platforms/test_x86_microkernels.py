@@ -20,18 +20,37 @@ from timelane.kernels.cpu.quantization import DepthBlocks
 LEVELS = listed("x86_64-unknown-linux-gnu")
 V3, VNNI, AMX = (LEVELS[f"x86-64-{name}"] for name in ("v3", "v4-vnni", "v4-amx"))
 AVX_VNNI = replace(V3, features=f"{V3.features},+avxvnni")
+SPILL = r"zmm.*rsp|rsp.*zmm"
 
 
-@pytest.mark.parametrize("cpu", ["icelake-server", "sapphirerapids", "znver4"])
-@pytest.mark.parametrize(("name", "instruction"), [("i16", "vpdpwssd"), ("i8", "vpdpbusd")])
-def test_a_full_tile_has_one_instruction_for_each_sum_and_spills_none(cpu, name, instruction):
-    gemm, code = quantized_gemm(name, 48, target := replace(VNNI, cpu=cpu)), Code()
+def full_tile(cpu, name, multiple):
+    gemm, code = quantized_gemm(name, multiple, target := replace(VNNI, cpu=cpu)), Code()
     with code.function("tile", len(GemmCall._fields)) as parameters:
         shape = TileShape(gemm.height, gemm.panel.vectors)
         InnerLoop(gemm.microkernel, gemm.panel, target, shape, GemmCall(*parameters)).write()
-    text = listing(code.text(), target)
+    return listing(code.text(), target), shape.rows * shape.vectors
+
+
+@pytest.mark.parametrize(
+    ("cpu", "name", "instruction"),
+    [
+        *((cpu, "i16", "vpdpwssd") for cpu in ("icelake-server", "sapphirerapids")),
+        *((cpu, "i8", "vpdpbusd") for cpu in ("icelake-server", "sapphirerapids", "znver4")),
+    ],
+)
+def test_a_full_tile_has_one_instruction_for_each_sum_and_spills_none(cpu, name, instruction):
+    text, _ = full_tile(cpu, name, 48)
     assert text.count(instruction) == 24 * (4 + 1)  # The loop is unrolled, and has a remainder.
-    assert not re.search(r"zmm.*rsp|rsp.*zmm", text)
+    assert not re.search(SPILL, text)
+
+
+@pytest.mark.parametrize("cpu", ["znver4", "znver5"])
+@pytest.mark.parametrize("multiple", [32, 48, 64])
+def test_a_fast_inner_product_has_as_many_additions_as_multiplications(cpu, multiple):
+    text, cells = full_tile(cpu, "i16", multiple)
+    for instruction in ("vpdpwssd", "vpaddw"):
+        assert text.count(instruction) == pytest.approx(2 * cells * 2 / 3, abs=2)
+    assert not re.search(SPILL, text)
 
 
 @pytest.mark.models

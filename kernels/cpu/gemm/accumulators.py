@@ -6,7 +6,7 @@ from itertools import product
 from ...codegen.assembly import Register
 from ...codegen.sizes import ceildiv
 from ...codegen.target import Target
-from .instructions import in_order, pair_sums
+from .instructions import in_order, pair_sums, sum_of_halves
 
 Totals = dict[tuple[int, int], Register]
 MultiplyAdd = Callable[[Target, Register, Register, Register], Register]
@@ -45,6 +45,41 @@ class Broadcast:
     def by_row(self, totals: Totals) -> Totals:
         """The sums for each row and column of vectors."""
         return totals
+
+    def is_crossed(self, cell: tuple[int, int]) -> bool:
+        """Whether its sum has the cross terms of `FastInnerProduct` too."""
+        return False
+
+
+class FastInnerProduct(Broadcast):
+    """Winograd's rule of 1968 takes two k steps of int16 in one multiplication and two additions:
+
+        a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
+
+    The last two, the *cross terms*, are summed once for each row and once for each column. Sums
+    wrap, so the result is exact. Where two cells in three go this way, a CPU with as many adders
+    as multipliers keeps all of them busy, and does 1.5 times the work.
+    """
+
+    step_multiple = steps_at_once = 2
+
+    def is_crossed(self, cell: tuple[int, int]) -> bool:
+        return (cell[0] * len(self._columns) + cell[1]) % 3 != 0
+
+    def add(self, totals: Totals, left: Left, right: Right, steps: range) -> None:
+        b0, b1 = ([right(step, column) for column in self._columns] for step in steps)
+        for row in self._rows:
+            a0, a1 = (left(row, step, 0).widen(b0[0].vector_width) for step in steps)
+            plain = [column for column in self._columns if not self.is_crossed((row, column))]
+            for column in self._columns:
+                pair = a0, b0[column]
+                if column not in plain:
+                    pair = sum_of_halves(a0, b1[column]), sum_of_halves(a1, b0[column])
+                self._update(totals, (row, column), *pair)
+                totals[row, column] = in_order(self._target, totals[row, column])
+            for column in plain:
+                self._update(totals, (row, column), a1, b1[column])
+                totals[row, column] = in_order(self._target, totals[row, column])
 
 
 class ByElement(Broadcast):

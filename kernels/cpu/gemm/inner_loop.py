@@ -85,10 +85,10 @@ class InnerLoop:
         code, call = self._code, self._call
         if isinstance(panel := self._panel, Scaled):
             rows = self._rows(call.rows)
-            totals = {
-                (row, column): panel.dequantized(total, rows[row], call, column)
-                for (row, column), total in totals.items()
-            }
+            for (row, column), total in totals.items():
+                if self._layout.is_crossed((row, column)):
+                    total -= panel.cross_terms(rows[row], call, column)
+                totals[row, column] = panel.dequantized(total, rows[row], call, column)
         results = {cell: code.variable(total) for cell, total in totals.items()}
         with code.when(code.match(call.accumulate)[0].differs(0)):
             for cell, result in results.items():

@@ -53,6 +53,11 @@ def pair_sums(target: Target, left: Register, right: Register | int = 0x10001) -
     return left.code.call(name, "i32", *halves, vector_width=left.vector_width)
 
 
+def sum_of_halves(left: Register, right: Register) -> Register:
+    """Each word is two int16, whose sums must fit."""
+    return reinterpret(reinterpret(left, "i16") + reinterpret(right, "i16"), "i32")
+
+
 def pmaddwd(target: Target, left: Register, right: Register, total: Register) -> Register:
     return in_order(target, total + pair_sums(target, left, right))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...codegen.target import Target
-from .accumulators import Broadcast, ByElement, InPairs, MultiplyAdd, TwoSteps
+from .accumulators import Broadcast, ByElement, FastInnerProduct, InPairs, MultiplyAdd, TwoSteps
 from .instructions import (
     bfmmla,
     fma,
@@ -50,6 +50,8 @@ def _swapped(instruction: MultiplyAdd) -> MultiplyAdd:
 _FLOATS = ("f32*f32", "f64*f64")
 _INTEGERS = ("i32*i32", "u32*u32", "i64*i64", "u64*u64")
 _INT16 = ("i16*i16",)
+_SMALL_INT16 = ("i15*i15",)
+"""An element on the left and one on the right add up within int16."""
 _BFLOAT16 = ("bf16*bf16",)
 """Summed as float32. x86's vector instruction is no faster than that for int16."""
 _INT8 = ("u8*i8",)
@@ -67,6 +69,7 @@ MICROKERNELS = (
     Microkernel("mul", _INTEGERS, "", multiply_add),
     Microkernel("smull", _INT16, "neon", smull),
     Microkernel("vpdpwssd", _INT16, "vnni", vpdpwssd),
+    Microkernel("vpdpwssd2", _SMALL_INT16, "vnni", vpdpwssd, FastInnerProduct, 4),
     Microkernel("pmaddwd", _INT16, "", pmaddwd, temporaries=2),
     Microkernel("tdpbf16ps", _BFLOAT16, "amx-int8 amx-bf16", None),
     Microkernel("bfmmla", _BFLOAT16, "bf16", bfmmla, InPairs),
@@ -92,6 +95,8 @@ MICROKERNELS = (
 
 _ONE_MULTIPLIER = ("haswell", "broadwell", "znver1", "znver2")
 """CPUs that start one `pmaddwd` in the time of two FMAs."""
+_SPARE_ADDERS = ("znver4", "znver5")
+"""CPUs with two ports for adding vectors, beside the two that multiply them."""
 
 
 def microkernels_for(operands: str, target: Target, k_steps: int = 0) -> list[Microkernel]:
@@ -109,6 +114,8 @@ def faster_than_fma(name: str, target: Target) -> Microkernel | None:
     if name != "i16":
         operands = _BFLOAT16 if name == "bf16" else _BOUNDED_INT8
         return next(iter(microkernels_for(operands[0], target)), None)
+    if target.cpu in _SPARE_ADDERS and (fast := microkernels_for(_SMALL_INT16[0], target)):
+        return fast[0]
     # Without VNNI, a step is two instructions. That gains only with more ports than FMA has, and
     # AVX-512 has no more.
     has_ports = target.has("pmadd") and target.vector_bytes < 64

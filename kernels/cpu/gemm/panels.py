@@ -107,19 +107,30 @@ class Scaled(Panel):
     """Quantised floats, as in `InQuantizedPanels`. A call takes one block, and C is float32."""
 
     in_groups: bool
+    is_crossed: bool
 
     def nbytes(self, steps: Count) -> Count:
-        size: Count = piece_rows(steps, self.dtype, self.in_groups) * self.step_bytes
+        rows = piece_rows(steps, self.dtype, self.in_groups, self.is_crossed)
+        size: Count = rows * self.step_bytes
         return size
+
+    def _last_row(self, call: GemmCall, column: int) -> Register:
+        size = self.nbytes(call.rows.code.match(call.depth)[0])
+        return call.panel + size + (column * 4 * self.vector_width - self.step_bytes)
+
+    def cross_terms(self, row: Register, call: GemmCall, column: int) -> Register:
+        """Those of a quantised `row`, plus those of one vector of the piece of a call."""
+        columns = (self._last_row(call, column) - self.step_bytes).load("i32", self.vector_width)
+        return columns + (row + row.code.match(call.depth)[0] * 4).load("i32")
 
     def dequantized(self, total: Register, row: Register, call: GemmCall, column: int) -> Register:
         """One vector of the sums of a quantised `row` and the piece of a call."""
-        depth, width = row.code.match(call.depth)[0], self.vector_width
-        last = call.panel + self.nbytes(depth) + (column * 4 * width - self.step_bytes)
+        last, width = self._last_row(call, column), self.vector_width
         if self.dtype == INT8 and not self.in_groups:
             total += (last - self.step_bytes).load("i32", width)
         real = total.convert("bitcast" if self.dtype == BFLOAT16 else "sitofp", "float")
-        return real * last.load("float", width) * (row + depth * 4).load("float")
+        scale = row + row.code.match(call.depth)[0] * 4 + 4 * self.is_crossed
+        return real * last.load("float", width) * scale.load("float")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ..passes.products import weight_shape
 from ..passes.winograd import suits_winograd
 from ..quantization import FACTORS_PITCH, NARROW_TYPES, DepthBlocks, InQuantizedPanels
 from . import amx
-from .accumulators import InPairs
+from .accumulators import FastInnerProduct, InPairs
 from .arguments import GemmCall
 from .driver import Gemm, Range, panel_shape
 from .microkernels import faster_than_fma
@@ -24,7 +24,8 @@ def quantized_gemm(name: str, multiple: int, target: Target) -> Gemm | None:
         return None
     dtype = NARROW_TYPES[name]
     shape = (dtype, 1, amx.SIDE) if microkernel.is_amx else panel_shape(multiple, dtype, target)
-    return Gemm(microkernel, Scaled(*shape, microkernel.in_groups), target)
+    is_crossed = microkernel.layout is FastInnerProduct
+    return Gemm(microkernel, Scaled(*shape, microkernel.in_groups, is_crossed), target)
 
 
 class QuantizedProduct(NamedTuple):
@@ -47,7 +48,8 @@ class QuantizedProduct(NamedTuple):
     @property
     def packing(self) -> InQuantizedPanels:
         kernel = self.gemm.microkernel
-        traits = kernel.in_groups, kernel.is_biased, kernel.layout is InPairs, self.is_winograd
+        layouts = kernel.layout is InPairs, kernel.layout is FastInnerProduct
+        traits = kernel.in_groups, kernel.is_biased, *layouts, self.is_winograd
         return InQuantizedPanels(self.blocks, self.gemm.panel.width, *traits)
 
     def quantize(self, call: QuantizeCall, number: Register) -> Register:

@@ -1,9 +1,11 @@
 """Writes the code that quantises one block of some rows of float32, as `quantization` says.
 
-A quantised row is its k steps and then its scale, which is NaN if the row is not finite.
+A quantised row is its k steps, any sum of cross terms, and then its scale, which is NaN if the row
+is not finite.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,8 +15,18 @@ from ...codegen.assembly import Operand, Register
 from ...codegen.reductions import across, larger
 from ...codegen.target import Target
 from ...codegen.vectors import load_strided, transpose_within
-from ..quantization import BIAS, GROUP_ROW_NORM, GROUP_STEPS, INT8, MAX_DEPTH, ROTATION, ROW_NORM
+from ..quantization import (
+    BIAS,
+    CROSSED_PEAK,
+    GROUP_ROW_NORM,
+    GROUP_STEPS,
+    INT8,
+    MAX_DEPTH,
+    ROTATION,
+    ROW_NORM,
+)
 from .arguments import RUN_WORDS
+from .instructions import pair_sums, reinterpret
 from .panels import Scaled
 
 _TOGETHER = 4
@@ -34,7 +46,7 @@ class QuantizeCall(NamedTuple):
     factors: Register
     """The address of what each element is first multiplied by. Whole vectors are read."""
     results: Register
-    """A table with the address of each quantised row. Up to 28 bytes after its scale are spoilt."""
+    """A table with the address of each quantised row. Up to 56 bytes after its scale are spoilt."""
     spare: Register
     length: Operand = 0
     """The elements of each run."""
@@ -53,6 +65,9 @@ class RowQuantizer:
     def __init__(self, call: QuantizeCall, panel: Scaled, target: Target) -> None:
         self._call, self._dtype, self._in_groups = call, panel.dtype, panel.in_groups
         self._code, self._width = call.rows.code, target.vector_width
+        self._is_crossed, self._target = panel.is_crossed, target
+        self._count = (target.vector_bytes if panel.is_crossed else 32) // panel.dtype.itemsize
+        """How many elements are rounded at once."""
         self._depth = self._code.match(call.depth)[0]
 
     def write(self) -> None:
@@ -63,8 +78,9 @@ class RowQuantizer:
         with code.loop(0, call.height + _TOGETHER, _TOGETHER) as top:
             earlier = inverses.get(), scales.get()
             with code.when(top < call.height):
-                squares, shrink = self._in_range(self._gather(self._take_turn(top)))
-                units, is_finite = self._units(squares), squares < math.inf
+                parts, shrink = self._in_range(self._gather(self._take_turn(top)))
+                squares = _each(parts, Register.__add__)
+                units, is_finite = self._units(squares, parts), squares < math.inf
                 any_special.set(any_special.get() | ~is_finite)
                 inverses.set((squares > _LEAST_SQUARES).select(units.like(1) / units, 0.0))
                 scales.set(is_finite.select(units * shrink, math.nan))
@@ -78,8 +94,8 @@ class RowQuantizer:
         self._floats = [room + number * _PITCH for number in range(_TOGETHER)]
         return [(top + number).min(self._call.height - 1) for number in range(_TOGETHER)]
 
-    def _gather(self, rows: list[Register]) -> Register:
-        """Copy the runs of some rows, times their factors. Gives each one's sum of squares."""
+    def _gather(self, rows: list[Register]) -> list[Register]:
+        """Copy the runs of some rows, times their factors. Gives each one's squares, in parts."""
         code, call, width = self._code, self._call, self._width
         length, zero = code.match(call.length)[0], code.constant(0, "float", width)
         totals = [code.variable(zero) for _ in rows]
@@ -102,15 +118,16 @@ class RowQuantizer:
         with code.loop(length * call.runs, self._depth, width) as k:
             for floats in self._floats:
                 (floats + k * 4).store(zero)
-        return _sums([total.get() for total in totals])
+        return [total.get() for total in totals]
 
     def _first(self, count: Register) -> Register:
         return self._code.iota(self._width, "i32") < count.convert("trunc", "i32")
 
-    def _in_range(self, squares: Register) -> tuple[Register, Register]:
-        """The sums of squares once tiny and huge rows have been rescaled, and what undoes that."""
-        code, is_tiny, width = self._code, squares < _LEAST_SQUARES, self._width
-        is_extreme, totals = is_tiny | (squares > 1 / _LEAST_SQUARES), code.variable(squares)
+    def _in_range(self, parts: list[Register]) -> tuple[list[Register], Register]:
+        """The squares once tiny and huge rows have been rescaled, and what undoes that."""
+        code, width, squares = self._code, self._width, _each(parts, Register.__add__)
+        is_tiny, totals = squares < _LEAST_SQUARES, [code.variable(each) for each in parts]
+        is_extreme = is_tiny | (squares > 1 / _LEAST_SQUARES)
         shrink = is_extreme.select(is_tiny.select(squares.like(1 / _BOOST), _BOOST), 1.0)
         with code.when(any_true(is_extreme)):
             boosts = shrink.like(1) / shrink
@@ -120,13 +137,17 @@ class RowQuantizer:
                     value = (floats + k * 4).load("float", width) * boosts.element(number)
                     (floats + k * 4).store(value := self._first(self._depth - k).select(value, 0.0))
                     total.set(value.intrinsic("fmuladd", value, total.get()))
-            totals.set(is_extreme.select(_sums([total.get() for total in sums]), squares))
-        return totals.get(), shrink
+            for number, (total, rescaled) in enumerate(zip(totals, sums, strict=True)):
+                total.set(is_extreme.element(number).select(rescaled.get(), total.get()))
+        return [total.get() for total in totals], shrink
 
-    def _units(self, squares: Register) -> Register:
+    def _units(self, squares: Register, parts: list[Register]) -> Register:
         """For each row, the least value of 1 that keeps it within its limits."""
         if self._dtype != INT8:
             norm = self._code.match(self._call.norm)[0].convert("sitofp", "float")
+            if self._is_crossed:  # No element is larger than the norm of its part.
+                ratio = norm * (1 / CROSSED_PEAK)
+                squares = larger(_each(parts, larger) * (ratio * ratio), squares)
             return squares.intrinsic("sqrt") * (norm.like(1) / norm)
         units = self._code.variable(squares)
         with self._code.loop(0, _TOGETHER) as number:
@@ -153,28 +174,45 @@ class RowQuantizer:
         return larger(unit, across(groups.get(), larger).intrinsic("sqrt") * (1 / GROUP_ROW_NORM))
 
     def _round(self, rows: list[Register], inverses: Register, scales: Register) -> None:
+        code, size, count = self._code, self._dtype.itemsize, self._count
         results = [self._call.results[row] + self._call.results_skip for row in rows]
-        size, count = self._dtype.itemsize, 32 // self._dtype.itemsize
         spread = [inverses.shuffle(inverses, [number] * count) for number in range(_TOGETHER)]
-        with self._code.loop(0, self._depth, count) as k:
-            for floats, inverse, result in zip(self._floats, spread, results, strict=True):
+        crossed = [code.variable(code.constant(0, "i32", count // 2)) for _ in rows]
+        with code.loop(0, self._depth, count) as k:
+            for floats, inverse, result, terms in zip(
+                self._floats, spread, results, crossed, strict=True
+            ):
                 values = (floats + k * 4).load("float", count)
                 if self._dtype == BFLOAT16:
                     bits = ((values * inverse).convert("bitcast", "i32") + 0x8000) >> 16
                 else:
                     rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
                     bits = rounded.convert("bitcast", "i32")
-                (result + k * size).store(bits.convert("trunc", f"i{8 * size}"))
-        for number, result in enumerate(results):
-            (result + self._depth * size).store(scales.element(number))
+                (result + k * size).store(narrow := bits.convert("trunc", f"i{8 * size}"))
+                if self._is_crossed:
+                    steps = self._first((self._depth - k) >> 1).select(
+                        reinterpret(narrow, "i32"), 0
+                    )
+                    later = reinterpret(steps, "i64").binary("lshr", 32)
+                    terms.set(
+                        terms.get() + pair_sums(self._target, steps, reinterpret(later, "i32"))
+                    )
+        ends = [result + self._depth * size for result in results]
+        if self._is_crossed:
+            sums = _each([terms.get() for terms in crossed], Register.__add__)
+            for number, end in enumerate(ends):
+                end.store(sums.element(number))
+        for number, end in enumerate(ends):
+            (end + 4 * self._is_crossed).store(scales.element(number))
 
 
-def _sums(vectors: list[Register]) -> Register:
-    """One element for each vector. All are added in the same order."""
+def _each(vectors: list[Register], combine: Callable[[Register, Register], Register]) -> Register:
+    """One element for each vector. All are combined in the same order."""
     while (half := vectors[0].vector_width // 2) >= _TOGETHER:
-        vectors = [v.shuffle(v, range(half)) + v.shuffle(v, range(half, 2 * half)) for v in vectors]
+        halves = range(half), range(half, 2 * half)
+        vectors = [combine(*(v.shuffle(v, each) for each in halves)) for v in vectors]
     a, b, c, d = transpose_within(vectors)
-    return (a + b) + (c + d)
+    return combine(combine(a, b), combine(c, d))
 
 
 def _partners(vector: Register, apart: int) -> Register:
