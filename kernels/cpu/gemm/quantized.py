@@ -23,8 +23,10 @@ def quantized_gemm(name: str, multiple: int, target: Target) -> Gemm | None:
     if (microkernel := faster_than_fma(name, target)) is None:
         return None
     dtype = NARROW_TYPES[name]
-    shape = (dtype, 1, amx.SIDE) if microkernel.is_amx else panel_shape(multiple, dtype, target)
     is_crossed = microkernel.layout is FastInnerProduct
+    if is_crossed and multiple == 64:
+        multiple = 32  # Two steps of four vectors would leave too few registers for sums.
+    shape = (dtype, 1, amx.SIDE) if microkernel.is_amx else panel_shape(multiple, dtype, target)
     return Gemm(microkernel, Scaled(*shape, microkernel.in_groups, is_crossed), target)
 
 
