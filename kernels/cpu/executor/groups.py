@@ -23,6 +23,8 @@ from .tables import LINE_WORDS, MAX_SHARES, BindContext, Command, Dispatch, Opco
 MAX_LAUNCHES = 128
 MAX_WORK = 1 << 40
 """Work is counted up to this, so that no sum of it overflows."""
+FEW_BLOCKS = 8
+"""With fewer for each lane, equal blocks matter more than whole tiles."""
 SHARED_WORK = 1 << 20
 """Some ten microseconds: the least that is worth a lane's joining a wave."""
 BUNDLE_WORK = 1 << 19
@@ -262,8 +264,12 @@ def _blocks(
         least.set(ceildiv(rounds * lanes, columns).min(units // tile_rows))
     with code.when((units > grain) | (least.get() > 1)):
         with code.when(grain > 1):
-            even = ceildiv(units, ceildiv(units, grain).max(least.get()))
-            multiple = grain.min(tile_rows)
+            # If each lane gets whole blocks, its rows stay in its cache from one wave to the next.
+            count = ceildiv(units, grain).max(least.get())
+            aligned = ceildiv(count, width) * width
+            count = (aligned * 2 <= count * 3).select(aligned, count)
+            even = ceildiv(units, count)
+            multiple = grain.min((count < width * FEW_BLOCKS).select(2, grain.like(tile_rows)))
             height.set(ceildiv(even, multiple) * multiple)
         with code.when(grain.equals(1)):
             height.set((units // (work // BUNDLE_WORK + 1)).max(1))
