@@ -16,6 +16,7 @@ if levels.native().is_x86:
     BETWEEN = {
         "AVX alone": replace(V2, features=f"{V2.features},+avx"),
         "AVX-VNNI": replace(V3, features=f"{V3.features},+avxvnni"),
+        "Zen 4": replace(LEVELS["x86-64-v4-vnni"], cpu="znver4"),
     }
 else:
     BETWEEN = {}

@@ -38,7 +38,8 @@ class QuantizedProducts:
             depth,
             columns,
         )
-        assert isinstance(panel := self._by_keys.panel, Scaled)
+        panel = self._by_keys.panel
+        assert isinstance(panel, Scaled)
         self._is_crossed = panel.is_crossed
         tables = ((scratch + ROWS).word(number * RUN_WORDS) for number in range(2, 5))
         self._queries, self._sources, self._lines = tables
