@@ -67,9 +67,10 @@ def source_of(executable: Function, functions: Functions, target: Target) -> Lib
     parts = [executable, *stages_of(executable, functions)]
     unnamed = (Function("kernel", part.kind, part.body, part.attrs) for part in parts)
     key = "\n".join(map(Printer(locations=False).function, unnamed))
-    gemms = (gemm for part in parts for gemm in gemms_of(part, target))
+    imports = _sources(gemm for part in parts for gemm in gemms_of(part, target))
+    imports += {each.key: each for part in parts for each in _helpers_of(part, target)}.values()
     write = functools.partial(write_kernel, executable, functions)
-    return LibrarySource(key, write, ("units", "run"), _sources(gemms))
+    return LibrarySource(key, write, ("units", "run"), imports)
 
 
 def usual_gemms(precision: Precision, target: Target) -> list[LibrarySource]:
@@ -88,6 +89,11 @@ def _sources(gemms: Iterable[GemmLibrary]) -> list[LibrarySource]:
         LibrarySource(name, gemm.write, gemm.exports, _sources(gemm.imports))
         for name, gemm in by_symbol
     ]
+
+
+def _helpers_of(executable: Function, target: Target) -> list[LibrarySource]:
+    plan, op = KernelPlan.of(executable), main_op(executable.body)
+    return [] if op is None else KERNELS[plan.kind].helpers(op, plan, target)
 
 
 def gemms_of(executable: Function, target: Target) -> list[Gemm]:

@@ -10,6 +10,7 @@ from ....scheduler.ir.program import Function, Op
 from ...codegen.assembly import Code, Register
 from ...codegen.elements import Bindings, Context, Elements
 from ...codegen.launch_args import Argument, LaunchArgs
+from ...codegen.libraries import LibrarySource
 from ...codegen.scopes import Extent
 from ...codegen.target import Target
 from ..gemm.driver import Gemm, Range
@@ -52,6 +53,11 @@ class Kernel:
     @classmethod
     def gemms(cls, op: Op, plan: KernelPlan, target: Target) -> list[Gemm]:
         """Those that the kernel calls."""
+        return []
+
+    @classmethod
+    def helpers(cls, op: Op, plan: KernelPlan, target: Target) -> list[LibrarySource]:
+        """The other shared code that it calls."""
         return []
 
     @property

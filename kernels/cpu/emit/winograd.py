@@ -11,21 +11,26 @@ finite is worked out again as a plain sum.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from itertools import product
 
 from ....scheduler.ir.dims import Shape
 from ....scheduler.ir.indexing import Index
+from ....scheduler.ir.program import Op
 from ...codegen.arithmetic import any_true
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements
 from ...codegen.launch_args import SCRATCH_BYTES, Argument
+from ...codegen.libraries import LibrarySource
 from ...codegen.scopes import CACHE_LINE
+from ...codegen.target import Target
 from ..gemm.arguments import GemmCall
-from ..gemm.quantizer import SPARE_BYTES, QuantizeCall
+from ..gemm.quantized import QuantizedProduct
+from ..gemm.tile_quantizer import TileCall, both_ways, input_transform
 from ..packing import MAX_WINOGRAD_CHANNELS, winograd_block
+from ..passes.plan import KernelPlan
 from ..passes.products import MAX_TILE_COLUMNS, MAX_TILES
 from ..passes.winograd import tiles_of
+from ..quantization import FACTORS_PITCH
 from .packed import EachLaunch, Packed
 from .scratch import ADDRESSES, PANEL, ROWS, SUMS
 
@@ -34,20 +39,17 @@ _INPUTS = _RESULTS + 4 * 4 * MAX_TILE_COLUMNS
 assert _INPUTS + 16 * (4 * MAX_TILES * MAX_WINOGRAD_CHANNELS + CACHE_LINE) <= SCRATCH_BYTES
 
 
-def _both_ways(
-    rule: Callable[..., list[Register]], square: Sequence[Sequence[Register]]
-) -> list[Register]:
-    """`rule` along each row, and then down each column. The results are in rows."""
-    columns = [rule(*column) for column in zip(*(rule(*row) for row in square), strict=True)]
-    return [each for row in zip(*columns, strict=True) for each in row]
-
-
 def _is_special(value: Register) -> Register:
     return ~(value.intrinsic("fabs") < math.inf)
 
 
 class Winograd(Packed):
     """A row of the products is a tile."""
+
+    @classmethod
+    def helpers(cls, op: Op, plan: KernelPlan, target: Target) -> list[LibrarySource]:
+        quantized = QuantizedProduct.of(op, plan.panel, target)
+        return [quantized.tiles.source] if quantized else []
 
     def row_shape(self) -> Shape:
         return tiles_of(self.op.result.shape)
@@ -97,24 +99,21 @@ class Winograd(Packed):
         batch, y, x = tile
         corner, zeros = (batch, 2 * y, 2 * x), self.arguments[Argument.ZEROS]
         sources = [
-            [self.pixel(elements, corner, (i, j), zeros) + channel * 4 for j in range(4)]
-            for i in range(4)
+            self.pixel(elements, corner, place, zeros) + channel * 4
+            for place in product(range(4), repeat=2)
         ]
-        vector_width, places = self.target.vector_width, [target + plane * n for n in range(16)]
-        table, results = self.scratch + ADDRESSES, (self.scratch + ADDRESSES).word(16)
         if self.quantized is not None:
-            for number, place in enumerate(places):
-                places[number] = self.scratch + PANEL + SPARE_BYTES + number * 4 * block
-                table[number], results[number] = places[number], place
+            table = self.scratch + ADDRESSES
+            for number, source in enumerate(sources):
+                table[number] = source
+            factors = self.arguments[Argument.PACKED] + channel // block * (16 * 4 * FACTORS_PITCH)
+            self.quantized.tiles.call(TileCall(table, factors, target, plane, self.scratch + PANEL))
+            return
+        vector_width = self.target.vector_width
         with self.code.loop(0, 4 * block, 4 * vector_width) as offset:
-            square = [[(s + offset).load("float", vector_width) for s in row] for row in sources]
-            mixed = _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)
-            for place, value in zip(places, mixed, strict=True):
-                (place + offset).store(value)
-        if self.quantized is not None:
-            weight, spare = self.arguments[Argument.PACKED], self.scratch + PANEL
-            call = QuantizeCall(table, self.code.constant(16), weight, results, spare)
-            self.quantized.quantize(call, channel // block * 16)
+            loaded = [(source + offset).load("float", vector_width) for source in sources]
+            for number, value in enumerate(both_ways(input_transform, loaded)):
+                (target + plane * number + offset).store(value)
 
     def _give_out(
         self,
@@ -130,8 +129,7 @@ class Winograd(Packed):
         checksum = code.variable(code.constant(0, "float", vector_width))
         with code.loop(0, (right - left) * 4, 4 * vector_width) as offset:
             loaded = [(sums + plane * n + offset).load("float", vector_width) for n in range(16)]
-            square = [loaded[start : start + 4] for start in range(0, 16, 4)]
-            mixed = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], square)
+            mixed = both_ways(lambda a, b, c, d: [a + b + c, b - c - d], loaded)
             for (row, column), value in zip(product((0, 1), repeat=2), mixed, strict=True):
                 (results + (2 * row + column) * pitch + offset).store(value)
             checksum.set(checksum.get() + ((mixed[0] + mixed[1]) + (mixed[2] + mixed[3])))

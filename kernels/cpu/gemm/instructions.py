@@ -48,7 +48,7 @@ def pair_sums(target: Target, left: Register, right: Register | int = 0x10001) -
     left, right = left.code.match(reinterpret(left, "i32"), right)
     if not target.has("pmadd"):
         return ((left << 16) >> 16) * ((right << 16) >> 16) + (left >> 16) * (right >> 16)
-    name = f"llvm.x86.{_PMADDWD[target.vector_bytes]}"
+    name = f"llvm.x86.{_PMADDWD[4 * left.vector_width]}"
     halves = (reinterpret(each, "i16") for each in (left, right))
     return left.code.call(name, "i32", *halves, vector_width=left.vector_width)
 

@@ -16,6 +16,7 @@ from .driver import Gemm, Range, panel_shape
 from .microkernels import faster_than_fma
 from .panels import Scaled
 from .quantizer import QuantizeCall
+from .tile_quantizer import TileQuantizer
 
 
 def quantized_gemm(name: str, multiple: int, target: Target) -> Gemm | None:
@@ -53,6 +54,11 @@ class QuantizedProduct(NamedTuple):
         layouts = kernel.layout is InPairs, kernel.layout is FastInnerProduct
         traits = kernel.in_groups, kernel.is_biased, *layouts, self.is_winograd
         return InQuantizedPanels(self.blocks, self.gemm.panel.width, *traits)
+
+    @property
+    def tiles(self) -> TileQuantizer:
+        """For Winograd's rule."""
+        return TileQuantizer(self.blocks.depth, self.packing.is_crossed)
 
     def quantize(self, call: QuantizeCall, number: Register) -> Register:
         """One block of some rows, given the packed weight as `factors`."""

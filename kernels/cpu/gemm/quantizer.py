@@ -33,7 +33,7 @@ _TOGETHER = 4
 """So many rows share their loops and their square root."""
 _PITCH = 4 * (MAX_DEPTH + 16)
 SPARE_BYTES = 2 * _TOGETHER * _PITCH
-_LEAST_SQUARES, _BOOST = 1e-30, 2.0**80
+LEAST_SQUARES, BOOST = 1e-30, 2.0**80
 """A row whose squares would underflow or overflow is first multiplied or divided by the boost."""
 _ROUNDER = 1.5 * 2**23
 """A small number plus this has the nearest integer in its low bits."""
@@ -79,10 +79,10 @@ class RowQuantizer:
             earlier = inverses.get(), scales.get()
             with code.when(top < call.height):
                 parts, shrink = self._in_range(self._gather(self._take_turn(top)))
-                squares = _each(parts, Register.__add__)
+                squares = each_combined(parts, Register.__add__)
                 units, is_finite = self._units(squares, parts), squares < math.inf
                 any_special.set(any_special.get() | ~is_finite)
-                inverses.set((squares > _LEAST_SQUARES).select(units.like(1) / units, 0.0))
+                inverses.set((squares > LEAST_SQUARES).select(units.like(1) / units, 0.0))
                 scales.set(is_finite.select(units * shrink, math.nan))
             with code.when(top > 0):
                 self._round(self._take_turn(top - _TOGETHER), *earlier)
@@ -125,10 +125,10 @@ class RowQuantizer:
 
     def _in_range(self, parts: list[Register]) -> tuple[list[Register], Register]:
         """The squares once tiny and huge rows have been rescaled, and what undoes that."""
-        code, width, squares = self._code, self._width, _each(parts, Register.__add__)
-        is_tiny, totals = squares < _LEAST_SQUARES, [code.variable(each) for each in parts]
-        is_extreme = is_tiny | (squares > 1 / _LEAST_SQUARES)
-        shrink = is_extreme.select(is_tiny.select(squares.like(1 / _BOOST), _BOOST), 1.0)
+        code, width, squares = self._code, self._width, each_combined(parts, Register.__add__)
+        is_tiny, totals = squares < LEAST_SQUARES, [code.variable(each) for each in parts]
+        is_extreme = is_tiny | (squares > 1 / LEAST_SQUARES)
+        shrink = is_extreme.select(is_tiny.select(squares.like(1 / BOOST), BOOST), 1.0)
         with code.when(any_true(is_extreme)):
             boosts = shrink.like(1) / shrink
             sums = [code.variable(code.constant(0, "float", width)) for _ in self._floats]
@@ -147,7 +147,7 @@ class RowQuantizer:
             norm = self._code.match(self._call.norm)[0].convert("sitofp", "float")
             if self._is_crossed:  # No element is larger than the norm of its part.
                 ratio = norm * (1 / CROSSED_PEAK)
-                squares = larger(_each(parts, larger) * (ratio * ratio), squares)
+                squares = larger(each_combined(parts, larger) * (ratio * ratio), squares)
             return squares.intrinsic("sqrt") * (norm.like(1) / norm)
         units = self._code.variable(squares)
         with self._code.loop(0, _TOGETHER) as number:
@@ -186,27 +186,35 @@ class RowQuantizer:
                 if self._dtype == BFLOAT16:
                     bits = ((values * inverse).convert("bitcast", "i32") + 0x8000) >> 16
                 else:
-                    rounded = values.intrinsic("fmuladd", inverse, _ROUNDER + BIAS * (size == 1))
-                    bits = rounded.convert("bitcast", "i32")
+                    bits = nearest(values, inverse, BIAS * (size == 1))
                 (result + k * size).store(narrow := bits.convert("trunc", f"i{8 * size}"))
                 if self._is_crossed:
-                    steps = self._first((self._depth - k) >> 1).select(
-                        reinterpret(narrow, "i32"), 0
-                    )
-                    later = reinterpret(steps, "i64").binary("lshr", 32)
-                    terms.set(
-                        terms.get() + pair_sums(self._target, steps, reinterpret(later, "i32"))
-                    )
+                    is_inside = self._first((self._depth - k) >> 1)
+                    steps = is_inside.select(reinterpret(narrow, "i32"), 0)
+                    terms.set(terms.get() + cross_terms(steps, self._target))
         ends = [result + self._depth * size for result in results]
         if self._is_crossed:
-            sums = _each([terms.get() for terms in crossed], Register.__add__)
+            sums = each_combined([terms.get() for terms in crossed], Register.__add__)
             for number, end in enumerate(ends):
                 end.store(sums.element(number))
         for number, end in enumerate(ends):
             (end + 4 * self._is_crossed).store(scales.element(number))
 
 
-def _each(vectors: list[Register], combine: Callable[[Register, Register], Register]) -> Register:
+def nearest(values: Register, inverse: Register, bias: int = 0) -> Register:
+    """Words whose low bits are the integers nearest to `values * inverse + bias`."""
+    return values.intrinsic("fmuladd", inverse, _ROUNDER + bias).convert("bitcast", "i32")
+
+
+def cross_terms(steps: Register, target: Target) -> Register:
+    """Parts of the sum of each even k step times the next."""
+    later = reinterpret(steps, "i64").binary("lshr", 32)
+    return pair_sums(target, steps, reinterpret(later, "i32"))
+
+
+def each_combined(
+    vectors: list[Register], combine: Callable[[Register, Register], Register]
+) -> Register:
     """One element for each vector. All are combined in the same order."""
     while (half := vectors[0].vector_width // 2) >= _TOGETHER:
         halves = range(half), range(half, 2 * half)
