@@ -172,6 +172,37 @@ def test_convolutions(cpu, reference, name, level):
     assert_special_alike(lower(x), exact(x), level)
 
 
+@pytest.mark.parametrize("channels", [48, 128])
+def test_winograd_tiles_of_any_scale_cannot_overflow(cpu, reference, channels):
+    """A transform of four equal pixels, by a weight of their signs, gives the largest sum."""
+    random = np.random.default_rng(0)
+    signs = random.choice([-1, 1], (24, channels))
+    features = np.vstack([signs, np.eye(channels)[:8]]).astype("f4")
+    weight = np.broadcast_to(features[..., None, None], (32, channels, 3, 3)).copy()
+    flat = np.broadcast_to(features[:, None, None], (32, 6, 6, channels))
+    checkered = flat * (-1.0) ** np.add.outer(range(6), range(6))[..., None]
+    scaled = normal(13, 6, 6, channels) * 10.0 ** np.arange(-30, 35, 5)[:, None, None, None]
+    x = np.vstack([flat, checkered, scaled]).astype("f4")
+    model, _ = single("Conv", np.moveaxis(x, -1, 1), weight, pads=[1] * 4)
+    convolve = tl.compile(model, device=reference)
+    lower = tl.compile(lambda x: convolve(np.moveaxis(x, -1, 1)), x, precision="high", device=cpu)
+    assert '"i16"]' in lower.ir()
+    exact = convolve(np.moveaxis(x, -1, 1)).astype("f8").reshape(len(x), -1)
+    assert error_of(lower(x).reshape(len(x), -1), exact, axis=1).max() < BOUNDS["high"]
+    assert not lower(x * 0).any()
+
+
+def test_the_gate_of_a_pooled_image_stays_exact(cpu):
+    x, weight = normal(2, 1, 1, 120), normal(120, 480)
+    exact, lower = (
+        tl.compile(
+            lambda x: np.tanh(x) @ weight, tl.Spec(("n", 1, 1, 120)), precision=p, device=cpu
+        )
+        for p in ("highest", "high")
+    )
+    np.testing.assert_array_equal(lower(x), exact(x))
+
+
 @pytest.mark.parametrize(
     ("heads", "depth", "width", "options"),
     [

@@ -21,6 +21,9 @@ what one multiplication saves over the next wider type."""
 MOST_PADDING = 1.25
 """A product may grow by this factor as its blocks are filled with zeros."""
 MAX_DEPTH = 1 << 15
+MAX_GATE = 1 << 18
+"""Up to so many weights, a product of an image's one pooled pixel stays exact. It takes little
+time, and as a squeeze-and-excitation gate, it would give every pixel the same error."""
 HEAD_WIDTHS, MAX_HEAD_WIDTH = 96, 256
 """Attention gains if a key and a value together have at least the first."""
 LEAST_QUERIES = 32
@@ -59,6 +62,8 @@ def _gains(op: Op, name: str) -> bool:
     taps, (per_element, per_result, per_row) = math.prod(lengths), COSTS[name]
     depth = taps * channels
     if depth * columns <= depth * per_element + columns * per_result + per_row or depth > MAX_DEPTH:
+        return False
+    if op.result.shape[1:-1] == (1, 1) and depth * columns <= MAX_GATE:
         return False
     blocks = DepthBlocks.of(taps, channels, NARROW_TYPES[name])
     return blocks.total * blocks.depth <= MOST_PADDING * depth
