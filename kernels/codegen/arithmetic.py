@@ -59,11 +59,6 @@ def _exp2(x: Register) -> Register:
     return doubles.short_exp(x.convert("fpext", "double") * math.log(2)).convert("fptrunc", "float")
 
 
-def _log_to(base: int, x: Register) -> Register:
-    usual = doubles.short_log(x) * (1 / math.log(base))
-    return functions.log_or_limit(x, usual.convert("fptrunc", "float"))
-
-
 def _identity(name: str, limits: dict[str, float] | None = None) -> Lowering:
     """Vector code for both types. Beyond `limits`, the C library takes over."""
 
@@ -206,8 +201,8 @@ LOWERINGS: dict[str, Lowering] = {
     "erf": _vectorised("erf", functions.erf),
     "expm1": _vectorised("expm1", functions.expm1, doubles.expm1),
     "exp2": _vectorised("exp2", _exp2, doubles.exp2),
-    "log2": _vectorised("log2", partial(_log_to, 2), doubles.log2),
-    "log10": _vectorised("log10", partial(_log_to, 10), doubles.log10),
+    "log2": _vectorised("log2", partial(functions.log_to, 2), doubles.log2),
+    "log10": _vectorised("log10", partial(functions.log_to, 10), doubles.log10),
     "arctan": _vectorised("atan", lambda x: functions.angle(x, x.like(1)), doubles.arctan),
     "arctan2": _vectorised(
         "atan2", partial(_angle, functions.angle), partial(_angle, doubles.angle)

@@ -1,7 +1,7 @@
 """Vector code for float64 functions, by Taylor series.
 
-Some float32 functions go through float64 too, so that log10(1000) and 3 ** 2 come out exact. They
-take fewer terms, and meet no subnormal.
+Some float32 functions go through float64 too, so that 3 ** 2 comes out exact. They take fewer
+terms, and meet no subnormal.
 """
 
 import math

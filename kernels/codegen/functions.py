@@ -152,6 +152,16 @@ def log(x: Register) -> Register:
     return log_or_limit(x, whole.intrinsic("fmuladd", _LN2_HIGH, small))
 
 
+def log_to(base: int, x: Register) -> Register:
+    """Each factor is taken in two parts, so that a power of the base gives a whole number."""
+    (rest, whole), of_e, of_two = log_parts(x), 1 / math.log(base), math.log(2, base)
+    e_high, two_high = (round(each * 2**12) / 2**12 for each in (of_e, of_two))
+    lows = rest.intrinsic("fmuladd", of_e - e_high, whole * (of_two - two_high))
+    tail = (rest * rest).intrinsic("fmuladd", polynomial(rest, [c * of_e for c in _LOG]), lows)
+    small = rest.intrinsic("fmuladd", e_high, tail)
+    return log_or_limit(x, whole.intrinsic("fmuladd", two_high, small))
+
+
 # GELU adds 1 to these two, so near -1 their last bit matters. Each takes a small tail from 1.
 
 
