@@ -36,7 +36,8 @@ from .scratch import ADDRESSES, PANEL, ROWS, SUMS
 
 _RESULTS = SUMS + 16 * (4 * MAX_TILES * MAX_TILE_COLUMNS + CACHE_LINE)
 _INPUTS = _RESULTS + 4 * 4 * MAX_TILE_COLUMNS
-assert _INPUTS + 16 * (4 * MAX_TILES * MAX_WINOGRAD_CHANNELS + CACHE_LINE) <= SCRATCH_BYTES
+_ROOM = 16 * (4 * MAX_TILES * MAX_WINOGRAD_CHANNELS + CACHE_LINE)
+assert _INPUTS + _ROOM <= SCRATCH_BYTES
 
 
 def _is_special(value: Register) -> Register:
@@ -62,10 +63,16 @@ class Winograd(Packed):
         row_bytes = 4 * block if self.quantized is None else self.quantized.blocks.record_bytes
         # The spare line keeps the 16 planes out of each other's cache sets.
         inputs, sums = (count * size + CACHE_LINE for size in (row_bytes, pitch))
-        with code.loop(0, count) as slot:
-            (scratch + ROWS)[slot] = scratch + _INPUTS + slot * row_bytes
+        # If all its channels fit, a tile's inputs serve the next block of columns too.
+        all_fit = inputs * (16 * channels // block) <= _ROOM
         with code.loop(0, channels, block) as channel:
-            with self.each_row(each_launch) as (elements, tile, slot):
+            first = scratch + _INPUTS + all_fit.select(channel // block * 16 * inputs, 0)
+            with code.loop(0, count) as slot:
+                (scratch + ROWS)[slot] = first + slot * row_bytes
+            with (
+                code.when(~(all_fit & self._is_repeat)),
+                self.each_row(each_launch) as (elements, tile, slot),
+            ):
                 self._take_in(elements, tile, channel, block, (scratch + ROWS)[slot], inputs)
             width = self.own_gemms[0].panel.width
             with code.loop(left, right, width) as column, code.loop(0, 16) as plane:
