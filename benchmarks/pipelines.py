@@ -95,7 +95,7 @@ def image_peers(paths, model, size=8):
     def classify(chosen, batch):
         (logits,) = chosen.run(None, {"bytes": np.asarray(batch)})
         odds = np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
-        return list(zip(logits.argmax(axis=1), 1 / odds, strict=True))
+        return list(zip(logits.argmax(axis=1), 1 / odds, logits, strict=True))
 
     def data_loader(chosen, runners):
         loader = torch.utils.data.DataLoader(
@@ -140,7 +140,10 @@ async def images(options):
             return [result for result in results if not isinstance(result, OSError)]
 
     def agree(ours, theirs):
-        assert ours[0] == theirs[0] and abs(ours[1] - theirs[1]) < 1e-3
+        """Below the highest precision, classes whose logits tie within its error may swap."""
+        (chosen, chance), (best, their_chance, logits) = ours, theirs
+        margin = 0 if options.precision == "highest" else 2e-3 * np.sqrt(np.mean(logits**2))
+        assert logits[best] - logits[chosen] <= margin and abs(chance - their_chance) < 1e-3
 
     with tempfile.TemporaryDirectory() as name:
         paths = write_images(Path(name), options.images)
