@@ -135,7 +135,7 @@ async def images(options):
     classifier = load_classifier(options.model, options.precision)
 
     def ours():
-        stages = tl.stage(decode, CORES, processes=True), classifier
+        stages = tl.stage(decode, CORES, processes=not options.threads), classifier
         with tl.pipeline(paths, *stages, on_error="return") as results:
             return [result for result in results if not isinstance(result, OSError)]
 
@@ -185,6 +185,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}")
     parser.add_argument("--model", type=Path, default=EXPORTS / "resnet18.onnx")
+    parser.add_argument("--threads", action="store_true", help="decode on threads, as SPDL does")
     parser.add_argument("--precision", default="highest", help="of Timelane's image model")
     parser.add_argument("--images", type=int, default=500)
     parser.add_argument("--peers", default="", help="only the image peers with this in their name")
