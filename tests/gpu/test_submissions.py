@@ -13,6 +13,7 @@ from helpers.oracle import floats
 from helpers.streams import ROW, history, rows
 from helpers.waiting import at_rest, closed_fence, outcome, until
 from helpers.workloads import together
+from timelane.queues.loops import wakers
 from timelane.queues.timeline.critical_section import run_locked
 
 pytestmark = pytest.mark.anyio
@@ -62,7 +63,11 @@ async def test_a_call_is_submitted_while_what_it_waits_for_still_runs(double, co
     assert (await second).tolist() == [6]
 
 
-async def test_64_calls_together_take_the_dispatches_of_one_and_keep_their_bits(gpu, counts):
+async def test_64_calls_together_take_the_dispatches_of_one_and_keep_their_bits(
+    gpu, counts, monkeypatch
+):
+    # A patrol that fell among the calls would send those before it on their own.
+    monkeypatch.setattr(wakers, "PATROL_SECONDS", 600)
     module = tl.compile(network, tl.Spec(("rows", 40)), device=gpu)
     inputs = [floats(size % 9, 40, seed=size) for size in range(1, 65)]
     alone = [await module.invoke(x) for x in inputs]
