@@ -37,7 +37,7 @@ APPLICATION_ID, VERSION = int.from_bytes(b"TLck"), 3
 HEADER = struct.Struct(">20s40xI4xI")
 """The start of the file: what `_MAGIC` is to be, the version and the application's id."""
 PAGE_BYTES = 4096
-MAX_UNINDEXED = 1 << 18
+MAX_UNINDEXED = 1 << 17
 SEGMENT_ROWS = 1 << 21
 MAX_READ_AHEAD = 1024
 ROWS_AT_ONCE = 64
