@@ -33,7 +33,7 @@ _TOGETHER = 4
 """So many rows share their loops and their square root."""
 _PITCH = 4 * (MAX_DEPTH + 16)
 SPARE_BYTES = 2 * _TOGETHER * _PITCH
-LEAST_SQUARES, BOOST = 1e-30, 2.0**80
+LEAST_SQUARES, _BOOST = 1e-30, 2.0**80
 """A row whose squares would underflow or overflow is first multiplied or divided by the boost."""
 _ROUNDER = 1.5 * 2**23
 """A small number plus this has the nearest integer in its low bits."""
@@ -125,10 +125,9 @@ class RowQuantizer:
 
     def _in_range(self, parts: list[Register]) -> tuple[list[Register], Register]:
         """The squares once tiny and huge rows have been rescaled, and what undoes that."""
-        code, width, squares = self._code, self._width, each_combined(parts, Register.__add__)
-        is_tiny, totals = squares < LEAST_SQUARES, [code.variable(each) for each in parts]
-        is_extreme = is_tiny | (squares > 1 / LEAST_SQUARES)
-        shrink = is_extreme.select(is_tiny.select(squares.like(1 / BOOST), BOOST), 1.0)
+        code, width = self._code, self._width
+        is_extreme, shrink = rescaling(each_combined(parts, Register.__add__))
+        totals = [code.variable(each) for each in parts]
         with code.when(any_true(is_extreme)):
             boosts = shrink.like(1) / shrink
             sums = [code.variable(code.constant(0, "float", width)) for _ in self._floats]
@@ -199,6 +198,13 @@ class RowQuantizer:
                 end.store(sums.element(number))
         for number, end in enumerate(ends):
             (end + 4 * self._is_crossed).store(scales.element(number))
+
+
+def rescaling(squares: Register) -> tuple[Register, Register]:
+    """Whether elements with this sum of squares are tiny or huge, and what to divide them by."""
+    is_tiny = squares < LEAST_SQUARES
+    is_extreme = is_tiny | (squares > 1 / LEAST_SQUARES)
+    return is_extreme, is_extreme.select(is_tiny.select(squares.like(1 / _BOOST), _BOOST), 1.0)
 
 
 def nearest(values: Register, inverse: Register, bias: int = 0) -> Register:

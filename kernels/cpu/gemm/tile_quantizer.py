@@ -15,7 +15,7 @@ from ...codegen.libraries import LibrarySource
 from ...codegen.reductions import across, larger
 from ...codegen.target import Target
 from ..quantization import CROSSED_PEAK, ROW_NORM
-from .quantizer import BOOST, LEAST_SQUARES, cross_terms, each_combined, nearest
+from .quantizer import LEAST_SQUARES, cross_terms, each_combined, nearest, rescaling
 
 Rule = Callable[..., list[Register]]
 
@@ -97,14 +97,8 @@ class TileQuantizer(NamedTuple):
 
     def _in_range(self, call: TileCall, parts: Register) -> tuple[Register, Register]:
         """The squares once a tiny or huge tile has been rescaled, and what undoes that."""
-        code, squares, total = (
-            parts.code,
-            across(parts, Register.__add__),
-            parts.code.variable(parts),
-        )
-        is_tiny = squares < LEAST_SQUARES
-        is_extreme = is_tiny | ~(squares < 1 / LEAST_SQUARES)
-        shrink = is_extreme.select(is_tiny.select(squares.like(1 / BOOST), BOOST), 1.0)
+        code, total = parts.code, parts.code.variable(parts)
+        is_extreme, shrink = rescaling(across(parts, Register.__add__))
         with code.when(is_extreme):
             total.set(parts.like(0))
             with code.loop(call.spare, self._floats(call, 16), 4 * parts.vector_width) as place:
