@@ -87,8 +87,10 @@ def race(title, models, work):
 
 
 async def write(generator, length, count, streams=1):
+    """Nothing is shared, and no text repeats itself: prompt lookup would save that one steps."""
+
     async def one():
-        stream = generator.stream(ids, count, cache_salt=os.urandom(8).hex())  # Share nothing.
+        stream = generator.stream(ids, count, presence_penalty=2, cache_salt=os.urandom(8).hex())
         assert [piece async for piece in stream] and stream.completion_tokens == count
 
     ids = generator._tokenizer.encode(PROSE[:4000], length, "right").ids[:length]

@@ -78,10 +78,14 @@ def _angle(angle: Function, y: Register, x: Register) -> Register:
 
 
 def _float_power(x: Register, y: Register) -> Register:
-    exponent = doubles.short_log(x) * y.convert("fpext", "double")
-    usual, is_zero = doubles.short_exp(exponent).convert("fptrunc", "float"), x.equals(0.0)
-    is_plain = (x < math.inf) & (x.convert("bitcast", "i32") >= 0) & (~is_zero | (y > 0.0))
-    return _except_where(~is_plain | usual.differs(usual), is_zero.select(x, usual), "pow", x, y)
+    power, is_zero = doubles.short_power if x.kind == "float" else doubles.power, x.equals(0.0)
+    usual = is_zero.select(x, power(x, y))
+    is_plain = (x < math.inf) & ~_sign_bit(x) & (~is_zero | (y > 0.0))
+    return _except_where(~is_plain | usual.differs(usual), usual, "pow", x, y)
+
+
+def _sign_bit(x: Register) -> Register:
+    return x.convert("bitcast", f"i{bits_of(x.kind)}") < 0
 
 
 def any_true(mask: Register) -> Register:
@@ -167,7 +171,7 @@ def _floor_divide(signed: bool, x: Register, y: Register) -> Register:
 
 def _power(signed: bool, x: Register, y: Register) -> Register:
     if x.is_float:
-        return _vectorised("pow", _float_power)(signed, x, y)
+        return _float_power(x, y)
     code = x.code
     result, square, left = code.variable(x.like(1)), code.variable(x), code.variable(y)
     with code.loop(0, bits_of(x.kind)):
@@ -232,7 +236,7 @@ LOWERINGS: dict[str, Lowering] = {
     "not_equal": lambda signed, x, y: x.differs(y),
     "less": _compare("lt"),
     "less_equal": _compare("le"),
-    "signbit": lambda signed, x: x.convert("bitcast", f"i{bits_of(x.kind)}") < 0,
+    "signbit": lambda signed, x: _sign_bit(x),
 }
 
 

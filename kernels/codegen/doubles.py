@@ -12,7 +12,7 @@ from .functions import at_most, log_or_limit, log_parts, polynomial, sine_in_qua
 
 _EXP = [1 / math.factorial(n) for n in range(2, 14)]
 """(exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2."""
-_ATANH = [2 / n for n in range(3, 23, 2)]
+_ATANH = [2 / n for n in range(3, 27, 2)]
 """(2 atanh(s) - 2 s) / s**3 as a polynomial in s**2, for |s| up to 0.172."""
 _ATAN = [(-1) ** n / (2 * n + 1) for n in range(1, 20)]
 """(atan(r) - r) / r**3 as a polynomial in r**2, for |r| up to tan(pi / 8)."""
@@ -91,17 +91,23 @@ def short_exp(x: Register) -> Register:
     return scale.intrinsic("fmuladd", small, scale)
 
 
-def _log_parts(x: Register, low: float) -> tuple[Register, Register]:
-    """A whole `n` for which x / 2**n is near 1, and the logarithm of that plus `n * low`."""
+def _near_one(x: Register) -> tuple[Register, Register]:
+    """A small `r` and a whole `n` for which x is (1 + r) * 2**n."""
     subnormal = x < 2.0**-1022
     bits = subnormal.select(x * 2.0**52, x).convert("bitcast", "i64")
     exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # The bits of sqrt(1/2).
     rest = (bits - (exponent << 52)).convert("bitcast", "double") - 1.0
     exponent = subnormal.select(exponent - 52, exponent).convert("trunc", "i32")
-    whole, ratio = exponent.convert("sitofp", "double"), rest / (rest + 2.0)
+    return rest, exponent.convert("sitofp", "double")
+
+
+def _log_parts(x: Register, low: float) -> tuple[Register, Register]:
+    """A whole `n` for which x / 2**n is near 1, and the logarithm of that plus `n * low`."""
+    rest, whole = _near_one(x)
+    ratio = rest / (rest + 2.0)
     # log(1 + rest) is 2 atanh(ratio), and 2 ratio is rest - ratio * rest.
     square = ratio * ratio
-    tail = square.intrinsic("fmuladd", polynomial(square, _ATANH), -rest)
+    tail = square.intrinsic("fmuladd", polynomial(square, _ATANH[:10]), -rest)
     return whole, ratio.intrinsic("fmuladd", tail, whole * low) + rest
 
 
@@ -120,7 +126,7 @@ def log10(x: Register) -> Register:
     return log_or_limit(x, small.intrinsic("fmuladd", math.log10(math.e), whole * _LOG10_2[0]))
 
 
-def short_log(x: Register) -> Register:
+def _short_log(x: Register) -> Register:
     """Of a float32, as a float64 with ten digits. It divides only in float32, which is faster."""
     rest, whole = log_parts(x)
     guess = (rest.like(1) / (rest + 2.0)).convert("fpext", "double")
@@ -129,6 +135,51 @@ def short_log(x: Register) -> Register:
     ratio = rough.intrinsic("fmuladd", error, rough)
     small = ratio * polynomial(ratio * ratio, (2, *_ATANH[:5]))
     return whole.intrinsic("fmuladd", math.log(2), small)
+
+
+def _leading(x: Register, bits: int) -> Register:
+    """Its first bits. Products of such parts are exact, with or without a fused multiply-add."""
+    return (x.convert("bitcast", "i64") & -(1 << 53 - bits)).convert("bitcast", "double")
+
+
+def _long_log(x: Register) -> tuple[Register, Register]:
+    """The first 26 bits of the logarithm, and about 39 more."""
+    rest, whole = _near_one(x)
+    inverse = rest.like(1) / (rest + 2.0)
+    high, rest_high = _leading(rest * inverse, 17), _leading(rest, 26)
+    low = (rest - high * 2.0 - high * rest_high - high * (rest - rest_high)) * inverse
+    ratio = high + low
+    # The first two terms of the series in that need more digits than a float64 has.
+    square, cube = ratio * ratio, high * high * high
+    second = _leading(cube * (2 / 3), 26)
+    lacking = cube * 2.0 - second * 3.0 + low * 2.0 * (square + (ratio + high) * high)
+    small = lacking.intrinsic("fmuladd", 1 / 3, whole.intrinsic("fmuladd", _LN2_LOW, low * 2.0))
+    small = (square * square * ratio).intrinsic("fmuladd", polynomial(square, _ATANH[1:]), small)
+    head = _leading(whole * _LN2_HIGH + high * 2.0 + second + small, 26)
+    return head, whole * _LN2_HIGH - head + high * 2.0 + second + small
+
+
+def power(x: Register, y: Register) -> Register:
+    """For a positive, finite `x`. It is NaN near and beyond the ends of the normal numbers.
+
+    The last addition takes in what the others lost, so that a power such as 3**20 is exact.
+    """
+    (head, tail), y_high = _long_log(x), _leading(y, 26)
+    high, low = y_high * head, y.intrinsic("fmuladd", tail, (y - y_high) * head)
+    whole, exponent = _split(high.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER))
+    is_normal = high.intrinsic("fabs") < 707.0
+    high = whole.intrinsic("fmuladd", -_LN2_HIGH, high)
+    low = whole.intrinsic("fmuladd", -_LN2_LOW, low)
+    rest = high + low
+    linear = rest + 1.0
+    lost = (high - rest + low).intrinsic("fmuladd", linear, rest - (linear - 1.0))
+    result = linear + (rest * rest).intrinsic("fmuladd", polynomial(rest, _EXP), lost)
+    return is_normal.select(result * _power_of_two(exponent), math.nan)
+
+
+def short_power(x: Register, y: Register) -> Register:
+    """Of float32, for a positive, finite `x`."""
+    return short_exp(_short_log(x) * y.convert("fpext", "double")).convert("fptrunc", "float")
 
 
 def tanh(x: Register) -> Register:

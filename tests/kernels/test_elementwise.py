@@ -154,6 +154,19 @@ def test_whole_powers_and_their_logarithms_are_exact(dtype, count, cpu):
     np.testing.assert_array_equal(tl.compile(powers, n, device=cpu)(n), expected)
 
 
+def test_powers_of_float64_keep_their_digits_over_the_whole_range(cpu):
+    random = np.random.default_rng(0)
+    near_one = 1 + random.normal(0, 1e-9, 5000)
+    x = np.array([*random.uniform(0.7, 1.5, 5000), *np.exp(random.uniform(-740, 709, 5000))])
+    x = np.concatenate([x, near_one])
+    y = random.uniform(-744, 709, len(x)) / np.log(x)
+    power = tl.compile(np.power, tl.Spec("n", "float64"), tl.Spec("n", "float64"), device=cpu)
+    np.testing.assert_array_max_ulp(power(x, y), np.array(list(map(math.pow, x, y))), 1)
+    whole = [(a, b, a**b) for a in range(2, 500) for b in range(54) if a**b < 2**53]
+    x, y, exact = np.array(whole, "float64").T
+    np.testing.assert_array_equal(power(x, y), exact)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
 def test_quotients_next_to_a_whole_number_are_exact(cpu, dtype):
     limits, random = np.iinfo(dtype), np.random.default_rng(0)

@@ -1,5 +1,7 @@
 """GEMMs of two operands that are not weights. The right one is read in place."""
 
+from collections.abc import Iterator
+
 from ....scheduler.ir import dims
 from ....scheduler.ir.dims import Dim
 from ....scheduler.ir.indexing import Index, delinearize, stride_of
@@ -7,12 +9,13 @@ from ....scheduler.ir.program import Op, Value
 from ...codegen.arithmetic import kind_of
 from ...codegen.assembly import Operand, Register
 from ...codegen.elements import Elements
+from ...codegen.sizes import round_up
 from ...codegen.target import Target
 from ..gemm.arguments import GemmCall
 from ..gemm.driver import Gemm, Segment
 from ..gemm.panels import FEW_ROWS
 from ..passes.plan import KernelPlan
-from ..passes.products import DEPTH_CHUNK, MAX_ROWS
+from ..passes.products import DEPTH_CHUNK, MAX_ROWS, ROW_TILE
 from .kernel import Kernel, Range
 from .scratch import ADDRESSES, PANEL, PASSING, ROWS, SUMS
 
@@ -67,37 +70,50 @@ class Batched(Kernel):
         with elements.loop(*matrices, count) as matrix:
             at = delinearize(matrix, batch)
             self._multiply(elements, at, rows, ks, part)
-            with elements.loop(*rows, height) as row:
-                sums = self._sums(elements, elements.number(row) - rows[0])
-                if self.plan.phases > 1:
-                    with code.when(self._spare_chunks(elements) > 0), elements.nested():
+            if self.plan.phases > 1:
+                with code.when(self._spare_chunks(elements) > 0), elements.nested():
+                    for row, sums in self._rows_of_sums(elements, rows, part):
                         self._exchange(elements, chunk, matrix * height + row, part, sums)
-                with code.when(self.is_last_phase()), elements.nested():
+            with code.when(self.is_last_phase()), elements.nested():
+                for row, sums in self._rows_of_sums(elements, rows, part):
                     if (target := self.store.operands[0]).shape == self.op.result.shape:
-                        later = dims.minimum(row + 4, height - 1), elements.bind(part[0], columns)
-                        elements.prefetch(target, (*at, *later), 2 * self.plan.panel)
+                        self._prefetch_result(elements, target, (*at, row), part)
                     self.write_epilogue(elements, (*at, row), *part, sums)
+
+    def _rows_of_sums(
+        self, elements: Elements, rows: Range, columns: Range
+    ) -> Iterator[tuple[Dim, Register]]:
+        """Write a loop over `rows`, with the address of each one's sums."""
+        pitch = self._pitch(columns)
+        origin = self.scratch + SUMS - rows[0] * pitch
+        with elements.loop(*rows, self.op.result.shape[-2]) as row:
+            yield row, origin + elements.number(row) * pitch
+
+    def _prefetch_result(self, elements: Elements, target: Value, row: Index, part: Range) -> None:
+        """That of a later row. The CPU sees to it if the rows of a block follow one another."""
+        *_, height, columns = target.shape
+        for is_part in elements.cases((columns - self.plan.block[2] - 1,)):
+            if is_part:
+                later = dims.minimum(row[-1] + 4, height - 1), elements.bind(part[0], columns)
+                elements.prefetch(target, (*row[:-1], *later), 2 * self.plan.panel)
 
     def write_matrix_rows(self, elements: Elements, batch: Index, rows: Range) -> None:
         """As a stage of a chain: every column of some rows of one matrix."""
         code, columns = self.code, elements.number(self.op.result.shape[-1])
         ks = code.constant(0), elements.number(self.op.operands[0].shape[-1])
-        width = elements.number(self.plan.block[2])
+        is_low = rows[1] - rows[0] <= ROW_TILE
+        width = is_low.select(elements.number(self.plan.block[2]), 2 * self.plan.panel)
         with code.loop(0, columns, width) as left, elements.nested():
             part = left, (left + width).min(columns)
             self._multiply(elements, batch, rows, ks, part)
-            with elements.loop(*rows, self.op.result.shape[-2]) as row:
-                sums = self._sums(elements, elements.number(row) - rows[0])
+            for row, sums in self._rows_of_sums(elements, rows, part):
                 self.write_epilogue(elements, (*batch, row), *part, sums)
 
     def epilogue_block(self) -> Dim:
         return 2 * self.plan.panel
 
-    def _pitch(self, elements: Elements) -> Register:
-        return elements.number(self.plan.block[2] * self.op.result.dtype.itemsize)
-
-    def _sums(self, elements: Elements, row: Register) -> Register:
-        return self.scratch + SUMS + row * self._pitch(elements)
+    def _pitch(self, columns: Range) -> Register:
+        return round_up(columns[1] - columns[0], self.plan.panel) * self.op.result.dtype.itemsize
 
     def _multiply(
         self, elements: Elements, batch: Index, rows: Range, ks: Range, columns: Range
@@ -107,18 +123,18 @@ class Batched(Kernel):
         narrow = FEW_ROWS - right.shape[-1], height - 4 * FEW_ROWS, depth - MIN_TRANSPOSED
         for is_narrow in elements.cases(narrow):
             if is_narrow:
-                self._multiply_transposed(elements, batch, rows, ks)
+                self._multiply_transposed(elements, batch, rows, ks, columns)
                 continue
             count, sums = rows[1] - rows[0], self.scratch + SUMS
-            call = in_place_call(self.scratch, count, sums, self._pitch(elements))
-            with elements.loop(*rows, height) as row:
-                start = elements.address(left, (*batch, row, 0)) + ks[0] * left.dtype.itemsize
-                call.rows[elements.number(row) - rows[0]] = start
+            call = in_place_call(self.scratch, count, sums, self._pitch(columns))
+            lines = segment_of(elements, left, batch, -2)
+            lines = lines._replace(first=lines.first + ks[0] * left.dtype.itemsize)
+            self.own_gemms[0].list_lines(call.rows, [lines], *rows)
             segment = segment_of(elements, right, batch, -2 if stride_of(right, -1) == 1 else -1)
             self.own_gemms[0].multiply_in_place(call, [segment], ks, columns)
 
     def _multiply_transposed(
-        self, elements: Elements, batch: Index, rows: Range, ks: Range
+        self, elements: Elements, batch: Index, rows: Range, ks: Range, part: Range
     ) -> None:
         """A few columns would leave vectors almost empty. As rows, they give the same bits."""
         (left, right), table, dtype = self.op.operands, self.scratch + ROWS, self.op.result.dtype
@@ -132,9 +148,12 @@ class Batched(Kernel):
                 (copy + (elements.number(k) - ks[0]) * size).store(value)
         call = in_place_call(self.scratch, count, sums, _TRANSPOSED_PITCH)
         self.own_gemms[1].multiply_in_place(call, [segment_of(elements, left, batch, -2)], ks, rows)
-        with self.code.loop(0, rows[1] - rows[0]) as row, self.code.loop(0, count) as slot:
-            value = (sums + slot * _TRANSPOSED_PITCH + row * size).load(kind_of(dtype))
-            (self._sums(elements, row) + slot * size).store(value)
+        for row, target in self._rows_of_sums(elements, rows, part):
+            source = sums + (elements.number(row) - rows[0]) * size
+            with self.code.loop(0, count) as slot:
+                (target + slot * size).store(
+                    (source + slot * _TRANSPOSED_PITCH).load(kind_of(dtype))
+                )
 
     def _exchange(
         self, elements: Elements, chunk: Register, row: Dim, columns: Range, sums: Register

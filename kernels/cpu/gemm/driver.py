@@ -179,7 +179,7 @@ class Gemm(GemmLibrary):
         assert isinstance(panel, Unpacked)
         size = panel.dtype.itemsize
         if isinstance(panel, ColumnMajor):
-            self._list(call.panel, segments, left, right + panel.width + panel.lines_ahead)
+            self.list_lines(call.panel, segments, left, right + panel.width + panel.lines_ahead)
         with code.loop(ks[0], ks[1].max(ks[0] + 1), K_BLOCK) as start:
             stop, done = (start + K_BLOCK).min(ks[1]), left.like(0)
             block = call._replace(
@@ -190,7 +190,7 @@ class Gemm(GemmLibrary):
                 offset=(left if isinstance(panel, RowMajor) else start) * panel.stored.itemsize,
             )
             if isinstance(panel, RowMajor):
-                self._list(call.panel, segments, start, stop + panel.lines_ahead)
+                self.list_lines(call.panel, segments, start, stop + panel.lines_ahead)
                 whole = right - left - (right - left) % panel.width
                 done = (call.height <= 2 * self.height).select(whole, 0)
                 with code.when(done > 0):
@@ -222,7 +222,7 @@ class Gemm(GemmLibrary):
             )
             self.call(own)
 
-    def _list(
+    def list_lines(
         self, table: Register, segments: Sequence[Segment], start: Register, stop: Register
     ) -> None:
         """The addresses of some lines. The last line stands in for those beyond the end."""

@@ -18,6 +18,7 @@ ROW_TILE = 24
 """Blocks of rows are multiples of this, which every target's tile height divides."""
 MAX_ROWS = 288
 FEW_ROWS = 4
+FEW_TERMS = 16
 MAX_WEIGHT_ROWS = 144
 MAX_COLUMNS = 384
 """A block of a product by a weight has at most `MAX_WEIGHT_ROWS` rows of this many columns."""
@@ -179,6 +180,11 @@ def _plan_winograd(op: Op, depth: int, columns: int, work: Dim) -> KernelPlan:
     )
 
 
+def _is_positive(number: Dim) -> Dim:
+    """1 or 0."""
+    return minimum(maximum(number, 0), 1)
+
+
 def plan_batched(body: Block, op: Op) -> KernelPlan:
     if op.operands[0].dtype.itemsize < 4:
         raise CompileError(f"{op.location}: a matmul of 16 bits needs a constant right operand")
@@ -186,12 +192,15 @@ def plan_batched(body: Block, op: Op) -> KernelPlan:
     depth, panel = op.operands[1].shape[-2], panel_width(columns)
     height, width = minimum(rows, MAX_ROWS), minimum(columns, 2 * panel)
     together = floordiv(WORKGROUP_WORK, maximum(2 * height * width * (depth + 16), 1))
-    # Equal blocks, as each packs the right operand anew.
-    even = ceildiv(rows, maximum(ceildiv(rows, MAX_ROWS), 1))
     spare = floordiv(maximum(depth, 1) - 1, DEPTH_CHUNK)
-    # With few rows, reading the right operand is all the work, and that is faster in long runs.
-    few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
-    panels = 2 if dims.nonnegative(2 * panel - columns) else 2 + 14 * few
+    # With few rows, reading the right operand is all the work, and with few terms, writing the
+    # result is. Both are faster in long runs.
+    is_wide = _is_positive(columns - 2 * panel)
+    few, shallow = _is_positive(FEW_ROWS + 1 - rows), _is_positive(FEW_TERMS + 1 - depth)
+    panels = 2 + is_wide * maximum(14 * few, 10 * shallow)
+    most = MAX_ROWS - is_wide * shallow * (MAX_ROWS - ROW_TILE)
+    # Equal blocks, as each packs the right operand anew.
+    even = ceildiv(rows, maximum(ceildiv(rows, maximum(most, 1)), 1))
     return KernelPlan.over(
         KernelKind.BATCHED,
         (dims.product(batch), rows, columns),
