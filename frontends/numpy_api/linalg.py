@@ -38,26 +38,33 @@ def _identity(like: Any) -> Any:
 def _eliminate(matrix: Any) -> tuple[Any, Any, Any]:
     """Gauss-Jordan elimination with partial pivoting, of the square at the left of `matrix`.
 
-    Gives what is left of the matrix, each row's pivot, and the sign that the swaps give.
+    Rows stay where they are. Gives what is left of the matrix, and each column's pivot and its row.
     """
     steps = arange(0, matrix.shape[-2], 1)
-    rows = steps[:, None]
 
     def clear_column(carry: Any, k: Any) -> tuple[Any, Any]:
-        matrix, sign = carry
-        column = np.take(matrix, k[None], -1)
-        best = np.argmax(np.where(rows >= k, abs(column), -1), -2, keepdims=True)
-        pivot_row = np.take_along_axis(matrix, best, -2)
-        pivot, old_row = np.take(pivot_row, k[None], -1), np.take(matrix, k[None], -2)
-        column = np.where(rows == best, np.take(old_row, k[None], -1), column)
-        factors = np.where(pivot == 0, 0, column / pivot)
-        cleared = np.where(rows == best, old_row, matrix) - factors * pivot_row
-        sign = np.where(best[..., 0, 0] == k, sign, -sign)
-        return (np.where(rows == k, pivot_row, cleared), sign), pivot[..., 0, 0]
+        matrix, is_free = carry
+        column = np.take(matrix, k, -1)
+        best = np.argmax(np.where(is_free, abs(column), -1), -1, keepdims=True)
+        pivot, pivot_row = (
+            np.take_along_axis(column, best, -1),
+            np.take_along_axis(matrix, best[..., None], -2),
+        )
+        factors = np.where((pivot == 0) | (steps == best), 0, column / pivot)
+        cleared = matrix - factors[..., None] * pivot_row
+        return (cleared, is_free & (steps != best)), (pivot[..., 0], best[..., 0])
 
-    first = matrix.astype(np.float64), full(matrix.shape[:-2], 1, np.float64)
-    (matrix, sign), pivots = scan(clear_column, first, steps)
-    return matrix, np.moveaxis(pivots, 0, -1), sign
+    first = matrix.astype(np.float64), full(matrix.shape[:-1], True, np.bool_)
+    (matrix, _), (pivots, rows) = scan(clear_column, first, steps)
+    return matrix, np.moveaxis(pivots, 0, -1), np.moveaxis(rows, 0, -1)
+
+
+def _signed_pivots(a: Any) -> tuple[Any, Any]:
+    """The sign of the determinant, and the sizes of the pivots."""
+    _, pivots, rows = _eliminate(a)
+    steps = arange(0, a.shape[-1], 1)
+    inversions = np.sum((steps[:, None] < steps) & (rows[..., None] > rows[..., None, :]), (-2, -1))
+    return (1 - 2 * (inversions & 1)) * np.prod(np.sign(pivots), -1), abs(pivots)
 
 
 @implements(np.linalg.solve)
@@ -70,9 +77,10 @@ def solve(a: Any, b: Any) -> Any:
     left, right = broadcast([a.value, b.value], keep=2)
     right = conform(right, (*left.shape[:-1], right.shape[-1]), "the right-hand side")
     joined = np.concatenate([Tracer(left), Tracer(right)], -1, dtype=np.float64)
-    matrix, pivots, _ = _eliminate(joined)
+    matrix, pivots, rows = _eliminate(joined)
     pivots = checked(pivots, pivots == 0, "this matrix is singular")
-    solution = np.take(matrix, arange(0, b.shape[-1], 1) + a.shape[-1], -1) / pivots[..., None]
+    right_side = matrix[..., a.shape[-1] :]
+    solution = np.take_along_axis(right_side, rows[..., None], -2) / pivots[..., None]
     return solution.astype(_result_dtype(a, b))
 
 
@@ -83,18 +91,17 @@ def inv(a: Any) -> Any:
 
 @implements(np.linalg.det)
 def det(a: Any) -> Any:
-    _, pivots, sign = _eliminate(a := _square(a))
-    sign, logarithm = sign * np.prod(np.sign(pivots), -1), np.sum(np.log(abs(pivots)), -1)
+    sign, sizes = _signed_pivots(a := _square(a))
     # The plain product is the more exact, but can overflow on the way to a result that fits.
-    product = abs(np.prod(pivots, -1))
-    is_safe = np.sum(abs(np.log(abs(pivots))), -1) < 700
-    return (sign * np.where(is_safe, product, np.exp(logarithm))).astype(_result_dtype(a))
+    is_safe = np.sum(abs(logarithms := np.log(sizes)), -1) < 700
+    size = np.where(is_safe, np.prod(sizes, -1), np.exp(np.sum(logarithms, -1)))
+    return (sign * size).astype(_result_dtype(a))
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    _, pivots, sign = _eliminate(a := _square(a))
-    parts = sign * np.prod(np.sign(pivots), -1), np.sum(np.log(abs(pivots)), -1)
+    sign, sizes = _signed_pivots(a := _square(a))
+    parts = sign, np.sum(np.log(sizes), -1)
     return _SlogdetResult(*(part.astype(_result_dtype(a)) for part in parts))
 
 
@@ -103,15 +110,19 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Any:
     a = _square(a)
     steps = arange(0, a.shape[-1], 1)
 
-    def take_column(rest: Any, k: Any) -> tuple[Any, Any]:
-        column = np.take(rest, k, -1)
-        corner = np.take(column, k[None], -1)
-        corner = checked(corner, corner <= 0, "this matrix is not positive definite")
-        column = np.where(steps >= k, column / np.sqrt(corner), 0)
-        return rest - column[..., :, None] * column[..., None, :], column
+    columns = (a if upper else a.mT).astype(np.float64)
 
-    _, columns = scan(take_column, (a.mT if upper else a).astype(np.float64), steps)
-    return np.moveaxis(columns, 0, -2 if upper else -1).astype(_result_dtype(a))
+    def add_row(done: Any, k: Any) -> tuple[Any, Any]:
+        """Of the upper factor. Those below it are still 0."""
+        row = np.take(columns, k, -2) - np.sum(np.take(done, k[None], -1) * done, -2)
+        corner = np.take(row, k[None], -1)
+        done[..., k, :] = np.where(steps >= k, row / np.sqrt(corner), 0)
+        return done, corner[..., 0]
+
+    factor, corners = scan(add_row, np.zeros_like(columns), steps)
+    is_bad = np.any(corners <= 0, 0)[..., None, None]
+    factor = checked(factor if upper else factor.mT, is_bad, "this matrix is not positive definite")
+    return factor.astype(_result_dtype(a))
 
 
 @implements(np.linalg.matrix_power)
