@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from ...errors import CompileError, InputError, OutOfMemory
-from ...scheduler.ir.program import Program
+from ...scheduler.ir.program import Array, Program
 from ...scheduler.passes.flow.prune import remove_dead
 from ..capture.builder import Capture, refuse
 from ..capture.functions import capture_function
@@ -20,8 +20,15 @@ from .schemas import opsets_of
 from .values import Maps, Text
 
 
-def import_model(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Program:
-    """`outputs` may name any tensors of the graph. Nodes that they do not need are left out."""
+def import_model(
+    model: onnx.ModelProto,
+    outputs: Sequence[str] | None = None,
+    weights: Mapping[str, Array] | None = None,
+) -> Program:
+    """`outputs` may name any tensors of the graph. Nodes that they do not need are left out.
+
+    `weights` take the place of initializers.
+    """
     check_text(model)
     model = model if outputs is None else _cut(model, outputs)
     check_model(model)
@@ -29,7 +36,7 @@ def import_model(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -
     while True:
         inputs = Inputs(model.graph, tied)
         try:
-            return _import(model, inputs)
+            return _import(model, inputs, weights or {})
         except SizesMeet as met:
             tied.update(met.args)
         except CompileError:
@@ -38,12 +45,13 @@ def import_model(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -
             tied |= inputs.loose
 
 
-def _import(model: onnx.ModelProto, inputs: Inputs) -> Program:
+def _import(model: onnx.ModelProto, inputs: Inputs, weights: Mapping[str, Array]) -> Program:
     graph, shared = model.graph, Import(local_functions(model), inputs)
     outputs: dict[str, Any] = {}
 
     def run(*arguments: Any) -> Mapping[str, Any]:
-        results = Namespace(shared, opsets_of(model)).run_graph(graph, inputs.bind(arguments))
+        given = {**weights, **inputs.bind(arguments)}
+        results = Namespace(shared, opsets_of(model)).run_graph(graph, given)
         outputs.update(zip((each.name for each in graph.output), results, strict=True))
         for name, output in outputs.items():
             if not isinstance(output, Tracer):

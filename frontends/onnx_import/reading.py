@@ -1,11 +1,14 @@
 """Reads an ONNX file into a checked `ModelProto`, and its tensors into arrays."""
 
+import contextlib
+import itertools
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,33 +17,101 @@ from onnx import numpy_helper
 
 from ...errors import CompileError
 from ...scheduler.ir.program import MAX_RANK, Array
+from ...support import protobuf
 from ...support.platform.files import open_regular
+from ...support.protobuf import Span
 from .locations import locate
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit. Larger models keep their weights in external files."""
 MAX_ELEMENTS = 2**40
 _LFS_POINTER = b"version https://git-lfs"
+_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
+_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+_DATA_TYPE = onnx.TensorProto.DATA_TYPE_FIELD_NUMBER
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+_PLAIN_TYPES = set(range(onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16 + 1)) - {
+    onnx.TensorProto.STRING
+}
+"""Their data lies in a file as it does in an array."""
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """The model at `path`, with the weights of its external files read in."""
-    return read_model_and_files(path)[0]
+class ModelFile(NamedTuple):
+    model: onnx.ModelProto
+    weights: dict[str, Array]
+    """The data of those of its graph's initializers that are left without any."""
+    externals: list[Path]
+    """The other files that it was read from."""
 
 
-def read_model_and_files(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
-    """The model, and the external files that its weights came from."""
-    model = _parse(_read(path, 0, None, MAX_FILE_BYTES), str(path))
-    files: dict[Path, None] = {}
+def read_model(path: Path) -> ModelFile:
+    """Plain weights go straight into arrays. By way of protobuf, each would be copied thrice."""
+    with _opened(path) as file:
+        model, spans = _parse_around_weights(file, path)
+        initializers = model.graph.initializer
+        data = {number: _read(file, *span) for number, span in spans.items()}
+    externals: dict[Path, None] = {}
+
+    def external_data(tensor: onnx.TensorProto) -> Array:
+        location, start, end = _detach_external(tensor, path)
+        externals[location] = None
+        with _opened(location) as file:
+            return _read(file, start, end)
+
+    for number, tensor in enumerate(initializers):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL and tensor.data_type in _PLAIN_TYPES:
+            data[number] = external_data(tensor)
     for tensor in _external_tensors(model):
-        files[_load_external(tensor, path)] = None
-    return model, list(files)
+        tensor.raw_data = external_data(tensor).tobytes()
+    latest = {tensor.name: number for number, tensor in enumerate(initializers)}
+    weights = {name: _typed(initializers[n], data[n]) for name, n in latest.items() if n in data}
+    return ModelFile(model, weights, list(externals))
+
+
+def _parse_around_weights(
+    file: BufferedReader, path: Path
+) -> tuple[onnx.ModelProto, dict[int, Span]]:
+    """The model less the data of some initializers, and by their numbers, where that lies."""
+    if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+        raise CompileError(f"{path} is not an ONNX model, which has at most {MAX_FILE_BYTES} bytes")
+    spans: dict[int, Span] = {}
+    numbers = itertools.count()
+
+    def outline(tensor: protobuf.Message) -> bytes:
+        number, is_plain = next(numbers), tensor.number(_DATA_TYPE) in _PLAIN_TYPES
+        if not (is_plain and tensor.has(_RAW_DATA)):
+            return tensor.without()
+        spans[number] = tensor.span(_RAW_DATA)
+        return tensor.without(_RAW_DATA)
+
+    try:
+        model = protobuf.Message(file)
+        parts = [model.without(_GRAPH)]
+        for graph in model.messages(_GRAPH):
+            tensors = (
+                protobuf.encode(_INITIALIZER, outline(t)) for t in graph.messages(_INITIALIZER)
+            )
+            parts.append(protobuf.encode(_GRAPH, b"".join([graph.without(_INITIALIZER), *tensors])))
+    except ValueError as error:
+        raise _not_a_model(path, error) from None
+    return _parse(b"".join(parts), str(path)), spans
+
+
+def _typed(tensor: onnx.TensorProto, data: Array) -> Array:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if _checked_size(tensor) * dtype.itemsize != len(data) or tensor.HasField("segment"):
+        raise CompileError(
+            f"the tensor {tensor.name!r} is damaged: it has {len(data)} bytes for the shape "
+            f"{list(tensor.dims)}"
+        )
+    return data.view(dtype).reshape(tensor.dims)
 
 
 def missing_files(path: Path) -> list[str]:
     """The external files that the model at `path` names, and that are not below its folder."""
     try:
-        model = _parse(_read(path, 0, None, MAX_FILE_BYTES), str(path))
+        with _opened(path) as file:
+            model, _ = _parse_around_weights(file, path)
     except CompileError:
         return []
     entries = (entry for tensor in _external_tensors(model) for entry in tensor.external_data)
@@ -61,34 +132,43 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, ValueError, RecursionError) as error:
-        raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
+        raise _not_a_model(name, error) from None
     if not model.HasField("graph"):
         raise CompileError(f"{name} is not an ONNX model: it holds no graph")
     return model
 
 
-def _read(path: Path, offset: int, length: int | None, limit: int = 2**62) -> bytes:
+def _not_a_model(name: object, error: Exception) -> CompileError:
+    return CompileError(f"{name} is truncated, or is not an ONNX model: {error}")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
     try:
         with open_regular(path) as file:
-            status = os.fstat(file.fileno())
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CompileError(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
-            end = max(status.st_size, offset) if length is None else offset + length
-            if end > status.st_size:
-                raise CompileError(
-                    f"{path} is truncated: it has {status.st_size} bytes, and the model needs {end}"
-                )
-            if end - offset > limit:
-                raise CompileError(f"{path} is not an ONNX model, which has at most {limit} bytes")
-            file.seek(offset)
-            return file.read(end - offset)
+            yield file
     except (OSError, ValueError) as error:
         raise CompileError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
         ) from error
 
 
-def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
+def _read(file: BufferedReader, start: int, end: int) -> Array:
+    if end <= (size := os.fstat(file.fileno()).st_size):
+        data = np.empty(end - start, np.uint8)
+        size = file.seek(start) + file.readinto(data.data)
+    if size < end:
+        raise CompileError(
+            f"{file.name} is truncated: it has {size} bytes, and the model needs {end}"
+        )
+    data.flags.writeable = False
+    return data
+
+
+def _detach_external(tensor: onnx.TensorProto, model_path: Path) -> tuple[Path, int, int]:
+    """The file that has its data, and where that starts and ends. The tensor no longer says so."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = locate(str(entries.get("location", "")), model_path)
     count = _checked_size(tensor)
@@ -102,10 +182,9 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path) -> Path:
         raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
     if offset < 0 or not 0 <= (length or 0) <= needed:
         raise CompileError(f"the tensor {tensor.name!r} has an impossible place in {path}")
-    tensor.raw_data = _read(path, offset, needed if length is None else length)
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
-    return path
+    return path, offset, offset + (needed if length is None else length)
 
 
 def nested_nodes(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

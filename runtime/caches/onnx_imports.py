@@ -154,7 +154,8 @@ def _import(cache: DiskCache, key: str | None, path: Path, outputs: Names) -> Co
     from ...frontends.onnx_import.importer import import_model
     from ...frontends.onnx_import.reading import read_model
 
-    arrays = dense(pickling.dump(import_model(read_model(path), outputs)))
+    model, weights, _ = read_model(path)
+    arrays = dense(pickling.dump(import_model(model, outputs, weights)))
     return Contents(str(path), arrays, checksum(arrays, None))
 
 

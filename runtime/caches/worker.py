@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from ...frontends.onnx_import.importer import import_model
-from ...frontends.onnx_import.reading import read_model_and_files
+from ...frontends.onnx_import.reading import read_model
 from ...support.platform.files import replace
 from ...support.platform.processes import end_with_parent
 from ..format.container import write_container
@@ -29,9 +29,9 @@ def main() -> None:
 
 def _convert(path: Path, target: Path, outputs: list[str] | None) -> None:
     with warnings.catch_warnings(record=True) as caught:
-        model, files = read_model_and_files(path)
-        program = import_model(model, outputs)
-    del model
+        model, weights, files = read_model(path)
+        program = import_model(model, outputs, weights)
+    del model, weights
     home = path.absolute().parent
     notes = {
         "files": {file.relative_to(home).as_posix(): file_digest(file) for file in files},

@@ -1,12 +1,12 @@
 """What an ONNX file declares about itself. The numbers of the fields are those of onnx.proto."""
 
-import mmap
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..support.platform.files import open_regular
+from ..support.protobuf import Message
 from .errors import InvalidProtobuf, NoSuchFile
-from .protobuf import Message
 
 ELEMENT_TYPES = {
     1: ("float", "float32"),
@@ -69,16 +69,11 @@ class Outline:
 def read_outline(source: str | bytes) -> Outline:
     name = source if isinstance(source, str) else "the model in bytes"
     try:
-        if isinstance(source, bytes):
-            return _outline(Message(source, 0, len(source)))
-        with (
-            open_regular(Path(source)) as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            return _outline(Message(data, 0, len(data)))
+        with open_regular(Path(source)) if isinstance(source, str) else io.BytesIO(source) as file:
+            return _outline(Message(file))
     except OSError as error:
         raise NoSuchFile(f"cannot read {name}: {error.strerror or error}") from error
-    except (ValueError, IndexError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidProtobuf(f"{name} is truncated, or is not an ONNX model: {error}") from None
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import timelane as tl
 
 from ..support.internals.patching import replace
+from ..support.protobuf import encode
 from .binding import IOBinding
 from .options import CPU, SessionOptions, other_providers
-from .protobuf import encode
 from .runner import RunnerWithReserve, log, title_of
 from .session import InferenceSession, Providers, checked_source, settings_from
 

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 import timelane as tl
 from helpers.onnx_models import normal, parse
 from timelane.frontends.onnx_import.importer import import_model
-from timelane.frontends.onnx_import.reading import read_model, read_model_and_files
+from timelane.frontends.onnx_import.reading import read_model
 
 WEIGHT = normal(4, 3)
 
@@ -47,7 +47,7 @@ def test_external_weights_load_through_the_links_of_the_hub_cache(tmp_path, monk
     monkeypatch.chdir(tmp_path / "snapshots")
     result = tl.compile("abc/onnx/model.onnx", device=cpu)(np.eye(4))
     np.testing.assert_array_equal(result, WEIGHT)
-    assert read_model_and_files(snapshot / "model.onnx")[1] == [snapshot / "weights.bin"]
+    assert read_model(snapshot / "model.onnx").externals == [snapshot / "weights.bin"]
 
 
 @pytest.mark.posix
@@ -59,9 +59,35 @@ def test_external_weights_load_from_the_blobs_that_hub_repositories_share(tmp_pa
     snapshot.mkdir(parents=True)
     for name in ("11/model.onnx", "22/weights.bin"):
         (snapshot / name[3:]).symlink_to(tmp_path / "blobs" / name)
-    program = import_model(read_model(snapshot / "model.onnx"))
-    (weight,) = (op for op in program.functions["main"].body.ops if op.name == "constant")
-    np.testing.assert_array_equal(weight.attrs["value"], WEIGHT)
+    np.testing.assert_array_equal(read_model(snapshot / "model.onnx").weights["w"], WEIGHT)
+
+
+def test_weights_are_read_as_protobuf_reads_them(tmp_path):
+    random, first, second = np.random.default_rng(0), product(), onnx.ModelProto()
+    for number, dtype in enumerate(["f2", "f4", "f8", "i1", "u2", "i8", "?", "c8"] * 3):
+        array = random.integers(0, 9, random.integers(0, 5, number % 4)).astype(dtype)
+        tensor = onnx.numpy_helper.from_array(array, f"w{number % 20}")
+        if number % 5 == 0:
+            tensor = onnx.helper.make_tensor(tensor.name, tensor.data_type, array.shape, array)
+        (first if number < 12 else second).graph.initializer.append(tensor)
+    # Two messages in a row are one, with the fields of both.
+    (path := tmp_path / "model.onnx").write_bytes(
+        b"".join(m.SerializeToString() for m in (first, second))
+    )
+    model, weights, _ = read_model(path)
+    assert weights and model.graph.node == first.graph.node
+    found = {each.name: each for each in model.graph.initializer}
+    for name, tensor in {each.name: each for each in onnx.load(path).graph.initializer}.items():
+        array = weights[name] if name in weights else onnx.numpy_helper.to_array(found[name])
+        np.testing.assert_array_equal(array, onnx.numpy_helper.to_array(tensor), strict=True)
+
+
+def test_a_weight_with_too_few_bytes_is_refused_by_name(tmp_path):
+    model = product()
+    model.graph.initializer[0].raw_data = bytes(44)
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(tl.CompileError, match="'w' is damaged: it has 44 bytes"):
+        read_model(tmp_path / "model.onnx")
 
 
 def test_external_4_bit_weights_need_no_length(tmp_path, cpu):
@@ -71,7 +97,11 @@ def test_external_4_bit_weights_need_no_length(tmp_path, cpu):
     weight.external_data.add(key="location", value="w.bin")
     (tmp_path / "w.bin").write_bytes(b"\x21\x0f")
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    assert tl.compile(read_model(tmp_path / "model.onnx"), device=cpu)(2.0).tolist() == [2, 4, -2]
+    assert tl.compile(read_model(tmp_path / "model.onnx").model, device=cpu)(2.0).tolist() == [
+        2,
+        4,
+        -2,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +155,7 @@ def test_a_model_in_memory_reads_no_file(tmp_path, monkeypatch):
 def test_damaged_models_are_refused(data, message, tmp_path):
     (tmp_path / "model.onnx").write_bytes(data)
     with pytest.raises(tl.CompileError, match=message):
-        import_model(read_model(tmp_path / "model.onnx"))
+        import_model(read_model(tmp_path / "model.onnx").model)
 
 
 def function(name, body):
