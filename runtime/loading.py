@@ -147,11 +147,14 @@ def _prepare(
 
 
 @contextlib.contextmanager
-def _warming_up(backend: Backend, precision: Precision, is_file: bool) -> Iterator[threading.Event]:
+def _warming_up(
+    backend: Backend, precision: Precision, is_file: bool
+) -> Iterator[tuple[threading.Event, threading.Event]]:
     """Other threads get the backend ready during this block.
 
     One imports its compiler while a file is read, which mostly does without the GIL. If a model has
-    to be imported or scheduled for the cache, one builds the usual kernels, and the event is set.
+    to be imported or scheduled for the cache, the first event is set, and one builds the usual
+    kernels until the second is.
     """
     is_cold, is_over = threading.Event(), threading.Event()
     helpers: list[threading.Thread] = []
@@ -176,7 +179,7 @@ def _warming_up(backend: Backend, precision: Precision, is_file: bool) -> Iterat
         if is_file:
             scheduler_digest()  # Its many small reads would each wait for the GIL.
             in_background(backend.builder)
-        yield is_cold
+        yield is_cold, is_over
     finally:
         is_over.set()
         on_import.reset(token)
@@ -198,7 +201,8 @@ def _compiled(
     read, settings = None, TorchSettings(trusted, kind, device.device_state.lanes.width)
     is_file = isinstance(source, str | os.PathLike)
     try:
-        with _warming_up(device.backend, options.precision or "highest", is_file) as is_cold:
+        with _warming_up(device.backend, options.precision or "highest", is_file) as events:
+            is_cold, is_scheduled = events
             if wanted and outputs is not None:
                 read, wanted = read_carrying(source, specs, outputs, wanted, settings)
             else:
@@ -217,7 +221,8 @@ def _compiled(
                     on_import.get()()
             if is_cold.is_set():
                 _ = artifacts.scheduled  # That too leaves a core free.
-        return Compiled(artifacts, device)
+            is_scheduled.set()
+            return Compiled(artifacts, device)
     except Error:
         raise
     except MemoryError as error:

@@ -101,7 +101,7 @@ def _checksum(array: Array) -> bytes:
 def _digests(arrays: Sequence[Array]) -> list[bytes]:
     digests = [b""] * len(arrays)
 
-    def read(number: int, thread: int) -> None:
+    def read(number: int) -> None:
         digests[number] = _checksum(arrays[number])
 
     on_every_core("reading weights", read, range(len(arrays)))
@@ -138,7 +138,7 @@ def _made(
 def _write(file: BinaryIO, size: int, placed: Sequence[_Placed], bits: int) -> None:
     writing = threading.Lock()
 
-    def write(each: _Placed, thread: int) -> None:
+    def write(each: _Placed) -> None:
         places = [each.values, each.scales]
         for part in _parts(each.matrix, _ELEMENTS_AT_ONCE):
             for number, array in enumerate(_rounded(each.name, part, bits)):

@@ -1,5 +1,9 @@
 """Makes machine code from LLVM assembly."""
 
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,29 +20,38 @@ from .halves import CONVERSIONS
 from .target import Target
 
 
-class Compiler:
-    """Makes machine code on one thread at a time. Several compilers work side by side."""
+class _Compiler:
+    """Serves one thread at a time."""
 
     def __init__(self) -> None:
-        self._lock = lock_held_at_fork()
-        self._machines: dict[Target, Any] = {}
+        self.lock = lock_held_at_fork()
+        self.machine = functools.cache(_new_machine)
 
-    def machine_code(self, text: str, target: Target) -> bytes:
-        """An object file for the LLVM assembly `text`."""
-        with self._lock, without_strength_reduction():
-            machine = self._machine(target)
-            return emit_object_unlocked(machine, _optimised(text, target, machine))
 
-    def listing(self, text: str, target: Target) -> str:
-        """The same as `machine_code`, for a person to read."""
-        with self._lock, without_strength_reduction():
-            machine = self._machine(target)
-            return str(machine.emit_assembly(_optimised(text, target, machine)))
+@contextlib.contextmanager
+def _free_machine(target: Target) -> Iterator[Any]:
+    """There is a compiler for each core. Threads beyond that many take turns."""
+    with contextlib.ExitStack() as stack:
+        for compiler in _COMPILERS:
+            if compiler.lock.acquire(blocking=False):
+                stack.callback(compiler.lock.release)
+                break
+        else:
+            stack.enter_context((compiler := next(_turns)).lock)
+        with without_strength_reduction():
+            yield compiler.machine(target)
 
-    def _machine(self, target: Target) -> Any:
-        if target not in self._machines:
-            self._machines[target] = _new_machine(target)
-        return self._machines[target]
+
+def machine_code(text: str, target: Target) -> bytes:
+    """An object file for the LLVM assembly `text`."""
+    with _free_machine(target) as machine:
+        return emit_object_unlocked(machine, _optimised(text, target, machine))
+
+
+def listing(text: str, target: Target) -> str:
+    """The same as `machine_code`, for a person to read."""
+    with _free_machine(target) as machine:
+        return str(machine.emit_assembly(_optimised(text, target, machine)))
 
 
 def _new_machine(target: Target) -> Any:
@@ -56,8 +69,8 @@ def _new_machine(target: Target) -> Any:
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-COMPILERS = [Compiler() for _ in range(MAX_THREADS)]
-machine_code, listing = COMPILERS[0].machine_code, COMPILERS[0].listing
+_COMPILERS = [_Compiler() for _ in range(MAX_THREADS)]
+_turns = itertools.cycle(_COMPILERS)
 
 
 def _optimised(text: str, target: Target, machine: Any) -> Any:

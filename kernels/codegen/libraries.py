@@ -1,14 +1,17 @@
 """Makes machine code on every core, and shares it on disk among a user's processes."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import xxhash
 
 from ...support.disk_cache import DiskCache, digest, is_source_unchanged
 from ...support.parallel import on_every_core
-from .compiler import COMPILERS
+from ...support.platform.processes import at_fork
+from .compiler import machine_code
 from .levels import generator
 from .linking import Image, loaded
 from .target import Target
@@ -27,6 +30,18 @@ class LibrarySource(NamedTuple):
     imports: Sequence["LibrarySource"] = ()
 
 
+class _Job:
+    """Threads that need the same library at the same time share one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.code: bytes | None = None
+
+
+_jobs: WeakValueDictionary[str, _Job] = WeakValueDictionary()
+at_fork(after_in_child=_jobs.clear)
+
+
 def _with_imports(sources: Iterable[LibrarySource]) -> Iterator[LibrarySource]:
     for source in sources:
         yield from _with_imports(source.imports)
@@ -38,6 +53,7 @@ def images(sources: Sequence[LibrarySource], target: Target) -> list[Image]:
     every, version = {source.key: source for source in _with_imports(sources)}, generator()
     names = {key: digest(key, target) for key in every}
     entries = {key: _Entry(digest(name, version)) for key, name in names.items()}
+    jobs = {key: _jobs.setdefault(name, _Job()) for key, name in names.items()}
     codes: dict[str, bytes] = {}
     for key, entry in entries.items():
         library = loaded(names[key])
@@ -47,11 +63,17 @@ def images(sources: Sequence[LibrarySource], target: Target) -> list[Image]:
     missing = [source for key, source in every.items() if key not in codes]
     may_keep = missing and version is not None and is_source_unchanged()
 
-    def compile_one(source: LibrarySource, thread: int) -> None:
-        codes[source.key] = code = COMPILERS[thread].machine_code(source.write(target), target)
-        if may_keep:
-            entries[source.key].write(code)
+    def compile_one(source: LibrarySource) -> None:
+        with (job := jobs[source.key]).lock:
+            if job.code is None:
+                job.code = machine_code(source.write(target), target)
+                if may_keep:
+                    entries[source.key].write(job.code)
+            codes[source.key] = job.code
 
+    # Imports are the largest, so they go first. What another thread is at goes last.
+    own = {source.key for source in sources}
+    missing.sort(key=lambda source: (jobs[source.key].lock.locked(), source.key in own))
     on_every_core("compiling kernels", compile_one, missing)
     made: dict[str, Image] = {}
     for key, _, exports, imports in every.values():

@@ -42,8 +42,8 @@ class Library:
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}
 
 
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
 _linker_lock, _library_numbers = lock_held_at_fork(), itertools.count()
 _loaded: OrderedDict[str, Library] = OrderedDict()
 _loaded_lock = threading.Lock()

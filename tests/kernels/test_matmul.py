@@ -46,6 +46,15 @@ def test_batched_with_every_size_dynamic(cpu, transposed):
     agree(lambda x, y: x @ (y.swapaxes(1, 2) if transposed else y), specs, calls, cpu)
 
 
+@pytest.mark.parametrize(("dtype", "columns"), [("float32", "n"), ("float64", 1024)])
+def test_products_of_few_terms_have_wide_blocks(cpu, dtype, columns):
+    sizes = itertools.product(
+        [4, 16, 25, 300], [1, 16, 17], [97, 1301] if columns == "n" else [1024]
+    )
+    calls = [(integers(-9, 9, (m, k), dtype), integers(-9, 9, (k, n), dtype)) for m, k, n in sizes]
+    agree(np.matmul, [tl.Spec(("m", "k"), dtype), tl.Spec(("k", columns), dtype)], calls, cpu)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_a_matrix_and_a_vector_in_either_layout(cpu, dtype):
     def products(a, x, y):
@@ -109,14 +118,15 @@ def test_a_deep_product_written_into_state(cpu):
     assert module(np.ones((20_000, 2), np.float32)).tolist() == [0, 80_000, 0]
 
 
-def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu):
+@pytest.mark.parametrize("width", [8, 32])
+def test_products_with_a_softmax_of_another_form_between_them_are_chained(cpu, width):
     def attend(q, k, v):
         raised = np.exp(q @ k.swapaxes(1, 2) / 8)
         return raised / raised.sum(axis=-1, keepdims=True) @ v
 
-    specs = [tl.Spec((3, length, 32)) for length in ("queries", 515, 515)]
-    keys, values = floats(3, 515, 32, seed=1), floats(3, 515, 32, seed=2)
-    calls = [(floats(3, queries, 32), keys, values) for queries in (1, 12, 150)]
+    specs = [tl.Spec((3, length, width)) for length in ("queries", 515, 515)]
+    keys, values = floats(3, 515, width, seed=1), floats(3, 515, width, seed=2)
+    calls = [(floats(3, queries, width), keys, values) for queries in (1, 12, 150)]
     assert "@chain" in agree(attend, specs, calls, cpu).ir("flow")
 
 

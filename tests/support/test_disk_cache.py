@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import timelane as tl
 from helpers.systems import WINDOWS
 from helpers.waiting import script
 from timelane.kernels.codegen import levels, libraries, linking
-from timelane.kernels.codegen.compiler import Compiler, _optimised
+from timelane.kernels.codegen.compiler import _new_machine, _optimised
 from timelane.kernels.cpu.executor.building import DISPATCHER
 from timelane.support import disk_cache
 
@@ -29,12 +30,12 @@ def compiles(cpu, dispatcher, monkeypatch):
     """Compiles as a new process would, checks the result, and says how many kernels were made."""
 
     def count(addend=1):
-        made, real = [], Compiler.machine_code
+        made, real = [], libraries.machine_code
         with monkeypatch.context() as patch:
             patch.setattr(
                 linking, "_loaded", OrderedDict({dispatcher.key: linking.link(dispatcher)})
             )
-            patch.setattr(Compiler, "machine_code", lambda *args: made.append(1) or real(*args))
+            patch.setattr(libraries, "machine_code", lambda *args: made.append(1) or real(*args))
             module = tl.compile(lambda x: x + addend, tl.Spec(3), device=cpu)
         np.testing.assert_array_equal(module([1, 2, 3]), np.add([1, 2, 3], addend))
         return len(made)
@@ -44,6 +45,26 @@ def compiles(cpu, dispatcher, monkeypatch):
 
 def kernels_in(cache):
     return sorted(cache.glob("kernels/*/*"))
+
+
+def test_threads_that_need_the_same_library_make_it_once(cache):
+    has_begun, may_end, written = threading.Event(), threading.Event(), []
+
+    def source(name, work):
+        def write(target):
+            written.append(name)
+            work()
+            return f"define i64 @{name}() {{ ret i64 0 }}"
+
+        return libraries.LibrarySource(f"{cache} {name}", write, [name])
+
+    shared = source("shared", lambda: (has_begun.set(), may_end.wait(20)))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(libraries.images, [shared], levels.host())
+        assert has_begun.wait(20)
+        second = libraries.images([shared, source("own", may_end.set)], levels.host())
+        assert first.result(20)[0].code == second[0].code
+    assert written == ["shared", "own"]
 
 
 def test_a_kernel_is_compiled_once(compiles, cache):
@@ -119,7 +140,7 @@ def test_code_that_is_made_side_by_side_is_what_llvmlite_makes(cache):
     sources = [
         libraries.LibrarySource(str(n), lambda _, n=n: text.format(n), ["f"]) for n in range(40)
     ]
-    made, machine = libraries.images(sources, target), Compiler()._machine(target)
+    made, machine = libraries.images(sources, target), _new_machine(target)
     for source, image in zip(sources, made, strict=True):
         assert image.code == machine.emit_object(_optimised(source.write(0), target, machine))
 

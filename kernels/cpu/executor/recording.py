@@ -110,7 +110,7 @@ def _prepare_weights(table: CommandTable) -> dict[int, PreparedWeight]:
     }
     views = dict(zip(in_place, private_views([*in_place.values()]), strict=True))
 
-    def make(key: tuple[object, ...], thread: int = 0) -> None:
+    def make(key: tuple[object, ...]) -> None:
         prepared[key] = PreparedWeight(missing[key], views.get(key))
 
     large = [key for key, weight in missing.items() if weight.arrays[0].nbytes >= LARGE_BYTES]

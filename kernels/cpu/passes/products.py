@@ -186,12 +186,16 @@ def _is_positive(number: Dim) -> Dim:
 
 
 def plan_batched(body: Block, op: Op) -> KernelPlan:
-    if op.operands[0].dtype.itemsize < 4:
+    left, right = op.operands
+    if left.dtype.itemsize < 4:
         raise CompileError(f"{op.location}: a matmul of 16 bits needs a constant right operand")
     *batch, rows, columns = op.result.shape
-    depth, panel = op.operands[1].shape[-2], panel_width(columns)
+    depth, panel = right.shape[-2], panel_width(columns)
     height, width = minimum(rows, MAX_ROWS), minimum(columns, 2 * panel)
-    together = floordiv(WORKGROUP_WORK, maximum(2 * height * width * (depth + 16), 1))
+    # The right operand is read a part of each line at a time, at half the speed of a copy.
+    reading = WORK_PER_BYTE * (left.tensor.nbytes + 2 * right.tensor.nbytes)
+    column_work = 2 * (height + WORK_PER_BYTE * right.dtype.itemsize) * (depth + 16)
+    together = floordiv(WORKGROUP_WORK, maximum(column_work * width, 1))
     spare = floordiv(maximum(depth, 1) - 1, DEPTH_CHUNK)
     # With few rows, reading the right operand is all the work, and with few terms, writing the
     # result is. Both are faster in long runs.
@@ -205,7 +209,7 @@ def plan_batched(body: Block, op: Op) -> KernelPlan:
         KernelKind.BATCHED,
         (dims.product(batch), rows, columns),
         (together, even, panels * panel),
-        _work(body, op, depth) + WORK_PER_BYTE * sum(x.tensor.nbytes for x in op.operands),
+        _work(body, op, depth) + reading,
         panel=panel,
         phases=1 if spare == 0 else 2,
         workspace=spare * op.result.tensor.nbytes,

@@ -14,8 +14,8 @@ T = TypeVar("T")
 MAX_THREADS = usable_cpus()
 
 
-def on_every_core(step: str, action: Callable[[T, int], None], items: Iterable[T]) -> None:
-    """`action` also gets the number of its thread. No thread outlives this, however it ends."""
+def on_every_core(step: str, action: Callable[[T], None], items: Iterable[T]) -> None:
+    """No thread outlives this, however it ends."""
     waiting, errors, threads = deque(items), list[BaseException](), list[threading.Thread]()
 
     def work(number: int) -> None:
@@ -26,7 +26,7 @@ def on_every_core(step: str, action: Callable[[T, int], None], items: Iterable[T
                 return
             if number == 0:
                 report(f"{step}, {len(waiting) + 1} to go")
-            action(item, number)
+            action(item)
 
     def help_out(number: int) -> None:
         try:
