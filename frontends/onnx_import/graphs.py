@@ -28,6 +28,7 @@ from .reading import is_absurd, read_sparse_tensor, read_tensor
 from .schemas import Opsets, body_of, check_node, defaults_of, name_of, opsets_of, schema_of
 from .sequence import Stack
 from .sizes import shortened
+from .squeezing import PendingSqueeze, begins_squeeze, passes_squeeze
 from .strings import check_text_use, encoded, on_text
 from .values import Vocabulary
 
@@ -77,17 +78,26 @@ class Namespace:
     standard: bool = False
     """Whether the nodes are the standard's, and so mean nothing to the model's author."""
 
-    def run_graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
+    def run_graph(
+        self, graph: onnx.GraphProto, inputs: Mapping[str, Any], squeezed: list[str] | None = None
+    ) -> list[Any]:
+        """If `squeezed` is given, outputs may keep axes for the caller to drop. It gets their names."""
         values: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         values |= {each.values.name: read_sparse_tensor(each) for each in graph.sparse_initializer}
         visible, sizes = self.values.new_child({**values, **inputs}), dict(self.sizes)
         visible.update(self.shared.inputs.tie(graph, visible, sizes))
         declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
         inner = replace(self, values=visible, declared=declared, sizes=sizes)
-        results = inner.run_nodes(in_order(graph.node), [output.name for output in graph.output])
+        names = [output.name for output in graph.output]
+        results = inner.run_nodes(in_order(graph.node), names, squeezed)
         return [encoded(_traced(result), self.shared.vocabulary) for result in results]
 
-    def run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+    def run_nodes(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        squeezed: list[str] | None = None,
+    ) -> list[Any]:
         capture = current()
         outer, ops = capture.location, capture.scope.block.ops
         convolutions = (n for n, node in enumerate(nodes) if self._may_convolve(node))
@@ -104,7 +114,13 @@ class Namespace:
             raise OutOfMemory(f"{location()}: there is not enough memory to import it") from error
         finally:
             capture.location = outer
-        return [self._lookup(name) for name in outputs]
+        found = [self._lookup(name) for name in outputs]
+        if squeezed is None:
+            return [x.exact() if isinstance(x, PendingSqueeze) else x for x in found]
+        squeezed += [
+            n for n, x in zip(outputs, found, strict=True) if isinstance(x, PendingSqueeze)
+        ]
+        return [x.with_varying_axes() if isinstance(x, PendingSqueeze) else x for x in found]
 
     def _may_convolve(self, node: onnx.NodeProto) -> bool:
         return "Conv" in node.op_type or called(node) in self.shared.functions
@@ -117,10 +133,18 @@ class Namespace:
             raise refuse(f"the model expands to more than {MAX_NODES} nodes")
         inputs = [self._lookup(name) if name else None for name in node.input]
         try:
-            results = self._run_node(self._resolved(node), inputs, precedes_convolution)
+            is_pending = passes_squeeze(node, inputs)
+            for position, x in enumerate(inputs):
+                if isinstance(x, PendingSqueeze):
+                    inputs[position] = x.tensor if is_pending else x.exact()
+            if begins_squeeze(node, inputs):
+                results, is_pending = inputs, True
+            else:
+                results = self._run_node(self._resolved(node), inputs, precedes_convolution)
             for position, name in enumerate(node.output):
                 if name:
-                    self.values[name] = _settled(results[position])
+                    result = _settled(results[position])
+                    self.values[name] = PendingSqueeze(result) if is_pending else result
         except Error:
             raise
         except _MALFORMED as error:

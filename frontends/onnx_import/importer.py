@@ -1,5 +1,6 @@
 """Turns an ONNX model into a program."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .graphs import Import, Lowerings, Namespace
 from .inputs import Inputs, SizesMeet
 from .reading import check_text
 from .schemas import opsets_of
+from .squeezing import SQUEEZED
 from .values import Maps, Text
 
 
@@ -48,10 +50,11 @@ def import_model(
 def _import(model: onnx.ModelProto, inputs: Inputs, weights: Mapping[str, Array]) -> Program:
     graph, shared = model.graph, Import(local_functions(model), inputs)
     outputs: dict[str, Any] = {}
+    squeezed: list[str] = []
 
     def run(*arguments: Any) -> Mapping[str, Any]:
         given = {**weights, **inputs.bind(arguments)}
-        results = Namespace(shared, opsets_of(model)).run_graph(graph, given)
+        results = Namespace(shared, opsets_of(model)).run_graph(graph, given, squeezed)
         outputs.update(zip((each.name for each in graph.output), results, strict=True))
         for name, output in outputs.items():
             if not isinstance(output, Tracer):
@@ -64,8 +67,10 @@ def _import(model: onnx.ModelProto, inputs: Inputs, weights: Mapping[str, Array]
         return outputs
 
     program = capture_model(inputs.specs, run)
+    metadata = [(each.key, each.value) for each in model.metadata_props if each.key != SQUEEZED]
+    metadata += [(SQUEEZED, json.dumps(squeezed))] if squeezed else []
     notes = {
-        "metadata": tuple((each.key, each.value) for each in model.metadata_props),
+        "metadata": tuple(metadata),
         "text_inputs": inputs.texts,
         "text_outputs": tuple(name for name, x in outputs.items() if isinstance(x, Text)),
         "vocabulary": tuple(shared.vocabulary),

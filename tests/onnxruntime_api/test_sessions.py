@@ -295,3 +295,18 @@ if not os.fork():
 sys.exit(os.wait()[1] != 0)
 """
     run_script(script, path)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 3), (2, 1, 1), (2, 1, 3)], ids=str)
+def test_outputs_lose_the_axes_that_a_last_squeeze_drops(shape):
+    data = parse("""g (float[n, 1, m] x) => (y, z) <float four = {4}> {
+        s = Squeeze(x)
+        p = Sigmoid(s)
+        y = Mul(four, p)
+        z = Neg(x)
+    }""").SerializeToString()
+    feed, session = {"x": normal(*shape)}, ort.InferenceSession(data)
+    expected = onnxruntime.InferenceSession(data).run(None, feed)
+    for ours, theirs in zip(session.run(None, feed), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, strict=True)
+    assert session.module(feed)[0].shape == shape[::2]

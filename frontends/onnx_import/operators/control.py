@@ -24,6 +24,8 @@ from ..values import Text
 
 FIRST_ROWS = 4
 """The room that a loop starts with for what it stacks, if it does not know its length."""
+MAX_PEELED = 2
+"""Paddle's exports begin some tensors as scalars, which the first steps replace."""
 
 
 @operator("If")
@@ -125,10 +127,21 @@ def _with_stacks(body: Callable[..., list[Any]], carried: Sequence[Any]) -> list
     return [old if new is None else new.emptied(inner) for old, new in pairs]
 
 
-def _loop(body: Callable[..., list[Any]], limit: Any, condition: Any, carried: list[Any]) -> Any:
+class _ChangesRank(NoLowering):
+    """A step turns a carried number into a tensor of another rank."""
+
+
+def _loop(
+    body: Callable[..., list[Any]], limit: Any, condition: Any, carried: list[Any], peeled: int = 0
+) -> Any:
     """Gives the last carry, then the stacked rows."""
     going = lift(True) if condition is None else condition.reshape(())
-    step = _Step(body, [lift(np.int64(0)), going, *carried])
+    try:
+        step = _Step(body, [lift(np.int64(0)), going, *carried])
+    except _ChangesRank:
+        if peeled == MAX_PEELED:
+            raise
+        return _peeling(body, limit, going, carried, peeled + 1)
     is_counted = limit is not None and _is_true(going) and step.keeps_its_flag()
     # Without rows to stack, a limit that is data is not worth the host's wait for it.
     if is_counted and step.has_even_rows() and (step.rows or contents(limit.value) is not None):
@@ -136,6 +149,44 @@ def _loop(body: Callable[..., list[Any]], limit: Any, condition: Any, carried: l
     if step.rows and step.has_even_rows() and not step.varying:
         return _in_rounds(body, step, limit)
     return _tested(step, limit)
+
+
+def _peeling(
+    body: Callable[..., list[Any]], limit: Any, going: Any, carried: list[Any], peeled: int
+) -> list[Any]:
+    """The first step by itself, and a loop of the others. If there is none, ranks change even so."""
+    zero, count = lift(np.int64(0)), len(carried)
+    types: list[TensorType] = []
+
+    def with_steps() -> list[Any]:
+        again, *first = _tensors(body(zero, going, *carried))
+        left = None if limit is None else limit - 1
+        rest = _loop(lambda number, *x: body(number + 1, *x), left, again, first[:count], peeled)
+        rows = zip(first[count:], rest[count:], strict=True)
+        stacks = (np.concatenate([row[None], _with_rows_like(later, row)]) for row, later in rows)
+        results = [*rest[:count], *stacks]
+        types.extend(each.value.tensor for each in results)
+        return results
+
+    def without_steps() -> list[Any]:
+        pairs = zip(carried, (len(each.shape) for each in types), strict=False)
+        results = [x if x.ndim == rank else x.reshape([1] * rank) for x, rank in pairs]
+        for stack in types[count:]:
+            sizes = (size if isinstance(size, int) else 0 for size in stack.shape[1:])
+            results.append(full((0, *sizes), 0, stack.dtype))
+        return results
+
+    return join(_goes_on(zero, going, limit), Draft(with_steps), Draft(without_steps))
+
+
+def _with_rows_like(stack: Any, row: Any) -> Any:
+    """A stack that has no rows yet may have other sizes."""
+    if stack.ndim != row.ndim + 1:
+        raise NoLowering("what a loop stacks must keep its rank")
+    count, *sizes = stack.value.shape
+    for old, new in zip(sizes, row.value.shape, strict=True):
+        require(count * (old - new), "==", "what a loop stacks must keep its shape")
+    return Tracer(retype(stack.value, (count, *row.value.shape)))
 
 
 def _is_true(flag: Any) -> bool:
@@ -173,7 +224,9 @@ class _Step:
         settled = len(self.varying)
         for shape, old, new in zip(shapes, self.first, self.following, strict=True):
             if (len(old.shape), old.dtype) != (len(new.shape), new.dtype):
-                raise NoLowering(f"a loop cannot turn {old.type} into {new.type}")
+                is_number = old.dtype == new.dtype and old.tensor.size == 1
+                problem = _ChangesRank if is_number else NoLowering
+                raise problem(f"a loop cannot turn {old.type} into {new.type}")
             for axis, size in enumerate(new.shape):
                 if size != shape[axis] and shape[axis] not in self.varying:
                     shape[axis] = current().namer.fresh("size")
@@ -273,6 +326,4 @@ def _stack(row: Any, inner: set[Dim], varying: list[Dim]) -> Any:
             varying.append(size := capture.namer.fresh("size"))
         shape.append(size)
     capture.scope.block.arguments.append(earlier := Value(TensorType(tuple(shape), row.dtype)))
-    for old, new in zip(shape[1:], row.value.shape, strict=True):
-        require(shape[0] * (old - new), "==", "what a loop stacks must keep its shape")
-    return np.concatenate([Tracer(retype(earlier, (shape[0], *row.value.shape))), row[None]])
+    return np.concatenate([_with_rows_like(Tracer(earlier), row), row[None]])

@@ -1,6 +1,7 @@
 """What is behind a session: a module, and under `install` the real onnxruntime in reserve."""
 
 import contextlib
+import json
 import logging
 import os
 import threading
@@ -38,10 +39,15 @@ class Runner:
         self.outline = read_outline(source)
         self._output_names = [each.name for each in self.outline.outputs]
         self._module: tl.Module | None = None
+        self._squeezed: list[str] = []
+        """The outputs in which the module leaves axes that a `Squeeze` drops if their size is 1."""
         self.load = BackgroundLoad(source, settings, self.only_native)
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: Any) -> list[Any]:
-        module = self._module = self._module or self.load.module()
+        if (module := self._module) is None:
+            module = self.load.module()
+            self._squeezed = json.loads(module.metadata.get("timelane.squeezed", "[]"))
+            self._module = module
         inputs = {name: x.numpy() if is_ort_value(x) else x for name, x in feed.items()}
         if unknown := [name for name in names or () if name not in module.outputs]:
             raise InvalidArgument(f"there is no output {unknown[0]!r}, only {self._output_names}")
@@ -52,7 +58,10 @@ class Runner:
                 outputs = self._run_until_terminated(module, inputs, options)
         except tl.InputError as error:
             raise InvalidArgument(*error.args) from None
-        return [outputs[name] for name in names or self._output_names]
+        return [
+            outputs[name].squeeze() if name in self._squeezed else outputs[name]
+            for name in names or self._output_names
+        ]
 
     def _run_until_terminated(self, module: tl.Module, inputs: Any, options: Any) -> Any:
         with module.submit(inputs) as pending:

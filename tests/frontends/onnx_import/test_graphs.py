@@ -46,6 +46,36 @@ def test_a_loop_grows_its_carry_stacks_rows_and_stops_early(device):
     assert_matches(model, *calls, device=device)
 
 
+def test_a_carried_number_may_gain_axes_in_the_first_steps(device):
+    model = parse(
+        """g (int64 limit, float[n] x, float top) => (last, before, rows) <float zero = {0}> {
+            last, before, rows = Loop(limit, "", zero, zero) <body =
+                b (int64 i, bool on, sum, previous) => (bool again, more, same, row) {
+                    step = Cast<to = 1>(i)
+                    shifted = Add(x, step)
+                    more = Add(sum, shifted)
+                    same = Identity(sum)
+                    row = Add(more, previous)
+                    total = ReduceSum<keepdims = 0>(more)
+                    again = Less(total, top)
+                }>
+        }"""
+    )
+    x = np.arange(3, dtype=np.float32)
+    cases = [(2, 99), (3, 99), (9, 99), (9, 20), (9, 5)]
+    calls = [{"limit": np.array(n), "x": x, "top": np.array(top, "f4")} for n, top in cases]
+    assert_matches(model, *calls, device=device)
+    last, before, rows = tl.compile(model, device=device)(0, x, 9.0)
+    assert (last.tolist(), before.tolist(), rows.size) == ([0], [0], 0)
+
+
+def test_a_squeeze_of_a_size_that_varies_is_exact_or_fails_if_more_follows(device):
+    model = parse("g (float[n, 1] x) => (y) { s = Squeeze(x) r = Relu(s) y = Shape(r) }")
+    assert_matches(model, {"x": normal(3, 1)}, device=device)
+    with pytest.raises(tl.InputError, match="say which axes to squeeze"):
+        tl.compile(model, device=device)(normal(1, 1))
+
+
 def test_the_body_can_end_a_loop_that_began_with_no_condition(device):
     model = parse(
         """g (int64 limit, float x) => (y) {
