@@ -26,13 +26,16 @@ from ..support import hub
 from ..support.platform.files import open_regular
 from .caches import pickling
 from .caches.artifacts import Stored
-from .caches.onnx_imports import Names, import_file
+from .caches.onnx_imports import Names, import_bytes, import_file
 from .calls.compiled import Compiled
 from .calls.instance import Instance
 from .devices import Device, Kind
 from .format.container import Container, Contents
 from .format.header import is_container
 from .module import Module
+
+MIN_CACHED_BYTES = 1 << 16
+"""A smaller model in bytes is imported sooner than another process would start."""
 
 
 class ModelProto(Protocol):
@@ -181,6 +184,10 @@ def _read_bytes(data: bytes, outputs: Names) -> Program | Stored:
             file.write(data)
             file.flush()
             return _keep(_saved(file, name), outputs)
+    if len(data) >= MIN_CACHED_BYTES:
+        # A refusal is made again below, where it names no temporary file.
+        with contextlib.suppress(OSError, CompileError):
+            return _imported(import_bytes(data, name, outputs))
     from ..frontends.onnx_import.reading import parse_model
 
     return _import(parse_model(data, name), outputs)

@@ -81,7 +81,7 @@ class Namespace:
     def run_graph(
         self, graph: onnx.GraphProto, inputs: Mapping[str, Any], squeezed: list[str] | None = None
     ) -> list[Any]:
-        """If `squeezed` is given, outputs may keep axes for the caller to drop. It gets their names."""
+        """`squeezed`, if given, gets the names of outputs with axes left for the caller to drop."""
         values: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         values |= {each.values.name: read_sparse_tensor(each) for each in graph.sparse_initializer}
         visible, sizes = self.values.new_child({**values, **inputs}), dict(self.sizes)

@@ -41,6 +41,7 @@ on_import: ContextVar[Callable[[], object]] = ContextVar("timelane_on_import", d
 """What a thread calls once another process has begun to import its model."""
 
 _POLL_SECONDS = 0.005
+_MISSES = OSError, CompileError, ValueError, TypeError
 _WORKER = f"""
 import gc, json, sys, types
 gc.set_threshold(100_000)  # Nearly all that an import makes lives to the end.
@@ -75,7 +76,7 @@ def importer_digest() -> str | None:
 
 
 def import_file(path: Path, outputs: Names = None) -> Contents:
-    cache, key = DiskCache("models", MAX_CACHED_BYTES), _key(path, outputs)
+    cache, key = _models(), _key(file_digest(path), outputs)
     if (contents := _cached(cache, key, path)) is not None:
         return contents
     # Another thread may have imported the same file while this one waited.
@@ -83,14 +84,27 @@ def import_file(path: Path, outputs: Names = None) -> Contents:
         return _cached(cache, key, path) or _import(cache, key, path, outputs)
 
 
-def _key(path: Path, outputs: Names) -> str | None:
+def import_bytes(data: bytes, name: str, outputs: Names = None) -> Contents:
+    """As for a file with those contents, in a folder of its own. Raises `OSError` without room."""
+    key = _key(xxhash.xxh3_128_hexdigest(data), outputs)
+    with contextlib.suppress(*_MISSES):
+        if key is not None:
+            return _read_entry(_models(), _whole_key(key, {}), name)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, f"{key}.onnx")).write_bytes(data)
+        return import_file(path, outputs)._replace(name=name)
+
+
+def _models() -> DiskCache:
+    return DiskCache("models", MAX_CACHED_BYTES)
+
+
+def _key(contents_digest: str, outputs: Names) -> str | None:
     """For the file alone. It is the same wherever that lies."""
     importer = importer_digest()
     if importer is None:
         return None
-    return digest(
-        file_digest(path), outputs, importer, _onnx_version(), np.__version__, sys.version
-    )
+    return digest(contents_digest, outputs, importer, _onnx_version(), np.__version__, sys.version)
 
 
 def _externals() -> DiskCache:
@@ -123,11 +137,15 @@ def _cached(cache: DiskCache, key: str | None, path: Path) -> Contents | None:
     if key is None:
         return None
     try:
-        with cache.open(_whole_key(key, _external_digests(key, path))) as file:
-            container = Container(file, str(path))
-            contents = container.read()
-    except (OSError, CompileError, ValueError, TypeError):
+        return _read_entry(cache, _whole_key(key, _external_digests(key, path)), str(path))
+    except _MISSES:
         return None
+
+
+def _read_entry(cache: DiskCache, whole_key: str, name: str) -> Contents:
+    with cache.open(whole_key) as file:
+        container = Container(file, name)
+        contents = container.read()
     repeat_warnings(container.notes["warnings"])
     return contents
 
@@ -174,7 +192,7 @@ def _import_in(
     with contextlib.suppress(OSError):
         # If a file changed meanwhile, there is no telling which contents the worker saw.
         steady = not any(changed_since(each, started) for each in (path, *externals))
-        steady &= _key(path, outputs) == key and notes["importer"] == importer_digest()
+        steady &= _key(file_digest(path), outputs) == key and notes["importer"] == importer_digest()
         if key is not None and steady:
             cache.keep(folder / MODULE, _whole_key(key, notes["files"]))
             if externals:

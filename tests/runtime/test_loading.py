@@ -18,6 +18,7 @@ import timelane as tl
 from helpers.onnx_models import normal, parse
 from helpers.systems import WINDOWS
 from helpers.waiting import Gate, outcome, run_script, until
+from timelane.runtime import sources
 from timelane.runtime.caches import onnx_imports
 from timelane.support.progress import watcher
 
@@ -134,6 +135,18 @@ def test_the_cache_follows_contents_and_is_rebuilt_when_damaged(cache, model, re
         entry.write_bytes(entry.read_bytes()[:-9] + b"something")
     assert steps_of(model, reference, other) == COLD
     assert not steps_of(model, reference, other)
+
+
+def test_bytes_are_cached_as_their_file_is(cache, model, reference, monkeypatch):
+    monkeypatch.setattr(sources, "MIN_CACHED_BYTES", 0)
+    assert steps_of(model.read_bytes(), reference, normal(8, 200)) == COLD
+    for source in (model.read_bytes(), model):
+        assert not steps_of(source, reference, normal(8, 200))
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights.bin")
+    assert steps_of(model, reference, normal(8, 200)) == COLD
+    monkeypatch.chdir(model.parent)
+    with pytest.raises(tl.CompileError, match="the model in bytes keeps 'w' in an external file"):
+        tl.compile(model.read_bytes(), device=reference)
 
 
 def test_external_weights_count_as_contents(cache, tmp_path, reference, monkeypatch):

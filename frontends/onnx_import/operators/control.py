@@ -154,7 +154,7 @@ def _loop(
 def _peeling(
     body: Callable[..., list[Any]], limit: Any, going: Any, carried: list[Any], peeled: int
 ) -> list[Any]:
-    """The first step by itself, and a loop of the others. If there is none, ranks change even so."""
+    """The first step by itself, and a loop of the others. Ranks change even with no step."""
     zero, count = lift(np.int64(0)), len(carried)
     types: list[TensorType] = []
 
