@@ -164,7 +164,7 @@ def _peeling(
         rest = _loop(lambda number, *x: body(number + 1, *x), left, again, first[:count], peeled)
         rows = zip(first[count:], rest[count:], strict=True)
         stacks = (np.concatenate([row[None], _with_rows_like(later, row)]) for row, later in rows)
-        results = [*rest[:count], *stacks]
+        results: list[Any] = [*rest[:count], *stacks]
         types.extend(each.value.tensor for each in results)
         return results
 
