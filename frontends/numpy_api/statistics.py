@@ -89,10 +89,10 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     bins: Any = lift(x)
     if bins.ndim != 1 or bins.dtype.kind == "f":
         raise refuse(f"np.bincount takes a vector of integers, but got {bins!r}")
-    bins = bins.astype(np.int64)
     if type(minlength) is int and minlength < 0:
         raise refuse("the minlength of np.bincount cannot be negative")
-    length = np.maximum(np.max(bins, initial=-1) + 1, minlength)
+    highest = np.max(bins, initial=0).astype(np.int64)
+    length, bins = np.maximum(highest + (bins.shape[0] > 0), minlength), bins.astype(np.int64)
     counts = full(length, 0, np.int64 if weights is None else np.float64)
     # A negative bin is an error, and must not count from the end.
     np.add.at(counts, np.where(bins < 0, length, bins), 1 if weights is None else weights)

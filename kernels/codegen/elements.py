@@ -148,10 +148,11 @@ class Elements(Scopes):
             return
         at, guard = self._positions(store, index, ())
         offset = linearize(at, target.shape)
-        if store.attrs.get("combine") is not None:
-            old = self.load(base, offset, target.dtype, guard)
-            value = apply(store.attrs["combine"], target.dtype, [old, value])
-        self.store(base, offset, target.dtype, value, guard)
+        combine, dtype = store.attrs.get("combine"), target.dtype
+        for place, new, allowed in self.in_order(index, offset, value, guard):
+            if combine is not None:
+                new = apply(combine, dtype, [self.load(base, place, dtype, allowed), new])
+            self.store(base, place, dtype, new, allowed)
 
     def write_together(self, store: Op, indices: Sequence[Index]) -> None:
         """Compute the elements of a plain `store` at `indices`, and then write them."""

@@ -20,7 +20,7 @@ from ...scheduler.ir.dims import Apply, Atom, Dim, Expr, Shape, Symbol
 from ...scheduler.ir.indexing import Index, delinearize, last_long_axis, symbols_in
 from ...scheduler.ir.program import DType, Op
 from .arithmetic import any_true, kind_of
-from .assembly import Code, Register
+from .assembly import Code, Register, bits_of
 from .sizes import ceildiv
 from .vectors import (
     gather,
@@ -428,6 +428,27 @@ class Scopes:
                 )
             else:
                 scatter(self._addresses(base, offset, size, width), value, mask)
+
+    def in_order(
+        self, index: Index, offset: Dim, value: Register, guard: Guard
+    ) -> Iterator[tuple[Dim, Register, Guard]]:
+        """Yield what to write for `index`: all of a vector at once, or else each element in turn.
+
+        Elements whose places are looked up may have the same one.
+        """
+        code, vector = self.code, self.vector_of(symbols_in(index))
+        if vector is None or self._stride(offset) not in (None, 0):
+            yield offset, value, guard
+            return
+        width, mask = vector.vector_width, self.allowed(guard, vector)
+        kind = "i8" if value.kind == "i1" else value.kind
+        offsets, values = code.words(width), code.words(width)
+        offsets.store(self.number(offset).widen(width))
+        values.store(value.widen(width).convert("zext", kind))
+        numbers = code.loop(0, width) if mask is None else code.each_bit(mask.widen(width).bits())
+        with numbers as number, self.nested():
+            own = (values + number * (bits_of(kind) // 8)).load(kind)
+            yield self.bind(offsets[number]), own.convert("trunc", value.kind), ()
 
     def store_interleaved(
         self, base: Register, offsets: Sequence[Dim], dtype: DType, values: Sequence[Register]

@@ -59,3 +59,22 @@ def test_a_reshape_keeps_the_layout_of_a_transposed_operand(cpu):
     agree(tokens, [tl.Spec(("n", 5, 7, 20))], [(floats(2, 5, 7, 20),)], cpu)
     module = tl.compile(lambda x: tokens(x)[0], tl.Spec(("n", 5, 7, 20)), device=cpu)
     assert "transpose" not in module.ir("flow")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int64", "bool"])
+def test_writes_to_one_place_from_one_vector_keep_their_order(cpu, dtype):
+    def scattered(target, places, values):
+        last, summed, rows = target.copy(), target.copy(), np.stack([target, target])
+        last[places] = values
+        np.add.at(summed, places, values)
+        np.maximum.at(rows, (slice(None), places), values)
+        return last, summed, rows
+
+    random = np.random.default_rng(0)
+    specs = tl.Spec("m", dtype), tl.Spec("n", "int64"), tl.Spec("n", dtype)
+    module = tl.compile(scattered, *specs, device=cpu)
+    for size, count in [(1, 1), (1, 40), (3, 15), (7, 16), (50, 1001), (0, 0)]:
+        target, values = (random.uniform(-9, 9, n).astype(dtype) for n in (size, count))
+        given = target, random.integers(-size, max(size, 1), count), values
+        for ours, theirs in zip(module(*given), scattered(*given), strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -201,8 +201,6 @@ class _Uses:
         """When they should lie down the columns instead."""
         if self.reduces_along and any("chunks" in op.attrs for op in self.per_element):
             self.goes_along = _NEVER
-        if store.name == "store.scatter" and split not in store.attrs["axes"]:
-            self.goes_along = _NEVER
         down = last_long_axis(space.shape[:split])
         in_chunks = any(down in op.attrs["axes"] and "chunks" in op.attrs for op, _ in uses)
         plain = store.name == "store" and len(short) == len(uses) and self.columns != 0
