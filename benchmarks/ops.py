@@ -267,6 +267,18 @@ def sorts():
         yield Case(f"sort, top {count}, {show(x)}", [x], None, node)
 
 
+def detections():
+    corners, scores = (
+        random.random((1, 8400, 2), "float32") * 600,
+        random.random((1, 80, 8400), "float32"),
+    )
+    inputs = [np.concatenate([corners, corners + 50], 2), scores**60]
+    for least in (0.9, 0):
+        constants = [np.array([100]), np.float32([0.5]), np.float32([least])]
+        name = f"suppression of scores over {least}, {show(*inputs)}"
+        yield Case(name, inputs, None, ("NonMaxSuppression", constants, {}), (0,))
+
+
 def ufuncs():
     names = "exp2 expm1 log2 log10 log1p cbrt hypot power sin cos tan sinh cosh arcsin arccos"
     names += " arctan arctan2 arcsinh arccosh arctanh logaddexp fmod remainder floor_divide"
@@ -320,6 +332,7 @@ FAMILIES = (
     movements,
     elementwise,
     sorts,
+    detections,
     ufuncs,
     everyday,
 )

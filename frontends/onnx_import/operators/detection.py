@@ -17,25 +17,48 @@ from .reductions import highest
 
 MAX_SAMPLES = 4096
 """The most samples along one side of a bin of RoiAlign."""
+FIRST_BOXES, GROWTH = 256, 8
+"""NonMaxSuppression tries so many more than twice its limit, and then so many times as many."""
 
 
 @operator("NonMaxSuppression")
 def non_max_suppression(
     node: Node, boxes: Any, scores: Any, limit: Any = None, overlap: Any = None, least: Any = None
 ) -> Any:
-    """Each step of the loop keeps the best box that is left of every image and class."""
+    """Only boxes with a score that counts are sorted. Of those, the best few are tried first."""
     batch, _, count = scores.value.shape
     boxes = Tracer(conform(boxes.value, (batch, count, 4), "the boxes"))
     limit, overlap = (0 if each is None else each.reshape(()) for each in (limit, overlap))
     eligible = scores == scores if least is None else scores > least.reshape(())
-    (length,) = checked_sizes(np.max(np.sum(eligible, 2), initial=0))
-    order = np.argsort(np.where(eligible, -scores, np.nan), 2)[..., count_up(length)]
-    sides = [np.take_along_axis(boxes[:, None, :, at], order, 2) for at in range(4)]
+    counts = np.sum(eligible, 2)
+    (length,) = checked_sizes(np.max(counts, initial=0))
+    candidates = np.argsort(~eligible, 2)[..., :length]
+    is_candidate = count_up(candidates.shape[2]) < counts[..., None]
+    keys = np.where(is_candidate, -np.take_along_axis(scores, candidates, 2), np.nan)
+    order = np.take_along_axis(candidates, np.argsort(keys, 2), 2)
+
+    def try_more(state: Any) -> Any:
+        kept, tried, _ = state
+        (some,) = checked_sizes(tried)
+        sides = [np.take_along_axis(boxes[:, None, :, at], order[..., :some], 2) for at in range(4)]
+        kept[..., :some] = _survivors(node, sides, is_candidate[..., :some], limit, overlap)
+        is_short = np.any((np.sum(kept, 2) < limit) & (counts > tried))
+        return kept, np.minimum(tried * GROWTH, length), is_short
+
+    first = np.minimum(np.clip(limit, 0, length) * 2 + FIRST_BOXES, length).astype(np.int64)
+    start = np.zeros_like(is_candidate), first, full((), True, bool)
+    image, kind, rank = np.nonzero(while_loop(lambda state: state[2], try_more, start)[0])
+    return np.stack([image, kind, order[image, kind, rank]], 1)
+
+
+def _survivors(node: Node, sides: list[Any], alive: Any, limit: Any, overlap: Any) -> Any:
+    """Of boxes in order. Each step keeps the best that is left of every image and class."""
     if node["center_point_box"]:
         spans = [(sides[at] - sides[at + 2] / 2, sides[at] + sides[at + 2] / 2) for at in (0, 1)]
     else:
         spans = [(np.minimum(*sides[at::2]), np.maximum(*sides[at::2])) for at in (0, 1)]
-    areas, places = (spans[0][1] - spans[0][0]) * (spans[1][1] - spans[1][0]), count_up(length)
+    areas, length = (spans[0][1] - spans[0][0]) * (spans[1][1] - spans[1][0]), alive.shape[2]
+    places = count_up(length)
 
     def keep_best(state: Any) -> Any:
         alive, kept, step = state
@@ -52,14 +75,11 @@ def non_max_suppression(
         covered = (shared > 0) & (shared / (areas + own(areas) - shared) > overlap)
         return alive & ~covered & (places != best), kept | (alive & (places == best)), step + 1
 
-    alive = np.take_along_axis(eligible, order, 2)
-    _, kept, _ = while_loop(
+    return while_loop(
         lambda state: np.any(state[0]) & (state[2] < limit),
         keep_best,
         (alive, np.zeros_like(alive), full((), 0, np.int64)),
-    )
-    image, kind, rank = np.nonzero(kept)
-    return np.stack([image, kind, order[image, kind, rank]], 1)
+    )[1]
 
 
 def _bins(node: Node, ends: Any, bins: int) -> tuple[Any, Any]:

@@ -267,3 +267,26 @@ def test_a_loop_that_ends_early_stacks_its_rows_in_few_submissions(cpu):
     feeds = [{"x": normal(3), "most": np.array(most, "f4")} for most in (-9, 5, 13, 1000, 1e9)]
     assert_matches(model, *feeds, device=cpu)
     assert cpu.stats().submissions < 500
+
+
+def test_suppression_tries_more_boxes_until_it_reaches_its_limit(cpu):
+    model = parse("""g (float[b, n, 4] boxes, float[b, c, n] scores, int64[1] limit, float[1] least)
+        => (y) <float[1] overlap = {0.5}> {
+            y = NonMaxSuppression(boxes, scores, limit, overlap, least)
+        }""")
+    random, calls = np.random.default_rng(0), []
+    for count, spread, limit, least in [
+        (3000, 20, 30, 0.0),
+        (3000, 900, 30, 0.0),
+        (3000, 60, 2**63 - 1, 0.2),
+        (700, 30, 5, 0.99),
+        (700, 30, 0, 0.0),
+        (700, 30, 5, 2.0),
+    ]:
+        corners = random.random((2, count, 2), "f4") * spread
+        scores = random.integers(1, 5000, (2, 3, count)).astype("f4") / 5000
+        given = np.concatenate([corners, corners + 30], 2), scores, [limit], np.float32([least])
+        calls.append(
+            dict(zip(("boxes", "scores", "limit", "least"), map(np.array, given), strict=True))
+        )
+    assert_matches(model, *calls, device=cpu)
