@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from . import doubles, functions
-from .assembly import Register
+from .assembly import Register, bits_of
 
 MAX_EXPONENT = {"float": 88.0, "double": 709.0}
 """Up to here exp(x) is finite. sinh and cosh are so a little further."""
@@ -75,8 +77,17 @@ def arctanh(x: Register) -> Register:
 
 
 def cbrt(x: Register) -> Register:
-    """One step of Newton's method doubles the digits of the guess."""
-    size = x.intrinsic("fabs")
-    guess = _call("exp", _call("log", size) * (1 / 3))
-    root = (size / (guess * guess) - guess).intrinsic("fmuladd", 1 / 3, guess)
+    """A third of the bits is within 4%, and each step of Newton's method doubles the digits."""
+    limits, size = np.finfo(f"f{bits_of(x.kind) // 8}"), x.intrinsic("fabs")
+    is_tiny, integer, spare = size < float(limits.tiny), f"i{limits.bits}", limits.bits - 32
+    scaled = is_tiny.select(size * 2.0**54, size)
+    upper = (scaled.convert("bitcast", integer) >> spare).convert("trunc", "i32")
+    bias = (2 / 3 * (limits.maxexp - 1) - 0.033) * 2.0 ** (limits.nmant - spare)
+    third = upper.convert("sitofp", "float").intrinsic("fmuladd", 1 / 3, bias)
+    root = (third.convert("fptosi", "i32").convert("zext", integer) << spare).convert(
+        "bitcast", x.kind
+    )
+    for _ in range(3 if x.kind == "float" else 4):
+        root = (scaled / (root * root) - root).intrinsic("fmuladd", 1 / 3, root)
+    root = is_tiny.select(root * 2.0**-18, root)
     return ((size > 0.0) & (size < math.inf)).select(root.intrinsic("copysign", x), x)

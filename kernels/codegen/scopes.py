@@ -117,6 +117,8 @@ class Scopes:
         self.vector_width = vector_width
         self.parts: dict[Op, tuple[Register, Register]] = {}
         """For some reductions, the only part of their one axis that they are to take in."""
+        self.likely_stride = 1
+        """A load whose stride varies gets code of its own for each up to this."""
         self._root = self._current = LoopScope(code.lines, 0)
         self._bindings: dict[Symbol, _Binding] = {}
         self._numbers = count()
@@ -325,16 +327,17 @@ class Scopes:
             return None
         return dims.stride_in(offset, varying[0]) if varying else 0
 
-    def _by_stride(self, offset: Dim) -> Iterator[Dim | None]:
-        """Yield the stride of `offset`. One that may be 1 gets a branch for that."""
+    def _by_stride(self, offset: Dim, most: int = 1) -> Iterator[Dim | None]:
+        """Yield the stride of `offset`. One that varies gets a branch for each from 1 to `most`."""
         stride = self._stride(offset)
         if not isinstance(stride, Expr):
             yield stride
             return
-        unit = self.number(stride).equals(1)
-        with self.code.when(unit):
-            yield 1
-        with self.code.when(~unit):
+        number = self.number(stride)
+        for known in range(1, most + 1):
+            with self.code.when(number.equals(known)):
+                yield known
+        with self.code.when((number - 1).binary("icmp uge", most)):
             yield stride
 
     def _addresses(self, base: Register, offset: Dim, size: int, width: int) -> Register:
@@ -382,7 +385,7 @@ class Scopes:
             nothing = code.constant(0, kind, width)
             mask = None if mask is None else mask.widen(width)
             merged = code.variable(nothing) if isinstance(self._stride(offset), Expr) else None
-            for stride in self._by_stride(offset):
+            for stride in self._by_stride(offset, self.likely_stride):
                 if stride is not None:
                     first = base + self.number(offset, first_only=True) * size
                 if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:

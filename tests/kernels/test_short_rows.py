@@ -78,3 +78,10 @@ def test_writes_to_one_place_from_one_vector_keep_their_order(cpu, dtype):
         given = target, random.integers(-size, max(size, 1), count), values
         for ours, theirs in zip(module(*given), scattered(*given), strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_pixels_of_any_number_of_channels_are_turned_into_planes(cpu, dtype):
+    sizes = [(3, width, channels) for width in (5, 37) for channels in (1, 2, 3, 4, 5, 17)]
+    calls = [((abs(floats(*size)) * 40).astype(dtype),) for size in sizes]
+    agree(lambda x: x.transpose(2, 0, 1) + 1, [tl.Spec(("h", "w", "c"), dtype)], calls, cpu)

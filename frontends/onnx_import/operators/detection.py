@@ -29,10 +29,10 @@ def non_max_suppression(
     batch, _, count = scores.value.shape
     boxes = Tracer(conform(boxes.value, (batch, count, 4), "the boxes"))
     limit, overlap = (0 if each is None else each.reshape(()) for each in (limit, overlap))
-    eligible = scores == scores if least is None else scores > least.reshape(())
-    counts = np.sum(eligible, 2)
+    is_out = scores != scores if least is None else ~(scores > least.reshape(()))
+    counts = np.sum(~is_out, 2)
     (length,) = checked_sizes(np.max(counts, initial=0))
-    candidates = np.argsort(~eligible, 2)[..., :length]
+    candidates = np.argsort(is_out, 2)[..., :length]
     is_candidate = count_up(candidates.shape[2]) < counts[..., None]
     keys = np.where(is_candidate, -np.take_along_axis(scores, candidates, 2), np.nan)
     order = np.take_along_axis(candidates, np.argsort(keys, 2), 2)

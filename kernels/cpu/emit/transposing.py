@@ -8,7 +8,7 @@ from ....scheduler.ir.indexing import Index, delinearize, trace_indices, window_
 from ....scheduler.ir.program import Value
 from ...codegen.assembly import Register
 from ...codegen.elements import Elements, always
-from ...codegen.scopes import Extent
+from ...codegen.scopes import MAX_SHUFFLED_STRIDE, Extent
 from ...codegen.vectors import transpose
 from ..passes.loops import MAX_TRANSPOSED, TRANSPOSE_COLUMNS, Transposition, transposition_of
 from .kernel import Range
@@ -38,7 +38,9 @@ class Transpose(Loops):
                 if not in_squares:
                     before = elements.number(sheet * height)
                     own = before + rows[0], before + rows[1]
+                    elements.likely_stride = MAX_SHUFFLED_STRIDE  # As of the channels of pixels.
                     self.write_part(elements, own, part, self.plan.block[2])
+                    elements.likely_stride = 1
                     continue
                 with (
                     self.code.loop(*part, TRANSPOSE_COLUMNS) as left,
