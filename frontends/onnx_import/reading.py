@@ -64,7 +64,8 @@ def read_model(path: Path) -> ModelFile:
     for tensor in _external_tensors(model):
         tensor.raw_data = external_data(tensor).tobytes()
     latest = {tensor.name: number for number, tensor in enumerate(initializers)}
-    weights = {name: _typed(initializers[n], data[n]) for name, n in latest.items() if n in data}
+    typed = {name: _typed(initializers[n], data[n]) for name, n in latest.items() if n in data}
+    weights = {name: array for name, array in typed.items() if array is not None}
     return ModelFile(model, weights, list(externals))
 
 
@@ -97,14 +98,17 @@ def _parse_around_weights(
     return _parse(b"".join(parts), str(path)), spans
 
 
-def _typed(tensor: onnx.TensorProto, data: Array) -> Array:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    if _checked_size(tensor) * dtype.itemsize != len(data) or tensor.HasField("segment"):
-        raise CompileError(
-            f"the tensor {tensor.name!r} is damaged: it has {len(data)} bytes for the shape "
-            f"{list(tensor.dims)}"
-        )
-    return data.view(dtype).reshape(tensor.dims)
+def _typed(tensor: onnx.TensorProto, data: Array) -> Array | None:
+    """Data that does not fit goes back into the tensor, which is refused only if it is used."""
+    dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), tensor.dims
+    if (
+        is_absurd(shape)
+        or math.prod(shape) * dtype.itemsize != len(data)
+        or tensor.HasField("segment")
+    ):
+        tensor.raw_data = data.tobytes()
+        return None
+    return data.view(dtype).reshape(shape)
 
 
 def missing_files(path: Path) -> list[str]:

@@ -28,6 +28,8 @@ class Message:
         while start < end:
             file.seek(start)
             field, wire_type = divmod(_read_varint(file), 8)
+            if field == 0:  # As in the zeros of a download that stopped.
+                raise ValueError("a field has no number")
             if wire_type == _VARINT:
                 self._numbers[field], start = _read_varint(file), file.tell()
             elif wire_type == _DELIMITED:

@@ -82,12 +82,13 @@ def test_weights_are_read_as_protobuf_reads_them(tmp_path):
         np.testing.assert_array_equal(array, onnx.numpy_helper.to_array(tensor), strict=True)
 
 
-def test_a_weight_with_too_few_bytes_is_refused_by_name(tmp_path):
-    model = product()
+def test_a_weight_with_too_few_bytes_is_refused_by_name_if_it_is_used(tmp_path, reference):
+    model = parse("g (float[n, 4] x) => (y, z) { y = MatMul(x, w) z = Neg(x) }", w=WEIGHT)
     model.graph.initializer[0].raw_data = bytes(44)
-    onnx.save(model, tmp_path / "model.onnx")
-    with pytest.raises(tl.CompileError, match="'w' is damaged: it has 44 bytes"):
-        read_model(tmp_path / "model.onnx")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert tl.compile(path, outputs=["z"], device=reference)(np.ones((1, 4))).sum() == -4
+    with pytest.raises(tl.CompileError, match="'w' is damaged"):
+        tl.compile(path, device=reference)
 
 
 def test_external_4_bit_weights_need_no_length(tmp_path, cpu):
@@ -147,6 +148,7 @@ def test_a_model_in_memory_reads_no_file(tmp_path, monkeypatch):
     ("data", "message"),
     [
         (b"", "holds no graph"),
+        (bytes(9), "a field has no number"),
         (product().SerializeToString()[:60], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (product().SerializeToString().replace(b"MatMul", b"Mat\xfful"), "not valid text|utf-8"),
