@@ -67,6 +67,8 @@ class Workers:
                 f"{stage.name} cannot be sent to a worker process ({error}); "
                 "make what cannot be pickled inside the function"
             ) from error
+        # Before the run has threads, one of which may hold such a number for a moment.
+        worker.fill_standard_descriptors()
         self._idle: list[_Worker] = []
         self._busy: set[_Worker] = set()
         self._lanes = run.lanes(1, "workers")
@@ -172,7 +174,7 @@ class _Worker:
         self._name, self._timeout = stage.name, stage.timeout
         self._expands = stage.kind is Kind.FLAT_MAP
         self._block: SharedMemory | None = None
-        worker.fill_standard_descriptors()
+        worker.fill_standard_descriptors()  # One may have been closed since the run began.
         self._connection, theirs = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._process = get_context("loky").Process(
