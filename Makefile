@@ -195,7 +195,7 @@ build/libraries/ready:
 	$(PYTHON) -m venv build/libraries
 	build/libraries/bin/pip install --quiet $(TORCH)
 	build/libraries/bin/pip install --quiet rapidocr fastembed magika piper-tts \
-		"optimum-onnx[onnxruntime]" pytest pytest-asyncio pytest-timeout -e .
+		"optimum-onnx[onnxruntime]" pytest pytest-asyncio pytest-timeout uvloop -e .
 	build/libraries/bin/pip install --quiet --no-deps silero-vad
 	touch $@
 
