@@ -169,7 +169,7 @@ build/exporter/ready:
 build/exporter/tools: build/exporter/ready
 	build/exporter/bin/pip install --quiet onnxruntime onnxruntime-genai onnxscript \
 		skl2onnx onnxmltools lightgbm xgboost-cpu pytest pytest-asyncio pytest-timeout uvloop trio \
-		sentence-transformers -e .
+		sentence-transformers -e ".[text]"
 	touch $@
 
 # PyPI's own build of PyTorch has CUDA on Linux, and Metal on macOS.
