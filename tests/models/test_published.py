@@ -40,8 +40,8 @@ def test_embedders(name):
     download(name, CHECKPOINT)
     embedder = Embedder(name, CHECKPOINT)
     vectors = anyio.run(lambda: embedder.embed(TEXTS, truncate=True))
-    expected = library.SentenceTransformer(name, device="cpu").encode(TEXTS, batch_size=1)
-    # ModernBERT's are not normalised. PyTorch's own differ by 1.6e-4 from one batch to another.
+    expected = library.SentenceTransformer(name, device="cpu").double().encode(TEXTS, batch_size=1)
+    # ModernBERT's are not normalised. On some texts, PyTorch's in float32 are off by 4e-4.
     np.testing.assert_allclose(vectors, expected, atol=1e-4 * max(abs(expected).max() / 10, 1))
 
 
