@@ -80,12 +80,8 @@ def _angle(angle: Function, y: Register, x: Register) -> Register:
 def _float_power(x: Register, y: Register) -> Register:
     power, is_zero = doubles.short_power if x.kind == "float" else doubles.power, x.equals(0.0)
     usual = is_zero.select(x, power(x, y))
-    is_plain = (x < math.inf) & ~_sign_bit(x) & (~is_zero | (y > 0.0))
+    is_plain = (x < math.inf) & ~functions.sign_bit(x) & (~is_zero | (y > 0.0))
     return _except_where(~is_plain | usual.differs(usual), usual, "pow", x, y)
-
-
-def _sign_bit(x: Register) -> Register:
-    return x.convert("bitcast", f"i{bits_of(x.kind)}") < 0
 
 
 def any_true(mask: Register) -> Register:
@@ -236,7 +232,7 @@ LOWERINGS: dict[str, Lowering] = {
     "not_equal": lambda signed, x, y: x.differs(y),
     "less": _compare("lt"),
     "less_equal": _compare("le"),
-    "signbit": lambda signed, x: _sign_bit(x),
+    "signbit": lambda signed, x: functions.sign_bit(x),
 }
 
 

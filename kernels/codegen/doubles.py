@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from .assembly import Register
-from .functions import at_most, log_or_limit, log_parts, polynomial, sine_in_quadrant
+from .functions import at_most, log_or_limit, log_parts, polynomial, sign_bit, sine_in_quadrant
 
 _EXP = [1 / math.factorial(n) for n in range(2, 14)]
 """(exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2."""
@@ -204,7 +204,7 @@ def arctan(x: Register) -> Register:
 def angle(y: Register, x: Register) -> Register:
     """arctan2, but NaN if both are 0 or both are infinite."""
     result = arctan((y / x).intrinsic("fabs"))
-    is_behind = x.convert("bitcast", "i64") < 0
+    is_behind = sign_bit(x)
     return is_behind.select(-(result - 4 * _OCTANT_LOW) + math.pi, result).intrinsic("copysign", y)
 
 

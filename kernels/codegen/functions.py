@@ -7,7 +7,7 @@ The *rough* functions serve below the highest precision, whose error is larger t
 import math
 from collections.abc import Sequence
 
-from .assembly import Register
+from .assembly import Register, bits_of
 
 _EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602)
 """(exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2."""
@@ -71,6 +71,10 @@ def _exp_parts(x: Register) -> tuple[Register, Register]:
     """A small `m` and an integer `n` for which exp(x) is (1 + m) * 2**n."""
     rest, exponent = _reduced(x)
     return (rest * rest).intrinsic("fmuladd", polynomial(rest, _EXP), rest), exponent
+
+
+def sign_bit(x: Register) -> Register:
+    return x.convert("bitcast", f"i{bits_of(x.kind)}") < 0
 
 
 def at_most(x: Register, limit: float) -> Register:
@@ -218,5 +222,5 @@ def angle(y: Register, x: Register) -> Register:
     square = ratio * ratio
     result = (square * ratio).intrinsic("fmuladd", polynomial(square, _ATAN), ratio)
     result = steep.select(-result + math.pi / 2, result)
-    result = (x.convert("bitcast", "i32") < 0).select(-result + math.pi, result)
+    result = sign_bit(x).select(-result + math.pi, result)
     return result.intrinsic("copysign", y)
