@@ -52,8 +52,6 @@ Record = tuple[int | None, bytes, bytes]
 """What to write: the id that `find` gave if it gave one, a key and a value."""
 Refusal = Callable[[str], Exception]
 
-_MASKS = bytes(1 << (n >> 3) | 1 << (n & 7) for n in range(64))
-"""The bits that a key sets in the filter, by the first six of its hash."""
 _MAGIC = b"SQLite format 3\0\x10\0\2\2"  # Pages of 4 KiB, and a write-ahead log.
 _SETTINGS = """
     PRAGMA locking_mode = EXCLUSIVE; -- So the log needs no shared memory, which NFS lacks.
@@ -134,14 +132,17 @@ class _BloomFilter:
     def __init__(self, bits: bytearray) -> None:
         self.bits = bits
 
+    def _place(self, number: Any) -> tuple[Any, Any]:
+        """The byte and its bits for a hash, or for an array of them."""
+        return number % len(self.bits), 1 << (number >> 61) | 1 << (number >> 58 & 7)
+
     def add(self, keys: Iterable[bytes]) -> None:
-        hashes = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)
-        masks = np.frombuffer(_MASKS, np.uint8)[hashes >> 58]
-        np.bitwise_or.at(np.frombuffer(self.bits, np.uint8), hashes % len(self.bits), masks)
+        places, masks = self._place(np.fromiter(map(xxh3_64_intdigest, keys), np.uint64))
+        np.bitwise_or.at(np.frombuffer(self.bits, np.uint8), places, masks.astype(np.uint8))
 
     def may_have(self, key: bytes) -> bool:
-        number = xxh3_64_intdigest(key)
-        return not _MASKS[number >> 58] & ~self.bits[number % len(self.bits)]
+        byte, mask = self._place(xxh3_64_intdigest(key))
+        return bool(self.bits[byte] & mask == mask)
 
 
 class RepeatedKey(Exception):
